@@ -1,0 +1,109 @@
+//! Parses one file's header, trusting none of its lengths.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::value::Cursor;
+use super::{DEFAULT_ALIGNMENT, MAGIC, Mapping, Metadata, Span, Tensor, Value};
+use crate::foreign;
+use crate::quant::GgmlType;
+
+const MAX_KEYS: u64 = 1 << 16;
+const MAX_TENSORS: u64 = 1 << 18;
+const MAX_NAME_BYTES: usize = 1024;
+const MAX_RANK: u32 = 4;
+
+pub(super) fn parse(mapping: &Arc<Mapping>) -> Result<(Metadata, Vec<Tensor>)> {
+    let file = mapping.bytes();
+    let Some(after_magic) = file.strip_prefix(MAGIC) else {
+        match foreign::identify(file) {
+            Some(kind) => bail!("it is {kind}, not a GGUF file"),
+            None => bail!("it is not a GGUF file"),
+        }
+    };
+    let mut input = Cursor(after_magic);
+    match input.u32()? {
+        2 | 3 => {}
+        version if (1..=3).contains(&version.swap_bytes()) => {
+            bail!("big-endian GGUF files are not supported")
+        }
+        version => bail!("GGUF version {version} is not supported (2 and 3 are)"),
+    }
+    let (tensor_count, key_count) = (input.u64()?, input.u64()?);
+    ensure!(key_count <= MAX_KEYS, "it claims {key_count} keys, and the limit is {MAX_KEYS}");
+    ensure!(tensor_count <= MAX_TENSORS, "it claims {tensor_count} tensors, and the limit is {MAX_TENSORS}");
+
+    let mut metadata = Metadata::default();
+    for _ in 0..key_count {
+        let key = name(&mut input)?;
+        let value = Value::decode(input.u32()?, &mut input).with_context(|| format!("key {key:?}"))?;
+        ensure!(metadata.set(key, value).is_none(), "key {key:?} appears twice");
+    }
+    let records = (0..tensor_count).map(|_| Record::parse(&mut input)).collect::<Result<Vec<_>>>()?;
+
+    let data_start = (file.len() - input.0.len()).next_multiple_of(alignment(&metadata)?);
+    let tensors = records.into_iter().map(|record| record.locate(mapping, data_start));
+    let tensors = tensors.collect::<Result<Vec<_>>>()?;
+    // Tensors that overlap would let a small file describe a huge model.
+    let data_bytes = tensors.iter().fold(0usize, |sum, tensor| sum.saturating_add(tensor.data.bytes().len()));
+    ensure!(data_bytes <= file.len(), "its tensors overlap, so the file is damaged");
+    Ok((metadata, tensors))
+}
+
+pub(super) fn alignment(metadata: &Metadata) -> Result<usize> {
+    let alignment = metadata.usize("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT);
+    ensure!(
+        alignment.is_power_of_two() && alignment <= 1 << 30,
+        "general.alignment is {alignment}, not a power of two up to 2^30"
+    );
+    Ok(alignment)
+}
+
+fn name<'a>(input: &mut Cursor<'a>) -> Result<&'a str> {
+    let bytes = input.string()?;
+    ensure!(
+        bytes.len() <= MAX_NAME_BYTES,
+        "a name is longer than {MAX_NAME_BYTES} bytes, so the file is damaged"
+    );
+    // Names end up in messages, tables and quantizer rules.
+    str::from_utf8(bytes)
+        .ok()
+        .filter(|name| !name.contains(char::is_control))
+        .context("a name is not printable text, so the file is damaged")
+}
+
+struct Record<'a> {
+    name: &'a str,
+    shape: Vec<usize>,
+    ty: GgmlType,
+    offset: u64,
+}
+
+impl<'a> Record<'a> {
+    fn parse(input: &mut Cursor<'a>) -> Result<Self> {
+        let name = name(input)?;
+        let rank = input.u32()?;
+        ensure!((1..=MAX_RANK).contains(&rank), "tensor {name} has {rank} dimensions, not 1 to {MAX_RANK}");
+        let shape = (0..rank).map(|_| Ok(usize::try_from(input.u64()?)?)).collect::<Result<Vec<_>>>()?;
+        ensure!(!shape.contains(&0), "tensor {name} is empty");
+        let type_id = input.u32()?;
+        let ty = GgmlType::from_id(type_id).with_context(|| {
+            format!("tensor {name} has the unknown ggml type {type_id}; use the model's BF16 or Q8_0 file")
+        })?;
+        Ok(Self { name, shape, ty, offset: input.u64()? })
+    }
+
+    fn locate(self, mapping: &Arc<Mapping>, data_start: usize) -> Result<Tensor> {
+        let Self { name, shape, ty, offset } = self;
+        let row_bytes = ty.row_bytes(shape[0]).with_context(|| {
+            format!("tensor {name} has rows of {} values, which do not fit {ty}", shape[0])
+        })?;
+        let len = shape[1..].iter().try_fold(row_bytes, |bytes, &size| bytes.checked_mul(size));
+        let start = usize::try_from(offset).ok().and_then(|offset| offset.checked_add(data_start));
+        let data = start.zip(len).and_then(|(start, len)| Span::new(mapping, start, len)).with_context(|| {
+            format!("tensor {name} runs past the end of the file, which is truncated (an unfinished download?)")
+        })?;
+        Ok(Tensor { name: name.to_owned(), shape, ty, data })
+    }
+}

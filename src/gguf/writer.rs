@@ -1,0 +1,75 @@
+//! Writes GGUF version 3.
+
+use std::borrow::Cow;
+use std::io::{self, Read, Write};
+
+use anyhow::{Result, ensure};
+
+use super::value::encode_string;
+use super::{MAGIC, Metadata, header};
+use crate::quant::GgmlType;
+
+/// A tensor to write.
+#[derive(Clone, Debug)]
+pub struct TensorData<'a> {
+    pub name: String,
+    /// Sizes in ggml order, the row length first.
+    pub shape: Vec<usize>,
+    pub ty: GgmlType,
+    pub bytes: Cow<'a, [u8]>,
+}
+
+impl TensorData<'_> {
+    pub fn from_f32(name: impl Into<String>, shape: &[usize], values: impl IntoIterator<Item = f32>) -> Self {
+        let bytes = values.into_iter().flat_map(f32::to_le_bytes).collect();
+        Self { name: name.into(), shape: shape.to_vec(), ty: GgmlType::F32, bytes }
+    }
+}
+
+pub fn write(out: &mut dyn Write, metadata: &Metadata, tensors: &[TensorData]) -> Result<()> {
+    let alignment = header::alignment(metadata)?;
+    let mut header = start_of_header(metadata, tensors.len());
+    let mut offset = 0;
+    for TensorData { name, shape, ty, bytes } in tensors {
+        let expected = shape
+            .split_first()
+            .and_then(|(&len, rest)| Some(ty.row_bytes(len)? * rest.iter().product::<usize>()));
+        ensure!(expected == Some(bytes.len()), "tensor {name} has {} bytes for shape {shape:?}", bytes.len());
+        encode_record(name, shape, ty.id(), offset, &mut header);
+        offset += bytes.len().next_multiple_of(alignment);
+    }
+    for section in [&header[..]].into_iter().chain(tensors.iter().map(|tensor| &tensor.bytes[..])) {
+        out.write_all(section)?;
+        let padding = section.len().next_multiple_of(alignment) - section.len();
+        io::copy(&mut io::repeat(0).take(padding as u64), out)?;
+    }
+    Ok(())
+}
+
+/// Bytes of a header with these keys and these tensor names and shapes, before padding.
+pub fn header_len<'a>(metadata: &Metadata, tensors: impl Iterator<Item = (&'a str, &'a [usize])>) -> usize {
+    let mut header = start_of_header(metadata, 0);
+    tensors.for_each(|(name, shape)| encode_record(name, shape, 0, 0, &mut header));
+    header.len()
+}
+
+fn start_of_header(metadata: &Metadata, tensor_count: usize) -> Vec<u8> {
+    let mut header = MAGIC.to_vec();
+    header.extend(3u32.to_le_bytes());
+    header.extend((tensor_count as u64).to_le_bytes());
+    header.extend((metadata.iter().len() as u64).to_le_bytes());
+    for (key, value) in metadata.iter() {
+        encode_string(key.as_bytes(), &mut header);
+        header.extend(value.type_id().to_le_bytes());
+        value.encode(&mut header);
+    }
+    header
+}
+
+fn encode_record(name: &str, shape: &[usize], type_id: u32, offset: usize, header: &mut Vec<u8>) {
+    encode_string(name.as_bytes(), header);
+    header.extend((shape.len() as u32).to_le_bytes());
+    header.extend(shape.iter().flat_map(|&size| (size as u64).to_le_bytes()));
+    header.extend(type_id.to_le_bytes());
+    header.extend((offset as u64).to_le_bytes());
+}

@@ -1,0 +1,15 @@
+//! Importance matrices, layer rankings and quantization recipes for GGUF models.
+//!
+//! The product is the `lim-imatrix` binary, and the library has no public API. Its modules are hidden: they
+//! are reachable only for this package's binary, tests, benchmarks and examples, and change without notice.
+
+#[doc(hidden)]
+pub mod foreign;
+#[doc(hidden)]
+pub mod gguf;
+#[doc(hidden)]
+pub mod importance;
+#[doc(hidden)]
+pub mod quant;
+#[doc(hidden)]
+pub mod report;

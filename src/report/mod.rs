@@ -1,0 +1,5 @@
+//! What a run found, as JSON, tables and HTML.
+
+mod schema;
+
+pub use schema::*;
