@@ -4,12 +4,26 @@
 //! are reachable only for this package's binary, tests, benchmarks and examples, and change without notice.
 
 #[doc(hidden)]
+pub mod atomic;
+#[doc(hidden)]
+pub mod cli;
+#[doc(hidden)]
 pub mod foreign;
 #[doc(hidden)]
 pub mod gguf;
+#[doc(hidden)]
+pub mod hub;
+#[doc(hidden)]
+pub mod imatrix;
 #[doc(hidden)]
 pub mod importance;
 #[doc(hidden)]
 pub mod quant;
 #[doc(hidden)]
+pub mod recipe;
+#[doc(hidden)]
 pub mod report;
+#[doc(hidden)]
+pub mod tokenizer;
+#[doc(hidden)]
+pub mod units;

@@ -1,0 +1,1 @@
+//! Decoding rate of each weight type.

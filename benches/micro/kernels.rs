@@ -1,0 +1,1 @@
+//! Rates of the inner loop and of whole products.

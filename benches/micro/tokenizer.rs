@@ -1,0 +1,1 @@
+//! Tokenizing rate on prose and on degenerate text.

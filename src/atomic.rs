@@ -1,0 +1,1 @@
+//! Replaces files so that a reader sees the old content or the new, never a part.

@@ -1,0 +1,1 @@
+//! The `flags` part of the command line.

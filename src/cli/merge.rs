@@ -1,0 +1,1 @@
+//! The `merge` part of the command line.

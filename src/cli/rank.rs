@@ -1,0 +1,1 @@
+//! The `rank` part of the command line.

@@ -1,0 +1,1 @@
+//! The `recipe` part of the command line.

@@ -1,0 +1,1 @@
+//! The `tokenize` part of the command line.

@@ -1,0 +1,1 @@
+//! The importance matrix: its statistics, their merging and their files.

@@ -1,0 +1,1 @@
+//! Chooses a type for each tensor.
