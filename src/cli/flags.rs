@@ -1,1 +1,0 @@
-//! The `flags` part of the command line.

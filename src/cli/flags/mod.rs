@@ -1,0 +1,179 @@
+//! The main job's flags as typed, and the pass that lets clap read `llama-imatrix` command lines.
+
+mod normalize;
+mod rope;
+mod suggest;
+mod table;
+#[cfg(test)]
+mod tests;
+mod text;
+mod values;
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+
+pub use normalize::{Normalized, normalize};
+pub use rope::{RopeFlags, RopeScaling};
+pub use table::long_help;
+pub use text::{TextFlags, TextSource, TextSources};
+
+use crate::gguf::Value;
+use crate::units::parse_bytes;
+
+/// An `Option` that a value parser fills, for flags where llama.cpp writes "not set" as 0 or -1. The alias
+/// keeps clap from reading it as "the flag is absent".
+pub type Unsettable<T> = Option<T>;
+
+#[derive(Args, Clone, Debug)]
+#[command(args_override_self = true, disable_version_flag = true)]
+#[command(mut_args(table::add_spellings_to_help), after_long_help = long_help())]
+pub struct JobFlags {
+    /// Print the version and the kernel in use
+    #[arg(short = 'V', long)]
+    pub version: bool,
+    #[command(flatten, next_help_heading = "Model")]
+    pub model: ModelFlags,
+    #[command(flatten, next_help_heading = "Calibration text")]
+    pub text: TextFlags,
+    #[command(flatten, next_help_heading = "Importance matrix")]
+    pub output: OutputFlags,
+    #[command(flatten, next_help_heading = "Scores and reports")]
+    pub scores: ScoreFlags,
+    #[command(flatten, next_help_heading = "Running")]
+    pub run: RunFlags,
+    #[command(flatten, next_help_heading = "Rotary positions")]
+    pub rope: RopeFlags,
+}
+
+#[derive(Args, Clone, Debug)]
+pub struct ModelFlags {
+    /// The GGUF model, or any shard of a split one
+    #[arg(id = "model", short, long = "model", value_name = "FILE", conflicts_with = "hf_repo")]
+    pub path: Option<PathBuf>,
+    /// Fetch the model from Hugging Face
+    #[arg(long, value_name = "REPO[:QUANT]")]
+    pub hf_repo: Option<String>,
+    /// The file to fetch from that repository, in place of QUANT
+    #[arg(long, value_name = "FILE", requires = "hf_repo", hide_short_help = true)]
+    pub hf_file: Option<String>,
+    /// Take the repository's model from the cache, without the network
+    #[arg(long, hide_short_help = true)]
+    pub offline: bool,
+    /// Replace a metadata key; TYPE is int, float, bool or str. Repeat it or use commas for several
+    #[arg(long, value_name = "KEY=TYPE:VALUE", value_delimiter = ',', value_parser = values::key_override)]
+    pub override_kv: Vec<(String, Value)>,
+}
+
+#[derive(Args, Clone, Debug)]
+pub struct OutputFlags {
+    /// Where to write the imatrix
+    #[arg(id = "output", short, long = "output", alias = "output-file", value_name = "FILE")]
+    #[arg(default_value = "imatrix.dat")]
+    pub path: PathBuf,
+    /// Its format [default: gguf if the name ends in .gguf, else dat]
+    #[arg(long = "output-format", value_name = "FORMAT", hide_possible_values = true)]
+    pub format: Option<OutputFormat>,
+    /// Rewrite the output once N more chunks are done; 0 writes it only at the end
+    #[arg(long, value_name = "N", default_value_t = 10, hide_short_help = true)]
+    pub output_frequency: usize,
+    /// Keep a copy named OUTPUT.at_N every N chunks; 0 keeps none
+    #[arg(long, value_name = "N", default_value_t = 0, hide_short_help = true)]
+    pub save_frequency: usize,
+    /// Also write an entry for the output tensor
+    #[arg(long)]
+    pub process_output: bool,
+    /// The name of the output tensor: token_embd.weight for a model with tied embeddings
+    #[arg(long, value_name = "NAME", hide_short_help = true)]
+    pub output_tensor_name: Option<String>,
+    /// Add an imatrix of either format; with no text, merge or convert. Repeat it or use commas for several
+    #[arg(long = "in-file", value_name = "FILE", value_delimiter = ',')]
+    pub in_files: Vec<PathBuf>,
+    /// Print the statistics of one --in-file and stop
+    #[arg(long)]
+    pub show_statistics: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum OutputFormat {
+    Dat,
+    Gguf,
+}
+
+#[derive(Args, Clone, Debug)]
+pub struct ScoreFlags {
+    /// Rank layers, attention and FFN by cosine similarity
+    #[arg(long)]
+    pub layer_similarity: bool,
+    /// Print LIM scores for each layer and each kind of tensor
+    #[arg(long)]
+    pub lim_scores: bool,
+    /// Score layers from their weights: ZD and the spectral norm
+    #[arg(long)]
+    pub weight_scores: bool,
+    /// Measure what quantizing each tensor costs, for `recipe`
+    #[arg(long)]
+    pub sensitivity: bool,
+    /// Spend N times as much on --sensitivity, for finer and less noisy probes
+    #[arg(long, value_name = "N", default_value = "1", value_parser = values::probe_effort)]
+    pub probe_effort: usize,
+    /// Write all scores as JSON, for `rank` and `recipe`
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+    /// Write all scores as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Skip the perplexity
+    #[arg(long, overrides_with = "ppl")]
+    pub no_ppl: bool,
+    /// Compute the perplexity (the default)
+    #[arg(long, hide_short_help = true)]
+    ppl: bool,
+}
+
+#[derive(Args, Clone, Debug)]
+pub struct RunFlags {
+    /// Threads to use; 0 or less is all cores
+    #[arg(short, long, value_name = "N", default_value = "0", value_parser = values::threads)]
+    threads: usize,
+    /// The same as --threads, and wins over it
+    #[arg(long, value_name = "N", value_parser = values::threads, hide_short_help = true)]
+    threads_batch: Option<usize>,
+    /// Bound resident memory, such as 4GiB [default: from the memory available]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    pub memory_limit: Option<u64>,
+    /// Print the plan (tokens, waves, memory, coverage) and stop
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Go on from the last checkpoint, if there is one
+    #[arg(long)]
+    pub resume: bool,
+    /// Time between checkpoints [default: from what one costs]
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds, hide_short_help = true)]
+    pub checkpoint_interval: Option<f64>,
+    /// Do share I of N of the chunks, counted from 1
+    #[arg(long, value_name = "I/N", value_parser = values::shard)]
+    pub shard: Option<(usize, usize)>,
+    /// Arithmetic of the products; f32 is the slower reference
+    #[arg(long, value_name = "TYPE", default_value = "i16")]
+    pub precision: Precision,
+    /// Use this kernel, not the fastest that the CPU supports
+    #[arg(long, value_name = "NAME", hide_short_help = true)]
+    pub kernel: Option<String>,
+    /// Print no progress
+    #[arg(short, long, visible_alias = "log-disable")]
+    pub quiet: bool,
+}
+
+impl RunFlags {
+    /// The number of threads asked for. As in rayon, 0 is all cores.
+    pub fn threads(&self) -> usize {
+        self.threads_batch.unwrap_or(self.threads)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Precision {
+    I16,
+    F32,
+}

@@ -1,0 +1,218 @@
+//! What llama.cpp and ik_llama.cpp accept beyond what clap knows. Parsing, help and suggestions all read it.
+
+use clap::Arg;
+
+/// Flags that are treated alike. Spaces separate flags, and `|` the spellings of one.
+pub struct Group {
+    pub flags: &'static str,
+    pub meaning: Meaning,
+}
+
+#[derive(Clone, Copy)]
+pub enum Meaning {
+    /// Further spellings of our own flags, each of which comes last.
+    Spelling,
+    Ignored(Topic, Values),
+    /// With the reason.
+    Refused(&'static str),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Topic {
+    Placement,
+    Batching,
+    Fusion,
+    Sampling,
+    Logging,
+}
+
+#[derive(Clone, Copy)]
+pub enum Values {
+    Zero,
+    One,
+    /// One of [`SWITCH_WORDS`] in some peers and versions, and nothing in others.
+    Switch,
+}
+
+pub const SWITCH_WORDS: &[&str] =
+    &["on", "off", "auto", "1", "0", "-1", "true", "false", "enabled", "disabled"];
+
+/// `--dry-run` in ik_llama.cpp, and with a value `--docker-repo` in llama.cpp.
+pub const DRY_RUN_OR_DOCKER: &str = "-dr";
+
+/// The variables of llama.cpp that stand for a flag that we act on or refuse.
+pub const VARIABLES: &[(&str, &str)] = &[
+    ("LLAMA_ARG_MODEL", "--model"),
+    ("LLAMA_ARG_HF_REPO", "--hf-repo"),
+    ("LLAMA_ARG_HF_FILE", "--hf-file"),
+    ("LLAMA_ARG_MODEL_URL", "--model-url"),
+    ("LLAMA_ARG_DOCKER_REPO", "--docker-repo"),
+    ("LLAMA_OFFLINE", "--offline"),
+    ("LLAMA_ARG_OFFLINE", "--offline"),
+    ("LLAMA_ARG_CTX_SIZE", "--ctx-size"),
+    ("LLAMA_ARG_THREADS", "--threads"),
+    ("LLAMA_ARG_ROPE_SCALING_TYPE", "--rope-scaling"),
+    ("LLAMA_ARG_ROPE_SCALE", "--rope-scale"),
+    ("LLAMA_ARG_ROPE_FREQ_BASE", "--rope-freq-base"),
+    ("LLAMA_ARG_ROPE_FREQ_SCALE", "--rope-freq-scale"),
+    ("LLAMA_ARG_YARN_ORIG_CTX", "--yarn-orig-ctx"),
+    ("LLAMA_ARG_YARN_EXT_FACTOR", "--yarn-ext-factor"),
+    ("LLAMA_ARG_YARN_ATTN_FACTOR", "--yarn-attn-factor"),
+    ("LLAMA_ARG_YARN_BETA_SLOW", "--yarn-beta-slow"),
+    ("LLAMA_ARG_YARN_BETA_FAST", "--yarn-beta-fast"),
+];
+
+const fn ignored(topic: Topic, values: Values, flags: &'static str) -> Group {
+    Group { flags, meaning: Meaning::Ignored(topic, values) }
+}
+
+const fn refused(flags: &'static str, reason: &'static str) -> Group {
+    Group { flags, meaning: Meaning::Refused(reason) }
+}
+
+pub const GROUPS: &[Group] = &[
+    Group {
+        flags: "-bf|--binary-file -hf|-hfr|--hf-repo -hff|--hf-file -okv|--override-kv -tb|--threads-batch \
+                -ofreq|--output-frequency -lsim|--layer-similarity -dr|--dry-run --usage|--help",
+        meaning: Meaning::Spelling,
+    },
+    ignored(
+        Topic::Placement,
+        Values::One,
+        "-ngl|--gpu-layers|--n-gpu-layers -ot|--override-tensor -ts|--tensor-split -sm|--split-mode \
+         -mg|--main-gpu -dev|--device -ncmoe|--n-cpu-moe --numa --rpc -fitt|--fit-target -fitc|--fit-ctx \
+         --fit-margin -gfm|--gpu-fit-margin --max-gpu -op|--offload-policy -cuda|--cuda-params \
+         -mea|--max-extra-alloc -wgt|--worst-graph-tokens -grt|--graph-reduce-type \
+         --prefetch-experts-threads -C|--cpu-mask -Cr|--cpu-range --cpu-strict --prio --poll \
+         -Cb|--cpu-mask-batch -Crb|--cpu-range-batch --cpu-strict-batch --prio-batch --poll-batch",
+    ),
+    ignored(
+        Topic::Placement,
+        Values::Zero,
+        "-cmoe|--cpu-moe --mlock --mmap --no-mmap -dio|--direct-io -ndio|--no-direct-io --no-host \
+         -kvo|--kv-offload -nkvo|--no-kv-offload --op-offload --no-op-offload --repack -nr|--no-repack \
+         -rtr|--run-time-repack -thp|--transparent-huge-pages --defer-experts --prefetch-experts \
+         -no-ooae|--no-offload-only-active-experts -smgs|--split-mode-graph-scheduling \
+         -sas|--scheduler-async -smf16|--split-mode-f16 -smf32|--split-mode-f32 --no-mmproj",
+    ),
+    ignored(Topic::Placement, Values::Switch, "-fit|--fit"),
+    ignored(
+        Topic::Batching,
+        Values::One,
+        "-b|--batch-size -ub|--ubatch-size -np|--parallel -amb|--attention-max-batch --keep \
+         -dt|--defrag-thold -ctk|--cache-type-k -ctv|--cache-type-v -ictk|--indexer-cache-type-k \
+         -ctk-first|--cache-type-k-first -ctk-last|--cache-type-k-last -ctv-first|--cache-type-v-first \
+         -ctv-last|--cache-type-v-last -ctkd|--spec-draft-type-k|--cache-type-k-draft \
+         -ctvd|--spec-draft-type-v|--cache-type-v-draft",
+    ),
+    ignored(
+        Topic::Batching,
+        Values::Zero,
+        "--no-context-shift --swa-full --swa-compress -cb|--cont-batching -nocb|--no-cont-batching \
+         -khad|--k-cache-hadamard -vhad|--v-cache-hadamard --warmup --no-warmup -wb|--warmup-batch",
+    ),
+    ignored(Topic::Batching, Values::Switch, "--context-shift"),
+    ignored(Topic::Fusion, Values::Switch, "-fa|--flash-attn"),
+    ignored(Topic::Fusion, Values::One, "-mla|--mla-use -fdn|--fused-delta-net -gap|--graph-attn-precision"),
+    ignored(
+        Topic::Fusion,
+        Values::Zero,
+        "-no-fa|--no-flash-attn -fmoe|--fused-moe -no-fmoe|--no-fused-moe -no-fug|--no-fused-up-gate \
+         -no-mmad|--no-fused-mul-multiadd -mqkv|--merge-qkv -muge|--merge-up-gate-experts \
+         -gr|--graph-reuse -no-gr|--no-graph-reuse -rcache|--rope-cache -fidx|--fused-indexer-topk",
+    ),
+    ignored(
+        Topic::Sampling,
+        Values::One,
+        "-s|--seed -n|--predict|--n-predict --temp|--temperature --samplers --sampler-seq|--sampling-seq \
+         --top-k --top-p --min-p --tfs --top-nsigma|--top-n-sigma --xtc-probability --xtc-threshold \
+         --typical|--typical-p --repeat-last-n --repeat-penalty --presence-penalty --frequency-penalty \
+         --dry-multiplier --dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker \
+         --adaptive-target --adaptive-decay --dynatemp-range --dynatemp-exp --mirostat --mirostat-lr \
+         --mirostat-ent -l|--logit-bias --grammar --grammar-file -j|--json-schema -jf|--json-schema-file",
+    ),
+    ignored(Topic::Sampling, Values::Zero, "--ignore-eos --penalize-nl -bs|--backend-sampling"),
+    ignored(Topic::Logging, Values::One, "-lv|--verbosity|--log-verbosity --log-file --log-format"),
+    ignored(Topic::Logging, Values::Switch, "--log-colors -co|--color"),
+    ignored(
+        Topic::Logging,
+        Values::Zero,
+        "-v|--verbose|--log-verbose --verbose-prompt --log-enable --log-prefix --no-log-prefix \
+         --log-timestamps --no-log-timestamps --perf --no-perf --check-tensors -vq|--validate-quants",
+    ),
+    refused(
+        "--lora --lora-scaled --lora-init-without-apply",
+        "an adapter changes the activations; merge it into the model first with llama-export-lora",
+    ),
+    refused(
+        "--control-vector --control-vector-scaled --control-vector-layer-range",
+        "a control vector changes the activations, and none is applied here",
+    ),
+    refused(
+        "-ser|--smart-expert-reduction",
+        "it changes the routing; for fewer experts use --override-kv ARCH.expert_used_count=int:N",
+    ),
+    refused(
+        "-ger|--grouped-expert-routing",
+        "it changes the routing; expert groups are used when the model's metadata has them",
+    ),
+    refused(
+        "-gan|--grp-attn-n -gaw|--grp-attn-w --attention --pooling -dsa|--dsa -dsatk|--dsa-top-k",
+        "it changes the model's attention or output, which always follow its metadata here",
+    ),
+    refused(
+        "--nextn -mtp|--multi-token-prediction -md|--model-draft \
+         --output-draft|--draft-output|--draft-output-file",
+        "draft models and next-token-prediction layers are not run",
+    ),
+    refused("-mu|--model-url --docker-repo", "download the file and name it with -m, or use -hf"),
+    refused("-hfv|-hfrv|--hf-repo-v -hffv|--hf-file-v --mmproj", "only text models are run"),
+    refused("-hft|--hf-token", "set HF_TOKEN instead, which keeps the token out of the process list"),
+    refused("--completion-bash", "use `lim-imatrix completions bash`"),
+    refused("--list-devices", "only the CPU is used, and --version names its kernel"),
+    refused("-cl|--cache-list", "use `hf cache ls`, or llama.cpp's own --cache-list"),
+    refused("--license", "the license is MIT, in the file LICENSE"),
+];
+
+/// Every flag in the table, as its spellings and its meaning.
+pub fn flags() -> impl Iterator<Item = (&'static str, Meaning)> {
+    GROUPS.iter().flat_map(|group| group.flags.split_whitespace().map(|flag| (flag, group.meaning)))
+}
+
+pub fn find(name: &str) -> Option<(&'static str, Meaning)> {
+    flags().find(|(spellings, _)| spellings.split('|').any(|spelling| spelling == name))
+}
+
+/// Names a flag's single-dash spellings in its help, since clap cannot hold them as aliases.
+pub fn add_spellings_to_help(flag: Arg) -> Arg {
+    let found = flag.get_long().and_then(|long| find(&format!("--{long}")));
+    let (Some((spellings, Meaning::Spelling)), Some(help)) = (found, flag.get_help()) else { return flag };
+    let others = spellings.rsplit_once('|').map_or(spellings, |(others, _)| others);
+    let help = format!("{help} [also: {}]", others.replace('|', ", "));
+    flag.help(help)
+}
+
+/// The end of `--help`: the flags that have no effect, those that are refused, and the variables.
+pub fn long_help() -> String {
+    let list = |wanted: &dyn Fn(Meaning) -> bool| {
+        let chosen = flags().filter(|&(_, meaning)| wanted(meaning));
+        chosen.map(|(spellings, _)| spellings.replace('|', "/")).collect::<Vec<_>>().join(", ")
+    };
+    let mut help = "Flags of llama-imatrix that are accepted and have no effect:\n\n".to_owned();
+    for (topic, title) in [
+        (Topic::Placement, "Placement"),
+        (Topic::Batching, "Batching and the cache"),
+        (Topic::Fusion, "Fusion"),
+        (Topic::Sampling, "Sampling"),
+        (Topic::Logging, "Logging and checks"),
+    ] {
+        let flags = list(&|meaning| matches!(meaning, Meaning::Ignored(its, _) if its == topic));
+        help += &format!("{title}: {flags}\n\n");
+    }
+    let refused = list(&|meaning| matches!(meaning, Meaning::Refused(_)));
+    let variables = VARIABLES.iter().map(|&(variable, _)| variable).collect::<Vec<_>>().join(", ");
+    help + &format!(
+        "Flags of llama-imatrix that are refused: {refused}\n\n\
+         Variables that stand for a flag, as in llama.cpp: {variables}"
+    )
+}

@@ -1,0 +1,95 @@
+//! Flags that name the calibration text and cut it into chunks.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::builder::NonEmptyStringValueParser;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
+
+use super::{Unsettable, values};
+
+#[derive(Args, Clone, Debug)]
+pub struct TextFlags {
+    #[command(flatten)]
+    sources: TextSources,
+    /// Tokens in a chunk
+    #[arg(short, long, value_name = "N", default_value = "512", value_parser = values::chunk_length)]
+    pub ctx_size: usize,
+    /// Use at most N chunks; -1 is all
+    #[arg(long, value_name = "N", default_value = "-1", value_parser = values::chunk_limit)]
+    pub chunks: Unsettable<usize>,
+    /// Skip the first N chunks
+    #[arg(long = "chunk", alias = "from-chunk", value_name = "N", default_value_t = 0)]
+    pub from_chunk: usize,
+    /// Start a new chunk at each document that STRING marks
+    #[arg(long, value_name = "STRING", value_parser = NonEmptyStringValueParser::new())]
+    pub split_on: Option<String>,
+    /// Read control tokens such as <|im_start|> as tokens, not as text
+    #[arg(long)]
+    pub parse_special: bool,
+    /// Read \n, \r, \t, \', \", \\ and \xHH in the text as escapes
+    #[arg(short, long, overrides_with = "no_escape", hide_short_help = true)]
+    pub escape: bool,
+    /// Leave backslashes as they are (the default)
+    #[arg(long, hide_short_help = true)]
+    no_escape: bool,
+}
+
+impl TextFlags {
+    /// The parts of the text, in the order of the command line.
+    pub fn sources(&self) -> &[TextSource] {
+        &self.sources.0
+    }
+}
+
+/// One part of the text. The path `-` is standard input.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TextSource {
+    File(PathBuf),
+    BinaryFile(PathBuf),
+    Prompt(OsString),
+}
+
+/// `-f`, `-bf` and `-p`. Not derived, because the derived form loses the order between different flags.
+#[derive(Clone, Debug)]
+pub struct TextSources(pub Vec<TextSource>);
+
+impl Args for TextSources {
+    fn augment_args(command: Command) -> Command {
+        let files = |name: &'static str| {
+            let flag = Arg::new(name).long(name).value_name("FILE");
+            flag.value_parser(value_parser!(PathBuf)).action(ArgAction::Append)
+        };
+        let prompt = Arg::new("prompt").short('p').long("prompt").value_name("TEXT");
+        command.args([
+            files("file").short('f').help("The text; - is standard input. Several are joined in order"),
+            files("binary-file").help("The same, with the bytes taken as they are").hide_short_help(true),
+            prompt.value_parser(value_parser!(OsString)).help("The text itself").hide_short_help(true),
+        ])
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for TextSources {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = |id| {
+            let places = matches.indices_of(id).into_iter().flatten();
+            places.zip(matches.get_raw(id).into_iter().flatten())
+        };
+        let mut sources: Vec<_> = given("file")
+            .map(|(place, path)| (place, TextSource::File(path.into())))
+            .chain(given("binary-file").map(|(place, path)| (place, TextSource::BinaryFile(path.into()))))
+            .chain(given("prompt").map(|(place, text)| (place, TextSource::Prompt(text.into()))))
+            .collect();
+        sources.sort_by_key(|&(place, _)| place);
+        Ok(Self(sources.into_iter().map(|(_, source)| source).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        self.0.extend(Self::from_arg_matches(matches)?.0);
+        Ok(())
+    }
+}

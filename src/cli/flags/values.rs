@@ -1,0 +1,86 @@
+//! Parsers for the values of flags. clap puts the flag and the value in front of their errors.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::gguf::Value;
+
+const MAX_THREADS: i64 = 4096;
+const MAX_CHUNK_LENGTH: i64 = 1 << 24;
+const MAX_PROBE_EFFORT: i64 = 1000;
+
+fn whole_number(text: &str) -> Result<i64> {
+    text.parse().context("expected a whole number")
+}
+
+fn finite_number(text: &str) -> Result<f32> {
+    text.parse().ok().filter(|number: &f32| number.is_finite()).context("expected a number")
+}
+
+pub fn threads(text: &str) -> Result<usize> {
+    let threads = whole_number(text)?;
+    ensure!(threads <= MAX_THREADS, "the limit is {MAX_THREADS} threads");
+    Ok(threads.max(0) as usize)
+}
+
+pub fn chunk_length(text: &str) -> Result<usize> {
+    let tokens = whole_number(text)?;
+    ensure!((1..=MAX_CHUNK_LENGTH).contains(&tokens), "expected 1 to {MAX_CHUNK_LENGTH} tokens, such as 512");
+    Ok(tokens as usize)
+}
+
+pub fn chunk_limit(text: &str) -> Result<Option<usize>> {
+    let chunks = whole_number(text)?;
+    ensure!(chunks != 0, "expected at least 1, or -1 for all chunks");
+    Ok(chunks.try_into().ok())
+}
+
+pub fn probe_effort(text: &str) -> Result<usize> {
+    let effort = whole_number(text)?;
+    ensure!((1..=MAX_PROBE_EFFORT).contains(&effort), "expected 1 to {MAX_PROBE_EFFORT}");
+    Ok(effort as usize)
+}
+
+pub fn seconds(text: &str) -> Result<f64> {
+    // The upper bound keeps the value within what a `Duration` holds.
+    text.parse().ok().filter(|seconds| (0.0..=1e9).contains(seconds)).context("expected 0 to 1e9 seconds")
+}
+
+/// `I/N`, with `1 <= I <= N`.
+pub fn shard(text: &str) -> Result<(usize, usize)> {
+    let number = |text: &str| text.parse::<u32>().ok().map(|number| number as usize);
+    let parts = text.split_once('/').and_then(|(index, count)| Some((number(index)?, number(count)?)));
+    let (index, count) = parts.context("expected I/N, such as 1/3")?;
+    ensure!((1..=count).contains(&index), "shards count from 1 to N");
+    Ok((index, count))
+}
+
+pub fn unset_if_zero(text: &str) -> Result<Option<f32>> {
+    let number = finite_number(text)?;
+    ensure!(number == 0.0 || number >= f32::MIN_POSITIVE, "expected a positive number, or 0 for the model's");
+    Ok((number != 0.0).then_some(number))
+}
+
+pub fn unset_if_zero_tokens(text: &str) -> Result<Option<usize>> {
+    let tokens: u32 = text.parse().context("expected a number of tokens, or 0 for the model's")?;
+    Ok((tokens != 0).then_some(tokens as usize))
+}
+
+pub fn unset_if_negative(text: &str) -> Result<Option<f32>> {
+    finite_number(text).map(|number| (number >= 0.0).then_some(number))
+}
+
+/// `KEY=TYPE:VALUE`.
+pub fn key_override(text: &str) -> Result<(String, Value)> {
+    let parts = text.split_once('=').and_then(|(key, rest)| Some((key, rest.split_once(':')?)));
+    let (key, (kind, value)) = parts
+        .filter(|(key, _)| !key.is_empty())
+        .context("expected KEY=TYPE:VALUE, such as tokenizer.ggml.add_bos_token=bool:false")?;
+    let value = match kind {
+        "int" => Value::I64(whole_number(value)?),
+        "float" => Value::F32(finite_number(value)?),
+        "bool" => Value::Bool(value.parse().context("a bool is true or false")?),
+        "str" => value.into(),
+        _ => bail!("the type must be int, float, bool or str"),
+    };
+    Ok((key.to_owned(), value))
+}
