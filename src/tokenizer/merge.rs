@@ -1,0 +1,97 @@
+//! The loop that BPE and SentencePiece share: keep joining the best pair of neighbours.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use super::characters;
+
+const NO_PAIR: u32 = u32::MAX;
+/// Longer pieces are cut, so that offsets fit in 32 bits.
+const LONGEST_PIECE: usize = 1 << 31;
+
+/// A run of bytes, stored at the offset of its first byte.
+#[derive(Clone, Copy)]
+struct Symbol {
+    previous: u32,
+    end: u32,
+    /// Rank of the pair that it forms with the next symbol.
+    rank: u32,
+}
+
+/// Scratch space, kept from piece to piece.
+#[derive(Default)]
+pub struct Merger {
+    symbols: Vec<Symbol>,
+    /// Rank and offset of pairs. An entry is stale once its symbol has another rank.
+    queue: BinaryHeap<Reverse<u64>>,
+}
+
+impl Merger {
+    /// Starts from characters and joins the pair of lowest rank, the leftmost on a tie, until none has a
+    /// rank. `rank` gets a pair's bytes and the length of its left half. `emit` gets the final symbols.
+    pub fn run(
+        &mut self,
+        piece: &[u8],
+        mut rank: impl FnMut(&[u8], usize) -> Option<u32>,
+        mut emit: impl FnMut(&[u8]),
+    ) {
+        for piece in piece.chunks(LONGEST_PIECE) {
+            self.start(piece);
+            let mut start = 0;
+            while start < piece.len() {
+                self.rank_pair(piece, start, &mut rank);
+                start = self.end(start);
+            }
+            while let Some(Reverse(entry)) = self.queue.pop() {
+                let left = entry as u32 as usize;
+                if self.symbols[left].rank == (entry >> 32) as u32 {
+                    self.join(left);
+                    self.rank_pair(piece, left, &mut rank);
+                    if left > 0 {
+                        self.rank_pair(piece, self.symbols[left].previous as usize, &mut rank);
+                    }
+                }
+            }
+            let mut start = 0;
+            while start < piece.len() {
+                emit(&piece[start..self.end(start)]);
+                start = self.end(start);
+            }
+        }
+    }
+
+    fn start(&mut self, piece: &[u8]) {
+        self.symbols.clear();
+        self.symbols.reserve(piece.len());
+        let mut previous = 0;
+        for character in characters(piece) {
+            let (start, end) = (self.symbols.len(), self.symbols.len() + character.len());
+            self.symbols.resize(end, Symbol { previous, end: end as u32, rank: NO_PAIR });
+            previous = start as u32;
+        }
+    }
+
+    fn end(&self, start: usize) -> usize {
+        self.symbols[start].end as usize
+    }
+
+    fn join(&mut self, left: usize) {
+        let right = self.end(left);
+        let end = self.end(right);
+        self.symbols[right].rank = NO_PAIR;
+        self.symbols[left].end = end as u32;
+        if let Some(next) = self.symbols.get_mut(end) {
+            next.previous = left as u32;
+        }
+    }
+
+    fn rank_pair(&mut self, piece: &[u8], left: usize, rank: &mut impl FnMut(&[u8], usize) -> Option<u32>) {
+        let right = self.end(left);
+        let found =
+            self.symbols.get(right).and_then(|next| rank(&piece[left..next.end as usize], right - left));
+        self.symbols[left].rank = found.unwrap_or(NO_PAIR);
+        if self.symbols[left].rank != NO_PAIR {
+            self.queue.push(Reverse(u64::from(self.symbols[left].rank) << 32 | left as u64));
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! What each value of `tokenizer.ggml.pre` means. These are llama.cpp's patterns, not Hugging Face's.
+
+use anyhow::{Result, bail};
+
+pub struct PreTokenizer {
+    /// Each one cuts the pieces that the one before it left.
+    pub patterns: &'static [&'static str],
+    pub alphabet: Alphabet,
+    /// A piece that is in the vocabulary is one token, whatever the merges would make of it.
+    pub ignore_merges: bool,
+    pub merges_optional: bool,
+    pub bos: Bos,
+}
+
+/// What merging starts from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Alphabet {
+    Bytes,
+    Characters,
+}
+
+/// What holds where the file's keys are silent, or with `forced` whatever they say.
+#[derive(Clone, Copy)]
+pub struct Bos {
+    pub id: Option<usize>,
+    pub added: bool,
+    pub forced: bool,
+}
+
+impl Bos {
+    pub const SENTENCEPIECE: Self = Self { id: Some(1), added: true, forced: false };
+}
+
+pub fn lookup(name: &str) -> Result<PreTokenizer> {
+    let plain = |patterns| PreTokenizer {
+        patterns,
+        alphabet: Alphabet::Bytes,
+        ignore_merges: false,
+        merges_optional: false,
+        bos: Bos { id: Some(11), added: false, forced: false },
+    };
+    let whole_words = |patterns| PreTokenizer {
+        ignore_merges: true,
+        bos: Bos { id: Some(11), added: true, forced: false },
+        ..plain(patterns)
+    };
+    Ok(match name {
+        "" | "default" => plain(&["[{P}$+<=>^~|]+", GPT2, "{N}+", "[0-9]{3}"]),
+        "gpt-2" | "phi-2" | "mpt" | "olmo" | "jais" | "exaone4" | "gigachat" | "mellum" | "a.x-4.0"
+        | "trillion" | "granite-docling" | "modern-bert" | "roberta-bpe" => plain(&[GPT2]),
+        "smollm" | "refact" | "starcoder" | "command-r" | "codeshell" | "exaone" | "minerva-7b" => {
+            plain(&["{N}", GPT2])
+        }
+        "falcon" => plain(&["[{P}$+<=>^~|`]+", GPT2, "[0-9]{3}"]),
+        "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "falcon-h1" | "pixtral" | "lfm2" | "midm-2.0" => {
+            whole_words(&[LLAMA3])
+        }
+        "dbrx" | "smaug-bpe" => plain(&[LLAMA3]),
+        "glm4" | "chatglm-bpe" => {
+            PreTokenizer { bos: Bos { id: None, added: false, forced: false }, ..plain(&[LLAMA3]) }
+        }
+        "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "hunyuan" | "solar-open" | "grok-2" | "megrez"
+        | "kormo" => plain(&[QWEN2]),
+        "qwen35" => plain(&[QWEN35]),
+        "deepseek-llm" => plain(&[r"[\r\n]", CASED_WORD, DEEPSEEK_PUNCTUATION, r"\s+$", CJK, "{N}+"]),
+        "deepseek-coder" => plain(&[r"[\r\n]", r"\s?{L}+", r"\s?{P}+", CJK, "{N}"]),
+        "deepseek-v3" | "hunyuan-dense" | "joyai-llm" => plain(&["{N}{1,3}", HAN_AND_KANA, DEEPSEEK3]),
+        "tekken" => whole_words(&[TEKKEN]),
+        "gpt-4o" | "llama4" | "kanana2" | "minimax-m2" => plain(&[GPT4O]),
+        "kimi-k2" => PreTokenizer { merges_optional: true, ..plain(&[KIMI]) },
+        "gemma4" => PreTokenizer {
+            alphabet: Alphabet::Characters,
+            bos: Bos { id: None, added: true, forced: true },
+            ..plain(&[r"\n+"])
+        },
+        _ => bail!(
+            "pre-tokenizer {name:?} is not supported; if a supported one splits text in the same way, \
+             name it in key tokenizer.ggml.pre"
+        ),
+    })
+}
+
+/// Ends a pattern whose last alternative is `\s+(?!\S)|\s+`, which [`super::splitter`] supplies.
+pub const OR_SPACES: &str = "|{SPACES}";
+
+/// Replaces the names in braces.
+pub fn expand(pattern: &str) -> String {
+    DEFINITIONS.iter().fold(pattern.to_owned(), |pattern, (name, value)| pattern.replace(name, value))
+}
+
+/// Each may use those below it. llama.cpp's tables are those of Unicode 15.1, so later characters belong
+/// to no category. It knows the case of ASCII letters only, and does not count `~` as a symbol.
+const DEFINITIONS: &[(&str, &str)] = &[
+    ("{CONTRACTION}", "(?:'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL]))"),
+    ("{LEAD}", r"[^\r\n{L}{N}]?"),
+    ("{OTHER}", r"[^\s{L}{N}]"),
+    ("{UPPER}", "[{L}--a-z]"),
+    ("{LOWER}", "[{L}--A-Z]"),
+    (
+        "{HAN}",
+        concat!(
+            r"[\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}",
+            r"\x{20000}-\x{2A6DF}\x{2A700}-\x{2EBEF}\x{2F800}-\x{2FA1F}]"
+        ),
+    ),
+    ("{L}", r"[\pL&&\p{Age=15.1}]"),
+    ("{M}", r"[\pM&&\p{Age=15.1}]"),
+    ("{N}", r"[\pN&&\p{Age=15.1}]"),
+    ("{P}", r"[\pP&&\p{Age=15.1}]"),
+    ("{S}", r"[\pS&&\p{Age=15.1}--~]"),
+];
+
+const GPT2: &str = r"'(?:[stmd]|re|ve|ll)| ?{L}+| ?{N}+| ?{OTHER}+|{SPACES}";
+const LLAMA3: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}{1,3}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
+const QWEN2: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
+const QWEN35: &str = r"{CONTRACTION}|{LEAD}[{L}{M}]+|{N}| ?[^\s{L}{M}{N}]+[\r\n]*|\s*[\r\n]+|{SPACES}";
+const TEKKEN: &str =
+    concat!(r"{LEAD}(?:{UPPER}*{LOWER}+|{UPPER}+{LOWER}*)", r"|{N}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}");
+const GPT4O: &str = concat!(
+    r"{LEAD}(?:{UPPER}*{LOWER}+|{UPPER}+{LOWER}*){CONTRACTION}?",
+    r"|{N}{1,3}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}"
+);
+const KIMI: &str = r"{HAN}+|{LEAD}[{L}--{HAN}]+{CONTRACTION}?|{N}{1,3}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
+const DEEPSEEK3: &str =
+    concat!(r"[[:punct:]][A-Za-z]+|[^\r\n{L}{P}{S}]?[{L}{M}]+", r"| ?[{P}{S}]+[\r\n]*|\s*[\r\n]+|{SPACES}");
+
+// In llama.cpp a literal range never matches whitespace outside ASCII, such as U+3000.
+const DEEPSEEK_PUNCTUATION: &str =
+    r"\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3001}\x{3002}]+";
+const CJK: &str = r"[\x{0800}-\x{9FA5}\x{AC00}-\x{D7FF}--\s]+";
+const HAN_AND_KANA: &str = r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+";
+const CASED_WORD: &str = concat!(
+    r"\s?[",
+    r"\x{41}-\x{5A}\x{61}-\x{7A}\x{B5}\x{C0}-\x{D6}\x{D8}-\x{F6}\x{F8}-\x{1BA}\x{1BC}-\x{1BF}",
+    r"\x{1C4}-\x{293}\x{295}-\x{2AF}\x{370}-\x{373}\x{376}\x{377}\x{37B}-\x{37D}\x{37F}\x{386}",
+    r"\x{388}-\x{38A}\x{38C}\x{38E}-\x{3A1}\x{3A3}-\x{3F5}\x{3F7}-\x{481}\x{48A}-\x{52F}\x{531}-\x{556}",
+    r"\x{10A0}-\x{10C5}\x{13A0}-\x{13F5}\x{13F8}-\x{13FD}\x{1C90}-\x{1CBA}\x{1CBD}-\x{1CBF}",
+    r"\x{1D00}-\x{1D2B}\x{1D6B}-\x{1D77}\x{1D79}-\x{1D9A}\x{1E00}-\x{1F15}\x{1F18}-\x{1F1D}",
+    r"\x{1F20}-\x{1F45}\x{1F48}-\x{1F4D}\x{1F50}-\x{1F57}\x{1F59}\x{1F5B}\x{1F5D}\x{1F5F}-\x{1F7D}",
+    r"\x{1F80}-\x{1FB4}\x{1FB6}-\x{1FBC}\x{1FBE}\x{1FC2}-\x{1FC4}\x{1FC6}-\x{1FCC}\x{1FD0}-\x{1FD3}",
+    r"\x{1FD6}-\x{1FDB}\x{1FE0}-\x{1FEC}\x{1FF2}-\x{1FF4}\x{1FF6}-\x{1FFC}\x{2102}\x{2107}",
+    r"\x{210A}-\x{2113}\x{2115}\x{2119}-\x{211D}\x{2124}\x{2126}\x{2128}\x{212A}-\x{212D}",
+    r"\x{212F}-\x{2134}\x{2139}\x{213C}-\x{213F}\x{2145}-\x{2149}\x{214E}\x{2183}\x{2184}",
+    r"\x{2C00}-\x{2C7B}\x{2C7E}-\x{2CE4}\x{2CEB}-\x{2CEE}\x{2CF2}\x{2CF3}\x{A640}-\x{A66D}",
+    r"\x{A680}-\x{A69B}\x{A722}-\x{A76F}\x{A771}-\x{A787}\x{A78B}-\x{A78E}\x{AB70}-\x{ABBF}",
+    r"\x{FB00}-\x{FB06}\x{FB13}-\x{FB17}\x{FF21}-\x{FF3A}\x{FF41}-\x{FF5A}\x{10400}-\x{1044F}",
+    r"\x{104B0}-\x{104D3}\x{104D8}-\x{104FB}\x{10C80}-\x{10CB2}\x{10CC0}-\x{10CF2}\x{118A0}-\x{118DF}",
+    r"\x{1E900}-\x{1E943}",
+    "]+"
+);

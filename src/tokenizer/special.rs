@@ -1,0 +1,142 @@
+//! Special tokens, which are cut out of the raw text before anything else.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::iter::successors;
+use std::sync::OnceLock;
+
+use anyhow::{Result, ensure};
+
+use super::Extent;
+use super::kinds::{Kind, token_kinds};
+use super::matcher::Matcher;
+use super::table::StringTable;
+use crate::gguf::Metadata;
+
+/// Bounds the matcher's memory. Vocabularies with 65,536 audio tokens stay under 1 MiB.
+const MAX_TOTAL_BYTES: usize = 8 << 20;
+
+pub enum Fragment<'t> {
+    Token(u32),
+    Text(&'t [u8], Extent),
+}
+
+#[derive(Clone, Copy)]
+struct Special {
+    id: u32,
+    len: usize,
+    swallows_whitespace: bool,
+}
+
+/// Tokens in the order in which they claim text: the longest first.
+struct Set {
+    tokens: Vec<Special>,
+    /// Built on first use, as a run needs only one of the sets.
+    matcher: OnceLock<Matcher>,
+}
+
+pub struct SpecialTokens {
+    user_defined: Set,
+    all: Set,
+}
+
+impl SpecialTokens {
+    pub fn new(metadata: &Metadata, tokens: &StringTable) -> Result<Self> {
+        let kinds = token_kinds(metadata, tokens)?;
+        let name = metadata.str("general.name").ok().flatten().unwrap_or_default().to_ascii_lowercase();
+        let phi3 = name.contains("phi-3") || name.contains("phi3");
+        let mut all: Vec<Special> = (0..)
+            .zip(tokens.iter())
+            .filter(|&(id, text)| kinds[id as usize] != Kind::Ordinary && !text.is_empty())
+            .filter(|&(id, text)| tokens.find(text) == Some(id))
+            .map(|(id, text)| Special {
+                id,
+                len: text.len(),
+                swallows_whitespace: phi3 && !matches!(text, b"<unk>" | b"<s>" | b"<|endoftext|>"),
+            })
+            .collect();
+        let total: usize = all.iter().map(|token| token.len).sum();
+        ensure!(
+            total <= MAX_TOTAL_BYTES,
+            "the special tokens have {total} bytes; the limit is {MAX_TOTAL_BYTES}"
+        );
+        all.sort_by_key(|token| Reverse(token.len));
+        let user_defined = all.iter().copied().filter(|token| kinds[token.id as usize] == Kind::UserDefined);
+        let set = |tokens| Set { tokens, matcher: OnceLock::new() };
+        Ok(Self { user_defined: set(user_defined.collect()), all: set(all) })
+    }
+
+    /// Cuts a text into special tokens and the non-empty runs between them. Of the start of a text, leaves
+    /// out whatever the rest could change.
+    pub fn partition<'t>(
+        &self,
+        tokens: &StringTable,
+        text: &'t [u8],
+        extent: Extent,
+        parse_special: bool,
+    ) -> Vec<Fragment<'t>> {
+        let set = if parse_special { &self.all } else { &self.user_defined };
+        let matcher = set.matcher.get_or_init(|| {
+            Matcher::new(&set.tokens.iter().map(|token| tokens.get(token.id)).collect::<Vec<_>>())
+        });
+        let mut found: Vec<_> = matcher.find(text).collect();
+        let text = if extent == Extent::Whole { text } else { &text[..set.settled_len(text.len(), &found)] };
+        found.retain(|&(start, _)| start < text.len());
+
+        let mut fragments = vec![];
+        let mut done = 0;
+        for (start, end, id) in set.claim(matcher, text, found) {
+            if done < start {
+                fragments.push(Fragment::Text(&text[done..start], Extent::Whole));
+            }
+            fragments.push(Fragment::Token(id));
+            done = end;
+        }
+        if done < text.len() {
+            fragments.push(Fragment::Text(&text[done..], extent));
+        }
+        fragments
+    }
+}
+
+impl Set {
+    /// The last position that no occurrence crosses, however the text goes on.
+    fn settled_len(&self, text_len: usize, found: &[(usize, u32)]) -> usize {
+        let unseen = self.tokens.first().map_or(0, |longest| longest.len);
+        found.iter().fold(text_len.saturating_sub(unseen), |cut, &(start, token)| {
+            if start < cut && start + self.tokens[token as usize].len > cut { start } else { cut }
+        })
+    }
+
+    /// Lets each token in turn take its occurrences in the text still free. Gives start, end and id, in
+    /// the text's order.
+    fn claim(&self, matcher: &Matcher, text: &[u8], found: Vec<(usize, u32)>) -> Vec<(usize, usize, u32)> {
+        let mut taken = vec![false; if found.is_empty() { 0 } else { text.len() }];
+        let mut queue: BinaryHeap<_> =
+            found.into_iter().map(|(start, token)| Reverse((token, start))).collect();
+        let mut claims = vec![];
+        while let Some(Reverse((token, start))) = queue.pop() {
+            if taken[start] {
+                continue;
+            }
+            // Earlier claims are at least as long, so one that overlaps covers the first or the last byte.
+            let fits = |&token: &u32| !taken[start + self.tokens[token as usize].len - 1];
+            match successors(Some(token), |&token| matcher.shorter(token)).find(fits) {
+                Some(fitting) if fitting == token => {
+                    let Special { id, len, swallows_whitespace } = self.tokens[token as usize];
+                    let is_free_space = |&at: &usize| !taken[at] && matches!(text[at], b' ' | b'\t'..=b'\r');
+                    let mut end = start + len;
+                    if swallows_whitespace {
+                        end += (end..text.len()).take_while(is_free_space).count();
+                    }
+                    taken[start..end].fill(true);
+                    claims.push((start, end, id));
+                }
+                Some(shorter) => queue.push(Reverse((shorter, start))),
+                None => {}
+            }
+        }
+        claims.sort_unstable();
+        claims
+    }
+}
