@@ -1,1 +1,64 @@
-//! The `merge` part of the command line.
+//! `--in-file` and `--show-statistics`.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::imatrix::{Format, Imatrix, Statistics};
+
+const TENSOR_HEADINGS: &str = " Layer\t       Tensor\t          Σ(Act²)\t  Min\t            Max\t           μ\t   σ\t \
+    % Active\tN\t   Entropy\tE (norm)\tZD\t  CosSim";
+const LAYER_HEADINGS: &str = "  Layer\t     μΣ(Act²)\t      μZD\tμCosSim";
+
+/// Merges the files in order. No files give an empty matrix.
+pub fn read_all(paths: &[PathBuf], chunk_size_of_dat: u32) -> Result<Imatrix> {
+    let Some((first, rest)) = paths.split_first() else { return Ok(Imatrix::default()) };
+    let mut merged = Imatrix::read(first, chunk_size_of_dat)?;
+    for (index, path) in rest.iter().enumerate() {
+        merged.merge(&Imatrix::read(path, chunk_size_of_dat)?).with_context(|| match index {
+            0 => format!("cannot merge {} with {}", path.display(), first.display()),
+            _ => format!("cannot merge {} with the {} files before it", path.display(), index + 1),
+        })?;
+    }
+    Ok(merged)
+}
+
+/// Prints llama.cpp's two tables for `imatrix`, which was read from `path`.
+pub fn show_statistics(imatrix: &Imatrix, path: &Path, out: &mut dyn Write) -> Result<()> {
+    let mut rows = imatrix.statistics(Format::of_file(path)?);
+    ensure!(!rows.is_empty(), "no entry in {} has seen a token", path.display());
+    rows.sort_by(|a, b| a.kind.cmp(b.kind).then(b.total.total_cmp(&a.total)));
+
+    writeln!(out, "\nComputing statistics for {} ({} tensors)", path.display(), rows.len())?;
+    writeln!(out, "\n{TENSOR_HEADINGS}\n{}", "=".repeat(169))?;
+    let mut layers = BTreeMap::<u32, Vec<&Statistics>>::new();
+    for row in &rows {
+        let &Statistics { kind, total, min, max, mean, deviation, len, entropy, cosine, .. } = row;
+        let layer = row.layer.map_or("-".into(), |layer| layer.to_string());
+        let [active, evenness, zd] =
+            [row.active, row.normalised_entropy(), row.zd].map(|share| 100.0 * share);
+        writeln!(
+            out,
+            "{layer:>5}\t{kind:<20}\t{total:10.2}\t{min:8.4}\t{max:11.4}\t{mean:6.2}\t{deviation:6.2}\t\
+             {active:8.2}%\t{len:6}\t{entropy:10.4}\t{evenness:6.2}%\t{zd:10.2}%\t{cosine:8.4}"
+        )?;
+        if let Some(layer) = row.layer {
+            layers.entry(layer).or_default().push(row);
+        }
+    }
+
+    writeln!(out, "\nComputing weighted average statistics per layer ({} layers)", layers.len())?;
+    writeln!(out, "\n{LAYER_HEADINGS}\n{}", "=".repeat(48))?;
+    for (layer, rows) in layers {
+        let len: usize = rows.iter().map(|row| row.len).sum();
+        let average = |value: fn(&Statistics) -> f64| {
+            rows.iter().map(|row| row.len as f64 * value(row)).sum::<f64>() / len as f64
+        };
+        let (total, zd, cosine) =
+            (average(|row| row.total), average(|row| row.zd), average(|row| row.cosine));
+        writeln!(out, "{layer:5}\t{total:14.2}\t{:10.4}%\t{cosine:6.4}", 100.0 * zd)?;
+    }
+    Ok(writeln!(out)?)
+}

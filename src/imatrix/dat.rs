@@ -1,0 +1,159 @@
+//! The `.dat` format, and the extension after its trailer that makes merging exact.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use anyhow::{Context, Result, bail, ensure};
+use byteorder::{ByteOrder, LittleEndian, WriteBytesExt};
+
+use super::{EXTENSION_VERSION, Entry, Imatrix, check_extension_version, stored};
+use crate::foreign;
+
+const EXTENSION_MAGIC: &[u8; 8] = b"LIMIMATX";
+const MAX_ENTRIES: u32 = 1 << 17;
+const MAX_NAME_BYTES: usize = 1024;
+/// The other programs read every integer as signed.
+const MAX_INTEGER: u32 = i32::MAX as u32;
+
+pub fn write(imatrix: &Imatrix, out: &mut dyn Write) -> Result<()> {
+    let chunk_size = imatrix.chunk_size.max(1);
+    write_len(imatrix.entries.len(), out)?;
+    for (name, entry) in &imatrix.entries {
+        let calls = entry.counts.iter().max().map_or(1, |count| count.div_ceil(chunk_size.into()));
+        // The quantizers divide in `f32`, which holds whole numbers up to 2^24.
+        let calls = calls.clamp(1, stored::multiplier_limit(entry).min(1 << 24)) as u32;
+        write_text(name, out)?;
+        out.write_u32::<LittleEndian>(calls)?;
+        write_len(entry.sums.len(), out)?;
+        let floor = stored::floor(entry);
+        for (sums, count) in entry.blocks() {
+            let values = stored::encode(sums, count, calls.into(), floor);
+            out.write_all(&values.flat_map(f32::to_le_bytes).collect::<Vec<_>>())?;
+        }
+    }
+    let datasets = imatrix.dataset_names();
+    out.write_u32::<LittleEndian>(imatrix.chunk_count.min(MAX_INTEGER))?;
+    write_text(datasets.last().unwrap_or(&""), out)?;
+
+    out.write_all(EXTENSION_MAGIC)?;
+    out.write_u32::<LittleEndian>(EXTENSION_VERSION)?;
+    out.write_u32::<LittleEndian>(chunk_size)?;
+    write_text(imatrix.model.as_deref().unwrap_or_default(), out)?;
+    write_len(datasets.len(), out)?;
+    datasets.iter().try_for_each(|name| write_text(name, out))?;
+    for entry in imatrix.entries.values() {
+        write_len(entry.counts.len(), out)?;
+        entry.counts.iter().try_for_each(|&count| out.write_u64::<LittleEndian>(count))?;
+    }
+    Ok(())
+}
+
+fn write_len(len: usize, out: &mut dyn Write) -> Result<()> {
+    let len = i32::try_from(len).context("an entry is too large for the .dat format")?;
+    Ok(out.write_i32::<LittleEndian>(len)?)
+}
+
+fn write_text(text: &str, out: &mut dyn Write) -> Result<()> {
+    write_len(text.len(), out)?;
+    Ok(out.write_all(text.as_bytes())?)
+}
+
+/// An entry as the file has it.
+struct Record<'a> {
+    name: &'a str,
+    calls: u32,
+    values: &'a [u8],
+}
+
+pub fn read(file: &[u8], assumed_chunk_size: u32) -> Result<Imatrix> {
+    let mut input = Cursor(file);
+    if let Some(kind) = foreign::identify(file) {
+        bail!("it is {kind}, not an importance matrix");
+    }
+    let entry_count = input.u32().unwrap_or(0);
+    ensure!((1..=MAX_ENTRIES).contains(&entry_count), "it is not an importance matrix (.dat or GGUF)");
+    let records = (0..entry_count).map(|_| input.record()).collect::<Result<Vec<_>>>()?;
+
+    let mut imatrix = Imatrix { chunk_size: assumed_chunk_size, ..Imatrix::default() };
+    if !input.0.is_empty() {
+        imatrix.chunk_count = input.u32()?;
+        imatrix.datasets.extend(input.text()?);
+    }
+    // Old files have no trailer, and ik_llama.cpp writes 0 there after a merge.
+    if !(1..=MAX_INTEGER).contains(&imatrix.chunk_count) {
+        imatrix.chunk_count = records.iter().map(|record| record.calls).max().unwrap_or(1);
+    }
+    let extended = read_start_of_extension(&mut input, &mut imatrix)?;
+
+    let mut entries = BTreeMap::new();
+    for Record { name, calls, values } in records {
+        let counts = match extended {
+            true => input.counted(8)?.chunks_exact(8).map(LittleEndian::read_u64).collect(),
+            false => vec![u64::from(calls) * u64::from(assumed_chunk_size)],
+        };
+        let sums = values.chunks_exact(4).map(|bytes| LittleEndian::read_f32(bytes).into()).collect();
+        let mut entry = Entry { sums, counts };
+        entry.check_shape(name)?;
+        stored::check_values(name, &entry.sums)?;
+        let width = entry.width();
+        for (values, &count) in entry.sums.chunks_exact_mut(width).zip(&entry.counts) {
+            stored::decode(values, count, calls.into());
+        }
+        ensure!(entries.insert(name.to_owned(), entry).is_none(), "entry {name} appears twice");
+    }
+    Ok(Imatrix { entries, ..imatrix })
+}
+
+/// Reads up to the counts and tells whether there is an extension. Other programs' additions are ignored.
+fn read_start_of_extension(input: &mut Cursor, imatrix: &mut Imatrix) -> Result<bool> {
+    let start = &input.0[..input.0.len().min(EXTENSION_MAGIC.len())];
+    if start.is_empty() || !EXTENSION_MAGIC.starts_with(start) {
+        return Ok(false);
+    }
+    input.take(EXTENSION_MAGIC.len() as u64)?;
+    check_extension_version(input.u32()? as usize)?;
+    imatrix.chunk_size = input.u32()?;
+    ensure!(imatrix.chunk_size > 0, "its chunk size is 0, so the file is damaged");
+    imatrix.model = input.text()?;
+    imatrix.datasets.clear();
+    for _ in 0..input.u32()? {
+        imatrix.datasets.extend(input.text()?);
+    }
+    Ok(true)
+}
+
+/// The unread rest of a file. Every read checks the length first.
+struct Cursor<'a>(&'a [u8]);
+
+impl<'a> Cursor<'a> {
+    fn take(&mut self, len: u64) -> Result<&'a [u8]> {
+        let taken = usize::try_from(len).ok().and_then(|len| self.0.split_off(..len));
+        taken.context("it ends too early, so it is truncated or damaged")
+    }
+
+    fn u32(&mut self) -> Result<u32> {
+        self.take(4).map(LittleEndian::read_u32)
+    }
+
+    /// A number of items, then the items.
+    fn counted(&mut self, item_bytes: u64) -> Result<&'a [u8]> {
+        let items = self.u32()?;
+        self.take(u64::from(items) * item_bytes)
+    }
+
+    fn text(&mut self) -> Result<Option<String>> {
+        let bytes = self.counted(1)?;
+        Ok((!bytes.is_empty()).then(|| String::from_utf8_lossy(bytes).into_owned()))
+    }
+
+    fn record(&mut self) -> Result<Record<'a>> {
+        // Names end up in messages and tables.
+        let name = str::from_utf8(self.counted(1)?)
+            .ok()
+            .filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control))
+            .context("an entry's name is not printable text, so the file is damaged")?;
+        // Without a positive number of calls, the quantizers take the values as means.
+        let calls = (self.u32()? as i32).max(1) as u32;
+        Ok(Record { name, calls, values: self.counted(4)? })
+    }
+}

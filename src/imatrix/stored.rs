@@ -1,0 +1,104 @@
+//! The step between true sums and the `f32` values in a file, which must be safe for a quantizer.
+//!
+//! Both formats store a mean times a multiplier: the token count in GGUF, the number of calls in `.dat`.
+
+use anyhow::{Result, ensure};
+
+use super::{Entry, Imatrix};
+
+/// The mean that the quantizers themselves give to an expert without tokens.
+pub const NEUTRAL: f64 = 1.0;
+/// 2^-40. Its square is still a normal `f32`, and as a power of two it is recognised exactly when read.
+const FLOOR: f64 = 1.0 / (1u64 << 40) as f64;
+/// The fewest columns that share a scale in any quantized type.
+const SCALE_GROUP: usize = 16;
+const LARGEST: f64 = f32::MAX as f64;
+const NAMES_IN_WARNING: usize = 3;
+
+pub fn check_values(name: &str, values: &[f64]) -> Result<()> {
+    ensure!(values.iter().all(|value| value.is_finite()), "entry {name} holds NaN or infinity");
+    ensure!(values.iter().all(|&value| value >= 0.0), "entry {name} holds a negative value");
+    Ok(())
+}
+
+/// The least mean to write: a quantizer divides by the importance of a group, so that must not be zero.
+pub fn floor(entry: &Entry) -> f64 {
+    let has_dead_group = entry.blocks().any(|(sums, count)| {
+        sums.chunks(SCALE_GROUP).any(|group| group.iter().all(|&sum| sum < FLOOR * count as f64))
+    });
+    if has_dead_group { FLOOR } else { 0.0 }
+}
+
+fn largest_mean(entry: &Entry) -> f64 {
+    let seen = entry.blocks().filter(|&(_, count)| count > 0);
+    seen.map(|(sums, count)| sums.iter().copied().fold(0.0, f64::max) / count as f64).fold(0.0, f64::max)
+}
+
+/// The largest multiplier that keeps all of an entry's values finite.
+pub fn multiplier_limit(entry: &Entry) -> u64 {
+    // Halved, to leave room for rounding the multiplier to `f32`.
+    ((LARGEST / 2.0 / largest_mean(entry)) as u64).max(1)
+}
+
+pub fn encode(sums: &[f64], count: u64, multiplier: f64, floor: f64) -> impl Iterator<Item = f32> {
+    let scale = multiplier / count as f64;
+    sums.iter().map(move |sum| match count {
+        0 => (NEUTRAL * multiplier) as f32,
+        _ => (sum * scale).clamp(floor * multiplier, LARGEST) as f32,
+    })
+}
+
+/// Turns a block of stored values back into sums, without the neutral values and floors.
+pub fn decode(values: &mut [f64], count: u64, multiplier: f64) {
+    let floor = f64::from((FLOOR * multiplier) as f32);
+    for value in values {
+        *value = match *value {
+            _ if count == 0 || multiplier == 0.0 => 0.0,
+            stored if stored == floor => 0.0,
+            // Exact, so that a neutral value from another program stays recognisable.
+            stored if stored == multiplier => count as f64,
+            stored => stored * (count as f64 / multiplier),
+        };
+    }
+}
+
+pub fn warnings(imatrix: &Imatrix) -> Vec<String> {
+    let names_where = |test: fn(&Entry) -> bool| {
+        let found = imatrix.entries.iter().filter(|(_, entry)| test(entry));
+        let names: Vec<_> = found.map(|(name, _)| name.as_str()).collect();
+        (!names.is_empty()).then_some(names)
+    };
+    let unseen = names_where(|entry| entry.counts.contains(&0)).map(|names| {
+        let counts = || names.iter().flat_map(|&name| &imatrix.entries[name].counts);
+        format!(
+            "{} of the {} expert matrices in {} saw no token and get a neutral importance; more or more varied \
+             text would reach them",
+            counts().filter(|&&count| count == 0).count(),
+            counts().count(),
+            abridged(&names)
+        )
+    });
+    let floored = names_where(|entry| floor(entry) > 0.0).map(|names| {
+        format!(
+            "the importance is zero over a block of columns in {}; a floor of {FLOOR:.0e} is written there, \
+             so that quantizing gives no NaN",
+            names.join(", ")
+        )
+    });
+    let capped = names_where(|entry| largest_mean(entry) > LARGEST).map(|names| {
+        format!(
+            "the importance in {} exceeds the range of f32 and is capped at {LARGEST:.1e}",
+            abridged(&names)
+        )
+    });
+    [unseen, floored, capped].into_iter().flatten().collect()
+}
+
+fn abridged(names: &[&str]) -> String {
+    match names.split_at_checked(NAMES_IN_WARNING) {
+        Some((shown, rest)) if rest.len() > 1 => {
+            format!("{} and {} more tensors", shown.join(", "), rest.len())
+        }
+        _ => names.join(", "),
+    }
+}
