@@ -44,6 +44,15 @@ fn random_blocks_decode_to_the_same_bits_as_in_the_references() {
 }
 
 #[test]
+fn every_f16_value_is_exact() {
+    let bytes: Vec<u8> = (0..=u16::MAX).flat_map(u16::to_le_bytes).collect();
+    for (bits, found) in (0..=u16::MAX).zip(decode(GgmlType::F16, &bytes)) {
+        let expected = half::f16::from_bits(bits).to_f32();
+        assert!(found.to_bits() == expected.to_bits() || found.is_nan() && expected.is_nan(), "{bits:#x}");
+    }
+}
+
+#[test]
 fn neither_alignment_nor_length_changes_a_value() {
     for ty in decodable_types() {
         let bytes = random_bytes(300 * ty.block_bytes());

@@ -15,6 +15,7 @@ pub struct Decoder {
 #[derive(Clone, Copy, Debug)]
 enum Routine {
     F32,
+    F16,
     Bf16,
     Q8_0,
     Call(fn(&[u8], &mut [f32])),
@@ -38,7 +39,7 @@ impl Decoder {
             GgmlType::F32 => Routine::F32,
             GgmlType::BF16 => Routine::Bf16,
             GgmlType::Q8_0 => Routine::Q8_0,
-            GgmlType::F16 => Routine::Call(simple::f16),
+            GgmlType::F16 => Routine::F16,
             GgmlType::Q1_0 => each_block!(simple::q1_0),
             GgmlType::Q2_0 => each_block!(simple::q2_0),
             GgmlType::Q4_0 => each_block!(simple::q4_0),
@@ -75,6 +76,7 @@ impl Decoder {
         assert_eq!(self.ty.row_bytes(out.len()), Some(bytes.len()), "sizes do not fit {}", self.ty);
         match self.routine {
             Routine::F32 => simple::f32(bytes, out),
+            Routine::F16 => simple::f16(bytes, out),
             Routine::Bf16 => simple::bf16(bytes, out),
             Routine::Q8_0 => simple::q8_0(bytes, out),
             Routine::Call(decode) => decode(bytes, out),

@@ -1,7 +1,5 @@
 //! Floats, and blocks with one level of scales.
 
-use half::slice::HalfFloatSliceExt;
-
 use super::bits::{bytes_at, f16_at, fill, groups, look_up_nibbles, plane, spread};
 
 /// The values of a 4-bit float, doubled. The scales that go with them are halved.
@@ -21,14 +19,19 @@ pub fn bf16(bytes: &[u8], out: &mut [f32]) {
     }
 }
 
+/// Selects instead of branching, so that the loop vectorises, and never computes on a subnormal `f32`.
+#[inline(always)]
 pub fn f16(bytes: &[u8], out: &mut [f32]) {
-    const BATCH: usize = 256;
-    let mut aligned = [half::f16::ZERO; BATCH];
-    for (bytes, out) in bytes.chunks(2 * BATCH).zip(out.chunks_mut(BATCH)) {
-        for (value, bytes) in aligned.iter_mut().zip(bytes.as_chunks().0) {
-            *value = half::f16::from_le_bytes(*bytes);
-        }
-        aligned[..out.len()].convert_to_f32_slice(out);
+    const BIAS_DIFFERENCE: i32 = (127 - 15) << 23;
+    const SMALLEST: f32 = 1.0 / (1 << 24) as f32;
+    for (out, bytes) in out.iter_mut().zip(bytes.as_chunks().0) {
+        let bits = i32::from(i16::from_le_bytes(*bytes));
+        let magnitude = bits & 0x7fff;
+        // Infinity and NaN need the largest exponent.
+        let bias = if magnitude >= 0x7c00 { 2 * BIAS_DIFFERENCE } else { BIAS_DIFFERENCE };
+        let subnormal = (magnitude as f32 * SMALLEST).to_bits() as i32;
+        let unsigned = if magnitude < 0x400 { subnormal } else { (magnitude << 13) + bias };
+        *out = f32::from_bits((unsigned | (bits & i32::MIN)) as u32);
     }
 }
 
