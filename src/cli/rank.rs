@@ -1,1 +1,58 @@
-//! The `rank` part of the command line.
+//! `lim-imatrix rank`: one order of the layers, for people or for scripts.
+
+use std::io::Write;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::report::{Ranking, Report, Scope, write_ranking};
+
+/// Print the layers in order of importance
+#[derive(Debug, clap::Args)]
+pub struct RankArgs {
+    /// A file written by --report, or one per shard
+    #[arg(value_name = "REPORT", required = true)]
+    pub reports: Vec<PathBuf>,
+
+    /// The score to rank by
+    #[arg(long, value_name = "SCORE", default_value = "layer")]
+    pub by: Ranking,
+
+    /// Keep only the N most important layers
+    #[arg(long, value_name = "N")]
+    pub top: Option<NonZeroUsize>,
+
+    /// Rank only the layers that have routed experts
+    #[arg(long)]
+    pub experts: bool,
+
+    /// Print one layer number per line, the most important first
+    #[arg(long, conflicts_with = "regex")]
+    pub list: bool,
+
+    /// Print a regex group such as (7|10|11), in ascending order
+    #[arg(long)]
+    pub regex: bool,
+}
+
+pub fn run(args: &RankArgs, out: &mut dyn Write) -> Result<()> {
+    let report = Report::read_all(&args.reports)?;
+    let mut ranked = report.rank(args.by, if args.experts { Scope::Experts } else { Scope::AllLayers })?;
+    if let Some(warning) = report.incompleteness() {
+        // A closed stderr must not cost the result.
+        let _ = writeln!(std::io::stderr(), "warning: {warning}");
+    }
+    ranked.truncate(args.top.map_or(usize::MAX, NonZeroUsize::get));
+
+    if args.regex {
+        ranked.sort_by_key(|row| row.layer);
+        let layers: Vec<_> = ranked.iter().map(|row| row.layer.to_string()).collect();
+        writeln!(out, "({})", layers.join("|"))?;
+    } else if args.list {
+        ranked.iter().try_for_each(|row| writeln!(out, "{}", row.layer))?;
+    } else {
+        write_ranking(args.by, &ranked, out)?;
+    }
+    Ok(())
+}

@@ -1,1 +1,5 @@
 //! Chooses a type for each tensor.
+
+mod names;
+
+pub use names::{is_quantizable, split_name};

@@ -1,0 +1,72 @@
+//! Reports on disk.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+
+use super::{Report, SCHEMA_VERSION};
+use crate::{atomic, foreign};
+
+/// DeepSeek-V3's report is about 1 MiB.
+const MAX_FILE_BYTES: u64 = 64 << 20;
+
+impl Report {
+    /// Reads a report and checks it, so that its users need not.
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || {
+            let mut bytes = vec![];
+            File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+            Self::from_json(&bytes)
+        };
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// Reads one report, or merges those of several shards.
+    pub fn read_all(paths: &[impl AsRef<Path>]) -> Result<Self> {
+        match paths {
+            [only] => Self::read(only.as_ref()),
+            _ => Self::merge(paths.iter().map(|path| Self::read(path.as_ref())).collect::<Result<_>>()?),
+        }
+    }
+
+    pub fn from_json(bytes: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            schema_version: Option<u64>,
+        }
+
+        let json = bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes);
+        if !json.trim_ascii_start().starts_with(b"{") {
+            let kind =
+                if bytes.starts_with(b"GGUF") { Some("a GGUF file") } else { foreign::identify(bytes) };
+            match kind {
+                Some(kind) => bail!("it is {kind}, not a report written by --report"),
+                None => bail!("it is not a report written by --report"),
+            }
+        }
+        ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than 64 MiB, the limit for a report");
+        // The version comes first, because a later schema may not parse as this one.
+        let Versioned { schema_version } = serde_json::from_slice(json).context("its JSON is damaged")?;
+        let version = schema_version.context("it is not a report written by --report")?;
+        ensure!(
+            version <= SCHEMA_VERSION.into(),
+            "it has schema version {version}, and this program reads up to {SCHEMA_VERSION}: update lim-imatrix"
+        );
+        let report: Self = serde_json::from_slice(json).context("the report is damaged")?;
+        report.validate().context("the report is damaged")?;
+        Ok(report)
+    }
+
+    /// Replaces the file in one step.
+    pub fn write(&self, path: &Path) -> Result<()> {
+        atomic::replace(path, |out: &mut dyn Write| {
+            serde_json::to_writer_pretty(&mut *out, self)?;
+            Ok(writeln!(out)?)
+        })?;
+        // Checked last, so that one bad number does not cost the rest of a long run's results.
+        self.validate().with_context(|| format!("{} was written, but cannot be read back", path.display()))
+    }
+}

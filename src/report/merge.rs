@@ -1,0 +1,136 @@
+//! Joins the reports of one job's shards.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{BlockScores, Report};
+use crate::importance::{Estimate, RunningMean};
+
+impl Report {
+    /// The order of the reports does not matter. Some shards may be missing: see [`Self::incompleteness`].
+    pub fn merge(mut reports: Vec<Self>) -> Result<Self> {
+        reports.sort_by(|a, b| a.calibration.shards.cmp(&b.calibration.shards));
+        let mut reports = reports.into_iter();
+        let mut merged = reports.next().context("there are no reports to merge")?;
+        for report in reports {
+            merged.check_same_job(&report).context("cannot merge the reports")?;
+            merged.absorb(report);
+        }
+        if merged.missing_shards().next().is_none() {
+            (merged.calibration.shards, merged.calibration.shard_count) = (vec![1], 1);
+        }
+        merged.derive_sensitivity();
+        merged.validate().context("cannot merge the reports")?;
+        Ok(merged)
+    }
+
+    pub fn missing_shards(&self) -> impl Iterator<Item = u32> {
+        let job = &self.calibration;
+        (1..=job.shard_count).filter(|shard| job.shards.binary_search(shard).is_err())
+    }
+
+    /// A warning that names the missing shards, if there are any.
+    pub fn incompleteness(&self) -> Option<String> {
+        const NAMED: usize = 12;
+        let missing = self.missing_shards().count();
+        let named: Vec<_> = self.missing_shards().take(NAMED).map(|shard| shard.to_string()).collect();
+        let (named, count) = (named.join(", "), self.calibration.shard_count);
+        match missing {
+            0 => None,
+            1 => Some(format!("the report lacks shard {named} of {count}")),
+            2..=NAMED => Some(format!("the report lacks shards {named} of {count}")),
+            _ => Some(format!("the report lacks shards {named} and {} more of {count}", missing - NAMED)),
+        }
+    }
+
+    fn check_same_job(&self, other: &Self) -> Result<()> {
+        let experts = |report: &Self| -> Vec<_> {
+            report.layers.iter().map(|layer| layer.expert_tokens.len()).collect()
+        };
+        let same_model = self.model.fingerprint == other.model.fingerprint
+            && self
+                .tensors
+                .iter()
+                .map(|t| (&t.name, &t.shape))
+                .eq(other.tensors.iter().map(|t| (&t.name, &t.shape)))
+            && experts(self) == experts(other);
+        ensure!(
+            same_model,
+            "they are of different models ({:?} and {:?})",
+            self.model.file,
+            other.model.file
+        );
+
+        let (ours, theirs) = (&self.calibration, &other.calibration);
+        ensure!(
+            ours.fingerprint == theirs.fingerprint && ours.chunk_size == theirs.chunk_size,
+            "they are of different jobs: the text or its chunks differ"
+        );
+        ensure!(
+            ours.shard_count == theirs.shard_count,
+            "they divide the job differently, into {} and into {} shards",
+            ours.shard_count,
+            theirs.shard_count
+        );
+        if let Some(shard) = theirs.shards.iter().find(|shard| ours.shards.binary_search(shard).is_ok()) {
+            bail!("shard {shard} of {} is given twice", ours.shard_count);
+        }
+        ensure!(
+            self.probes
+                .iter()
+                .map(|probe| &probe.tensors)
+                .eq(other.probes.iter().map(|probe| &probe.tensors)),
+            "they were made with different sensitivity settings"
+        );
+        Ok(())
+    }
+
+    fn absorb(&mut self, other: Self) {
+        let job = &mut self.calibration;
+        job.chunks = job.chunks.saturating_add(other.calibration.chunks);
+        job.tokens = job.tokens.saturating_add(other.calibration.tokens);
+        job.shards.extend(other.calibration.shards);
+        job.shards.sort_unstable();
+        pool_optional(&mut self.loss, other.loss);
+
+        for (ours, theirs) in self.layers.iter_mut().zip(other.layers) {
+            pool_block(&mut ours.similarity, theirs.similarity);
+            pool_block(&mut ours.lim, theirs.lim);
+            ours.zd = ours.zd.or(theirs.zd);
+            for (tokens, more) in ours.expert_tokens.iter_mut().zip(theirs.expert_tokens) {
+                *tokens = tokens.saturating_add(more);
+            }
+        }
+        for (ours, theirs) in self.tensors.iter_mut().zip(other.tensors) {
+            ours.has_entry |= theirs.has_entry;
+            ours.spectral_norm = ours.spectral_norm.or(theirs.spectral_norm);
+            pool_optional(&mut ours.input_lim, theirs.input_lim);
+        }
+        for (ours, theirs) in self.probes.iter_mut().zip(other.probes) {
+            if ours.divergence.is_none() {
+                *ours = theirs;
+            } else {
+                pool_optional(&mut ours.divergence, theirs.divergence);
+            }
+        }
+    }
+}
+
+fn pool(ours: &mut Estimate, theirs: Estimate) {
+    let mut mean = RunningMean::from(*ours);
+    mean.merge(&theirs.into());
+    *ours = mean.estimate().unwrap_or_default();
+}
+
+fn pool_optional(ours: &mut Option<Estimate>, theirs: Option<Estimate>) {
+    match (ours.as_mut(), theirs) {
+        (Some(ours), Some(theirs)) => pool(ours, theirs),
+        (None, _) => *ours = theirs,
+        (Some(_), None) => {}
+    }
+}
+
+fn pool_block(ours: &mut BlockScores, theirs: BlockScores) {
+    pool(&mut ours.layer, theirs.layer);
+    pool(&mut ours.attention, theirs.attention);
+    pool(&mut ours.ffn, theirs.ffn);
+}
