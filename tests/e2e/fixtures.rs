@@ -1,0 +1,73 @@
+//! llama.cpp's results on the tiny models, stored as text in `fixtures/`.
+//!
+//! After a change to a tiny model or the text, write them again with llama.cpp b9222:
+//!
+//!     LLAMA_CPP_BIN=DIR cargo test --test e2e -- --ignored fixtures::regenerate
+
+use std::fs;
+use std::path::PathBuf;
+
+use lim_imatrix::quant::GgmlType;
+
+use crate::harness::Folder;
+use crate::llama_cpp::{self, Outcome};
+use crate::support::entries::Entries;
+use crate::support::tiny::{self, Tiny};
+
+/// For `llama` only: in products with experts, llama.cpp rounds the activations to the weights' precision.
+pub const WEIGHT_TYPES: [GgmlType; 3] = [GgmlType::F16, GgmlType::BF16, GgmlType::Q8_0];
+
+fn path(case: &str, weights: GgmlType) -> PathBuf {
+    let suffix = if weights == GgmlType::F32 { String::new() } else { format!("-{}", weights.name()) };
+    [env!("CARGO_MANIFEST_DIR"), "tests/e2e/fixtures", &format!("{case}{suffix}.txt")].iter().collect()
+}
+
+fn folder(case: &str, weights: GgmlType) -> Folder {
+    Folder::with(&Tiny::new(case).weights(weights).build())
+}
+
+fn digest(folder: &Folder) -> String {
+    let inputs = [folder.read("model.gguf"), folder.read("text.txt")].concat();
+    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&inputs))
+}
+
+/// The inputs of a case, and what llama.cpp made of them.
+pub fn load(case: &str, weights: GgmlType) -> (Folder, Outcome) {
+    let (folder, stored) = (folder(case, weights), fs::read_to_string(path(case, weights)).unwrap());
+    let mut fields = stored.lines().map(|line| line.split_once(": ").unwrap());
+    assert_eq!(fields.next(), Some(("inputs", &*digest(&folder))), "regenerate the fixture of {case}");
+    let perplexity = fields.next().unwrap().1.parse().unwrap();
+    let mut entries = Entries::new();
+    for (names, values) in fields {
+        let values: Vec<f64> = values.split(' ').map(|value| value.parse().unwrap()).collect();
+        entries.extend(names.split(' ').map(|name| (name.to_owned(), values.clone())));
+    }
+    (folder, Outcome { entries, perplexity })
+}
+
+fn four_digits(value: &f64) -> String {
+    format!("{value:.3e}").parse::<f64>().unwrap().to_string()
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN, and rewrites the fixtures"]
+fn regenerate() {
+    let cases = tiny::cases().filter(|&case| case != tiny::IK_LAYOUT).map(|case| (case, GgmlType::F32));
+    for (case, weights) in cases.chain(WEIGHT_TYPES.map(|weights| ("llama", weights))) {
+        let folder = folder(case, weights);
+        let Outcome { entries, perplexity } = llama_cpp::reference(&folder, "");
+        // Tensors with the same input share a line.
+        let mut lines = vec![("inputs".to_owned(), digest(&folder))];
+        lines.push(("perplexity".to_owned(), perplexity.to_string()));
+        for (name, values) in entries {
+            let values = values.iter().map(four_digits).collect::<Vec<_>>().join(" ");
+            match lines.iter_mut().find(|(_, known)| *known == values) {
+                Some((names, _)) => *names += &format!(" {name}"),
+                None => lines.push((name, values)),
+            }
+        }
+        let text: String = lines.iter().map(|(names, values)| format!("{names}: {values}\n")).collect();
+        fs::write(path(case, weights), text).unwrap();
+        assert_eq!(load(case, weights).1.perplexity, perplexity);
+    }
+}

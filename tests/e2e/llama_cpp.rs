@@ -1,0 +1,40 @@
+//! Runs llama.cpp's tools, from the folder that `LLAMA_CPP_BIN` names.
+
+use std::path::PathBuf;
+
+use crate::harness::{Folder, JOB, Run};
+use crate::support::entries::Entries;
+
+/// Keys and values in f32, so that the reference has no more rounding than it must.
+const EXACT: &str = "-fa off -ctk f32 -ctv f32 -b 64 -t 1 --fit off";
+
+/// The run that is compared, on both sides.
+pub const COMPARED: &str = "--chunks 2 --process-output";
+
+/// What a run of [`COMPARED`] gives.
+pub struct Outcome {
+    pub entries: Entries,
+    pub perplexity: f64,
+}
+
+/// A path from the environment, for a test that was asked for by name or with `--ignored`.
+pub fn required_path(variable: &str) -> PathBuf {
+    let path = std::env::var_os(variable).unwrap_or_else(|| panic!("this test needs {variable}"));
+    std::path::absolute(path).unwrap()
+}
+
+#[track_caller]
+pub fn run(folder: &Folder, tool: &str, args: &str) -> Run {
+    let output = folder.program(required_path("LLAMA_CPP_BIN").join(tool), args).output();
+    Run::of(args, output.unwrap_or_else(|error| panic!("cannot run {tool}: {error}"))).succeeded()
+}
+
+/// Also leaves its imatrix in `reference.gguf`.
+#[track_caller]
+pub fn reference(folder: &Folder, flags: &str) -> Outcome {
+    let args = format!("{JOB} {COMPARED} {EXACT} -o reference.gguf {flags}");
+    // It prints from a thread that it does not wait for, so a run this short may lose its last lines.
+    let mut runs = (0..20).map(|_| run(folder, "llama-imatrix", &args));
+    let whole = runs.find(|run| run.stdout.contains("+/-")).expect("llama-imatrix printed no perplexity");
+    Outcome { entries: folder.entries("reference.gguf"), perplexity: whole.perplexity() }
+}

@@ -1,0 +1,6 @@
+//! What the test binaries share. Include it with `#[path = "../support/mod.rs"] mod support;`.
+#![allow(dead_code, reason = "each test binary uses a part")]
+
+pub mod entries;
+pub mod random;
+pub mod tiny;

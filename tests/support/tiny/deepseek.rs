@@ -1,0 +1,120 @@
+//! deepseek2 in its three tensor layouts.
+
+use super::builder::{Builder, EXPERT_FFN, HEADS};
+
+const QUERY_RANK: usize = 40;
+const LATENT: usize = 32;
+const UNROTATED: usize = 12;
+const ROTATED: usize = 8;
+const VALUE: usize = 10;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Layout {
+    Old,
+    New,
+    Ik,
+}
+
+/// As DeepSeek-V3: sigmoid routing with a bias and groups. The experts are fused.
+pub fn new_layout(b: &mut Builder) {
+    start(b, QUERY_RANK, 8);
+    b.sizes(&[
+        ("attention.head_count_kv", 1),
+        ("attention.key_length", LATENT + ROTATED),
+        ("attention.value_length", LATENT),
+        ("attention.key_length_mla", UNROTATED + ROTATED),
+        ("attention.value_length_mla", VALUE),
+        ("expert_gating_func", 2),
+        ("expert_group_count", 2),
+        ("expert_group_used_count", 1),
+    ]);
+    b.key("rope.scaling.yarn_log_multiplier", 0.1);
+    b.key("expert_weights_norm", true);
+    b.key("expert_weights_scale", 2.5);
+    layers(b, Layout::New, QUERY_RANK);
+}
+
+pub fn old_layout(b: &mut Builder) {
+    start(b, QUERY_RANK, 4);
+    layers(b, Layout::Old, QUERY_RANK);
+}
+
+pub fn ik_layout(b: &mut Builder) {
+    start(b, QUERY_RANK, 4);
+    layers(b, Layout::Ik, QUERY_RANK);
+}
+
+/// As DeepSeek-V2-Lite: queries come from one matrix.
+pub fn lite(b: &mut Builder) {
+    start(b, 0, 4);
+    layers(b, Layout::Old, 0);
+}
+
+fn start(b: &mut Builder, query_rank: usize, experts: usize) {
+    b.start("deepseek2");
+    b.head = VALUE;
+    b.route(experts);
+    b.yarn(256);
+    b.key("rope.scaling.yarn_log_multiplier", 0.0707);
+    b.sizes(&[
+        ("attention.head_count_kv", HEADS),
+        ("attention.key_length", UNROTATED + ROTATED),
+        ("attention.value_length", VALUE),
+        ("attention.q_lora_rank", query_rank),
+        ("attention.kv_lora_rank", LATENT),
+        ("rope.dimension_count", ROTATED),
+        ("leading_dense_block_count", 1),
+        ("expert_shared_count", 2),
+    ]);
+    b.output();
+}
+
+fn layers(b: &mut Builder, layout: Layout, query_rank: usize) {
+    b.each_layer(false, |b, layer| {
+        let queries = HEADS * (UNROTATED + ROTATED);
+        if query_rank == 0 {
+            b.matrix("attn_q", &[b.width, queries]);
+        } else {
+            b.matrix("attn_q_a", &[b.width, query_rank]);
+            b.norm("attn_q_a_norm", query_rank);
+            b.matrix("attn_q_b", &[query_rank, queries]);
+        }
+        b.matrix("attn_kv_a_mqa", &[b.width, LATENT + ROTATED]);
+        b.norm("attn_kv_a_norm", LATENT);
+        expansion(b, layout);
+        b.attention_output();
+        b.norms(&["ffn_norm"]);
+        if layer == 0 {
+            return b.dense_ffn();
+        }
+        if layout == Layout::New {
+            b.fused_experts();
+            b.selection_bias();
+        } else {
+            b.separate_experts(EXPERT_FFN, 1.0);
+        }
+        b.shared_expert(2 * EXPERT_FFN);
+    });
+}
+
+/// The matrices from the latent to keys and values. Every layout holds the same numbers.
+fn expansion(b: &mut Builder, layout: Layout) {
+    let shape = [LATENT, HEADS * (UNROTATED + VALUE)];
+    let joined = b.matrix_values("attn_kv_b", &shape, 1.0);
+    let (mut keys, mut values) = (vec![], vec![]);
+    for head in joined.chunks(LATENT * (UNROTATED + VALUE)) {
+        let (key_rows, value_rows) = head.split_at(LATENT * UNROTATED);
+        keys.extend((0..LATENT).flat_map(|column| key_rows[column..].iter().step_by(LATENT)));
+        values.extend(value_rows);
+    }
+    if layout == Layout::New {
+        b.matrix_of("attn_k_b", &[UNROTATED, LATENT, HEADS], &keys);
+        b.matrix_of("attn_v_b", &[LATENT, VALUE, HEADS], &values);
+    } else {
+        b.matrix_of("attn_kv_b", &shape, &joined);
+    }
+    if layout == Layout::Ik {
+        b.matrix_of("attn_k_b", &[UNROTATED, HEADS * LATENT], &keys);
+        b.matrix_of("attn_v_b", &[LATENT, HEADS * VALUE], &values);
+    }
+}

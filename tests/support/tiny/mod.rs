@@ -1,0 +1,164 @@
+//! Small random models that llama.cpp loads, one for each architecture and tensor layout.
+//!
+//! `Tiny::new("qwen3moe").seed(2).layers(4).weights(GgmlType::Q8_0).build().write(&path)`
+//!
+//! Every feature is set so that getting it wrong shows: norm weights are far from 1, windows are shorter than
+//! a chunk, caps are low, and widths that may differ do.
+
+mod builder;
+mod deepseek;
+mod delta_net;
+mod gemma;
+mod plain;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use lim_imatrix::gguf::{self, Metadata, TensorData};
+use lim_imatrix::quant::GgmlType;
+
+use super::random::Random;
+use builder::Builder;
+
+/// A case's name, its usual number of layers, and what writes it.
+type Case = (&'static str, usize, fn(&mut Builder));
+
+const CASES: &[Case] = &[
+    ("llama", 2, plain::llama),
+    ("llama-tied", 2, plain::llama_tied),
+    ("mixtral", 2, plain::mixtral),
+    ("mistral3", 2, plain::mistral3),
+    ("qwen2", 2, plain::qwen2),
+    ("qwen2moe", 2, plain::qwen2moe),
+    ("qwen3", 2, plain::qwen3),
+    ("qwen3moe", 2, plain::qwen3moe),
+    ("granite", 2, plain::granite),
+    ("granitemoe", 2, plain::granitemoe),
+    ("phi3-short", 2, |b| plain::phi3(b, 256)),
+    ("phi3-long", 2, |b| plain::phi3(b, 128)),
+    ("glm4moe", 2, plain::glm4moe),
+    ("gpt-oss", 2, plain::gpt_oss),
+    ("minimax-m2", 2, plain::minimax_m2),
+    ("gpt2", 2, plain::gpt2),
+    ("deepseek2", 2, deepseek::new_layout),
+    ("deepseek2-old", 2, deepseek::old_layout),
+    ("deepseek2-lite", 2, deepseek::lite),
+    (IK_LAYOUT, 2, deepseek::ik_layout),
+    ("gemma2", 2, gemma::gemma2),
+    ("gemma3", 3, gemma::gemma3),
+    ("gemma4-moe", 2, gemma::gemma4_moe),
+    ("gemma4-per-layer", 4, gemma::gemma4_per_layer),
+    ("qwen3next", 2, delta_net::qwen3next),
+    ("qwen3next-old", 2, delta_net::qwen3next_old),
+    ("qwen35", 2, delta_net::qwen35),
+    ("qwen35moe", 2, delta_net::qwen35moe),
+];
+
+/// The one case that llama.cpp does not load. It computes the same function as `deepseek2-old`.
+pub const IK_LAYOUT: &str = "deepseek2-ik";
+
+/// The vocabulary is `<unk>`, `<s>`, `</s>`, the 256 bytes, a space and `<|im_start|>`.
+pub const VOCABULARY_LEN: usize = 261;
+
+pub fn cases() -> impl Iterator<Item = &'static str> {
+    CASES.iter().map(|&(name, ..)| name)
+}
+
+/// Lines of random words. Each of the `len` characters is one token, and `<s>` goes in front.
+pub fn text(seed: u64, len: usize) -> String {
+    const INNER: &[u8] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.,       \n";
+    let mut random = Random::new(seed, "text");
+    (1..=len).map(|place| if place == len { '.' } else { INNER[random.below(INNER.len())].into() }).collect()
+}
+
+/// The choices for one model.
+#[derive(Clone, Copy)]
+pub struct Tiny {
+    describe: fn(&mut Builder),
+    seed: u64,
+    layers: usize,
+    width: usize,
+    weights: GgmlType,
+}
+
+impl Tiny {
+    /// `case` is one of [`cases`].
+    pub fn new(case: &str) -> Self {
+        let found = CASES.iter().find(|(name, ..)| *name == case);
+        let &(_, layers, describe) = found.unwrap_or_else(|| panic!("there is no tiny model named {case}"));
+        Self { describe, seed: 1, layers, width: 64, weights: GgmlType::F32 }
+    }
+
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Layers that run. `glm4moe` and `qwen35` have one more, for next-token prediction.
+    pub fn layers(self, layers: usize) -> Self {
+        Self { layers, ..self }
+    }
+
+    /// The width of the residual stream, a multiple of 32. K-quants need 256.
+    pub fn width(self, width: usize) -> Self {
+        Self { width, ..self }
+    }
+
+    /// F32, F16, BF16 or Q8_0. Routers and vectors stay F32, and rows that Q8_0 does not fit become F16.
+    pub fn weights(self, weights: GgmlType) -> Self {
+        Self { weights, ..self }
+    }
+
+    pub fn build(self) -> Model {
+        let mut builder = Builder::new(self);
+        (self.describe)(&mut builder);
+        builder.finish()
+    }
+}
+
+/// A model in memory, open to damage before it is written.
+#[derive(Clone)]
+pub struct Model {
+    pub metadata: Metadata,
+    pub tensors: Vec<TensorData<'static>>,
+}
+
+impl Model {
+    pub fn tensor_mut(&mut self, name: &str) -> &mut TensorData<'static> {
+        let found = self.tensors.iter_mut().find(|tensor| tensor.name == name);
+        found.unwrap_or_else(|| panic!("there is no tensor {name}"))
+    }
+
+    /// Changes the values of an F32 tensor.
+    pub fn edit(&mut self, name: &str, change: impl FnOnce(&mut [f32])) {
+        let tensor = self.tensor_mut(name);
+        assert_eq!(tensor.ty, GgmlType::F32);
+        let mut values: Vec<_> = tensor.bytes.as_chunks().0.iter().map(|&b| f32::from_le_bytes(b)).collect();
+        change(&mut values);
+        *tensor = TensorData::from_f32(name, &tensor.shape, values);
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        let mut bytes = vec![];
+        gguf::write(&mut bytes, &self.metadata, &self.tensors).unwrap();
+        bytes
+    }
+
+    pub fn write(&self, path: &Path) {
+        fs::write(path, self.bytes()).unwrap();
+    }
+
+    /// Writes `PREFIX-00001-of-0000N.gguf` and so on. The first shard holds the keys and no tensor.
+    pub fn write_split(&self, prefix: &Path, tensors_per_shard: usize) -> Vec<PathBuf> {
+        let groups: Vec<_> = [&[][..]].into_iter().chain(self.tensors.chunks(tensors_per_shard)).collect();
+        let write_shard = |(index, tensors): (usize, &&[TensorData<'static>])| {
+            let mut metadata = if index == 0 { self.metadata.clone() } else { Metadata::default() };
+            metadata.set("split.no", index as u16);
+            metadata.set("split.count", groups.len() as u16);
+            metadata.set("split.tensors.count", self.tensors.len() as i32);
+            let name = format!("{}-{:05}-of-{:05}.gguf", prefix.display(), index + 1, groups.len());
+            Self { metadata, tensors: tensors.to_vec() }.write(name.as_ref());
+            name.into()
+        };
+        groups.iter().enumerate().map(write_shard).collect()
+    }
+}
