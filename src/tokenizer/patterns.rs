@@ -60,7 +60,10 @@ pub fn lookup(name: &str) -> Result<PreTokenizer> {
             PreTokenizer { bos: Bos { id: None, added: false, forced: false }, ..plain(&[LLAMA3]) }
         }
         "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "hunyuan" | "solar-open" | "grok-2" | "megrez"
-        | "kormo" => plain(&[QWEN2]),
+        | "kormo" | "f2llmv2" | "bailingmoe" | "bailingmoe2" => plain(&[QWEN2]),
+        "seed-coder" => plain(&[SEED_CODER]),
+        "bloom" | "poro-chat" | "gpt3-finnish" => plain(&[BLOOM]),
+        "viking" => plain(&[BLOOM, "{N}"]),
         "qwen35" => plain(&[QWEN35]),
         "deepseek-llm" => plain(&[r"[\r\n]", CASED_WORD, DEEPSEEK_PUNCTUATION, r"\s+$", CJK, "{N}+"]),
         "deepseek-coder" => plain(&[r"[\r\n]", r"\s?{L}+", r"\s?{P}+", CJK, "{N}"]),
@@ -114,6 +117,8 @@ const GPT2: &str = r"'(?:[stmd]|re|ve|ll)| ?{L}+| ?{N}+| ?{OTHER}+|{SPACES}";
 const LLAMA3: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}{1,3}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
 const QWEN2: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
 const QWEN35: &str = r"{CONTRACTION}|{LEAD}[{L}{M}]+|{N}| ?[^\s{L}{M}{N}]+[\r\n]*|\s*[\r\n]+|{SPACES}";
+const SEED_CODER: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}| ?{OTHER}+|\s*[\r\n]+|{SPACES}";
+const BLOOM: &str = r" ?[^\s()|.,!?\x{2026}\x{3001}\x{3002}\x{FF0C}\x{964}\x{6D4}\x{60C}]+";
 const TEKKEN: &str =
     concat!(r"{LEAD}(?:{UPPER}*{LOWER}+|{UPPER}+{LOWER}*)", r"|{N}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}");
 const GPT4O: &str = concat!(

@@ -1,0 +1,88 @@
+//! Compares ids with those of `llama-tokenize`, found in the folder `LLAMA_CPP_BIN`.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use lim_imatrix::gguf::Gguf;
+
+use crate::samples::{PROSE, jumble};
+use crate::vocabularies::{PRE_TOKENIZERS, bpe, every_kind, load, save, with_pre};
+
+fn llama_tokenize(model: &Path, text: &[u8], parse_special: bool) -> Vec<u32> {
+    let folder = env::var_os("LLAMA_CPP_BIN").expect("LLAMA_CPP_BIN names the folder of llama-tokenize");
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, text).unwrap();
+    let output = Command::new(Path::new(&folder).join("llama-tokenize"))
+        .args(["--ids", "--no-escape", "--log-disable"])
+        .args((!parse_special).then_some("--no-parse-special"))
+        .args([Path::new("-m"), model, Path::new("-f"), file.path()])
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{model:?}: {}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+/// Describes the first difference, if there is one.
+fn compare(model: &Path, text: &[u8], parse_special: bool) -> Option<String> {
+    let metadata = Gguf::open(model).unwrap().metadata;
+    let tokenizer = load(&metadata);
+    let ours: Vec<_> = tokenizer.bos().into_iter().chain(tokenizer.encode(text, parse_special)).collect();
+    let theirs = llama_tokenize(model, text, parse_special);
+    let at = (0..ours.len().max(theirs.len())).find(|&at| ours.get(at) != theirs.get(at))?;
+    let tokens: Vec<_> = metadata.array("tokenizer.ggml.tokens").ok()??.strings()?.collect();
+    let show = |ids: &[u32]| -> Vec<_> {
+        let near = ids.iter().skip(at.saturating_sub(4)).take(10);
+        near.map(|&id| String::from_utf8_lossy(tokens[id as usize])).collect()
+    };
+    Some(format!("{model:?}, token {at}: {:?}, but llama.cpp has {:?}", show(&ours), show(&theirs)))
+}
+
+fn hard_text() -> Vec<u8> {
+    let mut text = (PROSE.to_owned() + &jumble(7, 20_000)).into_bytes();
+    for run in ["a", " ", "\n", "7", "=", "中", " \n"] {
+        text.extend(run.repeat(301).bytes().chain(*b"x"));
+    }
+    text.extend(b"caf\xE9 au lait \x80\xBF \xFF \xE4\xB8 cut \xF0\x9F\x99");
+    text
+}
+
+fn assert_same_ids(models: &[PathBuf], modes: &[bool]) {
+    assert!(!models.is_empty(), "there is no vocabulary to compare");
+    let text = hard_text();
+    let runs = models.iter().flat_map(|model| modes.iter().map(move |&mode| (model, mode)));
+    let differences: Vec<_> = runs.filter_map(|(model, mode)| compare(model, &text, mode)).collect();
+    assert!(differences.is_empty(), "{}", differences.join("\n"));
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
+fn every_kind_and_pre_tokenizer_name_gives_the_same_ids() {
+    let folder = tempfile::tempdir().unwrap();
+    let write = |(name, metadata): (&str, _)| {
+        let path = folder.path().join(format!("{name}.gguf"));
+        save(&metadata, &path);
+        path
+    };
+    assert_same_ids(&every_kind().into_iter().map(write).collect::<Vec<_>>(), &[false, true]);
+    let base = bpe("default");
+    let aliases = PRE_TOKENIZERS.iter().flat_map(|names| names.split(' ').skip(1));
+    assert_same_ids(&aliases.map(|name| write((name, with_pre(&base, name)))).collect::<Vec<_>>(), &[false]);
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN and LIM_TEST_VOCABS"]
+fn real_vocabularies_give_the_same_ids() {
+    let list = env::var_os("LIM_TEST_VOCABS").expect("LIM_TEST_VOCABS lists GGUF files or their folders");
+    let mut models = vec![];
+    for path in env::split_paths(&list) {
+        match fs::read_dir(&path) {
+            Ok(entries) => models.extend(
+                (entries.map(|entry| entry.unwrap().path()))
+                    .filter(|path| path.extension().is_some_and(|extension| extension == "gguf")),
+            ),
+            Err(_) => models.push(path),
+        }
+    }
+    assert_same_ids(&models, &[false, true]);
+}
