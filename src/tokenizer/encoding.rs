@@ -15,18 +15,10 @@ pub enum Flaw {
 /// Gives UTF-8 with `\n` line ends. Invalid UTF-8 stays, for the tokenizer to treat as llama.cpp does.
 /// Unless `raw` is the `whole` file, the last few bytes of the result may be wrong.
 pub fn decode(raw: Vec<u8>, whole: bool) -> (Vec<u8>, Vec<Flaw>) {
-    let start = &raw[..raw.len().min(SNIFFED_BYTES)];
+    let (start, ..) = to_utf8(raw[..raw.len().min(SNIFFED_BYTES)].to_vec());
     let count = |wanted| start.iter().filter(|&&byte| byte == wanted).count();
     let lone_cr_ends_lines = count(b'\n') == 0 && count(b'\r') > 1;
-    let (mut text, invalid, cut_short) = match start {
-        [0xFF, 0xFE, 0, 0, ..] => from_utf32::<LittleEndian>(&raw),
-        [0, 0, 0xFE, 0xFF, ..] => from_utf32::<BigEndian>(&raw),
-        [0xFF, 0xFE, ..] => from_utf16::<LittleEndian>(&raw),
-        [0xFE, 0xFF, ..] => from_utf16::<BigEndian>(&raw),
-        _ if is_unmarked_utf16(start, 1) => from_utf16::<LittleEndian>(&raw),
-        _ if is_unmarked_utf16(start, 0) => from_utf16::<BigEndian>(&raw),
-        _ => from_utf8(raw),
-    };
+    let (mut text, invalid, cut_short) = to_utf8(raw);
     let mut flaws = vec![];
     if let Some((encoding, offset)) = invalid {
         let line = 1 + text[..offset].iter().filter(|&&byte| byte == b'\n').count();
@@ -45,6 +37,19 @@ pub fn decode(raw: Vec<u8>, whole: bool) -> (Vec<u8>, Vec<Flaw>) {
 
 /// The text, the encoding and offset of its first invalid character, and whether the last one is cut short.
 type Decoded = (Vec<u8>, Option<(&'static str, usize)>, bool);
+
+fn to_utf8(raw: Vec<u8>) -> Decoded {
+    let start = &raw[..raw.len().min(SNIFFED_BYTES)];
+    match start {
+        [0xFF, 0xFE, 0, 0, ..] => from_utf32::<LittleEndian>(&raw),
+        [0, 0, 0xFE, 0xFF, ..] => from_utf32::<BigEndian>(&raw),
+        [0xFF, 0xFE, ..] => from_utf16::<LittleEndian>(&raw),
+        [0xFE, 0xFF, ..] => from_utf16::<BigEndian>(&raw),
+        _ if is_unmarked_utf16(start, 1) => from_utf16::<LittleEndian>(&raw),
+        _ if is_unmarked_utf16(start, 0) => from_utf16::<BigEndian>(&raw),
+        _ => from_utf8(raw),
+    }
+}
 
 /// Spaces and ASCII letters have a zero high byte, which UTF-8 text never holds.
 fn is_unmarked_utf16(start: &[u8], high: usize) -> bool {

@@ -76,7 +76,9 @@ fn each_document_starts_a_chunk_and_loses_no_token() {
 
 #[test]
 fn a_separator_that_cannot_work_as_meant_gets_a_warning() {
-    assert!(cut(NO_BOS, "a\nb", split_on(r"\n")).contains("does not occur in the text that is used; escapes"));
+    assert!(
+        cut(NO_BOS, "a\nb", split_on(r"\n")).contains("does not occur in the text that is used; escapes")
+    );
     assert!(cut(NO_BOS, "a<s>b", split_on("<s>")).contains("plain text without --parse-special"));
 }
 
@@ -93,7 +95,10 @@ fn a_limit_gives_the_first_chunks_of_the_whole_text() {
             let all = chunks(&tokenizer, &text, &options).unwrap().chunks;
             for limit in [1, 13, 30, 70, all.len() - 2] {
                 let options = ChunkOptions { skip: 2, limit: Some(limit), ..options.clone() };
-                assert!(chunks(&tokenizer, &text, &options).unwrap().chunks == all[2..2 + limit], "{options:?}");
+                assert!(
+                    chunks(&tokenizer, &text, &options).unwrap().chunks == all[2..2 + limit],
+                    "{options:?}"
+                );
             }
         }
     }

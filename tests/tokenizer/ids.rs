@@ -7,7 +7,8 @@ use crate::vocabularies::{BOS, bpe_with, gemma4, load, spm_with};
 
 /// The spellings of a text's tokens, with `|` between them.
 fn spell(metadata: &Metadata, text: impl AsRef<[u8]>, parse_special: bool) -> String {
-    let tokens: Vec<_> = metadata.array("tokenizer.ggml.tokens").unwrap().unwrap().strings().unwrap().collect();
+    let tokens: Vec<_> =
+        metadata.array("tokenizer.ggml.tokens").unwrap().unwrap().strings().unwrap().collect();
     let ids = load(metadata).encode(text.as_ref(), parse_special);
     let spellings: Vec<_> = ids.iter().map(|&id| String::from_utf8_lossy(tokens[id as usize])).collect();
     spellings.join("|")

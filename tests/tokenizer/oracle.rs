@@ -5,9 +5,22 @@ use std::process::Command;
 use std::{env, fs};
 
 use lim_imatrix::gguf::Gguf;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::samples::{PROSE, jumble};
 use crate::vocabularies::{PRE_TOKENIZERS, bpe, every_kind, load, save, with_pre};
+
+/// Digests of the ids that `llama-tokenize` b9222 gives for `hard_text` with each of `every_kind`.
+const RECORDED: &str = "\
+    spm:45fc183a phi3:f4d9a4d1 unprefixed:a90eed41 gemma4:f082dad7 default:f9e8b0d7 gpt-2:7768e11b \
+    smollm:dfebc3df falcon:3039cbb1 llama-bpe:11aacba2 dbrx:091ea544 qwen2:139e16d4 qwen35:60ac134b \
+    deepseek-llm:b1baa22a deepseek-coder:56419494 deepseek-v3:6e5346fb tekken:c4b4065e gpt-4o:8fd46f36 \
+    kimi-k2:27078f4c seed-coder:46a80264 bloom:6d9c1c7d viking:cc412fe1";
+
+fn digest(ids: &[u32]) -> String {
+    let bytes: Vec<_> = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
+    format!("{:08x}", xxh3_64(&bytes) as u32)
+}
 
 fn llama_tokenize(model: &Path, text: &[u8], parse_special: bool) -> Vec<u32> {
     let folder = env::var_os("LLAMA_CPP_BIN").expect("LLAMA_CPP_BIN names the folder of llama-tokenize");
@@ -53,6 +66,28 @@ fn assert_same_ids(models: &[PathBuf], modes: &[bool]) {
     let runs = models.iter().flat_map(|model| modes.iter().map(move |&mode| (model, mode)));
     let differences: Vec<_> = runs.filter_map(|(model, mode)| compare(model, &text, mode)).collect();
     assert!(differences.is_empty(), "{}", differences.join("\n"));
+}
+
+#[test]
+fn ids_are_the_recorded_ones() {
+    let text = hard_text();
+    let digests = every_kind().into_iter().map(|(name, metadata)| {
+        let tokenizer = load(&metadata);
+        let ids: Vec<_> = tokenizer.bos().into_iter().chain(tokenizer.encode(&text, true)).collect();
+        format!("{name}:{}", digest(&ids))
+    });
+    assert_eq!(digests.collect::<Vec<_>>().join(" "), RECORDED);
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
+fn the_recorded_ids_are_those_of_llama_cpp() {
+    let (text, model) = (hard_text(), tempfile::NamedTempFile::new().unwrap());
+    let digests = every_kind().into_iter().map(|(name, metadata)| {
+        save(&metadata, model.path());
+        format!("{name}:{}", digest(&llama_tokenize(model.path(), &text, true)))
+    });
+    assert_eq!(digests.collect::<Vec<_>>().join(" "), RECORDED);
 }
 
 #[test]

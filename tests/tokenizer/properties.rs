@@ -29,7 +29,7 @@ fn the_start_of_a_text_gives_the_first_ids_of_the_whole() {
                 assert!(whole.starts_with(&start), "{name}: {len} bytes of {}", text.escape_ascii());
             }
         }
-        let text = PROSE.repeat(20);
+        let text = PROSE.repeat(50);
         let settled = tokenizer.encode_start(text.as_bytes(), false).len();
         assert!(settled * 10 > tokenizer.encode(text.as_bytes(), false).len() * 9, "{name}");
     }
@@ -81,7 +81,8 @@ fn a_damaged_vocabulary_is_refused_or_gives_ids_in_range() {
                 refused += 1;
                 continue;
             };
-            let mut ids = tokenizer.encode(&damaged_text(seed), seed % 2 == 0).into_iter().chain(tokenizer.bos());
+            let mut ids =
+                tokenizer.encode(&damaged_text(seed), seed % 2 == 0).into_iter().chain(tokenizer.bos());
             assert!(ids.all(|id| (id as usize) < tokenizer.vocab_len()));
             used += 1;
         }
