@@ -1,0 +1,118 @@
+//! One repository's part of the Hugging Face cache: `blobs/ID`, `snapshots/COMMIT/NAME` and `refs/main`.
+
+use std::cmp::Reverse;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+
+use super::Choice;
+use crate::atomic;
+
+pub struct Cache {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl Cache {
+    pub fn of_repo(root: &Path, repo: &str) -> Self {
+        let name = format!("models--{}", repo.replace('/', "--"));
+        Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
+    }
+
+    pub fn blob(&self, id: &str) -> PathBuf {
+        self.folder.join("blobs").join(id)
+    }
+
+    pub fn snapshot_file(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit).join(name)
+    }
+
+    /// Keeps other processes from this blob until the result is dropped.
+    pub fn lock(&self, id: &str, on_wait: impl FnOnce()) -> Result<File> {
+        let path = self.locks.join(format!("{id}.lock"));
+        create_folder_of(&path)?;
+        let file = File::options().create(true).append(true).open(&path);
+        let file = file.with_context(|| format!("cannot write {}", path.display()))?;
+        // Where the file system has no locks, the checksum still catches a clash.
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            on_wait();
+            file.lock()?;
+        }
+        Ok(file)
+    }
+
+    /// Makes a blob appear in a snapshot under its name.
+    pub fn link(&self, id: &str, commit: &str, name: &str) -> Result<()> {
+        let path = self.snapshot_file(commit, name);
+        create_folder_of(&path)?;
+        // Whatever is there dangles or has the wrong size.
+        let _ = fs::remove_file(&path);
+        let target = format!("{}blobs/{id}", "../".repeat(1 + name.split('/').count()));
+        let linked = symlink(&target, &path).or_else(|_| fs::rename(self.blob(id), &path));
+        linked.with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// Notes the commit for offline use. A shared cache may be read-only, which is no reason to fail.
+    pub fn set_current(&self, commit: &str) {
+        let path = self.folder.join("refs/main");
+        if self.current().as_deref() != Some(commit) && create_folder_of(&path).is_ok() {
+            let _ = atomic::replace(&path, |out| Ok(out.write_all(commit.as_bytes())?));
+        }
+    }
+
+    fn current(&self) -> Option<String> {
+        Some(fs::read_to_string(self.folder.join("refs/main")).ok()?.trim().to_owned())
+    }
+
+    /// The chosen files from the current snapshot, or else from the newest that has them all.
+    pub fn find(&self, choose: Choice) -> Result<Vec<PathBuf>> {
+        let current = self.current().unwrap_or_default();
+        let mut snapshots: Vec<_> = entries(&self.folder.join("snapshots")).collect();
+        snapshots.sort_by_cached_key(|entry| {
+            let modified = entry.metadata().and_then(|status| status.modified()).ok();
+            (entry.file_name() != *current, Reverse(modified))
+        });
+        let mut first_failure = None;
+        for snapshot in snapshots.iter().map(fs::DirEntry::path) {
+            let mut names = vec![];
+            collect_names(&snapshot, "", &mut names);
+            match choose(&names.iter().map(String::as_str).collect::<Vec<_>>()) {
+                Ok(chosen) => return Ok(chosen.iter().map(|&index| snapshot.join(&names[index])).collect()),
+                Err(failure) => first_failure = first_failure.or(Some(failure)),
+            }
+        }
+        Err(first_failure.unwrap_or_else(|| anyhow!("it has not been downloaded yet")))
+    }
+}
+
+pub fn create_folder_of(path: &Path) -> Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten()
+}
+
+fn collect_names(folder: &Path, prefix: &str, names: &mut Vec<String>) {
+    for entry in entries(folder) {
+        let name = format!("{prefix}{}", entry.file_name().display());
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            collect_names(&entry.path(), &format!("{name}/"), names);
+        } else if entry.path().is_file() {
+            names.push(name);
+        }
+    }
+}
+
+#[cfg(unix)]
+fn symlink(target: &str, path: &Path) -> io::Result<()> {
+    std::os::unix::fs::symlink(target, path)
+}
+
+#[cfg(not(unix))]
+fn symlink(_target: &str, _path: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}

@@ -1,0 +1,150 @@
+//! Picks one model, with all its shards, from a repository's file names.
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::{Context, Result, bail};
+
+/// llama.cpp's order, so that the same command gets the same file.
+const DEFAULT_QUANTS: [&str; 2] = ["Q4_K_M", "Q8_0"];
+/// Parts of the names of GGUF files that go with a model but are none.
+const COMPANIONS: &[&str] = &["mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-"];
+const NAMES_IN_ERROR: usize = 40;
+
+/// The positions in `names` of the model's shards, in order. An empty `quant` asks for the default.
+pub fn model(names: &[&str], quant: &str, file: Option<&str>) -> Result<Vec<usize>> {
+    let chosen = match file {
+        Some(file) => names[named(names, file)?],
+        None => by_quant(names, quant)?,
+    };
+    let Some((stem, count)) = split_shard_name(chosen) else { return Ok(vec![named(names, chosen)?]) };
+    let positions: HashMap<_, _> = names.iter().copied().zip(0..).collect();
+    let shards = (1..=count).map(|number| {
+        let name = format!("{stem}-{number:05}-of-{count:05}.gguf");
+        positions.get(name.as_str()).copied().with_context(|| format!("the shard {name} is missing"))
+    });
+    shards.collect()
+}
+
+pub fn named(names: &[&str], file: &str) -> Result<usize> {
+    let position = names.iter().position(|&name| name == file);
+    position.with_context(|| format!("there is no file {file:?}{}", offer(names)))
+}
+
+fn by_quant<'a>(names: &[&'a str], quant: &str) -> Result<&'a str> {
+    let is_companion = |name: &str| {
+        let base = name.rsplit('/').next().unwrap_or(name);
+        COMPANIONS.iter().any(|part| base.contains(part))
+    };
+    let mut models: Vec<_> = names.iter().copied().filter(|name| name.ends_with(".gguf")).collect();
+    // A model's own name may hold such a word too.
+    if !models.iter().all(|name| is_companion(name)) {
+        models.retain(|name| !is_companion(name));
+    } else {
+        models.retain(|name| !name.contains("mmproj") && !name.ends_with("imatrix.gguf"));
+    }
+    // The shortest name has no further label: `Q4_K_M` rather than `UD-Q4_K_M`.
+    let find = |quant: &str| {
+        let matching = models.iter().filter(|name| has_label(name, quant));
+        matching.min_by_key(|&&name| (stem(name).rsplit('/').next().map(str::len), name))
+    };
+    let found = match quant {
+        "" | "latest" => DEFAULT_QUANTS.into_iter().find_map(find).or(models.iter().min()),
+        _ => find(quant),
+    };
+    match found {
+        Some(name) => Ok(name),
+        None if !models.is_empty() => bail!("there is no {quant:?} model{}", offer(&models)),
+        None if names.iter().any(|name| name.ends_with(".safetensors")) => {
+            bail!("it holds safetensors and no GGUF model; llama.cpp's convert_hf_to_gguf.py makes one")
+        }
+        None => bail!("it holds no GGUF model"),
+    }
+}
+
+/// Whether `label` stands on its own in `name`: `F16` is not in `BF16`, nor `Q4_K` in `Q4_K_M`.
+fn has_label(name: &str, label: &str) -> bool {
+    let (name, label) = (name.to_ascii_lowercase(), label.to_ascii_lowercase());
+    name.match_indices(&label).any(|(at, _)| {
+        !name[..at].ends_with(char::is_alphanumeric) && name[at + label.len()..].starts_with(['.', '-', '/'])
+    })
+}
+
+/// The stem and the shard count in `stem-00002-of-00003.gguf`.
+fn split_shard_name(name: &str) -> Option<(&str, u32)> {
+    let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    let (stem, number) = rest.rsplit_once('-')?;
+    let is_number = |text: &str| text.len() == 5 && text.bytes().all(|byte| byte.is_ascii_digit());
+    Some((stem, count.parse().ok()?)).filter(|&(_, total)| total > 0 && is_number(number) && is_number(count))
+}
+
+fn stem(name: &str) -> &str {
+    split_shard_name(name).map_or(name.trim_end_matches(".gguf"), |(stem, _)| stem)
+}
+
+/// The end of an error message: the GGUF files there are, one shard of each.
+fn offer(names: &[&str]) -> String {
+    let is_first = |name: &str| split_shard_name(name).is_none() || name.contains("-00001-of-");
+    let models: BTreeSet<_> =
+        names.iter().copied().filter(|name| name.ends_with(".gguf") && is_first(name)).collect();
+    let shown: Vec<_> = models.iter().copied().take(NAMES_IN_ERROR).collect();
+    match models.len() - shown.len() {
+        _ if shown.is_empty() => String::new(),
+        0 => format!("; it has {}", shown.join(", ")),
+        more => format!("; it has {} and {more} more", shown.join(", ")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NAMES: &[&str] = &[
+        "README.md",
+        "mmproj-F16.gguf",
+        "imatrix.gguf",
+        "BF16/m-BF16-00002-of-00002.gguf",
+        "BF16/m-BF16-00001-of-00002.gguf",
+        "m-UD-Q4_K_M.gguf",
+        "m.Q4_K_M.gguf",
+        "m_q8_0.gguf",
+        "m-IQ2_S.gguf",
+        "Q6_K/m-00001-of-00002.gguf",
+    ];
+
+    fn pick(names: &[&'static str], quant: &str, file: Option<&str>) -> Result<Vec<&'static str>> {
+        Ok(model(names, quant, file)?.into_iter().map(|index| names[index]).collect())
+    }
+
+    #[test]
+    fn finds_a_quant_in_any_case_and_all_its_shards() {
+        let shards = [NAMES[4], NAMES[3]];
+        assert_eq!(pick(NAMES, "bf16", None).unwrap(), shards);
+        assert_eq!(pick(NAMES, "Q8_0", Some(NAMES[3])).unwrap(), shards);
+        assert_eq!(pick(NAMES, "Q8_0", None).unwrap(), ["m_q8_0.gguf"]);
+        assert_eq!(pick(NAMES, "UD-Q4_K_M", None).unwrap(), ["m-UD-Q4_K_M.gguf"]);
+        assert_eq!(pick(NAMES, "", None).unwrap(), ["m.Q4_K_M.gguf"]);
+        assert_eq!(pick(&NAMES[7..], "", None).unwrap(), ["m_q8_0.gguf"]);
+        assert_eq!(pick(&NAMES[..5], "", None).unwrap(), shards);
+        assert_eq!(
+            pick(&["imatrix.gguf", "m-Q5_K-imatrix-2.gguf"], "", None).unwrap(),
+            ["m-Q5_K-imatrix-2.gguf"]
+        );
+    }
+
+    #[test]
+    fn never_takes_a_near_match() {
+        for quant in ["F16", "Q4_K", "Q2_S", "Q.*"] {
+            let message = pick(NAMES, quant, None).unwrap_err().to_string();
+            assert!(message.contains("it has BF16/m-BF16-00001-of-00002.gguf, Q6_K/"), "{message}");
+        }
+        for (names, quant, file, cause) in [
+            (NAMES, "Q6_K", None, "Q6_K/m-00002-of-00002.gguf is missing"),
+            (NAMES, "", Some("x.gguf"), "no file \"x.gguf\""),
+            (&NAMES[..3], "", None, "no GGUF model"),
+            (&["model.safetensors"], "", None, "convert_hf_to_gguf.py"),
+        ] {
+            let message = pick(names, quant, file).unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+}

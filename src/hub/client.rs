@@ -1,0 +1,214 @@
+//! The two requests of the Hugging Face API that a download needs.
+
+use std::fmt;
+use std::fs;
+use std::io::{ErrorKind, Read};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
+use ureq::config::RedirectAuthHeaders;
+use ureq::http::{Response, Uri};
+use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
+use ureq::{Agent, Body, Proxy};
+
+use super::Settings;
+
+/// Enough for about 200,000 files.
+const MAX_LISTING_BYTES: u64 = 64 << 20;
+const LISTING_RETRIES: u32 = 2;
+
+pub struct Client<'a> {
+    agent: Agent,
+    settings: &'a Settings,
+    repo: &'a str,
+}
+
+/// The files on a repository's main branch.
+#[derive(Deserialize)]
+pub struct Listing {
+    #[serde(rename = "sha")]
+    pub commit: String,
+    #[serde(rename = "siblings")]
+    pub files: Vec<RemoteFile>,
+}
+
+#[derive(Deserialize)]
+pub struct RemoteFile {
+    #[serde(rename = "rfilename")]
+    pub name: String,
+    pub size: u64,
+    #[serde(rename = "blobId")]
+    git_id: String,
+    lfs: Option<LargeFile>,
+}
+
+#[derive(Deserialize)]
+struct LargeFile {
+    sha256: String,
+}
+
+impl RemoteFile {
+    /// Known for large files, which all models are.
+    pub fn sha256(&self) -> Option<&str> {
+        self.lfs.as_ref().map(|large| large.sha256.as_str())
+    }
+
+    /// The file's name among the cache's blobs.
+    pub fn id(&self) -> &str {
+        self.sha256().unwrap_or(&self.git_id)
+    }
+
+    /// Both the id and the name become paths, which must stay inside the cache.
+    fn is_safe(&self) -> bool {
+        let is_plain = |part: &str| {
+            !matches!(part, "" | "." | "..") && !part.contains(|c: char| c.is_control() || "\\:".contains(c))
+        };
+        is_hash(self.id()) && self.name.split('/').all(is_plain)
+    }
+}
+
+/// A failure that another attempt may not have.
+#[derive(Debug)]
+pub struct Transient(pub String);
+
+impl fmt::Display for Transient {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Transient {}
+
+impl<'a> Client<'a> {
+    pub fn new(settings: &'a Settings, repo: &'a str) -> Result<Self> {
+        let endpoint = settings.endpoint.parse::<Uri>().ok();
+        let endpoint = endpoint.filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+        let endpoint =
+            endpoint.context("HF_ENDPOINT is not an address that starts with https:// or http://")?;
+        ensure!(
+            settings.token.iter().flat_map(|token| token.bytes()).all(|byte| byte.is_ascii_graphic()),
+            "the token in HF_TOKEN or from `hf auth login` has characters that no token has"
+        );
+        let mut tls = TlsConfig::builder();
+        if let (Some(path), Some("https")) = (&settings.certificates, endpoint.scheme_str()) {
+            let roots = read_certificates(path);
+            tls = tls
+                .root_certs(roots.with_context(|| format!("cannot use SSL_CERT_FILE {}", path.display()))?);
+        }
+        let is_local = matches!(endpoint.host(), Some("localhost" | "127.0.0.1" | "[::1]"));
+        let timeout = Some(settings.timeout);
+        let config = Agent::config_builder()
+            .tls_config(tls.build())
+            .proxy(Proxy::try_from_env().filter(|_| !is_local))
+            .user_agent(concat!("lim-imatrix/", env!("CARGO_PKG_VERSION")))
+            // Ranges count stored bytes.
+            .accept_encoding("identity")
+            .http_status_as_error(false)
+            // Renamed repositories redirect within the hub. The hosts of large files must not see the token.
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .timeout_resolve(timeout)
+            .timeout_connect(timeout)
+            .timeout_per_read(timeout)
+            .timeout_per_write(timeout);
+        Ok(Self { agent: config.build().into(), settings, repo })
+    }
+
+    /// How long to wait after this many failures in a row.
+    pub fn pause(&self, failures: u32) -> Duration {
+        self.settings.pause * (1 << failures.saturating_sub(1))
+    }
+
+    pub fn list(&self) -> Result<Listing> {
+        for failures in 1..=LISTING_RETRIES {
+            match self.list_once() {
+                Err(failure) if failure.is::<Transient>() => std::thread::sleep(self.pause(failures)),
+                settled => return settled,
+            }
+        }
+        self.list_once()
+    }
+
+    fn list_once(&self) -> Result<Listing> {
+        let mut response = self.get(&format!("api/models/{}/revision/main?blobs=true", self.repo), 0)?;
+        let json = response.body_mut().with_config().limit(MAX_LISTING_BYTES).read_to_vec();
+        let mut listing: Listing = serde_json::from_slice(&json.map_err(|error| self.explain(error))?)
+            .with_context(|| format!("{} did not answer with a list of files", self.settings.endpoint))?;
+        ensure!(is_hash(&listing.commit), "the list of files has no valid commit");
+        listing.files.retain(RemoteFile::is_safe);
+        Ok(listing)
+    }
+
+    /// Asks for a file from `offset` on. Returns where the answer starts, since a server may send it all.
+    pub fn open(&self, commit: &str, file: &RemoteFile, offset: u64) -> Result<(u64, impl Read + use<>)> {
+        let response = self.get(&format!("{}/resolve/{commit}/{}", self.repo, escape(&file.name)), offset)?;
+        let start = if response.status() == 206 { offset } else { 0 };
+        let range = response.headers().get("content-range").and_then(|range| range.to_str().ok());
+        ensure!(
+            response.status() != 206
+                || range.is_some_and(|range| range.starts_with(&format!("bytes {start}-"))),
+            "the server sent another part of the file than was asked for"
+        );
+        Ok((start, response.into_body().into_reader()))
+    }
+
+    fn get(&self, path: &str, offset: u64) -> Result<Response<Body>> {
+        let Settings { endpoint, token, .. } = self.settings;
+        let mut request = self.agent.get(format!("{endpoint}/{path}"));
+        if let Some(token) = token {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        if offset > 0 {
+            request = request.header("range", format!("bytes={offset}-"));
+        }
+        let response = request.call().map_err(|error| self.explain(error))?;
+        let answer = format!("{endpoint} answered {}", response.status());
+        Err(match response.status().as_u16() {
+            200 | 206 => return Ok(response),
+            401 | 403 if token.is_some() => {
+                anyhow!("{answer}; check the name, and that the token is valid and has been granted access")
+            }
+            401 | 403 => anyhow!("{answer}; check the name, and set HF_TOKEN if it is private or gated"),
+            404 => anyhow!("{answer}; check the name"),
+            408 | 429 | 500.. => Transient(answer).into(),
+            _ => anyhow!(answer),
+        })
+    }
+
+    fn explain(&self, error: ureq::Error) -> anyhow::Error {
+        use ureq::Error::{ConnectionFailed, HostNotFound, Io, Timeout};
+        let message = format!("no answer from {} ({error})", self.settings.endpoint);
+        match error {
+            _ if message.contains("certificate") => {
+                anyhow!("{message}; SSL_CERT_FILE names the certificates to trust")
+            }
+            Io(error) if error.kind() == ErrorKind::InvalidData => anyhow!(message),
+            Io(_) | Timeout(_) | HostNotFound | ConnectionFailed => Transient(message).into(),
+            _ => anyhow!(message),
+        }
+    }
+}
+
+fn read_certificates(path: &Path) -> Result<RootCerts> {
+    let mut certificates = vec![];
+    for item in parse_pem(&fs::read(path)?) {
+        if let PemItem::Certificate(certificate) = item? {
+            certificates.push(certificate);
+        }
+    }
+    ensure!(!certificates.is_empty(), "it holds no PEM certificate");
+    Ok(RootCerts::new_with_certs(&certificates))
+}
+
+fn is_hash(text: &str) -> bool {
+    matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+fn escape(name: &str) -> String {
+    let escaped = name.bytes().map(|byte| match byte {
+        _ if byte.is_ascii_alphanumeric() || b"/-._~".contains(&byte) => char::from(byte).to_string(),
+        _ => format!("%{byte:02X}"),
+    });
+    escaped.collect()
+}

@@ -1,0 +1,145 @@
+//! Brings one file into the cache, going on from whatever part of it is already there.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use sha2::{Digest, Sha256};
+
+use super::Event;
+use super::cache::{Cache, create_folder_of};
+use super::client::{Client, RemoteFile, Transient};
+
+/// Failures in a row that got no further than an earlier attempt.
+const MAX_FAILURES: u32 = 5;
+const BUFFER_BYTES: usize = 1 << 18;
+
+pub fn fetch(
+    client: &Client,
+    cache: &Cache,
+    commit: &str,
+    file: &RemoteFile,
+    progress: &mut dyn FnMut(Event),
+) -> Result<PathBuf> {
+    let is_whole = |path: &Path| path.metadata().is_ok_and(|status| status.len() == file.size);
+    let (path, blob) = (cache.snapshot_file(commit, &file.name), cache.blob(file.id()));
+    if is_whole(&path) {
+        return Ok(path);
+    }
+    let waiting = format!("waiting for another process that is downloading {}", file.name);
+    let _lock = cache.lock(file.id(), || progress(Event::Note(&waiting)))?;
+    if is_whole(&path) {
+        return Ok(path);
+    }
+    if !is_whole(&blob) {
+        let mut partial = Partial::open(blob.with_extension("incomplete"), file, progress)?;
+        let resumed = partial.len > 0;
+        partial.complete(client, commit, progress)?;
+        if resumed && !partial.is_intact() {
+            progress(Event::Note(&format!("the earlier part of {} is damaged; starting over", file.name)));
+            partial.clear()?;
+            partial.complete(client, commit, progress)?;
+        }
+        if !partial.is_intact() {
+            partial.clear()?;
+            bail!("what the server sent does not match the file's SHA-256");
+        }
+        partial.rename(&blob)?;
+    }
+    cache.link(file.id(), commit, &file.name)?;
+    Ok(path)
+}
+
+/// The start of a file on disk, with its hash so far.
+struct Partial<'a> {
+    remote: &'a RemoteFile,
+    path: PathBuf,
+    file: File,
+    len: u64,
+    hash: Sha256,
+}
+
+impl<'a> Partial<'a> {
+    fn open(path: PathBuf, remote: &'a RemoteFile, progress: &mut dyn FnMut(Event)) -> Result<Self> {
+        create_folder_of(&path)?;
+        let file = File::options().read(true).write(true).create(true).truncate(false).open(&path);
+        let file = file.with_context(|| format!("cannot write {}", path.display()))?;
+        let mut partial = Self { remote, path, file, len: 0, hash: Sha256::new() };
+        // Without a checksum, an old part cannot be trusted.
+        if remote.sha256().is_none() || partial.file.metadata()?.len() > remote.size {
+            partial.clear()?;
+        }
+        let mut buffer = vec![0; BUFFER_BYTES];
+        loop {
+            match partial.file.read(&mut buffer) {
+                Ok(0) => return Ok(partial),
+                Ok(len) => partial.count(&buffer[..len], progress),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error).context(format!("cannot read {}", partial.path.display())),
+            }
+        }
+    }
+
+    fn count(&mut self, bytes: &[u8], progress: &mut dyn FnMut(Event)) {
+        self.hash.update(bytes);
+        self.len += bytes.len() as u64;
+        progress(Event::Bytes { file: &self.remote.name, done: self.len, total: self.remote.size });
+    }
+
+    fn clear(&mut self) -> Result<()> {
+        (self.len, self.hash) = (0, Sha256::new());
+        let cleared = self.file.set_len(0).and_then(|()| self.file.rewind());
+        cleared.with_context(|| self.write_failure())
+    }
+
+    fn complete(&mut self, client: &Client, commit: &str, progress: &mut dyn FnMut(Event)) -> Result<()> {
+        let (mut failures, mut furthest) = (0, self.len);
+        while self.len < self.remote.size {
+            let Err(failure) = self.receive(client, commit, progress) else { break };
+            if !failure.is::<Transient>() {
+                return Err(failure);
+            }
+            failures = if self.len > furthest { 1 } else { failures + 1 };
+            furthest = furthest.max(self.len);
+            ensure!(failures < MAX_FAILURES, "{failure}; the same command goes on from here");
+            progress(Event::Note(&format!("{}: {failure}; trying again", self.remote.name)));
+            std::thread::sleep(client.pause(failures));
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, client: &Client, commit: &str, progress: &mut dyn FnMut(Event)) -> Result<()> {
+        let (start, body) = client.open(commit, self.remote, self.len)?;
+        if start != self.len {
+            self.clear()?;
+        }
+        let mut body = body.take(self.remote.size - self.len);
+        let mut buffer = vec![0; BUFFER_BYTES];
+        while self.len < self.remote.size {
+            let bytes = match body.read(&mut buffer) {
+                Ok(0) => bail!(Transient("the download ended early".into())),
+                Ok(len) => &buffer[..len],
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                Err(error) => bail!(Transient(format!("the download broke off ({error})"))),
+            };
+            self.file.write_all(bytes).with_context(|| self.write_failure())?;
+            self.count(bytes, progress);
+        }
+        Ok(())
+    }
+
+    fn is_intact(&self) -> bool {
+        let found: String = self.hash.clone().finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+        self.remote.sha256().is_none_or(|expected| expected.eq_ignore_ascii_case(&found))
+    }
+
+    fn rename(self, blob: &Path) -> Result<()> {
+        let renamed = self.file.sync_all().and_then(|()| fs::rename(&self.path, blob));
+        renamed.with_context(|| self.write_failure())
+    }
+
+    fn write_failure(&self) -> String {
+        format!("cannot write {}", self.path.display())
+    }
+}

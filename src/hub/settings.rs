@@ -1,0 +1,92 @@
+//! The environment variables of Hugging Face's own client and of llama.cpp.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+/// Not `Debug`, because it holds the token.
+#[derive(Clone)]
+pub struct Settings {
+    pub endpoint: String,
+    pub token: Option<String>,
+    pub cache: PathBuf,
+    /// A PEM file with the certificates to trust in place of the built-in ones.
+    pub certificates: Option<PathBuf>,
+    pub offline: bool,
+    /// How long the server may be silent.
+    pub timeout: Duration,
+    /// The wait before the first retry. Each further one doubles it.
+    pub pause: Duration,
+}
+
+impl Settings {
+    pub fn from_env() -> Result<Self> {
+        Self::from_variables(|name| env::var_os(name), env::home_dir())
+    }
+
+    fn from_variables(variable: impl Fn(&str) -> Option<OsString>, home: Option<PathBuf>) -> Result<Self> {
+        let path = |name: &str| variable(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let trimmed = |text: &str| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
+        let text = |name: &str| trimmed(&variable(name)?.to_string_lossy());
+        let hf_home = path("HF_HOME").or_else(|| {
+            Some(path("XDG_CACHE_HOME").or_else(|| Some(home?.join(".cache")))?.join("huggingface"))
+        });
+        let in_hf_home = |name| Some(hf_home.as_ref()?.join(name));
+        let cache = ["LLAMA_CACHE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"].into_iter().find_map(path);
+        let endpoint = text("MODEL_ENDPOINT").or_else(|| text("HF_ENDPOINT"));
+        let saved_token =
+            || trimmed(&fs::read_to_string(path("HF_TOKEN_PATH").or_else(|| in_hf_home("token"))?).ok()?);
+        let is_true = |value: String| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str());
+        Ok(Self {
+            endpoint: endpoint.as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),
+            token: text("HF_TOKEN").or_else(saved_token),
+            cache: cache.or_else(|| in_hf_home("hub")).context("there is no home folder; set HF_HOME")?,
+            certificates: path("SSL_CERT_FILE"),
+            offline: text("HF_HUB_OFFLINE").is_some_and(is_true),
+            timeout: Duration::from_secs(60),
+            pause: Duration::from_secs(1),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    #[test]
+    fn variables_rank_as_in_the_other_clients() {
+        let home = tempfile::tempdir().unwrap();
+        let with = |pairs: &[(&str, &str)]| {
+            let variable = |name: &str| Some(pairs.iter().find(|pair| pair.0 == name)?.1.into());
+            Settings::from_variables(variable, Some(home.path().into())).unwrap()
+        };
+        let plain = with(&[("HF_HOME", ""), ("HF_TOKEN", ""), ("HF_HUB_OFFLINE", "0")]);
+        assert_eq!(plain.cache, home.path().join(".cache/huggingface/hub"));
+        assert_eq!((&*plain.endpoint, plain.token, plain.offline), ("https://huggingface.co", None, false));
+
+        let caches = [("LLAMA_CACHE", "a"), ("HF_HUB_CACHE", "b"), ("HF_HOME", "c"), ("XDG_CACHE_HOME", "d")];
+        for (skipped, expected) in ["a", "b", "c/hub", "d/huggingface/hub"].iter().enumerate() {
+            assert_eq!(with(&caches[skipped..]).cache, Path::new(expected));
+        }
+
+        fs::create_dir_all(&plain.cache).unwrap();
+        fs::write(plain.cache.with_file_name("token"), "saved\n").unwrap();
+        assert_eq!(with(&[]).token.unwrap(), "saved");
+        let set = with(&[
+            ("HF_TOKEN", "given"),
+            ("HF_ENDPOINT", "http://localhost:1/"),
+            ("HF_HUB_OFFLINE", "True"),
+            ("SSL_CERT_FILE", "ca.pem"),
+        ]);
+        assert_eq!(
+            (&*set.endpoint, &*set.token.unwrap(), set.offline),
+            ("http://localhost:1", "given", true)
+        );
+        assert_eq!(set.certificates.unwrap(), Path::new("ca.pem"));
+    }
+}

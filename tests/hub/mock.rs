@@ -1,0 +1,133 @@
+//! A stand-in for Hugging Face on loopback: a hub that redirects downloads to a second host name.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread;
+
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
+pub const REPO: &str = "owner/model-GGUF";
+
+/// What goes wrong with one download.
+#[derive(Clone, Copy)]
+pub enum Fault {
+    CloseAfter(usize),
+    StallAfter(usize),
+    IgnoreRange,
+    WrongRange,
+    FlipByte,
+    Status(u16),
+}
+
+#[derive(Default)]
+pub struct State {
+    pub commit: String,
+    pub files: BTreeMap<String, Vec<u8>>,
+    pub required_token: Option<&'static str>,
+    /// A status and body in place of the list of files.
+    pub listing: Option<(u16, String)>,
+    pub faults: VecDeque<Fault>,
+    pub requests: usize,
+    /// The offset that each download asked for.
+    pub offsets: Vec<usize>,
+    pub storage_saw_token: bool,
+    stalled: Vec<TcpStream>,
+}
+
+pub struct Mock {
+    pub port: u16,
+    state: Arc<Mutex<State>>,
+}
+
+pub fn sha256(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+impl Mock {
+    pub fn start(files: BTreeMap<String, Vec<u8>>) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let state = Arc::new(Mutex::new(State { commit: "a".repeat(40), files, ..State::default() }));
+        let shared = state.clone();
+        thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                // A client may hang up.
+                let _ = serve(stream, port, &shared);
+            }
+        });
+        Self { port, state }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+}
+
+fn serve(mut stream: TcpStream, port: u16, state: &Mutex<State>) -> io::Result<()> {
+    let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+    let lines: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    let header = |name: &str| lines.iter().find_map(|line| line.strip_prefix(name));
+    let path = header("GET ").unwrap_or_default().trim_end_matches(" HTTP/1.1");
+    let token = header("authorization: Bearer ");
+    let state = &mut *state.lock().unwrap();
+    state.requests += 1;
+
+    if let Some(name) = path.strip_prefix("/storage/") {
+        state.storage_saw_token |= token.is_some();
+        let offset = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
+        send_file(stream, state, &name.replace("%20", " ").replace("%23", "#"), offset)
+    } else if state.required_token.is_some_and(|required| token != Some(required)) {
+        send(&mut stream, 401, "", b"")
+    } else if let Some(name) = path.strip_prefix(&format!("/{REPO}/resolve/{}/", state.commit)) {
+        send(&mut stream, 302, &format!("location: http://localhost:{port}/storage/{name}\r\n"), b"")
+    } else if path == format!("/api/models/{REPO}/revision/main?blobs=true") {
+        let (status, body) = state.listing.clone().unwrap_or_else(|| (200, listing(state)));
+        send(&mut stream, status, "", body.as_bytes())
+    } else {
+        send(&mut stream, 404, "", b"")
+    }
+}
+
+fn listing(state: &State) -> String {
+    let files = state.files.iter().map(|(name, bytes)| {
+        let lfs = name.ends_with(".gguf").then(|| json!({"sha256": sha256(bytes), "size": bytes.len()}));
+        json!({"rfilename": name, "size": bytes.len(), "blobId": sha256(bytes)[..40], "lfs": lfs})
+    });
+    json!({"sha": state.commit, "siblings": files.collect::<Vec<_>>()}).to_string()
+}
+
+fn send_file(mut stream: TcpStream, state: &mut State, name: &str, mut offset: usize) -> io::Result<()> {
+    state.offsets.push(offset);
+    let mut bytes = state.files[name].clone();
+    let mut limit = usize::MAX;
+    match state.faults.pop_front() {
+        Some(Fault::Status(status)) => return send(&mut stream, status, "", b""),
+        Some(Fault::IgnoreRange) => offset = 0,
+        Some(Fault::WrongRange) => offset += 1,
+        Some(Fault::FlipByte) => bytes[offset] ^= 1,
+        Some(Fault::CloseAfter(len)) => limit = len,
+        Some(Fault::StallAfter(len)) => {
+            limit = len;
+            state.stalled.push(stream.try_clone()?);
+        }
+        None => {}
+    }
+    let range = format!("content-range: bytes {offset}-{}/{}\r\n", bytes.len() - 1, bytes.len());
+    let (status, headers) = if offset > 0 { (206, range.as_str()) } else { (200, "") };
+    let body = &bytes[offset..];
+    send_head(&mut stream, status, headers, body.len())?;
+    stream.write_all(&body[..limit.min(body.len())])
+}
+
+fn send(stream: &mut TcpStream, status: u16, headers: &str, body: &[u8]) -> io::Result<()> {
+    send_head(stream, status, headers, body.len())?;
+    stream.write_all(body)
+}
+
+fn send_head(stream: &mut TcpStream, status: u16, headers: &str, len: usize) -> io::Result<()> {
+    let head = format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {len}\r\n{headers}\r\n");
+    stream.write_all(head.as_bytes())
+}
