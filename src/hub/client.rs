@@ -1,4 +1,4 @@
-//! The two requests of the Hugging Face API that a download needs.
+//! The requests of the Hugging Face API that a download needs.
 
 use std::fmt;
 use std::fs;
@@ -6,8 +6,9 @@ use std::io::{ErrorKind, Read};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Response, Uri};
 use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
@@ -15,8 +16,9 @@ use ureq::{Agent, Body, Proxy};
 
 use super::Settings;
 
-/// Enough for about 200,000 files.
-const MAX_LISTING_BYTES: u64 = 64 << 20;
+const MAX_ANSWER_BYTES: u64 = 32 << 20;
+/// Of 1,000 files each. A repository may hold 100,000.
+const MAX_PAGES: usize = 200;
 const LISTING_RETRIES: u32 = 2;
 
 pub struct Client<'a> {
@@ -26,26 +28,37 @@ pub struct Client<'a> {
 }
 
 /// The files on a repository's main branch.
-#[derive(Deserialize)]
 pub struct Listing {
-    #[serde(rename = "sha")]
     pub commit: String,
-    #[serde(rename = "siblings")]
     pub files: Vec<RemoteFile>,
 }
 
 #[derive(Deserialize)]
+struct Revision {
+    sha: String,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+enum TreeEntry {
+    File(RemoteFile),
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Deserialize)]
 pub struct RemoteFile {
-    #[serde(rename = "rfilename")]
+    #[serde(rename = "path")]
     pub name: String,
     pub size: u64,
-    #[serde(rename = "blobId")]
+    #[serde(rename = "oid")]
     git_id: String,
     lfs: Option<LargeFile>,
 }
 
 #[derive(Deserialize)]
 struct LargeFile {
+    #[serde(rename = "oid")]
     sha256: String,
 }
 
@@ -131,13 +144,27 @@ impl<'a> Client<'a> {
     }
 
     fn list_once(&self) -> Result<Listing> {
-        let mut response = self.get(&format!("api/models/{}/revision/main?blobs=true", self.repo), 0)?;
-        let json = response.body_mut().with_config().limit(MAX_LISTING_BYTES).read_to_vec();
-        let mut listing: Listing = serde_json::from_slice(&json.map_err(|error| self.explain(error))?)
-            .with_context(|| format!("{} did not answer with a list of files", self.settings.endpoint))?;
-        ensure!(is_hash(&listing.commit), "the list of files has no valid commit");
-        listing.files.retain(RemoteFile::is_safe);
-        Ok(listing)
+        let api = format!("api/models/{}", self.repo);
+        let Revision { sha: commit } = self.parse(self.get(&format!("{api}/revision/main"), 0)?)?;
+        ensure!(is_hash(&commit), "the main branch has no valid commit");
+        let (mut files, mut query) = (vec![], "recursive=true".to_owned());
+        for _ in 0..MAX_PAGES {
+            let page = self.get(&format!("{api}/tree/{commit}?{query}"), 0)?;
+            let next = query_of_next_page(&page);
+            files.extend(self.parse::<Vec<TreeEntry>>(page)?.into_iter().filter_map(|entry| match entry {
+                TreeEntry::File(file) if file.is_safe() => Some(file),
+                _ => None,
+            }));
+            let Some(next) = next else { return Ok(Listing { commit, files }) };
+            query = next;
+        }
+        bail!("its list of files does not end after {MAX_PAGES} pages")
+    }
+
+    fn parse<T: DeserializeOwned>(&self, response: Response<Body>) -> Result<T> {
+        let json = response.into_body().into_with_config().limit(MAX_ANSWER_BYTES).read_to_vec();
+        serde_json::from_slice(&json.map_err(|error| self.explain(error))?)
+            .with_context(|| format!("{} does not answer as Hugging Face does", self.settings.endpoint))
     }
 
     /// Asks for a file from `offset` on. Returns where the answer starts, since a server may send it all.
@@ -188,6 +215,13 @@ impl<'a> Client<'a> {
             _ => anyhow!(message),
         }
     }
+}
+
+/// Only the query is taken, because a mirror's links may lead to another host.
+fn query_of_next_page(page: &Response<Body>) -> Option<String> {
+    let mut links = page.headers().get("link")?.to_str().ok()?.split('<');
+    let (address, _) = links.find(|link| link.contains("rel=\"next\""))?.split_once('>')?;
+    Some(address.split_once('?')?.1.to_owned())
 }
 
 fn read_certificates(path: &Path) -> Result<RootCerts> {

@@ -185,7 +185,7 @@ fn the_cache_serves_when_offline_or_when_the_hub_is_down() {
     world.mock.state().commit = "b".repeat(40);
     world.fetch("BF16").unwrap();
 
-    world.mock.state().listing = Some((503, String::new()));
+    world.mock.state().revision = Some((503, String::new()));
     let mut notes = String::new();
     let path = world.settings.fetch_model(REPO, Some(SINGLE), &mut |event| notes += &format!("{event:?}"));
     assert!(path.unwrap().is_file() && notes.contains("cached copy") && notes.contains("503"), "{notes}");
@@ -228,8 +228,11 @@ fn bad_names_answers_and_settings_get_their_cause() {
     }
     world.mock.state().files.insert("../../../m-Q2_K.gguf".into(), vec![1]);
     world.assert_fails("Q2_K", "there is no \"Q2_K\" model; it has BF16/");
-    for (body, cause) in [("<html>", "not answer with a list"), (r#"{"sha":"..","siblings":[]}"#, "commit")] {
-        world.mock.state().listing = Some((200, body.into()));
+    world.mock.state().files.clear();
+    world.mock.state().endless_pages = true;
+    world.assert_fails("Q8_0", "does not end");
+    for (body, cause) in [("<html>", "not answer as Hugging Face"), (r#"{"sha":".."}"#, "commit")] {
+        world.mock.state().revision = Some((200, body.into()));
         world.assert_fails("Q8_0", cause);
     }
     assert!(!world.settings.cache.exists());

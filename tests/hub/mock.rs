@@ -6,10 +6,11 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 pub const REPO: &str = "owner/model-GGUF";
+const PAGE_LEN: usize = 2;
 
 /// What goes wrong with one download.
 #[derive(Clone, Copy)]
@@ -27,8 +28,9 @@ pub struct State {
     pub commit: String,
     pub files: BTreeMap<String, Vec<u8>>,
     pub required_token: Option<&'static str>,
-    /// A status and body in place of the list of files.
-    pub listing: Option<(u16, String)>,
+    /// A status and body in place of the commit.
+    pub revision: Option<(u16, String)>,
+    pub endless_pages: bool,
     pub faults: VecDeque<Fault>,
     pub requests: usize,
     /// The offset that each download asked for.
@@ -74,6 +76,7 @@ fn serve(mut stream: TcpStream, port: u16, state: &Mutex<State>) -> io::Result<(
     let token = header("authorization: Bearer ");
     let state = &mut *state.lock().unwrap();
     state.requests += 1;
+    let tree = format!("/api/models/{REPO}/tree/{}", state.commit);
 
     if let Some(name) = path.strip_prefix("/storage/") {
         state.storage_saw_token |= token.is_some();
@@ -83,20 +86,31 @@ fn serve(mut stream: TcpStream, port: u16, state: &Mutex<State>) -> io::Result<(
         send(&mut stream, 401, "", b"")
     } else if let Some(name) = path.strip_prefix(&format!("/{REPO}/resolve/{}/", state.commit)) {
         send(&mut stream, 302, &format!("location: http://localhost:{port}/storage/{name}\r\n"), b"")
-    } else if path == format!("/api/models/{REPO}/revision/main?blobs=true") {
-        let (status, body) = state.listing.clone().unwrap_or_else(|| (200, listing(state)));
+    } else if path == format!("/api/models/{REPO}/revision/main") {
+        let (status, body) =
+            state.revision.clone().unwrap_or((200, json!({"sha": state.commit}).to_string()));
         send(&mut stream, status, "", body.as_bytes())
+    } else if let Some(rest) = path.strip_prefix(&format!("{tree}?recursive=true")) {
+        let page = rest.strip_prefix("&cursor=").map_or(0, |page| page.parse().unwrap());
+        let entries = tree_entries(state);
+        let mut pages = entries.chunks(PAGE_LEN).skip(page);
+        let body = json!(pages.next().unwrap_or_default()).to_string();
+        let next = format!("http://localhost:{port}{tree}?recursive=true&cursor={}", page + 1);
+        let more = state.endless_pages || pages.next().is_some();
+        let link = if more { format!("link: <{next}>; rel=\"next\"\r\n") } else { String::new() };
+        send(&mut stream, 200, &link, body.as_bytes())
     } else {
         send(&mut stream, 404, "", b"")
     }
 }
 
-fn listing(state: &State) -> String {
+fn tree_entries(state: &State) -> Vec<Value> {
     let files = state.files.iter().map(|(name, bytes)| {
-        let lfs = name.ends_with(".gguf").then(|| json!({"sha256": sha256(bytes), "size": bytes.len()}));
-        json!({"rfilename": name, "size": bytes.len(), "blobId": sha256(bytes)[..40], "lfs": lfs})
+        let (hash, size) = (sha256(bytes), bytes.len());
+        let lfs = name.ends_with(".gguf").then(|| json!({"oid": hash, "size": size}));
+        json!({"type": "file", "path": name, "size": size, "oid": hash[..40], "lfs": lfs})
     });
-    json!({"sha": state.commit, "siblings": files.collect::<Vec<_>>()}).to_string()
+    [json!({"type": "directory", "path": "BF16"})].into_iter().chain(files).collect()
 }
 
 fn send_file(mut stream: TcpStream, state: &mut State, name: &str, mut offset: usize) -> io::Result<()> {
