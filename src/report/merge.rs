@@ -88,6 +88,10 @@ impl Report {
         let job = &mut self.calibration;
         job.chunks = job.chunks.saturating_add(other.calibration.chunks);
         job.tokens = job.tokens.saturating_add(other.calibration.tokens);
+        if job.imatrix != other.calibration.imatrix {
+            // One shard's imatrix must not pass for the whole job's.
+            job.imatrix.clear();
+        }
         job.shards.extend(other.calibration.shards);
         job.shards.sort_unstable();
         pool_optional(&mut self.loss, other.loss);

@@ -4,6 +4,7 @@ mod html;
 mod json;
 mod merge;
 mod number;
+mod planning;
 mod ranking;
 mod schema;
 mod sensitivity;

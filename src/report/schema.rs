@@ -39,7 +39,7 @@ pub struct ModelSummary {
 pub struct Calibration {
     /// Names of the text files.
     pub texts: Vec<String>,
-    /// Name of the imatrix file written beside this report.
+    /// Name of the imatrix file written beside this report. Empty if merged shards each had their own.
     pub imatrix: String,
     /// A digest of all chunks of the job, the same in each of its shards.
     pub fingerprint: String,

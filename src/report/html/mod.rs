@@ -1,7 +1,10 @@
 //! The report as one page, without scripts or outside files.
 
 mod depth;
+mod experts;
+mod heat;
 mod plot;
+mod sensitivity;
 
 use std::fmt::{self, Display};
 use std::io::Write;
@@ -24,6 +27,8 @@ pub fn write_html(report: &Report, out: &mut dyn Write) -> Result<()> {
     )?;
     write_facts(report, out)?;
     depth::write(report, out)?;
+    sensitivity::write(report, out)?;
+    experts::write(report, out)?;
     writeln!(out, "<footer>Written by {}</footer>\n</body>\n</html>", Escaped(&report.generator))?;
     Ok(())
 }

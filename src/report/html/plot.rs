@@ -7,7 +7,7 @@ use crate::report::number::significant;
 /// Every figure is drawn this wide and scaled to the page.
 pub const WIDTH: f64 = 1000.0;
 /// The data of all figures spans the same columns, so that layers line up down the page.
-pub const LEFT: f64 = 136.0;
+pub const LEFT: f64 = 150.0;
 pub const RIGHT: f64 = 990.0;
 const TOP: f64 = 10.0;
 
@@ -28,6 +28,15 @@ impl Axis {
         let ticks = (0..=steps).map(|index| (first + index as f64) * step + 0.0);
         let ticks = ticks.map(|value| (value, significant(value, 5))).collect();
         Self { low: first * step, high: (first + steps as f64) * step, ticks }
+    }
+
+    /// For values that are base-10 logarithms: covers them with whole powers of ten.
+    pub fn powers_of_ten(logarithms: impl Iterator<Item = f64>) -> Self {
+        let (low, high) = extent(logarithms);
+        let (low, high) = (low.floor(), high.ceil().max(low.floor() + 1.0));
+        let powers = (low as i32..=high as i32).step_by(((high - low) / 8.0).ceil() as usize);
+        let ticks = powers.map(|power| (power.into(), significant(10f64.powi(power), 1))).collect();
+        Self { low, high, ticks }
     }
 
     /// One slot per layer or expert.

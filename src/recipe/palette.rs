@@ -1,0 +1,124 @@
+//! The types that a recipe may use, and which of them suit a tensor.
+
+use anyhow::{Context, Result, ensure};
+
+use super::errors::{measured_types, relative_error};
+use crate::quant::Dialect;
+use crate::quant::GgmlType::{self, *};
+
+/// Whose `llama-quantize` will read the recipe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Quantizer {
+    /// llama.cpp: the content of a --tensor-type-file
+    Llama,
+    /// ik_llama.cpp: the value of --custom-q
+    Ik,
+}
+
+/// Floats gain next to nothing over q8_0, and trellis types are slow to make and to run on a CPU.
+const ONLY_ON_REQUEST: &[GgmlType] = &[F16, BF16, IQ1_KT, IQ2_KT, IQ3_KT, IQ4_KT];
+
+#[derive(Clone, Debug)]
+pub struct Palette {
+    quantizer: Quantizer,
+    types: Vec<GgmlType>,
+}
+
+impl Quantizer {
+    fn knows(self, ty: GgmlType) -> bool {
+        matches!(
+            (self, ty.dialect()),
+            (_, Dialect::Both) | (Self::Llama, Dialect::Mainline) | (Self::Ik, Dialect::Ik)
+        )
+    }
+
+    /// The type with blocks of 32 that this quantizer takes when rows do not fit `ty`.
+    fn fallback(self, ty: GgmlType) -> GgmlType {
+        match (self, ty) {
+            (Self::Llama, Q2_K | Q3_K) => Q4_0,
+            (_, Q4_K | IQ4_K | IQ5_KS) => Q5_0,
+            (Self::Llama, Q5_K) => Q5_1,
+            (_, Q5_K | IQ5_K) => Q6_0,
+            (_, Q6_K | IQ6_K) => Q8_0,
+            _ => IQ4_NL,
+        }
+    }
+}
+
+impl Palette {
+    pub fn standard(quantizer: Quantizer) -> Self {
+        let types = measured_types().filter(|ty| quantizer.knows(*ty) && !ONLY_ON_REQUEST.contains(ty));
+        Self { quantizer, types: types.collect() }
+    }
+
+    /// The named types, in any case.
+    pub fn of(quantizer: Quantizer, names: &[impl AsRef<str>]) -> Result<Self> {
+        let known = || measured_types().filter(|&ty| quantizer.knows(ty));
+        let parse = |name: &str| {
+            let ty = measured_types().find(|ty| ty.name().eq_ignore_ascii_case(name)).with_context(|| {
+                let names: Vec<_> = known().map(GgmlType::name).collect();
+                format!("a recipe cannot use type {name:?}; it can use {}", names.join(", "))
+            })?;
+            ensure!(quantizer.knows(ty), "only ik_llama.cpp has type {ty}: add --format ik");
+            Ok(ty)
+        };
+        let types = names.iter().map(|name| parse(name.as_ref().trim())).collect::<Result<Vec<_>>>()?;
+        ensure!(!types.is_empty(), "a recipe needs at least one type");
+        Ok(Self { quantizer, types })
+    }
+
+    pub fn contains(&self, ty: GgmlType) -> bool {
+        self.types.contains(&ty)
+    }
+
+    /// The types for one tensor, with their relative errors. Never empty: where none of the palette will do,
+    /// these are their nearest relatives that will.
+    pub(super) fn for_tensor(&self, row_len: usize, has_entry: bool) -> Vec<(GgmlType, f64)> {
+        let fits = |ty: &GgmlType| ty.row_bytes(row_len).is_some();
+        let usable = |ty: GgmlType| Some((ty, relative_error(ty, has_entry)?)).filter(|_| fits(&ty));
+        let own: Vec<_> = self.types.iter().copied().filter_map(usable).collect();
+        if !own.is_empty() {
+            return own;
+        }
+        let substitute = |&ty: &GgmlType| {
+            let without_entry = if ty == IQ3_XXS { IQ3_S } else { Q2_K };
+            let nearest = if fits(&ty) { without_entry } else { self.quantizer.fallback(ty) };
+            usable(nearest).or_else(|| usable(F16))
+        };
+        self.types.iter().filter_map(substitute).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn types(quantizer: Quantizer, names: &[&str], row_len: usize, has_entry: bool) -> Vec<GgmlType> {
+        let palette = Palette::of(quantizer, names).unwrap();
+        palette.for_tensor(row_len, has_entry).into_iter().map(|(ty, _)| ty).collect()
+    }
+
+    #[test]
+    fn narrow_rows_get_each_quantizers_own_fallback() {
+        let k_quants = ["q3_K", "q4_K", "q5_K", "q6_K"];
+        assert_eq!(types(Quantizer::Llama, &k_quants, 576, true), [Q4_0, Q5_0, Q5_1, Q8_0]);
+        assert_eq!(types(Quantizer::Ik, &k_quants, 576, true), [IQ4_NL, Q5_0, Q6_0, Q8_0]);
+        assert_eq!(types(Quantizer::Llama, &["q4_0"], 48, true), [F16]);
+        assert_eq!(types(Quantizer::Llama, &["q3_K", "q8_0"], 576, true), [Q8_0]);
+    }
+
+    #[test]
+    fn a_tensor_without_an_entry_gets_a_type_that_needs_none() {
+        assert_eq!(types(Quantizer::Llama, &["iq2_xxs", "iq3_xxs"], 256, false), [Q2_K, IQ3_S]);
+        assert_eq!(types(Quantizer::Ik, &["iq2_kt", "iq4_k"], 256, false), [IQ4_K]);
+    }
+
+    #[test]
+    fn every_type_leaves_every_tensor_a_choice() {
+        for ty in measured_types() {
+            for (row_len, has_entry) in [7, 32, 256].into_iter().flat_map(|len| [(len, true), (len, false)]) {
+                assert!(!types(Quantizer::Ik, &[ty.name()], row_len, has_entry).is_empty(), "{ty}");
+            }
+        }
+    }
+}

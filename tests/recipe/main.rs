@@ -1,0 +1,7 @@
+//! Reports, and the rankings, recipes and pages made from them.
+
+mod commands;
+mod fixtures;
+mod pages;
+mod quantizer;
+mod reports;
