@@ -52,7 +52,7 @@ fn four_digits(value: &f64) -> String {
 #[test]
 #[ignore = "needs LLAMA_CPP_BIN, and rewrites the fixtures"]
 fn regenerate() {
-    let cases = tiny::cases().filter(|&case| case != tiny::IK_LAYOUT).map(|case| (case, GgmlType::F32));
+    let cases = tiny::loaded_by_llama_cpp().map(|case| (case, GgmlType::F32));
     for (case, weights) in cases.chain(WEIGHT_TYPES.map(|weights| ("llama", weights))) {
         let folder = folder(case, weights);
         let Outcome { entries, perplexity } = llama_cpp::reference(&folder, "");

@@ -1,7 +1,8 @@
 //! A scratch folder to run the binary in, and what a run left behind.
-#![allow(dead_code)]
 
+use std::fmt::{self, Debug, Display};
 use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::process::{Command, Output};
 use std::time::Duration;
@@ -151,9 +152,36 @@ impl Run {
     }
 }
 
-impl std::fmt::Display for Run {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl Display for Run {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { args, code, stdout, stderr } = self;
         write!(out, "`{args}` ended with {code:?}\n-- stdout\n{stdout}\n-- stderr\n{stderr}")
     }
+}
+
+/// Runs `check` on every item, so that one failure does not hide the others.
+#[track_caller]
+pub fn check_each<T: Debug>(items: impl IntoIterator<Item = T>, check: impl Fn(&T)) {
+    let items: Vec<_> = items.into_iter().collect();
+    assert!(!items.is_empty());
+    let fails = |item: &&T| {
+        println!("checking {item:?}");
+        catch_unwind(AssertUnwindSafe(|| check(item))).is_err()
+    };
+    let failed: Vec<_> = items.iter().filter(fails).collect();
+    assert!(failed.is_empty(), "failed for {failed:?}");
+}
+
+/// The same entries, up to the rounding of a file format.
+#[track_caller]
+pub fn assert_same(found: &Entries, expected: &Entries) {
+    assert!(found.keys().eq(expected.keys()), "{:?} against {:?}", found.keys(), expected.keys());
+    let errors = entries::errors(found, expected);
+    assert!(errors.worst < 1e-6, "{errors:?}");
+}
+
+#[track_caller]
+pub fn assert_differs(found: &Entries, other: &Entries) {
+    let errors = entries::errors(found, other);
+    assert!(errors.worst > 1e-2, "{errors:?}");
 }

@@ -6,12 +6,12 @@ use crate::harness::{Folder, JOB, Run};
 use crate::support::entries::Entries;
 
 /// Keys and values in f32, so that the reference has no more rounding than it must.
-const EXACT: &str = "-fa off -ctk f32 -ctv f32 -b 64 -t 1 --fit off";
+const EXACT: &str = "-fa off -ctk f32 -ctv f32 --fit off";
 
 /// The run that is compared, on both sides.
 pub const COMPARED: &str = "--chunks 2 --process-output";
 
-/// What a run of [`COMPARED`] gives.
+/// What a run of `llama-imatrix` gives.
 pub struct Outcome {
     pub entries: Entries,
     pub perplexity: f64,
@@ -29,11 +29,17 @@ pub fn run(folder: &Folder, tool: &str, args: &str) -> Run {
     Run::of(args, output.unwrap_or_else(|error| panic!("cannot run {tool}: {error}"))).succeeded()
 }
 
-/// Also leaves its imatrix in `reference.gguf`.
+/// The run of [`COMPARED`] on a tiny model.
 #[track_caller]
 pub fn reference(folder: &Folder, flags: &str) -> Outcome {
-    let args = format!("{JOB} {COMPARED} {EXACT} -o reference.gguf {flags}");
-    // It prints from a thread that it does not wait for, so a run this short may lose its last lines.
+    outcome(folder, &format!("{JOB} {COMPARED} -b 64 -t 1 {flags}"))
+}
+
+/// Also leaves its imatrix in `reference.gguf`.
+#[track_caller]
+pub fn outcome(folder: &Folder, args: &str) -> Outcome {
+    let args = format!("{args} {EXACT} -o reference.gguf");
+    // It prints from a thread that it does not wait for, so a short run may lose its last lines.
     let mut runs = (0..20).map(|_| run(folder, "llama-imatrix", &args));
     let whole = runs.find(|run| run.stdout.contains("+/-")).expect("llama-imatrix printed no perplexity");
     Outcome { entries: folder.entries("reference.gguf"), perplexity: whole.perplexity() }

@@ -5,6 +5,16 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod architectures;
+mod bad_input;
+mod command_line;
+mod coverage;
 mod fixtures;
+mod formats;
 mod harness;
+mod live;
 mod llama_cpp;
+mod real_model;
+mod scores;
+mod split;
+mod text;

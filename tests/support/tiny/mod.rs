@@ -64,6 +64,10 @@ pub fn cases() -> impl Iterator<Item = &'static str> {
     CASES.iter().map(|&(name, ..)| name)
 }
 
+pub fn loaded_by_llama_cpp() -> impl Iterator<Item = &'static str> {
+    cases().filter(|&case| case != IK_LAYOUT)
+}
+
 /// Lines of random words. Each of the `len` characters is one token, and `<s>` goes in front.
 pub fn text(seed: u64, len: usize) -> String {
     const INNER: &[u8] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.,       \n";

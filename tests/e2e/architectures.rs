@@ -1,0 +1,130 @@
+//! Every architecture against llama.cpp's stored results.
+
+use lim_imatrix::quant::GgmlType;
+
+use crate::fixtures;
+use crate::harness::{Folder, JOB, assert_differs, assert_same, check_each};
+use crate::llama_cpp::{COMPARED, Outcome};
+use crate::support::entries::{self, Entries, errors};
+use crate::support::tiny::{self, Tiny};
+
+const TOLERANCE: f64 = 2e-3;
+
+/// With `--precision f32` every entry must agree. On the default path a near tie may route a token
+/// differently, so there the median must.
+#[track_caller]
+pub fn assert_agrees(folder: &Folder, flags: &str, reference: &Outcome) {
+    for (precision, perplexity_tolerance) in [("f32", 1e-3), ("i16", 1e-2)] {
+        let run = folder.job(&format!("{COMPARED} --precision {precision} -o ours.gguf {flags}"));
+        let ours = folder.entries("ours.gguf");
+        let errors = errors(&ours, &reference.entries);
+        let perplexity_error = (run.perplexity() / reference.perplexity - 1.0).abs();
+        println!("{precision}: {errors:?}, perplexity off by {perplexity_error:.1e}");
+        assert!(if precision == "f32" { errors.worst } else { errors.median } < TOLERANCE);
+        assert!(perplexity_error < perplexity_tolerance);
+        assert!(ours.keys().eq(reference.entries.keys()), "entries that llama.cpp lacks: {:?}", ours.keys());
+    }
+}
+
+#[test]
+fn each_architecture_agrees_with_llama_cpp() {
+    check_each(tiny::loaded_by_llama_cpp(), |case| {
+        let (folder, reference) = fixtures::load(case, GgmlType::F32);
+        assert_agrees(&folder, "", &reference);
+    });
+}
+
+#[test]
+fn each_weight_type_agrees_with_llama_cpp() {
+    check_each(fixtures::WEIGHT_TYPES, |&weights| {
+        let (folder, reference) = fixtures::load("llama", weights);
+        assert_agrees(&folder, "", &reference);
+    });
+}
+
+#[test]
+fn each_architecture_runs_from_q8_0() {
+    check_each(tiny::cases(), |case| {
+        let from = |weights| Folder::with(&Tiny::new(case).weights(weights).build()).imatrix(JOB);
+        let errors = errors(&from(GgmlType::Q8_0), &from(GgmlType::F32));
+        // Q8_0 moves a weight by about 0.4%, and a few tokens to other experts.
+        assert!(errors.median < 2e-2 && errors.worst > 0.0, "{errors:?}");
+    });
+}
+
+#[test]
+fn the_ik_layout_pools_the_heads_of_the_old_one() {
+    let (_, old) = fixtures::load("deepseek2-old", GgmlType::F32);
+    let ours = Folder::new(tiny::IK_LAYOUT).imatrix(&format!("{JOB} {COMPARED} --precision f32"));
+    assert!(errors(&ours, &old.entries).worst < TOLERANCE);
+
+    // The first layer's queries and latents are the same in the new layout, but for the scale of the scores.
+    let same_scale = "--override-kv deepseek2.rope.scaling.yarn_log_multiplier=float:0.0707";
+    let per_head =
+        Folder::new("deepseek2").imatrix(&format!("{JOB} {COMPARED} --precision f32 {same_scale}"));
+    let pooled = ["blk.0.attn_k_b.weight", "blk.0.attn_v_b.weight"].map(|name| {
+        let width = per_head[name].len() / 4;
+        let mean = |column| per_head[name].iter().skip(column).step_by(width).sum::<f64>() / 4.0;
+        (name.to_owned(), (0..width).map(mean).collect())
+    });
+    let errors = errors(&ours, &Entries::from(pooled));
+    assert!(errors.worst < 1e-4, "{errors:?}");
+}
+
+#[test]
+fn each_token_is_counted_once_and_for_two_experts() {
+    check_each(tiny::cases(), |case| {
+        let folder = Folder::new(case);
+        folder.job("--no-ppl -o out.gguf");
+        for (name, counts) in entries::counts(&folder.path("out.gguf")) {
+            let expected = if name.contains("_exps") { 2.0 * 256.0 } else { 256.0 };
+            assert_eq!(counts.iter().sum::<f64>(), expected, "{name}");
+        }
+    });
+}
+
+#[test]
+fn large_activation_outliers_keep_the_default_path_accurate() {
+    let mut model = Tiny::new("qwen3").build();
+    for (norm, readers) in
+        [("attn_norm", &["attn_q", "attn_k", "attn_v"][..]), ("ffn_norm", &["ffn_gate", "ffn_up"])]
+    {
+        // The same function, with one input channel a hundred times the size of the others.
+        model.edit(&format!("blk.0.{norm}.weight"), |weights| weights[5] *= 100.0);
+        for reader in readers {
+            let shrink = |weights: &mut [f32]| weights[5..].iter_mut().step_by(64).for_each(|w| *w /= 100.0);
+            model.edit(&format!("blk.0.{reader}.weight"), shrink);
+        }
+    }
+    let folder = Folder::with(&model);
+    let errors = errors(&folder.imatrix(JOB), &folder.imatrix(&format!("{JOB} --precision f32")));
+    assert!(errors.worst < TOLERANCE, "{errors:?}");
+}
+
+#[test]
+fn overrides_and_rope_flags_act_as_the_keys_would() {
+    let mut changed = Tiny::new("qwen3").build();
+    changed.metadata.set("qwen3.rope.freq_base", 300.0);
+    changed.metadata.set("qwen3.rope.scaling.type", "yarn");
+    changed.metadata.set("qwen3.rope.scaling.factor", 4.0);
+    changed.metadata.set("qwen3.rope.scaling.original_context_length", 32u32);
+    let expected = Folder::with(&changed).imatrix(JOB);
+    let folder = Folder::new("qwen3");
+    assert_differs(&folder.imatrix(JOB), &expected);
+    let spellings = [
+        "--rope-freq-base 300 --rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 32",
+        "--rope-freq-base 300 --rope-scaling yarn --rope-freq-scale 0.25 --yarn-orig-ctx 32",
+        "--override-kv qwen3.rope.freq_base=float:300,qwen3.rope.scaling.type=str:yarn \
+         -okv qwen3.rope.scaling.factor=float:4 -okv qwen3.rope.scaling.original_context_length=int:32",
+    ];
+    check_each(spellings, |flags| assert_same(&folder.imatrix(&format!("{JOB} {flags}")), &expected));
+}
+
+#[test]
+fn an_override_reaches_the_tokenizer() {
+    let mut changed = Tiny::new("llama").build();
+    changed.metadata.set("tokenizer.ggml.add_bos_token", false);
+    let (folder, expected) = (Folder::new("llama"), Folder::with(&changed).imatrix(JOB));
+    assert_differs(&folder.imatrix(JOB), &expected);
+    assert_same(&folder.imatrix(&format!("{JOB} -okv tokenizer.ggml.add_bos_token=bool:false")), &expected);
+}

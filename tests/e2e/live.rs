@@ -1,0 +1,126 @@
+//! Checks against a running llama.cpp b9222: `LLAMA_CPP_BIN=DIR cargo test --test e2e -- --ignored live::`
+
+use lim_imatrix::gguf::Gguf;
+use lim_imatrix::quant::GgmlType;
+
+use crate::architectures::assert_agrees;
+use crate::harness::{Folder, JOB, assert_differs, assert_same, check_each};
+use crate::llama_cpp::{self, COMPARED};
+use crate::support::entries::{self, errors};
+use crate::support::tiny::{self, Tiny};
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
+fn each_architecture_agrees_with_other_seeds() {
+    let runs = tiny::loaded_by_llama_cpp().flat_map(|case| [(case, 2, 3), (case, 3, 4)]);
+    check_each(runs, |&(case, seed, layers)| {
+        let folder = Folder::with(&Tiny::new(case).seed(seed).layers(layers).build());
+        folder.write("text.txt", tiny::text(seed, 200));
+        assert_agrees(&folder, "", &llama_cpp::reference(&folder, ""));
+    });
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
+fn flags_that_change_the_result_change_it_alike() {
+    let runs = [
+        ("llama", "--rope-freq-base 200"),
+        ("llama", "--rope-scale 5"),
+        ("llama", "--rope-freq-scale 0.125"),
+        ("llama", "--rope-scaling none"),
+        ("llama", "--override-kv tokenizer.ggml.add_bos_token=bool:false"),
+        ("llama", "--override-kv llama.attention.layer_norm_rms_epsilon=float:0.1"),
+        ("llama", "--chunk 1"),
+        ("qwen2", "--rope-scaling linear"),
+        ("qwen2", "--yarn-orig-ctx 16"),
+        ("qwen2", "--yarn-beta-fast 4 --yarn-beta-slow 0.1"),
+        ("qwen2", "--yarn-ext-factor 0.5"),
+        ("qwen3", "--yarn-attn-factor 1.3"),
+        ("qwen3", "--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 32"),
+        ("mistral3", "--rope-scale 3"),
+        ("deepseek2", "--rope-scale 40"),
+        ("deepseek2-old", "--rope-freq-base 200 --yarn-orig-ctx 32"),
+        ("deepseek2-old", "--override-kv deepseek2.expert_used_count=int:3"),
+        ("gemma2", "--rope-freq-base 200 --rope-scale 4"),
+        ("gemma3", "--rope-freq-base 200 --rope-scale 2"),
+        ("gemma4-per-layer", "--rope-freq-base 20 --rope-scale 4"),
+        ("gpt-oss", "--rope-freq-base 200 --rope-scale 2"),
+        ("gpt-oss", "--override-kv gpt-oss.attention.sliding_window=int:20"),
+        ("granite", "--override-kv granite.rope.scaling.finetuned=bool:false"),
+        ("phi3-short", "--rope-freq-base 200"),
+        ("qwen35", "--rope-scaling yarn --rope-scale 4"),
+    ];
+    check_each(runs, |(case, flags)| {
+        let folder = Folder::new(case);
+        let reference = llama_cpp::reference(&folder, flags);
+        assert_differs(&folder.imatrix(&format!("{JOB} {COMPARED}")), &reference.entries);
+        assert_agrees(&folder, flags, &reference);
+    });
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
+fn each_quantized_type_agrees() {
+    let types = "q4_0 q4_1 q5_0 q5_1 q8_0 q2_K q3_K q4_K q5_K q6_K iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs \
+                 iq3_s iq4_nl iq4_xs tq1_0 tq2_0 mxfp4 nvfp4";
+    let folder = Folder::with(&Tiny::new("llama").width(256).layers(1).build());
+    folder.job("-o for-quantizing.gguf");
+    folder.write("f32.gguf", folder.read("model.gguf"));
+    check_each(types.split_whitespace(), |ty| {
+        let args = format!("--imatrix for-quantizing.gguf --tensor-type attn_={ty} f32.gguf model.gguf q8_0");
+        llama_cpp::run(&folder, "llama-quantize", &args);
+        assert_eq!(query_matrix(&folder, "model.gguf").0.name(), *ty);
+        assert_agrees(&folder, "", &llama_cpp::reference(&folder, ""));
+    });
+}
+
+fn query_matrix(folder: &Folder, model: &str) -> (GgmlType, Vec<u8>) {
+    let model = Gguf::open(&folder.path(model)).unwrap();
+    let tensor = model.tensor("blk.0.attn_q.weight").unwrap();
+    (tensor.ty, tensor.data.bytes().to_vec())
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
+fn llama_quantize_accepts_both_formats() {
+    let runs = ["llama", "qwen3moe", "deepseek2"].map(|case| [(case, "out.dat"), (case, "out.gguf")]);
+    check_each(runs.concat(), |&(case, imatrix)| {
+        let folder = Folder::with(&Tiny::new(case).width(256).build());
+        folder.job(&format!("--process-output -o {imatrix}"));
+        // This mix refuses to run without an entry of the right length for each of its Q2_K tensors.
+        llama_cpp::run(&folder, "llama-quantize", &format!("--imatrix {imatrix} model.gguf out.q q2_k_s"));
+        let keys = Gguf::open(&folder.path("out.q")).unwrap().metadata;
+        assert_eq!(
+            keys.usize("quantize.imatrix.entries_count").unwrap(),
+            Some(folder.entries(imatrix).len())
+        );
+        assert_eq!(keys.usize("quantize.imatrix.chunks_count").unwrap(), Some(4));
+        assert_eq!(keys.str("quantize.imatrix.dataset").unwrap(), Some("text.txt"));
+    });
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
+fn imatrix_files_pass_between_the_two_programs() {
+    let folder = Folder::new("qwen3moe");
+    let theirs = llama_cpp::reference(&folder, "").entries;
+    folder.run("--in-file reference.gguf -o ours.dat").succeeded();
+    assert_same(&folder.entries("ours.dat"), &theirs);
+
+    folder.job(&format!("{COMPARED} --precision f32 -o ours.gguf"));
+    let counts = |name| entries::counts(&folder.path(name));
+    assert_eq!(counts("ours.gguf"), counts("reference.gguf"));
+    for ours in ["ours.dat", "ours.gguf"] {
+        llama_cpp::run(&folder, "llama-imatrix", &format!("-m model.gguf --in-file {ours} -o back.gguf"));
+        assert!(errors(&folder.entries("back.gguf"), &folder.entries(ours)).worst < 1e-6, "{ours}");
+    }
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
+fn shards_from_llama_gguf_split_are_read() {
+    let folder = Folder::new("mixtral");
+    llama_cpp::run(&folder, "llama-gguf-split", "--split-max-tensors 8 model.gguf part");
+    let split = folder.imatrix("-m part-00002-of-00003.gguf -f text.txt -c 64");
+    assert_eq!(split, folder.imatrix(JOB));
+}
