@@ -124,3 +124,20 @@ fn shards_from_llama_gguf_split_are_read() {
     let split = folder.imatrix("-m part-00002-of-00003.gguf -f text.txt -c 64");
     assert_eq!(split, folder.imatrix(JOB));
 }
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
+fn every_flag_in_llama_cpps_help_is_known() {
+    let folder = Folder::new("llama");
+    let help = llama_cpp::run(&folder, "llama-imatrix", "--help").stdout;
+    let is_flag = |word: &&str| word.starts_with('-') && !word.starts_with("---");
+    let definitions = help.lines().filter(|line| line.starts_with('-'));
+    let flags: Vec<_> = definitions.flat_map(|line| line.split_whitespace().take_while(is_flag)).collect();
+    assert!(flags.len() > 200, "{help}");
+    // An unknown flag is the first error, and the one added here ends the run before any flag is acted on.
+    check_each(flags, |flag| {
+        let run = folder.run(&format!("{} 1 --end-of-test", flag.trim_end_matches(',')));
+        assert_eq!(run.code, Some(2), "{run}");
+        assert!(run.stderr.contains("--end-of-test") || run.stderr.contains("is not supported"), "{run}");
+    });
+}
