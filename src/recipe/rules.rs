@@ -43,8 +43,7 @@ pub fn quantize_command(quantizer: Quantizer, imatrix: &str, model: &str, requan
     let requantize = if requantize { " --allow-requantize" } else { "" };
     let output = format!("{}-recipe.gguf", stem(model));
     let [imatrix, model, output] = [imatrix, model, &output].map(shell_path);
-    // The rules cover every tensor, so the base type only has to be a quantized one. Q8_0 is the one without
-    // a mixture of its own, which some builds apply when a rule names the base type.
+    // The rules cover every tensor. The base type only has to be a quantized one, or they would be ignored.
     format!("llama-quantize{requantize} --imatrix {imatrix} {rules} {model} {output} Q8_0")
 }
 

@@ -31,7 +31,8 @@ fn ik_llama_cpp_builds_the_recipe() {
 fn check(variable: &str, format: &str, cases: &[&str]) {
     let Some(program) = std::env::var_os(variable) else {
         // Past the harness's capture, which would hide this.
-        return writeln!(std::io::stderr(), "skipped: {variable} does not name a llama-quantize").unwrap();
+        let _ = writeln!(std::io::stderr(), "skipped: {variable} does not name a llama-quantize");
+        return;
     };
     let folder = tempfile::tempdir().unwrap();
     let mut report = TINY.report();

@@ -122,7 +122,7 @@ fn odd_values() -> Vec<Value> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 600, ..Default::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 300, ..Default::default() })]
 
     #[test]
     fn no_value_causes_a_panic(

@@ -42,5 +42,10 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
             map.cell(index, expert, &colour, &format!("layer {index}, expert {expert}: {tokens}"), out)?;
         }
     }
+    for (index, layer) in report.layers.iter().enumerate() {
+        for (expert, _) in layer.expert_tokens.iter().enumerate().filter(|&(_, &tokens)| tokens == 0) {
+            map.ring(index, expert, out)?;
+        }
+    }
     map.close(out)
 }

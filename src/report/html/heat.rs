@@ -59,6 +59,12 @@ impl HeatMap {
         )
     }
 
+    /// Marks a cell with a ring that is visible however small the cell is.
+    pub fn ring(&self, layer: usize, row: usize, out: &mut dyn Write) -> io::Result<()> {
+        let (x, y) = (self.layers.x(layer as f64), self.top_of(row) + self.row_height / 2.0);
+        writeln!(out, r#"<circle class="ring" cx="{x:.1}" cy="{y:.1}" r="4"/>"#)
+    }
+
     pub fn close(self, out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, "</g>")?;
         self.layers.write_below(self.bottom, "layer", out)?;

@@ -8,7 +8,7 @@ use crate::report::number::significant;
 pub const WIDTH: f64 = 1000.0;
 /// The data of all figures spans the same columns, so that layers line up down the page.
 pub const LEFT: f64 = 150.0;
-pub const RIGHT: f64 = 990.0;
+pub const RIGHT: f64 = 976.0;
 const TOP: f64 = 10.0;
 
 /// A range of values, and the ones to label.
@@ -35,7 +35,7 @@ impl Axis {
         let (low, high) = extent(logarithms);
         let (low, high) = (low.floor(), high.ceil().max(low.floor() + 1.0));
         let powers = (low as i32..=high as i32).step_by(((high - low) / 8.0).ceil() as usize);
-        let ticks = powers.map(|power| (power.into(), significant(10f64.powi(power), 1))).collect();
+        let ticks = powers.map(|power| (power.into(), significant(10f64.powi(power), 4))).collect();
         Self { low, high, ticks }
     }
 
