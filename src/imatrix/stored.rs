@@ -21,7 +21,7 @@ pub fn check_values(name: &str, values: &[f64]) -> Result<()> {
     Ok(())
 }
 
-/// The least mean to write: a quantizer divides by the importance of a group, so that must not be zero.
+/// The least mean to write: a quantizer loses a group of weights whose importance is zero.
 pub fn floor(entry: &Entry) -> f64 {
     let has_dead_group = entry.blocks().any(|(sums, count)| {
         sums.chunks(SCALE_GROUP).any(|group| group.iter().all(|&sum| sum < FLOOR * count as f64))
@@ -81,7 +81,7 @@ pub fn warnings(imatrix: &Imatrix) -> Vec<String> {
     let floored = names_where(|entry| floor(entry) > 0.0).map(|names| {
         format!(
             "the importance is zero over a block of columns in {}; a floor of {FLOOR:.0e} is written there, \
-             so that quantizing gives no NaN",
+             because the quantizers would turn those weights into zeros or NaN",
             names.join(", ")
         )
     });

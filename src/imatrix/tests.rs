@@ -248,13 +248,16 @@ proptest! {
             let at = at.index(bytes.len());
             bytes.iter_mut().skip(at).take(run).for_each(|old| *old = byte);
         }
-        if let Ok(mut found) = parsed(&bytes) {
-            let numbers: usize = found.entries.values().map(|e| e.sums.capacity() + e.counts.capacity()).sum();
-            assert!(8 * numbers <= 2 * bytes.len());
+        let mut read = None;
+        let peak = allocation_counter::measure(|| read = parsed(&bytes).ok()).bytes_max;
+        // Values double in size. The rest is the maps' first nodes, or an error with its backtrace.
+        assert!(peak < 4 * bytes.len() as u64 + (16 << 10), "{peak}");
+        if let Some(mut found) = read {
             found.merge(&found.clone()).unwrap();
             let _ = mixture().merge(&found);
             stored::warnings(&found);
             for format in FORMATS {
+                assert!(found.statistics(format).iter().all(|row| row.total.is_finite() && row.len > 0));
                 assert_eq!(parsed(&encoded(&found, format)).unwrap().entries.len(), found.entries.len());
             }
         }
