@@ -71,8 +71,8 @@ pub fn warnings(imatrix: &Imatrix) -> Vec<String> {
     let unseen = names_where(|entry| entry.counts.contains(&0)).map(|names| {
         let counts = || names.iter().flat_map(|&name| &imatrix.entries[name].counts);
         format!(
-            "{} of the {} expert matrices in {} saw no token and get a neutral importance; more or more varied \
-             text would reach them",
+            "{} of the {} expert matrices in {} saw no token and get a neutral importance; a longer or more \
+             varied text would reach them",
             counts().filter(|&&count| count == 0).count(),
             counts().count(),
             abridged(&names)
