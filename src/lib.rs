@@ -18,6 +18,10 @@ pub mod imatrix;
 #[doc(hidden)]
 pub mod importance;
 #[doc(hidden)]
+pub mod kernels;
+#[doc(hidden)]
+pub mod model;
+#[doc(hidden)]
 pub mod quant;
 #[doc(hidden)]
 pub mod recipe;

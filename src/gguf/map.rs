@@ -93,6 +93,11 @@ impl Span {
         Self { mapping: Arc::clone(&self.mapping), range }
     }
 
+    /// Takes the whole file out of the resident set; see [`Mapping::release`].
+    pub fn release_mapping(&self) {
+        self.mapping.release();
+    }
+
     /// Starts reading these bytes into the page cache.
     pub fn prefetch(&self) {
         self.mapping.prefetch(self.range.clone());

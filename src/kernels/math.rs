@@ -1,0 +1,178 @@
+//! Elementwise functions and reductions. Call them inside [`super::vectorized`].
+
+use super::simd::{fold_lanes, reduce};
+
+/// Adding this rounds a value below 2^22 to a whole number, which then stands in the sum's low bits.
+pub const ROUNDER: f32 = 12_582_912.0;
+
+/// Unlike `f32::max`, one instruction. Gives `a` if either is NaN.
+#[inline(always)]
+pub fn larger(a: f32, b: f32) -> f32 {
+    if b > a { b } else { a }
+}
+
+/// Gives `a` if either is NaN.
+#[inline(always)]
+pub fn smaller(a: f32, b: f32) -> f32 {
+    if b < a { b } else { a }
+}
+
+/// The sum of `term` over the positions of equally long slices.
+#[inline(always)]
+pub fn sum_of<const N: usize>(slices: [&[f32]; N], term: impl Fn([f32; N]) -> f32) -> f32 {
+    reduce(fold_lanes(slices, 0.0, |total, values| total + term(values)), |a, b| a + b)
+}
+
+#[inline(always)]
+pub fn sum(values: &[f32]) -> f32 {
+    sum_of([values], |[x]| x)
+}
+
+#[inline(always)]
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    sum_of([a, b], |[a, b]| a * b)
+}
+
+#[inline(always)]
+pub fn sum_of_squares(values: &[f32]) -> f32 {
+    sum_of([values], |[x]| x * x)
+}
+
+/// Ignores NaN.
+#[inline(always)]
+pub fn max(values: &[f32]) -> f32 {
+    reduce(fold_lanes([values], f32::NEG_INFINITY, |top, [x]| larger(top, x)), larger)
+}
+
+/// Ignores NaN.
+#[inline(always)]
+pub fn max_magnitude(values: &[f32]) -> f32 {
+    reduce(fold_lanes([values], 0.0, |top, [x]| larger(top, x.abs())), larger)
+}
+
+/// e^x within a relative 3e-7. The argument is held within -60 and 80, so that neither the result nor its
+/// product with an ordinary value is subnormal or infinite. NaN stays NaN.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    // ln 2 in two parts, the first short enough for its product with a whole number to be exact.
+    const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
+    let x = smaller(larger(x, -60.0), 80.0);
+    let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
+    let power = shifted - ROUNDER;
+    let r = x - power * LN_2.0 - power * LN_2.1;
+    let square = r * r;
+    let high = (0.041_898_12 + 0.008_290_289 * r) * square + (0.499_991_48 + 0.166_676_37 * r);
+    let near_one = (1.0 + 0.999_999_7 * r) + square * high;
+    near_one * f32::from_bits((shifted.to_bits() << 23).wrapping_add(1.0_f32.to_bits()))
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+#[inline(always)]
+pub fn silu(x: f32) -> f32 {
+    x / (1.0 + exp(-x))
+}
+
+/// The tanh form, written with the logistic function.
+#[inline(always)]
+pub fn gelu(x: f32) -> f32 {
+    const TWICE_ROOT_OF_2_OVER_PI: f32 = 1.595_769_2;
+    x / (1.0 + exp(-TWICE_ROOT_OF_2_OVER_PI * x * (1.0 + 0.044_715 * x * x)))
+}
+
+/// Replaces each value by `cap * tanh(value / cap)`.
+#[inline(always)]
+pub fn soft_cap(values: &mut [f32], cap: f32) {
+    let slope = -2.0 / cap;
+    for value in values {
+        let falling = exp(slope * *value);
+        *value = cap * ((1.0 - falling) / (1.0 + falling));
+    }
+}
+
+/// Replaces each value by e^(value - top) and returns their sum.
+#[inline(always)]
+pub fn exponentiate(values: &mut [f32], top: f32) -> f32 {
+    for value in values.iter_mut() {
+        *value = exp(*value - top);
+    }
+    sum(values)
+}
+
+#[inline(always)]
+pub fn scale(values: &mut [f32], factor: f32) {
+    for value in values {
+        *value *= factor;
+    }
+}
+
+#[inline(always)]
+pub fn add_scaled(total: &mut [f32], values: &[f32], factor: f32) {
+    for (total, value) in total.iter_mut().zip(values) {
+        *total += factor * value;
+    }
+}
+
+#[inline(always)]
+pub fn multiply(values: &mut [f32], factors: &[f32]) {
+    for (value, factor) in values.iter_mut().zip(factors) {
+        *value *= factor;
+    }
+}
+
+#[inline(always)]
+pub fn add_squares(total: &mut [f32], values: &[f32]) {
+    for (total, value) in total.iter_mut().zip(values) {
+        *total += value * value;
+    }
+}
+
+/// The factor that gives `values` a root mean square of 1. NaN if the squares overflow, which would otherwise
+/// turn the row into zeros unnoticed.
+#[inline(always)]
+pub fn inverse_rms(values: &[f32], epsilon: f32) -> f32 {
+    let mean_square = sum_of_squares(values) / values.len() as f32;
+    if mean_square.is_finite() { 1.0 / (mean_square + epsilon).sqrt() } else { f32::NAN }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Silu,
+    Gelu,
+    /// gpt-oss's form, which also clamps and shifts the other factor.
+    ClampedSwish,
+}
+
+impl Activation {
+    #[inline(always)]
+    pub fn apply(self, values: &mut [f32]) {
+        match self {
+            Self::Silu => map(values, silu),
+            Self::Gelu => map(values, gelu),
+            Self::ClampedSwish => map(values, |x| smaller(x, 7.0) * sigmoid(1.702 * smaller(x, 7.0))),
+        }
+    }
+
+    /// Replaces `gate` by its activation times `up`.
+    #[inline(always)]
+    pub fn gate(self, gate: &mut [f32], up: &[f32]) {
+        self.apply(gate);
+        if self == Self::ClampedSwish {
+            for (gate, &up) in gate.iter_mut().zip(up) {
+                *gate *= smaller(larger(up, -7.0), 7.0) + 1.0;
+            }
+        } else {
+            multiply(gate, up);
+        }
+    }
+}
+
+#[inline(always)]
+fn map(values: &mut [f32], function: impl Fn(f32) -> f32) {
+    for value in values {
+        *value = function(*value);
+    }
+}

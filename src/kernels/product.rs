@@ -1,0 +1,257 @@
+//! The driver of all weight products: cache blocking and threads, after Goto and van de Geijn's layering.
+//!
+//! A task packs one block of weight rows and runs all of its activation rows past it, so each weight is
+//! decoded once. Idle threads steal row blocks from busy ones.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use rayon::prelude::*;
+
+use super::buffer::Buffer;
+use super::math::{self, Activation};
+use super::pack::{pack_strip, strip_len};
+use super::shared::{SharedRows, ascending};
+use super::tile::{STRIP, TILE_ROWS};
+use super::{Arithmetic, Kernel, Matrix, Operand, RowSource, Scratch, Tile, vectorized};
+
+/// With [`DEPTH_BLOCK`], 256 KiB of weights, which stay in the L2 cache.
+const PANEL_STRIPS: usize = 8;
+const PANEL_COLUMNS: usize = PANEL_STRIPS * STRIP;
+const DEPTH_BLOCK: usize = 512;
+const ROW_BLOCK: usize = 32 * TILE_ROWS;
+
+/// Sends one row of the operand to one row of the result.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub input: u32,
+    pub output: u32,
+    /// The factor on the result under [`Finish::Add`].
+    pub weight: f32,
+}
+
+/// Weights whose product is multiplied by `scale` and then gets `bias`.
+#[derive(Clone, Copy)]
+pub struct Factor<'a> {
+    pub weights: &'a dyn RowSource,
+    pub scale: f32,
+    pub bias: Option<&'a [f32]>,
+}
+
+pub struct Part<'a> {
+    pub factor: Factor<'a>,
+    /// Under [`Finish::Activate`], the weights that the activated result is multiplied with.
+    pub up: Option<Factor<'a>>,
+    pub routes: &'a [Route],
+    /// Where in a row of the result this part's columns start.
+    pub column: usize,
+    /// Multiply in `f32`, whatever the operand's arithmetic.
+    pub exact: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    Store,
+    Activate(Activation),
+    /// Adds to the result, in the order of the parts.
+    Add,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProductError {
+    NonFiniteWeights { part: usize, in_up: bool },
+    Stopped,
+}
+
+pub struct Product<'a> {
+    pub kernel: Kernel,
+    pub operand: &'a Operand,
+    pub parts: &'a [Part<'a>],
+    pub finish: Finish,
+    /// Ends the work early once set.
+    pub stop: &'a AtomicBool,
+}
+
+/// Packed weights: the factor's strips, then those of `up`.
+struct Panel<'a> {
+    words: &'a [u32],
+    steps: [f32; PANEL_COLUMNS],
+    strips: usize,
+    columns: Range<usize>,
+    arithmetic: Arithmetic,
+}
+
+impl Product<'_> {
+    /// The most memory that one thread takes, for rows of `width` values.
+    pub fn thread_bytes(width: usize) -> usize {
+        // A panel in each arithmetic, one strip on its way there, and the sums of a row block.
+        (PANEL_COLUMNS * 13 / 8 + 3 * STRIP) * (width + 16) * 4 + ROW_BLOCK * PANEL_COLUMNS * 4
+    }
+
+    pub fn run(&self, result: &mut Matrix) -> Result<(), ProductError> {
+        self.assert_disjoint(result.rows());
+        let result = SharedRows::new(result);
+        let routes: Vec<(Vec<Route>, Vec<Route>)> = (self.parts.par_iter())
+            .map(|part| {
+                let is_rounded = |route: &Route| !part.exact && self.operand.is_rounded(route.input as usize);
+                part.routes.iter().copied().partition(is_rounded)
+            })
+            .collect();
+        let (tasks, next_task) = (self.tasks(), AtomicUsize::new(0));
+        (0..tasks.len().min(rayon::current_num_threads())).into_par_iter().try_for_each(|_| {
+            let mut buffers = [None, None];
+            while let Some((parts, columns)) = tasks.get(next_task.fetch_add(1, Ordering::Relaxed)) {
+                for index in parts.clone() {
+                    let passes = [(Arithmetic::I16, &routes[index].0), (Arithmetic::F32, &routes[index].1)];
+                    for ((arithmetic, routes), buffer) in passes.into_iter().zip(&mut buffers) {
+                        if self.stop.load(Ordering::Relaxed) {
+                            return Err(ProductError::Stopped);
+                        } else if routes.is_empty() {
+                            continue;
+                        }
+                        let panel = self.pack(index, columns.clone(), arithmetic, buffer)?;
+                        let blocks = routes.par_chunks(ROW_BLOCK).with_max_len(1);
+                        blocks.for_each(|routes| self.multiply(&self.parts[index], &panel, routes, &result));
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Each task is a run of parts and a block of their columns. Parts that add up share a task.
+    fn tasks(&self) -> Vec<(Range<usize>, Range<usize>)> {
+        let run_len = if self.finish == Finish::Add { self.parts.len().max(1) } else { 1 };
+        let mut tasks = vec![];
+        for (first, part) in self.parts.iter().enumerate().step_by(run_len) {
+            let step = if part.up.is_some() { PANEL_COLUMNS / 2 } else { PANEL_COLUMNS };
+            let columns = part.factor.weights.rows();
+            let blocks = (0..columns).step_by(step).map(|start| start..columns.min(start + step));
+            tasks.extend(blocks.map(|block| (first..first + run_len, block)));
+        }
+        tasks
+    }
+
+    /// Checks what makes the parallel writes safe: values written at the same time are all different.
+    fn assert_disjoint(&self, rows: usize) {
+        let mut written = BTreeMap::new();
+        for (index, part) in self.parts.iter().enumerate() {
+            let columns = (part.column, part.column + part.factor.weights.rows());
+            let writers = written.entry(columns).or_insert_with(|| vec![0_u32; rows]);
+            let writer = if self.finish == Finish::Add { index as u32 + 1 } else { 1 };
+            for route in part.routes {
+                assert_ne!(std::mem::replace(&mut writers[route.output as usize], writer), writer);
+            }
+        }
+        let columns: Vec<_> = written.into_keys().map(|(start, end)| start..end).collect();
+        assert!(ascending(&columns) && (self.finish != Finish::Add || columns.len() <= 1));
+    }
+
+    fn pack<'b>(
+        &self,
+        index: usize,
+        columns: Range<usize>,
+        arithmetic: Arithmetic,
+        buffer: &'b mut Option<Buffer>,
+    ) -> Result<Panel<'b>, ProductError> {
+        let (part, width) = (&self.parts[index], self.operand.values().columns());
+        let strip_len = strip_len(arithmetic.words(width));
+        let buffer = buffer.get_or_insert_with(|| Buffer::new(PANEL_STRIPS * strip_len));
+        let words: &mut [u32] = bytemuck::cast_slice_mut(buffer);
+        let factors = [Some(part.factor), part.up];
+        let per_factor = columns.len().div_ceil(STRIP);
+        let strips = per_factor * factors.iter().flatten().count();
+        let mut steps = [0.0; PANEL_COLUMNS];
+        let targets = words.par_chunks_exact_mut(strip_len).zip(steps.par_chunks_exact_mut(STRIP));
+        targets.take(strips).enumerate().try_for_each(|(strip, (words, steps))| {
+            let in_up = strip >= per_factor;
+            let factor = part.up.filter(|_| in_up).unwrap_or(part.factor);
+            let start = columns.start + strip % per_factor * STRIP;
+            let rows = start..columns.end.min(start + STRIP);
+            let finite = pack_strip(factor.weights, rows, width, arithmetic, words, steps);
+            math::scale(steps, factor.scale);
+            finite.then_some(()).ok_or(ProductError::NonFiniteWeights { part: index, in_up })
+        })?;
+        factors.iter().flatten().for_each(|factor| factor.weights.finished(columns.clone()));
+        Ok(Panel { words, steps, strips, columns, arithmetic })
+    }
+
+    fn multiply(&self, part: &Part, panel: &Panel, routes: &[Route], result: &SharedRows) {
+        let Panel { arithmetic, strips, .. } = *panel;
+        let depth = arithmetic.words(self.operand.values().columns());
+        let depth_block = depth.div_ceil(depth.div_ceil(DEPTH_BLOCK + DEPTH_BLOCK / 8)).next_multiple_of(16);
+        let mut sums = Scratch::new(ROW_BLOCK * PANEL_COLUMNS);
+        let sums: &mut [u32] = bytemuck::cast_slice_mut(&mut sums);
+        for start in (0..depth).step_by(depth_block) {
+            let end = depth.min(start + depth_block);
+            for (index, routes) in routes.chunks(TILE_ROWS).enumerate() {
+                // With one depth block no sums are carried, and the same few stay in the L1 cache.
+                let first_sum = if depth <= depth_block { 0 } else { index * TILE_ROWS * PANEL_COLUMNS };
+                let sums = &mut sums[first_sum..][..TILE_ROWS * PANEL_COLUMNS];
+                let rows = std::array::from_fn(|row| {
+                    let route = routes[row.min(routes.len() - 1)];
+                    &self.operand.words(route.input as usize, arithmetic).0[start..end]
+                });
+                let (words, strip_len) = (&panel.words[start * STRIP..], strip_len(depth));
+                let (sums_stride, resume) = (PANEL_COLUMNS, start > 0);
+                let tile = Tile { rows, panel: words, strip_len, strips, sums, sums_stride, resume };
+                self.kernel.multiply(arithmetic, tile);
+                if end == depth {
+                    vectorized(
+                        #[inline(always)]
+                        || self.finish_rows(part, panel, routes, sums, result),
+                    );
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn finish_rows(&self, part: &Part, panel: &Panel, routes: &[Route], sums: &[u32], result: &SharedRows) {
+        let (columns, len) = (&panel.columns, panel.columns.len());
+        let mut spare = [0.0; PANEL_COLUMNS];
+        let spare = &mut spare[..len];
+        for (route, sums) in routes.iter().zip(sums.chunks_exact(PANEL_COLUMNS)) {
+            let step = self.operand.words(route.input as usize, panel.arithmetic).1;
+            let place = part.column + columns.start..part.column + columns.end;
+            // SAFETY: tasks differ in their columns or, by `assert_disjoint`, in their rows, and so do the row
+            // blocks of one task.
+            let out = unsafe { result.part(route.output as usize, place) };
+            if self.finish == Finish::Add {
+                panel.restore(&part.factor, 0, sums, step, spare);
+                math::add_scaled(out, spare, route.weight);
+                continue;
+            }
+            panel.restore(&part.factor, 0, sums, step, out);
+            match (self.finish, &part.up) {
+                (Finish::Activate(activation), Some(up)) => {
+                    panel.restore(up, panel.strips / 2 * STRIP, sums, step, spare);
+                    activation.gate(out, spare);
+                }
+                (Finish::Activate(activation), None) => activation.apply(out),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Panel<'_> {
+    /// Turns one row's sums from `first` on into values. `step` is that row's.
+    #[inline(always)]
+    fn restore(&self, factor: &Factor, first: usize, sums: &[u32], step: f32, out: &mut [f32]) {
+        let terms = out.iter_mut().zip(&sums[first..]).zip(&self.steps[first..]);
+        if self.arithmetic == Arithmetic::I16 {
+            for ((out, &sum), weight_step) in terms {
+                *out = sum as i32 as f32 * weight_step * step;
+            }
+        } else {
+            for ((out, &sum), scale) in terms {
+                *out = f32::from_bits(sum) * scale;
+            }
+        }
+        if let Some(bias) = factor.bias {
+            math::add_scaled(out, &bias[self.columns.clone()], 1.0);
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Rounds rows to 16-bit integers, scaled so that the dot product of any two fits in 32 bits.
+
+use super::math::{self, ROUNDER};
+
+/// The square root of 2^31, less a margin for the error of a sum in `f32`.
+const NORM_LIMIT: f32 = 46_300.0;
+/// Values that round to less than this keep under two digits.
+const FEW_STEPS: f32 = 32.0;
+
+/// Rounds `values` into `out`, pads that with zeros, and returns the size of one step. `None` if a value is not
+/// finite or its square is not. Call it inside [`super::vectorized`].
+#[inline(always)]
+pub fn round_row(values: &[f32], out: &mut [i16]) -> Option<f32> {
+    let (energy, peak) = (math::sum_of_squares(values), math::max_magnitude(values));
+    if !energy.is_finite() {
+        return None;
+    }
+    let root_len = (values.len() as f32).sqrt();
+    // The squares of tiny values vanish, so their norm is bounded from the largest.
+    let norm = if peak < 1e-15 { peak * root_len } else { energy.sqrt() };
+    // Rounding moves each value by at most a half, and so the norm by at most half the root of the length.
+    let step = (norm / (NORM_LIMIT - 0.5 * root_len)).max(peak / f32::from(i16::MAX));
+    let factor = if peak < 1e-30 { 0.0 } else { 1.0 / step };
+    let (rounded, padding) = out.split_at_mut(values.len());
+    for (rounded, value) in rounded.iter_mut().zip(values) {
+        *rounded = (value * factor + ROUNDER).to_bits() as i16;
+    }
+    if !padding.is_empty() {
+        padding.fill(0);
+    }
+    Some(step)
+}
+
+/// Whether a few huge values made `step` too coarse for three quarters of the others.
+#[inline(always)]
+pub fn is_dominated(values: &[f32], step: f32) -> bool {
+    let (mut coarse, mut fine) = (0_u32, 0_u32);
+    let threshold = FEW_STEPS * step;
+    for value in values {
+        coarse += u32::from((value.abs() < threshold) & (*value != 0.0));
+        fine += u32::from(value.abs() >= threshold);
+    }
+    coarse > 3 * fine
+}

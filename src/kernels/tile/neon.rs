@@ -1,0 +1,100 @@
+//! NEON, which every 64-bit Arm CPU has.
+
+use std::arch::aarch64::*;
+
+use super::Kernel;
+use super::sweep::{Lanes, sweep};
+
+pub const KERNEL: Kernel = Kernel { name: "neon", i16: sweep::<Pairs, 2>, f32: sweep::<Floats, 4> };
+
+/// NEON has no multiply-add of pairs, so each half of a pair gets a sum of its own until the store.
+struct Pairs;
+
+impl Lanes for Pairs {
+    const WIDTH: usize = 4;
+    type Vector = int16x8_t;
+    type Sum = [int32x4_t; 2];
+
+    #[inline(always)]
+    unsafe fn load(words: *const u32) -> int16x8_t {
+        // SAFETY: the trait requires a valid pointer.
+        unsafe { vld1q_s16(words.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn splat(word: u32) -> int16x8_t {
+        // SAFETY: NEON is present.
+        unsafe { vreinterpretq_s16_u32(vdupq_n_u32(word)) }
+    }
+
+    #[inline(always)]
+    unsafe fn zero() -> Self::Sum {
+        // SAFETY: NEON is present.
+        unsafe { [vdupq_n_s32(0); 2] }
+    }
+
+    #[inline(always)]
+    unsafe fn load_sum(words: *const u32) -> Self::Sum {
+        // SAFETY: the trait requires a valid pointer.
+        unsafe {
+            let (sums, zero) = (vld1q_s32(words.cast()), vdupq_n_s32(0));
+            [vzip1q_s32(sums, zero), vzip2q_s32(sums, zero)]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_add([low, high]: Self::Sum, a: int16x8_t, b: int16x8_t) -> Self::Sum {
+        // SAFETY: NEON is present.
+        unsafe { [vmlal_s16(low, vget_low_s16(a), vget_low_s16(b)), vmlal_high_s16(high, a, b)] }
+    }
+
+    #[inline(always)]
+    unsafe fn store(words: *mut u32, [low, high]: Self::Sum) {
+        // SAFETY: the trait requires a valid pointer.
+        unsafe { vst1q_s32(words.cast(), vpaddq_s32(low, high)) }
+    }
+}
+
+struct Floats;
+
+impl Lanes for Floats {
+    const WIDTH: usize = 4;
+    type Vector = float32x4_t;
+    type Sum = float32x4_t;
+
+    #[inline(always)]
+    unsafe fn load(words: *const u32) -> float32x4_t {
+        // SAFETY: the trait requires a valid pointer.
+        unsafe { vld1q_f32(words.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn splat(word: u32) -> float32x4_t {
+        // SAFETY: NEON is present.
+        unsafe { vdupq_n_f32(f32::from_bits(word)) }
+    }
+
+    #[inline(always)]
+    unsafe fn zero() -> float32x4_t {
+        // SAFETY: NEON is present.
+        unsafe { vdupq_n_f32(0.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_sum(words: *const u32) -> float32x4_t {
+        // SAFETY: the trait requires a valid pointer.
+        unsafe { Self::load(words) }
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_add(sum: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
+        // SAFETY: NEON is present.
+        unsafe { vfmaq_f32(sum, a, b) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(words: *mut u32, sum: float32x4_t) {
+        // SAFETY: the trait requires a valid pointer.
+        unsafe { vst1q_f32(words.cast(), sum) }
+    }
+}
