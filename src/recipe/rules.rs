@@ -41,10 +41,18 @@ pub fn quantize_command(quantizer: Quantizer, imatrix: &str, model: &str, requan
         Quantizer::Ik => r#"--custom-q "$(cat recipe.txt)""#,
     };
     let requantize = if requantize { " --allow-requantize" } else { "" };
+    // ik_llama.cpp cannot read an imatrix in the GGUF format.
+    let needs_dat = quantizer == Quantizer::Ik && imatrix.ends_with(".gguf");
     let output = format!("{}-recipe.gguf", stem(model));
-    let [imatrix, model, output] = [imatrix, model, &output].map(shell_path);
+    let [converted, imatrix, model, output] =
+        [&format!("{imatrix}.dat"), imatrix, model, &output].map(shell_path);
+    let (conversion, imatrix) = if needs_dat {
+        (format!("lim-imatrix --in-file {imatrix} -o {converted} && "), converted)
+    } else {
+        (String::new(), imatrix)
+    };
     // The rules cover every tensor. The base type only has to be a quantized one, or they would be ignored.
-    format!("llama-quantize{requantize} --imatrix {imatrix} {rules} {model} {output} Q8_0")
+    format!("{conversion}llama-quantize{requantize} --imatrix {imatrix} {rules} {model} {output} Q8_0")
 }
 
 /// A model's file name without `.gguf` and without a shard's `-00001-of-00009`.
@@ -90,6 +98,14 @@ mod tests {
             "llama-quantize --allow-requantize --imatrix ./-i.dat --tensor-type-file recipe.txt \
              v3-00001-of-00030.gguf v3-recipe.gguf Q8_0"
         );
+    }
+
+    #[test]
+    fn a_gguf_imatrix_is_converted_for_ik_llama_cpp() {
+        let command = quantize_command(Quantizer::Ik, "i.gguf", "m.gguf", false);
+        let start =
+            "lim-imatrix --in-file i.gguf -o i.gguf.dat && llama-quantize --imatrix i.gguf.dat --custom-q";
+        assert!(command.starts_with(start), "{command}");
     }
 
     #[cfg(unix)]
