@@ -1,7 +1,128 @@
 //! Flags, progress and exit codes.
 
+mod console;
+mod evaluate;
 pub mod flags;
+mod inputs;
+mod job;
 pub mod merge;
+mod progress;
 pub mod rank;
 pub mod recipe;
+mod signals;
 pub mod tokenize;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use self::console::{Console, Stdout};
+use self::flags::{JobFlags, Normalized, normalize};
+use self::signals::Interrupted;
+use crate::kernels::Kernel;
+use crate::report::{Report, write_html};
+
+const NAME: &str = env!("CARGO_PKG_NAME");
+const NAME_AND_VERSION: &str = concat!(env!("CARGO_PKG_NAME"), " ", env!("CARGO_PKG_VERSION"));
+
+#[derive(Parser)]
+#[command(name = NAME, bin_name = NAME, about = env!("CARGO_PKG_DESCRIPTION"), long_about = None)]
+#[command(args_conflicts_with_subcommands = true, arg_required_else_help = true)]
+#[command(override_usage = "lim-imatrix -m MODEL -f TEXT [-o imatrix.dat] [OPTIONS]\n       \
+    lim-imatrix --in-file A --in-file B -o OUT\n       lim-imatrix <COMMAND>")]
+struct Cli {
+    #[command(flatten)]
+    job: JobFlags,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Rank(rank::RankArgs),
+    Recipe(recipe::RecipeArgs),
+    Evaluate(evaluate::EvaluateArgs),
+    Tokenize(tokenize::TokenizeArgs),
+    /// Join the reports of a job's shards
+    MergeReports {
+        #[arg(value_name = "REPORT", required = true)]
+        reports: Vec<PathBuf>,
+        /// Where to write the joined report
+        #[arg(short, long, value_name = "FILE", required_unless_present = "html")]
+        output: Option<PathBuf>,
+        /// Where to write it as a page
+        #[arg(long, value_name = "FILE")]
+        html: Option<PathBuf>,
+    },
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page
+    Man,
+}
+
+/// A command line that lacks something or asks for the impossible.
+#[derive(Debug)]
+struct Usage(String);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+/// Runs a command line, which starts with the program's name.
+pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let mut out = Stdout::default();
+    let outcome = run(args.into_iter().collect(), &mut out).and_then(|()| out.finish());
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    if let Some(error) = error.downcast_ref::<clap::Error>() {
+        // A closed pipe changes nothing here.
+        let _ = error.print();
+        return ExitCode::from(if error.use_stderr() { 2 } else { 0 });
+    } else if let Some(interrupted) = error.downcast_ref::<Interrupted>() {
+        console::line(&format!("{error:#}"));
+        return ExitCode::from(interrupted.exit_code());
+    }
+    console::line(&format!("error: {error:#}"));
+    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+}
+
+fn run(args: Vec<OsString>, out: &mut Stdout) -> Result<()> {
+    let mut command = Cli::command();
+    let Normalized { args, ignored, inherited } =
+        normalize(args, &command).map_err(|error| Usage(format!("{error:#}")))?;
+    let cli = Cli::from_arg_matches(&command.try_get_matches_from_mut(args)?)?;
+    if !ignored.is_empty() {
+        console::line(&format!("note: no effect here: {}", ignored.join(" ")));
+    }
+    if !inherited.is_empty() {
+        console::line(&format!("note: taken from the environment: {}", inherited.join(" ")));
+    }
+    match cli.command {
+        None if cli.job.version => {
+            let available: Vec<_> = Kernel::available().into_iter().map(Kernel::name).collect();
+            let kernel = Kernel::select(cli.job.run.kernel.as_deref())?.name();
+            writeln!(out, "{NAME_AND_VERSION}\nkernel: {kernel} (this CPU runs {})", available.join(", "))?;
+        }
+        None => job::run(&cli.job, out)?,
+        Some(Command::Rank(args)) => rank::run(&args, out)?,
+        Some(Command::Recipe(args)) => recipe::run(&args, out)?,
+        Some(Command::Evaluate(args)) => evaluate::run(&args, out)?,
+        Some(Command::Tokenize(args)) => tokenize::run(&args, out)?,
+        Some(Command::MergeReports { reports, output, html }) => {
+            let report = Report::read_all(&reports)?;
+            report.incompleteness().inspect(|warning| Console::new(false).warn(warning));
+            output.map(|path| report.write(&path)).transpose()?;
+            html.map(|path| crate::atomic::replace(&path, |out| write_html(&report, out))).transpose()?;
+        }
+        Some(Command::Completions { shell }) => clap_complete::generate(shell, &mut Cli::command(), NAME, out),
+        Some(Command::Man) => clap_mangen::Man::new(Cli::command()).source(NAME_AND_VERSION).render(out)?,
+    }
+    Ok(())
+}

@@ -20,10 +20,17 @@ pub struct Coarse {
 }
 
 /// Squared error and squared weights, both weighted by the importance of their columns.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Damage {
     pub error: f64,
     pub energy: f64,
+}
+
+impl Damage {
+    /// Rounded, because a tensor that is read in several batches is counted as often.
+    pub fn relative(&self) -> Option<f64> {
+        Some(f64::from((self.error / self.energy) as f32)).filter(|relative| relative.is_finite())
+    }
 }
 
 impl std::ops::AddAssign for Damage {

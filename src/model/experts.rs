@@ -83,7 +83,7 @@ impl Experts {
             drop(input);
             input = pass.input(Site::Experts, norm.of_rows(stream, all.clone(), 0), &all);
         }
-        input.site = Site::Experts;
+        pass.reuse(&mut input, Site::Experts);
 
         // Groups fill the memory that the largest expert could need.
         let (mut first, max_rows) = (0, all.end);
@@ -151,7 +151,7 @@ impl Experts {
         pass.multiply(input, &inward, Finish::Activate(*activation), &mut hidden)?;
         if let Some(watcher) = &mut pass.watcher {
             // Each token is shown with the hidden values of its first choice.
-            watcher.input(Site::ExpertHidden, gate.rows, 0..input.rows(), &|row| {
+            watcher.input(Site::ExpertHidden, 0..input.rows(), &|row| {
                 let run = runs.iter().find(|run| run.matrix == assignment.first_choices[row] as usize)?;
                 let index = origins[run.rows.clone()].binary_search(&(row as u32)).ok()?;
                 Some(hidden.row(run.rows.start + index))

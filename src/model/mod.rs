@@ -29,7 +29,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub use binder::layer_of;
 pub use block::{Block, Residuals};
-pub use coarse::Coarse;
+pub use coarse::{Coarse, Damage};
 pub use cost::Cost;
 pub use head::Head;
 pub use input::Input;
@@ -50,8 +50,9 @@ use self::rope::RopeTables;
 use crate::gguf::Gguf;
 use crate::kernels::Matrix;
 
-/// A place in a block where weights take their input.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// A place in a block where weights take their input. Checkpoints rely on these names and their order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Site {
     Mixer,
     QueryLatent,
@@ -185,6 +186,12 @@ impl Model {
     /// The norm that the stream meets after `layer`.
     pub fn norm_after(&self, layer: usize) -> &Norm {
         self.blocks.get(layer + 1).map_or(&self.head.norm, |next| &next.mixer_norm)
+    }
+
+    /// Of one layer, or of the head after the last.
+    pub fn share_of_work(&self, layer: usize) -> f64 {
+        let work = self.blocks.get(layer).map_or(self.head.cost().work / 2.0, |block| block.cost(self.context).work);
+        work / self.cost().work
     }
 
     /// Of all layers, and of the head for the half of the rows that is scored.

@@ -36,12 +36,21 @@ pub enum Halt {
     },
 }
 
+impl Halt {
+    /// Counts the sequence from an earlier start, `sequences` before the pass's first.
+    pub fn after(mut self, sequences: usize) -> Self {
+        if let Self::NotFinite { sequence, .. } = &mut self {
+            *sequence += sequences;
+        }
+        self
+    }
+}
+
 pub trait Watcher: Send {
     /// Shows the inputs at a site. `row` takes a row of the stream, and may have nothing for it yet.
     fn input<'a>(
         &mut self,
         site: Site,
-        width: usize,
         rows: Range<usize>,
         row: &(dyn Fn(usize) -> Option<&'a [f32]> + Sync),
     );
@@ -87,10 +96,18 @@ impl<'a> Pass<'a> {
     /// `values` holds the stream's `rows`.
     pub(super) fn input(&mut self, site: Site, values: Matrix, rows: &Range<usize>) -> Input {
         if let Some(watcher) = &mut self.watcher {
-            watcher.input(site, values.columns(), rows.clone(), &|row| Some(values.row(row - rows.start)));
+            watcher.input(site, rows.clone(), &|row| Some(values.row(row - rows.start)));
         }
         let runs = vec![Run { matrix: 0, rows: 0..rows.len() }];
         self.stacked_input(site, values, runs, (rows.start as u32..rows.end as u32).collect())
+    }
+
+    /// Lets an input of all rows serve another site too.
+    pub(super) fn reuse(&mut self, input: &mut Input, site: Site) {
+        if let (Some(watcher), Ok(operand), true) = (&mut self.watcher, &input.operand, input.site != site) {
+            watcher.input(site, 0..input.rows(), &|row| Some(operand.values().row(row)));
+        }
+        input.site = site;
     }
 
     pub(super) fn stacked_input(

@@ -1,0 +1,103 @@
+//! How much memory this process has and may take.
+
+use std::fs;
+use std::path::Path;
+
+/// Assumed where the system does not tell.
+const UNKNOWN_AVAILABLE: usize = 4 << 30;
+const UNKNOWN_RESIDENT: usize = 96 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    /// For this process and the page cache together, within its container's limit.
+    pub available: usize,
+    pub resident: usize,
+    pub peak_resident: usize,
+}
+
+impl Memory {
+    pub fn measure() -> Self {
+        Self::read(Path::new("/"))
+    }
+
+    fn read(root: &Path) -> Self {
+        let text = |name: &str| fs::read_to_string(root.join(name)).unwrap_or_default();
+        let status = text("proc/self/status");
+        let resident = field(&status, "VmRSS:").map_or(UNKNOWN_RESIDENT, |kib| kib << 10);
+        let system = field(&text("proc/meminfo"), "MemAvailable:").map(|kib| (kib << 10) + resident);
+        let system = system.or_else(bsd_available).unwrap_or(UNKNOWN_AVAILABLE);
+        let container = container_room(&root.join("sys/fs/cgroup"), &text("proc/self/cgroup"));
+        Self {
+            available: system.min(container.map_or(usize::MAX, |room| room.saturating_add(resident))),
+            resident,
+            peak_resident: field(&status, "VmHWM:").map_or(resident, |kib| kib << 10),
+        }
+    }
+}
+
+/// The number after `name` at the start of a line.
+fn field(text: &str, name: &str) -> Option<usize> {
+    let mut lines = text.lines().map(str::split_whitespace);
+    lines.find_map(|mut words| (words.next() == Some(name)).then(|| words.next()?.parse().ok())?)
+}
+
+/// The least room in this process's control group and those above it, in either version of them.
+fn container_room(mount: &Path, groups: &str) -> Option<usize> {
+    let mut rooms = vec![];
+    for line in groups.lines() {
+        let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
+        let (base, limits, used): (_, &[&str], _) = match controllers {
+            "" => (mount.to_owned(), &["memory.max", "memory.high"], "anon"),
+            _ if controllers.split(',').any(|name| name == "memory") => (mount.join("memory"), &["memory.limit_in_bytes"], "total_rss"),
+            _ => continue,
+        };
+        for group in Path::new(path.trim_start_matches('/')).ancestors() {
+            let text = |name: &str| fs::read_to_string(base.join(group).join(name)).unwrap_or_default();
+            let used = field(&text("memory.stat"), used).unwrap_or(0);
+            let limits = limits.iter().filter_map(|name| text(name).trim().parse::<usize>().ok());
+            rooms.extend(limits.map(|limit| limit.saturating_sub(used)));
+        }
+    }
+    rooms.into_iter().min()
+}
+
+/// macOS and the BSDs tell only the total, of which two thirds are taken to be available.
+fn bsd_available() -> Option<usize> {
+    let key = if cfg!(target_os = "macos") { "hw.memsize" } else { "hw.physmem" };
+    let output = std::process::Command::new("sysctl").args(["-n", key]).output().ok()?;
+    Some(String::from_utf8_lossy(&output.stdout).trim().parse::<usize>().ok()? / 3 * 2)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn available_mib(files: &[(&str, &str)]) -> usize {
+        let root = tempfile::tempdir().unwrap();
+        let system = [("proc/meminfo", "MemTotal: 9 kB\nMemAvailable: 8388608 kB\n"), ("proc/self/status", "VmRSS:\t1024 kB")];
+        for (name, text) in system.iter().chain(files) {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        Memory::read(root.path()).available >> 20
+    }
+
+    #[test]
+    fn the_tightest_limit_counts() {
+        assert_eq!(available_mib(&[]), 8193);
+        let nested = [
+            ("proc/self/cgroup", "0::/slurm/job\n"),
+            ("sys/fs/cgroup/slurm/job/memory.max", "max\n"),
+            ("sys/fs/cgroup/slurm/memory.max", "1073741824\n"),
+            ("sys/fs/cgroup/slurm/memory.stat", "anon_thp 7\nanon 25165824\n"),
+        ];
+        assert_eq!(available_mib(&nested), 1001);
+        // A container sees its own group at the root of the mount, whatever the path says.
+        let first_version = [
+            ("proc/self/cgroup", "5:cpu:/x\n4:memory:/docker/abc\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "536870912\n"),
+        ];
+        assert_eq!(available_mib(&first_version), 513);
+    }
+}

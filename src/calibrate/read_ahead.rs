@@ -1,0 +1,86 @@
+//! Reads the next weights into the page cache while the current ones compute.
+
+use std::sync::mpsc::{Sender, channel};
+use std::thread;
+
+use crate::gguf::{Span, Tensor};
+use crate::model::{Model, layer_of};
+
+/// Linux reads no more for one request than its read-ahead size, which can be as small as this.
+const REQUEST_BYTES: usize = 128 << 10;
+
+pub struct ReadAhead {
+    /// For each layer and the head, where its weights start in the order of use, and where its experts do.
+    marks: Vec<(usize, usize)>,
+    total: usize,
+    positions: Sender<usize>,
+}
+
+impl ReadAhead {
+    /// Reads one trip's weights from `first_layer` on, at most `distance` bytes early, until dropped.
+    pub fn start(model: &Model, first_layer: usize, distance: usize) -> Self {
+        let mut by_layer: Vec<Vec<&Tensor>> = vec![vec![]; model.blocks.len() + 1];
+        let tensors = model.gguf.tensors();
+        for tensor in model.slots.iter().flat_map(|slot| &slot.tensors).map(|&index| &tensors[index]) {
+            layer_of(&tensor.name).into_iter().for_each(|layer| by_layer[layer].push(tensor));
+        }
+        by_layer[model.blocks.len()].push(&tensors[model.head.weight.tensor]);
+
+        let (mut spans, mut marks, mut total) = (Vec::<Span>::new(), vec![], 0);
+        for (layer, tensors) in by_layer.into_iter().enumerate() {
+            let tensors = tensors.into_iter().filter(|_| layer >= first_layer);
+            let (experts, dense): (Vec<_>, Vec<_>) = tensors.partition(|tensor| tensor.name.contains("_exps"));
+            let bytes = |tensors: &[&Tensor]| tensors.iter().map(|tensor| tensor.data.bytes().len()).sum::<usize>();
+            marks.push((total, total + bytes(&dense)));
+            total += bytes(&dense) + bytes(&experts);
+            spans.extend(dense.iter().map(|tensor| tensor.data.clone()));
+            let count = experts.first().and_then(|tensor| tensor.shape.get(2)).copied().unwrap_or(1);
+            for (expert, tensor) in (0..count).flat_map(|expert| experts.iter().map(move |tensor| (expert, tensor))) {
+                let len = tensor.data.bytes().len() / count;
+                spans.push(tensor.data.slice(expert * len..(expert + 1) * len));
+            }
+        }
+
+        let (positions, reached) = channel::<usize>();
+        let read = move || {
+            let (mut position, mut requested) = (0, 0);
+            for span in spans {
+                for start in (0..span.bytes().len()).step_by(REQUEST_BYTES) {
+                    position = reached.try_iter().last().unwrap_or(position);
+                    while requested > position + distance {
+                        position = reached.recv().ok()?;
+                    }
+                    let end = span.bytes().len().min(start + REQUEST_BYTES);
+                    requested += end - start;
+                    if requested > position {
+                        span.slice(start..end).prefetch();
+                    }
+                }
+            }
+            Some(())
+        };
+        // Without the thread, weights are read when they are touched.
+        let _ = thread::Builder::new().name("read-ahead".into()).spawn(read);
+        Self { marks, total, positions }
+    }
+
+    pub fn reach_layer(&self, layer: usize) {
+        self.reach(self.marks[layer].0);
+    }
+
+    pub fn reach_experts(&self, layer: usize, share: f64) {
+        let (start, end) = (self.marks[layer].1, self.marks[layer + 1].0);
+        self.reach(start + (share * (end - start) as f64) as usize);
+    }
+
+    fn reach(&self, position: usize) {
+        // The reader may have finished.
+        let _ = self.positions.send(position);
+    }
+}
+
+impl Drop for ReadAhead {
+    fn drop(&mut self) {
+        self.reach(self.total);
+    }
+}

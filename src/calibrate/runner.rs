@@ -1,0 +1,222 @@
+//! Takes waves through the layers, one layer at a time.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use super::flight::Flight;
+use super::probes::ProbeWave;
+use super::read_ahead::ReadAhead;
+use super::scoring::{Scored, scored_rows};
+use super::traces::{Tracer, Traces};
+use super::{Checkpoints, Job, Plan, ProbeSet, State, Totals, similarity};
+use crate::model::{Engine, Halt, Pass, Sequences, Site, Watcher};
+
+pub trait Listener: Sync {
+    /// Work done since the last call, in tokens through the whole model.
+    fn advance(&self, tokens: f64);
+    /// A wave of chunks has been added to the totals.
+    fn wave_done(&mut self, totals: &Totals);
+    fn warn(&self, warning: &str);
+}
+
+pub struct Runner<'a> {
+    pub job: &'a Job<'a>,
+    pub plan: &'a Plan,
+    pub engine: Engine<'a>,
+    pub checkpoints: Option<Checkpoints>,
+    pub listener: &'a mut dyn Listener,
+}
+
+/// Follows one layer.
+struct LayerWatcher<'a> {
+    layer: usize,
+    tracer: Option<Tracer<'a>>,
+    read_ahead: Option<&'a ReadAhead>,
+    listener: &'a dyn Listener,
+    /// The layer's work in tokens, and the share of it that has been reported.
+    tokens: f64,
+    reported: f64,
+}
+
+impl Watcher for LayerWatcher<'_> {
+    fn input<'r>(&mut self, site: Site, rows: Range<usize>, row: &(dyn Fn(usize) -> Option<&'r [f32]> + Sync)) {
+        if let Some(tracer) = &mut self.tracer {
+            tracer.add(site, rows, row);
+        }
+    }
+
+    fn experts_done(&mut self, share: f64) {
+        self.read_ahead.inspect(|read_ahead| read_ahead.reach_experts(self.layer, share));
+        self.report(share);
+    }
+}
+
+impl LayerWatcher<'_> {
+    fn report(&mut self, share: f64) {
+        self.listener.advance((share - self.reported) * self.tokens);
+        self.reported = share;
+    }
+}
+
+impl Runner<'_> {
+    /// Runs the chunks that are left. On a halt, `state` is that after the last finished layer, and the
+    /// sequence named in it is a chunk of the job.
+    pub fn run_chunks(&mut self, state: &mut State) -> Result<(), Halt> {
+        let (chunks, mut fault, mut is_first) = (self.job.chunks, None, true);
+        let mut end = chunks.len();
+        while state.totals.chunks < end {
+            let first = state.totals.chunks;
+            let count = state.flight.as_ref().map_or(self.plan.wave(&chunks[..end], first).len(), |flight| flight.count);
+            match self.run_chunk_wave(state, first..first + count, std::mem::take(&mut is_first)) {
+                Ok(()) => {}
+                Err(halt @ Halt::NotFinite { sequence, .. }) => {
+                    state.flight = None;
+                    fault = Some(halt.after(first));
+                    // The good chunks of a short wave are worth running again; those of a long one take too long.
+                    end = if self.plan.is_cached { first + sequence } else { first };
+                }
+                Err(stopped) => return Err(stopped),
+            }
+        }
+        fault.map_or(Ok(()), Err)
+    }
+
+    pub fn run_probes(&mut self, state: &mut State, set: &ProbeSet) -> Result<(), Halt> {
+        while state.probes.len() < set.own.len() {
+            let planned = self.plan.probes_in_wave(set.own.len() - state.probes.len(), set.rows());
+            let count = state.flight.as_ref().map_or(planned, |flight| flight.count);
+            self.run_probe_wave(state, set, count)?;
+        }
+        Ok(())
+    }
+
+    fn run_chunk_wave(&mut self, state: &mut State, chunks: Range<usize>, is_first: bool) -> Result<(), Halt> {
+        let (job, model) = (self.job, self.job.model);
+        let sequences = Sequences::new(&job.chunks[chunks.clone()]);
+        let read_ahead = (is_first || !self.plan.is_cached).then(|| self.read_ahead(state));
+        let mut flight = state.flight.take().unwrap_or_else(|| Flight {
+            count: chunks.len(),
+            layer: 0,
+            stream: model.embed(&mut Pass::new(self.engine, &sequences, &model.pager)),
+            traces: Traces::new(),
+            totals: state.totals.clone(),
+            damage: HashMap::new(),
+        });
+        loop {
+            let layer = flight.layer;
+            read_ahead.iter().for_each(|read_ahead| read_ahead.reach_layer(layer));
+            let outcome = match layer < model.blocks.len() {
+                true => self.run_chunk_layer(&mut flight, &sequences, read_ahead.as_ref()),
+                false => self.score(&mut flight, &sequences),
+            };
+            if let Err(halt) = outcome {
+                flight.totals.undo_layer(model, layer, &state.totals);
+                state.flight = Some(flight);
+                return Err(halt);
+            } else if layer == model.blocks.len() {
+                break;
+            }
+            flight.layer += 1;
+            self.offer_checkpoint(state, Some(&flight));
+        }
+        state.totals = Totals { chunks: chunks.end, ..flight.totals };
+        drop((flight.stream, flight.traces));
+        self.listener.wave_done(&state.totals);
+        if chunks.end < job.chunks.len() || job.probes.is_some() {
+            self.offer_checkpoint(state, None);
+        }
+        Ok(())
+    }
+
+    fn run_chunk_layer(&self, flight: &mut Flight, sequences: &Sequences, read_ahead: Option<&ReadAhead>) -> Result<(), Halt> {
+        let (job, model, layer) = (self.job, self.job.model, flight.layer);
+        let mut watcher = self.watcher(layer, sequences.rows(), read_ahead);
+        watcher.tracer = job.input_cosines.then(|| Tracer::new(model, layer, sequences.rows(), &flight.traces));
+        let pass = Pass::new(self.engine, sequences, &model.pager);
+        let mut pass = Pass { squares: &mut flight.totals.squares, watcher: Some(&mut watcher), ..pass };
+        let is_needed = layer + 1 < model.blocks.len() || job.needs_last_layer();
+        let totals = &mut flight.totals.layers[layer];
+        if let Some(after) = model.blocks[layer].run(&mut pass, &mut flight.stream, is_needed)? {
+            if job.similarity {
+                similarity::observe(model, layer, sequences, &flight.stream.residual, &after, totals);
+            }
+            flight.stream.residual = after.end;
+        }
+        watcher.report(1.0);
+        flight.traces = watcher.tracer.map(|tracer| tracer.finish(sequences, totals)).unwrap_or_default();
+        Ok(())
+    }
+
+    fn score(&self, flight: &mut Flight, sequences: &Sequences) -> Result<(), Halt> {
+        let (model, residual, totals) = (self.job.model, &flight.stream.residual, &mut flight.totals);
+        let mut pass = Pass { squares: &mut totals.squares, ..Pass::new(self.engine, sequences, &model.pager) };
+        model.head.record(&mut pass, residual)?;
+        if self.job.perplexity {
+            let mut scored = Scored::new(&model.head, &pass, residual, scored_rows(sequences), self.engine.batch_rows);
+            scored.predict(&mut pass)?;
+            for loss in scored.means(sequences, |index| scored.predictions[index].loss()) {
+                totals.loss.merge(&loss);
+                totals.running_losses.push(totals.loss.estimate().map(|loss| loss.mean));
+            }
+        }
+        self.listener.advance(sequences.rows() as f64 * model.share_of_work(model.blocks.len()));
+        Ok(())
+    }
+
+    fn run_probe_wave(&mut self, state: &mut State, set: &ProbeSet, count: usize) -> Result<(), Halt> {
+        let (model, wave) = (self.job.model, ProbeWave::new(set, state.probes.len(), count));
+        let read_ahead = (!self.plan.is_cached).then(|| self.read_ahead(state));
+        let mut flight = state.flight.take().unwrap_or_else(|| {
+            let (sequences, mut coarse) = (wave.sequences_in(0), wave.coarse(HashMap::new()));
+            let pass = Pass::new(self.engine, &sequences, &model.pager);
+            let stream = model.embed(&mut Pass { coarse: Some(&mut coarse), ..pass });
+            let (traces, totals, damage) = (Traces::new(), Totals::default(), coarse.damage_by_tensor);
+            Flight { count, layer: 0, stream, traces, totals, damage }
+        });
+        // The clean rows' own squares weigh the coarsening, so a probe does not depend on the shard's chunks.
+        let mut squares = Totals::empty(model).squares;
+        loop {
+            let layer = flight.layer;
+            read_ahead.iter().for_each(|read_ahead| read_ahead.reach_layer(layer));
+            let (sequences, mut coarse) = (wave.sequences_in(layer), wave.coarse(flight.damage.clone()));
+            flight.stream.fork(set.rows(), sequences.rows());
+            let mut watcher = self.watcher(layer, sequences.rows() - set.rows(), read_ahead.as_ref());
+            let pass = Pass::new(self.engine, &sequences, &model.pager);
+            let mut pass = Pass { squares: &mut squares, coarse: Some(&mut coarse), watcher: Some(&mut watcher), ..pass };
+            let outcome = match model.blocks.get(layer) {
+                Some(block) => block.run(&mut pass, &mut flight.stream, true).map(|after| {
+                    after.into_iter().for_each(|after| flight.stream.residual = after.end);
+                }),
+                None => (model.head.record(&mut pass, &flight.stream.residual))
+                    .and_then(|()| wave.measure(&model.head, &mut pass, &flight.stream.residual))
+                    .map(|results| state.probes.extend(results)),
+            };
+            if let Err(halt) = outcome {
+                state.flight = Some(flight);
+                return Err(halt);
+            }
+            watcher.report(1.0);
+            if layer == model.blocks.len() {
+                self.offer_checkpoint(state, None);
+                return Ok(());
+            }
+            (flight.layer, flight.damage) = (layer + 1, coarse.damage_by_tensor);
+            self.offer_checkpoint(state, Some(&flight));
+        }
+    }
+
+    fn read_ahead(&self, state: &State) -> ReadAhead {
+        ReadAhead::start(self.job.model, state.layer().unwrap_or(0), self.plan.read_ahead_bytes)
+    }
+
+    fn watcher<'w>(&'w self, layer: usize, rows: usize, read_ahead: Option<&'w ReadAhead>) -> LayerWatcher<'w> {
+        let tokens = rows as f64 * self.job.model.share_of_work(layer);
+        LayerWatcher { layer, tracer: None, read_ahead, listener: self.listener, tokens, reported: 0.0 }
+    }
+
+    fn offer_checkpoint(&mut self, state: &State, flight: Option<&Flight>) {
+        if let Some(Err(error)) = self.checkpoints.as_mut().map(|store| store.offer(self.job, state, flight)) {
+            self.listener.warn(&format!("{error:#}; the run goes on"));
+        }
+    }
+}
