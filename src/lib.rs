@@ -6,6 +6,8 @@
 #[doc(hidden)]
 pub mod atomic;
 #[doc(hidden)]
+pub mod calibrate;
+#[doc(hidden)]
 pub mod cli;
 #[doc(hidden)]
 pub mod foreign;

@@ -4,7 +4,7 @@ use std::iter::once;
 
 use super::read_ahead::ReadAhead;
 use super::scoring::{Scored, scored_rows};
-use super::{Plan, Needs};
+use super::{Needs, Plan};
 use crate::importance::RunningMean;
 use crate::kernels::Matrix;
 use crate::model::{Engine, Halt, Model, Pass, Sequences};

@@ -17,7 +17,10 @@ pub fn to_imatrix(model: &Model, totals: &Totals, template: &Imatrix) -> Imatrix
             if slot.site == Site::Heads && tensor.shape.get(2).is_none_or(|&heads| heads == 1) {
                 // ik_llama.cpp stores all heads as one matrix, whose entry pools them.
                 let pooled = |column: usize| squares.sums[column..].iter().step_by(slot.width).sum();
-                entry = Entry { sums: (0..slot.width).map(pooled).collect(), counts: vec![entry.counts.iter().sum()] };
+                entry = Entry {
+                    sums: (0..slot.width).map(pooled).collect(),
+                    counts: vec![entry.counts.iter().sum()],
+                };
             } else if slot.site == Site::Heads {
                 entry.counts.truncate(1);
             }

@@ -21,7 +21,11 @@ fn hash_tensors(gguf: &Gguf, hasher: &mut Xxh3, reads: impl Fn(&Tensor) -> bool)
     tensors.sort_by_key(|tensor| &tensor.name);
     for tensor in tensors {
         hasher.update(tensor.name.as_bytes());
-        tensor.shape.iter().filter(|&&size| size > 1).for_each(|&size| hasher.update(&(size as u64).to_le_bytes()));
+        tensor
+            .shape
+            .iter()
+            .filter(|&&size| size > 1)
+            .for_each(|&size| hasher.update(&(size as u64).to_le_bytes()));
         let bytes = tensor.data.bytes();
         if !reads(tensor) {
             continue;

@@ -37,6 +37,13 @@ impl State {
         self.totals.chunks == job.chunks.len()
     }
 
+    /// The work done on an unfinished wave of chunks, in tokens through the whole model.
+    pub fn tokens_in_flight(&self, job: &Job) -> f64 {
+        let Some(flight) = self.flight.as_ref().filter(|_| !self.is_probing(job)) else { return 0.0 };
+        let share: f64 = (0..flight.layer).map(|layer| job.model.share_of_work(layer)).sum();
+        share * flight.stream.residual.rows() as f64
+    }
+
     /// The next layer of an unfinished wave.
     pub fn layer(&self) -> Option<usize> {
         self.flight.as_ref().map(|flight| flight.layer)

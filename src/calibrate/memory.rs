@@ -48,7 +48,9 @@ fn container_room(mount: &Path, groups: &str) -> Option<usize> {
         let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
         let (base, limits, used): (_, &[&str], _) = match controllers {
             "" => (mount.to_owned(), &["memory.max", "memory.high"], "anon"),
-            _ if controllers.split(',').any(|name| name == "memory") => (mount.join("memory"), &["memory.limit_in_bytes"], "total_rss"),
+            _ if controllers.split(',').any(|name| name == "memory") => {
+                (mount.join("memory"), &["memory.limit_in_bytes"], "total_rss")
+            }
             _ => continue,
         };
         for group in Path::new(path.trim_start_matches('/')).ancestors() {
@@ -74,7 +76,10 @@ mod tests {
 
     fn available_mib(files: &[(&str, &str)]) -> usize {
         let root = tempfile::tempdir().unwrap();
-        let system = [("proc/meminfo", "MemTotal: 9 kB\nMemAvailable: 8388608 kB\n"), ("proc/self/status", "VmRSS:\t1024 kB")];
+        let system = [
+            ("proc/meminfo", "MemTotal: 9 kB\nMemAvailable: 8388608 kB\n"),
+            ("proc/self/status", "VmRSS:\t1024 kB"),
+        ];
         for (name, text) in system.iter().chain(files) {
             let path = root.path().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();

@@ -79,7 +79,10 @@ impl Needs {
             fixed_bytes: 0,
             least_rows: model.context,
             most_rows: tokens,
-            row_bytes: tensors.filter_map(|tensor| tensor.ty.row_bytes(*tensor.shape.first()?)).max().unwrap_or(0),
+            row_bytes: tensors
+                .filter_map(|tensor| tensor.ty.row_bytes(*tensor.shape.first()?))
+                .max()
+                .unwrap_or(0),
         }
     }
 
@@ -122,7 +125,8 @@ impl Plan {
         // The rest is for the page cache, which reading ahead needs, and for other programs.
         let limit = limit.unwrap_or(memory.available / 4 * 3).max(least);
 
-        let small_rows = SMALL_WAVE_ROWS.max((ROWS_PER_EXPERT * needs.weights / work) as usize).max(64 * threads);
+        let small_rows =
+            SMALL_WAVE_ROWS.max((ROWS_PER_EXPERT * needs.weights / work) as usize).max(64 * threads);
         let small_rows = small_rows.min(needs.tokens).max(needs.least_rows);
         let small_bytes = fixed + small_rows * wave_bytes + BATCH_ROWS * batch_bytes;
         let is_cached = needs.model_bytes + small_bytes.min(limit) <= memory.available;
@@ -172,7 +176,8 @@ impl Plan {
 
     /// The chunks of the wave that starts at `first`. Waves up to the next boundary are of similar size.
     pub fn wave(&self, chunks: &[Vec<u32>], first: usize) -> Range<usize> {
-        let end = self.boundaries.map_or(chunks.len(), |step| (first + 1).next_multiple_of(step).min(chunks.len()));
+        let end =
+            self.boundaries.map_or(chunks.len(), |step| (first + 1).next_multiple_of(step).min(chunks.len()));
         let longest = chunks[first..end].iter().take(self.wave_rows).map(Vec::len).max().unwrap_or(1);
         let most = if self.starts_small && first == 0 { 2 } else { usize::MAX };
         let most = (self.wave_rows / longest).clamp(1, most);
@@ -186,7 +191,8 @@ impl Plan {
 
     /// How many of the `left` probes, each of `rows` rows, go into the next wave beside the clean rows.
     pub fn probes_in_wave(&self, left: usize, rows: usize) -> usize {
-        let most = (self.probe_rows / rows - 1).min(if self.is_cached { SMALL_WAVE_PROBES } else { usize::MAX });
+        let most =
+            (self.probe_rows / rows - 1).min(if self.is_cached { SMALL_WAVE_PROBES } else { usize::MAX });
         left.div_ceil(left.div_ceil(most).max(1))
     }
 }
@@ -233,7 +239,8 @@ mod tests {
     fn the_limit_that_a_refusal_names_works_and_is_tight() {
         let plan = |limit| Plan::new(&giant(), Some(limit), memory(30 * GIB), 8);
         let refusal = plan(GIB).unwrap_err().to_string();
-        let named: usize = refusal.split("works is ").nth(1).unwrap().split("MiB").next().unwrap().parse().unwrap();
+        let named: usize =
+            refusal.split("works is ").nth(1).unwrap().split("MiB").next().unwrap().parse().unwrap();
         assert!(plan(named * MIB * 98 / 100).is_err());
         for limit in (named * MIB..40 * GIB).step_by(97 * MIB) {
             let plan = plan(limit).unwrap();

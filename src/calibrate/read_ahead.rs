@@ -29,13 +29,17 @@ impl ReadAhead {
         let (mut spans, mut marks, mut total) = (Vec::<Span>::new(), vec![], 0);
         for (layer, tensors) in by_layer.into_iter().enumerate() {
             let tensors = tensors.into_iter().filter(|_| layer >= first_layer);
-            let (experts, dense): (Vec<_>, Vec<_>) = tensors.partition(|tensor| tensor.name.contains("_exps"));
-            let bytes = |tensors: &[&Tensor]| tensors.iter().map(|tensor| tensor.data.bytes().len()).sum::<usize>();
+            let (experts, dense): (Vec<_>, Vec<_>) =
+                tensors.partition(|tensor| tensor.name.contains("_exps"));
+            let bytes =
+                |tensors: &[&Tensor]| tensors.iter().map(|tensor| tensor.data.bytes().len()).sum::<usize>();
             marks.push((total, total + bytes(&dense)));
             total += bytes(&dense) + bytes(&experts);
             spans.extend(dense.iter().map(|tensor| tensor.data.clone()));
             let count = experts.first().and_then(|tensor| tensor.shape.get(2)).copied().unwrap_or(1);
-            for (expert, tensor) in (0..count).flat_map(|expert| experts.iter().map(move |tensor| (expert, tensor))) {
+            for (expert, tensor) in
+                (0..count).flat_map(|expert| experts.iter().map(move |tensor| (expert, tensor)))
+            {
                 let len = tensor.data.bytes().len() / count;
                 spans.push(tensor.data.slice(expert * len..(expert + 1) * len));
             }

@@ -23,7 +23,7 @@ pub struct Runner<'a> {
     pub job: &'a Job<'a>,
     pub plan: &'a Plan,
     pub engine: Engine<'a>,
-    pub checkpoints: Option<Checkpoints>,
+    pub checkpoints: Option<&'a mut Checkpoints>,
     pub listener: &'a mut dyn Listener,
 }
 
@@ -39,7 +39,12 @@ struct LayerWatcher<'a> {
 }
 
 impl Watcher for LayerWatcher<'_> {
-    fn input<'r>(&mut self, site: Site, rows: Range<usize>, row: &(dyn Fn(usize) -> Option<&'r [f32]> + Sync)) {
+    fn input<'r>(
+        &mut self,
+        site: Site,
+        rows: Range<usize>,
+        row: &(dyn Fn(usize) -> Option<&'r [f32]> + Sync),
+    ) {
         if let Some(tracer) = &mut self.tracer {
             tracer.add(site, rows, row);
         }
@@ -66,7 +71,10 @@ impl Runner<'_> {
         let mut end = chunks.len();
         while state.totals.chunks < end {
             let first = state.totals.chunks;
-            let count = state.flight.as_ref().map_or(self.plan.wave(&chunks[..end], first).len(), |flight| flight.count);
+            let count = state
+                .flight
+                .as_ref()
+                .map_or(self.plan.wave(&chunks[..end], first).len(), |flight| flight.count);
             match self.run_chunk_wave(state, first..first + count, std::mem::take(&mut is_first)) {
                 Ok(()) => {}
                 Err(halt @ Halt::NotFinite { sequence, .. }) => {
@@ -90,7 +98,12 @@ impl Runner<'_> {
         Ok(())
     }
 
-    fn run_chunk_wave(&mut self, state: &mut State, chunks: Range<usize>, is_first: bool) -> Result<(), Halt> {
+    fn run_chunk_wave(
+        &mut self,
+        state: &mut State,
+        chunks: Range<usize>,
+        is_first: bool,
+    ) -> Result<(), Halt> {
         let (job, model) = (self.job, self.job.model);
         let sequences = Sequences::new(&job.chunks[chunks.clone()]);
         let read_ahead = (is_first || !self.plan.is_cached).then(|| self.read_ahead(state));
@@ -128,10 +141,16 @@ impl Runner<'_> {
         Ok(())
     }
 
-    fn run_chunk_layer(&self, flight: &mut Flight, sequences: &Sequences, read_ahead: Option<&ReadAhead>) -> Result<(), Halt> {
+    fn run_chunk_layer(
+        &self,
+        flight: &mut Flight,
+        sequences: &Sequences,
+        read_ahead: Option<&ReadAhead>,
+    ) -> Result<(), Halt> {
         let (job, model, layer) = (self.job, self.job.model, flight.layer);
         let mut watcher = self.watcher(layer, sequences.rows(), read_ahead);
-        watcher.tracer = job.input_cosines.then(|| Tracer::new(model, layer, sequences.rows(), &flight.traces));
+        watcher.tracer =
+            job.input_cosines.then(|| Tracer::new(model, layer, sequences.rows(), &flight.traces));
         let pass = Pass::new(self.engine, sequences, &model.pager);
         let mut pass = Pass { squares: &mut flight.totals.squares, watcher: Some(&mut watcher), ..pass };
         let is_needed = layer + 1 < model.blocks.len() || job.needs_last_layer();
@@ -149,10 +168,12 @@ impl Runner<'_> {
 
     fn score(&self, flight: &mut Flight, sequences: &Sequences) -> Result<(), Halt> {
         let (model, residual, totals) = (self.job.model, &flight.stream.residual, &mut flight.totals);
-        let mut pass = Pass { squares: &mut totals.squares, ..Pass::new(self.engine, sequences, &model.pager) };
+        let mut pass =
+            Pass { squares: &mut totals.squares, ..Pass::new(self.engine, sequences, &model.pager) };
         model.head.record(&mut pass, residual)?;
         if self.job.perplexity {
-            let mut scored = Scored::new(&model.head, &pass, residual, scored_rows(sequences), self.engine.batch_rows);
+            let mut scored =
+                Scored::new(&model.head, &pass, residual, scored_rows(sequences), self.engine.batch_rows);
             scored.predict(&mut pass)?;
             for loss in scored.means(sequences, |index| scored.predictions[index].loss()) {
                 totals.loss.merge(&loss);
@@ -182,7 +203,12 @@ impl Runner<'_> {
             flight.stream.fork(set.rows(), sequences.rows());
             let mut watcher = self.watcher(layer, sequences.rows() - set.rows(), read_ahead.as_ref());
             let pass = Pass::new(self.engine, &sequences, &model.pager);
-            let mut pass = Pass { squares: &mut squares, coarse: Some(&mut coarse), watcher: Some(&mut watcher), ..pass };
+            let mut pass = Pass {
+                squares: &mut squares,
+                coarse: Some(&mut coarse),
+                watcher: Some(&mut watcher),
+                ..pass
+            };
             let outcome = match model.blocks.get(layer) {
                 Some(block) => block.run(&mut pass, &mut flight.stream, true).map(|after| {
                     after.into_iter().for_each(|after| flight.stream.residual = after.end);
@@ -209,13 +235,19 @@ impl Runner<'_> {
         ReadAhead::start(self.job.model, state.layer().unwrap_or(0), self.plan.read_ahead_bytes)
     }
 
-    fn watcher<'w>(&'w self, layer: usize, rows: usize, read_ahead: Option<&'w ReadAhead>) -> LayerWatcher<'w> {
+    fn watcher<'w>(
+        &'w self,
+        layer: usize,
+        rows: usize,
+        read_ahead: Option<&'w ReadAhead>,
+    ) -> LayerWatcher<'w> {
         let tokens = rows as f64 * self.job.model.share_of_work(layer);
         LayerWatcher { layer, tracer: None, read_ahead, listener: self.listener, tokens, reported: 0.0 }
     }
 
     fn offer_checkpoint(&mut self, state: &State, flight: Option<&Flight>) {
-        if let Some(Err(error)) = self.checkpoints.as_mut().map(|store| store.offer(self.job, state, flight)) {
+        if let Some(Err(error)) = self.checkpoints.as_mut().map(|store| store.offer(self.job, state, flight))
+        {
             self.listener.warn(&format!("{error:#}; the run goes on"));
         }
     }

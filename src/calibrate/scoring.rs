@@ -36,7 +36,8 @@ impl Prediction {
         self.next_token_logit = next.copied().unwrap_or(self.next_token_logit);
         let (top, mut shrink) = (math::max(logits), 1.0);
         if top > self.top {
-            self.top_token = (first_token + logits.iter().position(|&logit| logit == top).unwrap_or(0)) as u32;
+            self.top_token =
+                (first_token + logits.iter().position(|&logit| logit == top).unwrap_or(0)) as u32;
             shrink = (f64::from(self.top) - f64::from(top)).exp();
             self.top = top;
         }
@@ -68,7 +69,8 @@ pub struct Scored<'a> {
 
 impl<'a> Scored<'a> {
     pub fn new(head: &'a Head, pass: &Pass, residual: &Matrix, rows: Vec<u32>, batch_rows: usize) -> Self {
-        let batches = rows.chunks(batch_rows.max(1)).map(|rows| head.input(pass, residual, rows.to_vec())).collect();
+        let batches =
+            rows.chunks(batch_rows.max(1)).map(|rows| head.input(pass, residual, rows.to_vec())).collect();
         Self { head, batches, predictions: vec![Prediction::EMPTY; rows.len()], rows }
     }
 
@@ -96,7 +98,12 @@ impl<'a> Scored<'a> {
     }
 
     /// The rows repeat those of `base`, if there is one, any number of times.
-    pub fn add_tile(&mut self, pass: &mut Pass, tile: &Range<usize>, base: Option<&BaseTile>) -> Result<(), Halt> {
+    pub fn add_tile(
+        &mut self,
+        pass: &mut Pass,
+        tile: &Range<usize>,
+        base: Option<&BaseTile>,
+    ) -> Result<(), Halt> {
         let mut first = 0;
         for input in &self.batches {
             let mut logits = self.head.logits(pass, input, tile.clone())?;
@@ -120,7 +127,9 @@ impl<'a> Scored<'a> {
 
     /// Finite inputs and weights can still overflow in the logits.
     pub fn check(&self, sequences: &Sequences) -> Result<(), Halt> {
-        let Some(index) = self.predictions.iter().position(|found| !found.loss().is_finite()) else { return Ok(()) };
+        let Some(index) = self.predictions.iter().position(|found| !found.loss().is_finite()) else {
+            return Ok(());
+        };
         let sequence = sequences.owners[self.rows[index] as usize] as usize;
         Err(Halt::NotFinite { tensor: self.head.weight.name.to_string(), in_weights: false, sequence })
     }
@@ -146,6 +155,7 @@ impl BaseTile {
     fn add_excess(&self, index: usize, excess: f64, logits: &[f32]) -> f64 {
         let row = index % self.shrinks.len();
         let terms = [self.weights.row(row), self.logits.row(row), logits];
-        excess * self.shrinks[row] + f64::from(math::sum_of(terms, |[weight, base, own]| weight * (base - own)))
+        excess * self.shrinks[row]
+            + f64::from(math::sum_of(terms, |[weight, base, own]| weight * (base - own)))
     }
 }

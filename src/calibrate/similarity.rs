@@ -7,7 +7,14 @@ use crate::importance::RunningMean;
 use crate::kernels::{Matrix, Scratch, math, vectorized};
 use crate::model::{Model, Residuals, Sequences};
 
-pub fn observe(model: &Model, layer: usize, sequences: &Sequences, start: &Matrix, after: &Residuals, totals: &mut LayerTotals) {
+pub fn observe(
+    model: &Model,
+    layer: usize,
+    sequences: &Sequences,
+    start: &Matrix,
+    after: &Residuals,
+    totals: &mut LayerTotals,
+) {
     let block = &model.blocks[layer];
     let (norms, width) = ([&block.mixer_norm, block.ffn_norm(), model.norm_after(layer)], start.columns());
     let of_row = |row: usize| {
@@ -44,8 +51,12 @@ fn cosines([start, middle, end]: [&[f32]; 3]) -> [f32; 3] {
     let (dots, [start, middle, end]) = vectorized(
         #[inline(always)]
         || {
-            let energies = [math::sum_of_squares(start), math::sum_of_squares(middle), math::sum_of_squares(end)];
-            ([math::dot(start, end), math::dot(start, middle), math::dot(middle, end)], energies.map(f64::from))
+            let energies =
+                [math::sum_of_squares(start), math::sum_of_squares(middle), math::sum_of_squares(end)];
+            (
+                [math::dot(start, end), math::dot(start, middle), math::dot(middle, end)],
+                energies.map(f64::from),
+            )
         },
     );
     let energies = [[start, end], [start, middle], [middle, end]];

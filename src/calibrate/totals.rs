@@ -44,7 +44,13 @@ impl Totals {
 
     pub(super) fn without_squares(&self) -> Self {
         let Self { chunks, layers, loss, running_losses, .. } = self;
-        Self { chunks: *chunks, layers: layers.clone(), loss: *loss, running_losses: running_losses.clone(), squares: vec![] }
+        Self {
+            chunks: *chunks,
+            layers: layers.clone(),
+            loss: *loss,
+            running_losses: running_losses.clone(),
+            squares: vec![],
+        }
     }
 
     /// Takes back what an unfinished `layer` has added since `before`.

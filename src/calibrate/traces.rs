@@ -35,11 +35,17 @@ pub fn row_bytes(model: &Model) -> usize {
 
 impl<'a> Tracer<'a> {
     pub fn new(model: &Model, layer: usize, rows: usize, previous: &'a Traces) -> Self {
-        let current = traced_sites(model, layer).into_iter().map(|(site, pairs)| (site, Matrix::new(rows, pairs)));
+        let current =
+            traced_sites(model, layer).into_iter().map(|(site, pairs)| (site, Matrix::new(rows, pairs)));
         Self { previous, rows, current: current.collect(), cosines: BTreeMap::new() }
     }
 
-    pub fn add<'r>(&mut self, site: Site, rows: Range<usize>, input: &(dyn Fn(usize) -> Option<&'r [f32]> + Sync)) {
+    pub fn add<'r>(
+        &mut self,
+        site: Site,
+        rows: Range<usize>,
+        input: &(dyn Fn(usize) -> Option<&'r [f32]> + Sync),
+    ) {
         let Some(current) = self.current.get_mut(&site) else { return };
         let previous = self.previous.get(&site).filter(|previous| previous.columns() == current.columns());
         let mut unused = vec![];

@@ -32,10 +32,15 @@ struct Stored<'a> {
 }
 
 impl WeightScores {
-    pub fn compute(model: &Model, is_scored: impl Fn(&Tensor) -> bool, stop: &AtomicBool) -> Result<Self, Halt> {
+    pub fn compute(
+        model: &Model,
+        is_scored: impl Fn(&Tensor) -> bool,
+        stop: &AtomicBool,
+    ) -> Result<Self, Halt> {
         let (mut by_layer, mut spectral_norms) = (Vec::new(), HashMap::new());
         by_layer.resize_with(model.blocks.len(), Vec::new);
-        for (index, tensor) in model.gguf.tensors().iter().enumerate().filter(|(_, tensor)| is_scored(tensor)) {
+        for (index, tensor) in model.gguf.tensors().iter().enumerate().filter(|(_, tensor)| is_scored(tensor))
+        {
             let is_used = model.unused.iter().all(|&(unused, _)| unused != index);
             let Some(decoder) = Decoder::new(tensor.ty).ok().filter(|_| is_used) else { continue };
             let (rows, mut largest) = (tensor.shape[1], 0.0_f64);
@@ -43,9 +48,12 @@ impl WeightScores {
                 if stop.load(Ordering::Relaxed) {
                     return Err(Halt::Stopped);
                 }
-                let stored = Stored { tensor, decoder, rows: matrix * rows..(matrix + 1) * rows, pager: &model.pager };
+                let stored =
+                    Stored { tensor, decoder, rows: matrix * rows..(matrix + 1) * rows, pager: &model.pager };
                 largest = largest.max(stored.spectral_norm());
-                layer_of(&tensor.name).into_iter().for_each(|layer| by_layer[layer].push(Stored { rows: stored.rows.clone(), ..stored }));
+                layer_of(&tensor.name)
+                    .into_iter()
+                    .for_each(|layer| by_layer[layer].push(Stored { rows: stored.rows.clone(), ..stored }));
             }
             spectral_norms.insert(index, largest);
         }
@@ -58,7 +66,8 @@ fn zd(matrices: &[Stored]) -> f64 {
         let add = |total: &mut f64, row: &[f32]| *total += f64::from(of_row(row));
         matrices.iter().flat_map(|matrix| matrix.fold(|| 0.0, add)).sum()
     };
-    let count = matrices.iter().map(|matrix| matrix.rows.len() * matrix.tensor.shape[0]).sum::<usize>().max(1) as f64;
+    let count =
+        matrices.iter().map(|matrix| matrix.rows.len() * matrix.tensor.shape[0]).sum::<usize>().max(1) as f64;
     let mean = sum(&math::sum) / count;
     let deviation = (sum(&math::sum_of_squares) / count - mean * mean).max(0.0).sqrt();
     let threshold = (mean + deviation) as f32;
@@ -93,7 +102,8 @@ impl Stored<'_> {
     /// Lanczos iteration on the matrix times its transpose, whose largest eigenvalue is the norm squared.
     fn spectral_norm(&self) -> f64 {
         let width = self.tensor.shape[0];
-        let noise = |index: usize| xxhash_rust::xxh3::xxh3_64(&(index as u64).to_le_bytes()) as i32 as f32 / 2e9;
+        let noise =
+            |index: usize| xxhash_rust::xxh3::xxh3_64(&(index as u64).to_le_bytes()) as i32 as f32 / 2e9;
         let mut vector: Vec<f32> = (0..width).map(noise).collect();
         let length = math::sum_of_squares(&vector).sqrt();
         math::scale(&mut vector, length.recip());
@@ -101,7 +111,11 @@ impl Stored<'_> {
         let mut coupling = 0.0;
         for _ in 0..LANCZOS_STEPS.min(width) {
             let mut next: Vec<f32> = previous.iter().map(|value| -coupling * value).collect();
-            let parts = self.fold(|| vec![0.0; width], #[inline(always)] |sum, row| math::add_scaled(sum, row, math::dot(row, &vector)));
+            let parts = self.fold(
+                || vec![0.0; width],
+                #[inline(always)]
+                |sum, row| math::add_scaled(sum, row, math::dot(row, &vector)),
+            );
             parts.iter().for_each(|part| math::add_scaled(&mut next, part, 1.0));
             let diagonal = math::dot(&next, &vector);
             math::add_scaled(&mut next, &vector, -diagonal);
@@ -121,7 +135,8 @@ impl Stored<'_> {
 /// Of the symmetric tridiagonal matrix with these diagonal values, each coupled to the one before. By bisection:
 /// a bound lies above all eigenvalues when every pivot of the matrix less that bound is negative.
 fn largest_eigenvalue(steps: &[(f64, f64)]) -> f64 {
-    let (mut low, mut high) = (0.0, steps.iter().map(|(diagonal, coupling)| diagonal + 2.0 * coupling).sum::<f64>());
+    let (mut low, mut high) =
+        (0.0, steps.iter().map(|(diagonal, coupling)| diagonal + 2.0 * coupling).sum::<f64>());
     for _ in 0..60 {
         let (bound, mut pivot) = ((low + high) / 2.0, -1.0);
         let is_above = steps.iter().all(|(diagonal, coupling)| {

@@ -35,7 +35,8 @@ pub fn run(args: &EvaluateArgs, out: &mut dyn Write) -> Result<()> {
     let (console, compute) = (Console::new(args.compute.quiet), &args.compute);
     let text = inputs::load_text(&args.text)?;
     let kernel = Kernel::select(compute.kernel.as_deref())?;
-    let (base, corpus) = inputs::load(Gguf::open(&args.model)?, &args.model, &text, &args.text, ModelOptions::default())?;
+    let (base, corpus) =
+        inputs::load(Gguf::open(&args.model)?, &args.model, &text, &args.text, ModelOptions::default())?;
     ensure!(corpus.chunks.iter().any(|chunk| chunk.len() > 2), "no chunk is long enough to score; raise -c");
     let quants = args.quants.iter().map(|path| bind_like(&base, path)).collect::<Result<Vec<_>>>()?;
     let models: Vec<_> = [base].into_iter().chain(quants).collect();
@@ -43,7 +44,12 @@ pub fn run(args: &EvaluateArgs, out: &mut dyn Write) -> Result<()> {
 
     let (pool, tokens) = (inputs::thread_pool(compute.threads())?, corpus.chunks.iter().map(Vec::len).sum());
     let limit = compute.memory_limit.map(|bytes| bytes as usize);
-    let mut plan = Plan::new(&Needs::of_evaluation(&models, tokens), limit, Memory::measure(), pool.current_num_threads())?;
+    let mut plan = Plan::new(
+        &Needs::of_evaluation(&models, tokens),
+        limit,
+        Memory::measure(),
+        pool.current_num_threads(),
+    )?;
     plan.starts_small = false;
     plan.enforce(models.iter());
     corpus.warnings.iter().for_each(|warning| console.warn(warning));
@@ -51,14 +57,19 @@ pub fn run(args: &EvaluateArgs, out: &mut dyn Write) -> Result<()> {
     let progress = Progress::new(console, "evaluating", Unit::Tokens, 0.0, (tokens * models.len()) as f64);
     let (arithmetic, stop) = (inputs::arithmetic(compute.precision), &AtomicBool::new(false));
     let engine = Engine { kernel, arithmetic, batch_rows: plan.batch_rows, stop };
-    let results = pool.install(|| evaluate(&models, &corpus.chunks, &plan, engine, &|done| progress.advance(done)));
+    let results =
+        pool.install(|| evaluate(&models, &corpus.chunks, &plan, engine, &|done| progress.advance(done)));
     let results = results.map_err(|(model, halt)| {
         let chunk = |sequence| format!("chunk {}", args.text.from_chunk + sequence + 1);
         inputs::describe_halt(&halt, chunk).context(format!("cannot evaluate {}", paths[model].display()))
     })?;
     progress.finish();
 
-    writeln!(out, "{:>14} {:>6} {:>23} {:>22} {:>18}  File", "Bytes", "BPW", "Perplexity", "KL divergence", "Same top token %")?;
+    writeln!(
+        out,
+        "{:>14} {:>6} {:>23} {:>22} {:>18}  File",
+        "Bytes", "BPW", "Perplexity", "KL divergence", "Same top token %"
+    )?;
     for (index, ((model, result), path)) in models.iter().zip(&results).zip(paths).enumerate() {
         write_row(model, result, index == 0, path, out)?;
     }
@@ -67,15 +78,23 @@ pub fn run(args: &EvaluateArgs, out: &mut dyn Write) -> Result<()> {
 
 fn bind_like(base: &Model, path: &Path) -> Result<Model> {
     let options = ModelOptions { context: base.context, ..ModelOptions::default() };
-    let model = Model::bind(Gguf::open(path)?, &options).with_context(|| format!("cannot use {}", path.display()))?;
+    let model =
+        Model::bind(Gguf::open(path)?, &options).with_context(|| format!("cannot use {}", path.display()))?;
     let tokens = |model: &Model| model.gguf.metadata.get("tokenizer.ggml.tokens").cloned();
     let is_comparable = model.vocabulary() == base.vocabulary() && tokens(&model) == tokens(base);
     ensure!(is_comparable, "cannot compare {} with the base: their vocabularies differ", path.display());
     Ok(model)
 }
 
-fn write_row(model: &Model, result: &Evaluation, is_base: bool, path: &Path, out: &mut dyn Write) -> Result<()> {
-    let weights: usize = model.gguf.tensors().iter().map(|tensor| tensor.shape.iter().product::<usize>()).sum();
+fn write_row(
+    model: &Model,
+    result: &Evaluation,
+    is_base: bool,
+    path: &Path,
+    out: &mut dyn Write,
+) -> Result<()> {
+    let weights: usize =
+        model.gguf.tensors().iter().map(|tensor| tensor.shape.iter().product::<usize>()).sum();
     let bytes = model.gguf.file_bytes();
     let [loss, divergence, agreement] =
         [result.loss, result.divergence, result.agreement].map(|mean| mean.estimate().unwrap_or_default());
@@ -87,5 +106,9 @@ fn write_row(model: &Model, result: &Evaluation, is_base: bool, path: &Path, out
     ]
     .map(|text| if is_base { "-".to_owned() } else { text });
     let bits = 8.0 * bytes as f64 / weights as f64;
-    Ok(writeln!(out, "{bytes:>14} {bits:>6.3} {perplexity:>23} {divergence:>22} {agreement:>18}  {}", path.display())?)
+    Ok(writeln!(
+        out,
+        "{bytes:>14} {bits:>6.3} {perplexity:>23} {divergence:>22} {agreement:>18}  {}",
+        path.display()
+    )?)
 }

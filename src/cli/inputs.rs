@@ -43,9 +43,17 @@ pub fn check_model_is_named(flags: &ModelFlags) -> Result<()> {
 pub fn model_path(flags: &ModelFlags, console: Console) -> Result<PathBuf> {
     let Some(repo) = &flags.hf_repo else { return Ok(flags.path.clone().unwrap_or_default()) };
     let mut current: Option<(String, Progress)> = None;
-    hub::fetch_model(repo, flags.hf_file.as_deref(), flags.offline, &mut |name, done, total| {
+    hub::fetch_model(repo, flags.hf_file.as_deref(), flags.offline, &mut |event| {
+        let (name, done, total) = match event {
+            hub::Event::Bytes { file, done, total } => (file, done, total),
+            hub::Event::Note(note) => {
+                current = None;
+                return console.say(note);
+            }
+        };
         current.take_if(|(shown, _)| shown != name);
-        let start = || (name.to_owned(), Progress::new(console, name, Unit::Bytes, done as f64, total as f64));
+        let start =
+            || (name.to_owned(), Progress::new(console, name, Unit::Bytes, done as f64, total as f64));
         let (_, progress) = current.get_or_insert_with(start);
         progress.advance(done as f64 - progress.done());
     })
@@ -75,7 +83,13 @@ pub fn rope_overrides(flags: &RopeFlags) -> RopeOverrides {
 }
 
 /// Cuts the text with the model's vocabulary, and binds the model for chunks of that length.
-pub fn load(gguf: Gguf, path: &Path, text: &Text, flags: &TextFlags, options: ModelOptions) -> Result<(Model, Corpus)> {
+pub fn load(
+    gguf: Gguf,
+    path: &Path,
+    text: &Text,
+    flags: &TextFlags,
+    options: ModelOptions,
+) -> Result<(Model, Corpus)> {
     let unusable = || format!("cannot use {}", path.display());
     Model::check_kind(&gguf).with_context(unusable)?;
     let tokenizer = Tokenizer::from_metadata(&gguf.metadata).with_context(unusable)?;
@@ -91,10 +105,15 @@ pub fn load(gguf: Gguf, path: &Path, text: &Text, flags: &TextFlags, options: Mo
     let context = cut.chunks.iter().map(Vec::len).max().unwrap_or(1);
     let model = Model::bind(gguf, &ModelOptions { context, ..options }).with_context(unusable)?;
     let (tokens, rows) = (tokenizer.vocab_len(), model.vocabulary());
-    ensure!(tokens <= rows, "{}: its vocabulary has {tokens} tokens, but token_embd.weight only {rows} rows", unusable());
+    ensure!(
+        tokens <= rows,
+        "{}: its vocabulary has {tokens} tokens, but token_embd.weight only {rows} rows",
+        unusable()
+    );
     let trained = model.gguf.metadata.usize(&format!("{}.context_length", model.architecture))?;
     if let Some(trained) = trained.filter(|&trained| trained < context) {
-        warnings.push(format!("the model was trained on {trained} tokens of context, and chunks have {context}"));
+        warnings
+            .push(format!("the model was trained on {trained} tokens of context, and chunks have {context}"));
     }
     Ok((model, Corpus { chunks: cut.chunks, names: text.names.clone(), bos: tokenizer.bos(), warnings }))
 }

@@ -59,7 +59,9 @@ enum Command {
         html: Option<PathBuf>,
     },
     /// Print a completion script for a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        shell: clap_complete::Shell,
+    },
     /// Print the manual page
     Man,
 }
@@ -107,7 +109,7 @@ fn run(args: Vec<OsString>, out: &mut Stdout) -> Result<()> {
     match cli.command {
         None if cli.job.version => {
             let available: Vec<_> = Kernel::available().into_iter().map(Kernel::name).collect();
-            let kernel = Kernel::select(cli.job.run.kernel.as_deref())?.name();
+            let kernel = Kernel::select(cli.job.run.compute.kernel.as_deref())?.name();
             writeln!(out, "{NAME_AND_VERSION}\nkernel: {kernel} (this CPU runs {})", available.join(", "))?;
         }
         None => job::run(&cli.job, out)?,
@@ -121,7 +123,9 @@ fn run(args: Vec<OsString>, out: &mut Stdout) -> Result<()> {
             output.map(|path| report.write(&path)).transpose()?;
             html.map(|path| crate::atomic::replace(&path, |out| write_html(&report, out))).transpose()?;
         }
-        Some(Command::Completions { shell }) => clap_complete::generate(shell, &mut Cli::command(), NAME, out),
+        Some(Command::Completions { shell }) => {
+            clap_complete::generate(shell, &mut Cli::command(), NAME, out)
+        }
         Some(Command::Man) => clap_mangen::Man::new(Cli::command()).source(NAME_AND_VERSION).render(out)?,
     }
     Ok(())

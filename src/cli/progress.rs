@@ -34,8 +34,10 @@ pub struct Progress {
 impl Progress {
     pub fn new(console: Console, label: &str, unit: Unit, inherited: f64, total: f64) -> Self {
         let bar = (!console.is_quiet && stderr().is_terminal()).then(|| {
-            let style = ProgressStyle::with_template("{prefix} {wide_bar} {msg}").expect("the template is valid");
-            let bar = ProgressBar::new(BAR_STEPS).with_style(style).with_prefix(label.escape_debug().to_string());
+            let style =
+                ProgressStyle::with_template("{prefix} {wide_bar} {msg}").expect("the template is valid");
+            let bar =
+                ProgressBar::new(BAR_STEPS).with_style(style).with_prefix(label.escape_debug().to_string());
             bar.tick();
             bar
         });
@@ -81,7 +83,8 @@ impl Progress {
     /// Ends with a line on the speed.
     pub fn finish(self) {
         let (tokens, seconds) = (self.done() - self.inherited, self.start.elapsed().as_secs_f64());
-        let line = format!("{}: {tokens:.0} tokens in {seconds:.1} s, {:.1} tokens/s", self.label, tokens / seconds);
+        let line =
+            format!("{}: {tokens:.0} tokens in {seconds:.1} s, {:.1} tokens/s", self.label, tokens / seconds);
         self.suspend(|| self.console.say(&line));
     }
 }

@@ -115,16 +115,15 @@ pub struct Model {
 }
 
 impl Model {
+    /// Fails early on a file that is no model, or of an unknown architecture.
+    pub fn check_kind(gguf: &Gguf) -> Result<()> {
+        architecture_of(gguf).map(drop)
+    }
+
     /// Checks every key and tensor that the forward pass needs, and reads only the small ones.
     pub fn bind(gguf: Gguf, options: &ModelOptions) -> Result<Self> {
-        if gguf.metadata.str("general.type")? == Some("imatrix") {
-            bail!("it is an importance matrix, not a model; to merge or convert it, use --in-file");
-        }
-        let name =
-            gguf.metadata.str("general.architecture")?.context("key general.architecture is missing")?;
-        let architecture = Architecture::named(name)?;
-        ensure!(!gguf.tensors().is_empty(), "it holds no tensors, only a vocabulary");
-        let keys = Keys { metadata: &gguf.metadata, prefix: name };
+        let architecture = architecture_of(&gguf)?;
+        let keys = Keys { metadata: &gguf.metadata, prefix: architecture.name };
         let stored_layers = keys.size("block_count", None)?;
         let predicting =
             keys.count("nextn_predict_layers")?.filter(|_| architecture.has(Extra::PredictionLayers));
@@ -190,7 +189,8 @@ impl Model {
 
     /// Of one layer, or of the head after the last.
     pub fn share_of_work(&self, layer: usize) -> f64 {
-        let work = self.blocks.get(layer).map_or(self.head.cost().work / 2.0, |block| block.cost(self.context).work);
+        let work =
+            self.blocks.get(layer).map_or(self.head.cost().work / 2.0, |block| block.cost(self.context).work);
         work / self.cost().work
     }
 
@@ -201,6 +201,16 @@ impl Model {
         cost.wave_bytes += self.stream_widths().map(Matrix::row_bytes).sum::<usize>();
         cost
     }
+}
+
+fn architecture_of(gguf: &Gguf) -> Result<&'static Architecture> {
+    if gguf.metadata.str("general.type")? == Some("imatrix") {
+        bail!("it is an importance matrix, not a model; to merge or convert it, use --in-file");
+    }
+    let name = gguf.metadata.str("general.architecture")?.context("key general.architecture is missing")?;
+    let architecture = Architecture::named(name)?;
+    ensure!(!gguf.tensors().is_empty(), "it holds no tensors, only a vocabulary");
+    Ok(architecture)
 }
 
 /// The widths of the keys and values that layers keep for later ones, which must agree with them.

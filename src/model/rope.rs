@@ -31,6 +31,18 @@ pub struct RopeOverrides {
     pub beta_slow: Option<f32>,
 }
 
+impl RopeOverrides {
+    /// Checkpoints hold this text.
+    pub fn describe(&self) -> String {
+        let Self { base, frequency_scale, extrapolation, magnitude, beta_fast, beta_slow, .. } = *self;
+        let scaling = self.scaling.map(|scaling| ["none", "linear", "yarn"][scaling as usize].to_owned());
+        let numbers = [base, frequency_scale, extrapolation, magnitude, beta_fast, beta_slow];
+        let values = [scaling, self.original_context.map(|tokens| tokens.to_string())].into_iter();
+        let values = values.chain(numbers.map(|number| number.map(|number| number.to_string())));
+        values.map(|value| value.unwrap_or("-".into())).collect::<Vec<_>>().join(" ")
+    }
+}
+
 /// Cosines and sines for each position and pair.
 pub struct Rope {
     adjacent: bool,

@@ -50,24 +50,36 @@ fn slot_names(model: &Model) -> Vec<String> {
     model.slots.iter().map(|slot| model.gguf.tensors()[slot.tensors[0]].name.clone()).collect()
 }
 
-pub fn write(out: &mut dyn Write, identity: &Identity, job: &Job, state: &State, flight: Option<&Flight>) -> Result<()> {
+pub fn write(
+    out: &mut dyn Write,
+    identity: &Identity,
+    job: &Job,
+    state: &State,
+    flight: Option<&Flight>,
+) -> Result<()> {
     let (tensors, has_totals) = (job.model.gguf.tensors(), !state.is_probing(job));
     let wave = flight.map(|flight| Wave {
         count: flight.count,
         layer: flight.layer,
         rows: flight.stream.residual.rows(),
         totals: has_totals.then(|| flight.totals.without_squares()),
-        damage: flight.damage.iter().map(|(&tensor, &damage)| (tensors[tensor].name.clone(), damage)).collect(),
+        damage: flight
+            .damage
+            .iter()
+            .map(|(&tensor, &damage)| (tensors[tensor].name.clone(), damage))
+            .collect(),
     });
     let (identity, totals, probes) = (identity.clone(), state.totals.without_squares(), state.probes.clone());
-    let header = serde_json::to_vec(&Header { identity, slots: slot_names(job.model), totals, probes, wave })?;
+    let header =
+        serde_json::to_vec(&Header { identity, slots: slot_names(job.model), totals, probes, wave })?;
 
     let mut out = Hashing { out, hasher: Xxh3::new() };
     out.write_all(MAGIC)?;
     out.write_u32::<LE>(VERSION)?;
     out.write_u64::<LE>(header.len() as u64)?;
     out.write_all(&header)?;
-    for squares in state.totals.squares.iter().chain(flight.iter().flat_map(|flight| &flight.totals.squares)) {
+    for squares in state.totals.squares.iter().chain(flight.iter().flat_map(|flight| &flight.totals.squares))
+    {
         out.write_all(bytemuck::cast_slice(&squares.counts))?;
         out.write_all(bytemuck::cast_slice(&squares.sums))?;
     }
@@ -88,8 +100,11 @@ pub fn read(path: &Path, identity: &Identity, job: &Job, max_rows: usize) -> Res
         ensure!(ours == theirs, "it was made with a different {name} ({theirs:?}, not {ours:?})");
     }
     let Header { slots, totals, probes, wave, .. } = header;
-    let own_probes = job.probes.map_or(vec![], |set| set.own.iter().map(|&index| &set.probes[index]).collect());
-    let fits = |(result, index): (&ProbeResult, usize)| own_probes.get(index).is_some_and(|probe| probe.tensors.len() == result.relative_errors.len());
+    let own_probes =
+        job.probes.map_or(vec![], |set| set.own.iter().map(|&index| &set.probes[index]).collect());
+    let fits = |(result, index): (&ProbeResult, usize)| {
+        own_probes.get(index).is_some_and(|probe| probe.tensors.len() == result.relative_errors.len())
+    };
     ensure!(probes.iter().zip(0..).all(fits) && totals.chunks <= job.chunks.len(), DAMAGED);
 
     let mut arrays = Arrays { file: file.take(array_bytes), job, slots };
@@ -150,7 +165,8 @@ struct Arrays<'a> {
 impl Arrays<'_> {
     fn totals(&mut self, header: Totals) -> Result<Totals> {
         let mut totals = Totals { squares: Totals::empty(self.job.model).squares, ..header };
-        let mut unread: BTreeMap<_, _> = slot_names(self.job.model).into_iter().zip(&mut totals.squares).collect();
+        let mut unread: BTreeMap<_, _> =
+            slot_names(self.job.model).into_iter().zip(&mut totals.squares).collect();
         for name in &self.slots {
             let squares = unread.remove(name).context(DAMAGED)?;
             self.file.read_u64_into::<LE>(&mut squares.counts).context(DAMAGED)?;
@@ -172,12 +188,21 @@ impl Arrays<'_> {
         let model = self.job.model;
         let traced_layer = layer.checked_sub(1).filter(|_| totals.is_some() && self.job.input_cosines);
         let totals = totals.map(|totals| self.totals(totals)).transpose()?.unwrap_or_default();
-        let mut shared = model.stream_widths().map(|width| self.matrix(rows, width)).collect::<Result<Vec<_>>>()?;
+        let mut shared =
+            model.stream_widths().map(|width| self.matrix(rows, width)).collect::<Result<Vec<_>>>()?;
         let stream = Stream { residual: shared.remove(0), shared };
         let sites = traced_layer.into_iter().flat_map(|layer| traced_sites(model, layer));
-        let traces = sites.map(|(site, pairs)| Ok((site, self.matrix(rows, pairs)?))).collect::<Result<_>>()?;
+        let traces =
+            sites.map(|(site, pairs)| Ok((site, self.matrix(rows, pairs)?))).collect::<Result<_>>()?;
         let damage = damage.into_iter().map(|(name, damage)| Some((model.gguf.index_of(&name)?, damage)));
-        Ok(Flight { count, layer, stream, traces, totals, damage: damage.collect::<Option<_>>().context(DAMAGED)? })
+        Ok(Flight {
+            count,
+            layer,
+            stream,
+            traces,
+            totals,
+            damage: damage.collect::<Option<_>>().context(DAMAGED)?,
+        })
     }
 }
 

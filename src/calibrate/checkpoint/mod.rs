@@ -64,22 +64,26 @@ impl Checkpoints {
     pub(super) fn offer(&mut self, job: &Job, state: &State, flight: Option<&Flight>) -> Result<()> {
         let bytes = Self::bytes(job, flight) as f64;
         let seconds = self.timed.map_or(bytes * SECONDS_PER_BYTE, |(timed_bytes, seconds)| {
-            seconds + (bytes - timed_bytes as f64).max(0.0) * SECONDS_PER_BYTE.min(seconds / timed_bytes as f64)
+            seconds
+                + (bytes - timed_bytes as f64).max(0.0) * SECONDS_PER_BYTE.min(seconds / timed_bytes as f64)
         });
         let by_cost = Duration::from_secs_f64(WORK_PER_WRITE * seconds);
-        let interval = self.interval.unwrap_or(if flight.is_some() { by_cost.max(SHORT_WAVE) } else { by_cost });
+        let interval =
+            self.interval.unwrap_or(if flight.is_some() { by_cost.max(SHORT_WAVE) } else { by_cost });
         if self.last.elapsed() < interval { Ok(()) } else { self.write(job, state, flight) }
     }
 
     fn bytes(job: &Job, flight: Option<&Flight>) -> usize {
-        let matrices = flight.into_iter().flat_map(|flight| flight.stream.matrices().chain(flight.traces.values()));
+        let matrices =
+            flight.into_iter().flat_map(|flight| flight.stream.matrices().chain(flight.traces.values()));
         let totals = Totals::bytes(job.model) * (1 + usize::from(flight.is_some()));
         totals + matrices.map(|matrix| matrix.rows() * matrix.columns() * size_of::<f32>()).sum::<usize>()
     }
 
     fn write(&mut self, job: &Job, state: &State, flight: Option<&Flight>) -> Result<()> {
         let start = Instant::now();
-        let written = atomic::replace(&self.path, |out| format::write(out, &self.identity, job, state, flight));
+        let written =
+            atomic::replace(&self.path, |out| format::write(out, &self.identity, job, state, flight));
         self.last = Instant::now();
         self.timed = Some((Self::bytes(job, flight), start.elapsed().as_secs_f64()));
         written

@@ -62,7 +62,8 @@ impl ProbeSet {
         let len = chunks.iter().map(Vec::len).max().unwrap_or(0).min(SEQUENCE_LEN);
         ensure!(len >= 2, "--sensitivity needs chunks of at least 2 tokens");
         let sequences_in_budget = |probes: &[ProbeSpec]| {
-            (BUDGET_TOKENS * effort as f64 / (len as f64 * probes.iter().map(|probe| probe.work).sum::<f64>())) as usize
+            (BUDGET_TOKENS * effort as f64
+                / (len as f64 * probes.iter().map(|probe| probe.work).sum::<f64>())) as usize
         };
         let (mut group_len, mut probes) = (1, group(model, &kinds, 1));
         while sequences_in_budget(&probes) < LEAST_SEQUENCES && group_len < model.blocks.len() {
@@ -74,7 +75,8 @@ impl ProbeSet {
         let windows: Vec<_> = chunks.iter().flat_map(|chunk| chunk.chunks_exact(len)).collect();
         let count = count.min(windows.len());
         let window = |index: usize| windows[(2 * index + 1) * windows.len() / (2 * count)];
-        let sequences = (0..count).map(window).map(|tokens| [&[bos.unwrap_or(tokens[0])], &tokens[1..]].concat());
+        let sequences =
+            (0..count).map(window).map(|tokens| [&[bos.unwrap_or(tokens[0])], &tokens[1..]].concat());
         let own = (shard.0..probes.len()).step_by(shard.1).collect();
         Ok(Self { probes, own, sequences: Sequences::new(sequences), group_len })
     }

@@ -16,7 +16,10 @@ pub struct ProbeWave<'a> {
 impl<'a> ProbeWave<'a> {
     /// `count` of the shard's probes from `first` on.
     pub fn new(set: &'a ProbeSet, first: usize, count: usize) -> Self {
-        Self { clean: &set.sequences, probes: set.own[first..][..count].iter().map(|&index| &set.probes[index]).collect() }
+        Self {
+            clean: &set.sequences,
+            probes: set.own[first..][..count].iter().map(|&index| &set.probes[index]).collect(),
+        }
     }
 
     pub fn sequences_in(&self, layer: usize) -> Sequences {
@@ -56,11 +59,18 @@ impl<'a> ProbeWave<'a> {
         let damage = pass.coarse.as_ref().map(|coarse| &coarse.damage_by_tensor);
         let result = |(probe, means): (&&ProbeSpec, &[RunningMean])| {
             let mut divergence = RunningMean::default();
-            means.iter().filter_map(RunningMean::estimate).for_each(|mean| divergence.add(mean.mean, mean.weight));
+            means
+                .iter()
+                .filter_map(RunningMean::estimate)
+                .for_each(|mean| divergence.add(mean.mean, mean.weight));
             let errors: Vec<_> = probe.tensors.iter().map(|tensor| damage?.get(tensor)?.relative()).collect();
             // A tensor that no row reached is taken to be like the others.
-            let typical = errors.iter().flatten().sum::<f64>() / errors.iter().flatten().count().max(1) as f64;
-            ProbeResult { divergence, relative_errors: errors.iter().map(|error| error.unwrap_or(typical)).collect() }
+            let typical =
+                errors.iter().flatten().sum::<f64>() / errors.iter().flatten().count().max(1) as f64;
+            ProbeResult {
+                divergence,
+                relative_errors: errors.iter().map(|error| error.unwrap_or(typical)).collect(),
+            }
         };
         Ok(self.probes.iter().zip(means[per_probe..].chunks(per_probe)).map(result).collect())
     }

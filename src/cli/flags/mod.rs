@@ -133,15 +133,8 @@ pub struct ScoreFlags {
 
 #[derive(Args, Clone, Debug)]
 pub struct RunFlags {
-    /// Threads to use; 0 or less is all cores
-    #[arg(short, long, value_name = "N", default_value = "0", value_parser = values::threads)]
-    threads: usize,
-    /// The same as --threads, and wins over it
-    #[arg(long, value_name = "N", value_parser = values::threads, hide_short_help = true)]
-    threads_batch: Option<usize>,
-    /// Bound resident memory, such as 4GiB [default: from the memory available]
-    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
-    pub memory_limit: Option<u64>,
+    #[command(flatten)]
+    pub compute: ComputeFlags,
     /// Print the plan (tokens, waves, memory, coverage) and stop
     #[arg(long)]
     pub dry_run: bool,
@@ -154,6 +147,19 @@ pub struct RunFlags {
     /// Do share I of N of the chunks, counted from 1
     #[arg(long, value_name = "I/N", value_parser = values::shard)]
     pub shard: Option<(usize, usize)>,
+}
+
+#[derive(Args, Clone, Debug)]
+pub struct ComputeFlags {
+    /// Threads to use; 0 or less is all cores
+    #[arg(short, long, value_name = "N", default_value = "0", value_parser = values::threads)]
+    threads: usize,
+    /// The same as --threads, and wins over it
+    #[arg(long, value_name = "N", value_parser = values::threads, hide_short_help = true)]
+    threads_batch: Option<usize>,
+    /// Bound resident memory, such as 4GiB [default: from the memory available]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    pub memory_limit: Option<u64>,
     /// Arithmetic of the products; f32 is the slower reference
     #[arg(long, value_name = "TYPE", default_value = "i16")]
     pub precision: Precision,
@@ -165,7 +171,13 @@ pub struct RunFlags {
     pub quiet: bool,
 }
 
-impl RunFlags {
+impl ScoreFlags {
+    pub fn needs_similarity(&self) -> bool {
+        self.layer_similarity || self.lim_scores || self.report.is_some() || self.html.is_some()
+    }
+}
+
+impl ComputeFlags {
     /// The number of threads asked for. As in rayon, 0 is all cores.
     pub fn threads(&self) -> usize {
         self.threads_batch.unwrap_or(self.threads)

@@ -56,7 +56,7 @@ fn defaults_are_those_of_the_peers() {
     assert_eq!((text.ctx_size, text.chunks, text.from_chunk, text.escape), (512, None, 0, false));
     assert_eq!((output.path, output.format, output.output_frequency), ("imatrix.dat".into(), None, 10));
     assert_eq!((scores.no_ppl, scores.probe_effort), (false, 1));
-    assert_eq!((run.threads(), run.precision), (0, Precision::I16));
+    assert_eq!((run.compute.threads(), run.compute.precision), (0, Precision::I16));
     assert_eq!((rope.freq_scale(), rope.rope_freq_base, rope.yarn_ext_factor), (None, None, None));
 }
 
@@ -66,7 +66,7 @@ fn reads_single_dash_long_flags_and_underscores() {
     assert_eq!(flags.model.hf_repo.as_deref(), Some("a/b:Q8_0"));
     assert_eq!(flags.model.hf_file.as_deref(), Some("x.gguf"));
     assert!(flags.scores.layer_similarity && flags.run.dry_run);
-    assert_eq!((flags.output.output_frequency, flags.run.threads()), (5, 3));
+    assert_eq!((flags.output.output_frequency, flags.run.compute.threads()), (5, 3));
     assert_eq!((flags.text.ctx_size, flags.text.from_chunk), (64, 2));
 }
 
@@ -81,7 +81,7 @@ fn values_stay_as_typed_and_texts_keep_their_order() {
     ];
     assert_eq!(flags.text.sources(), expected);
     assert_eq!((flags.text.split_on.as_deref(), flags.text.chunks), (Some("--"), None));
-    assert_eq!((flags.run.threads(), flags.output.path), (0, "a_b=c".into()));
+    assert_eq!((flags.run.compute.threads(), flags.output.path), (0, "a_b=c".into()));
 }
 
 #[cfg(unix)]

@@ -50,6 +50,15 @@ pub enum TextSource {
     Prompt(OsString),
 }
 
+impl TextSource {
+    pub fn path(&self) -> Option<&std::path::Path> {
+        match self {
+            Self::File(path) | Self::BinaryFile(path) => Some(path),
+            Self::Prompt(_) => None,
+        }
+    }
+}
+
 /// `-f`, `-bf` and `-p`. Not derived, because the derived form loses the order between different flags.
 #[derive(Clone, Debug)]
 pub struct TextSources(pub Vec<TextSource>);

@@ -57,7 +57,12 @@ pub fn run(flags: &JobFlags, out: &mut Stdout) -> Result<()> {
 }
 
 /// Also returns warnings.
-fn starting_state(flags: &JobFlags, job: &Job, plan: &Plan, checkpoints: Option<&Checkpoints>) -> Result<(State, Vec<String>)> {
+fn starting_state(
+    flags: &JobFlags,
+    job: &Job,
+    plan: &Plan,
+    checkpoints: Option<&Checkpoints>,
+) -> Result<(State, Vec<String>)> {
     let Some(checkpoints) = checkpoints.filter(|checkpoints| checkpoints.path().exists()) else {
         return Ok((State::new(job), vec![]));
     };
@@ -68,8 +73,10 @@ fn starting_state(flags: &JobFlags, job: &Job, plan: &Plan, checkpoints: Option<
     let (state, is_cut) = checkpoints.load(job, plan)?;
     let layer = state.layer().map_or(String::new(), |layer| format!(", and a wave at layer {layer}"));
     let (chunks, probes) = (state.totals.chunks, state.probes.len());
-    Console::new(flags.run.compute.quiet).say(&format!("resuming from {path}: {chunks} chunks and {probes} probes are done{layer}"));
-    let warning = "the unfinished wave in the checkpoint does not fit in this memory limit, so it starts again";
+    Console::new(flags.run.compute.quiet)
+        .say(&format!("resuming from {path}: {chunks} chunks and {probes} probes are done{layer}"));
+    let warning =
+        "the unfinished wave in the checkpoint does not fit in this memory limit, so it starts again";
     Ok((state, is_cut.then(|| warning.to_owned()).into_iter().collect()))
 }
 
@@ -103,15 +110,22 @@ impl Run<'_> {
         if let Some(probes) = job.probes {
             // Probes take a while, and the imatrix is of use already.
             recorder.save_on_the_way(&self.state.totals);
-            let (resumed, total) = (probes.tokens(&probes.own[..self.state.probes.len()]), probes.tokens(&probes.own));
+            let (resumed, total) =
+                (probes.tokens(&probes.own[..self.state.probes.len()]), probes.tokens(&probes.own));
             recorder.switch_to(Progress::new(setup.console, "probing", Unit::Tokens, resumed, total));
-            if let Err(halt) = self.with_runner(&mut recorder, |runner, state| runner.run_probes(state, probes)) {
+            if let Err(halt) =
+                self.with_runner(&mut recorder, |runner, state| runner.run_probes(state, probes))
+            {
                 drop(recorder);
                 return Err(self.halt(&halt, |_| "a probe of --sensitivity".into()));
             }
         }
         recorder.finish();
-        let weight_scores = setup.flags.scores.weight_scores.then(|| WeightScores::compute(job.model, is_quantizable, &self.signals.stop));
+        let weight_scores = setup
+            .flags
+            .scores
+            .weight_scores
+            .then(|| WeightScores::compute(job.model, is_quantizable, &self.signals.stop));
         let weight_scores = weight_scores.transpose().map_err(|halt| self.halt(&halt, |_| String::new()))?;
         match results::write(setup, &self.state, weight_scores.as_ref(), out) {
             Ok(()) => Ok(self.checkpoints.iter().for_each(Checkpoints::remove)),
@@ -125,7 +139,8 @@ impl Run<'_> {
         run: impl FnOnce(&mut Runner, &mut State) -> Result<(), Halt>,
     ) -> Result<(), Halt> {
         let Setup { kernel, arithmetic, .. } = *self.setup;
-        let engine = Engine { kernel, arithmetic, batch_rows: self.plan.batch_rows, stop: &self.signals.stop };
+        let engine =
+            Engine { kernel, arithmetic, batch_rows: self.plan.batch_rows, stop: &self.signals.stop };
         let checkpoints = self.checkpoints.as_mut();
         run(&mut Runner { job: self.job, plan: self.plan, engine, checkpoints, listener }, &mut self.state)
     }
@@ -142,7 +157,9 @@ impl Run<'_> {
     fn halt(&mut self, halt: &Halt, place: impl Fn(usize) -> String) -> anyhow::Error {
         match halt {
             Halt::Stopped => self.signals.interruption(self.keep()).into(),
-            Halt::NotFinite { .. } => anyhow!("{}; {}", inputs::describe_halt(halt, place), self.keep_good_chunks()),
+            Halt::NotFinite { .. } => {
+                anyhow!("{}; {}", inputs::describe_halt(halt, place), self.keep_good_chunks())
+            }
         }
     }
 

@@ -13,7 +13,12 @@ pub fn describe(setup: &Setup, job: &Job, plan: &Plan, threads: usize) -> Vec<St
     let (file_bytes, layers) = (model.gguf.file_bytes() as usize, model.blocks.len());
     let waves: Vec<_> = plan.waves(job.chunks).map(|wave| wave.len()).collect();
     let mut lines = vec![
-        format!("model: {}, {}, {layers} layers, {}", setup.summary.file.escape_debug(), model.architecture, bytes(file_bytes)),
+        format!(
+            "model: {}, {}, {layers} layers, {}",
+            setup.summary.file.escape_debug(),
+            model.architecture,
+            bytes(file_bytes)
+        ),
         format!("tokens: {}", job.tokens(0..job.chunks.len())),
         format!("chunks: {} of up to {} tokens", job.chunks.len(), model.context),
         format!("waves: {} of up to {} chunks", waves.len(), waves.iter().max().unwrap_or(&0)),
@@ -23,17 +28,29 @@ pub fn describe(setup: &Setup, job: &Job, plan: &Plan, threads: usize) -> Vec<St
         let (probes, rows) = (set.own.len(), set.rows());
         trips += probes.div_ceil(plan.probes_in_wave(probes, rows).max(1));
         let (group, chunks) = (set.group_len, set.tokens(&set.own) / model.context as f64);
-        lines.push(format!("probes: {probes} of {rows} tokens and up to {group} layers, as much work as {chunks:.0} chunks"));
+        lines.push(format!(
+            "probes: {probes} of {rows} tokens and up to {group} layers, as much work as {chunks:.0} chunks"
+        ));
     }
     let reads = if plan.is_cached { "once, then from the page cache" } else { "the model once per wave" };
     let covered: Vec<_> = entry_names(model).collect();
-    let in_layers = model.gguf.tensors().iter().filter(|tensor| is_quantizable(tensor) && layer_of(&tensor.name).is_some());
-    let (all, with_entry) = (in_layers.clone().count(), in_layers.filter(|tensor| covered.contains(&tensor.name.as_str())).count());
+    let in_layers = model
+        .gguf
+        .tensors()
+        .iter()
+        .filter(|tensor| is_quantizable(tensor) && layer_of(&tensor.name).is_some());
+    let (all, with_entry) = (
+        in_layers.clone().count(),
+        in_layers.filter(|tensor| covered.contains(&tensor.name.as_str())).count(),
+    );
     lines.extend([
         format!("bytes to read: {} ({reads})", bytes(file_bytes * if plan.is_cached { 1 } else { trips })),
         format!("peak memory: at most {} (limit {})", bytes(plan.peak_bytes), bytes(plan.limit)),
         format!("threads: {threads}, kernel {}", setup.kernel.name()),
-        format!("coverage: {} entries, for {with_entry} of the {all} quantizable weights in layers", covered.len()),
+        format!(
+            "coverage: {} entries, for {with_entry} of the {all} quantizable weights in layers",
+            covered.len()
+        ),
     ]);
     lines
 }

@@ -27,14 +27,23 @@ impl<'a> Recorder<'a> {
     /// Prints what a resumed run had printed, so that stdout is that of an unbroken one.
     pub fn new(setup: &'a Setup, out: &'a mut Stdout, progress: Progress, totals: &Totals) -> Self {
         let saved = totals.chunks;
-        let mut recorder = Self { setup, out, progress, printed: 0, saved, is_in_line: false, has_warned_of_perplexity: false };
+        let mut recorder = Self {
+            setup,
+            out,
+            progress,
+            printed: 0,
+            saved,
+            is_in_line: false,
+            has_warned_of_perplexity: false,
+        };
         recorder.print_perplexities(totals);
         recorder
     }
 
     fn print_perplexities(&mut self, totals: &Totals) {
         let losses = (1..).zip(&totals.running_losses).skip(self.printed);
-        let mut text: String = losses.filter_map(|(chunk, loss)| Some(format!("[{chunk}]{:.4},", (*loss)?.exp()))).collect();
+        let mut text: String =
+            losses.filter_map(|(chunk, loss)| Some(format!("[{chunk}]{:.4},", (*loss)?.exp()))).collect();
         self.printed = totals.running_losses.len();
         if text.is_empty() {
             return;

@@ -11,11 +11,18 @@ use crate::cli::{NAME_AND_VERSION, inputs};
 use crate::gguf::{self, Gguf, Metadata, Value};
 use crate::importance::{Estimate, RunningMean};
 use crate::model::{Model, Site};
-use crate::report::{self, BlockScores, Calibration, LayerScores, Probe, Ranking, Report, Scope, TensorSummary};
+use crate::report::{
+    self, BlockScores, Calibration, LayerScores, Probe, Ranking, Report, Scope, TensorSummary,
+};
 
 /// Prints the tables first, so that a failed write does not lose them. The imatrix comes last: it may replace
 /// an `--in-file`, after which the job could not be resumed.
-pub fn write(setup: &Setup, state: &State, weight_scores: Option<&WeightScores>, out: &mut dyn Write) -> Result<()> {
+pub fn write(
+    setup: &Setup,
+    state: &State,
+    weight_scores: Option<&WeightScores>,
+    out: &mut dyn Write,
+) -> Result<()> {
     let (scores, path) = (&setup.flags.scores, &setup.flags.output.path);
     let report = build_report(setup, state, weight_scores);
     if scores.layer_similarity {
@@ -29,7 +36,11 @@ pub fn write(setup: &Setup, state: &State, weight_scores: Option<&WeightScores>,
     }
     if scores.sensitivity && report.calibration.shard_count == 1 {
         writeln!(out)?;
-        report::write_ranking(Ranking::Sensitivity, &report.rank(Ranking::Sensitivity, Scope::AllLayers)?, out)?;
+        report::write_ranking(
+            Ranking::Sensitivity,
+            &report.rank(Ranking::Sensitivity, Scope::AllLayers)?,
+            out,
+        )?;
     }
     let written = scores.report.iter().try_for_each(|path| report.write(path)).and_then(|()| {
         scores.html.iter().try_for_each(|path| atomic::replace(path, |out| report::write_html(&report, out)))
@@ -50,7 +61,8 @@ pub fn quantized_header_bytes(gguf: &Gguf) -> u64 {
     }
     keys.set("general.file_type", Value::U32(0));
     keys.set("general.quantization_version", Value::U32(0));
-    gguf::header_len(&keys, gguf.tensors().iter().map(|tensor| (tensor.name.as_str(), &tensor.shape[..]))) as u64
+    gguf::header_len(&keys, gguf.tensors().iter().map(|tensor| (tensor.name.as_str(), &tensor.shape[..])))
+        as u64
 }
 
 fn negated(estimate: Estimate) -> Estimate {
@@ -109,9 +121,14 @@ fn tensors(model: &Model, state: &State, weight_scores: Option<&WeightScores>) -
     for slot in &model.slots {
         let next = state.totals.layers.get(slot.layer + 1).and_then(|layer| layer.inputs.get(&slot.site));
         for &index in &slot.tensors {
-            let namesake = tensors[index].name.replacen(&format!(".{}.", slot.layer), &format!(".{}.", slot.layer + 1), 1);
+            let namesake = tensors[index].name.replacen(
+                &format!(".{}.", slot.layer),
+                &format!(".{}.", slot.layer + 1),
+                1,
+            );
             tensors[index].has_entry = true;
-            tensors[index].input_lim = model.gguf.tensor(&namesake).and(next).and_then(RunningMean::estimate).map(negated);
+            tensors[index].input_lim =
+                model.gguf.tensor(&namesake).and(next).and_then(RunningMean::estimate).map(negated);
         }
     }
     tensors
@@ -119,8 +136,11 @@ fn tensors(model: &Model, state: &State, weight_scores: Option<&WeightScores>) -
 
 fn probes(setup: &Setup, state: &State) -> Vec<Probe> {
     let Some(set) = &setup.probes else { return vec![] };
-    let names = |tensors: &[usize]| tensors.iter().map(|&index| setup.model.gguf.tensors()[index].name.clone()).collect();
-    let mut probes: Vec<_> = set.probes.iter().map(|probe| Probe { tensors: names(&probe.tensors), ..Probe::default() }).collect();
+    let names = |tensors: &[usize]| {
+        tensors.iter().map(|&index| setup.model.gguf.tensors()[index].name.clone()).collect()
+    };
+    let mut probes: Vec<_> =
+        set.probes.iter().map(|probe| Probe { tensors: names(&probe.tensors), ..Probe::default() }).collect();
     for (&index, result) in set.own.iter().zip(&state.probes) {
         probes[index].divergence = result.divergence.estimate();
         probes[index].relative_errors.clone_from(&result.relative_errors);

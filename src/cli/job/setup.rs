@@ -53,7 +53,9 @@ fn format(flags: &OutputFlags) -> Format {
 pub fn merge_only(flags: &JobFlags, console: Console) -> Result<()> {
     let (output, scores) = (&flags.output, &flags.scores);
     if scores.needs_similarity() || scores.weight_scores || scores.sensitivity {
-        return Err(Usage("scores and reports need a model and a text; merge-reports joins reports".into()).into());
+        return Err(
+            Usage("scores and reports need a model and a text; merge-reports joins reports".into()).into()
+        );
     }
     atomic::check_writable(&output.path)?;
     let imatrix = merge::read_all(&output.in_files, flags.text.ctx_size as u32)?;
@@ -69,7 +71,8 @@ pub fn merge_only(flags: &JobFlags, console: Console) -> Result<()> {
 
 /// The same for any way to spell a path, also of a file that does not exist yet.
 fn resolved(path: &Path) -> PathBuf {
-    let in_folder = || Some(std::path::absolute(path).ok()?.parent()?.canonicalize().ok()?.join(path.file_name()?));
+    let in_folder =
+        || Some(std::path::absolute(path).ok()?.parent()?.canonicalize().ok()?.join(path.file_name()?));
     path.canonicalize().ok().or_else(in_folder).unwrap_or_else(|| path.to_owned())
 }
 
@@ -115,16 +118,27 @@ impl<'a> Setup<'a> {
         warnings.append(&mut corpus.warnings);
         if output.process_output && model.head.weight.slot.is_none() {
             let name = &model.head.weight.name;
-            warnings.push(format!("the output tensor is {name}, which gets an entry only with --output-tensor-name {name}"));
+            warnings.push(format!(
+                "the output tensor is {name}, which gets an entry only with --output-tensor-name {name}"
+            ));
         }
         if scores.sensitivity && scores.report.is_none() && scores.html.is_none() {
-            warnings.push("without --report the sensitivities are only printed, and `recipe` cannot use them".into());
+            warnings.push(
+                "without --report the sensitivities are only printed, and `recipe` cannot use them".into(),
+            );
         }
 
         let ((shard, shards), count) = (flags.run.shard.unwrap_or((1, 1)), corpus.chunks.len());
         ensure!(shards <= count, "the text gives {count} chunks, too few for {shards} shards");
         let probes = scores.sensitivity.then(|| {
-            ProbeSet::new(&model, &corpus.chunks, corpus.bos, scores.probe_effort, (shard - 1, shards), is_quantizable)
+            ProbeSet::new(
+                &model,
+                &corpus.chunks,
+                corpus.bos,
+                scores.probe_effort,
+                (shard - 1, shards),
+                is_quantizable,
+            )
         });
         let template = Imatrix {
             datasets: corpus.names.clone(),
@@ -132,7 +146,8 @@ impl<'a> Setup<'a> {
             model: Some(calibrate::lineage_fingerprint(&model.gguf)),
             ..Imatrix::default()
         };
-        let merged = (!output.in_files.is_empty()).then(|| merge::read_all(&output.in_files, template.chunk_size));
+        let merged =
+            (!output.in_files.is_empty()).then(|| merge::read_all(&output.in_files, template.chunk_size));
         // A run that has added itself to its own input could not be resumed.
         let adds_to_itself = output.in_files.iter().any(|path| resolved(path) == resolved(&output.path));
         let setup = Self {
@@ -205,7 +220,12 @@ impl<'a> Setup<'a> {
             ("setting of perplexity", switch(job.perplexity)),
             ("setting of layer similarity", switch(job.similarity)),
             ("setting of LIM scores", switch(job.input_cosines)),
-            ("setting of --sensitivity", self.probes.as_ref().map_or(switch(false), |_| format!("effort {}", flags.scores.probe_effort))),
+            (
+                "setting of --sensitivity",
+                self.probes
+                    .as_ref()
+                    .map_or(switch(false), |_| format!("effort {}", flags.scores.probe_effort)),
+            ),
             ("--in-file", self.merged.as_ref().map_or("none".into(), calibrate::imatrix_fingerprint)),
         ];
         let identity = identity.map(|(name, value)| (name.to_owned(), value)).into();
@@ -216,7 +236,9 @@ impl<'a> Setup<'a> {
     fn imatrix(&self, totals: &Totals) -> Result<Imatrix> {
         let own = calibrate::to_imatrix(&self.model, totals, &self.template);
         let Some(mut merged) = self.merged.clone() else { return Ok(own) };
-        merged.merge(&own).with_context(|| format!("cannot merge --in-file with a run of {}", self.summary.file))?;
+        merged
+            .merge(&own)
+            .with_context(|| format!("cannot merge --in-file with a run of {}", self.summary.file))?;
         Ok(merged)
     }
 
