@@ -1,5 +1,6 @@
 //! Every architecture against llama.cpp's stored results.
 
+use lim_imatrix::gguf::Gguf;
 use lim_imatrix::quant::GgmlType;
 
 use crate::fixtures;
@@ -10,20 +11,24 @@ use crate::support::tiny::{self, Tiny};
 
 const TOLERANCE: f64 = 2e-3;
 
-/// With `--precision f32` every entry must agree. On the default path a near tie may route a token
-/// differently, so there the median must.
+/// Every entry and the perplexity must agree. But on the default path a near tie may send a token to another
+/// expert, and then only the median entry must.
 #[track_caller]
 pub fn assert_agrees(folder: &Folder, flags: &str, reference: &Outcome) {
-    for (precision, perplexity_tolerance) in [("f32", 1e-3), ("i16", 1e-2)] {
-        let run = folder.job(&format!("{COMPARED} --precision {precision} -o ours.gguf {flags}"));
-        let ours = folder.entries("ours.gguf");
+    let runs = ["f32", "i16"].map(|precision| {
+        let run = folder.job(&format!("{COMPARED} --precision {precision} -o {precision}.gguf {flags}"));
+        let ours = folder.entries(&format!("{precision}.gguf"));
+        assert!(ours.keys().eq(reference.entries.keys()), "the entries are {:?}", ours.keys());
         let errors = errors(&ours, &reference.entries);
         let perplexity_error = (run.perplexity() / reference.perplexity - 1.0).abs();
         println!("{precision}: {errors:?}, perplexity off by {perplexity_error:.1e}");
-        assert!(if precision == "f32" { errors.worst } else { errors.median } < TOLERANCE);
-        assert!(perplexity_error < perplexity_tolerance);
-        assert!(ours.keys().eq(reference.entries.keys()), "entries that llama.cpp lacks: {:?}", ours.keys());
-    }
+        assert!(errors.median < TOLERANCE);
+        let agrees_fully = errors.worst < TOLERANCE && perplexity_error < 1e-3;
+        (agrees_fully, entries::counts(&folder.path(&format!("{precision}.gguf"))))
+    });
+    let [(exact_agrees, exact_counts), (default_agrees, default_counts)] = runs;
+    assert!(exact_agrees, "with --precision f32");
+    assert!(default_agrees || default_counts != exact_counts, "although all tokens went to the same experts");
 }
 
 #[test]
@@ -72,14 +77,24 @@ fn the_ik_layout_pools_the_heads_of_the_old_one() {
 }
 
 #[test]
-fn each_token_is_counted_once_and_for_two_experts() {
+fn counts_are_the_rows_that_each_weight_saw() {
     check_each(tiny::cases(), |case| {
         let folder = Folder::new(case);
         folder.job("--no-ppl -o out.gguf");
         for (name, counts) in entries::counts(&folder.path("out.gguf")) {
-            let expected = if name.contains("_exps") { 2.0 * 256.0 } else { 256.0 };
-            assert_eq!(counts.iter().sum::<f64>(), expected, "{name}");
+            let pools_heads =
+                *case == tiny::IK_LAYOUT && (name.contains(".attn_k_b") || name.contains(".attn_v_b"));
+            let rows_per_token = if name.contains("_exps") {
+                2.0
+            } else if pools_heads {
+                4.0
+            } else {
+                1.0
+            };
+            assert_eq!(counts.iter().sum::<f64>(), rows_per_token * 256.0, "{name}");
         }
+        let keys = Gguf::open(&folder.path("out.gguf")).unwrap().metadata;
+        assert_eq!(keys.usize("imatrix.chunk_count").unwrap(), Some(4));
     });
 }
 

@@ -69,7 +69,7 @@ fn an_imatrix_of_another_model_is_refused() {
     other.job("-o other.gguf");
     folder.write("other.gguf", other.read("other.gguf"));
     folder.refuses("--in-file own.gguf --in-file other.gguf", &["other.gguf", "different models"]);
-    folder.refuses(&format!("{JOB} --in-file other.gguf"), &["other.gguf", "model"]);
+    folder.refuses(&format!("{JOB} --in-file other.gguf"), &["--in-file", "different models"]);
 }
 
 #[test]

@@ -10,7 +10,7 @@ fn imatrix_of(folder: &Folder, flags: &str, text: impl AsRef<[u8]>) -> Entries {
 }
 
 fn tokens_counted(folder: &Folder) -> f64 {
-    entries::counts(&folder.path("scratch.gguf"))["blk.0.attn_q.weight"][0]
+    entries::counts(&folder.path("scratch.gguf"))["blk.0.ffn_up.weight"][0]
 }
 
 #[test]
@@ -88,10 +88,10 @@ fn documents_start_chunks_and_short_ones_count_by_their_tokens() {
     // Without BOS, and with a separator that begins each document, each character is one token.
     let folder = Folder::new("qwen35");
     let documents =
-        [(2, 9), (3, 99), (4, 0), (5, 39)].map(|(seed, len)| format!("#{}", tiny::text(seed, len)));
+        [(2, 9), (3, 99), (4, 1), (5, 39)].map(|(seed, len)| format!("#{}", tiny::text(seed, len)));
     let flags = "--split-on # -okv tokenizer.ggml.add_bos_token=bool:false";
     let forwards = imatrix_of(&folder, flags, documents.concat());
-    assert_eq!(tokens_counted(&folder), 10.0 + 100.0 + 1.0 + 40.0);
+    assert_eq!(tokens_counted(&folder), 10.0 + 100.0 + 2.0 + 40.0);
     // No state passes from one document to the next, so their order does not matter.
     let backwards = imatrix_of(&folder, flags, documents.into_iter().rev().collect::<String>());
     assert!(entries::errors(&backwards, &forwards).worst < 1e-6);

@@ -41,7 +41,7 @@ fn read_gguf(path: &Path) -> Entries {
     entries
 }
 
-/// A whole `.dat` file, its trailer included.
+/// A `.dat` file up to the end of its trailer, where the quantizers stop reading.
 pub struct Dat {
     pub entries: Entries,
     pub chunks: usize,
@@ -64,7 +64,6 @@ impl Dat {
             entries.insert(name, values.into_iter().map(|value| value / calls.max(1) as f64).collect());
         }
         let (chunks, dataset) = (number(&mut rest), string(&mut rest));
-        assert!(rest.is_empty(), "{} bytes follow the trailer", rest.len());
         Self { entries, chunks, dataset }
     }
 }
