@@ -15,7 +15,9 @@ pub fn similarity_tables(stdout: &str) -> [BTreeMap<usize, f64>; 3] {
         let heading = format!("======================== sorted {title} importances\n");
         let (_, rest) = stdout.split_once(&heading).unwrap_or_else(|| panic!("no {heading} in {stdout}"));
         let mut rows = vec![];
-        for (rank, line) in rest.lines().take_while(|line| !line.is_empty()).enumerate() {
+        for (rank, line) in
+            rest.lines().take_while(|line| !line.is_empty() && !line.starts_with('=')).enumerate()
+        {
             let (layer, cosine) = (line[11..14].trim_start().parse::<usize>().unwrap(), &line[28..]);
             assert_eq!(line, format!("{rank:3}: Layer {layer:3}, <cos_sim> = {cosine}"));
             let digits = cosine.split('e').next().unwrap().trim_start_matches(['-', '0', '.']);
