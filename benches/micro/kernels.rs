@@ -1,1 +1,134 @@
-//! Rates of the inner loop and of whole products.
+//! The bare inner loop beside whole products, and the two mixers, all on one thread.
+//!
+//! Items are operations (two per multiply-add), so the rates can be compared.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+
+use divan::Bencher;
+use divan::counter::ItemsCount;
+use lim_imatrix::kernels::*;
+
+fn noise(index: usize) -> f32 {
+    (index as u32).wrapping_mul(0x9E37_79B9) as i32 as f32 / 2e9
+}
+
+fn random(rows: usize, columns: usize) -> Matrix {
+    Matrix::from_rows(rows, columns, |row, out| {
+        out.iter_mut().enumerate().for_each(|(column, value)| *value = noise(row * columns + column));
+    })
+}
+
+fn on_one_thread<T: Send>(bencher: Bencher, multiply_adds: usize, mut work: impl FnMut() -> T + Send) {
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    bencher.counter(ItemsCount::new(2 * multiply_adds)).bench_local(|| pool.install(&mut work));
+}
+
+fn kernel() -> Kernel {
+    Kernel::select(None).unwrap()
+}
+
+/// All operands in the L1 cache, for about as long as one product takes.
+#[divan::bench(args = [Arithmetic::I16, Arithmetic::F32], sample_count = 20)]
+fn bare_inner_loop(bencher: Bencher, arithmetic: Arithmetic) {
+    const DEPTH: usize = 256;
+    const STRIPS: usize = 8;
+    const REPEATS: usize = 20_000;
+    let values = random(7, 16 * DEPTH);
+    let words = |row| bytemuck::cast_slice::<_, u32>(values.row(row));
+    let (rows, kernel, mut sums) =
+        (std::array::from_fn(|row| &words(row)[..DEPTH]), kernel(), vec![0; 6 * 16 * STRIPS]);
+    let per_word = if arithmetic == Arithmetic::I16 { 2 } else { 1 };
+    on_one_thread(bencher, REPEATS * 6 * 16 * STRIPS * DEPTH * per_word, || {
+        for _ in 0..REPEATS {
+            let (panel, sums, sums_stride) = (words(6), &mut sums[..], 16 * STRIPS);
+            let tile = Tile {
+                rows,
+                panel,
+                strip_len: 0,
+                strips: STRIPS,
+                sums,
+                sums_stride,
+                resume: false,
+                upcoming: rows,
+            };
+            kernel.multiply(arithmetic, tile);
+        }
+    });
+}
+
+/// BF16 weights.
+struct Weights {
+    values: Vec<u16>,
+    width: usize,
+}
+
+impl RowSource for Weights {
+    fn rows(&self) -> usize {
+        self.values.len() / self.width
+    }
+
+    fn decode(&self, rows: Range<usize>, out: &mut [f32], stride: usize) {
+        for (index, row) in rows.enumerate() {
+            let pairs = out[index * stride..].iter_mut().zip(&self.values[row * self.width..][..self.width]);
+            pairs.for_each(|(out, &bits)| *out = f32::from_bits(u32::from(bits) << 16));
+        }
+    }
+}
+
+/// Tokens, inputs and outputs. Decoding and packing the weights is included.
+#[divan::bench(args = [(2048, 576, 1536), (2048, 2048, 2048), (2048, 2048, 8192), (2048, 8192, 2048), (256, 7168, 2048)], sample_count = 10)]
+fn product(bencher: Bencher, (rows, width, columns): (usize, usize, usize)) {
+    let values = (0..width * columns).map(|index| (noise(index).to_bits() >> 16) as u16).collect();
+    let weights = Weights { values, width };
+    let blocks: Vec<_> = (0..rows).step_by(SQUARES_BLOCK).map(|row| row..row + SQUARES_BLOCK).collect();
+    let operand = Operand::new(random(rows, width), &blocks, Arithmetic::I16).unwrap();
+    let routes: Vec<_> = (0..rows as u32).map(|row| Route { input: row, output: row, weight: 1.0 }).collect();
+    let factor = Factor { weights: &weights, scale: 1.0, bias: None };
+    let parts = [Part { factor, up: None, routes: &routes, column: 0, exact: false }];
+    let stop = AtomicBool::new(false);
+    let product =
+        Product { kernel: kernel(), operand: &operand, parts: &parts, finish: Finish::Store, stop: &stop };
+    let mut result = Matrix::new(rows, columns);
+    on_one_thread(bencher, rows * width * columns, || product.run(&mut result).unwrap());
+}
+
+struct Heads(Matrix);
+
+impl HeadSource for Heads {
+    fn query(&self, row: usize, _: usize, _: usize, out: &mut [f32]) {
+        self.value(row, 0, out);
+        math::scale(out, 0.1);
+    }
+
+    fn key(&self, row: usize, _: usize, _: usize, out: &mut [f32]) {
+        self.value(row, 0, out);
+    }
+
+    fn value(&self, row: usize, _: usize, out: &mut [f32]) {
+        out.copy_from_slice(&self.0.row(row)[..out.len()]);
+    }
+}
+
+/// Tokens, KV heads for 16 heads, and the lengths of keys and values.
+#[divan::bench(args = [(512, 16, 64, 64), (512, 4, 128, 128), (512, 1, 576, 512), (4096, 4, 128, 128)], sample_count = 10)]
+fn attention(bencher: Bencher, (len, kv_heads, key_len, value_len): (usize, usize, usize, usize)) {
+    let shape =
+        Attention { heads: 16, kv_heads, key_len, value_len, window: None, score_cap: None, sinks: None };
+    let (heads, kernel, sequence) = (Heads(random(len, key_len)), kernel(), 0..len);
+    on_one_thread(bencher, 16 * len * len / 2 * (key_len + value_len), || {
+        shape.run(kernel, std::slice::from_ref(&sequence), &heads, HeadLayout::SideBySide)
+    });
+}
+
+#[divan::bench(sample_count = 10)]
+fn delta_rule(bencher: Bencher) {
+    let (mut vectors, sequence) = (random(512, 3 * 128), 0..512);
+    vectors.update(sequence.clone(), |_, row| math::scale(row, 0.1));
+    let step = |row, _| {
+        let [query, key, value] = [0, 1, 2].map(|part| &vectors.row(row)[part * 128..][..128]);
+        DeltaStep { query, key, value, decay: 0.9, rate: 0.5 }
+    };
+    let rule = DeltaRule { heads: 32, head_len: 128 };
+    on_one_thread(bencher, 512 * 32 * 3 * 128 * 128, || rule.run(std::slice::from_ref(&sequence), step));
+}

@@ -136,7 +136,10 @@ impl Plan {
 
         let spare = room - needs.least_rows * wave_bytes;
         let batch_rows = (room / 2 / (batch_bytes + wave_bytes)).min(spare / batch_bytes);
-        let batch_rows = batch_rows.min(BATCH_ROWS.max(32 * threads)).min(needs.most_rows).max(needs.context);
+        let batch_rows = batch_rows
+            .min(std::env::var("BR").map_or(BATCH_ROWS, |v| v.parse().unwrap()).max(32 * threads))
+            .min(needs.most_rows)
+            .max(needs.context);
         let rows_in = |room: usize| (room - batch_rows * batch_bytes) / wave_bytes;
         let rate = WORK_PER_THREAD_SECOND * threads as f64;
         let timely_rows = (LAYER_SECONDS * rate * needs.layers as f64 / work) as usize;

@@ -178,8 +178,16 @@ impl Attention<'_> {
             let (panel, strip_len, strips, sums_stride): (&[u32], usize, Range<usize>, usize) = right;
             let panel = &panel[strips.start * strip_len + depth.start * STRIP..];
             let sums = bytemuck::cast_slice_mut(&mut sums[first * sums_stride + strips.start * STRIP..]);
-            let tile =
-                Tile { rows, panel, strip_len, strips: strips.len(), sums, sums_stride, resume: false };
+            let tile = Tile {
+                rows,
+                panel,
+                strip_len,
+                strips: strips.len(),
+                sums,
+                sums_stride,
+                resume: false,
+                upcoming: rows,
+            };
             kernel.multiply(Arithmetic::F32, tile);
         };
         let group_len = |depth: usize| (GROUP_WORDS / (depth * STRIP)).max(1).next_multiple_of(4);

@@ -19,35 +19,35 @@ pub fn smaller(a: f32, b: f32) -> f32 {
 
 /// The sum of `term` over the positions of equally long slices.
 #[inline(always)]
-pub fn sum_of<const N: usize>(slices: [&[f32]; N], term: impl Fn([f32; N]) -> f32) -> f32 {
+pub fn sum_of(slices: [&[f32]; 3], term: impl Fn([f32; 3]) -> f32) -> f32 {
     reduce(fold_lanes(slices, 0.0, |total, values| total + term(values)), |a, b| a + b)
 }
 
 #[inline(always)]
 pub fn sum(values: &[f32]) -> f32 {
-    sum_of([values], |[x]| x)
+    sum_of([values; 3], |[x, ..]| x)
 }
 
 #[inline(always)]
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
-    sum_of([a, b], |[a, b]| a * b)
+    sum_of([a, b, b], |[a, b, _]| a * b)
 }
 
 #[inline(always)]
 pub fn sum_of_squares(values: &[f32]) -> f32 {
-    sum_of([values], |[x]| x * x)
+    sum_of([values; 3], |[x, ..]| x * x)
 }
 
 /// Ignores NaN.
 #[inline(always)]
 pub fn max(values: &[f32]) -> f32 {
-    reduce(fold_lanes([values], f32::NEG_INFINITY, |top, [x]| larger(top, x)), larger)
+    reduce(fold_lanes([values; 3], f32::NEG_INFINITY, |top, [x, ..]| larger(top, x)), larger)
 }
 
 /// Ignores NaN.
 #[inline(always)]
 pub fn max_magnitude(values: &[f32]) -> f32 {
-    reduce(fold_lanes([values], 0.0, |top, [x]| larger(top, x.abs())), larger)
+    reduce(fold_lanes([values; 3], 0.0, |top, [x, ..]| larger(top, x.abs())), larger)
 }
 
 /// e^x within a relative 3e-7. The argument is held within -60 and 80, so that neither the result nor its

@@ -72,6 +72,11 @@ impl Matrix {
 
     /// Changes `rows` in parallel. `change` gets each row's index within that range.
     pub fn update(&mut self, rows: Range<usize>, change: impl Fn(usize, &mut [f32]) + Sync) {
+        self.update_dyn(rows, &change);
+    }
+
+    /// Not generic, so that rayon's machinery is compiled once for all callers.
+    fn update_dyn(&mut self, rows: Range<usize>, change: &(dyn Fn(usize, &mut [f32]) + Sync)) {
         self.par_rows_mut(rows).enumerate().for_each(|(index, row)| change(index, row));
     }
 

@@ -26,5 +26,5 @@ pub use operand::{Operand, SQUARES_BLOCK};
 pub use pack::RowSource;
 pub use product::{Factor, Finish, Part, Product, ProductError, Route};
 pub use round::round_row;
-pub use simd::vectorized;
+pub use simd::{prefetch, vectorized};
 pub use tile::{Arithmetic, Kernel, Tile};

@@ -183,19 +183,33 @@ impl Product<'_> {
         let depth_block = depth.div_ceil(depth.div_ceil(DEPTH_BLOCK + DEPTH_BLOCK / 8)).next_multiple_of(16);
         let mut sums = Scratch::new(ROW_BLOCK * PANEL_COLUMNS);
         let sums: &mut [u32] = bytemuck::cast_slice_mut(&mut sums);
+        let rows_from = |first: usize, start: usize| {
+            std::array::from_fn(|row| {
+                let route = routes[(first + row).min(routes.len() - 1)];
+                &self.operand.words(route.input as usize, arithmetic).0[start..depth.min(start + depth_block)]
+            })
+        };
+        let (place, tiles) = (part.column + panel.columns.start, routes.len().div_ceil(TILE_ROWS));
+        let mut upcoming = rows_from(0, 0);
         for start in (0..depth).step_by(depth_block) {
             let end = depth.min(start + depth_block);
             for (index, routes) in routes.chunks(TILE_ROWS).enumerate() {
                 // With one depth block no sums are carried, and the same few stay in the L1 cache.
                 let first_sum = if depth <= depth_block { 0 } else { index * TILE_ROWS * PANEL_COLUMNS };
                 let sums = &mut sums[first_sum..][..TILE_ROWS * PANEL_COLUMNS];
-                let rows = std::array::from_fn(|row| {
-                    let route = routes[row.min(routes.len() - 1)];
-                    &self.operand.words(route.input as usize, arithmetic).0[start..end]
-                });
+                let rows = upcoming;
+                upcoming = if index + 1 < tiles {
+                    rows_from((index + 1) * TILE_ROWS, start)
+                } else {
+                    rows_from(0, end)
+                };
+                for route in routes.iter().filter(|_| end == depth) {
+                    result.prefetch(route.output as usize, place..place + panel.columns.len());
+                }
                 let (words, strip_len) = (&panel.words[start * STRIP..], strip_len(depth));
                 let (sums_stride, resume) = (PANEL_COLUMNS, start > 0);
-                let tile = Tile { rows, panel: words, strip_len, strips, sums, sums_stride, resume };
+                let tile =
+                    Tile { rows, panel: words, strip_len, strips, sums, sums_stride, resume, upcoming };
                 self.kernel.multiply(arithmetic, tile);
                 if end == depth {
                     vectorized(

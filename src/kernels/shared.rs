@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::Matrix;
+use super::simd::prefetch_line;
 
 /// A matrix that tasks write at once. The rule: no two tasks running together touch the same value.
 pub struct SharedRows<'a> {
@@ -22,6 +23,14 @@ impl<'a> SharedRows<'a> {
         let (rows, columns) = (matrix.rows(), matrix.columns());
         let (values, stride) = matrix.padded_mut();
         Self { start: values.as_mut_ptr(), rows, columns, stride, borrow: PhantomData }
+    }
+
+    /// Starts to bring a part into the cache.
+    #[inline(always)]
+    pub fn prefetch(&self, row: usize, columns: Range<usize>) {
+        columns
+            .step_by(16)
+            .for_each(|column| prefetch_line(self.start.wrapping_add(row * self.stride + column)));
     }
 
     /// # Safety

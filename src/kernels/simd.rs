@@ -35,34 +35,46 @@ fn baseline<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// Folds each of `N` equally long slices' values, position by position, into one accumulator per lane.
+/// Folds three equally long slices, position by position, into one accumulator per lane. Loads that `step` does
+/// not use are optimised away.
 #[inline(always)]
-pub fn fold_lanes<const N: usize>(
-    slices: [&[f32]; N],
-    initial: f32,
-    step: impl Fn(f32, [f32; N]) -> f32,
-) -> [f32; LANES] {
-    let len = slices[0].len();
-    let mut groups = [slices[0].as_chunks::<LANES>(); N];
-    for (group, slice) in groups.iter_mut().zip(slices) {
-        *group = slice[..len].as_chunks();
-    }
+pub fn fold_lanes([a, b, c]: [&[f32]; 3], initial: f32, step: impl Fn(f32, [f32; 3]) -> f32) -> [f32; LANES] {
+    let ((a, a_rest), (b, b_rest), (c, c_rest)) =
+        (a.as_chunks::<LANES>(), b[..a.len()].as_chunks::<LANES>(), c[..a.len()].as_chunks::<LANES>());
     let mut lanes = [initial; LANES];
-    for index in 0..len / LANES {
-        for (lane, total) in lanes.iter_mut().enumerate() {
-            let mut values = [0.0; N];
-            for (value, group) in values.iter_mut().zip(&groups) {
-                *value = group.0[index][lane];
-            }
-            *total = step(*total, values);
+    for ((a, b), c) in a.iter().zip(b).zip(c) {
+        for lane in 0..LANES {
+            lanes[lane] = step(lanes[lane], [a[lane], b[lane], c[lane]]);
         }
     }
     // Hides the reduction that follows from the optimiser, which would shape the loop's vectors after it.
     let mut lanes = std::hint::black_box(lanes);
-    for (lane, total) in lanes.iter_mut().enumerate().take(len % LANES) {
-        *total = step(*total, groups.map(|group| group.1[lane]));
+    for (((total, &a), &b), &c) in lanes.iter_mut().zip(a_rest).zip(b_rest).zip(c_rest) {
+        *total = step(*total, [a, b, c]);
     }
     lanes
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch_line<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch reads nothing and never faults, and every x86-64 CPU has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch reads nothing and never faults. It has no stable intrinsic.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// Starts to bring `values` into the cache.
+#[inline(always)]
+pub fn prefetch<T>(values: &[T]) {
+    values.chunks(64 / size_of::<T>()).for_each(|line| prefetch_line(line.as_ptr()));
 }
 
 /// Combines the lanes pairwise.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::gguf::Span;
-use crate::kernels::vectorized;
+use crate::kernels::{prefetch, vectorized};
 use crate::quant::{Decoder, GgmlType};
 
 #[derive(Clone)]
@@ -79,6 +79,12 @@ impl Weight {
         let bytes = |values: usize| values / self.ty.block_len() * self.ty.block_bytes();
         let row = &self.data.bytes()[self.stored_row(matrix, row) * self.row_bytes()..];
         let stored = &row[bytes(start)..][..bytes(out.len())];
+        // The hardware's own prefetching stops at the end of each page.
+        prefetch(
+            row.get(self.row_bytes() + bytes(start)..)
+                .and_then(|next| next.get(..stored.len()))
+                .unwrap_or_default(),
+        );
         vectorized(
             #[inline(always)]
             || self.decoder.decode(stored, out),

@@ -40,6 +40,8 @@ pub struct Tile<'a> {
     pub sums_stride: usize,
     /// Whether to add to `sums` rather than replace them.
     pub resume: bool,
+    /// The next tile's rows, which are brought into the cache while this one computes.
+    pub upcoming: [&'a [u32]; TILE_ROWS],
 }
 
 /// Requires its kernel's instructions and a tile whose sizes [`Kernel::multiply`] has checked.
@@ -122,7 +124,16 @@ impl Kernel {
                 for resume in [false, true] {
                     let rows = std::array::from_fn(|row| &rows[row * DEPTH..][..DEPTH]);
                     let (strip_len, sums_stride, sums) = (DEPTH * STRIP, STRIPS * STRIP, &mut sums[..]);
-                    let tile = Tile { rows, panel, strip_len, strips: STRIPS, sums, sums_stride, resume };
+                    let tile = Tile {
+                        rows,
+                        panel,
+                        strip_len,
+                        strips: STRIPS,
+                        sums,
+                        sums_stride,
+                        resume,
+                        upcoming: rows,
+                    };
                     kernel.multiply(arithmetic, tile);
                 }
                 sums

@@ -1,6 +1,9 @@
 //! The inner loop, written once for any kind of vector.
 
 use super::{STRIP, TILE_ROWS, Tile};
+use crate::kernels::simd::prefetch_line;
+
+const UNROLL: usize = 2;
 
 /// One instruction set's operations on [`Self::WIDTH`] words.
 ///
@@ -68,21 +71,49 @@ unsafe fn step<L: Lanes, const ACROSS: usize>(tile: &mut Tile, column: usize) {
                 }
             }
         }
-        for index in 0..tile.rows[0].len() {
-            let mut line = [L::splat(0); ACROSS];
-            for vector in 0..ACROSS {
-                line[vector] = L::load(weights[vector].add(index * STRIP));
+        // Each step fetches its share of the upcoming rows, a few words at a time.
+        let share = const { (ACROSS * L::WIDTH).div_ceil(STRIP) };
+        let upcoming: [_; ACROSS] =
+            std::array::from_fn(|row| tile.upcoming[(column / STRIP + row).min(TILE_ROWS - 1)].as_ptr());
+        let (depth, mut index) = (tile.rows[0].len(), 0);
+        while index + UNROLL <= depth {
+            upcoming[..share].iter().for_each(|row| prefetch_line(row.wrapping_add(index)));
+            for offset in 0..UNROLL {
+                add_line::<L, ACROSS>(&mut sums, rows, weights, index + offset);
             }
-            for row in 0..TILE_ROWS {
-                let value = L::splat(*rows[row].add(index));
-                for vector in 0..ACROSS {
-                    sums[row][vector] = L::multiply_add(sums[row][vector], value, line[vector]);
-                }
-            }
+            index += UNROLL;
+        }
+        for index in index..depth {
+            add_line::<L, ACROSS>(&mut sums, rows, weights, index);
         }
         for row in 0..TILE_ROWS {
             for vector in 0..ACROSS {
                 L::store(out.add(row * tile.sums_stride + vector * L::WIDTH), sums[row][vector]);
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`sweep`], with word `index` of each row and line `index` of each strip valid.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+unsafe fn add_line<L: Lanes, const ACROSS: usize>(
+    sums: &mut [[L::Sum; ACROSS]; TILE_ROWS],
+    rows: [*const u32; TILE_ROWS],
+    weights: [*const u32; ACROSS],
+    index: usize,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut line = [L::splat(0); ACROSS];
+        for vector in 0..ACROSS {
+            line[vector] = L::load(weights[vector].add(index * STRIP));
+        }
+        for row in 0..TILE_ROWS {
+            let value = L::splat(*rows[row].add(index));
+            for vector in 0..ACROSS {
+                sums[row][vector] = L::multiply_add(sums[row][vector], value, line[vector]);
             }
         }
     }
