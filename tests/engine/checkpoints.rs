@@ -1,0 +1,81 @@
+//! Checkpoints that must be refused, each with its reason and without a panic.
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::harness::{JOB, check_each};
+use crate::released::{CHECKPOINT, FLAGS, folder_with_checkpoint};
+use crate::support::random::Random;
+use crate::support::tiny::{self, Tiny};
+
+#[test]
+fn one_of_another_job_is_refused_and_kept() {
+    let folder = folder_with_checkpoint("chunks");
+    folder.write("other.gguf", Tiny::new("mixtral").seed(2).build().bytes());
+    folder.write("other.txt", tiny::text(2, 4 * 64 + 10));
+    let differences = [
+        (format!("{JOB} {FLAGS} -m other.gguf"), "different model"),
+        (format!("{JOB} {FLAGS} --override-kv llama.expert_used_count=int:1"), "different model"),
+        (format!("-m model.gguf -f other.txt -c 64 {FLAGS}"), "different text"),
+        (format!("{JOB} {FLAGS} --chunks 3"), "choice of chunks"),
+        (format!("{JOB} {FLAGS} -c 32"), "chunk size"),
+        (format!("{JOB} {FLAGS} --precision f32"), "precision"),
+        (format!("{JOB} {FLAGS} --shard 1/2"), "shard"),
+        (format!("{JOB} {FLAGS} --rope-freq-base 500"), "RoPE"),
+        (format!("{JOB} {FLAGS} --no-ppl"), "perplexity"),
+        (format!("{JOB} {FLAGS} --probe-effort 2"), "--sensitivity"),
+    ];
+    check_each(differences, |(args, cause)| folder.refuses(&format!("{args} --resume"), &["cannot resume", cause]));
+    folder.job("").says(&[CHECKPOINT, "will be replaced"]);
+    assert!(!folder.path(CHECKPOINT).exists());
+}
+
+/// Gives changed content a checksum that fits it.
+fn sealed(mut bytes: Vec<u8>) -> Vec<u8> {
+    bytes.truncate(bytes.len() - 8);
+    bytes.extend(xxh3_64(&bytes).to_le_bytes());
+    bytes
+}
+
+#[test]
+fn a_damaged_or_newer_one_is_refused() {
+    let folder = folder_with_checkpoint("chunks");
+    let good = folder.read(CHECKPOINT);
+    let changed = |place: usize| {
+        let mut bytes = good.clone();
+        bytes[place] ^= 2;
+        bytes
+    };
+    let cut = [0, 5, 30, good.len() / 2, good.len() - 1].map(|len| (good[..len].to_vec(), "damaged"));
+    let flipped = [0, 13, 40, good.len() / 2, good.len() - 1].map(|place| (changed(place), "damaged"));
+    for (bytes, cause) in cut.into_iter().chain(flipped).chain([(sealed(changed(8)), "version 3")]) {
+        folder.write(CHECKPOINT, bytes);
+        folder.refuses(&format!("{JOB} {FLAGS} --resume"), &["cannot resume", cause]);
+    }
+}
+
+#[test]
+fn no_header_causes_a_panic() {
+    const NUMBERS: [&str; 7] = ["0", "1", "3", "100", "-1", "4611686018427387904", "18446744073709551615"];
+    let rounds = std::env::var("LIM_FUZZ_ROUNDS").map_or(40, |rounds| rounds.parse().unwrap());
+    let numbers = regex::Regex::new(r#""(chunks|count|layer|rows|samples|weight|mean|error)":([0-9.e-]+)"#).unwrap();
+    for stage in ["chunks", "probes"] {
+        let folder = folder_with_checkpoint(stage);
+        let good = folder.read(CHECKPOINT);
+        let (header, arrays) = good[20..].split_at(u64::from_le_bytes(good[12..20].try_into().unwrap()) as usize);
+        let header = str::from_utf8(header).unwrap();
+        // Sizes matter more than the many statistics, so each key is as likely as any other.
+        let mut by_key = std::collections::BTreeMap::<_, Vec<_>>::new();
+        numbers.captures_iter(header).for_each(|found| by_key.entry(found[1].to_owned()).or_default().push(found.get(2).unwrap().range()));
+        let (places, mut random, mut refused) = (Vec::from_iter(by_key.into_values()), Random::new(1, stage), 0);
+        for _ in 0..rounds {
+            let (mut header, places) = (header.to_owned(), &places[random.below(places.len())]);
+            header.replace_range(places[random.below(places.len())].clone(), NUMBERS[random.below(NUMBERS.len())]);
+            let len = (header.len() as u64).to_le_bytes();
+            folder.write(CHECKPOINT, sealed([&good[..12], &len, header.as_bytes(), arrays].concat()));
+            let run = folder.run(&format!("{JOB} {FLAGS} --resume"));
+            assert!(matches!(run.code, Some(0 | 1)), "{header}\n{run}");
+            refused += usize::from(run.code == Some(1));
+        }
+        assert!(refused > 0);
+    }
+}

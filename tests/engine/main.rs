@@ -1,0 +1,46 @@
+//! Tests of long runs through the real binary: limits, stops, faults, shards, probes and evaluation.
+
+#[allow(dead_code, reason = "these tests use a part")]
+#[path = "../e2e/harness.rs"]
+mod harness;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod checkpoints;
+mod faults;
+mod limits;
+mod released;
+mod scores;
+mod shards;
+#[cfg(unix)]
+mod stops;
+
+use harness::Folder;
+use lim_imatrix::report::Report;
+use support::tiny::{self, Tiny};
+
+/// Turns on all that a checkpoint has to hold.
+const EVERYTHING: &str = "-lsim --lim-scores --sensitivity --process-output --report report.json";
+
+/// With a text of `chunks` chunks of 64 tokens.
+fn folder_with(model: Tiny, chunks: usize) -> Folder {
+    let folder = Folder::with(&model.build());
+    folder.write("text.txt", tiny::text(1, chunks * 64 + 10));
+    folder
+}
+
+fn report(folder: &Folder, name: &str) -> Report {
+    Report::read(&folder.path(name)).unwrap()
+}
+
+/// Stdout, the imatrix and the report.
+fn results(folder: &Folder, stdout: String) -> (String, Vec<u8>, Vec<u8>) {
+    (stdout, folder.read("imatrix.dat"), folder.read("report.json"))
+}
+
+/// The limit that a refusal names, in MiB.
+fn smallest_limit(folder: &Folder, flags: &str) -> usize {
+    let run = folder.run(&format!("{} {flags} --memory-limit 1MiB", harness::JOB));
+    run.failed(1, &["smallest limit that works"]);
+    run.stderr.split("works is ").nth(1).unwrap().split("MiB").next().unwrap().parse().unwrap()
+}
