@@ -49,21 +49,30 @@ fn main() -> Result<()> {
         let (model, chunks) = case.rsplit_once(':').context("a case is MODEL:CHUNKS")?;
         let tokens = chunks.parse::<usize>().context("a case is MODEL:CHUNKS")? * CONTEXT;
         // So that the first program does not pay for filling the page cache.
-        std::io::copy(&mut std::fs::File::open(model).with_context(|| model.to_owned())?, &mut std::io::sink())?;
+        std::io::copy(
+            &mut std::fs::File::open(model).with_context(|| model.to_owned())?,
+            &mut std::io::sink(),
+        )?;
         let mut best = vec![(f64::INFINITY, String::new()); programs.len()];
         for _ in 0..args.rounds {
             for (&(program, has_similarity), best) in programs.iter().zip(&mut best) {
                 let mut command = Command::new(program);
                 command.args(["-m", model, "--chunks", chunks, "-c", &CONTEXT.to_string()]);
-                command.args(["-t", &args.threads.to_string()]).args(has_similarity.then_some("--layer-similarity"));
-                let (seconds, perplexity) = time(command.arg("-f").arg(text).arg("-o").arg(folder.path().join("out.dat")))?;
+                command
+                    .args(["-t", &args.threads.to_string()])
+                    .args(has_similarity.then_some("--layer-similarity"));
+                let (seconds, perplexity) =
+                    time(command.arg("-f").arg(text).arg("-o").arg(folder.path().join("out.dat")))?;
                 *best = (seconds.min(best.0), perplexity);
             }
         }
         println!("{model}, {chunks} chunks");
         for ((program, _), (seconds, perplexity)) in programs.iter().zip(&best) {
             let (rate, ratio) = (tokens as f64 / seconds, seconds / best[0].0);
-            println!("{seconds:9.2} s {rate:8.1} tokens/s {ratio:6.2}x our time  PPL {perplexity:<9} {}", program.display());
+            println!(
+                "{seconds:9.2} s {rate:8.1} tokens/s {ratio:6.2}x our time  PPL {perplexity:<9} {}",
+                program.display()
+            );
         }
     }
     Ok(())

@@ -1,6 +1,6 @@
 //! Coarse copies of weights, for probes: rounded the way q3_K does, at the moment they are decoded.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use crate::kernels::math::{ROUNDER, larger, smaller};
@@ -17,6 +17,8 @@ pub struct Coarse {
     pub clean_rows: usize,
     pub rows_by_tensor: HashMap<usize, Range<usize>>,
     pub damage_by_tensor: HashMap<usize, Damage>,
+    /// The tensor, matrix and first row of each view in that sum, which counts once however often it is read.
+    pub counted: HashSet<(usize, usize, usize)>,
 }
 
 /// Squared error and squared weights, both weighted by the importance of their columns.
@@ -27,9 +29,8 @@ pub struct Damage {
 }
 
 impl Damage {
-    /// Rounded, because a tensor that is read in several batches is counted as often.
     pub fn relative(&self) -> Option<f64> {
-        Some(f64::from((self.error / self.energy) as f32)).filter(|relative| relative.is_finite())
+        Some(self.error / self.energy).filter(|relative| relative.is_finite())
     }
 }
 

@@ -39,6 +39,7 @@ pub struct Latent {
     scale: f32,
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is one per layer")]
 enum Expansion {
     /// `attn_kv_b` makes every head's key and value from the latent vector.
     Joint(Weight),

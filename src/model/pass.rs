@@ -197,7 +197,14 @@ impl<'a> Pass<'a> {
             let source = coarse.as_ref().filter(|_| coarse_rows.contains(&(rows.start + row)));
             source.unwrap_or(&exact).look_up(index(rows.start + row), columns.start, out);
         });
-        coarse.iter().for_each(|source| self.note_damage(source));
+        // The damage is that of the clean sequences' rows, whichever of their copies this call is for.
+        if let (Some(source), Some(probes)) = (coarse, &mut self.coarse)
+            && !probes.damage_by_tensor.contains_key(&table.tensor)
+        {
+            let mut row = vec![0.0; columns.len()];
+            (0..probes.clean_rows).for_each(|clean| source.look_up(index(clean), columns.start, &mut row));
+            probes.damage_by_tensor.extend(source.damage().map(|damage| (table.tensor, damage)));
+        }
         result
     }
 
@@ -240,8 +247,11 @@ impl<'a> Pass<'a> {
     }
 
     fn note_damage(&mut self, source: &Source) {
-        if let (Some(coarse), Some(damage)) = (&mut self.coarse, source.damage()) {
-            *coarse.damage_by_tensor.entry(source.weight.tensor).or_default() += damage;
+        let Weight { tensor, first_row, .. } = *source.weight;
+        if let (Some(coarse), Some(damage)) = (&mut self.coarse, source.damage())
+            && coarse.counted.insert((tensor, source.matrix, first_row))
+        {
+            *coarse.damage_by_tensor.entry(tensor).or_default() += damage;
         }
     }
 

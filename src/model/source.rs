@@ -10,7 +10,7 @@ use crate::kernels::{Factor, RowSource, Scratch};
 
 pub struct Source<'a> {
     pub weight: &'a Weight,
-    matrix: usize,
+    pub matrix: usize,
     pager: &'a Pager,
     coarsening: Option<Coarsening>,
 }

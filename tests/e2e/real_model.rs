@@ -66,9 +66,24 @@ fn another_writers_tiny_models_agree_with_the_reference_data() {
         folder.write("text.txt", fs::read(tiny.join("text.txt")).unwrap());
         let reference = entries::read(&tiny.join(format!("{case}.imatrix.gguf")));
         let [exact, fast] = ["f32", "i16"].map(|precision| {
-            folder.job(&format!("--chunks 1 --process-output --no-ppl --precision {precision}"));
-            errors(&folder.entries("imatrix.dat"), &reference)
+            folder.job(&format!(
+                "--chunks 1 --process-output --no-ppl --precision {precision} -o {precision}.gguf"
+            ));
+            folder.entries(&format!("{precision}.gguf"))
         });
-        assert!(exact.worst < 2e-3 && fast.median < 2e-3, "{exact:?} and {fast:?}");
+        assert!(errors(&exact, &reference).worst < 2e-3);
+
+        // One token on a near tie may change its expert, and all that follows then differs a little.
+        let [ours, theirs] = ["i16.gguf", "f32.gguf"].map(|name| entries::counts(&folder.path(name)));
+        let Some(rerouted) = ours.keys().find(|&name| ours[name] != theirs[name]) else {
+            return assert!(errors(&fast, &reference).median < 2e-3);
+        };
+        let moved: f64 = ours[rerouted].iter().zip(&theirs[rerouted]).map(|(a, b)| (a - b).abs()).sum();
+        assert_eq!(moved, 2.0, "{rerouted}");
+        let layer = &rerouted[.."blk.0.".len()];
+        let is_before =
+            |name: &String| **name < *layer || (name.starts_with(layer) && !name.contains("_exps"));
+        let before = |entries: Entries| entries.into_iter().filter(|(name, _)| is_before(name)).collect();
+        assert!(errors(&before(fast), &before(reference)).worst < 2e-3);
     });
 }

@@ -24,7 +24,9 @@ fn one_of_another_job_is_refused_and_kept() {
         (format!("{JOB} {FLAGS} --no-ppl"), "perplexity"),
         (format!("{JOB} {FLAGS} --probe-effort 2"), "--sensitivity"),
     ];
-    check_each(differences, |(args, cause)| folder.refuses(&format!("{args} --resume"), &["cannot resume", cause]));
+    check_each(differences, |(args, cause)| {
+        folder.refuses(&format!("{args} --resume"), &["cannot resume", cause])
+    });
     folder.job("").says(&[CHECKPOINT, "will be replaced"]);
     assert!(!folder.path(CHECKPOINT).exists());
 }
@@ -57,19 +59,27 @@ fn a_damaged_or_newer_one_is_refused() {
 fn no_header_causes_a_panic() {
     const NUMBERS: [&str; 7] = ["0", "1", "3", "100", "-1", "4611686018427387904", "18446744073709551615"];
     let rounds = std::env::var("LIM_FUZZ_ROUNDS").map_or(40, |rounds| rounds.parse().unwrap());
-    let numbers = regex::Regex::new(r#""(chunks|count|layer|rows|samples|weight|mean|error)":([0-9.e-]+)"#).unwrap();
+    let numbers =
+        regex::Regex::new(r#""(chunks|count|layer|rows|samples|weight|mean|error)":([0-9.e-]+)"#).unwrap();
     for stage in ["chunks", "probes"] {
         let folder = folder_with_checkpoint(stage);
         let good = folder.read(CHECKPOINT);
-        let (header, arrays) = good[20..].split_at(u64::from_le_bytes(good[12..20].try_into().unwrap()) as usize);
+        let (header, arrays) =
+            good[20..].split_at(u64::from_le_bytes(good[12..20].try_into().unwrap()) as usize);
         let header = str::from_utf8(header).unwrap();
         // Sizes matter more than the many statistics, so each key is as likely as any other.
         let mut by_key = std::collections::BTreeMap::<_, Vec<_>>::new();
-        numbers.captures_iter(header).for_each(|found| by_key.entry(found[1].to_owned()).or_default().push(found.get(2).unwrap().range()));
-        let (places, mut random, mut refused) = (Vec::from_iter(by_key.into_values()), Random::new(1, stage), 0);
+        numbers.captures_iter(header).for_each(|found| {
+            by_key.entry(found[1].to_owned()).or_default().push(found.get(2).unwrap().range())
+        });
+        let (places, mut random, mut refused) =
+            (Vec::from_iter(by_key.into_values()), Random::new(1, stage), 0);
         for _ in 0..rounds {
             let (mut header, places) = (header.to_owned(), &places[random.below(places.len())]);
-            header.replace_range(places[random.below(places.len())].clone(), NUMBERS[random.below(NUMBERS.len())]);
+            header.replace_range(
+                places[random.below(places.len())].clone(),
+                NUMBERS[random.below(NUMBERS.len())],
+            );
             let len = (header.len() as u64).to_le_bytes();
             folder.write(CHECKPOINT, sealed([&good[..12], &len, header.as_bytes(), arrays].concat()));
             let run = folder.run(&format!("{JOB} {FLAGS} --resume"));

@@ -8,7 +8,7 @@ use crate::support::entries;
 
 pub const CHECKPOINT: &str = "imatrix.dat.checkpoint";
 /// Those of the job that wrote the files, on the tiny `mixtral`.
-pub const FLAGS: &str = "--sensitivity --report report.json";
+pub const FLAGS: &str = "--chunks 2 -c 16 --sensitivity --report report.json";
 
 fn stored(name: &str) -> Vec<u8> {
     std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/version-1").join(name)).unwrap()
@@ -32,7 +32,9 @@ fn checkpoints_resume_to_the_result_of_their_release() {
         assert!(entries::errors(&folder.entries("imatrix.dat"), &folder.entries("old.dat")).median < 1e-3);
         let [new, old] = ["report.json", "old.json"].map(|name| report(&folder, name));
         assert_eq!((&new.model, &new.calibration), (&old.model, &old.calibration));
-        let total = |report: &lim_imatrix::report::Report| report.tensors.iter().filter_map(|tensor| tensor.sensitivity).sum::<f64>();
+        let total = |report: &lim_imatrix::report::Report| {
+            report.tensors.iter().filter_map(|tensor| tensor.sensitivity).sum::<f64>()
+        };
         assert!((total(&new) / total(&old) - 1.0).abs() < 0.05);
     });
 }
@@ -42,6 +44,6 @@ fn imatrices_merge_with_a_new_run_and_the_report_gives_a_recipe() {
     let folder = Folder::new("mixtral");
     ["imatrix.dat", "imatrix.gguf", "report.json"].iter().for_each(|name| folder.write(name, stored(name)));
     folder.job("--in-file imatrix.dat --in-file imatrix.gguf -o all.gguf");
-    assert_eq!(entries::counts(&folder.path("all.gguf"))["blk.0.attn_q.weight"], [3.0 * 256.0]);
+    assert_eq!(entries::counts(&folder.path("all.gguf"))["blk.0.attn_q.weight"], [2.0 * 32.0 + 256.0]);
     assert!(folder.run("recipe report.json --bpw 8").succeeded().stdout.contains("ffn_down_exps"));
 }

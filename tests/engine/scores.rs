@@ -43,12 +43,17 @@ fn a_half_that_adds_nothing_has_a_lim_of_minus_one() {
 fn weight_scores_match_plain_arithmetic() {
     let model = Tiny::new("mixtral").build();
     let report = report_of(&Folder::with(&model), "--weight-scores");
-    let matrices = || model.tensors.iter().filter(|t| t.name.starts_with("blk.1.") && is_quantizable(&t.name, &t.shape));
+    let matrices =
+        || model.tensors.iter().filter(|t| t.name.starts_with("blk.1.") && is_quantizable(&t.name, &t.shape));
     let weights: Vec<_> = matrices().flat_map(|tensor| floats(&tensor.bytes)).collect();
-    let mean_of = |term: &dyn Fn(f64) -> f64| weights.iter().map(|&weight| term(weight)).sum::<f64>() / weights.len() as f64;
+    let mean_of = |term: &dyn Fn(f64) -> f64| {
+        weights.iter().map(|&weight| term(weight)).sum::<f64>() / weights.len() as f64
+    };
     let mean = mean_of(&|weight| weight);
     let deviation = mean_of(&|weight| (weight - mean).powi(2)).sqrt();
-    assert!((report.layers[1].zd.unwrap() - mean_of(&|weight| f64::from(weight - mean > deviation))).abs() < 1e-4);
+    assert!(
+        (report.layers[1].zd.unwrap() - mean_of(&|weight| f64::from(weight - mean > deviation))).abs() < 1e-4
+    );
 
     for stored in matrices() {
         let (values, width) = (floats(&stored.bytes), stored.shape[0]);
@@ -88,20 +93,28 @@ fn a_probe_measures_its_own_tensor_alone() {
     model.edit("blk.0.attn_output.weight", |weights| weights.fill(0.0));
     // These levels and scales are those of the probe's three bits.
     model.edit("blk.1.ffn_up.weight", |weights| {
-        weights.iter_mut().enumerate().for_each(|(index, weight)| *weight = ((index + index / 64) % 8) as f32 / 16.0 - 0.25);
+        weights
+            .iter_mut()
+            .enumerate()
+            .for_each(|(index, weight)| *weight = ((index + index / 64) % 8) as f32 / 16.0 - 0.25);
     });
     let report = report_of(&Folder::with(&model), "--sensitivity");
-    let harmless = report.tensors.iter().filter(|tensor| tensor.sensitivity.is_some_and(|divergence| divergence < 1e-6));
+    let harmless =
+        report.tensors.iter().filter(|tensor| tensor.sensitivity.is_some_and(|divergence| divergence < 1e-6));
     let harmless: Vec<_> = harmless.map(|tensor| tensor.name.trim_end_matches(".weight")).collect();
-    assert_eq!(harmless, ["blk.0.attn_q", "blk.0.attn_k", "blk.0.attn_v", "blk.0.attn_output", "blk.1.ffn_up"]);
+    assert_eq!(
+        harmless,
+        ["blk.0.attn_q", "blk.0.attn_k", "blk.0.attn_v", "blk.0.attn_output", "blk.1.ffn_up"]
+    );
 }
 
 #[test]
 fn deep_models_keep_to_the_budget_by_grouping_layers() {
     let plan = |layers, effort| {
-        let folder = folder_with(Tiny::new("deepseek2").layers(layers), 200);
+        let folder = folder_with(Tiny::new("deepseek2").width(512).layers(layers), 200);
         let plan = folder.job(&format!("-c 512 --dry-run --sensitivity --probe-effort {effort}")).stdout;
-        let number_after = |words| plan.rsplit(words).next().unwrap().split(' ').next().unwrap().parse::<usize>().unwrap();
+        let number_after =
+            |words| plan.rsplit(words).next().unwrap().split(' ').next().unwrap().parse::<usize>().unwrap();
         (number_after("tokens and up to "), number_after("as much work as "))
     };
     let [shallow, deep, thorough] = [plan(24, 1), plan(61, 1), plan(61, 4)];
@@ -112,7 +125,11 @@ fn deep_models_keep_to_the_budget_by_grouping_layers() {
 /// Bytes, bits per weight, and then each figure with its error.
 fn evaluation(folder: &Folder, quants: &str) -> Vec<Vec<f64>> {
     let table = folder.run(&format!("evaluate -m model.gguf -f text.txt -c 64 {quants}")).succeeded().stdout;
-    table.lines().skip(1).map(|line| line.split_whitespace().filter_map(|word| word.parse().ok()).collect()).collect()
+    table
+        .lines()
+        .skip(1)
+        .map(|line| line.split_whitespace().filter_map(|word| word.parse().ok()).collect())
+        .collect()
 }
 
 #[test]
@@ -120,7 +137,9 @@ fn evaluate_ranks_copies_by_their_damage() {
     let folder = Folder::new("llama");
     folder.write("q8.gguf", Tiny::new("llama").weights(GgmlType::Q8_0).build().bytes());
     folder.write("other.gguf", Tiny::new("llama").seed(2).build().bytes());
-    let [base, same, close, far] = &evaluation(&folder, "model.gguf q8.gguf other.gguf")[..] else { panic!() };
+    let [base, same, close, far] = &evaluation(&folder, "model.gguf q8.gguf other.gguf")[..] else {
+        panic!()
+    };
     assert_eq!((base[0], base[2]), (folder.read("model.gguf").len() as f64, folder.job("").perplexity()));
     assert_eq!(far[2], folder.job("-m other.gguf").perplexity());
     assert_eq!((same[4], same[6]), (0.0, 100.0));
@@ -133,7 +152,9 @@ fn evaluate_ranks_copies_by_their_damage() {
 fn evaluate_agrees_with_llama_perplexity() {
     let tool = std::path::Path::new(&std::env::var_os("LLAMA_CPP_BIN").unwrap()).join("llama-perplexity");
     let (folder, mut model) = (Folder::new("llama"), Tiny::new("llama").build());
-    model.edit("blk.1.ffn_down.weight", |weights| weights.iter_mut().step_by(3).for_each(|weight| *weight = 0.0));
+    model.edit("blk.1.ffn_down.weight", |weights| {
+        weights.iter_mut().step_by(3).for_each(|weight| *weight = 0.0)
+    });
     folder.write("cut.gguf", model.bytes());
     let run = |args: &str| {
         let args = format!("-f text.txt -c 64 -b 64 --kl-divergence-base logits {args}");
@@ -141,7 +162,9 @@ fn evaluate_agrees_with_llama_perplexity() {
     };
     run("-m model.gguf");
     let (theirs, ours) = (run("-m cut.gguf --kl-divergence"), &evaluation(&folder, "cut.gguf")[1]);
-    for (label, column, tolerance) in [("Mean PPL(Q) ", 2, 1e-3), ("Mean    KLD", 4, 1e-2), ("Same top p", 6, 2e-2)] {
+    for (label, column, tolerance) in
+        [("Mean PPL(Q) ", 2, 1e-3), ("Mean    KLD", 4, 1e-2), ("Same top p", 6, 2e-2)]
+    {
         let line = theirs.lines().find(|line| line.starts_with(label)).expect(label);
         let expected: f64 = line.split_whitespace().find_map(|word| word.parse().ok()).unwrap();
         assert!((ours[column] / expected - 1.0).abs() < tolerance, "{line} against {ours:?}");

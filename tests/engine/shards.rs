@@ -36,7 +36,8 @@ fn merged_imatrices_and_reports_equal_the_single_run() {
         folder.run(&format!("--in-file 3.{format},1.{format},2.{format} -o merged.dat")).succeeded();
         assert_same(&folder.entries("merged.dat"), &folder.entries("imatrix.dat"));
         folder.run("merge-reports 2.json 3.json 1.json -o merged.json").succeeded();
-        let [merged, whole] = ["merged.json", "report.json"].map(|name| serde_json::from_slice(&folder.read(name)).unwrap());
+        let [merged, whole] =
+            ["merged.json", "report.json"].map(|name| serde_json::from_slice(&folder.read(name)).unwrap());
         assert_close(&merged, &whole, "report");
         folder.run("merge-reports 1.json 3.json -o merged.json").succeeded().says(&["lacks shard 2"]);
     });

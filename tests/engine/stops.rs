@@ -11,15 +11,29 @@ use crate::{EVERYTHING, folder_with, results};
 pub const CHECKPOINT: &str = "imatrix.dat.checkpoint";
 
 /// Sends `signal` once `is_ready` and a further `delay` have passed, unless the run ends first.
-pub fn run_until(folder: &Folder, flags: &str, signal: &str, delay: Duration, is_ready: impl Fn() -> bool) -> Run {
+pub fn run_until(
+    folder: &Folder,
+    flags: &str,
+    signal: &str,
+    delay: Duration,
+    is_ready: impl Fn() -> bool,
+) -> Run {
     let args = format!("{JOB} {flags}");
-    let mut child = folder.program(BINARY, &args).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child =
+        folder.program(BINARY, &args).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     while !is_ready() && child.try_wait().unwrap().is_none() {
         std::thread::sleep(Duration::from_micros(200));
     }
     std::thread::sleep(delay);
     if child.try_wait().unwrap().is_none() {
-        assert!(Command::new("sh").arg("-c").arg(format!("kill -{signal} {}", child.id())).status().unwrap().success());
+        assert!(
+            Command::new("sh")
+                .arg("-c")
+                .arg(format!("kill -{signal} {}", child.id()))
+                .status()
+                .unwrap()
+                .success()
+        );
     }
     Run::of(&args, child.wait_with_output().unwrap())
 }
@@ -29,17 +43,23 @@ fn any_pattern_of_stops_gives_the_same_bytes() {
     check_each([("deepseek2", 4), ("gemma4-per-layer", 6)], |&(case, layers)| {
         let folder = folder_with(Tiny::new(case).layers(layers), 9);
         let expected = results(&folder, folder.job(EVERYTHING).stdout);
-        ["imatrix.dat", "report.json"].iter().for_each(|name| std::fs::remove_file(folder.path(name)).unwrap());
+        ["imatrix.dat", "report.json"]
+            .iter()
+            .for_each(|name| std::fs::remove_file(folder.path(name)).unwrap());
 
         let mut resumed_from = BTreeSet::new();
         let finished = (0..500).find_map(|round: usize| {
-            let (signal, code) = [("KILL", None), ("INT", Some(130)), ("KILL", None), ("TERM", Some(143))][round % 4];
+            let (signal, code) =
+                [("KILL", None), ("INT", Some(130)), ("KILL", None), ("TERM", Some(143))][round % 4];
             let (threads, wave) = (1 + round % 3, 1 + round % 5);
-            let flags = format!("{EVERYTHING} --resume --checkpoint-interval 0 -t {threads} --output-frequency {wave}");
+            let flags = format!(
+                "{EVERYTHING} --resume --checkpoint-interval 0 -t {threads} --output-frequency {wave}"
+            );
             let checkpoint = || std::fs::read(folder.path(CHECKPOINT)).ok();
             let (before, delay) = (checkpoint(), Duration::from_micros(round as u64 * 1700 % 9000));
             let run = run_until(&folder, &flags, signal, delay, || checkpoint() != before);
-            resumed_from.extend(run.stderr.lines().filter(|line| line.starts_with("resuming")).map(str::to_owned));
+            resumed_from
+                .extend(run.stderr.lines().filter(|line| line.starts_with("resuming")).map(str::to_owned));
             assert!(run.code == Some(0) || run.code == code, "{run}");
             (run.code == Some(0)).then_some(run.stdout)
         });
@@ -57,7 +77,8 @@ fn any_pattern_of_stops_gives_the_same_bytes() {
 fn a_signal_writes_a_checkpoint_however_long_the_interval() {
     let folder = folder_with(Tiny::new("mixtral").layers(6), 200);
     let flags = "--resume --checkpoint-interval 9999 --save-frequency 10";
-    let stopped = run_until(&folder, flags, "TERM", Duration::ZERO, || folder.path("imatrix.dat.at_10").exists());
+    let stopped =
+        run_until(&folder, flags, "TERM", Duration::ZERO, || folder.path("imatrix.dat.at_10").exists());
     assert_eq!(stopped.code, Some(143), "{stopped}");
     stopped.says(&["SIGTERM", "--resume", CHECKPOINT]);
     let resumed = folder.job(flags);
@@ -71,7 +92,8 @@ fn a_run_that_adds_to_its_own_output_counts_each_chunk_once() {
     let folder = folder_with(Tiny::new("llama").layers(6), 40);
     folder.job("--chunks 3");
     folder.job("--in-file imatrix.dat -o expected.dat");
-    let flags = "--in-file imatrix.dat --resume --checkpoint-interval 0 --output-frequency 1 --save-frequency 5";
+    let flags =
+        "--in-file imatrix.dat --resume --checkpoint-interval 0 --output-frequency 1 --save-frequency 5";
     run_until(&folder, flags, "KILL", Duration::ZERO, || folder.path("imatrix.dat.at_10").exists());
     folder.job(flags).says(&["resuming"]);
     assert!(folder.read("imatrix.dat") == folder.read("expected.dat"));

@@ -35,7 +35,7 @@ impl<'a> ProbeWave<'a> {
             let rows = copy * clean_rows..(copy + 1) * clean_rows;
             rows_by_tensor.extend(probe.tensors.iter().map(|&tensor| (tensor, rows.clone())));
         }
-        Coarse { clean_rows, rows_by_tensor, damage_by_tensor }
+        Coarse { clean_rows, rows_by_tensor, damage_by_tensor, ..Coarse::default() }
     }
 
     /// Compares each probe's logits with the clean ones.

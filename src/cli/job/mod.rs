@@ -128,7 +128,10 @@ impl Run<'_> {
             .then(|| WeightScores::compute(job.model, is_quantizable, &self.signals.stop));
         let weight_scores = weight_scores.transpose().map_err(|halt| self.halt(&halt, |_| String::new()))?;
         match results::write(setup, &self.state, weight_scores.as_ref(), out) {
-            Ok(()) => Ok(self.checkpoints.iter().for_each(Checkpoints::remove)),
+            Ok(()) => {
+                self.checkpoints.iter().for_each(Checkpoints::remove);
+                Ok(())
+            }
             Err(error) => Err(anyhow!("{error:#}; {}", self.keep())),
         }
     }

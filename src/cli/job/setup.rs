@@ -236,9 +236,10 @@ impl<'a> Setup<'a> {
     fn imatrix(&self, totals: &Totals) -> Result<Imatrix> {
         let own = calibrate::to_imatrix(&self.model, totals, &self.template);
         let Some(mut merged) = self.merged.clone() else { return Ok(own) };
+        let first = self.flags.output.in_files[0].display();
         merged
             .merge(&own)
-            .with_context(|| format!("cannot merge --in-file with a run of {}", self.summary.file))?;
+            .with_context(|| format!("cannot merge {first} with a run of {}", self.summary.file))?;
         Ok(merged)
     }
 
