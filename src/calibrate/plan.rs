@@ -33,10 +33,9 @@ pub struct Needs {
     pub layers: usize,
     /// For sums and their copies.
     pub fixed_bytes: usize,
-    /// The smallest wave that makes progress.
-    pub least_rows: usize,
-    /// The largest wave that is of any use.
-    pub most_rows: usize,
+    pub probes: usize,
+    /// Of one probe, and of the clean sequences that go with any wave of them.
+    pub probe_rows: usize,
     /// The longest stored row, of which each thread reads many before it can let go of them.
     pub row_bytes: usize,
 }
@@ -59,8 +58,7 @@ pub struct Plan {
     /// How much of the model may be resident, if not all.
     window: Option<usize>,
     pool_bytes: usize,
-    /// The most rows in a wave of probes.
-    probe_rows: usize,
+    probes_per_wave: usize,
 }
 
 impl Needs {
@@ -77,8 +75,8 @@ impl Needs {
             weights: tensors.clone().map(|tensor| tensor.shape.iter().product::<usize>() as f64).sum(),
             layers: model.blocks.len(),
             fixed_bytes: 0,
-            least_rows: model.context,
-            most_rows: tokens,
+            probes: 0,
+            probe_rows: 0,
             row_bytes: tensors
                 .filter_map(|tensor| tensor.ty.row_bytes(*tensor.shape.first()?))
                 .max()
@@ -95,9 +93,9 @@ impl Needs {
             needs.cost.wave_bytes += traces::row_bytes(job.model);
         }
         if let Some(probes) = job.probes {
-            needs.least_rows = needs.least_rows.max(2 * probes.rows());
-            needs.most_rows = needs.most_rows.max((1 + probes.own.len()) * probes.rows());
-            needs.fixed_bytes += 2 * probes.rows() * job.model.head.cost().batch_bytes;
+            (needs.probes, needs.probe_rows) = (probes.own.len(), probes.rows());
+            // The clean logits, their probabilities, and two rounded copies of their input.
+            needs.fixed_bytes += 4 * probes.rows() * job.model.head.cost().batch_bytes;
         }
         needs
     }
@@ -107,10 +105,12 @@ impl Plan {
     /// Without a `limit`, takes most of what is available.
     pub fn new(needs: &Needs, limit: Option<usize>, memory: Memory, threads: usize) -> Result<Self> {
         let Cost { work, wave_bytes, batch_bytes, thread_bytes } = needs.cost;
+        let least_rows = needs.context.max(2 * needs.probe_rows);
+        let most_rows = needs.tokens.max((1 + needs.probes) * needs.probe_rows);
         let per_thread = thread_bytes + 128 * needs.row_bytes + MIB;
         let fixed = memory.resident + needs.fixed_bytes + threads * per_thread + 8 * MIB;
         let least_window = needs.model_bytes.min(8 * MIB);
-        let least = fixed + least_window + needs.least_rows * wave_bytes + needs.context * batch_bytes;
+        let least = fixed + least_window + least_rows * wave_bytes + needs.context * batch_bytes;
         let least = least.max(memory.peak_resident);
         let ceiling = limit.unwrap_or(memory.available);
         if ceiling < least {
@@ -127,27 +127,28 @@ impl Plan {
 
         let small_rows =
             SMALL_WAVE_ROWS.max((ROWS_PER_EXPERT * needs.weights / work) as usize).max(64 * threads);
-        let small_rows = small_rows.min(needs.tokens).max(needs.least_rows);
+        let small_rows = small_rows.min(needs.tokens).max(least_rows);
         let small_bytes = fixed + small_rows * wave_bytes + BATCH_ROWS * batch_bytes;
         let is_cached = needs.model_bytes + small_bytes.min(limit) <= memory.available;
         let window = (!is_cached || needs.model_bytes + 2 * small_bytes > limit)
             .then(|| (least_window + (limit - least) / 16).min(512 * MIB));
         let room = limit - fixed - window.unwrap_or(needs.model_bytes);
 
-        let spare = room - needs.least_rows * wave_bytes;
+        let spare = room - least_rows * wave_bytes;
         let batch_rows = (room / 2 / (batch_bytes + wave_bytes)).min(spare / batch_bytes);
         let batch_rows = batch_rows
-            .min(std::env::var("BR").map_or(BATCH_ROWS, |v| v.parse().unwrap()).max(32 * threads))
-            .min(needs.most_rows)
+            .min(BATCH_ROWS.max(32 * threads))
+            .min(most_rows)
             .max(needs.context);
         let rows_in = |room: usize| (room - batch_rows * batch_bytes) / wave_bytes;
         let rate = WORK_PER_THREAD_SECOND * threads as f64;
         let timely_rows = (LAYER_SECONDS * rate * needs.layers as f64 / work) as usize;
-        let fitting_rows = rows_in(room).min(timely_rows).min(needs.most_rows).max(needs.least_rows);
+        let fitting_rows = rows_in(room).min(timely_rows).min(most_rows).max(least_rows);
         let wave_rows = if is_cached { fitting_rows.min(small_rows) } else { fitting_rows };
 
-        let largest_rows = if needs.most_rows > needs.tokens { fitting_rows } else { wave_rows };
-        let needed = largest_rows * wave_bytes + batch_rows * batch_bytes;
+        let probes = if is_cached { needs.probes.min(SMALL_WAVE_PROBES) } else { needs.probes };
+        let probe_wave_rows = fitting_rows.min((1 + probes) * needs.probe_rows);
+        let needed = wave_rows.max(probe_wave_rows) * wave_bytes + batch_rows * batch_bytes;
         // Idle buffers of other sizes save page faults.
         let pool_bytes = room.min(needed + needed.min(512 * MIB));
         let peak_bytes = (fixed + window.unwrap_or(needs.model_bytes) + pool_bytes).max(memory.peak_resident);
@@ -164,7 +165,7 @@ impl Plan {
             starts_small: !is_cached && wave_rows as f64 * work / rate > 20.0 * read_seconds,
             window,
             pool_bytes: pool_bytes + threads * thread_bytes,
-            probe_rows: fitting_rows,
+            probes_per_wave: (probe_wave_rows / needs.probe_rows.max(1)).max(2) - 1,
         })
     }
 
@@ -192,11 +193,9 @@ impl Plan {
         std::iter::successors(wave_from(0), move |wave| wave_from(wave.end))
     }
 
-    /// How many of the `left` probes, each of `rows` rows, go into the next wave beside the clean rows.
-    pub fn probes_in_wave(&self, left: usize, rows: usize) -> usize {
-        let most =
-            (self.probe_rows / rows - 1).min(if self.is_cached { SMALL_WAVE_PROBES } else { usize::MAX });
-        left.div_ceil(left.div_ceil(most).max(1))
+    /// How many of the `left` probes go into the next wave.
+    pub fn probes_in_wave(&self, left: usize) -> usize {
+        left.div_ceil(left.div_ceil(self.probes_per_wave).max(1))
     }
 }
 
@@ -216,8 +215,8 @@ mod tests {
             weights: 6.7e11,
             layers: 61,
             fixed_bytes: 5 * GIB,
-            least_rows: 512,
-            most_rows: 213 * 512,
+            probes: 0,
+            probe_rows: 0,
             row_bytes: 20_000,
         }
     }

@@ -91,7 +91,7 @@ impl Runner<'_> {
 
     pub fn run_probes(&mut self, state: &mut State, set: &ProbeSet) -> Result<(), Halt> {
         while state.probes.len() < set.own.len() {
-            let planned = self.plan.probes_in_wave(set.own.len() - state.probes.len(), set.rows());
+            let planned = self.plan.probes_in_wave(set.own.len() - state.probes.len());
             let count = state.flight.as_ref().map_or(planned, |flight| flight.count);
             self.run_probe_wave(state, set, count)?;
         }

@@ -59,14 +59,18 @@ impl Head {
     /// Records the input of all rows, if the output has an entry.
     pub fn record(&self, pass: &mut Pass, residual: &Matrix) -> Result<(), Halt> {
         for batch in pass.batches().iter().filter(|_| self.weight.slot.is_some()) {
-            let input = self.input(pass, residual, batch.rows.clone().map(|row| row as u32).collect());
+            let input = self.input(pass, residual, batch.rows.clone().map(|row| row as u32).collect(), None);
             pass.skip(&input, &self.weight)?;
         }
         Ok(())
     }
 
-    pub fn input(&self, pass: &Pass, residual: &Matrix, rows: Vec<u32>) -> Input {
-        let normed = |index: usize, out: &mut [f32]| self.norm.write(residual.row(rows[index] as usize), out);
+    /// With `rounding`, the values are rounded to 8 bits in blocks of that length.
+    pub fn input(&self, pass: &Pass, residual: &Matrix, rows: Vec<u32>, rounding: Option<usize>) -> Input {
+        let normed = |index: usize, out: &mut [f32]| {
+            self.norm.write(residual.row(rows[index] as usize), out);
+            rounding.into_iter().for_each(|len| out.chunks_mut(len).for_each(round_to_8_bits));
+        };
         let values = Matrix::from_rows(rows.len(), residual.columns(), normed);
         pass.stacked_input(Site::Global, values, vec![Run { matrix: 0, rows: 0..rows.len() }], rows)
     }
@@ -88,4 +92,9 @@ impl Head {
         }
         Ok(logits)
     }
+}
+
+fn round_to_8_bits(block: &mut [f32]) {
+    let step = math::max_magnitude(block).max(f32::MIN_POSITIVE) / 127.0;
+    block.iter_mut().for_each(|value| *value = (*value / step).round() * step);
 }

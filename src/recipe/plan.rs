@@ -24,6 +24,8 @@ pub struct Subject<'a> {
     pub has_entry: bool,
     /// What it costs to store this tensor as q3_K.
     pub sensitivity: f64,
+    /// What it costs to round its input for a type with blocks of 32, and of 256.
+    pub input_rounding: [f64; 2],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,7 +43,7 @@ pub struct Recipe<'a> {
     pub choices: Vec<Choice<'a>>,
     /// The real file is smaller by what the imatrix's path and the text's name leave of their 127 bytes.
     pub file_bytes: u64,
-    /// The sum of each tensor's sensitivity times its type's relative error.
+    /// The sum of each tensor's sensitivity times its type's relative error, and of its input's rounding.
     pub cost: f64,
 }
 
@@ -61,17 +63,21 @@ impl Subject<'_> {
         (ty.row_bytes(row_len).unwrap_or(0) as u64 * rows).next_multiple_of(ALIGNMENT)
     }
 
-    /// Leaves out each type that another beats in both size and error.
+    /// Leaves out each type that another beats in both size and cost.
     fn menu(&self, palette: &Palette) -> (Vec<GgmlType>, Menu) {
         let mut types = palette.for_tensor(self.shape[0], self.has_entry);
         // A model stored as MXFP4 was published that way, and the quantizer copies such a tensor without loss.
         if self.ty == GgmlType::MXFP4 && palette.contains(self.ty) {
             types.push((self.ty, 0.0));
         }
-        types.sort_by(|a, b| self.bytes_as(a.0).cmp(&self.bytes_as(b.0)).then(a.1.total_cmp(&b.1)));
-        types.dedup_by(|larger, kept| larger.1 >= kept.1);
-        let offer = |ty, error| Offer { bytes: self.bytes_as(ty), cost: self.sensitivity * error };
-        types.into_iter().map(|(ty, error)| (ty, offer(ty, error))).unzip()
+        let offer = |ty: GgmlType, error: f64| {
+            let rounding = if ty.block_len() == 1 { 0.0 } else { self.input_rounding[usize::from(ty.block_len() == 256)] };
+            (ty, Offer { bytes: self.bytes_as(ty), cost: self.sensitivity * error + rounding })
+        };
+        let mut offers: Vec<_> = types.into_iter().map(|(ty, error)| offer(ty, error)).collect();
+        offers.sort_by(|(_, a), (_, b)| a.bytes.cmp(&b.bytes).then(a.cost.total_cmp(&b.cost)));
+        offers.dedup_by(|(_, larger), (_, kept)| larger.cost >= kept.cost);
+        offers.into_iter().unzip()
     }
 }
 

@@ -22,11 +22,14 @@ impl Report {
         } else {
             self.ranked_sensitivities(by)?
         };
+        let probes = self.probes.iter().filter(|_| by == Ranking::Sensitivity);
+        let roundings: HashMap<_, _> = probes.filter_map(|probe| probe.tensors.first().zip(probe.input_rounding)).collect();
         let mut subjects = vec![];
         for (tensor, sensitivity) in self.tensors.iter().zip(sensitivities) {
             let TensorSummary { name, shape, ty, has_entry, .. } = tensor;
             let ty = GgmlType::from_name(ty).with_context(|| format!("type {ty:?} is unknown"))?;
-            subjects.push(Subject { name, shape, ty, has_entry: *has_entry, sensitivity });
+            let input_rounding = roundings.get(name).copied().unwrap_or_default();
+            subjects.push(Subject { name, shape, ty, has_entry: *has_entry, sensitivity, input_rounding });
         }
         Ok(Planner::new(self.model.header_bytes, &subjects, palette))
     }

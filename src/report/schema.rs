@@ -102,4 +102,8 @@ pub struct Probe {
     /// For each tensor, the squared error that the quantization put into its product, over the product's own
     /// energy, both as the imatrix predicts them.
     pub relative_errors: Vec<f64>,
+    /// Only for the output matrix: the KL divergence from rounding its input to 8 bits in blocks of 32 and of 256,
+    /// as llama.cpp does on a CPU for weights with such blocks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub input_rounding: Option<[f64; 2]>,
 }

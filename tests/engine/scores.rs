@@ -109,6 +109,21 @@ fn a_probe_measures_its_own_tensor_alone() {
 }
 
 #[test]
+fn an_outlier_before_the_output_steers_its_recipe_to_short_blocks() {
+    let output_rule = |outlier: f32| {
+        let mut model = Tiny::new("llama").width(256).build();
+        model.edit("output_norm.weight", |weights| weights[0] = outlier);
+        model.edit("output.weight", |weights| weights.iter_mut().step_by(256).for_each(|weight| *weight = 0.0));
+        let folder = Folder::with(&model);
+        report_of(&folder, "--sensitivity");
+        let rules = folder.run("recipe report.json --bpw 5.3 --types q4_K,q5_0,q5_K").succeeded().stdout;
+        rules.lines().find(|rule| rule.starts_with("^output")).unwrap().to_owned()
+    };
+    assert!(output_rule(1.0).ends_with("q5_K"));
+    assert!(output_rule(300.0).ends_with("q5_0"));
+}
+
+#[test]
 fn deep_models_keep_to_the_budget_by_grouping_layers() {
     let plan = |layers, effort| {
         let folder = folder_with(Tiny::new("deepseek2").width(512).layers(layers), 200);

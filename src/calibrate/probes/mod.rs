@@ -46,6 +46,8 @@ pub struct ProbeResult {
     /// One sample per sequence.
     pub divergence: RunningMean,
     pub relative_errors: Vec<f64>,
+    /// For the output matrix, the divergences from rounding its input in blocks of 32 and of 256.
+    pub input_rounding: Option<[f64; 2]>,
 }
 
 impl ProbeSet {

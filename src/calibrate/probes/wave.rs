@@ -48,13 +48,25 @@ impl<'a> ProbeWave<'a> {
         let (clean, probed) = sequences.ranges.split_at(per_probe);
         let mut clean = Scored::new(head, pass, residual, rows_of(clean), usize::MAX);
         let mut probed = Scored::new(head, pass, residual, rows_of(probed), pass.engine.batch_rows);
+        // The last norm's outliers can make llama.cpp's rounding of this input cost more than the weights' own.
+        let is_output = |probe: &ProbeSpec| probe.tensors == [head.weight.tensor];
+        let has_output = self.probes.iter().any(|probe| is_output(probe));
+        let mut rounded = has_output.then(|| [32, 256].map(|len| clean.rounded(pass, residual, len)));
         for tile in head.tiles() {
             let base = clean.base_tile(pass, &tile)?;
-            probed.add_tile(pass, &tile, Some(&base))?;
+            for scored in rounded.iter_mut().flatten().chain([&mut probed]) {
+                scored.add_tile(pass, &tile, Some(&base))?;
+            }
         }
         probed.check(sequences)?;
         let base = |index: usize| &clean.predictions[index % clean.rows.len()];
         let means = probed.means(sequences, |index| probed.predictions[index].divergence(base(index)));
+
+        let mean_divergence = |scored: Scored| {
+            let rows = scored.predictions.iter().zip(&clean.predictions);
+            (rows.map(|(own, base)| own.divergence(base)).sum::<f64>() / clean.rows.len() as f64).max(0.0)
+        };
+        let input_rounding = rounded.map(|rounded| rounded.map(mean_divergence));
 
         let damage = pass.coarse.as_ref().map(|coarse| &coarse.damage_by_tensor);
         let result = |(probe, means): (&&ProbeSpec, &[RunningMean])| {
@@ -69,6 +81,7 @@ impl<'a> ProbeWave<'a> {
                 errors.iter().flatten().sum::<f64>() / errors.iter().flatten().count().max(1) as f64;
             ProbeResult {
                 divergence,
+                input_rounding: input_rounding.filter(|_| is_output(probe)),
                 relative_errors: errors.iter().map(|error| error.unwrap_or(typical)).collect(),
             }
         };

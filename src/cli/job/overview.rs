@@ -26,7 +26,7 @@ pub fn describe(setup: &Setup, job: &Job, plan: &Plan, threads: usize) -> Vec<St
     let mut trips = waves.len();
     if let Some(set) = job.probes {
         let (probes, rows) = (set.own.len(), set.rows());
-        trips += probes.div_ceil(plan.probes_in_wave(probes, rows).max(1));
+        trips += probes.div_ceil(plan.probes_in_wave(probes).max(1));
         let (group, chunks) = (set.group_len, set.tokens(&set.own) / model.context as f64);
         lines.push(format!(
             "probes: {probes} of {rows} tokens and up to {group} layers, as much work as {chunks:.0} chunks"

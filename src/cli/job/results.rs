@@ -143,6 +143,7 @@ fn probes(setup: &Setup, state: &State) -> Vec<Probe> {
         set.probes.iter().map(|probe| Probe { tensors: names(&probe.tensors), ..Probe::default() }).collect();
     for (&index, result) in set.own.iter().zip(&state.probes) {
         probes[index].divergence = result.divergence.estimate();
+        probes[index].input_rounding = result.input_rounding;
         probes[index].relative_errors.clone_from(&result.relative_errors);
     }
     probes
