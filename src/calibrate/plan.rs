@@ -136,10 +136,7 @@ impl Plan {
 
         let spare = room - least_rows * wave_bytes;
         let batch_rows = (room / 2 / (batch_bytes + wave_bytes)).min(spare / batch_bytes);
-        let batch_rows = batch_rows
-            .min(BATCH_ROWS.max(32 * threads))
-            .min(most_rows)
-            .max(needs.context);
+        let batch_rows = batch_rows.min(BATCH_ROWS.max(32 * threads)).min(most_rows).max(needs.context);
         let rows_in = |room: usize| (room - batch_rows * batch_bytes) / wave_bytes;
         let rate = WORK_PER_THREAD_SECOND * threads as f64;
         let timely_rows = (LAYER_SECONDS * rate * needs.layers as f64 / work) as usize;

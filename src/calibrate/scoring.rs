@@ -69,15 +69,22 @@ pub struct Scored<'a> {
 
 impl<'a> Scored<'a> {
     pub fn new(head: &'a Head, pass: &Pass, residual: &Matrix, rows: Vec<u32>, batch_rows: usize) -> Self {
-        let batches =
-            rows.chunks(batch_rows.max(1)).map(|rows| head.input(pass, residual, rows.to_vec(), None)).collect();
+        let batches = rows
+            .chunks(batch_rows.max(1))
+            .map(|rows| head.input(pass, residual, rows.to_vec(), None))
+            .collect();
         Self { head, batches, predictions: vec![Prediction::EMPTY; rows.len()], rows }
     }
 
     /// The same rows in one batch, rounded to 8 bits in blocks of `block_len`.
     pub fn rounded(&self, pass: &Pass, residual: &Matrix, block_len: usize) -> Self {
         let batches = vec![self.head.input(pass, residual, self.rows.clone(), Some(block_len))];
-        Self { head: self.head, rows: self.rows.clone(), batches, predictions: vec![Prediction::EMPTY; self.rows.len()] }
+        Self {
+            head: self.head,
+            rows: self.rows.clone(),
+            batches,
+            predictions: vec![Prediction::EMPTY; self.rows.len()],
+        }
     }
 
     pub fn predict(&mut self, pass: &mut Pass) -> Result<(), Halt> {

@@ -184,10 +184,13 @@ impl Product<'_> {
         let mut sums = Scratch::new(ROW_BLOCK * PANEL_COLUMNS);
         let sums: &mut [u32] = bytemuck::cast_slice_mut(&mut sums);
         let rows_from = |first: usize, start: usize| {
-            std::array::from_fn(|row| {
-                let route = routes[(first + row).min(routes.len() - 1)];
-                &self.operand.words(route.input as usize, arithmetic).0[start..depth.min(start + depth_block)]
-            })
+            let mut rows: [&[u32]; TILE_ROWS] = Default::default();
+            for (index, row) in (first..).zip(&mut rows) {
+                let words =
+                    self.operand.words(routes[index.min(routes.len() - 1)].input as usize, arithmetic).0;
+                *row = &words[start..depth.min(start + depth_block)];
+            }
+            rows
         };
         let (place, tiles) = (part.column + panel.columns.start, routes.len().div_ceil(TILE_ROWS));
         let mut upcoming = rows_from(0, 0);

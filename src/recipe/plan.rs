@@ -70,12 +70,18 @@ impl Subject<'_> {
         if self.ty == GgmlType::MXFP4 && palette.contains(self.ty) {
             types.push((self.ty, 0.0));
         }
+        // By the weights' error first: a type must not win through a rounding that only CPUs do.
+        types.sort_by(|a, b| self.bytes_as(a.0).cmp(&self.bytes_as(b.0)).then(a.1.total_cmp(&b.1)));
+        types.dedup_by(|larger, kept| larger.1 >= kept.1);
         let offer = |ty: GgmlType, error: f64| {
-            let rounding = if ty.block_len() == 1 { 0.0 } else { self.input_rounding[usize::from(ty.block_len() == 256)] };
+            let rounding = if ty.block_len() == 1 {
+                0.0
+            } else {
+                self.input_rounding[usize::from(ty.block_len() == 256)]
+            };
             (ty, Offer { bytes: self.bytes_as(ty), cost: self.sensitivity * error + rounding })
         };
         let mut offers: Vec<_> = types.into_iter().map(|(ty, error)| offer(ty, error)).collect();
-        offers.sort_by(|(_, a), (_, b)| a.bytes.cmp(&b.bytes).then(a.cost.total_cmp(&b.cost)));
         offers.dedup_by(|(_, larger), (_, kept)| larger.cost >= kept.cost);
         offers.into_iter().unzip()
     }

@@ -23,7 +23,8 @@ impl Report {
             self.ranked_sensitivities(by)?
         };
         let probes = self.probes.iter().filter(|_| by == Ranking::Sensitivity);
-        let roundings: HashMap<_, _> = probes.filter_map(|probe| probe.tensors.first().zip(probe.input_rounding)).collect();
+        let roundings: HashMap<_, _> =
+            probes.filter_map(|probe| probe.tensors.first().zip(probe.input_rounding)).collect();
         let mut subjects = vec![];
         for (tensor, sensitivity) in self.tensors.iter().zip(sensitivities) {
             let TensorSummary { name, shape, ty, has_entry, .. } = tensor;

@@ -94,7 +94,12 @@ mod tests {
                 tensors.iter().map(|name| TensorSummary { name: name.clone(), ..Default::default() });
             report.tensors.extend(summaries);
             let divergence = Some(Estimate { mean, standard_error: mean * noise, samples: 4, weight: 4.0 });
-            report.probes.push(Probe { tensors, divergence, relative_errors: errors.to_vec(), input_rounding: None });
+            report.probes.push(Probe {
+                tensors,
+                divergence,
+                relative_errors: errors.to_vec(),
+                input_rounding: None,
+            });
         }
         report.derive_sensitivity();
         report.tensors.iter().map(|tensor| tensor.sensitivity.unwrap()).collect()

@@ -93,7 +93,12 @@ fn check_probe(probe: &Probe, unprobed: &mut HashSet<&str>) -> Result<()> {
         probe.tensors.len()
     );
     probe.divergence.iter().try_for_each(check_estimate)?;
-    probe.relative_errors.iter().copied().chain(probe.input_rounding.into_iter().flatten()).try_for_each(check_magnitude)
+    probe
+        .relative_errors
+        .iter()
+        .copied()
+        .chain(probe.input_rounding.into_iter().flatten())
+        .try_for_each(check_magnitude)
 }
 
 fn check_estimate(estimate: &Estimate) -> Result<()> {

@@ -58,7 +58,7 @@ fn a_damaged_or_newer_one_is_refused() {
 #[test]
 fn no_header_causes_a_panic() {
     const NUMBERS: [&str; 7] = ["0", "1", "3", "100", "-1", "4611686018427387904", "18446744073709551615"];
-    let rounds = std::env::var("LIM_FUZZ_ROUNDS").map_or(40, |rounds| rounds.parse().unwrap());
+    let rounds = crate::fuzz_rounds(40);
     let numbers =
         regex::Regex::new(r#""(chunks|count|layer|rows|samples|weight|mean|error)":([0-9.e-]+)"#).unwrap();
     for stage in ["chunks", "probes"] {

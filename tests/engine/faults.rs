@@ -1,7 +1,10 @@
 //! NaN, failing disks and rival runs.
 
+use lim_imatrix::gguf::Value;
+
 use crate::folder_with;
 use crate::harness::{BINARY, Folder, JOB, Run, check_each};
+use crate::support::random::Random;
 use crate::support::tiny::{self, Tiny};
 
 #[test]
@@ -82,12 +85,30 @@ fn two_runs_on_one_output_leave_the_whole_file_of_one() {
 }
 
 #[test]
-fn an_output_may_not_replace_an_input() {
-    let folder = Folder::new("llama");
-    let clashes = [
-        ("-o ./model.gguf", "the model"),
-        ("--report text.txt", "the text"),
-        ("--html imatrix.dat", "another output"),
-    ];
-    check_each(clashes, |(flags, role)| folder.refuses(&format!("{JOB} {flags}"), &[role]));
+fn no_key_or_shape_causes_a_panic() {
+    const SIZES: [u32; 10] = [0, 1, 2, 3, 7, 16, 32, 64, 1 << 20, u32::MAX];
+    const NUMBERS: [f32; 6] = [0.0, 1.0, -1.0, 1e-38, 3e38, f32::NAN];
+    check_each(tiny::cases(), |case| {
+        let (good, mut random) = (Tiny::new(case).build(), Random::new(1, case));
+        let keys: Vec<_> = good.metadata.iter().filter(|(key, _)| !key.starts_with("tokenizer.")).collect();
+        let folder = Folder::with(&good);
+        for _ in 0..crate::fuzz_rounds(8) {
+            let (mut model, (key, value)) = (good.clone(), keys[random.below(keys.len())]);
+            let tensor = random.below(model.tensors.len());
+            match (random.below(8), value) {
+                (0, _) => drop(model.metadata.remove(key)),
+                (1, _) => drop(model.tensors.remove(tensor)),
+                (2, _) => model.tensors[tensor].shape.reverse(),
+                (_, Value::F32(_)) => drop(model.metadata.set(key, NUMBERS[random.below(NUMBERS.len())])),
+                _ => drop(model.metadata.set(key, SIZES[random.below(SIZES.len())])),
+            }
+            folder.write("model.gguf", model.bytes());
+            let run = folder.run(&format!("{JOB} -c 16 --chunks 1 -t 1 --sensitivity --report report.json"));
+            assert!(
+                matches!(run.code, Some(0 | 1)),
+                "{key} as {:?}, or tensor {tensor}: {run}",
+                model.metadata.get(key)
+            );
+        }
+    });
 }

@@ -44,3 +44,8 @@ fn smallest_limit(folder: &Folder, flags: &str) -> usize {
     run.failed(1, &["smallest limit that works"]);
     run.stderr.split("works is ").nth(1).unwrap().split("MiB").next().unwrap().parse().unwrap()
 }
+
+/// `LIM_FUZZ_FACTOR` makes the seeded searches longer.
+fn fuzz_rounds(usual: usize) -> usize {
+    usual * std::env::var("LIM_FUZZ_FACTOR").map_or(1, |factor| factor.parse().unwrap())
+}

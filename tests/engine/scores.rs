@@ -113,14 +113,16 @@ fn an_outlier_before_the_output_steers_its_recipe_to_short_blocks() {
     let output_rule = |outlier: f32| {
         let mut model = Tiny::new("llama").width(256).build();
         model.edit("output_norm.weight", |weights| weights[0] = outlier);
-        model.edit("output.weight", |weights| weights.iter_mut().step_by(256).for_each(|weight| *weight = 0.0));
+        model.edit("output.weight", |weights| {
+            weights.iter_mut().step_by(256).for_each(|weight| *weight = 0.0)
+        });
         let folder = Folder::with(&model);
         report_of(&folder, "--sensitivity");
-        let rules = folder.run("recipe report.json --bpw 5.3 --types q4_K,q5_0,q5_K").succeeded().stdout;
+        let rules = folder.run("recipe report.json --bpw 5.3 --types q4_K,q5_K,q5_1,q8_0").succeeded().stdout;
         rules.lines().find(|rule| rule.starts_with("^output")).unwrap().to_owned()
     };
     assert!(output_rule(1.0).ends_with("q5_K"));
-    assert!(output_rule(300.0).ends_with("q5_0"));
+    assert!(output_rule(300.0).ends_with("q8_0"));
 }
 
 #[test]
