@@ -14,6 +14,7 @@ mod product;
 mod round;
 mod shared;
 mod simd;
+mod strassen;
 #[cfg(test)]
 mod tests;
 mod tile;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::round::{is_dominated, round_row};
-use super::{Arithmetic, Matrix, math, vectorized};
+use super::{Arithmetic, Matrix, math, strassen, vectorized};
 
 /// Squares are summed in `f32` over at most this many rows before they move to `f64`.
 pub const SQUARES_BLOCK: usize = 32;
@@ -73,9 +73,10 @@ impl Operand {
         }
     }
 
-    /// The memory that one row takes, with its values.
+    /// The memory that one row takes, with its values and while it is multiplied.
     pub fn row_bytes(columns: usize) -> usize {
-        Matrix::row_bytes(columns) * 17 / 16 + Matrix::row_bytes(columns.div_ceil(2))
+        let strassen_sums = if strassen::suits(columns) { Matrix::row_bytes(columns * 5 / 8) } else { 0 };
+        Matrix::row_bytes(columns) * 17 / 16 + Matrix::row_bytes(columns.div_ceil(2)) + strassen_sums
     }
 
     pub fn values(&self) -> &Matrix {

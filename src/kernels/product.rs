@@ -13,17 +13,21 @@ use super::buffer::Buffer;
 use super::math::{self, Activation};
 use super::pack::{pack_strip, strip_len};
 use super::shared::{SharedRows, ascending};
+use super::strassen::{self, Pairs};
 use super::tile::{STRIP, TILE_ROWS};
 use super::{Arithmetic, Kernel, Matrix, Operand, RowSource, Scratch, Tile, vectorized};
 
 /// With [`DEPTH_BLOCK`], 256 KiB of weights, which stay in the L2 cache.
-const PANEL_STRIPS: usize = 8;
-const PANEL_COLUMNS: usize = PANEL_STRIPS * STRIP;
+const PLAIN_COLUMNS: usize = 8 * STRIP;
+/// The most that a panel has.
+const PANEL_COLUMNS: usize = strassen::COLUMNS;
 const DEPTH_BLOCK: usize = 512;
 const ROW_BLOCK: usize = 32 * TILE_ROWS;
+/// Fewer rows do not repay the sums of the weights.
+const STRASSEN_ROWS: usize = 768;
 
 /// Sends one row of the operand to one row of the result.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Route {
     pub input: u32,
     pub output: u32,
@@ -85,8 +89,9 @@ struct Panel<'a> {
 impl Product<'_> {
     /// The most memory that one thread takes, for rows of `width` values.
     pub fn thread_bytes(width: usize) -> usize {
-        // A panel in each arithmetic, one strip on its way there, and the sums of a row block.
-        (PANEL_COLUMNS * 13 / 8 + 3 * STRIP) * (width + 16) * 4 + ROW_BLOCK * PANEL_COLUMNS * 4
+        // A panel in each arithmetic and Strassen's sums of it, one strip on its way there, and a row block's sums.
+        let panels = if strassen::suits(width) { PANEL_COLUMNS * 19 / 8 } else { PLAIN_COLUMNS * 13 / 8 };
+        (panels + 3 * STRIP) * (width + 16) * 4 + 2 * ROW_BLOCK * PANEL_COLUMNS * 4
     }
 
     pub fn run(&self, result: &mut Matrix) -> Result<(), ProductError> {
@@ -98,9 +103,11 @@ impl Product<'_> {
                 part.routes.iter().copied().partition(is_rounded)
             })
             .collect();
-        let (tasks, next_task) = (self.tasks(), AtomicUsize::new(0));
+        let pairs = self.suits_strassen().then(|| Pairs::new(self.operand, &routes[0].0));
+        let panel_columns = if pairs.is_some() { PANEL_COLUMNS } else { PLAIN_COLUMNS };
+        let (tasks, next_task) = (self.tasks(panel_columns), AtomicUsize::new(0));
         (0..tasks.len().min(rayon::current_num_threads())).into_par_iter().try_for_each(|_| {
-            let mut buffers = [None, None];
+            let (mut buffers, mut sums_buffer) = ([None, None], None);
             while let Some((parts, columns)) = tasks.get(next_task.fetch_add(1, Ordering::Relaxed)) {
                 for index in parts.clone() {
                     let passes = [(Arithmetic::I16, &routes[index].0), (Arithmetic::F32, &routes[index].1)];
@@ -110,9 +117,16 @@ impl Product<'_> {
                         } else if routes.is_empty() {
                             continue;
                         }
+                        let words = panel_columns / STRIP
+                            * strip_len(arithmetic.words(self.operand.values().columns()));
+                        let buffer = buffer.get_or_insert_with(|| Buffer::new(words));
                         let panel = self.pack(index, columns.clone(), arithmetic, buffer)?;
-                        let blocks = routes.par_chunks(ROW_BLOCK).with_max_len(1);
-                        blocks.for_each(|routes| self.multiply(&self.parts[index], &panel, routes, &result));
+                        let part = &self.parts[index];
+                        let left = pairs.as_ref().and_then(|pairs| {
+                            self.multiply_pairs(part, &panel, pairs, &mut sums_buffer, &result)
+                        });
+                        let blocks = left.unwrap_or(routes).par_chunks(ROW_BLOCK).with_max_len(1);
+                        blocks.for_each(|routes| self.multiply(part, &panel, routes, &result));
                     }
                 }
             }
@@ -120,12 +134,51 @@ impl Product<'_> {
         })
     }
 
+    /// All parts must share the sums of the rows, and the larger tasks must still keep all threads busy.
+    fn suits_strassen(&self) -> bool {
+        let Some(Part { routes, .. }) = self.parts.first() else { return false };
+        let columns: usize = self.parts.iter().map(|part| part.factor.weights.rows()).sum();
+        let tasks = columns / PANEL_COLUMNS * routes.len().div_ceil(2 * strassen::PAIR_BLOCK);
+        strassen::suits(self.operand.values().columns())
+            && routes.len() >= STRASSEN_ROWS
+            && tasks >= 4 * rayon::current_num_threads()
+            && self.parts.iter().all(|part| part.routes == *routes && !part.exact)
+    }
+
+    /// Returns the routes that are left, or `None` if this panel takes the plain product.
+    fn multiply_pairs<'p>(
+        &self,
+        part: &Part,
+        panel: &Panel,
+        pairs: &'p Pairs,
+        buffer: &mut Option<Buffer>,
+        result: &SharedRows,
+    ) -> Option<&'p [Route]> {
+        (panel.arithmetic == Arithmetic::I16 && panel.strips == strassen::STRIPS).then_some(())?;
+        let strassen = pairs.with_panel(panel.words, buffer)?;
+        let place = part.column + panel.columns.start..part.column + panel.columns.end;
+        let announce = |routes: &[Route]| {
+            routes.iter().for_each(|route| result.prefetch(route.output as usize, place.clone()))
+        };
+        let finish = |routes: &[Route], sums: &[u32]| {
+            vectorized(
+                #[inline(always)]
+                || self.finish_rows(part, panel, routes, sums, result),
+            );
+        };
+        let blocks = pairs.pairs.len().div_ceil(strassen::PAIR_BLOCK).max(1);
+        let block_len = pairs.pairs.len().div_ceil(blocks).max(1).next_multiple_of(TILE_ROWS);
+        let blocks = pairs.pairs.par_chunks(block_len).with_max_len(1);
+        blocks.for_each(|block| strassen.multiply(self.kernel, block, announce, finish));
+        Some(&pairs.unpaired)
+    }
+
     /// Each task is a run of parts and a block of their columns. Parts that add up share a task.
-    fn tasks(&self) -> Vec<(Range<usize>, Range<usize>)> {
+    fn tasks(&self, panel_columns: usize) -> Vec<(Range<usize>, Range<usize>)> {
         let run_len = if self.finish == Finish::Add { self.parts.len().max(1) } else { 1 };
         let mut tasks = vec![];
         for (first, part) in self.parts.iter().enumerate().step_by(run_len) {
-            let step = if part.up.is_some() { PANEL_COLUMNS / 2 } else { PANEL_COLUMNS };
+            let step = if part.up.is_some() { panel_columns / 2 } else { panel_columns };
             let columns = part.factor.weights.rows();
             let blocks = (0..columns).step_by(step).map(|start| start..columns.min(start + step));
             tasks.extend(blocks.map(|block| (first..first + run_len, block)));
@@ -153,11 +206,10 @@ impl Product<'_> {
         index: usize,
         columns: Range<usize>,
         arithmetic: Arithmetic,
-        buffer: &'b mut Option<Buffer>,
+        buffer: &'b mut Buffer,
     ) -> Result<Panel<'b>, ProductError> {
         let (part, width) = (&self.parts[index], self.operand.values().columns());
         let strip_len = strip_len(arithmetic.words(width));
-        let buffer = buffer.get_or_insert_with(|| Buffer::new(PANEL_STRIPS * strip_len));
         let words: &mut [u32] = bytemuck::cast_slice_mut(buffer);
         let factors = [Some(part.factor), part.up];
         let per_factor = columns.len().div_ceil(STRIP);
@@ -227,8 +279,8 @@ impl Product<'_> {
     #[inline(always)]
     fn finish_rows(&self, part: &Part, panel: &Panel, routes: &[Route], sums: &[u32], result: &SharedRows) {
         let (columns, len) = (&panel.columns, panel.columns.len());
-        let mut spare = [0.0; PANEL_COLUMNS];
-        let spare = &mut spare[..len];
+        let mut spare = Scratch::new(len);
+        let spare = &mut spare[..];
         for (route, sums) in routes.iter().zip(sums.chunks_exact(PANEL_COLUMNS)) {
             let step = self.operand.words(route.input as usize, panel.arithmetic).1;
             let place = part.column + columns.start..part.column + columns.end;

@@ -102,6 +102,36 @@ fn products_match_f64_on_ragged_shapes() {
 }
 
 #[test]
+fn strassen_gives_the_bits_of_the_plain_product() {
+    // Some rows and one weight have two peaks whose sum overflows, and the last panel is ragged.
+    let spiked = |seed, row: usize, column: usize| match (row % 300, column % 1026) {
+        (7, 5) => 20.0,
+        _ => noise(seed + row, column),
+    };
+    let weights = matrix(530, 2052, |row, column| spiked(0, row + 10, column));
+    let up = matrix(530, 2052, |row, column| noise(row + 2000, column));
+    let rows = |rows: Range<usize>| {
+        operand(
+            matrix(rows.len(), 2052, |row, column| spiked(900, rows.start + row, column)),
+            Arithmetic::I16,
+        )
+        .unwrap()
+    };
+    let (kernel, all) = (Kernel::available()[0], rows(0..771));
+    let routes: Vec<_> = (0..771).map(|row| Route { input: row, output: row, weight: 1.0 }).collect();
+    assert_eq!(strassen::Pairs::new(&all, &routes).unpaired.len(), 7);
+    let one_thread = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    for (up, finish) in [(None, Finish::Store), (Some(&up), Finish::Activate(Activation::Silu))] {
+        let paired = one_thread.install(|| multiply(kernel, &all, (&weights, up), finish).unwrap());
+        for few in [0..20, 380..400, 760..771] {
+            let plain = multiply(kernel, &rows(few.clone()), (&weights, up), finish).unwrap();
+            few.enumerate()
+                .for_each(|(index, row)| assert!(plain.row(index) == paired.row(row), "row {row}"));
+        }
+    }
+}
+
+#[test]
 fn parallel_rows_do_not_overflow() {
     // Equal values all round the same way, which is the worst case for the bound on the norm.
     for width in [1, 2, 3, 1000, 18_432, 70_001] {
