@@ -159,7 +159,7 @@ impl Plan {
             is_cached,
             read_ahead_bytes: (memory.available.saturating_sub(peak_bytes) / 3).clamp(16 * MIB, 4096 * MIB),
             boundaries: None,
-            starts_small: !is_cached && wave_rows as f64 * work / rate > 20.0 * read_seconds,
+            starts_small: !is_cached && wave_rows as f64 * work / rate > 10.0 * read_seconds,
             window,
             pool_bytes: pool_bytes + threads * thread_bytes,
             probes_per_wave: (probe_wave_rows / needs.probe_rows.max(1)).max(2) - 1,

@@ -239,7 +239,7 @@ impl<'a> Setup<'a> {
         let first = self.flags.output.in_files[0].display();
         merged
             .merge(&own)
-            .with_context(|| format!("cannot merge {first} with a run of {}", self.summary.file))?;
+            .with_context(|| format!("cannot merge --in-file {first} with a run of {}", self.summary.file))?;
         Ok(merged)
     }
 

@@ -97,7 +97,6 @@ unsafe fn step<L: Lanes, const ACROSS: usize>(tile: &mut Tile, column: usize) {
 /// # Safety
 /// As for [`sweep`], with word `index` of each row and line `index` of each strip valid.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 unsafe fn add_line<L: Lanes, const ACROSS: usize>(
     sums: &mut [[L::Sum; ACROSS]; TILE_ROWS],
     rows: [*const u32; TILE_ROWS],
