@@ -178,7 +178,11 @@ fn evaluate_agrees_with_llama_perplexity() {
         String::from_utf8(folder.program(&tool, &args).output().unwrap().stdout).unwrap()
     };
     run("-m model.gguf");
-    let (theirs, ours) = (run("-m cut.gguf --kl-divergence"), &evaluation(&folder, "cut.gguf")[1]);
+    // On a busy machine llama.cpp can exit before its logging thread has printed the summary.
+    let mut attempts = (0..20).map(|_| run("-m cut.gguf --kl-divergence"));
+    let theirs =
+        attempts.find(|said| said.contains("Same top p:")).expect("llama-perplexity prints a summary");
+    let ours = &evaluation(&folder, "cut.gguf")[1];
     for (label, column, tolerance) in
         [("Mean PPL(Q) ", 2, 1e-3), ("Mean    KLD", 4, 1e-2), ("Same top p", 6, 2e-2)]
     {
