@@ -3,8 +3,8 @@
 use std::sync::mpsc::{Sender, channel};
 use std::thread;
 
-use crate::gguf::{Span, Tensor};
-use crate::model::{Model, layer_of};
+use crate::gguf::{Span, Tensor, layer_of};
+use crate::model::Model;
 
 /// Linux reads no more for one request than its read-ahead size, which can be as small as this.
 const REQUEST_BYTES: usize = 128 << 10;

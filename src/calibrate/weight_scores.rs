@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rayon::prelude::*;
 
-use crate::gguf::Tensor;
+use crate::gguf::{Tensor, layer_of};
 use crate::kernels::{Scratch, math, vectorized};
-use crate::model::{Halt, Model, Pager, layer_of};
+use crate::model::{Halt, Model, Pager};
 use crate::quant::Decoder;
 
 /// A matrix's rows are cut into this many parts, whatever the number of threads, so that sums repeat exactly.
@@ -39,10 +39,8 @@ impl WeightScores {
     ) -> Result<Self, Halt> {
         let (mut by_layer, mut spectral_norms) = (Vec::new(), HashMap::new());
         by_layer.resize_with(model.blocks.len(), Vec::new);
-        for (index, tensor) in model.gguf.tensors().iter().enumerate().filter(|(_, tensor)| is_scored(tensor))
-        {
-            let is_used = model.unused.iter().all(|&(unused, _)| unused != index);
-            let Some(decoder) = Decoder::new(tensor.ty).ok().filter(|_| is_used) else { continue };
+        for (index, tensor) in model.used_tensors().filter(|(_, tensor)| is_scored(tensor)) {
+            let Ok(decoder) = Decoder::new(tensor.ty) else { continue };
             let (rows, mut largest) = (tensor.shape[1], 0.0_f64);
             for matrix in 0..tensor.shape[2..].iter().product() {
                 if stop.load(Ordering::Relaxed) {

@@ -37,6 +37,11 @@ pub fn line(text: &str) {
     let _ = io::stderr().write_all((text.chars().map(shown).collect::<String>() + "\n").as_bytes());
 }
 
+/// Shown even under `--quiet`.
+pub fn warn(warning: &str) {
+    line(&format!("warning: {warning}"));
+}
+
 #[derive(Clone, Copy)]
 pub struct Console {
     pub is_quiet: bool,
@@ -51,9 +56,5 @@ impl Console {
         if !self.is_quiet {
             line(text);
         }
-    }
-
-    pub fn warn(self, warning: &str) {
-        line(&format!("warning: {warning}"));
     }
 }

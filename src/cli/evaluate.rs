@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, ensure};
 
-use super::console::Console;
+use super::console::{self, Console};
 use super::flags::{ComputeFlags, TextFlags};
 use super::inputs;
 use super::progress::{Progress, Unit};
@@ -52,7 +52,7 @@ pub fn run(args: &EvaluateArgs, out: &mut dyn Write) -> Result<()> {
     )?;
     plan.starts_small = false;
     plan.enforce(models.iter());
-    corpus.warnings.iter().for_each(|warning| console.warn(warning));
+    corpus.warnings.iter().for_each(|warning| console::warn(warning));
 
     let progress = Progress::new(console, "evaluating", Unit::Tokens, 0.0, (tokens * models.len()) as f64);
     let (arithmetic, stop) = (inputs::arithmetic(compute.precision), &AtomicBool::new(false));

@@ -7,13 +7,13 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::Usage;
 use super::console::Console;
-use super::flags::{self, ModelFlags, Precision, RopeFlags, RopeScaling, TextFlags};
+use super::flags::{ModelFlags, Precision, RopeFlags, RopeScaling, TextFlags};
 use super::progress::{Progress, Unit};
 use crate::gguf::{Gguf, Value};
 use crate::hub;
 use crate::kernels::Arithmetic;
 use crate::model::{Halt, Model, ModelOptions, RopeOverrides, Scaling};
-use crate::tokenizer::{self, ChunkOptions, Text, TextSource, Tokenizer};
+use crate::tokenizer::{self, ChunkOptions, Text, Tokenizer};
 
 pub struct Corpus {
     pub chunks: Vec<Vec<u32>>,
@@ -26,12 +26,7 @@ pub fn load_text(flags: &TextFlags) -> Result<Text> {
     if flags.sources().is_empty() {
         return Err(Usage("there is no text; name a file with -f".into()).into());
     }
-    let source = |source: &flags::TextSource| match source {
-        flags::TextSource::File(path) => TextSource::File(path.clone()),
-        flags::TextSource::BinaryFile(path) => TextSource::Binary(path.clone()),
-        flags::TextSource::Prompt(text) => TextSource::Prompt(text.to_string_lossy().into_owned()),
-    };
-    Text::load(&flags.sources().iter().map(source).collect::<Vec<_>>(), flags.escape)
+    Text::load(flags.sources(), flags.escape)
 }
 
 pub fn check_model_is_named(flags: &ModelFlags) -> Result<()> {

@@ -33,7 +33,7 @@ pub fn show_statistics(imatrix: &Imatrix, path: &Path, out: &mut dyn Write) -> R
 
     writeln!(out, "\nComputing statistics for {} ({} tensors)", path.display(), rows.len())?;
     writeln!(out, "\n{TENSOR_HEADINGS}\n{}", "=".repeat(169))?;
-    let mut layers = BTreeMap::<u32, Vec<&Statistics>>::new();
+    let mut layers = BTreeMap::<usize, Vec<&Statistics>>::new();
     for row in &rows {
         let &Statistics { kind, total, min, max, mean, deviation, len, entropy, cosine, .. } = row;
         let layer = row.layer.map_or("-".into(), |layer| layer.to_string());

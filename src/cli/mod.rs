@@ -6,6 +6,8 @@ pub mod flags;
 mod inputs;
 mod job;
 pub mod merge;
+mod merge_reports;
+mod outputs;
 mod progress;
 pub mod rank;
 pub mod recipe;
@@ -14,17 +16,15 @@ pub mod tokenize;
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use self::console::{Console, Stdout};
+use self::console::Stdout;
 use self::flags::{JobFlags, Normalized, normalize};
 use self::signals::Interrupted;
 use crate::kernels::Kernel;
-use crate::report::{Report, write_html};
 
 const NAME: &str = env!("CARGO_PKG_NAME");
 const NAME_AND_VERSION: &str = concat!(env!("CARGO_PKG_NAME"), " ", env!("CARGO_PKG_VERSION"));
@@ -47,17 +47,7 @@ enum Command {
     Recipe(recipe::RecipeArgs),
     Evaluate(evaluate::EvaluateArgs),
     Tokenize(tokenize::TokenizeArgs),
-    /// Join the reports of a job's shards
-    MergeReports {
-        #[arg(value_name = "REPORT", required = true)]
-        reports: Vec<PathBuf>,
-        /// Where to write the joined report
-        #[arg(short, long, value_name = "FILE", required_unless_present = "html")]
-        output: Option<PathBuf>,
-        /// Where to write it as a page
-        #[arg(long, value_name = "FILE")]
-        html: Option<PathBuf>,
-    },
+    MergeReports(merge_reports::MergeReportsArgs),
     /// Print a completion script for a shell
     Completions {
         shell: clap_complete::Shell,
@@ -117,12 +107,7 @@ fn run(args: Vec<OsString>, out: &mut Stdout) -> Result<()> {
         Some(Command::Recipe(args)) => recipe::run(&args, out)?,
         Some(Command::Evaluate(args)) => evaluate::run(&args, out)?,
         Some(Command::Tokenize(args)) => tokenize::run(&args, out)?,
-        Some(Command::MergeReports { reports, output, html }) => {
-            let report = Report::read_all(&reports)?;
-            report.incompleteness().inspect(|warning| Console::new(false).warn(warning));
-            output.map(|path| report.write(&path)).transpose()?;
-            html.map(|path| crate::atomic::replace(&path, |out| write_html(&report, out))).transpose()?;
-        }
+        Some(Command::MergeReports(args)) => merge_reports::run(&args)?,
         Some(Command::Completions { shell }) => {
             clap_complete::generate(shell, &mut Cli::command(), NAME, out)
         }

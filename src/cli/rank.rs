@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::console;
 use crate::report::{Ranking, Report, Scope, write_ranking};
 
 /// Print the layers in order of importance
@@ -39,10 +40,7 @@ pub struct RankArgs {
 pub fn run(args: &RankArgs, out: &mut dyn Write) -> Result<()> {
     let report = Report::read_all(&args.reports)?;
     let mut ranked = report.rank(args.by, if args.experts { Scope::Experts } else { Scope::AllLayers })?;
-    if let Some(warning) = report.incompleteness() {
-        // A closed stderr must not cost the result.
-        let _ = writeln!(std::io::stderr(), "warning: {warning}");
-    }
+    report.incompleteness().inspect(|warning| console::warn(warning));
     ranked.truncate(args.top.map_or(usize::MAX, NonZeroUsize::get));
 
     if args.regex {

@@ -1,11 +1,12 @@
 //! `lim-imatrix recipe`: rules that make `llama-quantize` write the best file of a given size.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+use super::console;
 use crate::quant::GgmlType;
 use crate::recipe::{Palette, Quantizer, Recipe, quantize_command, rules};
 use crate::report::{Ranking, Report};
@@ -48,9 +49,7 @@ fn parse_bits(text: &str) -> Result<f64> {
 
 /// The rules go to `out`; a summary and the quantize command go to stderr.
 pub fn run(args: &RecipeArgs, out: &mut dyn Write) -> Result<()> {
-    let notes = write_rules(args, out)?;
-    // A closed stderr must not cost the result.
-    let _ = writeln!(io::stderr(), "{}", notes.join("\n"));
+    write_rules(args, out)?.iter().for_each(|note| console::line(note));
     Ok(())
 }
 

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+use super::console;
 use crate::gguf::Gguf;
 use crate::tokenizer::{Text, TextSource, Tokenizer};
 
@@ -50,10 +51,7 @@ pub fn run(args: &TokenizeArgs, out: &mut dyn Write) -> Result<()> {
     let tokenizer = Tokenizer::from_metadata(&Gguf::open(&args.model)?.metadata)
         .with_context(|| format!("cannot use the vocabulary of {}", args.model.display()))?;
     let whole = text.prefix(usize::MAX)?;
-    for warning in text.warnings.iter().chain(&whole.warnings) {
-        // A closed stderr must not cost the result.
-        let _ = writeln!(std::io::stderr(), "warning: {warning}");
-    }
+    text.warnings.iter().chain(&whole.warnings).for_each(|warning| console::warn(warning));
 
     let bos = tokenizer.bos().filter(|_| !args.no_bos);
     let mut out = BufWriter::new(out);

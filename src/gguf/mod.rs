@@ -3,6 +3,7 @@
 mod header;
 mod map;
 mod metadata;
+mod names;
 mod shards;
 mod value;
 mod writer;
@@ -15,6 +16,7 @@ use anyhow::{Context, Result, bail};
 
 pub use map::{Mapping, Span};
 pub use metadata::Metadata;
+pub use names::{layer_of, name_in_layer, split_layer, split_name};
 pub use value::{Array, Value};
 pub use writer::{TensorData, header_len, write};
 

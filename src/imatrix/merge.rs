@@ -7,6 +7,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::stored::NEUTRAL;
 use super::{Entry, Imatrix};
+use crate::gguf::{layer_of, name_in_layer, split_name};
 
 /// Kinds of entry that one file of a model may have and another lack: ik_llama.cpp fuses the gate with the
 /// up projection, drops experts with little data, and has its own forms of latent attention.
@@ -64,12 +65,11 @@ impl Imatrix {
 
     fn check_same_names(&self, other: &Self) -> Result<()> {
         for (one, another) in [(self, other), (other, self)] {
-            let blocks: BTreeSet<_> =
-                another.entries.keys().filter_map(|name| Some(split_name(name)?.0)).collect();
+            let blocks: BTreeSet<_> = another.entries.keys().filter_map(|name| layer_of(name)).collect();
             for name in one.entries.keys().filter(|&name| !another.entries.contains_key(name)) {
                 // Entries outside the blocks depend on `--process-output`.
-                let Some((block, kind)) = split_name(name) else { continue };
-                if !blocks.contains(block) || !(OPTIONAL_KINDS.contains(&kind) || kind.ends_with("_exps")) {
+                let (Some(block), kind) = split_name(name) else { continue };
+                if !blocks.contains(&block) || !(OPTIONAL_KINDS.contains(&kind) || kind.ends_with("_exps")) {
                     bail!("{DIFFERENT_MODELS} (only one has {name})");
                 }
             }
@@ -81,18 +81,12 @@ impl Imatrix {
 
     /// The number of experts in an entry, for files that do not say: they take the same input as the router.
     fn experts_by_router(&self, name: &str) -> Option<usize> {
-        let (block, _) = split_name(name).filter(|(_, kind)| kind.ends_with("_exps"))?;
-        let len = |kind| Some(self.entries.get(&format!("blk.{block}.{kind}.weight"))?.sums.len());
+        let block = layer_of(name).filter(|_| split_name(name).1.ends_with("_exps"))?;
+        let len = |kind| Some(self.entries.get(&name_in_layer(block, &format!("{kind}.weight")))?.sums.len());
         let (all, one) = (len("ffn_up_exps").or_else(|| len("ffn_gate_up_exps"))?, len("ffn_gate_inp")?);
         let experts = all.is_multiple_of(one).then_some(all / one)?;
         self.entries[name].sums.len().is_multiple_of(experts).then_some(experts)
     }
-}
-
-/// The block number and kind in `blk.7.attn_q.weight`.
-fn split_name(name: &str) -> Option<(&str, &str)> {
-    let (block, rest) = name.strip_prefix("blk.")?.split_once('.')?;
-    Some((block, rest.strip_suffix(".weight").unwrap_or(rest)))
 }
 
 impl Entry {

@@ -4,13 +4,14 @@ use std::borrow::Cow;
 
 use super::stored::NEUTRAL;
 use super::{Entry, Format, Imatrix};
+use crate::gguf::{name_in_layer, split_layer};
 
 const ACTIVE_THRESHOLD: f64 = 1e-5;
 
 /// A description of one entry's mean squared activations.
 #[derive(Clone, Copy, Debug)]
 pub struct Statistics<'a> {
-    pub layer: Option<u32>,
+    pub layer: Option<usize>,
     pub kind: &'a str,
     pub len: usize,
     pub total: f64,
@@ -39,10 +40,9 @@ impl Imatrix {
     pub fn statistics(&self, format: Format) -> Vec<Statistics<'_>> {
         let rows = self.entries.iter().filter_map(|(name, entry)| {
             let entry = as_stored_in(format, entry);
-            let block = name.strip_prefix("blk.").and_then(|name| name.split_once('.'));
-            let block = block.and_then(|(layer, rest)| Some((layer.parse::<u32>().ok()?, rest)));
-            let previous = block
-                .and_then(|(layer, rest)| self.entries.get(&format!("blk.{}.{rest}", layer.checked_sub(1)?)));
+            let block = split_layer(name);
+            let previous =
+                block.and_then(|(layer, rest)| self.entries.get(&name_in_layer(layer.checked_sub(1)?, rest)));
             Some(Statistics {
                 layer: block.map(|(layer, _)| layer),
                 kind: name.strip_suffix(".weight").and_then(|stem| stem.rsplit('.').next()).unwrap_or(name),

@@ -8,7 +8,7 @@ use super::norm::Norm;
 use super::rope::RopeTables;
 use super::weight::Weight;
 use super::{Site, Slot, Unused};
-use crate::gguf::{Gguf, Tensor};
+use crate::gguf::{Gguf, Tensor, layer_of, name_in_layer};
 use crate::quant::Decoder;
 
 /// Towers for images and sound that some files carry beside the language model.
@@ -34,7 +34,7 @@ pub struct Binder<'a> {
 
 impl<'a> Binder<'a> {
     fn full_name(&self, name: &str) -> String {
-        self.layer.map_or(name.to_owned(), |layer| format!("blk.{layer}.{name}"))
+        self.layer.map_or(name.to_owned(), |layer| name_in_layer(layer, name))
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -211,9 +211,4 @@ impl<'a> Binder<'a> {
         }
         Ok(())
     }
-}
-
-/// The number in `blk.N.`.
-pub fn layer_of(tensor_name: &str) -> Option<usize> {
-    tensor_name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
 }

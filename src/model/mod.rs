@@ -27,7 +27,6 @@ mod weight;
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub use binder::layer_of;
 pub use block::{Block, Residuals};
 pub use coarse::{Coarse, Damage};
 pub use cost::Cost;
@@ -47,7 +46,7 @@ use self::block::Mixer;
 use self::embedding::Embedding;
 use self::keys::Keys;
 use self::rope::RopeTables;
-use crate::gguf::Gguf;
+use crate::gguf::{Gguf, Tensor};
 use crate::kernels::Matrix;
 
 /// A place in a block where weights take their input. Checkpoints rely on these names and their order.
@@ -165,6 +164,12 @@ impl Model {
 
     pub fn vocabulary(&self) -> usize {
         self.embedding.tokens.rows
+    }
+
+    /// The tensors that take part in the forward pass, with their positions in the file.
+    pub fn used_tensors(&self) -> impl Iterator<Item = (usize, &Tensor)> {
+        let tensors = self.gguf.tensors().iter().enumerate();
+        tensors.filter(|(index, _)| self.unused.iter().all(|(unused, _)| unused != index))
     }
 
     /// The widths of a stream's matrices.

@@ -2,12 +2,12 @@
 
 mod errors;
 mod knapsack;
-mod names;
 mod palette;
 mod plan;
+mod quantizable;
 mod rules;
 
-pub use names::{is_quantizable, split_name};
 pub use palette::{Palette, Quantizer};
 pub use plan::{Choice, Planner, Recipe, Subject};
+pub use quantizable::is_quantizable;
 pub use rules::{quantize_command, rules};

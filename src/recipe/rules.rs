@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::names::split_layer;
 use super::{Choice, Quantizer};
+use crate::gguf::split_layer;
 
 /// Anchored `REGEX=TYPE` rules, of which exactly one matches each tensor, so their order never matters.
 pub fn rules(choices: &[Choice], quantizer: Quantizer) -> String {

@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 
 use super::{Ranking, Report, Scope, TensorSummary};
+use crate::gguf::split_name;
 use crate::quant::GgmlType;
-use crate::recipe::{Palette, Planner, Subject, is_quantizable, split_name};
+use crate::recipe::{Palette, Planner, Subject, is_quantizable};
 
 /// One more bit per weight divides the squared error by four, so a tensor that matters four times as much
 /// per weight earns one more bit.

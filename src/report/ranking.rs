@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use anyhow::{Result, ensure};
 
 use super::{LayerScores, Report};
+use crate::gguf::split_name;
 use crate::importance::Estimate;
-use crate::recipe::{is_quantizable, split_name};
+use crate::recipe::is_quantizable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Ranking {

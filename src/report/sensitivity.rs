@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::{Probe, Report};
-use crate::recipe::split_name;
+use crate::gguf::split_name;
 
 /// A probe's divergence per tensor, on the log scale, where noise is about as large up as down.
 #[derive(Clone, Copy)]

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 
 use super::number::significant;
 use super::{Ranked, Ranking, Report, Scope, TensorSummary};
+use crate::gguf::split_name;
 use crate::importance::Estimate;
-use crate::recipe::split_name;
 
 /// These read a space that belongs to their own layer (heads, hidden units, latents), not the residual stream.
 const KINDS_WITHOUT_SHARED_BASIS: &[&str] = &[

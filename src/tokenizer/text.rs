@@ -117,7 +117,7 @@ impl fmt::Debug for Text {
 }
 
 impl TextSource {
-    fn path(&self) -> Option<&Path> {
+    pub fn path(&self) -> Option<&Path> {
         match self {
             Self::File(path) | Self::Binary(path) => Some(path),
             Self::Prompt(_) => None,

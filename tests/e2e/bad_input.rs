@@ -182,5 +182,24 @@ fn an_output_never_replaces_an_input_or_another_output() {
     folder.refuses(&format!("{JOB} -o ./text.txt"), &["text.txt"]);
     folder.refuses(&format!("{JOB} --report model.gguf"), &["model.gguf"]);
     folder.refuses(&format!("{JOB} --html imatrix.dat"), &["imatrix.dat"]);
+    folder.job("-o a.dat --report a.json --save-frequency 2");
+    folder.refuses("-m model.gguf --in-file a.dat -o model.gguf", &["model.gguf", "the model"]);
+    folder
+        .refuses(&format!("{JOB} --in-file a.dat.at_2 -o a.dat --save-frequency 2"), &["at_2", "--in-file"]);
+    folder.refuses(&format!("{JOB} --report imatrix.dat.checkpoint"), &["checkpoint", "another output"]);
+    folder.refuses("merge-reports a.json --html a.json", &["a.json", "a report to read"]);
+    folder.refuses("merge-reports a.json -o out --html ./out", &["out", "another output"]);
     assert!(inputs() == before);
+}
+
+#[test]
+fn control_characters_in_a_warning_are_shown_as_escapes() {
+    let folder = Folder::new("llama");
+    folder.write("red\x1b[31m.txt", [Folder::text().as_bytes(), b"\xff!"].concat());
+    for command in ["", "tokenize"] {
+        let flags = if command.is_empty() { "-c 64" } else { "" };
+        let run = folder.run(&format!("{command} -m model.gguf -f red\x1b[31m.txt {flags}")).succeeded();
+        run.says(&["warning", "[31m.txt"]);
+        assert!(!run.stderr.contains('\x1b'), "{run}");
+    }
 }

@@ -35,8 +35,11 @@ pub struct Checkpoints {
 
 impl Checkpoints {
     pub fn beside(output: &Path, identity: Identity, interval: Option<Duration>) -> Self {
-        let path = output.with_added_extension("checkpoint");
-        Self { path, identity, interval, last: Instant::now(), timed: None }
+        Self { path: Self::path_beside(output), identity, interval, last: Instant::now(), timed: None }
+    }
+
+    pub fn path_beside(output: &Path) -> PathBuf {
+        output.with_added_extension("checkpoint")
     }
 
     pub fn path(&self) -> &Path {

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 
 pub(super) use wave::ProbeWave;
 
-use crate::gguf::Tensor;
+use crate::gguf::{Tensor, name_in_layer, split_layer};
 use crate::importance::RunningMean;
-use crate::model::{Model, Sequences, layer_of};
+use crate::model::{Model, Sequences};
 
 const SEQUENCE_LEN: usize = 128;
 const LEAST_SEQUENCES: usize = 4;
@@ -99,17 +99,14 @@ type Kinds<'a> = BTreeMap<&'a str, BTreeMap<usize, Vec<usize>>>;
 
 fn tensors_by_kind(model: &Model, is_quantizable: impl Fn(&Tensor) -> bool) -> Kinds<'_> {
     let mut kinds = Kinds::new();
-    for (index, tensor) in model.gguf.tensors().iter().enumerate() {
-        if !is_quantizable(tensor) || model.unused.iter().any(|&(unused, _)| unused == index) {
-            continue;
-        }
-        let (layer, kind) = match layer_of(&tensor.name) {
-            Some(layer) => (layer, tensor.name.splitn(3, '.').last().unwrap_or_default()),
+    for (index, tensor) in model.used_tensors().filter(|(_, tensor)| is_quantizable(tensor)) {
+        let (layer, kind) = match split_layer(&tensor.name) {
+            Some(parts) => parts,
             None if tensor.name == "output.weight" => (model.blocks.len(), tensor.name.as_str()),
             None => (0, tensor.name.as_str()),
         };
         // In ik_llama.cpp's layout the joint tensor is not multiplied, so it shares the probe of its value half.
-        let has_halves = || model.gguf.tensor(&format!("blk.{layer}.attn_v_b.weight")).is_some();
+        let has_halves = || model.gguf.tensor(&name_in_layer(layer, "attn_v_b.weight")).is_some();
         let kind = if kind == "attn_kv_b.weight" && has_halves() { "attn_v_b.weight" } else { kind };
         kinds.entry(kind).or_default().entry(layer).or_default().push(index);
     }

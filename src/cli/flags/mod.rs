@@ -16,10 +16,13 @@ use clap::{Args, ValueEnum};
 pub use normalize::{Normalized, normalize};
 pub use rope::{RopeFlags, RopeScaling};
 pub use table::long_help;
-pub use text::{TextFlags, TextSource, TextSources};
+pub use text::{TextFlags, TextSources};
 
 use crate::gguf::Value;
+use crate::imatrix::Format;
 use crate::units::parse_bytes;
+
+pub const USUAL_OUTPUT_FREQUENCY: usize = 10;
 
 /// An `Option` that a value parser fills, for flags where llama.cpp writes "not set" as 0 or -1. The alias
 /// keeps clap from reading it as "the flag is absent".
@@ -73,9 +76,9 @@ pub struct OutputFlags {
     pub path: PathBuf,
     /// Its format [default: gguf if the name ends in .gguf, else dat]
     #[arg(long = "output-format", value_name = "FORMAT", hide_possible_values = true)]
-    pub format: Option<OutputFormat>,
+    pub format: Option<Format>,
     /// Rewrite the output once N more chunks are done; 0 writes it only at the end
-    #[arg(long, value_name = "N", default_value_t = 10, hide_short_help = true)]
+    #[arg(long, value_name = "N", default_value_t = USUAL_OUTPUT_FREQUENCY, hide_short_help = true)]
     pub output_frequency: usize,
     /// Keep a copy named OUTPUT.at_N every N chunks; 0 keeps none
     #[arg(long, value_name = "N", default_value_t = 0, hide_short_help = true)]
@@ -92,12 +95,6 @@ pub struct OutputFlags {
     /// Print the statistics of one --in-file and stop
     #[arg(long)]
     pub show_statistics: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum OutputFormat {
-    Dat,
-    Gguf,
 }
 
 #[derive(Args, Clone, Debug)]
@@ -169,6 +166,18 @@ pub struct ComputeFlags {
     /// Print no progress
     #[arg(short, long, visible_alias = "log-disable")]
     pub quiet: bool,
+}
+
+impl OutputFlags {
+    pub fn format(&self) -> Format {
+        self.format.unwrap_or_else(|| Format::for_path(&self.path))
+    }
+
+    /// The copy that `--save-frequency` keeps at this many chunks.
+    pub fn snapshot_after(&self, chunks: usize) -> Option<PathBuf> {
+        let is_due = self.save_frequency > 0 && chunks.is_multiple_of(self.save_frequency);
+        is_due.then(|| self.path.with_added_extension(format!("at_{chunks}")))
+    }
 }
 
 impl ScoreFlags {

@@ -6,6 +6,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::normalize::normalize_with;
 use super::*;
+use crate::tokenizer::TextSource;
 
 /// A summary.
 #[derive(Debug, Parser)]
@@ -74,7 +75,7 @@ fn reads_single_dash_long_flags_and_underscores() {
 fn values_stay_as_typed_and_texts_keep_their_order() {
     let flags = job("-bf --a_b -p -ngl -f - -f rank --split-on -- --chunks -1 -t -1 --output_file=a_b=c");
     let expected = [
-        TextSource::BinaryFile("--a_b".into()),
+        TextSource::Binary("--a_b".into()),
         TextSource::Prompt("-ngl".into()),
         TextSource::File("-".into()),
         TextSource::File("rank".into()),

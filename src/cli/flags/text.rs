@@ -7,6 +7,7 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
 use super::{Unsettable, values};
+use crate::tokenizer::TextSource;
 
 #[derive(Args, Clone, Debug)]
 pub struct TextFlags {
@@ -42,23 +43,6 @@ impl TextFlags {
     }
 }
 
-/// One part of the text. The path `-` is standard input.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum TextSource {
-    File(PathBuf),
-    BinaryFile(PathBuf),
-    Prompt(OsString),
-}
-
-impl TextSource {
-    pub fn path(&self) -> Option<&std::path::Path> {
-        match self {
-            Self::File(path) | Self::BinaryFile(path) => Some(path),
-            Self::Prompt(_) => None,
-        }
-    }
-}
-
 /// `-f`, `-bf` and `-p`. Not derived, because the derived form loses the order between different flags.
 #[derive(Clone, Debug)]
 pub struct TextSources(pub Vec<TextSource>);
@@ -90,8 +74,11 @@ impl FromArgMatches for TextSources {
         };
         let mut sources: Vec<_> = given("file")
             .map(|(place, path)| (place, TextSource::File(path.into())))
-            .chain(given("binary-file").map(|(place, path)| (place, TextSource::BinaryFile(path.into()))))
-            .chain(given("prompt").map(|(place, text)| (place, TextSource::Prompt(text.into()))))
+            .chain(given("binary-file").map(|(place, path)| (place, TextSource::Binary(path.into()))))
+            .chain(
+                given("prompt")
+                    .map(|(place, text)| (place, TextSource::Prompt(text.to_string_lossy().into()))),
+            )
             .collect();
         sources.sort_by_key(|&(place, _)| place);
         Ok(Self(sources.into_iter().map(|(_, source)| source).collect()))

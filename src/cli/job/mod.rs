@@ -11,7 +11,7 @@ use anyhow::{Result, anyhow};
 
 use self::recorder::Recorder;
 use self::setup::Setup;
-use super::console::{Console, Stdout};
+use super::console::{self, Console, Stdout};
 use super::flags::JobFlags;
 use super::progress::{Progress, Unit};
 use super::signals::Signals;
@@ -39,7 +39,7 @@ pub fn run(flags: &JobFlags, out: &mut Stdout) -> Result<()> {
     let plan = setup.plan(&job, pool.current_num_threads())?;
     let overview = overview::describe(&setup, &job, &plan, pool.current_num_threads());
     if flags.run.dry_run {
-        setup.warnings.iter().for_each(|warning| console.warn(warning));
+        setup.warnings.iter().for_each(|warning| console::warn(warning));
         let mut lines = overview.into_iter().chain(overview::uncovered(&setup.model));
         return Ok(lines.try_for_each(|line| writeln!(out, "{line}"))?);
     }
@@ -48,7 +48,7 @@ pub fn run(flags: &JobFlags, out: &mut Stdout) -> Result<()> {
     let (state, notes) = starting_state(flags, &job, &plan, checkpoints.as_ref())?;
     overview.iter().for_each(|line| console.say(line));
     let warnings = setup.warnings.iter().cloned().chain(overview::uncovered(&setup.model)).chain(notes);
-    warnings.for_each(|warning| console.warn(&warning));
+    warnings.for_each(|warning| console::warn(&warning));
 
     let signals = Signals::default();
     signals.catch()?;

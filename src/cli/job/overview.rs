@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use super::is_quantizable;
 use super::setup::Setup;
 use crate::calibrate::{Job, Plan, entry_names};
-use crate::model::{Model, Unused, layer_of};
+use crate::gguf::layer_of;
+use crate::model::{Model, Unused};
 use crate::units::format_bytes;
 
 pub fn describe(setup: &Setup, job: &Job, plan: &Plan, threads: usize) -> Vec<String> {

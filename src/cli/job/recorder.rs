@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::setup::Setup;
 use crate::calibrate::{Listener, Totals};
-use crate::cli::console::Stdout;
+use crate::cli::console::{self, Stdout};
 use crate::cli::progress::Progress;
 use crate::importance::Perplexity;
 
@@ -109,8 +109,8 @@ impl Listener for Recorder<'_> {
     fn wave_done(&mut self, totals: &Totals) {
         self.print_perplexities(totals);
         let (output, chunks) = (&self.setup.flags.output, totals.chunks);
-        if output.save_frequency > 0 && chunks.is_multiple_of(output.save_frequency) {
-            self.try_to_save(totals, &output.path.with_added_extension(format!("at_{chunks}")));
+        if let Some(path) = output.snapshot_after(chunks) {
+            self.try_to_save(totals, &path);
         }
         let is_due = output.output_frequency > 0 && chunks - self.saved >= output.output_frequency;
         if is_due && chunks < self.setup.share.len() {
@@ -119,6 +119,6 @@ impl Listener for Recorder<'_> {
     }
 
     fn warn(&self, warning: &str) {
-        self.progress.suspend(|| self.setup.console.warn(warning));
+        self.progress.suspend(|| console::warn(warning));
     }
 }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::setup::Setup;
 use crate::atomic;
 use crate::calibrate::{self, State, WeightScores};
-use crate::cli::{NAME_AND_VERSION, inputs};
+use crate::cli::{NAME_AND_VERSION, console, inputs};
 use crate::gguf::{self, Gguf, Metadata, Value};
 use crate::importance::{Estimate, RunningMean};
 use crate::model::{Model, Site};
@@ -46,7 +46,7 @@ pub fn write(
         scores.html.iter().try_for_each(|path| atomic::replace(path, |out| report::write_html(&report, out)))
     });
     if written.is_ok() || setup.saves_on_the_way {
-        setup.save(&state.totals, path)?.iter().for_each(|warning| setup.console.warn(warning));
+        setup.save(&state.totals, path)?.iter().for_each(|warning| console::warn(warning));
         setup.console.say(&format!("wrote {}", path.display()));
     }
     written

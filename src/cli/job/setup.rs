@@ -1,26 +1,24 @@
 //! All that is read and checked before the long work starts.
 
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::{is_quantizable, results};
-use crate::atomic;
 use crate::calibrate::{self, Checkpoints, Job, Memory, Needs, Plan, ProbeSet, Totals};
-use crate::cli::console::Console;
-use crate::cli::flags::{JobFlags, OutputFlags, OutputFormat};
+use crate::cli::console::{self, Console};
+use crate::cli::flags::{JobFlags, OutputFlags, USUAL_OUTPUT_FREQUENCY};
 use crate::cli::inputs::{self, Corpus};
+use crate::cli::outputs::{Claims, is_special, resolved};
 use crate::cli::{Usage, merge};
 use crate::gguf::Gguf;
-use crate::imatrix::{Format, Imatrix};
+use crate::imatrix::Imatrix;
 use crate::kernels::{Arithmetic, Kernel};
 use crate::model::{Model, ModelOptions};
 use crate::report::ModelSummary;
-
-/// `--output-frequency`'s default. A user who asks for less gets smaller waves, where those cost little.
-const USUAL_OUTPUT_FREQUENCY: usize = 10;
+use crate::tokenizer::TextSource;
 
 pub struct Setup<'a> {
     pub flags: &'a JobFlags,
@@ -41,14 +39,6 @@ pub struct Setup<'a> {
     template: Imatrix,
 }
 
-fn format(flags: &OutputFlags) -> Format {
-    match flags.format {
-        Some(OutputFormat::Dat) => Format::Dat,
-        Some(OutputFormat::Gguf) => Format::Gguf,
-        None => Format::for_path(&flags.path),
-    }
-}
-
 /// `--in-file` without a text.
 pub fn merge_only(flags: &JobFlags, console: Console) -> Result<()> {
     let (output, scores) = (&flags.output, &flags.scores);
@@ -57,46 +47,30 @@ pub fn merge_only(flags: &JobFlags, console: Console) -> Result<()> {
             Usage("scores and reports need a model and a text; merge-reports joins reports".into()).into()
         );
     }
-    atomic::check_writable(&output.path)?;
+    // A merge does not read the model, so one that cannot be opened is no error here.
+    let model = flags.model.path.as_deref().and_then(|path| Gguf::open(path).ok());
+    claim_outputs(flags, model.iter().flat_map(Gguf::paths).chain(flags.model.path.as_deref()))?;
     let imatrix = merge::read_all(&output.in_files, flags.text.ctx_size as u32)?;
     let (entries, chunks, path) = (imatrix.entries.len(), imatrix.chunk_count, output.path.display());
     if flags.run.dry_run {
         console.say(&format!("would write {entries} entries from {chunks} chunks to {path}"));
         return Ok(());
     }
-    imatrix.write(&output.path, format(output))?.iter().for_each(|warning| console.warn(warning));
+    imatrix.write(&output.path, output.format())?.iter().for_each(|warning| console::warn(warning));
     console.say(&format!("wrote {entries} entries from {chunks} chunks to {path}"));
     Ok(())
 }
 
-/// The same for any way to spell a path, also of a file that does not exist yet.
-fn resolved(path: &Path) -> PathBuf {
-    let in_folder =
-        || Some(std::path::absolute(path).ok()?.parent()?.canonicalize().ok()?.join(path.file_name()?));
-    path.canonicalize().ok().or_else(in_folder).unwrap_or_else(|| path.to_owned())
-}
-
-fn is_special(path: &Path) -> bool {
-    path.metadata().is_ok_and(|status| !status.is_file())
-}
-
 /// Refuses outputs that cannot be written, or that would replace an input or each other.
-fn check_outputs(flags: &JobFlags, gguf: &Gguf) -> Result<()> {
-    let texts = flags.text.sources().iter().filter_map(|source| Some((source.path()?, "the text")));
-    let models = gguf.paths().map(|path| (path, "the model"));
-    let mut taken: Vec<_> = texts.chain(models).map(|(path, role)| (resolved(path), role)).collect();
-    let outputs = [Some(&flags.output.path), flags.scores.report.as_ref(), flags.scores.html.as_ref()];
-    for path in outputs.into_iter().flatten() {
-        let target = resolved(path);
-        if let Some((_, role)) = taken.iter().find(|(other, _)| *other == target && !is_special(path)) {
-            bail!("cannot write {}: it is also {role}", path.display());
-        }
-        atomic::check_writable(path)?;
-        taken.push((target, "another output"));
-        // Only the imatrix may replace a file that it adds to.
-        taken.extend(flags.output.in_files.iter().map(|path| (resolved(path), "an --in-file")));
-    }
-    Ok(())
+fn claim_outputs<'a>(flags: &JobFlags, model_files: impl Iterator<Item = &'a Path>) -> Result<Claims> {
+    let mut claims = Claims::default();
+    claims.protect(flags.text.sources().iter().filter_map(TextSource::path), "the text");
+    claims.protect(model_files, "the model");
+    claims.add_output(&flags.output.path)?;
+    // Only the imatrix may replace a file that it adds to.
+    claims.protect(&flags.output.in_files, "an --in-file");
+    flags.scores.report.iter().chain(&flags.scores.html).try_for_each(|path| claims.add_output(path))?;
+    Ok(claims)
 }
 
 impl<'a> Setup<'a> {
@@ -108,7 +82,7 @@ impl<'a> Setup<'a> {
         let kernel = Kernel::select(flags.run.compute.kernel.as_deref())?;
         let path = inputs::model_path(&flags.model, console)?;
         let mut gguf = Gguf::open(&path)?;
-        check_outputs(flags, &gguf)?;
+        let claims = claim_outputs(flags, gguf.paths())?;
         let header_bytes = results::quantized_header_bytes(&gguf);
         let mut warnings = inputs::override_keys(&mut gguf, &flags.model.override_kv);
         let output_name = output.output_tensor_name.as_deref().unwrap_or("output.weight");
@@ -171,6 +145,9 @@ impl<'a> Setup<'a> {
             model,
             corpus,
         };
+        let snapshots = (1..=setup.share.len()).filter_map(|chunks| output.snapshot_after(chunks));
+        let mut side_files = snapshots.chain([Checkpoints::path_beside(&output.path)]);
+        side_files.try_for_each(|path| claims.check_unclaimed(&path))?;
         if setup.merged.is_some() {
             setup.imatrix(&Totals::empty(&setup.model))?;
         }
@@ -197,6 +174,7 @@ impl<'a> Setup<'a> {
         let OutputFlags { output_frequency, save_frequency, .. } = self.flags.output;
         plan.boundaries = (save_frequency > 0).then_some(save_frequency);
         plan.starts_small &= job.perplexity;
+        // A user who asks for more frequent saves gets smaller waves, where those cost little.
         if plan.is_cached && (1..USUAL_OUTPUT_FREQUENCY).contains(&output_frequency) {
             plan.wave_rows = plan.wave_rows.min(output_frequency * self.model.context);
         }
@@ -245,6 +223,6 @@ impl<'a> Setup<'a> {
 
     /// Returns warnings about the entries.
     pub fn save(&self, totals: &Totals, path: &Path) -> Result<Vec<String>> {
-        self.imatrix(totals)?.write(path, format(&self.flags.output))
+        self.imatrix(totals)?.write(path, self.flags.output.format())
     }
 }
