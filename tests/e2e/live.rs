@@ -63,7 +63,7 @@ fn flags_that_change_the_result_change_it_alike() {
 #[test]
 #[ignore = "needs LLAMA_CPP_BIN"]
 fn each_quantized_type_agrees() {
-    let types = "q4_0 q4_1 q5_0 q5_1 q8_0 q2_K q3_K q4_K q5_K q6_K iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs \
+    let types = "q1_0 q4_0 q4_1 q5_0 q5_1 q8_0 q2_K q3_K q4_K q5_K q6_K iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs \
                  iq3_s iq4_nl iq4_xs tq1_0 tq2_0 mxfp4 nvfp4";
     let folder = Folder::with(&Tiny::new("llama").width(256).layers(1).build());
     folder.job("-o for-quantizing.gguf");
