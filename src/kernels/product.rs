@@ -13,7 +13,7 @@ use super::buffer::Buffer;
 use super::math::{self, Activation};
 use super::pack::{pack_strip, strip_len};
 use super::shared::{SharedRows, ascending};
-use super::strassen::{self, Pairs};
+use super::strassen::{self, Group, Pairs};
 use super::tile::{STRIP, TILE_ROWS};
 use super::{Arithmetic, Kernel, Matrix, Operand, RowSource, Scratch, Tile, vectorized};
 
@@ -24,7 +24,9 @@ const PANEL_COLUMNS: usize = strassen::COLUMNS;
 const DEPTH_BLOCK: usize = 512;
 const ROW_BLOCK: usize = 32 * TILE_ROWS;
 /// Fewer rows do not repay the sums of the weights.
-const STRASSEN_ROWS: usize = 768;
+const STRASSEN_ROWS: usize = 512;
+/// Fewer columns do not repay the sums of the rows.
+const STRASSEN_COLUMNS: usize = 512;
 
 /// Sends one row of the operand to one row of the result.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -103,7 +105,9 @@ impl Product<'_> {
                 part.routes.iter().copied().partition(is_rounded)
             })
             .collect();
-        let pairs = self.suits_strassen().then(|| Pairs::new(self.operand, &routes[0].0));
+        let (firsts, group_of_part) = self.strassen_groups();
+        let groups: Vec<_> = firsts.iter().map(|&part| &routes[part].0[..]).collect();
+        let pairs = (!groups.is_empty()).then(|| Pairs::new(self.operand, &groups));
         let panel_columns = if pairs.is_some() { PANEL_COLUMNS } else { PLAIN_COLUMNS };
         let (tasks, next_task) = (self.tasks(panel_columns), AtomicUsize::new(0));
         (0..tasks.len().min(rayon::current_num_threads())).into_par_iter().try_for_each(|_| {
@@ -122,7 +126,7 @@ impl Product<'_> {
                         let buffer = buffer.get_or_insert_with(|| Buffer::new(words));
                         let panel = self.pack(index, columns.clone(), arithmetic, buffer)?;
                         let part = &self.parts[index];
-                        let left = pairs.as_ref().and_then(|pairs| {
+                        let left = pairs.as_ref().zip(group_of_part[index]).and_then(|pairs| {
                             self.multiply_pairs(part, &panel, pairs, &mut sums_buffer, &result)
                         });
                         let blocks = left.unwrap_or(routes).par_chunks(ROW_BLOCK).with_max_len(1);
@@ -134,15 +138,32 @@ impl Product<'_> {
         })
     }
 
-    /// All parts must share the sums of the rows, and the larger tasks must still keep all threads busy.
-    fn suits_strassen(&self) -> bool {
-        let Some(Part { routes, .. }) = self.parts.first() else { return false };
-        let columns: usize = self.parts.iter().map(|part| part.factor.weights.rows()).sum();
-        let tasks = columns / PANEL_COLUMNS * routes.len().div_ceil(2 * strassen::PAIR_BLOCK);
-        strassen::suits(self.operand.values().columns())
-            && routes.len() >= STRASSEN_ROWS
-            && tasks >= 4 * rayon::current_num_threads()
-            && self.parts.iter().all(|part| part.routes == *routes && !part.exact)
+    /// Neighbouring parts with the same routes share the sums of their rows. For the runs of them that take
+    /// Strassen's scheme, gives each run's first part, and each part's run.
+    pub(super) fn strassen_groups(&self) -> (Vec<usize>, Vec<Option<usize>>) {
+        let (mut firsts, mut group_of_part, mut tasks) = (vec![], vec![], 0);
+        // More rows would exceed the memory that `Operand::row_bytes` promises.
+        let mut room = self.operand.values().capacity();
+        for parts in self.parts.chunk_by(|a, b| a.routes == b.routes && a.exact == b.exact) {
+            let factors = parts.iter().flat_map(|part| [Some(part.factor), part.up]).flatten();
+            let (rows, columns) =
+                (parts[0].routes.len(), factors.map(|factor| factor.weights.rows()).sum::<usize>());
+            let suits = strassen::suits(self.operand.values().columns())
+                && (STRASSEN_ROWS..=room).contains(&rows)
+                && columns >= STRASSEN_COLUMNS
+                && !parts[0].exact;
+            let group = suits.then_some(firsts.len());
+            if suits {
+                firsts.push(group_of_part.len());
+                room -= rows;
+                let own = columns / PANEL_COLUMNS * rows.div_ceil(2 * strassen::PAIR_BLOCK);
+                tasks = if self.finish == Finish::Add { tasks.max(own) } else { tasks + own };
+            }
+            group_of_part.extend(parts.iter().map(|_| group));
+        }
+        // The larger tasks must still keep all threads busy.
+        firsts.retain(|_| tasks >= 4 * rayon::current_num_threads());
+        (firsts, group_of_part)
     }
 
     /// Returns the routes that are left, or `None` if this panel takes the plain product.
@@ -150,7 +171,7 @@ impl Product<'_> {
         &self,
         part: &Part,
         panel: &Panel,
-        pairs: &'p Pairs,
+        (pairs, group): (&'p Pairs, usize),
         buffer: &mut Option<Buffer>,
         result: &SharedRows,
     ) -> Option<&'p [Route]> {
@@ -166,11 +187,12 @@ impl Product<'_> {
                 || self.finish_rows(part, panel, routes, sums, result),
             );
         };
-        let blocks = pairs.pairs.len().div_ceil(strassen::PAIR_BLOCK).max(1);
-        let block_len = pairs.pairs.len().div_ceil(blocks).max(1).next_multiple_of(TILE_ROWS);
-        let blocks = pairs.pairs.par_chunks(block_len).with_max_len(1);
+        let Group { pairs, unpaired } = &pairs.groups[group];
+        let blocks = pairs.len().div_ceil(strassen::PAIR_BLOCK).max(1);
+        let block_len = pairs.len().div_ceil(blocks).max(1).next_multiple_of(TILE_ROWS);
+        let blocks = pairs.par_chunks(block_len).with_max_len(1);
         blocks.for_each(|block| strassen.multiply(self.kernel, block, announce, finish));
-        Some(&pairs.unpaired)
+        Some(unpaired)
     }
 
     /// Each task is a run of parts and a block of their columns. Parts that add up share a task.
@@ -232,7 +254,8 @@ impl Product<'_> {
     fn multiply(&self, part: &Part, panel: &Panel, routes: &[Route], result: &SharedRows) {
         let Panel { arithmetic, strips, .. } = *panel;
         let depth = arithmetic.words(self.operand.values().columns());
-        let depth_block = depth.div_ceil(depth.div_ceil(DEPTH_BLOCK + DEPTH_BLOCK / 8)).next_multiple_of(16);
+        let usual = DEPTH_BLOCK * PLAIN_COLUMNS / PLAIN_COLUMNS.max(strips * STRIP);
+        let depth_block = depth.div_ceil(depth.div_ceil(usual + usual / 8)).next_multiple_of(16);
         let mut sums = Scratch::new(ROW_BLOCK * PANEL_COLUMNS);
         let sums: &mut [u32] = bytemuck::cast_slice_mut(&mut sums);
         let rows_from = |first: usize, start: usize| {
@@ -279,8 +302,7 @@ impl Product<'_> {
     #[inline(always)]
     fn finish_rows(&self, part: &Part, panel: &Panel, routes: &[Route], sums: &[u32], result: &SharedRows) {
         let (columns, len) = (&panel.columns, panel.columns.len());
-        let mut spare = Scratch::new(len);
-        let spare = &mut spare[..];
+        let spare = &mut [0.0; PANEL_COLUMNS][..len];
         for (route, sums) in routes.iter().zip(sums.chunks_exact(PANEL_COLUMNS)) {
             let step = self.operand.words(route.input as usize, panel.arithmetic).1;
             let place = part.column + columns.start..part.column + columns.end;

@@ -34,20 +34,23 @@ type Signed = (usize, usize, bool);
 const ROW_SUMS: [Signed; 5] = [(0, 3, false), (2, 3, false), (0, 1, false), (2, 0, true), (1, 3, true)];
 const WEIGHT_SUMS: [Signed; 5] = [(0, 3, false), (1, 3, true), (2, 0, true), (0, 1, false), (2, 3, false)];
 
-/// Rows, weights, and the factor with which the product enters each quarter of the result.
-const PRODUCTS: [(Term, Term, [i8; 4]); 7] = [
-    (Sum(0), Sum(0), [1, 0, 0, 1]),
-    (Sum(1), Quarter(0), [0, 0, 1, -1]),
-    (Quarter(0), Sum(1), [0, 1, 0, 1]),
-    (Quarter(3), Sum(2), [1, 0, 1, 0]),
-    (Sum(2), Quarter(3), [-1, 1, 0, 0]),
-    (Sum(3), Sum(3), [0, 0, 0, 1]),
-    (Sum(4), Sum(4), [1, 0, 0, 0]),
+/// Rows, weights, and the quarter of the result that their product is added to. In the usual numbering these
+/// are M1, M3, M2, then M7, M5, M4, M6. Each product has one place; [`fork`] and [`join`] give it to the others.
+const PRODUCTS: [(Term, Term, usize); 7] = [
+    (Sum(0), Sum(0), 0),
+    (Quarter(0), Sum(1), 1),
+    (Sum(1), Quarter(0), 2),
+    (Sum(4), Sum(4), 0),
+    (Sum(2), Quarter(3), 1),
+    (Quarter(3), Sum(2), 2),
+    (Sum(3), Sum(3), 3),
 ];
+/// The products before [`fork`], which find their quarters empty.
+const FIRST_PRODUCTS: usize = 3;
 
 /// On shorter rows the additions cost as much as the eighth product.
 pub fn suits(width: usize) -> bool {
-    width >= 2048 && width.is_multiple_of(4)
+    width >= 1024 && width.is_multiple_of(4)
 }
 
 /// False if a value overflows.
@@ -69,31 +72,45 @@ fn combine(a: &[u32], b: &[u32], subtracts: bool, out: &mut [f32]) -> bool {
     )
 }
 
+/// Two rows, and the row of [`Pairs::sums`] that belongs to them.
+type Pair = ([Route; 2], usize);
+
+/// The rows that go through the same weights.
+pub struct Group {
+    pub pairs: Vec<Pair>,
+    pub unpaired: Vec<Route>,
+}
+
 /// An operand's rows in pairs, with their sums.
 pub struct Pairs<'a> {
     operand: &'a Operand,
     /// Words in half a row.
     depth: usize,
     sums: Matrix,
-    /// Each with its row of `sums`.
-    pub pairs: Vec<([Route; 2], usize)>,
-    pub unpaired: Vec<Route>,
+    pub groups: Vec<Group>,
 }
 
 impl<'a> Pairs<'a> {
-    /// `routes` must be of rounded rows.
-    pub fn new(operand: &'a Operand, routes: &[Route]) -> Self {
-        let ((all, odd), depth) = (routes.as_chunks::<2>(), operand.values().columns() / 4);
-        let mut sums = Matrix::with_capacity(all.len(), ROW_SUMS.len() * depth, operand.values().rows() / 2);
+    /// Each group's routes must be of rounded rows.
+    pub fn new(operand: &'a Operand, groups: &[&[Route]]) -> Self {
+        let all: Vec<_> = groups.iter().flat_map(|routes| routes.as_chunks::<2>().0).collect();
+        let (depth, capacity) = (operand.values().columns() / 4, operand.values().capacity() / 2);
+        let mut sums = Matrix::with_capacity(all.len(), ROW_SUMS.len() * depth, capacity);
         let add = |(sums, pair): (&mut [f32], &[Route; 2])| {
             let quarter = |quarter| row_quarter(operand, pair, quarter);
             let mut sums = sums.chunks_exact_mut(depth).zip(ROW_SUMS);
             sums.all(|(sum, (a, b, subtracts))| combine(quarter(a), quarter(b), subtracts, sum))
         };
         let fits: Vec<_> = sums.par_rows_mut(0..all.len()).zip(all).map(add).collect();
-        let (pairs, others): (Vec<_>, Vec<_>) = all.iter().copied().zip(0..).partition(|&(_, row)| fits[row]);
-        let unpaired = others.into_iter().flat_map(|(pair, _)| pair).chain(odd.iter().copied()).collect();
-        Self { operand, depth, sums, pairs, unpaired }
+        let mut rows = 0..;
+        let divide = |routes: &&[Route]| {
+            let (all, odd) = routes.as_chunks::<2>();
+            let (pairs, others): (Vec<_>, Vec<_>) =
+                all.iter().copied().zip(&mut rows).partition(|&(_, row)| fits[row]);
+            let unpaired = others.into_iter().flat_map(|(pair, _)| pair).chain(odd.iter().copied());
+            Group { pairs, unpaired: unpaired.collect() }
+        };
+        Self { operand, depth, sums, groups: groups.iter().map(divide).collect() }
     }
 
     /// The sums of a panel of [`STRIPS`] strips, if they fit.
@@ -121,7 +138,7 @@ impl<'a> Pairs<'a> {
     /// The rows of the tile that starts at pair `first`.
     fn tile_rows(
         &self,
-        pairs: &[([Route; 2], usize)],
+        pairs: &[Pair],
         first: usize,
         term: Term,
         words: &Range<usize>,
@@ -155,69 +172,88 @@ impl Strassen<'_> {
     pub fn multiply(
         &self,
         kernel: Kernel,
-        pairs: &[([Route; 2], usize)],
+        pairs: &[Pair],
         announce: impl Fn(&[Route]),
         finish: impl Fn(&[Route], &[u32]),
     ) {
         let depth = self.pairs.depth;
-        let mut scratch = Scratch::new(pairs.len() * 2 * COLUMNS + TILE_ROWS * HALF_COLUMNS);
-        scratch.fill(0.0);
-        let (part, totals) =
-            bytemuck::cast_slice_mut::<_, u32>(&mut scratch).split_at_mut(TILE_ROWS * HALF_COLUMNS);
+        let mut sums = Scratch::new(pairs.len().next_multiple_of(TILE_ROWS) * 2 * COLUMNS);
+        let sums: &mut [u32] = bytemuck::cast_slice_mut(&mut sums);
         let block = depth.div_ceil(depth.div_ceil(DEPTH_BLOCK)).next_multiple_of(16);
-        for (product, (row_term, weight_term, signs)) in PRODUCTS.into_iter().enumerate() {
+        let blocks = (0..depth).step_by(block).map(|start| start..depth.min(start + block));
+        let mut rounds = (0..PRODUCTS.len())
+            .flat_map(|product| blocks.clone().map(move |words| (product, words)))
+            .peekable();
+        let rows_of = |first, (product, words): &(usize, Range<usize>)| {
+            self.pairs.tile_rows(pairs, first, PRODUCTS[*product].0, words)
+        };
+        let mut upcoming = rows_of(0, &(0, 0..depth.min(block)));
+        while let Some(round) = rounds.next() {
+            let (product, ref words) = round;
+            let (_, weight_term, quarter) = PRODUCTS[product];
             let (panel, strip_len) = match weight_term {
                 Quarter(quarter) => (self.pairs.panel_quarter(self.panel, quarter), strip_len(2 * depth)),
                 Sum(sum) => (&self.sums[sum * HALF_STRIPS * strip_len(depth)..], strip_len(depth)),
             };
-            for words in (0..depth).step_by(block).map(|start| start..depth.min(start + block)) {
-                let is_last = product + 1 == PRODUCTS.len() && words.end == depth;
-                let mut upcoming = self.pairs.tile_rows(pairs, 0, row_term, &words);
-                let tiles = pairs.chunks(TILE_ROWS).zip(totals.chunks_mut(TILE_ROWS * 2 * COLUMNS));
-                for (index, (tile_pairs, totals)) in tiles.enumerate() {
-                    let rows = upcoming;
-                    upcoming = self.pairs.tile_rows(pairs, (index + 1) * TILE_ROWS, row_term, &words);
-                    let finished = &tile_pairs[..if is_last { tile_pairs.len() } else { 0 }];
-                    finished.iter().for_each(|(pair, _)| announce(pair));
-                    let (panel, strips, sums_stride) =
-                        (&panel[words.start * STRIP..], HALF_STRIPS, HALF_COLUMNS);
-                    let tile = Tile {
-                        rows,
-                        panel,
-                        strip_len,
-                        strips,
-                        sums: part,
-                        sums_stride,
-                        resume: false,
-                        upcoming,
-                    };
-                    kernel.multiply(Arithmetic::I16, tile);
-                    vectorized(
-                        #[inline(always)]
-                        || distribute(part, signs, totals),
-                    );
-                    finished
-                        .iter()
-                        .zip(totals.chunks_exact(2 * COLUMNS))
-                        .for_each(|((pair, _), sums)| finish(pair, sums));
+            let forks = product + 1 == FIRST_PRODUCTS && words.end == depth;
+            let is_last = rounds.peek().is_none();
+            let tiles = pairs.chunks(TILE_ROWS).zip(sums.chunks_exact_mut(TILE_ROWS * 2 * COLUMNS));
+            for ((tile_pairs, sums), next) in tiles.zip((1..).map(|tile| tile * TILE_ROWS)) {
+                let rows = upcoming;
+                upcoming = match rounds.peek() {
+                    Some(next_round) if next >= pairs.len() => rows_of(0, next_round),
+                    _ => rows_of(next, &round),
+                };
+                if is_last {
+                    tile_pairs.iter().for_each(|(pair, _)| announce(pair));
+                }
+                let tile = Tile {
+                    rows,
+                    panel: &panel[words.start * STRIP..],
+                    strip_len,
+                    strips: HALF_STRIPS,
+                    sums: &mut sums[quarter * HALF_COLUMNS..],
+                    sums_stride: 2 * COLUMNS,
+                    resume: product >= FIRST_PRODUCTS || words.start > 0,
+                    upcoming,
+                };
+                kernel.multiply(Arithmetic::I16, tile);
+                if forks {
+                    update(sums, fork);
+                } else if is_last {
+                    update(sums, join);
+                    let finished = tile_pairs.iter().zip(sums.chunks_exact(2 * COLUMNS));
+                    finished.for_each(|((pair, _), sums)| finish(pair, sums));
                 }
             }
         }
     }
 }
 
-/// A pair's four quarters lie one after the other in `totals`.
+/// Both quarters on the diagonal start from M1 + M3 - M2.
 #[inline(always)]
-fn distribute(part: &[u32], signs: [i8; 4], totals: &mut [u32]) {
-    let (part, totals) = (part.as_chunks::<HALF_COLUMNS>().0, totals.as_chunks_mut::<HALF_COLUMNS>().0);
-    for (part, quarters) in part.iter().zip(totals.chunks_exact_mut(4)) {
-        for (quarter, sign) in quarters.iter_mut().zip(signs) {
-            let terms = quarter.iter_mut().zip(part);
-            match sign {
-                1 => terms.for_each(|(total, &term)| *total = total.wrapping_add(term)),
-                -1 => terms.for_each(|(total, &term)| *total = total.wrapping_sub(term)),
-                _ => {}
+fn fork([m1, m3, m2, _]: [u32; 4]) -> [u32; 4] {
+    let start = m1.wrapping_add(m3).wrapping_sub(m2);
+    [start, m3, m2, start]
+}
+
+/// Adding M2 + M4 and taking away M3 + M5 leaves M1 + M4 - M5 + M7 in the first quarter.
+#[inline(always)]
+fn join([first, second, third, fourth]: [u32; 4]) -> [u32; 4] {
+    [first.wrapping_add(third).wrapping_sub(second), second, third, fourth]
+}
+
+/// A pair's four quarters lie one after the other in `sums`.
+fn update(sums: &mut [u32], change: impl Fn([u32; 4]) -> [u32; 4]) {
+    vectorized(
+        #[inline(always)]
+        || {
+            for [a, b, c, d] in sums.as_chunks_mut::<HALF_COLUMNS>().0.as_chunks_mut::<4>().0 {
+                for column in 0..HALF_COLUMNS {
+                    [a[column], b[column], c[column], d[column]] =
+                        change([a[column], b[column], c[column], d[column]]);
+                }
             }
-        }
-    }
+        },
+    );
 }

@@ -119,7 +119,7 @@ fn strassen_gives_the_bits_of_the_plain_product() {
     };
     let (kernel, all) = (Kernel::available()[0], rows(0..771));
     let routes: Vec<_> = (0..771).map(|row| Route { input: row, output: row, weight: 1.0 }).collect();
-    assert_eq!(strassen::Pairs::new(&all, &routes).unpaired.len(), 7);
+    assert_eq!(strassen::Pairs::new(&all, &[&routes]).groups[0].unpaired.len(), 7);
     let one_thread = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
     for (up, finish) in [(None, Finish::Store), (Some(&up), Finish::Activate(Activation::Silu))] {
         let paired = one_thread.install(|| multiply(kernel, &all, (&weights, up), finish).unwrap());
@@ -129,6 +129,34 @@ fn strassen_gives_the_bits_of_the_plain_product() {
                 .for_each(|(index, row)| assert!(plain.row(index) == paired.row(row), "row {row}"));
         }
     }
+}
+
+#[test]
+fn strassen_takes_each_expert_with_rows_of_its_own() {
+    let operand = operand(random(1, 1200, 1024), Arithmetic::I16).unwrap();
+    // The middle expert has too few rows, and all three add to the first rows of the result.
+    let experts = [(2, 0..600), (3, 600..650), (4, 650..1199)].map(|(seed, rows)| {
+        let routes: Vec<_> =
+            rows.zip(0..).map(|(input, output)| Route { input, output, weight: 0.5 }).collect();
+        (random(seed, 512, 1024), routes)
+    });
+    let first_rows = |count: usize| {
+        let parts = experts.each_ref().map(|(weights, routes)| {
+            let (factor, routes) =
+                (Factor { weights, scale: 1.0, bias: None }, &routes[..count.min(routes.len())]);
+            Part { factor, up: None, routes, column: 0, exact: false }
+        });
+        let (kernel, stop) = (Kernel::available()[0], &AtomicBool::new(false));
+        let product = Product { kernel, operand: &operand, parts: &parts, finish: Finish::Add, stop };
+        let mut result = matrix(600, 512, |_, _| 0.0);
+        product.run(&mut result).unwrap();
+        (product.strassen_groups().0, result)
+    };
+    let one_thread = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    let [(groups, paired), (no_groups, plain)] =
+        [600, 500].map(|count| one_thread.install(|| first_rows(count)));
+    assert_eq!((groups, no_groups), (vec![0, 2], vec![]));
+    (0..500).for_each(|row| assert!(plain.row(row) == paired.row(row), "row {row}"));
 }
 
 #[test]

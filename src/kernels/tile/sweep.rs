@@ -3,6 +3,7 @@
 use super::{STRIP, TILE_ROWS, Tile};
 use crate::kernels::simd::prefetch_line;
 
+/// With more, the compiler spills the sums.
 const UNROLL: usize = 2;
 
 /// One instruction set's operations on [`Self::WIDTH`] words.
@@ -70,6 +71,10 @@ unsafe fn step<L: Lanes, const ACROSS: usize>(tile: &mut Tile, column: usize) {
                     sums[row][vector] = L::load_sum(out.add(row * tile.sums_stride + vector * L::WIDTH));
                 }
             }
+        }
+        for row in 0..TILE_ROWS {
+            // The next step's sums.
+            prefetch_line(out.wrapping_add(row * tile.sums_stride + STRIP.max(ACROSS * L::WIDTH)));
         }
         // Each step fetches its share of the upcoming rows, a few words at a time.
         let share = const { (ACROSS * L::WIDTH).div_ceil(STRIP) };
