@@ -2,12 +2,16 @@
 //!
 //! `cargo bench --bench side_by_side -- -f calib.txt --peer PATH/llama-imatrix --case model.gguf:16`
 
+#[path = "micro/bare_loop.rs"]
+mod bare_loop;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use lim_imatrix::kernels::{Arithmetic, Kernel};
 
 const CONTEXT: usize = 512;
 
@@ -27,7 +31,7 @@ struct Args {
     case: Vec<String>,
     #[arg(short, long, default_value_t = 2)]
     threads: usize,
-    /// The best of this many runs counts
+    /// How often each program runs; its mean time counts
     #[arg(long, default_value_t = 1)]
     rounds: usize,
     /// Cargo passes this
@@ -53,9 +57,11 @@ fn main() -> Result<()> {
             &mut std::fs::File::open(model).with_context(|| model.to_owned())?,
             &mut std::io::sink(),
         )?;
-        let mut best = vec![(f64::INFINITY, String::new()); programs.len()];
+        let mut runs = vec![(vec![], String::new()); programs.len()];
+        let mut limits = vec![];
         for _ in 0..args.rounds {
-            for (&(program, has_similarity), best) in programs.iter().zip(&mut best) {
+            limits.push(bare_loop_rate(args.threads)?);
+            for (index, (&(program, has_similarity), runs)) in programs.iter().zip(&mut runs).enumerate() {
                 let mut command = Command::new(program);
                 command.args(["-m", model, "--chunks", chunks, "-c", &CONTEXT.to_string()]);
                 command
@@ -63,19 +69,41 @@ fn main() -> Result<()> {
                     .args(has_similarity.then_some("--layer-similarity"));
                 let (seconds, perplexity) =
                     time(command.arg("-f").arg(text).arg("-o").arg(folder.path().join("out.dat")))?;
-                *best = (seconds.min(best.0), perplexity);
+                runs.0.push(seconds);
+                runs.1 = perplexity;
+                if index == 0 {
+                    limits.push(bare_loop_rate(args.threads)?);
+                }
             }
         }
         println!("{model}, {chunks} chunks");
-        for ((program, _), (seconds, perplexity)) in programs.iter().zip(&best) {
-            let (rate, ratio) = (tokens as f64 / seconds, seconds / best[0].0);
+        println!("{:8.1} GOP/s in the bare loop, the mean of {limits:.0?} around our runs", mean(&limits));
+        for ((program, _), (seconds, perplexity)) in programs.iter().zip(&runs) {
+            let (rate, ratio) = (tokens as f64 / mean(seconds), mean(seconds) / mean(&runs[0].0));
             println!(
-                "{seconds:9.2} s {rate:8.1} tokens/s {ratio:6.2}x our time  PPL {perplexity:<9} {}",
+                "{rate:8.1} tokens/s {ratio:6.2}x our time  PPL {perplexity:<9} {seconds:.1?} s  {}",
                 program.display()
             );
         }
     }
     Ok(())
+}
+
+fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}
+
+/// In GOP/s, with all threads at once.
+fn bare_loop_rate(threads: usize) -> Result<f64> {
+    const ROUNDS: usize = 40;
+    let (kernel, start) = (Kernel::select(None)?, Instant::now());
+    std::thread::scope(|scope| {
+        for _ in 0..threads {
+            scope.spawn(|| (0..ROUNDS).for_each(|_| bare_loop::run(kernel, Arithmetic::I16)));
+        }
+    });
+    let operations = 2 * threads * ROUNDS * bare_loop::multiply_adds(Arithmetic::I16);
+    Ok(operations as f64 / 1e9 / start.elapsed().as_secs_f64())
 }
 
 /// Seconds and the final perplexity, which shows that the programs did the same work.

@@ -9,6 +9,8 @@ use divan::Bencher;
 use divan::counter::ItemsCount;
 use lim_imatrix::kernels::*;
 
+use crate::bare_loop;
+
 fn noise(index: usize) -> f32 {
     (index as u32).wrapping_mul(0x9E37_79B9) as i32 as f32 / 2e9
 }
@@ -28,33 +30,10 @@ fn kernel() -> Kernel {
     Kernel::select(None).unwrap()
 }
 
-/// All operands in the L1 cache, for about as long as one product takes.
 #[divan::bench(args = [Arithmetic::I16, Arithmetic::F32], sample_count = 20)]
 fn bare_inner_loop(bencher: Bencher, arithmetic: Arithmetic) {
-    const DEPTH: usize = 256;
-    const STRIPS: usize = 8;
-    const REPEATS: usize = 20_000;
-    let values = random(7, 16 * DEPTH);
-    let words = |row| bytemuck::cast_slice::<_, u32>(values.row(row));
-    let (rows, kernel, mut sums) =
-        (std::array::from_fn(|row| &words(row)[..DEPTH]), kernel(), vec![0; 6 * 16 * STRIPS]);
-    let per_word = if arithmetic == Arithmetic::I16 { 2 } else { 1 };
-    on_one_thread(bencher, REPEATS * 6 * 16 * STRIPS * DEPTH * per_word, || {
-        for _ in 0..REPEATS {
-            let (panel, sums, sums_stride) = (words(6), &mut sums[..], 16 * STRIPS);
-            let tile = Tile {
-                rows,
-                panel,
-                strip_len: 0,
-                strips: STRIPS,
-                sums,
-                sums_stride,
-                resume: false,
-                upcoming: rows,
-            };
-            kernel.multiply(arithmetic, tile);
-        }
-    });
+    let kernel = kernel();
+    on_one_thread(bencher, bare_loop::multiply_adds(arithmetic), || bare_loop::run(kernel, arithmetic));
 }
 
 /// BF16 weights.
