@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::{Result, bail};
 
 use super::{Job, Memory, Totals, traces};
+use crate::gguf::LARGE_PAGE;
 use crate::kernels::limit_pool;
 use crate::model::{Cost, Model};
 
@@ -107,7 +108,7 @@ impl Plan {
         let Cost { work, wave_bytes, batch_bytes, thread_bytes } = needs.cost;
         let least_rows = needs.context.max(2 * needs.probe_rows);
         let most_rows = needs.tokens.max((1 + needs.probes) * needs.probe_rows);
-        let per_thread = thread_bytes + 128 * needs.row_bytes + MIB;
+        let per_thread = thread_bytes + 128 * needs.row_bytes + needs.model_bytes.min(LARGE_PAGE) + MIB;
         let fixed = memory.resident + needs.fixed_bytes + threads * per_thread + 8 * MIB;
         let least_window = needs.model_bytes.min(8 * MIB);
         let least = fixed + least_window + least_rows * wave_bytes + needs.context * batch_bytes;

@@ -3,11 +3,11 @@
 use std::sync::mpsc::{Sender, channel};
 use std::thread;
 
-use crate::gguf::{Span, Tensor, layer_of};
+use crate::gguf::{LARGE_PAGE, Span, Tensor, layer_of};
 use crate::model::Model;
 
-/// Linux reads no more for one request than its read-ahead size, which can be as small as this.
-const REQUEST_BYTES: usize = 128 << 10;
+/// How much is requested between two looks at the position.
+const REQUEST_BYTES: usize = 4 * LARGE_PAGE;
 
 pub struct ReadAhead {
     /// For each layer and the head, where its weights start in the order of use, and where its experts do.
@@ -45,6 +45,7 @@ impl ReadAhead {
             }
         }
 
+        model.gguf.mappings().for_each(|mapping| mapping.prefer_large_pages());
         let (positions, reached) = channel::<usize>();
         let read = move || {
             let (mut position, mut requested) = (0, 0);

@@ -77,11 +77,12 @@ impl Stored<'_> {
     fn fold<T: Send>(&self, start: impl Fn() -> T + Sync, add: impl Fn(&mut T, &[f32]) + Sync) -> Vec<T> {
         let (width, part_len) = (self.tensor.shape[0], self.rows.len().div_ceil(PARTS));
         let row_bytes = self.tensor.ty.row_bytes(width).expect("the reader has checked the shape");
-        let bytes = &self.tensor.data.bytes()[self.rows.start * row_bytes..self.rows.end * row_bytes];
-        let fold_part = |part: &[u8]| {
+        let fold_part = |first: usize| {
             let (mut total, mut values) = (start(), Scratch::new(width));
-            for rows in part.chunks(128 * row_bytes) {
-                for row in rows.chunks_exact(row_bytes) {
+            let end = self.rows.end.min(first + part_len);
+            for first in (first..end).step_by(128) {
+                let bytes = first * row_bytes..end.min(first + 128) * row_bytes;
+                for row in self.tensor.data.bytes()[bytes.clone()].chunks_exact(row_bytes) {
                     vectorized(
                         #[inline(always)]
                         || {
@@ -90,11 +91,11 @@ impl Stored<'_> {
                         },
                     );
                 }
-                self.pager.touched(rows.len());
+                self.pager.touched(&self.tensor.data, bytes);
             }
             total
         };
-        bytes.par_chunks(part_len * row_bytes).map(fold_part).collect()
+        self.rows.clone().into_par_iter().step_by(part_len).map(fold_part).collect()
     }
 
     /// Lanczos iteration on the matrix times its transpose, whose largest eigenvalue is the norm squared.

@@ -6,12 +6,22 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use anyhow::{Result, ensure};
 use memmap2::Mmap;
 
+/// The page cache's largest page. Reading one byte of such a page makes all of it resident.
+pub const LARGE_PAGE: usize = 2 << 20;
+
 /// A file's bytes. Holds no descriptor, so any number can be open at once.
-pub struct Mapping(Backing);
+pub struct Mapping {
+    backing: Backing,
+    /// Goes up with each release.
+    period: AtomicU32,
+    /// For each large page, the period in which it was last read.
+    last_read: Box<[AtomicU32]>,
+}
 
 enum Backing {
     File(Mmap),
@@ -29,15 +39,20 @@ impl Mapping {
         // process rewrites the file, we compute with wrong weights; if it truncates the file, we get SIGBUS.
         // No mapping tool can rule that out, and the manual tells users to leave the model alone in a run.
         let map = unsafe { Mmap::map(&File::open(path)?)? };
-        Ok(Self(Backing::File(map)))
+        Ok(Self::new(map.len(), Backing::File(map)))
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Self {
-        Self(Backing::Memory(bytes))
+        Self::new(bytes.len(), Backing::Memory(bytes))
+    }
+
+    fn new(len: usize, backing: Backing) -> Self {
+        let last_read = (0..len.div_ceil(LARGE_PAGE)).map(|_| AtomicU32::new(0)).collect();
+        Self { backing, period: AtomicU32::new(1), last_read }
     }
 
     pub fn bytes(&self) -> &[u8] {
-        match &self.0 {
+        match &self.backing {
             Backing::File(map) => map,
             Backing::Memory(bytes) => bytes,
         }
@@ -45,20 +60,50 @@ impl Mapping {
 
     /// Takes all pages out of this process's resident set. They stay in the page cache while there is room.
     pub fn release(&self) {
-        #[cfg(unix)]
-        if let Backing::File(map) = &self.0 {
-            // SAFETY: the map is a shared, read-only view of a file, so a dropped page comes back with the
-            // same content on the next read, also under a live borrow. A failure only leaves pages resident.
-            let _ = unsafe { map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
-        }
+        self.period.fetch_add(1, Relaxed);
+        self.release_range(0..self.bytes().len());
     }
 
     #[cfg_attr(not(unix), allow(unused_variables))]
-    fn prefetch(&self, range: Range<usize>) {
+    fn release_range(&self, range: Range<usize>) {
         #[cfg(unix)]
-        if let Backing::File(map) = &self.0 {
-            // Only a hint: without it the pages are read when touched.
-            let _ = map.advise_range(memmap2::Advice::WillNeed, range.start, range.len());
+        if let Backing::File(map) = &self.backing {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: the map is a shared, read-only view of a file, so a dropped page comes back with the
+            // same content on the next read, also under a live borrow. A failure only leaves pages resident.
+            let _ = unsafe { map.unchecked_advise_range(advice, range.start, range.len()) };
+        }
+    }
+
+    /// Reading ahead then takes an eighth of the CPU time, where the file system has large pages. Not for
+    /// scattered reads, each of which would fetch megabytes.
+    pub fn prefer_large_pages(&self) {
+        #[cfg(target_os = "linux")]
+        if let Backing::File(map) = &self.backing {
+            let _ = map.advise(memmap2::Advice::HugePage);
+        }
+    }
+
+    fn page(&self, index: usize) -> Range<usize> {
+        index * LARGE_PAGE..self.bytes().len().min((index + 1) * LARGE_PAGE)
+    }
+
+    /// These are all hints: without them, pages are read when they are touched.
+    #[cfg_attr(not(unix), allow(unused_variables))]
+    fn prefetch(&self, page: Range<usize>) {
+        #[cfg(target_os = "linux")]
+        if let Backing::File(map) = &self.backing {
+            // Only a fault reads a large page; `WillNeed` alone would fill its place with small ones.
+            let _ = map.advise_range(memmap2::Advice::PopulateRead, page.start, 1);
+            self.release_range(page.clone());
+        }
+        #[cfg(unix)]
+        if let Backing::File(map) = &self.backing {
+            // Linux reads no more for one request than its read-ahead size, which can be as small as this.
+            const REQUEST: usize = 128 << 10;
+            for start in page.clone().step_by(REQUEST) {
+                let _ = map.advise_range(memmap2::Advice::WillNeed, start, REQUEST.min(page.end - start));
+            }
         }
     }
 }
@@ -100,6 +145,33 @@ impl Span {
 
     /// Starts reading these bytes into the page cache.
     pub fn prefetch(&self) {
-        self.mapping.prefetch(self.range.clone());
+        self.pages(0..self.range.len()).for_each(|index| self.mapping.prefetch(self.mapping.page(index)));
+    }
+
+    /// Notes a read of `range`, and returns the most that it can have added to the resident set.
+    pub fn note_read(&self, range: Range<usize>) -> usize {
+        let (mapping, period) = (&self.mapping, self.mapping.period.load(Relaxed));
+        let is_new = |&index: &usize| mapping.last_read[index].swap(period, Relaxed) != period;
+        self.pages(range).filter(is_new).map(|index| mapping.page(index).len()).sum()
+    }
+
+    fn pages(&self, range: Range<usize>) -> Range<usize> {
+        (self.range.start + range.start) / LARGE_PAGE..(self.range.start + range.end).div_ceil(LARGE_PAGE)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_read_counts_its_large_pages_once_between_releases() {
+        let mapping = Arc::new(Mapping::from_bytes(vec![0; 2 * LARGE_PAGE + 100]));
+        let span = Span::new(&mapping, LARGE_PAGE - 10, LARGE_PAGE + 110).unwrap();
+        assert_eq!(span.note_read(0..10), LARGE_PAGE);
+        assert_eq!(span.note_read(5..6), 0);
+        assert_eq!(span.note_read(9..LARGE_PAGE + 11), LARGE_PAGE + 100);
+        mapping.release();
+        assert_eq!(span.note_read(9..11), 2 * LARGE_PAGE);
     }
 }

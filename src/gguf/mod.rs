@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 
-pub use map::{Mapping, Span};
+pub use map::{LARGE_PAGE, Mapping, Span};
 pub use metadata::Metadata;
 pub use names::{layer_of, name_in_layer, split_layer, split_name};
 pub use value::{Array, Value};

@@ -1,12 +1,10 @@
 //! Bounds how much of the mapped model is resident.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::gguf::{Gguf, Mapping};
-
-/// What the system maps around a page that is touched.
-const FAULT_AROUND: usize = 64 << 10;
+use crate::gguf::{Gguf, Mapping, Span};
 
 pub struct Pager {
     mappings: Vec<Arc<Mapping>>,
@@ -19,23 +17,26 @@ impl Pager {
         Self { mappings: gguf.mappings().cloned().collect(), window: usize::MAX.into(), touched: 0.into() }
     }
 
-    /// From now on, lets go of all pages whenever about `bytes` have been read.
+    /// From now on, lets go of all pages whenever `bytes` may have become resident.
     pub fn limit(&self, bytes: usize) {
         self.window.store(bytes, Ordering::Relaxed);
     }
 
-    /// Counts one contiguous read.
-    pub fn touched(&self, bytes: usize) {
-        let (window, bytes) = (self.window.load(Ordering::Relaxed), bytes + 2 * FAULT_AROUND);
-        let is_full =
-            window != usize::MAX && self.touched.fetch_add(bytes, Ordering::Relaxed) + bytes > window;
+    /// Counts a read of `range` in `data`.
+    pub fn touched(&self, data: &Span, range: Range<usize>) {
+        let window = self.window.load(Ordering::Relaxed);
+        if window == usize::MAX {
+            return;
+        }
+        let bytes = data.note_read(range);
+        let is_full = self.touched.fetch_add(bytes, Ordering::Relaxed) + bytes > window;
         // Of several threads that find it full, one does the work.
         if is_full && self.touched.swap(0, Ordering::Relaxed) > window {
             self.release();
         }
     }
 
-    pub fn release(&self) {
+    fn release(&self) {
         self.mappings.iter().for_each(|mapping| mapping.release());
     }
 }

@@ -82,6 +82,6 @@ impl RowSource for Source<'_> {
     }
 
     fn finished(&self, rows: Range<usize>) {
-        self.pager.touched(rows.len() * self.weight.row_bytes());
+        self.pager.touched(&self.weight.data, self.weight.byte_range(self.matrix, rows));
     }
 }

@@ -74,6 +74,11 @@ impl Weight {
         matrix * self.matrix_rows + self.first_row + row
     }
 
+    pub(super) fn byte_range(&self, matrix: usize, rows: Range<usize>) -> Range<usize> {
+        let start = |row| self.stored_row(matrix, row) * self.row_bytes();
+        start(rows.start)..start(rows.end)
+    }
+
     /// Decodes a row from column `start` on. That and the length of `out` must be whole blocks.
     pub(super) fn decode(&self, matrix: usize, row: usize, start: usize, out: &mut [f32]) {
         let bytes = |values: usize| values / self.ty.block_len() * self.ty.block_bytes();
