@@ -64,3 +64,14 @@ fn names_stay_text_on_the_page() {
     assert!(!page.contains("<x") && !page.contains("&z"));
     assert_eq!(page.matches("&#60;x y=&#39;&#34;&#39;&#62;&#38;z;").count(), 9);
 }
+
+/// Leaves `target/tmp/24-layers.html` and `94-layers.html` to be looked at in a browser.
+#[test]
+fn pages_of_large_models_stay_small() {
+    for shape in [DENSE, HUGE] {
+        let page = text(write_html, &shape.report());
+        assert!(page.len() < 4 << 20, "{} bytes", page.len());
+        std::fs::write(format!("{}/{}-layers.html", env!("CARGO_TARGET_TMPDIR"), shape.layers), page)
+            .unwrap();
+    }
+}
