@@ -7,7 +7,7 @@ use super::scoring::{Scored, scored_rows};
 use super::{Needs, Plan};
 use crate::importance::RunningMean;
 use crate::kernels::Matrix;
-use crate::model::{Engine, Halt, Model, Pass, Sequences};
+use crate::model::{Engine, Halt, Model, Pass, Sequences, Watcher};
 
 /// Each with one sample per scored token.
 #[derive(Clone, Debug, Default)]
@@ -80,11 +80,13 @@ pub fn evaluate(
 }
 
 fn run_layers(model: &Model, pass: &mut Pass, plan: &Plan, advance: &dyn Fn(f64)) -> Result<Matrix, Halt> {
-    let read_ahead = (!plan.is_cached).then(|| ReadAhead::start(model, 0, plan.read_ahead_bytes));
+    let read_ahead = (!plan.is_cached).then(|| ReadAhead::start(model, 0, plan.read_ahead));
     let mut stream = model.embed(pass);
     for (layer, block) in model.blocks.iter().enumerate() {
-        read_ahead.iter().for_each(|read_ahead| read_ahead.reach_layer(layer));
-        if let Some(after) = block.run(pass, &mut stream, true)? {
+        let mut reader = read_ahead.as_ref().map(|read_ahead| read_ahead.reach_layer(layer));
+        let watcher = reader.as_mut().map(|reader| reader as &mut dyn Watcher);
+        let mut pass = Pass { watcher, ..Pass::new(pass.engine, pass.sequences, &model.pager) };
+        if let Some(after) = block.run(&mut pass, &mut stream, true)? {
             stream.residual = after.end;
         }
         advance(pass.sequences.rows() as f64 * model.share_of_work(layer));

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Result, bail};
 
+use super::read_ahead::Distances;
 use super::{Job, Memory, Totals, traces};
 use crate::gguf::LARGE_PAGE;
 use crate::kernels::limit_pool;
@@ -21,6 +22,8 @@ const WORK_PER_THREAD_SECOND: f64 = 4e10;
 const READ_BYTES_PER_SECOND: f64 = 1e9;
 /// Checkpoints fall between layers, so no layer may take much longer than this.
 const LAYER_SECONDS: f64 = 240.0;
+/// Weights that are read much earlier than this may be evicted before their turn, and are then read twice.
+const LEAD_SECONDS: f64 = 3.0;
 
 /// What a job asks of memory, apart from how it is cut up.
 #[derive(Clone, Debug)]
@@ -51,7 +54,7 @@ pub struct Plan {
     pub max_rows: usize,
     /// Whether the page cache can hold the model, which makes further waves cheap.
     pub is_cached: bool,
-    pub read_ahead_bytes: usize,
+    pub(super) read_ahead: Distances,
     /// Waves end at multiples of this many chunks.
     pub boundaries: Option<usize>,
     /// Whether one more read of the model is spent on an early perplexity.
@@ -151,6 +154,11 @@ impl Plan {
         let pool_bytes = room.min(needed + needed.min(512 * MIB));
         let peak_bytes = (fixed + window.unwrap_or(needs.model_bytes) + pool_bytes).max(memory.peak_resident);
         let read_seconds = needs.model_bytes as f64 / READ_BYTES_PER_SECOND;
+        let wave_seconds = wave_rows as f64 * work / rate;
+        let read_ahead = Distances {
+            lead: ((needs.model_bytes as f64 * LEAD_SECONDS / wave_seconds) as usize).max(256 * MIB),
+            most: (memory.available.saturating_sub(peak_bytes) / 3).clamp(16 * MIB, 4096 * MIB),
+        };
         Ok(Self {
             limit,
             peak_bytes,
@@ -158,9 +166,9 @@ impl Plan {
             batch_rows,
             max_rows: rows_in(room + ceiling.saturating_sub(limit)),
             is_cached,
-            read_ahead_bytes: (memory.available.saturating_sub(peak_bytes) / 3).clamp(16 * MIB, 4096 * MIB),
+            read_ahead,
             boundaries: None,
-            starts_small: !is_cached && wave_rows as f64 * work / rate > 10.0 * read_seconds,
+            starts_small: !is_cached && wave_seconds > 10.0 * read_seconds,
             window,
             pool_bytes: pool_bytes + threads * thread_bytes,
             probes_per_wave: (probe_wave_rows / needs.probe_rows.max(1)).max(2) - 1,
@@ -246,6 +254,15 @@ mod tests {
             let plan = plan(limit).unwrap();
             assert!(plan.peak_bytes <= limit && plan.wave_rows >= 512 && plan.wave_rows <= plan.max_rows);
         }
+    }
+
+    #[test]
+    fn weights_are_read_further_ahead_when_they_are_used_faster() {
+        let distances = |tokens| {
+            Plan::new(&Needs { tokens, ..giant() }, Some(12 * GIB), memory(30 * GIB), 8).unwrap().read_ahead
+        };
+        let (short, long) = (distances(1024), distances(100_000));
+        assert!(long.lead < GIB && short.lead > short.most && short.most <= 4 * GIB, "{short:?} {long:?}");
     }
 
     #[test]

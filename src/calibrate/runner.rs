@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::flight::Flight;
 use super::probes::ProbeWave;
-use super::read_ahead::ReadAhead;
+use super::read_ahead::{LayerReader, ReadAhead};
 use super::scoring::{Scored, scored_rows};
 use super::traces::{Tracer, Traces};
 use super::{Checkpoints, Job, Plan, ProbeSet, State, Totals, similarity};
@@ -29,9 +29,8 @@ pub struct Runner<'a> {
 
 /// Follows one layer.
 struct LayerWatcher<'a> {
-    layer: usize,
     tracer: Option<Tracer<'a>>,
-    read_ahead: Option<&'a ReadAhead>,
+    reader: Option<LayerReader<'a>>,
     listener: &'a dyn Listener,
     /// The layer's work in tokens, and the share of it that has been reported.
     tokens: f64,
@@ -50,9 +49,11 @@ impl Watcher for LayerWatcher<'_> {
         }
     }
 
-    fn experts_done(&mut self, share: f64) {
-        self.read_ahead.inspect(|read_ahead| read_ahead.reach_experts(self.layer, share));
-        self.report(share);
+    fn start_experts(&mut self, shares: Range<f64>) {
+        self.report(shares.start);
+        if let Some(reader) = &mut self.reader {
+            reader.start_experts(shares);
+        }
     }
 }
 
@@ -117,9 +118,9 @@ impl Runner<'_> {
         });
         loop {
             let layer = flight.layer;
-            read_ahead.iter().for_each(|read_ahead| read_ahead.reach_layer(layer));
+            let reader = read_ahead.as_ref().map(|read_ahead| read_ahead.reach_layer(layer));
             let outcome = match layer < model.blocks.len() {
-                true => self.run_chunk_layer(&mut flight, &sequences, read_ahead.as_ref()),
+                true => self.run_chunk_layer(&mut flight, &sequences, reader),
                 false => self.score(&mut flight, &sequences),
             };
             if let Err(halt) = outcome {
@@ -145,10 +146,10 @@ impl Runner<'_> {
         &self,
         flight: &mut Flight,
         sequences: &Sequences,
-        read_ahead: Option<&ReadAhead>,
+        reader: Option<LayerReader>,
     ) -> Result<(), Halt> {
         let (job, model, layer) = (self.job, self.job.model, flight.layer);
-        let mut watcher = self.watcher(layer, sequences.rows(), read_ahead);
+        let mut watcher = self.watcher(layer, sequences.rows(), reader);
         watcher.tracer =
             job.input_cosines.then(|| Tracer::new(model, layer, sequences.rows(), &flight.traces));
         let pass = Pass::new(self.engine, sequences, &model.pager);
@@ -198,10 +199,10 @@ impl Runner<'_> {
         let mut squares = Totals::empty(model).squares;
         loop {
             let layer = flight.layer;
-            read_ahead.iter().for_each(|read_ahead| read_ahead.reach_layer(layer));
+            let reader = read_ahead.as_ref().map(|read_ahead| read_ahead.reach_layer(layer));
             let (sequences, mut coarse) = (wave.sequences_in(layer), wave.coarse(flight.damage.clone()));
             flight.stream.fork(set.rows(), sequences.rows());
-            let mut watcher = self.watcher(layer, sequences.rows() - set.rows(), read_ahead.as_ref());
+            let mut watcher = self.watcher(layer, sequences.rows() - set.rows(), reader);
             let pass = Pass::new(self.engine, &sequences, &model.pager);
             let mut pass = Pass {
                 squares: &mut squares,
@@ -232,17 +233,12 @@ impl Runner<'_> {
     }
 
     fn read_ahead(&self, state: &State) -> ReadAhead {
-        ReadAhead::start(self.job.model, state.layer().unwrap_or(0), self.plan.read_ahead_bytes)
+        ReadAhead::start(self.job.model, state.layer().unwrap_or(0), self.plan.read_ahead)
     }
 
-    fn watcher<'w>(
-        &'w self,
-        layer: usize,
-        rows: usize,
-        read_ahead: Option<&'w ReadAhead>,
-    ) -> LayerWatcher<'w> {
+    fn watcher<'w>(&'w self, layer: usize, rows: usize, reader: Option<LayerReader<'w>>) -> LayerWatcher<'w> {
         let tokens = rows as f64 * self.job.model.share_of_work(layer);
-        LayerWatcher { layer, tracer: None, read_ahead, listener: self.listener, tokens, reported: 0.0 }
+        LayerWatcher { tracer: None, reader, listener: self.listener, tokens, reported: 0.0 }
     }
 
     fn offer_checkpoint(&mut self, state: &State, flight: Option<&Flight>) {

@@ -95,10 +95,11 @@ impl Experts {
             };
             let group = first..first + assignment.rows[first..].iter().take_while(fits).count();
             first = group.end;
-            self.run_group(pass, &input, &assignment, group, result.as_deref_mut())?;
             if let Some(watcher) = &mut pass.watcher {
-                watcher.experts_done(first as f64 / self.router.experts as f64);
+                let share = |expert: usize| expert as f64 / self.router.experts as f64;
+                watcher.start_experts(share(group.start)..share(group.end));
             }
+            self.run_group(pass, &input, &assignment, group, result.as_deref_mut())?;
         }
         Ok(())
     }

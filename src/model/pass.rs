@@ -50,13 +50,14 @@ pub trait Watcher: Send {
     /// Shows the inputs at a site. `row` takes a row of the stream, and may have nothing for it yet.
     fn input<'a>(
         &mut self,
-        site: Site,
-        rows: Range<usize>,
-        row: &(dyn Fn(usize) -> Option<&'a [f32]> + Sync),
-    );
+        _site: Site,
+        _rows: Range<usize>,
+        _row: &(dyn Fn(usize) -> Option<&'a [f32]> + Sync),
+    ) {
+    }
 
-    /// Tells which share of this layer's experts is done.
-    fn experts_done(&mut self, share: f64);
+    /// These of the layer's experts, on a scale from 0 to 1, run next.
+    fn start_experts(&mut self, shares: Range<f64>);
 }
 
 pub struct Pass<'a> {
