@@ -80,12 +80,15 @@ impl Progress {
         }
     }
 
-    /// Ends with a line on the speed.
-    pub fn finish(self) {
+    /// Ends with a line on the speed, unless all was inherited.
+    pub fn finish(&self) {
+        self.bar.iter().for_each(ProgressBar::finish_and_clear);
         let (tokens, seconds) = (self.done() - self.inherited, self.start.elapsed().as_secs_f64());
         let line =
             format!("{}: {tokens:.0} tokens in {seconds:.1} s, {:.1} tokens/s", self.label, tokens / seconds);
-        self.suspend(|| self.console.say(&line));
+        if tokens > 0.0 {
+            self.console.say(&line);
+        }
     }
 }
 

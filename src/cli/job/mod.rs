@@ -112,7 +112,7 @@ impl Run<'_> {
             recorder.save_on_the_way(&self.state.totals);
             let (resumed, total) =
                 (probes.tokens(&probes.own[..self.state.probes.len()]), probes.tokens(&probes.own));
-            recorder.switch_to(Progress::new(setup.console, "probing", Unit::Tokens, resumed, total));
+            recorder.switch_to(|| Progress::new(setup.console, "probing", Unit::Tokens, resumed, total));
             if let Err(halt) =
                 self.with_runner(&mut recorder, |runner, state| runner.run_probes(state, probes))
             {

@@ -92,8 +92,10 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    pub fn switch_to(&mut self, progress: Progress) {
-        std::mem::replace(&mut self.progress, progress).finish();
+    /// The next bar starts after this one has gone, or both would stay on the screen.
+    pub fn switch_to(&mut self, next: impl FnOnce() -> Progress) {
+        self.progress.finish();
+        self.progress = next();
     }
 
     pub fn finish(self) {
