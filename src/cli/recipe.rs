@@ -36,6 +36,10 @@ pub struct RecipeArgs {
     #[arg(long, value_name = "TYPE,...", value_delimiter = ',')]
     pub types: Vec<String>,
 
+    /// Leave out the rounding of the output matrix's input that llama.cpp does on a CPU
+    #[arg(long)]
+    pub weights_only: bool,
+
     /// The quantizer that will read the rules
     #[arg(long, default_value = "llama")]
     pub format: Quantizer,
@@ -60,7 +64,10 @@ pub fn write_rules(args: &RecipeArgs, out: &mut dyn Write) -> Result<Vec<String>
     } else {
         Palette::of(args.format, &args.types)?
     };
-    let report = Report::read_all(&args.reports)?;
+    let mut report = Report::read_all(&args.reports)?;
+    if args.weights_only {
+        report.probes.iter_mut().for_each(|probe| probe.input_rounding = None);
+    }
     let planner = report.planner(args.by, &palette)?;
     let limit = args.size.unwrap_or_else(|| planner.file_bytes(args.bpw.unwrap_or(0.0)));
     let recipe = planner.plan(limit)?;
@@ -74,6 +81,7 @@ pub fn write_rules(args: &RecipeArgs, out: &mut dyn Write) -> Result<Vec<String>
     notes.push(format!("size: {} (at most {bytes} bytes), {bits:.3} bits per weight", format_bytes(bytes)));
     if args.by == Ranking::Sensitivity {
         notes.push(format!("predicted KL divergence: {:.5}", recipe.cost));
+        notes.extend(rounding_note(&report, &recipe));
     }
     notes.extend(report.incompleteness().map(|warning| format!("warning: {warning}")));
     if bytes < limit - limit / 100 {
@@ -98,6 +106,18 @@ pub fn write_rules(args: &RecipeArgs, out: &mut dyn Write) -> Result<Vec<String>
         requantize,
     ));
     Ok(notes)
+}
+
+/// Explains why `evaluate` may find the recipe worse than a stock mix.
+fn rounding_note(report: &Report, recipe: &Recipe) -> Option<String> {
+    let [short_blocks, long_blocks] = report.probes.iter().find_map(|probe| probe.input_rounding)?;
+    (long_blocks - short_blocks > recipe.cost / 4.0).then(|| {
+        format!(
+            "note: on a CPU, llama.cpp's rounding of the output matrix's input adds up to {long_blocks:.3} to this \
+             model's divergence. The recipe allows for that, which `evaluate` does not count; --weights-only \
+             leaves it out."
+        )
+    })
 }
 
 fn type_table(recipe: &Recipe, palette: &Palette) -> Vec<String> {

@@ -145,3 +145,14 @@ fn shards_give_the_whole_runs_recipe_and_a_missing_one_is_named() {
     assert!(notes.contains("--imatrix imatrix.dat "), "{notes}");
     assert!(error_of(&[&first], "recipe --bpw 4").contains("lacks shard 2 of 2"));
 }
+
+#[test]
+fn a_costly_rounding_of_the_outputs_input_is_avoided_and_explained_unless_only_weights_count() {
+    let (plain, line) = (TINY.report(), "recipe --bpw 6 --types q4_0,q4_K,q5_K,q6_K,q8_0");
+    let mut costly = plain.clone();
+    costly.probes.last_mut().unwrap().input_rounding = Some([0.0, 0.3]);
+    let ((rules, notes), usual) = (run(&[&costly], line).unwrap(), run(&[&plain], line).unwrap());
+    assert_eq!(apply(&rules, &costly)["output.weight"], "q8_0");
+    assert!(notes.contains("--weights-only") && rules != usual.0, "{notes}");
+    assert_eq!(run(&[&costly], &format!("{line} --weights-only")).unwrap(), usual);
+}
