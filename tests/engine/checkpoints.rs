@@ -1,10 +1,9 @@
 //! Checkpoints that must be refused, each with its reason and without a panic.
 
-use xxhash_rust::xxh3::xxh3_64;
-
 use crate::harness::{JOB, check_each};
 use crate::released::{CHECKPOINT, FLAGS, folder_with_checkpoint};
 use crate::support::random::Random;
+use crate::support::released::{join_checkpoint, sealed, split_checkpoint};
 use crate::support::tiny::{self, Tiny};
 
 #[test]
@@ -29,13 +28,6 @@ fn one_of_another_job_is_refused_and_kept() {
     });
     folder.job("").says(&[CHECKPOINT, "will be replaced"]);
     assert!(!folder.path(CHECKPOINT).exists());
-}
-
-/// Gives changed content a checksum that fits it.
-fn sealed(mut bytes: Vec<u8>) -> Vec<u8> {
-    bytes.truncate(bytes.len() - 8);
-    bytes.extend(xxh3_64(&bytes).to_le_bytes());
-    bytes
 }
 
 #[test]
@@ -64,8 +56,7 @@ fn no_header_causes_a_panic() {
     for stage in ["chunks", "probes"] {
         let folder = folder_with_checkpoint(stage);
         let good = folder.read(CHECKPOINT);
-        let (header, arrays) =
-            good[20..].split_at(u64::from_le_bytes(good[12..20].try_into().unwrap()) as usize);
+        let (header, arrays) = split_checkpoint(&good);
         let header = str::from_utf8(header).unwrap();
         // Sizes matter more than the many statistics, so each key is as likely as any other.
         let mut by_key = std::collections::BTreeMap::<_, Vec<_>>::new();
@@ -80,8 +71,7 @@ fn no_header_causes_a_panic() {
                 places[random.below(places.len())].clone(),
                 NUMBERS[random.below(NUMBERS.len())],
             );
-            let len = (header.len() as u64).to_le_bytes();
-            folder.write(CHECKPOINT, sealed([&good[..12], &len, header.as_bytes(), arrays].concat()));
+            folder.write(CHECKPOINT, join_checkpoint(header.as_bytes(), arrays));
             let run = folder.run(&format!("{JOB} {FLAGS} --resume"));
             assert!(matches!(run.code, Some(0 | 1)), "{header}\n{run}");
             refused += usize::from(run.code == Some(1));

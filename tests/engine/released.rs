@@ -1,18 +1,13 @@
 //! Files in format version 1, which every later release must still open. Never write them again.
 
-use std::path::Path;
-
 use crate::harness::{Folder, check_each};
 use crate::report;
 use crate::support::entries;
+use crate::support::released::stored;
 
 pub const CHECKPOINT: &str = "imatrix.dat.checkpoint";
 /// Those of the job that wrote the files, on the tiny `mixtral`.
 pub const FLAGS: &str = "--chunks 2 -c 16 --sensitivity --report report.json";
-
-fn stored(name: &str) -> Vec<u8> {
-    std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/version-1").join(name)).unwrap()
-}
 
 /// The checkpoint is from inside a wave of `chunks` or of `probes`.
 pub fn folder_with_checkpoint(stage: &str) -> Folder {

@@ -8,11 +8,8 @@ use std::path::Path;
 
 use lim_imatrix::gguf::header_len;
 use readers::samples::{PROSE, jumble};
+use readers::support::released::{split_checkpoint, stored};
 use readers::support::tiny::{self, Tiny};
-
-fn released(name: &str) -> Vec<u8> {
-    fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/version-1").join(name)).unwrap()
-}
 
 fn model_header(case: &str) -> Vec<u8> {
     let model = Tiny::new(case).build();
@@ -21,9 +18,8 @@ fn model_header(case: &str) -> Vec<u8> {
 }
 
 fn checkpoint_content(name: &str) -> Vec<u8> {
-    let bytes = released(name);
-    let header_len = u64::from_le_bytes(bytes[12..20].try_into().unwrap()) as usize;
-    let (header, arrays) = bytes[20..bytes.len() - 8].split_at(header_len);
+    let bytes = stored(name);
+    let (header, arrays) = split_checkpoint(&bytes);
     [header, b"\n", arrays].concat()
 }
 
@@ -32,8 +28,8 @@ fn seeds(reader: &str) -> Vec<Vec<u8>> {
         |choice: u8| [format!("{PROSE}\n{}", jumble(choice.into(), 20)).as_bytes(), &[choice]].concat();
     match reader {
         "model" => tiny::cases().map(model_header).collect(),
-        "imatrix" => ["imatrix.dat", "imatrix.gguf"].map(released).into(),
-        "report" => vec![released("report.json")],
+        "imatrix" => ["imatrix.dat", "imatrix.gguf"].map(stored).into(),
+        "report" => vec![stored("report.json")],
         "checkpoint" => ["chunks.checkpoint", "probes.checkpoint"].map(checkpoint_content).into(),
         _ => (0..=255).step_by(7).map(text).collect(),
     }

@@ -90,9 +90,7 @@ fn checkpoint(content: &[u8]) -> Result<()> {
     });
     let header_len = content.iter().position(|&byte| byte == b'\n').context("there is no header")?;
     let (header, arrays) = (&content[..header_len], &content[header_len + 1..]);
-    let mut bytes = [b"LIMCKPT\n\x01\0\0\0", &(header_len as u64).to_le_bytes()[..], header, arrays].concat();
-    bytes.extend(xxhash_rust::xxh3::xxh3_64(&bytes).to_le_bytes());
-    let (_folder, path) = file_with(&bytes)?;
+    let (_folder, path) = file_with(&support::released::join_checkpoint(header, arrays))?;
 
     let chunks = vec![vec![7; 16]; 2];
     let probes = ProbeSet::new(&MODEL, &chunks, Some(1), 1, (0, 1), |tensor| {

@@ -3,4 +3,5 @@
 
 pub mod entries;
 pub mod random;
+pub mod released;
 pub mod tiny;
