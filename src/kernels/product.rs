@@ -105,9 +105,9 @@ impl Product<'_> {
                 part.routes.iter().copied().partition(is_rounded)
             })
             .collect();
-        let (firsts, group_of_part) = self.strassen_groups();
-        let groups: Vec<_> = firsts.iter().map(|&part| &routes[part].0[..]).collect();
-        let pairs = (!groups.is_empty()).then(|| Pairs::new(self.operand, &groups));
+        let groups = self.strassen_groups();
+        let group_routes: Vec<_> = groups.iter().map(|parts| &routes[parts.start].0[..]).collect();
+        let pairs = (!groups.is_empty()).then(|| Pairs::new(self.operand, &group_routes));
         let panel_columns = if pairs.is_some() { PANEL_COLUMNS } else { PLAIN_COLUMNS };
         let (tasks, next_task) = (self.tasks(panel_columns), AtomicUsize::new(0));
         (0..tasks.len().min(rayon::current_num_threads())).into_par_iter().try_for_each(|_| {
@@ -126,7 +126,8 @@ impl Product<'_> {
                         let buffer = buffer.get_or_insert_with(|| Buffer::new(words));
                         let panel = self.pack(index, columns.clone(), arithmetic, buffer)?;
                         let part = &self.parts[index];
-                        let left = pairs.as_ref().zip(group_of_part[index]).and_then(|pairs| {
+                        let group = groups.iter().position(|parts| parts.contains(&index));
+                        let left = pairs.as_ref().zip(group).and_then(|pairs| {
                             self.multiply_pairs(part, &panel, pairs, &mut sums_buffer, &result)
                         });
                         let blocks = left.unwrap_or(routes).par_chunks(ROW_BLOCK).with_max_len(1);
@@ -138,32 +139,28 @@ impl Product<'_> {
         })
     }
 
-    /// Neighbouring parts with the same routes share the sums of their rows. For the runs of them that take
-    /// Strassen's scheme, gives each run's first part, and each part's run.
-    pub(super) fn strassen_groups(&self) -> (Vec<usize>, Vec<Option<usize>>) {
-        let (mut firsts, mut group_of_part, mut tasks) = (vec![], vec![], 0);
+    /// The runs of parts that take Strassen's scheme. Those of a run have the same routes, and share their sums.
+    pub(super) fn strassen_groups(&self) -> Vec<Range<usize>> {
+        if !strassen::suits(self.operand.values().columns()) {
+            return vec![];
+        }
+        let (mut groups, mut first, mut tasks) = (vec![], 0, 0);
         // More rows would exceed the memory that `Operand::row_bytes` promises.
         let mut room = self.operand.values().capacity();
         for parts in self.parts.chunk_by(|a, b| a.routes == b.routes && a.exact == b.exact) {
             let factors = parts.iter().flat_map(|part| [Some(part.factor), part.up]).flatten();
             let (rows, columns) =
                 (parts[0].routes.len(), factors.map(|factor| factor.weights.rows()).sum::<usize>());
-            let suits = strassen::suits(self.operand.values().columns())
-                && (STRASSEN_ROWS..=room).contains(&rows)
-                && columns >= STRASSEN_COLUMNS
-                && !parts[0].exact;
-            let group = suits.then_some(firsts.len());
-            if suits {
-                firsts.push(group_of_part.len());
+            if (STRASSEN_ROWS..=room).contains(&rows) && columns >= STRASSEN_COLUMNS && !parts[0].exact {
+                groups.push(first..first + parts.len());
                 room -= rows;
                 let own = columns / PANEL_COLUMNS * rows.div_ceil(2 * strassen::PAIR_BLOCK);
                 tasks = if self.finish == Finish::Add { tasks.max(own) } else { tasks + own };
             }
-            group_of_part.extend(parts.iter().map(|_| group));
+            first += parts.len();
         }
         // The larger tasks must still keep all threads busy.
-        firsts.retain(|_| tasks >= 4 * rayon::current_num_threads());
-        (firsts, group_of_part)
+        if tasks >= 4 * rayon::current_num_threads() { groups } else { vec![] }
     }
 
     /// Returns the routes that are left, or `None` if this panel takes the plain product.

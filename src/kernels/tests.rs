@@ -150,7 +150,7 @@ fn strassen_takes_each_expert_with_rows_of_its_own() {
         let product = Product { kernel, operand: &operand, parts: &parts, finish: Finish::Add, stop };
         let mut result = matrix(600, 512, |_, _| 0.0);
         product.run(&mut result).unwrap();
-        (product.strassen_groups().0, result)
+        (product.strassen_groups().iter().map(|parts| parts.start).collect::<Vec<_>>(), result)
     };
     let one_thread = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
     let [(groups, paired), (no_groups, plain)] =
