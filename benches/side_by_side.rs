@@ -96,10 +96,12 @@ fn mean(values: &[f64]) -> f64 {
 /// In GOP/s, with all threads at once.
 fn bare_loop_rate(threads: usize) -> Result<f64> {
     const ROUNDS: usize = 40;
-    let (kernel, start) = (Kernel::select(None)?, Instant::now());
+    let kernel = Kernel::select(None)?;
+    let loops: Vec<_> = (0..threads).map(|_| bare_loop::prepare(kernel, Arithmetic::I16)).collect();
+    let start = Instant::now();
     std::thread::scope(|scope| {
-        for _ in 0..threads {
-            scope.spawn(|| (0..ROUNDS).for_each(|_| bare_loop::run(kernel, Arithmetic::I16)));
+        for mut run in loops {
+            scope.spawn(move || (0..ROUNDS).for_each(|_| run()));
         }
     });
     let operations = 2 * threads * ROUNDS * bare_loop::multiply_adds(Arithmetic::I16);

@@ -12,8 +12,8 @@ pub fn multiply_adds(arithmetic: Arithmetic) -> usize {
     REPEATS * 6 * 16 * STRIPS * DEPTH * per_word
 }
 
-/// On the calling thread.
-pub fn run(kernel: Kernel, arithmetic: Arithmetic) {
+/// Makes the operands, and returns the loop to be timed.
+pub fn prepare(kernel: Kernel, arithmetic: Arithmetic) -> impl FnMut() {
     let mut values = Matrix::new(7, 16 * DEPTH);
     for row in 0..7 {
         // Varied bits, because a CPU's clock may depend on them.
@@ -21,20 +21,23 @@ pub fn run(kernel: Kernel, arithmetic: Arithmetic) {
             .zip(values.row_mut(row))
             .for_each(|(index, value)| *value = (index as f32).sin());
     }
-    let words = |row| bytemuck::cast_slice::<_, u32>(values.row(row));
-    let (rows, mut sums) = (std::array::from_fn(|row| &words(row)[..DEPTH]), vec![0; 6 * 16 * STRIPS]);
-    for _ in 0..REPEATS {
-        let (panel, sums, sums_stride) = (words(6), &mut sums[..], 16 * STRIPS);
-        let tile = Tile {
-            rows,
-            panel,
-            strip_len: 0,
-            strips: STRIPS,
-            sums,
-            sums_stride,
-            resume: false,
-            upcoming: rows,
-        };
-        kernel.multiply(arithmetic, tile);
+    let mut sums = vec![0; 6 * 16 * STRIPS];
+    move || {
+        let words = |row| bytemuck::cast_slice::<_, u32>(values.row(row));
+        let rows = std::array::from_fn(|row| &words(row)[..DEPTH]);
+        for _ in 0..REPEATS {
+            let (panel, sums, sums_stride) = (words(6), &mut sums[..], 16 * STRIPS);
+            let tile = Tile {
+                rows,
+                panel,
+                strip_len: 0,
+                strips: STRIPS,
+                sums,
+                sums_stride,
+                resume: false,
+                upcoming: rows,
+            };
+            kernel.multiply(arithmetic, tile);
+        }
     }
 }

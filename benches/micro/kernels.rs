@@ -32,8 +32,7 @@ fn kernel() -> Kernel {
 
 #[divan::bench(args = [Arithmetic::I16, Arithmetic::F32], sample_count = 20)]
 fn bare_inner_loop(bencher: Bencher, arithmetic: Arithmetic) {
-    let kernel = kernel();
-    on_one_thread(bencher, bare_loop::multiply_adds(arithmetic), || bare_loop::run(kernel, arithmetic));
+    on_one_thread(bencher, bare_loop::multiply_adds(arithmetic), bare_loop::prepare(kernel(), arithmetic));
 }
 
 /// BF16 weights.
