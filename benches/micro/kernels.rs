@@ -91,11 +91,25 @@ impl HeadSource for Heads {
 /// Tokens, KV heads for 16 heads, and the lengths of keys and values.
 #[divan::bench(args = [(512, 16, 64, 64), (512, 4, 128, 128), (512, 1, 576, 512), (4096, 4, 128, 128)], sample_count = 10)]
 fn attention(bencher: Bencher, (len, kv_heads, key_len, value_len): (usize, usize, usize, usize)) {
-    let shape =
-        Attention { heads: 16, kv_heads, key_len, value_len, window: None, score_cap: None, sinks: None };
+    let shape = Attention {
+        heads: 16,
+        kv_heads,
+        key_len,
+        value_len,
+        is_causal: true,
+        window: None,
+        score_cap: None,
+        sinks: None,
+    };
     let (heads, kernel, sequence) = (Heads(random(len, key_len)), kernel(), 0..len);
     on_one_thread(bencher, 16 * len * len / 2 * (key_len + value_len), || {
-        shape.run(kernel, std::slice::from_ref(&sequence), &heads, HeadLayout::SideBySide)
+        shape.run(
+            kernel,
+            std::slice::from_ref(&sequence),
+            &heads,
+            HeadLayout::SideBySide,
+            &AtomicBool::new(false),
+        )
     });
 }
 
@@ -108,5 +122,7 @@ fn delta_rule(bencher: Bencher) {
         DeltaStep { query, key, value, decay: 0.9, rate: 0.5 }
     };
     let rule = DeltaRule { heads: 32, head_len: 128 };
-    on_one_thread(bencher, 512 * 32 * 3 * 128 * 128, || rule.run(std::slice::from_ref(&sequence), step));
+    on_one_thread(bencher, 512 * 32 * 3 * 128 * 128, || {
+        rule.run(std::slice::from_ref(&sequence), step, &AtomicBool::new(false))
+    });
 }

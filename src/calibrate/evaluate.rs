@@ -66,6 +66,7 @@ pub fn evaluate(
         }
         let base = &*base;
         for (index, scored) in once(base).chain(others.iter().map(|(other, _)| other)).enumerate() {
+            Halt::if_changed(&models[index]).map_err(in_model(index))?;
             scored.check(&sequences).map_err(in_model(index))?;
             let result = &mut results[index];
             for (own, base) in scored.predictions.iter().zip(&base.predictions) {
@@ -86,7 +87,9 @@ fn run_layers(model: &Model, pass: &mut Pass, plan: &Plan, advance: &dyn Fn(f64)
         let mut reader = read_ahead.as_ref().map(|read_ahead| read_ahead.reach_layer(layer));
         let watcher = reader.as_mut().map(|reader| reader as &mut dyn Watcher);
         let mut pass = Pass { watcher, ..Pass::new(pass.engine, pass.sequences, &model.pager) };
-        if let Some(after) = block.run(&mut pass, &mut stream, true)? {
+        let outcome = block.run(&mut pass, &mut stream, true);
+        Halt::if_changed(model)?;
+        if let Some(after) = outcome? {
             stream.residual = after.end;
         }
         advance(pass.sequences.rows() as f64 * model.share_of_work(layer));

@@ -29,6 +29,8 @@ struct Stored<'a> {
     decoder: Decoder,
     rows: Range<usize>,
     pager: &'a Pager,
+    /// Once this is set, trips end early and their results mean nothing.
+    stop: &'a AtomicBool,
 }
 
 impl WeightScores {
@@ -46,8 +48,13 @@ impl WeightScores {
                 if stop.load(Ordering::Relaxed) {
                     return Err(Halt::Stopped);
                 }
-                let stored =
-                    Stored { tensor, decoder, rows: matrix * rows..(matrix + 1) * rows, pager: &model.pager };
+                let stored = Stored {
+                    tensor,
+                    decoder,
+                    rows: matrix * rows..(matrix + 1) * rows,
+                    pager: &model.pager,
+                    stop,
+                };
                 largest = largest.max(stored.spectral_norm());
                 layer_of(&tensor.name)
                     .into_iter()
@@ -55,7 +62,12 @@ impl WeightScores {
             }
             spectral_norms.insert(index, largest);
         }
-        Ok(Self { zd: by_layer.iter().map(|matrices| zd(matrices)).collect(), spectral_norms })
+        let zd = by_layer.iter().map(|matrices| zd(matrices)).collect();
+        Halt::if_changed(model)?;
+        if stop.load(Ordering::Relaxed) {
+            return Err(Halt::Stopped);
+        }
+        Ok(Self { zd, spectral_norms })
     }
 }
 
@@ -80,7 +92,7 @@ impl Stored<'_> {
         let fold_part = |first: usize| {
             let (mut total, mut values) = (start(), Scratch::new(width));
             let end = self.rows.end.min(first + part_len);
-            for first in (first..end).step_by(128) {
+            for first in (first..end).step_by(128).take_while(|_| !self.stop.load(Ordering::Relaxed)) {
                 let bytes = first * row_bytes..end.min(first + 128) * row_bytes;
                 for row in self.tensor.data.bytes()[bytes.clone()].chunks_exact(row_bytes) {
                     vectorized(

@@ -126,6 +126,7 @@ pub fn thread_pool(threads: usize) -> Result<ThreadPool> {
 pub fn describe_halt(halt: &Halt, place: impl Fn(usize) -> String) -> anyhow::Error {
     match halt {
         Halt::Stopped => anyhow!("the run was stopped"),
+        Halt::Changed(change) => anyhow!("{change}"),
         Halt::NotFinite { tensor, in_weights, sequence } => {
             let part = if *in_weights { "weights" } else { "input" };
             anyhow!("NaN or infinity in the {part} of {tensor}, in {}", place(*sequence))

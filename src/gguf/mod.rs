@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 
-pub use map::{LARGE_PAGE, Mapping, Span};
+pub use map::{FileChanged, LARGE_PAGE, Mapping, Span};
 pub use metadata::Metadata;
 pub use names::{layer_of, name_in_layer, split_layer, split_name};
 pub use value::{Array, Value};
@@ -96,6 +96,11 @@ impl Gguf {
         self.files.iter().map(|(_, mapping)| mapping)
     }
 
+    /// See [`Mapping::check_unchanged`].
+    pub fn check_unchanged(&self) -> Result<(), FileChanged> {
+        self.mappings().try_for_each(|mapping| mapping.check_unchanged())
+    }
+
     /// Size of all shards together.
     pub fn file_bytes(&self) -> u64 {
         self.mappings().map(|mapping| mapping.bytes().len() as u64).sum()
@@ -119,7 +124,9 @@ impl Part {
 
     fn parse(path: PathBuf, mapping: Mapping) -> Result<Self> {
         let mapping = Arc::new(mapping);
-        let (metadata, tensors) = header::parse(&mapping)?;
+        let parsed = header::parse(&mapping);
+        mapping.check_unchanged()?;
+        let (metadata, tensors) = parsed?;
         // The header has been copied, and over a thousand shards its pages add up.
         mapping.release();
         Ok(Self { path, mapping, metadata, tensors })

@@ -1,7 +1,7 @@
-//! Causal attention in `f32`, with memory linear in the length of a sequence.
+//! Attention in `f32`, with memory linear in the length of a sequence.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use rayon::prelude::*;
 
@@ -38,7 +38,9 @@ pub struct Attention<'a> {
     pub kv_heads: usize,
     pub key_len: usize,
     pub value_len: usize,
-    /// How many keys a query sees, its own included.
+    /// Whether a query is blind to the keys after it.
+    pub is_causal: bool,
+    /// How far back a query sees, in keys, its own included.
     pub window: Option<usize>,
     pub score_cap: Option<f32>,
     /// One more logit per head, with no value.
@@ -65,14 +67,15 @@ impl Attention<'_> {
         (len.div_ceil(STRIP) * strip_len(self.key_len), self.value_len.div_ceil(STRIP) * strip_len(len))
     }
 
-    /// `sequences` are consecutive ranges of rows from 0.
+    /// `sequences` are consecutive ranges of rows from 0. Gives up soon after `stop` is set.
     pub fn run(
         &self,
         kernel: Kernel,
         sequences: &[Range<usize>],
         source: &impl HeadSource,
         layout: HeadLayout,
-    ) -> Matrix {
+        stop: &AtomicBool,
+    ) -> Option<Matrix> {
         assert!(ascending(sequences) && self.heads.is_multiple_of(self.kv_heads));
         let rows = sequences.last().map_or(0, |last| last.end);
         let mut result = match layout {
@@ -84,15 +87,19 @@ impl Attention<'_> {
         let (key_words, value_words) = self.packed_lens(longest);
         let (tasks, next_task) = (sequences.len() * self.kv_heads, AtomicUsize::new(0));
         let group = self.heads / self.kv_heads;
+        let is_stopped = || stop.load(Ordering::Relaxed);
         (0..tasks.min(rayon::current_num_threads())).into_par_iter().for_each(|_| {
             let mut buffer = Buffer::new(key_words + value_words);
             let (keys, values) = buffer.split_at_mut(key_words);
             let claims = std::iter::repeat_with(|| next_task.fetch_add(1, Ordering::Relaxed));
-            for task in claims.take_while(|&task| task < tasks) {
+            for task in claims.take_while(|&task| task < tasks && !is_stopped()) {
                 let (sequence, kv_head) = (&sequences[task / self.kv_heads], task % self.kv_heads);
                 let packed = self.pack(source, sequence.clone(), kv_head, keys, values);
                 let blocks = sequence.len().div_ceil(QUERY_BLOCK);
                 (0..blocks * group).into_par_iter().with_max_len(1).for_each(|index| {
+                    if is_stopped() {
+                        return;
+                    }
                     let (start, head) = (index / group * QUERY_BLOCK, kv_head * group + index % group);
                     let positions = start..sequence.len().min(start + QUERY_BLOCK);
                     self.attend(kernel, source, &packed, head, positions, |row, mixed| {
@@ -106,7 +113,7 @@ impl Attention<'_> {
                 });
             }
         });
-        result
+        (!is_stopped()).then_some(result)
     }
 
     fn pack<'b>(
@@ -142,9 +149,10 @@ impl Attention<'_> {
         Packed { keys, values: bytemuck::cast_slice(values), sequence }
     }
 
-    /// The keys that any of the queries at `positions` sees.
-    fn visible(&self, positions: Range<usize>) -> Range<usize> {
-        self.window.map_or(0, |window| (positions.start + 1).saturating_sub(window))..positions.end
+    /// The keys that any of the queries at `positions` sees, in a sequence of `len` tokens.
+    fn visible(&self, positions: Range<usize>, len: usize) -> Range<usize> {
+        let start = self.window.map_or(0, |window| (positions.start + 1).saturating_sub(window));
+        start..if self.is_causal { positions.end } else { len }
     }
 
     fn attend(
@@ -157,8 +165,9 @@ impl Attention<'_> {
         write: impl Fn(usize, &[f32]),
     ) {
         let len = packed.sequence.len();
+        let keys_end = self.visible(positions.clone(), len).end;
         let [query_stride, score_stride, mixed_stride] =
-            [self.key_len, positions.end, self.value_len].map(Matrix::stride_for);
+            [self.key_len, keys_end, self.value_len].map(Matrix::stride_for);
         let mut scratch = Scratch::new(QUERY_BLOCK * (query_stride + Matrix::stride_for(len) + mixed_stride));
         let (queries, rest) = scratch.split_at_mut(QUERY_BLOCK * query_stride);
         let (mixed, scores) = rest.split_at_mut(QUERY_BLOCK * mixed_stride);
@@ -168,7 +177,7 @@ impl Attention<'_> {
         // For each tile: its first row in the block, and the keys that it needs.
         let tiles = (0..positions.len()).step_by(TILE_ROWS).map(|first| {
             let start = positions.start + first;
-            (first, self.visible(start..positions.end.min(start + TILE_ROWS)))
+            (first, self.visible(start..positions.end.min(start + TILE_ROWS), len))
         });
         let multiply = |left: &[f32], stride, first: usize, depth: Range<usize>, right, sums: &mut [f32]| {
             let left: &[u32] = bytemuck::cast_slice(left);
@@ -193,7 +202,7 @@ impl Attention<'_> {
         let group_len = |depth: usize| (GROUP_WORDS / (depth * STRIP)).max(1).next_multiple_of(4);
 
         let step = group_len(self.key_len);
-        for group in (0..positions.end.div_ceil(STRIP)).step_by(step) {
+        for group in (0..keys_end.div_ceil(STRIP)).step_by(step) {
             for (first, keys) in tiles.clone() {
                 let strips = group.max(keys.start / STRIP)..(group + step).min(keys.end.div_ceil(STRIP));
                 if !strips.is_empty() {
@@ -206,7 +215,7 @@ impl Attention<'_> {
         let mut totals = [0.0; QUERY_BLOCK];
         for (first, keys) in tiles.clone() {
             for row in first..positions.len().min(first + TILE_ROWS) {
-                let seen = self.visible(positions.start + row..positions.start + row + 1);
+                let seen = self.visible(positions.start + row..positions.start + row + 1, len);
                 let scores = &mut scores[row * score_stride..];
                 scores[keys.start..seen.start].fill(0.0);
                 scores[seen.end..keys.end].fill(0.0);
@@ -214,7 +223,7 @@ impl Attention<'_> {
             }
         }
 
-        let (step, value_strips) = (group_len(positions.end), self.value_len.div_ceil(STRIP));
+        let (step, value_strips) = (group_len(keys_end), self.value_len.div_ceil(STRIP));
         for group in (0..value_strips).step_by(step) {
             for (first, keys) in tiles.clone() {
                 let right =

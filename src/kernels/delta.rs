@@ -2,6 +2,7 @@
 //! whole sequence.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rayon::prelude::*;
 
@@ -29,17 +30,22 @@ pub struct DeltaRule {
 }
 
 impl DeltaRule {
-    /// `sequences` are consecutive ranges of rows from 0, and `step` takes a row and a head.
+    /// `sequences` are consecutive ranges of rows from 0, and `step` takes a row and a head. Gives up soon after
+    /// `stop` is set.
     pub fn run<'a>(
         &self,
         sequences: &[Range<usize>],
         step: impl Fn(usize, usize) -> DeltaStep<'a> + Sync,
-    ) -> Matrix {
+        stop: &AtomicBool,
+    ) -> Option<Matrix> {
         assert!(ascending(sequences));
         let mut result = Matrix::new(sequences.last().map_or(0, |last| last.end), self.heads * self.head_len);
         let shared = SharedRows::new(&mut result);
         let strips = self.head_len.div_ceil(WIDTH);
         (0..sequences.len() * self.heads * strips).into_par_iter().with_max_len(1).for_each(|task| {
+            if stop.load(Ordering::Relaxed) {
+                return;
+            }
             let (rows, head) = (sequences[task / strips / self.heads].clone(), task / strips % self.heads);
             let columns = task % strips * WIDTH..self.head_len.min((task % strips + 1) * WIDTH);
             let place = head * self.head_len + columns.start..head * self.head_len + columns.end;
@@ -64,7 +70,7 @@ impl DeltaRule {
                 unsafe { shared.part(row, place.clone()) }.copy_from_slice(&out[..columns.len()]);
             }
         });
-        result
+        (!stop.load(Ordering::Relaxed)).then_some(result)
     }
 }
 

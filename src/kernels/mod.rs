@@ -10,6 +10,7 @@ pub mod math;
 mod matrix;
 mod operand;
 mod pack;
+mod panel;
 mod product;
 mod round;
 mod shared;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::round::{is_dominated, round_row};
+use super::round::{has_outlier_activations, round_row};
 use super::{Arithmetic, Matrix, math, strassen, vectorized};
 
 /// Squares are summed in `f32` over at most this many rows before they move to `f64`.
@@ -54,7 +54,7 @@ impl Operand {
                             let Some(step) = round_row(values, bytemuck::cast_slice_mut(words)) else {
                                 return Some(row);
                             };
-                            steps[index] = (!is_dominated(values, step)).then_some(step);
+                            steps[index] = (!has_outlier_activations(values, step)).then_some(step);
                         } else if !math::sum_of_squares(values).is_finite() {
                             return Some(row);
                         }

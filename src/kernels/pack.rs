@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::round::round_row;
+use super::round::{has_outlier_weights, round_row};
 use super::tile::STRIP;
 use super::{Arithmetic, Matrix, Scratch, math, vectorized};
 
@@ -23,7 +23,16 @@ pub fn strip_len(depth: usize) -> usize {
     (depth.next_multiple_of(8) + 1) * STRIP
 }
 
-/// Packs up to [`STRIP`] rows of `width` values and writes each row's step. False if a weight is not finite.
+/// What packing found in some weights, from the best case to the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Condition {
+    Usable,
+    /// A few huge weights leave too few of the 16 bits for the others.
+    Outliers,
+    NotFinite,
+}
+
+/// Packs up to [`STRIP`] rows of `width` values and writes each row's step.
 pub fn pack_strip(
     source: &dyn RowSource,
     rows: Range<usize>,
@@ -31,35 +40,44 @@ pub fn pack_strip(
     arithmetic: Arithmetic,
     strip: &mut [u32],
     steps: &mut [f32],
-) -> bool {
+) -> Condition {
     let depth = arithmetic.words(width);
     let stride = Matrix::stride_for(depth);
     let mut words = Scratch::new(STRIP * stride);
     words[rows.len() * stride..].fill(0.0);
     steps.fill(1.0);
-    let mut finite = true;
+    let mut worst = Condition::Usable;
     if arithmetic == Arithmetic::F32 {
         source.decode(rows.clone(), &mut words, stride);
         for row in words.chunks_exact(stride).take(rows.len()) {
-            finite &= vectorized(
+            let energy = vectorized(
                 #[inline(always)]
-                || math::sum_of_squares(&row[..width]).is_finite(),
+                || math::sum_of_squares(&row[..width]),
             );
+            if !energy.is_finite() {
+                worst = Condition::NotFinite;
+            }
         }
     } else {
         let mut values = Scratch::new(width);
         for ((row, words), step) in rows.zip(words.chunks_exact_mut(stride)).zip(steps) {
             source.decode(row..row + 1, &mut values, width);
-            let rounded = vectorized(
+            let condition = vectorized(
                 #[inline(always)]
-                || round_row(&values, bytemuck::cast_slice_mut(&mut words[..depth])),
+                || round_weights(&values, bytemuck::cast_slice_mut(&mut words[..depth]), step),
             );
-            finite &= rounded.is_some();
-            *step = rounded.unwrap_or(0.0);
+            worst = worst.max(condition);
         }
     }
     interleave(bytemuck::cast_slice(&words), stride, depth, strip);
-    finite
+    worst
+}
+
+#[inline(always)]
+fn round_weights(values: &[f32], rounded: &mut [i16], step: &mut f32) -> Condition {
+    let Some(found) = round_row(values, rounded) else { return Condition::NotFinite };
+    *step = found;
+    if has_outlier_weights(values, rounded, found) { Condition::Outliers } else { Condition::Usable }
 }
 
 /// Transposes [`STRIP`] rows that lie `stride` apart. Both sides must be padded to a multiple of 8 in depth.

@@ -11,7 +11,8 @@ use rayon::prelude::*;
 
 use super::buffer::Buffer;
 use super::math::{self, Activation};
-use super::pack::{pack_strip, strip_len};
+use super::pack::strip_len;
+use super::panel::{NotFinite, PANEL_COLUMNS, Panel};
 use super::shared::{SharedRows, ascending};
 use super::strassen::{self, Group, Pairs};
 use super::tile::{STRIP, TILE_ROWS};
@@ -19,8 +20,6 @@ use super::{Arithmetic, Kernel, Matrix, Operand, RowSource, Scratch, Tile, vecto
 
 /// With [`DEPTH_BLOCK`], 256 KiB of weights, which stay in the L2 cache.
 const PLAIN_COLUMNS: usize = 8 * STRIP;
-/// The most that a panel has.
-const PANEL_COLUMNS: usize = strassen::COLUMNS;
 const DEPTH_BLOCK: usize = 512;
 const ROW_BLOCK: usize = 32 * TILE_ROWS;
 /// Fewer rows do not repay the sums of the weights.
@@ -79,13 +78,11 @@ pub struct Product<'a> {
     pub stop: &'a AtomicBool,
 }
 
-/// Packed weights: the factor's strips, then those of `up`.
-struct Panel<'a> {
-    words: &'a [u32],
-    steps: [f32; PANEL_COLUMNS],
-    strips: usize,
-    columns: Range<usize>,
-    arithmetic: Arithmetic,
+/// One thread's memory for a panel in each arithmetic, taken when it is first needed.
+struct PanelBuffers {
+    columns: usize,
+    rounded: Option<Buffer>,
+    exact: Option<Buffer>,
 }
 
 impl Product<'_> {
@@ -111,27 +108,34 @@ impl Product<'_> {
         let panel_columns = if pairs.is_some() { PANEL_COLUMNS } else { PLAIN_COLUMNS };
         let (tasks, next_task) = (self.tasks(panel_columns), AtomicUsize::new(0));
         (0..tasks.len().min(rayon::current_num_threads())).into_par_iter().try_for_each(|_| {
-            let (mut buffers, mut sums_buffer) = ([None, None], None);
+            let mut buffers = PanelBuffers { columns: panel_columns, rounded: None, exact: None };
+            let mut sums_buffer = None;
             while let Some((parts, columns)) = tasks.get(next_task.fetch_add(1, Ordering::Relaxed)) {
                 for index in parts.clone() {
-                    let passes = [(Arithmetic::I16, &routes[index].0), (Arithmetic::F32, &routes[index].1)];
-                    for ((arithmetic, routes), buffer) in passes.into_iter().zip(&mut buffers) {
-                        if self.stop.load(Ordering::Relaxed) {
-                            return Err(ProductError::Stopped);
-                        } else if routes.is_empty() {
-                            continue;
+                    let part = &self.parts[index];
+                    let (rounded_routes, exact_routes) = &routes[index];
+                    if !rounded_routes.is_empty() {
+                        let panel = self.pack(index, columns.clone(), Arithmetic::I16, &mut buffers)?;
+                        if panel.has_outliers() {
+                            for (columns, arithmetic) in panel.runs_by_arithmetic() {
+                                let panel = self.pack(index, columns, arithmetic, &mut buffers)?;
+                                self.multiply_blocks(part, &panel, rounded_routes, &result);
+                            }
+                        } else {
+                            let group = groups.iter().position(|parts| parts.contains(&index));
+                            let left = pairs.as_ref().zip(group).and_then(|pairs| {
+                                self.multiply_pairs(part, &panel, pairs, &mut sums_buffer, &result)
+                            });
+                            self.multiply_blocks(part, &panel, left.unwrap_or(rounded_routes), &result);
                         }
-                        let words = panel_columns / STRIP
-                            * strip_len(arithmetic.words(self.operand.values().columns()));
-                        let buffer = buffer.get_or_insert_with(|| Buffer::new(words));
-                        let panel = self.pack(index, columns.clone(), arithmetic, buffer)?;
-                        let part = &self.parts[index];
-                        let group = groups.iter().position(|parts| parts.contains(&index));
-                        let left = pairs.as_ref().zip(group).and_then(|pairs| {
-                            self.multiply_pairs(part, &panel, pairs, &mut sums_buffer, &result)
-                        });
-                        let blocks = left.unwrap_or(routes).par_chunks(ROW_BLOCK).with_max_len(1);
-                        blocks.for_each(|routes| self.multiply(part, &panel, routes, &result));
+                    }
+                    if !exact_routes.is_empty() {
+                        let panel = self.pack(index, columns.clone(), Arithmetic::F32, &mut buffers)?;
+                        self.multiply_blocks(part, &panel, exact_routes, &result);
+                    }
+                    // This comes last, because a stop may have left blocks of rows undone.
+                    if self.is_stopped() {
+                        return Err(ProductError::Stopped);
                     }
                 }
             }
@@ -172,7 +176,9 @@ impl Product<'_> {
         buffer: &mut Option<Buffer>,
         result: &SharedRows,
     ) -> Option<&'p [Route]> {
-        (panel.arithmetic == Arithmetic::I16 && panel.strips == strassen::STRIPS).then_some(())?;
+        if panel.strips != strassen::STRIPS {
+            return None;
+        }
         let strassen = pairs.with_panel(panel.words, buffer)?;
         let place = part.column + panel.columns.start..part.column + panel.columns.end;
         let announce = |routes: &[Route]| {
@@ -188,7 +194,11 @@ impl Product<'_> {
         let blocks = pairs.len().div_ceil(strassen::PAIR_BLOCK).max(1);
         let block_len = pairs.len().div_ceil(blocks).max(1).next_multiple_of(TILE_ROWS);
         let blocks = pairs.par_chunks(block_len).with_max_len(1);
-        blocks.for_each(|block| strassen.multiply(self.kernel, block, announce, finish));
+        blocks.for_each(|block| {
+            if !self.is_stopped() {
+                strassen.multiply(self.kernel, block, announce, finish);
+            }
+        });
         Some(unpaired)
     }
 
@@ -225,27 +235,27 @@ impl Product<'_> {
         index: usize,
         columns: Range<usize>,
         arithmetic: Arithmetic,
-        buffer: &'b mut Buffer,
+        buffers: &'b mut PanelBuffers,
     ) -> Result<Panel<'b>, ProductError> {
-        let (part, width) = (&self.parts[index], self.operand.values().columns());
-        let strip_len = strip_len(arithmetic.words(width));
-        let words: &mut [u32] = bytemuck::cast_slice_mut(buffer);
-        let factors = [Some(part.factor), part.up];
-        let per_factor = columns.len().div_ceil(STRIP);
-        let strips = per_factor * factors.iter().flatten().count();
-        let mut steps = [0.0; PANEL_COLUMNS];
-        let targets = words.par_chunks_exact_mut(strip_len).zip(steps.par_chunks_exact_mut(STRIP));
-        targets.take(strips).enumerate().try_for_each(|(strip, (words, steps))| {
-            let in_up = strip >= per_factor;
-            let factor = part.up.filter(|_| in_up).unwrap_or(part.factor);
-            let start = columns.start + strip % per_factor * STRIP;
-            let rows = start..columns.end.min(start + STRIP);
-            let finite = pack_strip(factor.weights, rows, width, arithmetic, words, steps);
-            math::scale(steps, factor.scale);
-            finite.then_some(()).ok_or(ProductError::NonFiniteWeights { part: index, in_up })
-        })?;
-        factors.iter().flatten().for_each(|factor| factor.weights.finished(columns.clone()));
-        Ok(Panel { words, steps, strips, columns, arithmetic })
+        let width = self.operand.values().columns();
+        let words = buffers.columns / STRIP * strip_len(arithmetic.words(width));
+        let buffer = if arithmetic == Arithmetic::I16 { &mut buffers.rounded } else { &mut buffers.exact };
+        let buffer = buffer.get_or_insert_with(|| Buffer::new(words));
+        Panel::pack(&self.parts[index], columns, width, arithmetic, buffer)
+            .map_err(|NotFinite { in_up }| ProductError::NonFiniteWeights { part: index, in_up })
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.stop.load(Ordering::Relaxed)
+    }
+
+    /// Runs the rows past the panel in blocks, which idle threads can take.
+    fn multiply_blocks(&self, part: &Part, panel: &Panel, routes: &[Route], result: &SharedRows) {
+        routes.par_chunks(ROW_BLOCK).with_max_len(1).for_each(|block| {
+            if !self.is_stopped() {
+                self.multiply(part, panel, block, result);
+            }
+        });
     }
 
     fn multiply(&self, part: &Part, panel: &Panel, routes: &[Route], result: &SharedRows) {
@@ -320,26 +330,6 @@ impl Product<'_> {
                 (Finish::Activate(activation), None) => activation.apply(out),
                 _ => {}
             }
-        }
-    }
-}
-
-impl Panel<'_> {
-    /// Turns one row's sums from `first` on into values. `step` is that row's.
-    #[inline(always)]
-    fn restore(&self, factor: &Factor, first: usize, sums: &[u32], step: f32, out: &mut [f32]) {
-        let terms = out.iter_mut().zip(&sums[first..]).zip(&self.steps[first..]);
-        if self.arithmetic == Arithmetic::I16 {
-            for ((out, &sum), weight_step) in terms {
-                *out = sum as i32 as f32 * weight_step * step;
-            }
-        } else {
-            for ((out, &sum), scale) in terms {
-                *out = f32::from_bits(sum) * scale;
-            }
-        }
-        if let Some(bias) = factor.bias {
-            math::add_scaled(out, &bias[self.columns.clone()], 1.0);
         }
     }
 }

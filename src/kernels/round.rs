@@ -5,7 +5,9 @@ use super::math::{self, ROUNDER};
 /// The square root of 2^31, less a margin for the error of a sum in `f32`.
 const NORM_LIMIT: f32 = 46_300.0;
 /// Values that round to less than this keep under two digits.
-const FEW_STEPS: f32 = 32.0;
+const FEW_ACTIVATION_STEPS: f32 = 32.0;
+/// Stricter, because a huge weight also magnifies the rounding of its input, and does so for every token.
+const FEW_WEIGHT_STEPS: u16 = 128;
 
 /// Rounds `values` into `out`, pads that with zeros, and returns the size of one step. `None` if a value is not
 /// finite or its square is not. Call it inside [`super::vectorized`].
@@ -31,11 +33,31 @@ pub fn round_row(values: &[f32], out: &mut [i16]) -> Option<f32> {
     Some(step)
 }
 
-/// Whether a few huge values made `step` too coarse for three quarters of the others.
+/// Whether a few huge values made `step` too coarse for three quarters of the other activations.
 #[inline(always)]
-pub fn is_dominated(values: &[f32], step: f32) -> bool {
+pub fn has_outlier_activations(values: &[f32], step: f32) -> bool {
+    is_mostly_below(values, FEW_ACTIVATION_STEPS * step)
+}
+
+/// The same for a row of weights, which `rounded` holds in steps.
+#[inline(always)]
+pub fn has_outlier_weights(values: &[f32], rounded: &[i16], step: f32) -> bool {
+    // Weights are rounded again for every batch, so an ordinary row is cleared by its first few values.
+    let mut fine = 0;
+    for block in rounded.chunks(256) {
+        let is_fine = |level: &i16| u16::from(level.unsigned_abs() > FEW_WEIGHT_STEPS);
+        fine += usize::from(block.iter().map(is_fine).fold(0, u16::wrapping_add));
+        if 4 * fine >= values.len() {
+            return false;
+        }
+    }
+    is_mostly_below(values, f32::from(FEW_WEIGHT_STEPS) * step)
+}
+
+/// Zeros are left out, because rounding keeps them exact.
+#[inline(always)]
+fn is_mostly_below(values: &[f32], threshold: f32) -> bool {
     let (mut coarse, mut fine) = (0_u32, 0_u32);
-    let threshold = FEW_STEPS * step;
     for value in values {
         coarse += u32::from((value.abs() < threshold) & (*value != 0.0));
         fine += u32::from(value.abs() >= threshold);

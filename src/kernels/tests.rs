@@ -1,5 +1,7 @@
 //! Every kernel that this CPU has, and the twins of the others, against plain `f64` arithmetic.
 
+use std::env::consts::ARCH;
+use std::io::Write;
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 
@@ -28,9 +30,13 @@ fn exact_dot(a: &[f32], b: &[f32]) -> f64 {
 
 fn kernels() -> impl Iterator<Item = Kernel> {
     let available = Kernel::available();
-    for name in ["avx512-vnni", "avx512", "avx-vnni", "avx2", "neon"] {
+    let names: &[&str] =
+        if ARCH == "x86_64" { &["avx512-vnni", "avx512", "avx-vnni", "avx2"] } else { &["neon"] };
+    for &name in names {
         if available.iter().all(|kernel| kernel.name() != name) {
-            eprintln!("skipped kernel {name}: this CPU cannot run it, so only its twin is tested");
+            // The harness would capture `eprintln!`, and `.ci/run` collects these lines.
+            let notice = format!("\nSKIPPED kernel {name} on {ARCH}: this CPU cannot run it\n");
+            std::io::stderr().write_all(notice.as_bytes()).unwrap();
         }
     }
     available.into_iter().chain(Kernel::twins())
@@ -58,17 +64,32 @@ fn operand(values: Matrix, arithmetic: Arithmetic) -> Result<Operand, usize> {
 fn multiply(
     kernel: Kernel,
     operand: &Operand,
-    (weights, up): (&Matrix, Option<&Matrix>),
+    weights: (&Matrix, Option<&Matrix>),
     finish: Finish,
 ) -> Result<Matrix, ProductError> {
+    multiply_and_tell(kernel, operand, weights, finish).map(|(result, _)| result)
+}
+
+/// Also tells whether the product took Strassen's scheme.
+fn multiply_and_tell(
+    kernel: Kernel,
+    operand: &Operand,
+    (weights, up): (&Matrix, Option<&Matrix>),
+    finish: Finish,
+) -> Result<(Matrix, bool), ProductError> {
     let rows = operand.values().rows();
     let routes: Vec<_> = (0..rows as u32).map(|row| Route { input: row, output: row, weight: 0.5 }).collect();
     let factor = |weights| Factor { weights, scale: 1.0, bias: None };
     let up = up.map(|up| factor(up as &dyn RowSource));
     let parts = [Part { factor: factor(weights), up, routes: &routes, column: 0, exact: false }];
     let mut result = matrix(rows, weights.rows(), |_, _| 1.0);
-    Product { kernel, operand, parts: &parts, finish, stop: &AtomicBool::new(false) }.run(&mut result)?;
-    Ok(result)
+    let product = Product { kernel, operand, parts: &parts, finish, stop: &AtomicBool::new(false) };
+    product.run(&mut result)?;
+    Ok((result, !product.strassen_groups().is_empty()))
+}
+
+fn on_threads<T: Send>(threads: usize, work: impl FnOnce() -> T + Send) -> T {
+    rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(work)
 }
 
 #[test]
@@ -120,9 +141,12 @@ fn strassen_gives_the_bits_of_the_plain_product() {
     let (kernel, all) = (Kernel::available()[0], rows(0..771));
     let routes: Vec<_> = (0..771).map(|row| Route { input: row, output: row, weight: 1.0 }).collect();
     assert_eq!(strassen::Pairs::new(&all, &[&routes]).groups[0].unpaired.len(), 7);
-    let one_thread = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
-    for (up, finish) in [(None, Finish::Store), (Some(&up), Finish::Activate(Activation::Silu))] {
-        let paired = one_thread.install(|| multiply(kernel, &all, (&weights, up), finish).unwrap());
+    for (up, finish, threads) in
+        [(None, Finish::Store, 1), (Some(&up), Finish::Activate(Activation::Silu), 3)]
+    {
+        let (paired, took_strassen) =
+            on_threads(threads, || multiply_and_tell(kernel, &all, (&weights, up), finish).unwrap());
+        assert!(took_strassen);
         for few in [0..20, 380..400, 760..771] {
             let plain = multiply(kernel, &rows(few.clone()), (&weights, up), finish).unwrap();
             few.enumerate()
@@ -152,9 +176,7 @@ fn strassen_takes_each_expert_with_rows_of_its_own() {
         product.run(&mut result).unwrap();
         (product.strassen_groups().iter().map(|parts| parts.start).collect::<Vec<_>>(), result)
     };
-    let one_thread = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
-    let [(groups, paired), (no_groups, plain)] =
-        [600, 500].map(|count| one_thread.install(|| first_rows(count)));
+    let [(groups, paired), (no_groups, plain)] = [600, 500].map(|count| on_threads(1, || first_rows(count)));
     assert_eq!((groups, no_groups), (vec![0, 2], vec![]));
     (0..500).for_each(|row| assert!(plain.row(row) == paired.row(row), "row {row}"));
 }
@@ -182,6 +204,36 @@ fn a_huge_outlier_does_not_drown_the_other_channels() {
     let found = multiply(Kernel::available()[0], &operand, (&weights, None), Finish::Store).unwrap();
     for (column, &found) in found.row(3).iter().enumerate() {
         assert!((f64::from(found) - exact_dot(operand.values().row(3), weights.row(column))).abs() < 1e-4);
+    }
+}
+
+#[test]
+fn outlier_weights_send_their_own_strip_to_f32_and_no_other() {
+    // Weight 40 is in the third strip, and meets an input so small that rounding would erase it.
+    let weights = |outlier| {
+        matrix(
+            150,
+            512,
+            move |row, column| if (row, column) == (40, 7) { outlier } else { noise(row, column) },
+        )
+    };
+    let values =
+        matrix(8, 512, |row, column| noise(row + 200, column) * if column == 7 { 1e-5 } else { 1.0 });
+    let (operand, kernel) = (operand(values, Arithmetic::I16).unwrap(), Kernel::available()[0]);
+    let [ordinary, found] = [0.5, 1e5]
+        .map(|outlier| multiply(kernel, &operand, (&weights(outlier), None), Finish::Store).unwrap());
+    let gate = random(9, 150, 512);
+    let silu = Finish::Activate(Activation::Silu);
+    let gated = multiply(kernel, &operand, (&gate, Some(&weights(1e5))), silu).unwrap();
+    for row in 0..8 {
+        let [up, gate] =
+            [&weights(1e5), &gate].map(|weights| exact_dot(operand.values().row(row), weights.row(40)));
+        assert!((f64::from(found.row(row)[40]) - up).abs() < 1e-4);
+        assert!((f64::from(gated.row(row)[40]) - up * gate / (1.0 + (-gate).exp())).abs() < 1e-3);
+        assert!(
+            found.row(row)[..32] == ordinary.row(row)[..32]
+                && found.row(row)[48..] == ordinary.row(row)[48..]
+        );
     }
 }
 
@@ -235,20 +287,28 @@ fn attention_matches_f64() {
         kv_heads: 2,
         key_len: 21,
         value_len: 19,
+        is_causal: true,
         window: None,
         score_cap: None,
         sinks: None,
     };
     let dressed =
         Attention { window: Some(23), score_cap: Some(2.0), sinks: Some(&[0.5, -1.0, 9.0, 0.0]), ..plain };
-    let sequences = [0..1, 1..102, 102..119];
-    for (attention, layout) in [(plain, HeadLayout::SideBySide), (dressed, HeadLayout::Stacked)] {
-        let results: Vec<_> = kernels().map(|k| attention.run(k, &sequences, &RandomHeads, layout)).collect();
-        let rows = sequences.iter().flat_map(|sequence| sequence.clone().map(|row| (sequence.start, row)));
-        for ((start, row), head) in rows.flat_map(|row| (0..4).map(move |head| (row, head))) {
+    let both_ways = Attention { is_causal: false, ..dressed };
+    let (sequences, stop) = ([0..1, 1..102, 102..119], &AtomicBool::new(false));
+    for (attention, layout) in
+        [(plain, HeadLayout::SideBySide), (dressed, HeadLayout::Stacked), (both_ways, HeadLayout::SideBySide)]
+    {
+        let results: Vec<_> =
+            kernels().map(|k| attention.run(k, &sequences, &RandomHeads, layout, stop).unwrap()).collect();
+        let rows = sequences.iter().flat_map(|sequence| sequence.clone().map(move |row| (sequence, row)));
+        for ((sequence, row), head) in rows.flat_map(|row| (0..4).map(move |head| (row, head))) {
             let mut total = attention.sinks.map_or(0.0, |sinks| f64::from(sinks[head]).exp());
             let mut mixed = [0.0; 19];
-            for key in (start..=row).filter(|key| attention.window.is_none_or(|window| row - key < window)) {
+            let end = if attention.is_causal { row + 1 } else { sequence.end };
+            for key in
+                (sequence.start..end).filter(|key| attention.window.is_none_or(|window| row < key + window))
+            {
                 let score = exact_dot(
                     &RandomHeads::vector(0, row, head, 21),
                     &RandomHeads::vector(1, key, head / 2, 21),
@@ -281,7 +341,8 @@ fn the_delta_rule_matches_f64() {
         DeltaStep { query, key, value, decay: noise(head + 99, row).abs(), rate: noise(head + 77, row).abs() }
     };
     let sequences = [0..19, 19..30];
-    let result = DeltaRule { heads: 2, head_len: LEN }.run(&sequences, step);
+    let result =
+        DeltaRule { heads: 2, head_len: LEN }.run(&sequences, step, &AtomicBool::new(false)).unwrap();
     for (sequence, head, column) in (0..4 * LEN).map(|case| (&sequences[case % 2], case / 2 % 2, case / 4)) {
         let mut state = [0.0; LEN];
         let read =

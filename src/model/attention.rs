@@ -35,6 +35,7 @@ pub struct Attention {
     rope: Option<Arc<Rope>>,
     temperature: Temperature,
     scale: f32,
+    is_causal: bool,
     window: Option<usize>,
     score_cap: Option<f32>,
     sinks: Option<Vec<f32>>,
@@ -93,6 +94,11 @@ impl Attention {
             rotated = keys.count("rope.dimension_count_swa")?.or(rotated);
         }
         let rotated = rotated.unwrap_or(head_len);
+        if window.is_some() {
+            // llama.cpp reads these for every architecture, but only gemma4 gives them a meaning by layer.
+            keys.check_agrees("attention.key_length_swa", head_len)?;
+            keys.check_agrees("rope.dimension_count_swa", rotated)?;
+        }
 
         let gated = matches!(architecture.mixer, MixerKind::Hybrid { .. });
         let (query_len, kv_len) = (heads * head_len * (1 + usize::from(gated)), kv_heads * head_len);
@@ -156,6 +162,7 @@ impl Attention {
             rope: rotates.then(|| Rope::bind(binder, rotated, window.is_some())).transpose()?,
             temperature: Temperature::bind(binder)?,
             scale: keys.nonzero("attention.scale")?.filter(|_| is_granite).unwrap_or(scale),
+            is_causal: binder.is_causal,
             window,
             score_cap: architecture
                 .score_cap
@@ -172,13 +179,14 @@ impl Attention {
     }
 
     fn shape(&self) -> kernels::Attention<'_> {
-        let Self { heads, kv_heads, head_len, window, score_cap, .. } = *self;
+        let Self { heads, kv_heads, head_len, is_causal, window, score_cap, .. } = *self;
         let sinks = self.sinks.as_deref();
         kernels::Attention {
             heads,
             kv_heads,
             key_len: head_len,
             value_len: head_len,
+            is_causal,
             window,
             score_cap,
             sinks,
@@ -187,7 +195,8 @@ impl Attention {
 
     pub fn cost(&self, context: usize) -> Cost {
         let Weight { width: mixed, rows: width, .. } = self.output;
-        let keys_seen = self.window.unwrap_or(context).min(context / 2);
+        let keys_ahead = if self.is_causal { 0 } else { context / 2 };
+        let keys_seen = self.window.unwrap_or(context).min(context / 2) + keys_ahead;
         let projected = self.projections.iter().map(|weight| weight.rows).sum();
         Cost {
             work: ((projected + mixed) * width + 4 * mixed * keys_seen) as f64,
@@ -226,8 +235,7 @@ impl Attention {
         if let Sharing::Keeps(index) | Sharing::Reuses(index) = self.sharing {
             heads.shared = Some((&shared[index], batch.rows.start));
         }
-        let mut mixed =
-            self.shape().run(pass.engine.kernel, &batch.sequences, &heads, HeadLayout::SideBySide);
+        let mut mixed = pass.attend(self.shape(), batch, &heads, HeadLayout::SideBySide)?;
         if self.gated {
             mixed.update(0..batch.rows.len(), |row, mixed| self.apply_gates(projected.row(row), mixed));
         }

@@ -21,6 +21,8 @@ pub struct Binder<'a> {
     /// The width of the residual stream.
     pub width: usize,
     pub epsilon: f32,
+    /// False in some embedding models, whose tokens also attend to later ones.
+    pub is_causal: bool,
     /// The layers that run.
     pub layers: usize,
     /// Whose tensors names refer to; `None` for the global ones.
@@ -55,10 +57,21 @@ impl<'a> Binder<'a> {
 
     fn claim(&mut self, name: &str) -> Result<(usize, &'a Tensor, Decoder)> {
         let name = self.full_name(name);
-        let index = self.gguf.index_of(&name).with_context(|| format!("tensor {name} is missing"))?;
+        let index = self.gguf.index_of(&name).with_context(|| self.explain_missing(&name))?;
         let tensor = &self.gguf.tensors()[index];
         self.claimed[index] = true;
         Ok((index, tensor, Decoder::new(tensor.ty).with_context(|| format!("cannot use tensor {name}"))?))
+    }
+
+    fn explain_missing(&self, name: &str) -> String {
+        let first_expert = name.replace("_exps.", ".0.");
+        if self.gguf.index_of(&first_expert).is_none() {
+            return format!("tensor {name} is missing");
+        }
+        format!(
+            "it has the old layout with a tensor per expert, such as {first_expert}; convert the model again \
+             with a current convert_hf_to_gguf.py"
+        )
     }
 
     /// Accepts the tensors of `kind`, if there are any, without using them.

@@ -127,7 +127,7 @@ impl DeltaNet {
                 *out = [(head.log_decay * time).exp(), math::sigmoid(projected.row(row)[head.rate_column])];
             }
         });
-        let mut mixed = DeltaRule { heads, head_len: len }.run(&batch.sequences, |row, head| {
+        let step = |row: usize, head: usize| {
             let key_head = self.value_heads[head].key_head;
             let [query, key, value] = [key_head, self.key_heads + key_head, 2 * self.key_heads + head]
                 .map(|head| convolved.row(head * rows + row));
@@ -138,7 +138,9 @@ impl DeltaNet {
                 decay: factors.row(row)[2 * head],
                 rate: factors.row(row)[2 * head + 1],
             }
-        });
+        };
+        let rule = DeltaRule { heads, head_len: len };
+        let mut mixed = rule.run(&batch.sequences, step, pass.engine.stop).ok_or(Halt::Stopped)?;
         mixed.update(0..rows, |row, mixed| {
             let mut gate = Scratch::new(len);
             for (head, mixed) in self.value_heads.iter().zip(mixed.chunks_exact_mut(len)) {

@@ -74,6 +74,14 @@ impl<'a> Keys<'a> {
         self.metadata.str(&self.full(key))
     }
 
+    /// Refuses a key that we do not follow, unless it has the value that is `used` anyway.
+    pub fn check_agrees(self, key: &str, used: usize) -> Result<()> {
+        let stored = self.count(key)?.unwrap_or(used);
+        let name = self.full(key);
+        ensure!(stored == used, "key {name} is {stored}, but this architecture can only be run with {used}");
+        Ok(())
+    }
+
     pub fn missing(self, key: &str) -> String {
         format!("key {} is missing", self.full(key))
     }

@@ -37,6 +37,7 @@ pub struct Latent {
     rope: Arc<Rope>,
     temperature: Temperature,
     scale: f32,
+    is_causal: bool,
 }
 
 #[expect(clippy::large_enum_variant, reason = "there is one per layer")]
@@ -97,6 +98,7 @@ impl Latent {
             rope: Rope::bind(binder, rotated_len, false)?,
             temperature: Temperature::bind(binder)?,
             scale: binder.ropes.latent_score_factor() / (key_len as f32).sqrt(),
+            is_causal: binder.is_causal,
         })
     }
 
@@ -106,7 +108,16 @@ impl Latent {
             Expansion::PerHead { .. } => (1, self.latent_len, self.latent_len),
         };
         let key_len = plain_len + self.rotated_len;
-        kernels::Attention { heads, kv_heads, key_len, value_len, window: None, score_cap: None, sinks: None }
+        kernels::Attention {
+            heads,
+            kv_heads,
+            key_len,
+            value_len,
+            is_causal: self.is_causal,
+            window: None,
+            score_cap: None,
+            sinks: None,
+        }
     }
 
     pub fn cost(&self, context: usize) -> Cost {
@@ -164,12 +175,7 @@ impl Latent {
             Expansion::Joint(joint) => {
                 let input = latent_input(pass);
                 let source = Expanded { heads, keys_and_values: &pass.project(&input, [joint])? };
-                self.shape(self.heads).run(
-                    pass.engine.kernel,
-                    &batch.sequences,
-                    &source,
-                    HeadLayout::SideBySide,
-                )
+                pass.attend(self.shape(self.heads), batch, &source, HeadLayout::SideBySide)?
             }
             Expansion::PerHead { key, value, joint } => {
                 if let Some(joint) = joint {
@@ -218,8 +224,7 @@ impl Latent {
         pass.multiply(&plain, &runs.iter().map(job).collect::<Vec<_>>(), Finish::Store, &mut queries)?;
 
         let source = Absorbed { heads, queries: &queries, first_head: group.start };
-        let latents =
-            self.shape(group.len()).run(pass.engine.kernel, &batch.sequences, &source, HeadLayout::Stacked);
+        let latents = pass.attend(self.shape(group.len()), batch, &source, HeadLayout::Stacked)?;
         drop((plain, queries));
         let job = |Run { matrix, rows }: &Run| {
             let (routes, column) = (routes(rows.clone(), 0), matrix * self.value_len);

@@ -109,6 +109,7 @@ pub struct Model {
     pub unused: Vec<(usize, Unused)>,
     pub pager: Pager,
     pub context: usize,
+    pub is_causal: bool,
     embedding: Embedding,
     shared_widths: Vec<usize>,
 }
@@ -133,12 +134,14 @@ impl Model {
         } else {
             "attention.layer_norm_rms_epsilon"
         };
+        let is_causal = keys.flag("attention.causal")?.unwrap_or(true);
         let mut binder = Binder {
             gguf: &gguf,
             architecture,
             keys,
             width: keys.size("embedding_length", None)?,
             epsilon: keys.number(epsilon)?.with_context(|| keys.missing(epsilon))?,
+            is_causal,
             layers,
             layer: None,
             ropes: RopeTables::new(keys, architecture, options.context, options.rope)?,
@@ -159,7 +162,19 @@ impl Model {
 
         let (Binder { slots, unused, .. }, shared_widths) = (binder, shared_widths(&blocks)?);
         let (architecture, pager, context) = (architecture.name, Pager::new(&gguf), options.context);
-        Ok(Self { gguf, architecture, blocks, head, slots, unused, pager, context, embedding, shared_widths })
+        Ok(Self {
+            gguf,
+            architecture,
+            blocks,
+            head,
+            slots,
+            unused,
+            pager,
+            context,
+            is_causal,
+            embedding,
+            shared_widths,
+        })
     }
 
     pub fn vocabulary(&self) -> usize {

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 
-use super::Site;
 use super::coarse::Coarse;
 use super::input::{Input, Run};
 use super::pager::Pager;
@@ -13,7 +12,11 @@ use super::source::Source;
 use super::squares::Squares;
 use super::stream::{Batch, Sequences};
 use super::weight::Weight;
-use crate::kernels::{Arithmetic, Finish, Kernel, Matrix, Part, Product, ProductError, Route};
+use super::{Model, Site};
+use crate::gguf::FileChanged;
+use crate::kernels::{
+    Arithmetic, Attention, Finish, HeadLayout, HeadSource, Kernel, Matrix, Part, Product, ProductError, Route,
+};
 
 /// How passes compute. None of it but the arithmetic changes their results.
 #[derive(Clone, Copy)]
@@ -34,9 +37,16 @@ pub enum Halt {
         in_weights: bool,
         sequence: usize,
     },
+    /// The model's file is no longer what was opened.
+    Changed(FileChanged),
 }
 
 impl Halt {
+    /// Work counts only once this has passed after it.
+    pub fn if_changed(model: &Model) -> Result<(), Self> {
+        model.gguf.check_unchanged().map_err(Self::Changed)
+    }
+
     /// Counts the sequence from an earlier start, `sequences` before the pass's first.
     pub fn after(mut self, sequences: usize) -> Self {
         if let Self::NotFinite { sequence, .. } = &mut self {
@@ -135,6 +145,17 @@ impl<'a> Pass<'a> {
         let mut result = Matrix::new(input.rows(), column);
         self.multiply(input, &jobs, Finish::Store, &mut result)?;
         Ok(result)
+    }
+
+    /// Attention within each sequence of the batch.
+    pub(super) fn attend(
+        &self,
+        shape: Attention,
+        batch: &Batch,
+        source: &impl HeadSource,
+        layout: HeadLayout,
+    ) -> Result<Matrix, Halt> {
+        shape.run(self.engine.kernel, &batch.sequences, source, layout, self.engine.stop).ok_or(Halt::Stopped)
     }
 
     /// Records the input of a product whose result nothing needs.

@@ -160,6 +160,7 @@ impl Run<'_> {
     fn halt(&mut self, halt: &Halt, place: impl Fn(usize) -> String) -> anyhow::Error {
         match halt {
             Halt::Stopped => self.signals.interruption(self.keep()).into(),
+            Halt::Changed(change) => anyhow!("{change}"),
             Halt::NotFinite { .. } => {
                 anyhow!("{}; {}", inputs::describe_halt(halt, place), self.keep_good_chunks())
             }

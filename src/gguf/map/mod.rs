@@ -1,6 +1,10 @@
 //! The memory map, and control over which of its pages are resident.
 #![allow(unsafe_code)]
 
+#[cfg(unix)]
+mod bus_error;
+mod watch;
+
 use std::fmt;
 use std::fs::File;
 use std::ops::Range;
@@ -11,11 +15,17 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use anyhow::{Result, ensure};
 use memmap2::Mmap;
 
+pub use watch::FileChanged;
+
+use watch::Watch;
+
 /// The page cache's largest page. Reading one byte of such a page makes all of it resident.
 pub const LARGE_PAGE: usize = 2 << 20;
 
 /// A file's bytes. Holds no descriptor, so any number can be open at once.
 pub struct Mapping {
+    /// This comes first so that it is dropped before the map that it watches.
+    watch: Option<Watch>,
     backing: Backing,
     /// Goes up with each release.
     period: AtomicU32,
@@ -35,11 +45,14 @@ impl Mapping {
         ensure!(!status.is_dir(), "it is a directory");
         ensure!(status.is_file(), "it is not a regular file, so it cannot be memory-mapped");
         ensure!(status.len() > 0, "the file is empty");
-        // SAFETY: the map is read-only, and every byte pattern is valid for what is read from it. If another
-        // process rewrites the file, we compute with wrong weights; if it truncates the file, we get SIGBUS.
-        // No mapping tool can rule that out, and the manual tells users to leave the model alone in a run.
-        let map = unsafe { Mmap::map(&File::open(path)?)? };
-        Ok(Self::new(map.len(), Backing::File(map)))
+        let file = File::open(path)?;
+        let opened = file.metadata()?;
+        // SAFETY: the map is read-only, and every byte pattern is valid for what is read from it. Another process
+        // can still rewrite or truncate the file, which no mapping tool can rule out. The watch lets the process
+        // survive that, and readers call `check_unchanged` before they trust what they have read.
+        let map = unsafe { Mmap::map(&file)? };
+        let watch = Some(Watch::new(path, opened, &map));
+        Ok(Self { watch, ..Self::new(map.len(), Backing::File(map)) })
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Self {
@@ -48,7 +61,7 @@ impl Mapping {
 
     fn new(len: usize, backing: Backing) -> Self {
         let last_read = (0..len.div_ceil(LARGE_PAGE)).map(|_| AtomicU32::new(0)).collect();
-        Self { backing, period: AtomicU32::new(1), last_read }
+        Self { watch: None, backing, period: AtomicU32::new(1), last_read }
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -56,6 +69,11 @@ impl Mapping {
             Backing::File(map) => map,
             Backing::Memory(bytes) => bytes,
         }
+    }
+
+    /// Fails if what has been read so far may not be what the file held when it was opened.
+    pub fn check_unchanged(&self) -> Result<(), FileChanged> {
+        self.watch.as_ref().map_or(Ok(()), Watch::check)
     }
 
     /// Takes all pages out of this process's resident set. They stay in the page cache while there is room.
@@ -163,6 +181,23 @@ impl Span {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[cfg(unix)]
+    #[test]
+    fn a_file_that_is_cut_reads_as_zeros_and_is_found_out_even_if_it_looks_whole_again() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, vec![7; LARGE_PAGE]).unwrap();
+        let modified = file.as_file().metadata().unwrap().modified().unwrap();
+        let mapping = Mapping::open(file.path()).unwrap();
+        assert_eq!((mapping.bytes()[0], mapping.check_unchanged()), (7, Ok(())));
+
+        file.as_file().set_len(10).unwrap();
+        assert_eq!(std::hint::black_box(mapping.bytes())[LARGE_PAGE / 2], 0);
+        assert!(mapping.check_unchanged().unwrap_err().to_string().contains("was truncated while"));
+        file.as_file().set_len(LARGE_PAGE as u64).unwrap();
+        file.as_file().set_modified(modified).unwrap();
+        assert!(mapping.check_unchanged().unwrap_err().to_string().contains("could no longer be read"));
+    }
 
     #[test]
     fn a_read_counts_its_large_pages_once_between_releases() {

@@ -1,0 +1,77 @@
+//! Notices when a mapped file is no longer what was opened.
+
+use std::fmt;
+use std::fs::Metadata;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+
+pub struct Watch {
+    path: PathBuf,
+    opened: Metadata,
+    #[cfg(unix)]
+    guard: super::bus_error::Guard,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FileChanged {
+    path: PathBuf,
+    /// A phrase that follows the file's name.
+    event: &'static str,
+}
+
+impl Watch {
+    /// `opened` describes the file that `map` shows.
+    #[cfg_attr(not(unix), allow(unused_variables))]
+    pub fn new(path: &Path, opened: Metadata, map: &Mmap) -> Self {
+        Self {
+            path: path.to_owned(),
+            opened,
+            #[cfg(unix)]
+            guard: super::bus_error::Guard::new(map),
+        }
+    }
+
+    pub fn check(&self) -> Result<(), FileChanged> {
+        // A file that was deleted, or replaced by a rename, lives on unchanged for as long as it is mapped.
+        let now = self.path.metadata().ok().filter(|now| is_same_file(now, &self.opened));
+        let now = now.as_ref().unwrap_or(&self.opened);
+        let event = if now.len() < self.opened.len() {
+            "was truncated while it was in use"
+        } else if now.len() > self.opened.len() || now.modified().ok() != self.opened.modified().ok() {
+            "was changed while it was in use"
+        } else if self.has_failed_to_read() {
+            "could no longer be read: it was truncated, or its disk or network share failed"
+        } else {
+            return Ok(());
+        };
+        Err(FileChanged { path: self.path.clone(), event })
+    }
+
+    fn has_failed_to_read(&self) -> bool {
+        #[cfg(unix)]
+        return self.guard.has_failed();
+        #[cfg(not(unix))]
+        false
+    }
+}
+
+#[cfg(unix)]
+fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    (one.dev(), one.ino()) == (other.dev(), other.ino())
+}
+
+/// Windows does not let a mapped file be replaced.
+#[cfg(not(unix))]
+fn is_same_file(_: &Metadata, _: &Metadata) -> bool {
+    true
+}
+
+impl fmt::Display for FileChanged {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} {}", self.path.display(), self.event)
+    }
+}
+
+impl std::error::Error for FileChanged {}
