@@ -24,6 +24,7 @@ llama-quantize --imatrix "$imatrix" "$model" "$folder/stock.gguf" "$mix"
 
 size=$(wc -c <"$folder/stock.gguf")
 lim-imatrix recipe "$report" --size $((size)) >"$rules"
-llama-quantize --imatrix "$imatrix" --tensor-type-file "$rules" "$model" "$folder/recipe.gguf" Q8_0
+# The rules choose every type, so here the mix only labels the file.
+llama-quantize --imatrix "$imatrix" --tensor-type-file "$rules" "$model" "$folder/recipe.gguf" "$mix"
 
 lim-imatrix evaluate -m "$model" -f "$evaluation" "$folder/stock.gguf" "$folder/recipe.gguf"

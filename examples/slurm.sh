@@ -5,7 +5,8 @@
 #
 # The model, the text and the folder must be at the same paths on every node. FOLDER gets imatrix.dat and
 # report.json. Choose the partition, time and memory with sbatch's variables, such as SBATCH_PARTITION, and the
-# cores of a shard with CPUS. Submitting again goes on from each unfinished shard's checkpoint.
+# cores of a shard with CPUS. A shard stops GRACE seconds (120) before its time limit to write a checkpoint, and
+# submitting again goes on from there.
 set -euo pipefail
 
 case ${1-} in
@@ -13,9 +14,15 @@ case ${1-} in
     folder=$2 shards=$3 shard=$SLURM_ARRAY_TASK_ID
     shift 3
     [[ -e $folder/shard-$shard-of-$shards.done ]] && exit
-    # Slurm sends SIGTERM to every process at the time limit, and lim-imatrix then writes a checkpoint.
     "$@" --shard "$shard/$shards" --resume --threads "${SLURM_CPUS_PER_TASK:-0}" \
-        --output "$folder/shard-$shard.dat" --report "$folder/shard-$shard.json"
+        --output "$folder/shard-$shard.dat" --report "$folder/shard-$shard.json" &
+    child=$!
+    # Slurm kills all that is left when this script ends, so it must outlive the writing of the checkpoint.
+    # Some signals go to the script alone, which passes them on.
+    trap 'kill -TERM "$child" 2>/dev/null || true' HUP INT TERM USR1 USR2
+    # A signal ends a wait early. The last one gives the program's exit code, and any but 0 ends the script.
+    while kill -0 "$child" 2>/dev/null; do wait "$child" || true; done
+    wait "$child"
     touch "$folder/shard-$shard-of-$shards.done"
     ;;
 --as-merge)
@@ -42,7 +49,8 @@ case ${1-} in
     "${job[@]}" --shard "1/$shards" --output "$folder/shard-1.dat" --report "$folder/shard-1.json" --dry-run
 
     array=$(sbatch --parsable --job-name imatrix --array "1-$shards" --cpus-per-task "${CPUS:-16}" --requeue \
-        --output "$folder/shard-%a.log" --open-mode append "$0" --as-shard "$folder" "$shards" "${job[@]}")
+        --signal "B:TERM@${GRACE:-120}" --output "$folder/shard-%a.log" --open-mode append \
+        "$0" --as-shard "$folder" "$shards" "${job[@]}")
     sbatch --job-name imatrix-merge --dependency "afterok:${array%%;*}" --kill-on-invalid-dep yes \
         --output "$folder/merge.log" "$0" --as-merge "$folder" "$shards" "$program"
     ;;

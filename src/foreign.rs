@@ -1,5 +1,15 @@
 //! Recognises files that people pass by mistake, so that the error can name the cause.
 
+const GGML: &str = "a model in the obsolete GGML format";
+const GGUF: &str = "a GGUF file";
+const SAFETENSORS: &str = "a safetensors file (llama.cpp's convert_hf_to_gguf.py makes a GGUF from it)";
+const ZIP: &str = "a zip archive or a PyTorch checkpoint";
+
+/// Whether a file that starts with these bytes has one of the formats that models come in.
+pub fn may_be_model(start: &[u8]) -> bool {
+    identify(start).is_some_and(|kind| [GGML, GGUF, SAFETENSORS, ZIP].contains(&kind))
+}
+
 /// What a file is, judged by its first bytes, as a phrase that fits "it is ...".
 pub fn identify(start: &[u8]) -> Option<&'static str> {
     const SIGNATURES: &[(&[u8], &str)] = &[
@@ -10,20 +20,18 @@ pub fn identify(start: &[u8]) -> Option<&'static str> {
         (b"\x1f\x8b\x08", "a gzip file (unpack it with `gunzip`)"),
         (b"\x28\xb5\x2f\xfd", "a zstd file (unpack it with `unzstd`)"),
         (b"\xfd7zXZ\x00", "an xz file (unpack it with `unxz`)"),
-        (b"PK\x03\x04", "a zip archive or a PyTorch checkpoint"),
+        (b"PK\x03\x04", ZIP),
         (b"PAR1\x15", "a Parquet file (export its text column to a text file)"),
-        (b"tjgg", "a model in the obsolete GGML format"),
-        (b"lmgg", "a model in the obsolete GGML format"),
+        (b"tjgg", GGML),
+        (b"lmgg", GGML),
     ];
     if let Some((_, kind)) = SIGNATURES.iter().find(|(signature, _)| start.starts_with(signature)) {
         return Some(kind);
     }
     match start {
-        [b'G', b'G', b'U', b'F', 1..=3, 0, 0, 0, ..] => Some("a GGUF file"),
+        [b'G', b'G', b'U', b'F', 1..=3, 0, 0, 0, ..] => Some(GGUF),
         // A header length far below 4 GiB, then a JSON object.
-        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => {
-            Some("a safetensors file (llama.cpp's convert_hf_to_gguf.py makes a GGUF from it)")
-        }
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Some(SAFETENSORS),
         _ => None,
     }
 }

@@ -43,13 +43,14 @@ pub fn evaluate(
     advance: &dyn Fn(f64),
 ) -> Result<Vec<Evaluation>, (usize, Halt)> {
     let mut results = vec![Evaluation::default(); models.len()];
-    for wave in plan.waves(chunks) {
+    for wave in plan.waves(chunks, 0) {
         let sequences = Sequences::new(&chunks[wave.clone()]);
         let rows = scored_rows(&sequences);
         if rows.is_empty() {
             continue;
         }
-        let in_model = |index: usize| move |halt: Halt| (index, halt.after(wave.start));
+        let in_model =
+            |index: usize| move |halt: Halt| (index, halt.renumbered(|sequence| wave.start + sequence));
         let mut scored = vec![];
         for (index, model) in models.iter().enumerate() {
             let mut pass = Pass::new(engine, &sequences, &model.pager);

@@ -10,7 +10,7 @@ pub fn entry_names(model: &Model) -> impl Iterator<Item = &str> {
 
 /// `template` gives all but the entries and the number of chunks.
 pub fn to_imatrix(model: &Model, totals: &Totals, template: &Imatrix) -> Imatrix {
-    let mut imatrix = Imatrix { chunk_count: totals.chunks as u32, ..template.clone() };
+    let mut imatrix = Imatrix { chunk_count: totals.held().count() as u32, ..template.clone() };
     for (slot, squares) in model.slots.iter().zip(&totals.squares) {
         for tensor in slot.tensors.iter().map(|&index| &model.gguf.tensors()[index]) {
             let mut entry = Entry { sums: squares.sums.clone(), counts: squares.counts.clone() };

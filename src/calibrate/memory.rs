@@ -9,7 +9,7 @@ const UNKNOWN_RESIDENT: usize = 96 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Memory {
-    /// For this process and the page cache together, within its container's limit.
+    /// For this process and the page cache together, within the limits of its container and its Slurm job.
     pub available: usize,
     pub resident: usize,
     pub peak_resident: usize,
@@ -17,18 +17,19 @@ pub struct Memory {
 
 impl Memory {
     pub fn measure() -> Self {
-        Self::read(Path::new("/"))
+        Self::read(Path::new("/"), &|name| std::env::var(name).ok())
     }
 
-    fn read(root: &Path) -> Self {
+    fn read(root: &Path, variable: &dyn Fn(&str) -> Option<String>) -> Self {
         let text = |name: &str| fs::read_to_string(root.join(name)).unwrap_or_default();
         let status = text("proc/self/status");
         let resident = field(&status, "VmRSS:").map_or(UNKNOWN_RESIDENT, |kib| kib << 10);
         let system = field(&text("proc/meminfo"), "MemAvailable:").map(|kib| (kib << 10) + resident);
         let system = system.or_else(bsd_available).unwrap_or(UNKNOWN_AVAILABLE);
         let container = container_room(&root.join("sys/fs/cgroup"), &text("proc/self/cgroup"));
+        let limits = [container.map(|room| room.saturating_add(resident)), slurm_grant(variable)];
         Self {
-            available: system.min(container.map_or(usize::MAX, |room| room.saturating_add(resident))),
+            available: limits.into_iter().flatten().fold(system, usize::min),
             resident,
             peak_resident: field(&status, "VmHWM:").map_or(resident, |kib| kib << 10),
         }
@@ -63,6 +64,21 @@ fn container_room(mount: &Path, groups: &str) -> Option<usize> {
     rooms.into_iter().min()
 }
 
+/// What Slurm has granted, in bytes. Many clusters set no control group, and kill a job that they see above this.
+fn slurm_grant(variable: &dyn Fn(&str) -> Option<String>) -> Option<usize> {
+    // A grant of 0 is all of the node's memory.
+    let number = |name: &str| variable(name)?.trim().parse::<usize>().ok().filter(|&number| number > 0);
+    let cpus = number("SLURM_CPUS_PER_TASK").or_else(|| number("SLURM_CPUS_ON_NODE"));
+    let grants = [
+        ("SLURM_MEM_PER_NODE", None),
+        ("SLURM_MEM_PER_CPU", cpus),
+        ("SLURM_MEM_PER_GPU", number("SLURM_GPUS_ON_NODE")),
+    ];
+    let mib =
+        grants.into_iter().filter_map(|(name, times)| Some(number(name)?.saturating_mul(times.unwrap_or(1))));
+    Some(mib.min()?.saturating_mul(1 << 20))
+}
+
 /// macOS and the BSDs tell only the total, of which two thirds are taken to be available.
 fn bsd_available() -> Option<usize> {
     let key = if cfg!(target_os = "macos") { "hw.memsize" } else { "hw.physmem" };
@@ -75,6 +91,10 @@ mod tests {
     use super::*;
 
     fn available_mib(files: &[(&str, &str)]) -> usize {
+        available_mib_with(files, &[])
+    }
+
+    fn available_mib_with(files: &[(&str, &str)], variables: &[(&str, &str)]) -> usize {
         let root = tempfile::tempdir().unwrap();
         let system = [
             ("proc/meminfo", "MemTotal: 9 kB\nMemAvailable: 8388608 kB\n"),
@@ -85,7 +105,27 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        Memory::read(root.path()).available >> 20
+        let variable = |name: &str| Some(variables.iter().find(|(known, _)| *known == name)?.1.to_owned());
+        Memory::read(root.path(), &variable).available >> 20
+    }
+
+    #[test]
+    fn slurms_grant_counts_without_a_control_group() {
+        let granted = |variables: &[(&str, &str)]| available_mib_with(&[], variables);
+        assert_eq!(granted(&[("SLURM_MEM_PER_NODE", "2000")]), 2000);
+        assert_eq!(granted(&[("SLURM_MEM_PER_CPU", "500"), ("SLURM_CPUS_ON_NODE", "6")]), 3000);
+        assert_eq!(
+            granted(&[
+                ("SLURM_MEM_PER_CPU", "500"),
+                ("SLURM_CPUS_ON_NODE", "6"),
+                ("SLURM_CPUS_PER_TASK", "2")
+            ]),
+            1000
+        );
+        assert_eq!(granted(&[("SLURM_MEM_PER_GPU", "700"), ("SLURM_GPUS_ON_NODE", "2")]), 1400);
+        for all_or_more in ["0", "", "999999", "18446744073709551615"] {
+            assert_eq!(granted(&[("SLURM_MEM_PER_NODE", all_or_more)]), 8193);
+        }
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Runs a job: waves of chunks, then probes, within a memory limit and with checkpoints.
 
+mod bad_chunks;
 mod checkpoint;
 mod evaluate;
 mod export;
@@ -18,15 +19,15 @@ mod weight_scores;
 
 use std::ops::Range;
 
-pub use checkpoint::{Checkpoints, Identity};
+pub use checkpoint::{Checkpoints, Identity, Resumed, StoredCheckpoint};
 pub use evaluate::{Evaluation, evaluate};
 pub use export::{entry_names, to_imatrix};
-pub use fingerprint::{chunks_fingerprint, imatrix_fingerprint, lineage_fingerprint, model_fingerprint};
+pub use fingerprint::{chunk_digest, chunks_fingerprint, model_fingerprint, model_id};
 pub use flight::State;
 pub use memory::Memory;
 pub use plan::{Needs, Plan};
 pub use probes::{ProbeResult, ProbeSet};
-pub use runner::{Listener, Runner};
+pub use runner::{Listener, Runner, Setback};
 pub use totals::{LayerTotals, Totals};
 pub use weight_scores::WeightScores;
 
@@ -42,6 +43,8 @@ pub struct Job<'a> {
     /// Cosines between the inputs of namesakes in neighbouring layers.
     pub input_cosines: bool,
     pub probes: Option<&'a ProbeSet>,
+    /// Whether a chunk that gives NaN or infinity is left out, rather than ending the job.
+    pub skips_bad_chunks: bool,
 }
 
 impl Job<'_> {

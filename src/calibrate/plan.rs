@@ -194,9 +194,14 @@ impl Plan {
         first..first + (end - first).div_ceil((end - first).div_ceil(most))
     }
 
-    pub fn waves<'a>(&'a self, chunks: &'a [Vec<u32>]) -> impl Iterator<Item = Range<usize>> + 'a {
+    /// The waves from the chunk `first` on.
+    pub fn waves<'a>(
+        &'a self,
+        chunks: &'a [Vec<u32>],
+        first: usize,
+    ) -> impl Iterator<Item = Range<usize>> + 'a {
         let wave_from = |first: usize| (first < chunks.len()).then(|| self.wave(chunks, first));
-        std::iter::successors(wave_from(0), move |wave| wave_from(wave.end))
+        std::iter::successors(wave_from(first), move |wave| wave_from(wave.end))
     }
 
     /// How many of the `left` probes go into the next wave.
@@ -237,7 +242,7 @@ mod tests {
         let waves = |available| {
             let plan = Plan::new(&giant(), None, memory(available), 8).unwrap();
             assert!(plan.peak_bytes <= available);
-            plan.waves(&chunks).map(|wave| wave.len()).collect::<Vec<_>>()
+            plan.waves(&chunks, 0).map(|wave| wave.len()).collect::<Vec<_>>()
         };
         assert_eq!(waves(30 * GIB), [2, 211]);
         assert!(waves(1000 * GIB).iter().all(|&chunks| (15..=16).contains(&chunks)));
@@ -268,7 +273,7 @@ mod tests {
     #[test]
     fn waves_end_at_boundaries() {
         let plan = Plan { boundaries: Some(20), ..Plan::new(&giant(), None, memory(1000 * GIB), 8).unwrap() };
-        let ends: Vec<_> = plan.waves(&vec![vec![0; 512]; 45]).map(|wave| wave.end).collect();
+        let ends: Vec<_> = plan.waves(&vec![vec![0; 512]; 45], 0).map(|wave| wave.end).collect();
         assert_eq!(ends, [10, 20, 30, 40, 45]);
     }
 }

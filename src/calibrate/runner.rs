@@ -17,6 +17,17 @@ pub trait Listener: Sync {
     /// A wave of chunks has been added to the totals.
     fn wave_done(&mut self, totals: &Totals);
     fn warn(&self, warning: &str);
+    fn setback(&self, setback: Setback);
+    /// After a setback, this much work is left on the chunks or on the probes.
+    fn expect(&self, tokens: f64);
+}
+
+/// NaN or infinity has spoilt a wave, and the run goes on. In a chunk's halt, the sequence is that of the job.
+pub enum Setback<'a> {
+    ChunkSkipped(&'a Halt),
+    ProbeSequenceSkipped(&'a Halt),
+    /// The job ends at this chunk, after the chunks before it in its wave have been run again.
+    LastChunksRepeated(&'a Halt),
 }
 
 pub struct Runner<'a> {
@@ -65,69 +76,39 @@ impl LayerWatcher<'_> {
 }
 
 impl Runner<'_> {
-    /// Runs the chunks that are left. On a halt, `state` is that after the last finished layer, and the
-    /// sequence named in it is a chunk of the job.
-    pub fn run_chunks(&mut self, state: &mut State) -> Result<(), Halt> {
-        let (chunks, mut fault, mut is_first) = (self.job.chunks, None, true);
-        let mut end = chunks.len();
-        while state.totals.chunks < end {
-            let first = state.totals.chunks;
-            let count = state
-                .flight
-                .as_ref()
-                .map_or(self.plan.wave(&chunks[..end], first).len(), |flight| flight.count);
-            match self.run_chunk_wave(state, first..first + count, std::mem::take(&mut is_first)) {
-                Ok(()) => {}
-                Err(halt @ Halt::NotFinite { sequence, .. }) => {
-                    state.flight = None;
-                    fault = Some(halt.after(first));
-                    // The good chunks of a short wave are worth running again; those of a long one take too long.
-                    end = if self.plan.is_cached { first + sequence } else { first };
-                }
-                Err(stopped) => return Err(stopped),
-            }
-        }
-        fault.map_or(Ok(()), Err)
-    }
-
-    pub fn run_probes(&mut self, state: &mut State, set: &ProbeSet) -> Result<(), Halt> {
-        while state.probes.len() < set.own.len() {
-            let planned = self.plan.probes_in_wave(set.own.len() - state.probes.len());
-            let count = state.flight.as_ref().map_or(planned, |flight| flight.count);
-            self.run_probe_wave(state, set, count)?;
-        }
-        Ok(())
-    }
-
-    fn run_chunk_wave(
+    /// On a halt, `state` is that after the last finished layer, and the sequence named in it counts among the
+    /// wave's chunks that are not skipped.
+    pub(super) fn run_chunk_wave(
         &mut self,
         state: &mut State,
         chunks: Range<usize>,
         is_first: bool,
     ) -> Result<(), Halt> {
         let (job, model) = (self.job, self.job.model);
-        let sequences = Sequences::new(&job.chunks[chunks.clone()]);
-        let read_ahead = (is_first || !self.plan.is_cached).then(|| self.read_ahead(state));
-        let mut flight = state.flight.take().unwrap_or_else(|| Flight {
-            count: chunks.len(),
-            layer: 0,
-            stream: model.embed(&mut Pass::new(self.engine, &sequences, &model.pager)),
-            traces: Traces::new(),
-            totals: state.totals.clone(),
-            damage: HashMap::new(),
-        });
+        let members: Vec<_> = state.totals.not_skipped(chunks.clone()).collect();
+        let sequences = Sequences::new(members.iter().map(|&chunk| &job.chunks[chunk]));
+        if members.is_empty() {
+            state.totals.chunks = chunks.end;
+            self.listener.wave_done(&state.totals);
+            return Ok(());
+        }
+        let read_ahead =
+            (is_first || !self.plan.is_cached).then(|| self.read_ahead(state.layer().unwrap_or(0)));
+        let mut flight = match state.flight.take() {
+            Some(flight) => flight,
+            None => {
+                let stream = model.embed(&mut Pass::new(self.engine, &sequences, &model.pager));
+                Halt::if_changed(model)?;
+                let (traces, totals, damage) = (Traces::new(), state.totals.clone(), HashMap::new());
+                Flight { count: chunks.len(), layer: 0, stream, traces, totals, damage }
+            }
+        };
         loop {
-            let layer = flight.layer;
-            let reader = read_ahead.as_ref().map(|read_ahead| read_ahead.reach_layer(layer));
-            let outcome = match layer < model.blocks.len() {
-                true => self.run_chunk_layer(&mut flight, &sequences, reader),
-                false => self.score(&mut flight, &sequences),
-            };
-            if let Err(halt) = outcome {
-                flight.totals.undo_layer(model, layer, &state.totals);
+            if let Err(halt) = self.run_chunk_stage(&mut flight, &members, &sequences, read_ahead.as_ref()) {
+                flight.totals.undo_layer(model, flight.layer, &state.totals);
                 state.flight = Some(flight);
                 return Err(halt);
-            } else if layer == model.blocks.len() {
+            } else if flight.layer == model.blocks.len() {
                 break;
             }
             flight.layer += 1;
@@ -142,6 +123,22 @@ impl Runner<'_> {
         Ok(())
     }
 
+    /// Runs the flight's next layer, or the head after the last. `members` are the chunks in `sequences`.
+    pub(super) fn run_chunk_stage(
+        &self,
+        flight: &mut Flight,
+        members: &[usize],
+        sequences: &Sequences,
+        read_ahead: Option<&ReadAhead>,
+    ) -> Result<(), Halt> {
+        let reader = read_ahead.map(|read_ahead| read_ahead.reach_layer(flight.layer));
+        if flight.layer < self.job.model.blocks.len() {
+            self.run_chunk_layer(flight, sequences, reader)
+        } else {
+            self.score(flight, members, sequences)
+        }
+    }
+
     fn run_chunk_layer(
         &self,
         flight: &mut Flight,
@@ -149,14 +146,16 @@ impl Runner<'_> {
         reader: Option<LayerReader>,
     ) -> Result<(), Halt> {
         let (job, model, layer) = (self.job, self.job.model, flight.layer);
-        let mut watcher = self.watcher(layer, sequences.rows(), reader);
+        let mut watcher = self.watcher(sequences.rows() as f64 * model.share_of_work(layer), reader);
         watcher.tracer =
             job.input_cosines.then(|| Tracer::new(model, layer, sequences.rows(), &flight.traces));
         let pass = Pass::new(self.engine, sequences, &model.pager);
         let mut pass = Pass { squares: &mut flight.totals.squares, watcher: Some(&mut watcher), ..pass };
         let is_needed = layer + 1 < model.blocks.len() || job.needs_last_layer();
         let totals = &mut flight.totals.layers[layer];
-        if let Some(after) = model.blocks[layer].run(&mut pass, &mut flight.stream, is_needed)? {
+        let outcome = model.blocks[layer].run(&mut pass, &mut flight.stream, is_needed);
+        Halt::if_changed(model)?;
+        if let Some(after) = outcome? {
             if job.similarity {
                 similarity::observe(model, layer, sequences, &flight.stream.residual, &after, totals);
             }
@@ -167,34 +166,49 @@ impl Runner<'_> {
         Ok(())
     }
 
-    fn score(&self, flight: &mut Flight, sequences: &Sequences) -> Result<(), Halt> {
+    fn score(&self, flight: &mut Flight, members: &[usize], sequences: &Sequences) -> Result<(), Halt> {
         let (model, residual, totals) = (self.job.model, &flight.stream.residual, &mut flight.totals);
         let mut pass =
             Pass { squares: &mut totals.squares, ..Pass::new(self.engine, sequences, &model.pager) };
-        model.head.record(&mut pass, residual)?;
-        if self.job.perplexity {
+        let losses = model.head.record(&mut pass, residual).and_then(|()| {
+            if !self.job.perplexity {
+                return Ok(vec![]);
+            }
             let mut scored =
                 Scored::new(&model.head, &pass, residual, scored_rows(sequences), self.engine.batch_rows);
             scored.predict(&mut pass)?;
-            for loss in scored.means(sequences, |index| scored.predictions[index].loss()) {
-                totals.loss.merge(&loss);
-                totals.running_losses.push(totals.loss.estimate().map(|loss| loss.mean));
-            }
+            Ok(scored.means(sequences, |index| scored.predictions[index].loss()))
+        });
+        Halt::if_changed(model)?;
+        for (&chunk, loss) in members.iter().zip(losses?) {
+            totals.loss.merge(&loss);
+            // Skipped chunks keep their numbers.
+            totals.running_losses.resize(chunk, None);
+            totals.running_losses.push(totals.loss.estimate().map(|loss| loss.mean));
         }
         self.listener.advance(sequences.rows() as f64 * model.share_of_work(model.blocks.len()));
         Ok(())
     }
 
-    fn run_probe_wave(&mut self, state: &mut State, set: &ProbeSet, count: usize) -> Result<(), Halt> {
+    pub(super) fn run_probe_wave(
+        &mut self,
+        state: &mut State,
+        set: &ProbeSet,
+        count: usize,
+    ) -> Result<(), Halt> {
         let (model, wave) = (self.job.model, ProbeWave::new(set, state.probes.len(), count));
-        let read_ahead = (!self.plan.is_cached).then(|| self.read_ahead(state));
-        let mut flight = state.flight.take().unwrap_or_else(|| {
-            let (sequences, mut coarse) = (wave.sequences_in(0), wave.coarse(HashMap::new()));
-            let pass = Pass::new(self.engine, &sequences, &model.pager);
-            let stream = model.embed(&mut Pass { coarse: Some(&mut coarse), ..pass });
-            let (traces, totals, damage) = (Traces::new(), Totals::default(), coarse.damage_by_tensor);
-            Flight { count, layer: 0, stream, traces, totals, damage }
-        });
+        let read_ahead = (!self.plan.is_cached).then(|| self.read_ahead(state.layer().unwrap_or(0)));
+        let mut flight = match state.flight.take() {
+            Some(flight) => flight,
+            None => {
+                let (sequences, mut coarse) = (wave.sequences_in(0), wave.coarse(HashMap::new()));
+                let pass = Pass::new(self.engine, &sequences, &model.pager);
+                let stream = model.embed(&mut Pass { coarse: Some(&mut coarse), ..pass });
+                Halt::if_changed(model)?;
+                let (traces, totals, damage) = (Traces::new(), Totals::default(), coarse.damage_by_tensor);
+                Flight { count, layer: 0, stream, traces, totals, damage }
+            }
+        };
         // The clean rows' own squares weigh the coarsening, so a probe does not depend on the shard's chunks.
         let mut squares = Totals::empty(model).squares;
         loop {
@@ -202,7 +216,8 @@ impl Runner<'_> {
             let reader = read_ahead.as_ref().map(|read_ahead| read_ahead.reach_layer(layer));
             let (sequences, mut coarse) = (wave.sequences_in(layer), wave.coarse(flight.damage.clone()));
             flight.stream.fork(set.rows(), sequences.rows());
-            let mut watcher = self.watcher(layer, sequences.rows() - set.rows(), reader);
+            let mut watcher =
+                self.watcher((sequences.rows() - set.rows()) as f64 * set.layer_work[layer], reader);
             let pass = Pass::new(self.engine, &sequences, &model.pager);
             let mut pass = Pass {
                 squares: &mut squares,
@@ -211,12 +226,17 @@ impl Runner<'_> {
                 ..pass
             };
             let outcome = match model.blocks.get(layer) {
-                Some(block) => block.run(&mut pass, &mut flight.stream, true).map(|after| {
-                    after.into_iter().for_each(|after| flight.stream.residual = after.end);
-                }),
-                None => (model.head.record(&mut pass, &flight.stream.residual))
-                    .and_then(|()| wave.measure(&model.head, &mut pass, &flight.stream.residual))
-                    .map(|results| state.probes.extend(results)),
+                Some(block) => {
+                    let after = block.run(&mut pass, &mut flight.stream, true);
+                    Halt::if_changed(model).and(after).map(|after| {
+                        after.into_iter().for_each(|after| flight.stream.residual = after.end);
+                    })
+                }
+                None => {
+                    let results = (model.head.record(&mut pass, &flight.stream.residual))
+                        .and_then(|()| wave.measure(&model.head, &mut pass, &flight.stream.residual));
+                    Halt::if_changed(model).and(results).map(|results| state.probes.extend(results))
+                }
             };
             if let Err(halt) = outcome {
                 state.flight = Some(flight);
@@ -232,12 +252,11 @@ impl Runner<'_> {
         }
     }
 
-    fn read_ahead(&self, state: &State) -> ReadAhead {
-        ReadAhead::start(self.job.model, state.layer().unwrap_or(0), self.plan.read_ahead)
+    pub(super) fn read_ahead(&self, first_layer: usize) -> ReadAhead {
+        ReadAhead::start(self.job.model, first_layer, self.plan.read_ahead)
     }
 
-    fn watcher<'w>(&'w self, layer: usize, rows: usize, reader: Option<LayerReader<'w>>) -> LayerWatcher<'w> {
-        let tokens = rows as f64 * self.job.model.share_of_work(layer);
+    fn watcher<'w>(&'w self, tokens: f64, reader: Option<LayerReader<'w>>) -> LayerWatcher<'w> {
         LayerWatcher { tracer: None, reader, listener: self.listener, tokens, reported: 0.0 }
     }
 

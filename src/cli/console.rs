@@ -8,9 +8,15 @@ use anyhow::{Context, Result};
 #[derive(Default)]
 pub struct Stdout {
     failure: Option<io::Error>,
+    is_diverted: bool,
 }
 
 impl Stdout {
+    /// Sends all text to stderr from now on, because stdout carries a file.
+    pub fn divert(&mut self) {
+        self.is_diverted = true;
+    }
+
     /// A reader that has gone away is no error.
     pub fn finish(&mut self) -> Result<()> {
         self.flush()?;
@@ -21,7 +27,11 @@ impl Stdout {
 
 impl Write for Stdout {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.failure = self.failure.take().or_else(|| io::stdout().write_all(bytes).err());
+        if self.is_diverted {
+            let _ = io::stderr().write_all(bytes);
+        } else {
+            self.failure = self.failure.take().or_else(|| io::stdout().write_all(bytes).err());
+        }
         Ok(bytes.len())
     }
 
@@ -40,6 +50,11 @@ pub fn line(text: &str) {
 /// Shown even under `--quiet`.
 pub fn warn(warning: &str) {
     line(&format!("warning: {warning}"));
+}
+
+/// Also shown under `--quiet`.
+pub fn note(note: &str) {
+    line(&format!("note: {note}"));
 }
 
 #[derive(Clone, Copy)]

@@ -8,10 +8,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::console::{self, Console};
 use super::flags::{ComputeFlags, TextFlags};
-use super::inputs;
+use super::inputs::{self, Corpus};
 use super::progress::{Progress, Unit};
 use crate::calibrate::{Evaluation, Memory, Needs, Plan, evaluate};
-use crate::gguf::Gguf;
+use crate::gguf::{DEFAULT_ALIGNMENT, Gguf, Tensor};
 use crate::importance::Perplexity;
 use crate::kernels::Kernel;
 use crate::model::{Engine, Model, ModelOptions};
@@ -35,8 +35,9 @@ pub fn run(args: &EvaluateArgs, out: &mut dyn Write) -> Result<()> {
     let (console, compute) = (Console::new(args.compute.quiet), &args.compute);
     let text = inputs::load_text(&args.text)?;
     let kernel = Kernel::select(compute.kernel.as_deref())?;
-    let (base, corpus) =
-        inputs::load(Gguf::open(&args.model)?, &args.model, &text, &args.text, ModelOptions::default())?;
+    let gguf = Gguf::open(&args.model)?;
+    let mut corpus = Corpus::cut(&inputs::tokenizer_of(&gguf, &args.model)?, &gguf, &text, &args.text)?;
+    let base = inputs::bind(gguf, &args.model, &mut corpus, ModelOptions::default())?;
     ensure!(corpus.chunks.iter().any(|chunk| chunk.len() > 2), "no chunk is long enough to score; raise -c");
     let quants = args.quants.iter().map(|path| bind_like(&base, path)).collect::<Result<Vec<_>>>()?;
     let models: Vec<_> = [base].into_iter().chain(quants).collect();
@@ -105,7 +106,9 @@ fn write_row(
         format!("{:.3} +/- {:.3}", 100.0 * agreement.mean, 100.0 * agreement.standard_error),
     ]
     .map(|text| if is_base { "-".to_owned() } else { text });
-    let bits = 8.0 * bytes as f64 / weights as f64;
+    // As in `recipe` and llama.cpp, the header does not count.
+    let padded_bytes = |tensor: &Tensor| tensor.data.bytes().len().next_multiple_of(DEFAULT_ALIGNMENT);
+    let bits = 8.0 * model.gguf.tensors().iter().map(padded_bytes).sum::<usize>() as f64 / weights as f64;
     Ok(writeln!(
         out,
         "{bytes:>14} {bits:>6.3} {perplexity:>23} {divergence:>22} {agreement:>18}  {}",

@@ -1,13 +1,15 @@
 //! From flags to a model, chunks and threads, for the main job and for `evaluate`.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::Usage;
-use super::console::Console;
-use super::flags::{ModelFlags, Precision, RopeFlags, RopeScaling, TextFlags};
+use super::console::{self, Console};
+use super::flags::{MAX_CHUNK_LENGTH, ModelFlags, Precision, RopeFlags, RopeScaling, TextFlags};
 use super::progress::{Progress, Unit};
 use crate::gguf::{Gguf, Value};
 use crate::hub;
@@ -17,9 +19,50 @@ use crate::tokenizer::{self, ChunkOptions, Text, Tokenizer};
 
 pub struct Corpus {
     pub chunks: Vec<Vec<u32>>,
-    pub names: Vec<String>,
+    pub chunk_size: usize,
+    /// The text's first chunk, even if it is skipped.
+    pub opening: Vec<u32>,
+    /// Each source's name, and the chunks that hold some of its tokens.
+    sources: Vec<(String, Range<usize>)>,
     pub bos: Option<u32>,
+    vocabulary_len: usize,
     pub warnings: Vec<String>,
+}
+
+impl Corpus {
+    /// Cuts the text with a vocabulary of the model in `gguf`.
+    pub fn cut(tokenizer: &Tokenizer, gguf: &Gguf, text: &Text, flags: &TextFlags) -> Result<Self> {
+        let chunk_size = match flags.ctx_size {
+            Some(tokens) => tokens,
+            None => trained_context(gguf)?
+                .filter(|tokens| (1..=MAX_CHUNK_LENGTH).contains(tokens))
+                .context("-c 0 asks for the model's training length, but it gives no usable one")?,
+        };
+        let cutting = ChunkOptions {
+            chunk_size,
+            skip: flags.from_chunk,
+            limit: flags.chunks,
+            parse_special: flags.parse_special,
+            split_on: flags.split_on.clone(),
+        };
+        let cut = tokenizer::chunks(tokenizer, text, &cutting)?;
+        Ok(Self {
+            chunks: cut.chunks,
+            chunk_size,
+            opening: cut.opening,
+            sources: text.names.iter().cloned().zip(cut.chunks_by_source).collect(),
+            bos: tokenizer.bos(),
+            vocabulary_len: tokenizer.vocab_len(),
+            warnings: [&text.warnings[..], &cut.warnings].concat(),
+        })
+    }
+
+    /// The names of the sources that these chunks hold tokens of.
+    pub fn names_in(&self, chunks: impl Iterator<Item = usize>) -> Vec<String> {
+        let chunks: BTreeSet<_> = chunks.collect();
+        let overlaps = |own: &Range<usize>| !own.is_empty() && chunks.range(own.clone()).next().is_some();
+        self.sources.iter().filter(|(_, own)| overlaps(own)).map(|(name, _)| name.clone()).collect()
+    }
 }
 
 pub fn load_text(flags: &TextFlags) -> Result<Text> {
@@ -38,7 +81,12 @@ pub fn check_model_is_named(flags: &ModelFlags) -> Result<()> {
 pub fn model_path(flags: &ModelFlags, console: Console) -> Result<PathBuf> {
     let Some(repo) = &flags.hf_repo else { return Ok(flags.path.clone().unwrap_or_default()) };
     let mut current: Option<(String, Progress)> = None;
-    hub::fetch_model(repo, flags.hf_file.as_deref(), flags.offline, &mut |event| {
+    // As in ik_llama.cpp, -m names the file in the repository unless -hff does.
+    let named = flags.path.as_deref().map(Path::to_string_lossy);
+    if flags.hf_file.is_some() && named.is_some() {
+        console::note("no effect here: -m, because the file that -hff names goes into Hugging Face's cache");
+    }
+    hub::fetch_model(repo, flags.hf_file.as_deref().or(named.as_deref()), flags.offline, &mut |event| {
         let (name, done, total) = match event {
             hub::Event::Bytes { file, done, total } => (file, done, total),
             hub::Event::Note(note) => {
@@ -77,40 +125,44 @@ pub fn rope_overrides(flags: &RopeFlags) -> RopeOverrides {
     }
 }
 
-/// Cuts the text with the model's vocabulary, and binds the model for chunks of that length.
-pub fn load(
-    gguf: Gguf,
-    path: &Path,
-    text: &Text,
-    flags: &TextFlags,
-    options: ModelOptions,
-) -> Result<(Model, Corpus)> {
-    let unusable = || format!("cannot use {}", path.display());
-    Model::check_kind(&gguf).with_context(unusable)?;
-    let tokenizer = Tokenizer::from_metadata(&gguf.metadata).with_context(unusable)?;
-    let cutting = ChunkOptions {
-        chunk_size: flags.ctx_size,
-        skip: flags.from_chunk,
-        limit: flags.chunks,
-        parse_special: flags.parse_special,
-        split_on: flags.split_on.clone(),
-    };
-    let cut = tokenizer::chunks(&tokenizer, text, &cutting)?;
-    let mut warnings = [&text.warnings[..], &cut.warnings].concat();
-    let context = cut.chunks.iter().map(Vec::len).max().unwrap_or(1);
-    let model = Model::bind(gguf, &ModelOptions { context, ..options }).with_context(unusable)?;
-    let (tokens, rows) = (tokenizer.vocab_len(), model.vocabulary());
+fn trained_context(gguf: &Gguf) -> Result<Option<usize>> {
+    let architecture = gguf.metadata.str("general.architecture")?.unwrap_or_default();
+    gguf.metadata.usize(&format!("{architecture}.context_length"))
+}
+
+fn cannot_use(path: &Path) -> String {
+    format!("cannot use {}", path.display())
+}
+
+/// Fails early on a file that is no model.
+pub fn tokenizer_of(gguf: &Gguf, path: &Path) -> Result<Tokenizer> {
+    Model::check_kind(gguf)
+        .and_then(|()| Tokenizer::from_metadata(&gguf.metadata))
+        .with_context(|| cannot_use(path))
+}
+
+/// Binds the model for the corpus's chunks, and adds any warnings to the corpus's own.
+pub fn bind(gguf: Gguf, path: &Path, corpus: &mut Corpus, options: ModelOptions) -> Result<Model> {
+    let context = corpus.chunks.iter().map(Vec::len).max().unwrap_or(1);
+    let model = Model::bind(gguf, &ModelOptions { context, ..options }).with_context(|| cannot_use(path))?;
+    let (tokens, rows) = (corpus.vocabulary_len, model.vocabulary());
     ensure!(
         tokens <= rows,
         "{}: its vocabulary has {tokens} tokens, but token_embd.weight only {rows} rows",
-        unusable()
+        cannot_use(path)
     );
-    let trained = model.gguf.metadata.usize(&format!("{}.context_length", model.architecture))?;
-    if let Some(trained) = trained.filter(|&trained| trained < context) {
-        warnings
+    if let Some(trained) = trained_context(&model.gguf)?.filter(|&trained| trained < context) {
+        corpus
+            .warnings
             .push(format!("the model was trained on {trained} tokens of context, and chunks have {context}"));
     }
-    Ok((model, Corpus { chunks: cut.chunks, names: text.names.clone(), bos: tokenizer.bos(), warnings }))
+    if !model.is_causal {
+        corpus.warnings.push(format!(
+            "key {}.attention.causal is false, so each token also sees those after it, and perplexity means nothing",
+            model.architecture
+        ));
+    }
+    Ok(model)
 }
 
 pub fn arithmetic(precision: Precision) -> Arithmetic {

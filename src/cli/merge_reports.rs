@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::console;
-use super::outputs::Claims;
+use super::outputs::{Claims, FileKind};
 use crate::atomic;
 use crate::report::{Report, write_html};
 
@@ -24,10 +24,10 @@ pub struct MergeReportsArgs {
 
 pub fn run(MergeReportsArgs { reports, output, html }: &MergeReportsArgs) -> Result<()> {
     let mut claims = Claims::default();
-    output.iter().try_for_each(|path| claims.add_output(path))?;
+    output.iter().try_for_each(|path| claims.add_output(path, FileKind::Report))?;
     // Only the joined report may replace one that it holds.
     claims.protect(reports, "a report to read");
-    html.iter().try_for_each(|path| claims.add_output(path))?;
+    html.iter().try_for_each(|path| claims.add_output(path, FileKind::Page))?;
 
     let report = Report::read_all(reports)?;
     report.incompleteness().inspect(|warning| console::warn(warning));

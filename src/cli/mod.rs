@@ -3,15 +3,17 @@
 mod console;
 mod evaluate;
 pub mod flags;
+pub mod in_files;
 mod inputs;
 mod job;
-pub mod merge;
+mod manual;
 mod merge_reports;
 mod outputs;
 mod progress;
 pub mod rank;
 pub mod recipe;
 mod signals;
+pub mod statistics;
 pub mod tokenize;
 
 use std::ffi::OsString;
@@ -91,10 +93,10 @@ fn run(args: Vec<OsString>, out: &mut Stdout) -> Result<()> {
         normalize(args, &command).map_err(|error| Usage(format!("{error:#}")))?;
     let cli = Cli::from_arg_matches(&command.try_get_matches_from_mut(args)?)?;
     if !ignored.is_empty() {
-        console::line(&format!("note: no effect here: {}", ignored.join(" ")));
+        console::note(&format!("no effect here: {}", ignored.join(" ")));
     }
     if !inherited.is_empty() {
-        console::line(&format!("note: taken from the environment: {}", inherited.join(" ")));
+        console::note(&format!("taken from the environment: {}", inherited.join(" ")));
     }
     match cli.command {
         None if cli.job.version => {
@@ -111,7 +113,7 @@ fn run(args: Vec<OsString>, out: &mut Stdout) -> Result<()> {
         Some(Command::Completions { shell }) => {
             clap_complete::generate(shell, &mut Cli::command(), NAME, out)
         }
-        Some(Command::Man) => clap_mangen::Man::new(Cli::command()).source(NAME_AND_VERSION).render(out)?,
+        Some(Command::Man) => manual::write(Cli::command(), NAME_AND_VERSION, out)?,
     }
     Ok(())
 }

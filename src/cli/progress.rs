@@ -1,7 +1,7 @@
 //! A progress bar on a terminal, and a plain line now and then elsewhere.
 
 use std::io::{IsTerminal, stderr};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
@@ -23,12 +23,39 @@ pub struct Progress {
     bar: Option<ProgressBar>,
     label: String,
     unit: Unit,
-    total: f64,
+    start: Instant,
+    /// The amounts, and the time of the last plain line.
+    state: Mutex<(Amounts, Instant)>,
+}
+
+#[derive(Clone, Copy)]
+struct Amounts {
     /// What was done before this process began.
     inherited: f64,
-    start: Instant,
-    /// The work done, and the time of the last plain line.
-    state: Mutex<(f64, Instant)>,
+    done: f64,
+    total: f64,
+    /// The work of the stages after this one, which counts towards the time left.
+    later: f64,
+}
+
+impl Amounts {
+    fn share(&self) -> f64 {
+        if self.total > 0.0 { self.done / self.total } else { 1.0 }
+    }
+
+    fn status(&self, unit: Unit, elapsed: Duration) -> String {
+        let percent = format!("{:.0}%", 100.0 * self.share());
+        let rate = (self.done - self.inherited) / elapsed.as_secs_f64();
+        let Ok(left) = Duration::try_from_secs_f64((self.total - self.done + self.later) / rate) else {
+            return percent;
+        };
+        let speed = match unit {
+            Unit::Tokens => format!("{rate:.1} tokens/s"),
+            Unit::Bytes => format!("{}/s", HumanBytes(rate as u64)),
+        };
+        let scope = if self.later > 0.0 { " with the probes" } else { "" };
+        format!("{percent}, {speed}, {} left{scope}", HumanDuration(left))
+    }
 }
 
 impl Progress {
@@ -36,31 +63,43 @@ impl Progress {
         let bar = (!console.is_quiet && stderr().is_terminal()).then(|| {
             let style =
                 ProgressStyle::with_template("{prefix} {wide_bar} {msg}").expect("the template is valid");
-            let bar =
-                ProgressBar::new(BAR_STEPS).with_style(style).with_prefix(label.escape_debug().to_string());
-            bar.tick();
-            bar
+            ProgressBar::new(BAR_STEPS).with_style(style).with_prefix(label.escape_debug().to_string())
         });
-        let (label, start) = (label.to_owned(), Instant::now());
-        Self { console, bar, label, unit, total, inherited, start, state: Mutex::new((inherited, start)) }
+        let start = Instant::now();
+        let amounts = Amounts { inherited, done: inherited, total, later: 0.0 };
+        let progress =
+            Self { console, bar, label: label.to_owned(), unit, start, state: Mutex::new((amounts, start)) };
+        // A resumed run shows where it stands at once.
+        progress.advance(0.0);
+        progress
+    }
+
+    /// Counts the `work` of the probes in the time left.
+    pub fn before_probes(self, work: f64) -> Self {
+        self.state().0.later = work;
+        self
+    }
+
+    fn state(&self) -> MutexGuard<'_, (Amounts, Instant)> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn done(&self) -> f64 {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner).0
+        self.state().0.done
+    }
+
+    /// Corrects the work that is left, after some has been lost.
+    pub fn expect(&self, left: f64) {
+        let amounts = &mut self.state().0;
+        amounts.total = amounts.done + left;
     }
 
     pub fn advance(&self, amount: f64) {
-        let (done, last_line) = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        *done = (*done + amount).min(self.total);
-        let rate = (*done - self.inherited) / self.start.elapsed().as_secs_f64();
-        let Ok(left) = Duration::try_from_secs_f64((self.total - *done) / rate) else { return };
-        let speed = match self.unit {
-            Unit::Tokens => format!("{rate:.1} tokens/s"),
-            Unit::Bytes => format!("{}/s", HumanBytes(rate as u64)),
-        };
-        let status = format!("{:.0}%, {speed}, {} left", 100.0 * *done / self.total, HumanDuration(left));
+        let (amounts, last_line) = &mut *self.state();
+        amounts.done = (amounts.done + amount).min(amounts.total);
+        let status = amounts.status(self.unit, self.start.elapsed());
         if let Some(bar) = &self.bar {
-            bar.set_position((BAR_STEPS as f64 * *done / self.total) as u64);
+            bar.set_position((BAR_STEPS as f64 * amounts.share()) as u64);
             bar.set_message(status);
         } else if last_line.elapsed() >= LINE_INTERVAL.max(self.start.elapsed() / 20) {
             *last_line = Instant::now();
@@ -83,7 +122,8 @@ impl Progress {
     /// Ends with a line on the speed, unless all was inherited.
     pub fn finish(&self) {
         self.bar.iter().for_each(ProgressBar::finish_and_clear);
-        let (tokens, seconds) = (self.done() - self.inherited, self.start.elapsed().as_secs_f64());
+        let Amounts { done, inherited, .. } = self.state().0;
+        let (tokens, seconds) = (done - inherited, self.start.elapsed().as_secs_f64());
         let line =
             format!("{}: {tokens:.0} tokens in {seconds:.1} s, {:.1} tokens/s", self.label, tokens / seconds);
         if tokens > 0.0 {
@@ -95,5 +135,22 @@ impl Progress {
 impl Drop for Progress {
     fn drop(&mut self) {
         self.bar.iter().for_each(ProgressBar::finish_and_clear);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_time_left_counts_the_probes_and_not_what_an_earlier_run_did() {
+        let status = |amounts: Amounts| amounts.status(Unit::Tokens, Duration::from_secs(60));
+        let chunks = Amounts { inherited: 3000.0, done: 3600.0, total: 7200.0, later: 0.0 };
+        assert_eq!(status(chunks), "50%, 10.0 tokens/s, 6 minutes left");
+        assert_eq!(
+            status(Amounts { later: 31_800.0, ..chunks }),
+            "50%, 10.0 tokens/s, 59 minutes left with the probes"
+        );
+        assert_eq!(status(Amounts { done: 3000.0, ..chunks }), "42%");
     }
 }

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 
 use super::console;
 use crate::quant::GgmlType;
-use crate::recipe::{Palette, Quantizer, Recipe, quantize_command, rules};
+use crate::recipe::{Palette, Quantizer, Recipe, Ties, nearest_label, quantize_command, rules};
 use crate::report::{Ranking, Report};
 use crate::units::{format_bytes, parse_bytes};
 
@@ -35,6 +35,10 @@ pub struct RecipeArgs {
     /// The types to choose from, such as q3_K,q4_K [default: all but floats and trellis types]
     #[arg(long, value_name = "TYPE,...", value_delimiter = ',')]
     pub types: Vec<String>,
+
+    /// Which tensors share a type, so that a runtime can fuse them
+    #[arg(long, value_name = "TENSORS", default_value = "gate-up")]
+    pub tie: Ties,
 
     /// Leave out the rounding of the output matrix's input that llama.cpp does on a CPU
     #[arg(long)]
@@ -68,11 +72,11 @@ pub fn write_rules(args: &RecipeArgs, out: &mut dyn Write) -> Result<Vec<String>
     if args.weights_only {
         report.probes.iter_mut().for_each(|probe| probe.input_rounding = None);
     }
-    let planner = report.planner(args.by, &palette)?;
+    let planner = report.planner(args.by, &palette, args.tie)?;
     let limit = args.size.unwrap_or_else(|| planner.file_bytes(args.bpw.unwrap_or(0.0)));
     let recipe = planner.plan(limit)?;
     ensure!(!recipe.choices.is_empty(), "the model has no tensor that can be quantized");
-    writeln!(out, "{}", rules(&recipe.choices, args.format))?;
+    writeln!(out, "{}", rules(&[&recipe.choices[..], &recipe.kept].concat(), args.format))?;
     out.flush()?;
 
     let bytes = recipe.file_bytes;
@@ -104,6 +108,7 @@ pub fn write_rules(args: &RecipeArgs, out: &mut dyn Write) -> Result<Vec<String>
         imatrix.unwrap_or("imatrix.dat"),
         &report.model.file,
         requantize,
+        nearest_label(&recipe.choices, bits),
     ));
     Ok(notes)
 }

@@ -1,14 +1,16 @@
-//! Turns SIGINT and SIGTERM into a request to stop.
+//! Turns the signals that terminals and job schedulers send to end a job into a request to stop.
 //!
 //! A repeated signal changes nothing, because `timeout` and job schedulers send more than one.
 
+use std::ffi::c_int;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::signal::*;
 use signal_hook::flag;
+use signal_hook::low_level::signal_name;
 
 #[derive(Default)]
 pub struct Signals {
@@ -25,15 +27,47 @@ pub struct Interrupted {
 
 impl Signals {
     pub fn catch(&self) -> Result<()> {
-        let catch = |signal: i32| {
+        let catch = |signal: c_int| {
             flag::register_usize(signal, Arc::clone(&self.received), signal as usize)?;
             flag::register(signal, Arc::clone(&self.stop)).map(drop)
         };
-        [SIGINT, SIGTERM].into_iter().try_for_each(catch).context("cannot catch signals")
+        [SIGINT, SIGTERM]
+            .into_iter()
+            .chain(other_signals())
+            .try_for_each(catch)
+            .context("cannot catch signals")
     }
 
     pub fn interruption(&self, outcome: String) -> Interrupted {
         Interrupted { signal: self.received.load(Ordering::SeqCst), outcome }
+    }
+}
+
+/// A terminal sends SIGHUP and SIGQUIT. Schedulers warn of a limit with SIGUSR1, SIGUSR2 or SIGXCPU, and SIGALRM
+/// ends a job that has set a timer on itself. Any that the parent has us ignore, as `nohup` does, stays ignored.
+#[cfg(unix)]
+fn other_signals() -> Vec<c_int> {
+    [SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGXCPU, SIGALRM]
+        .into_iter()
+        .filter(|&signal| !is_ignored(signal))
+        .collect()
+}
+
+#[cfg(not(unix))]
+fn other_signals() -> Vec<c_int> {
+    vec![]
+}
+
+#[cfg(unix)]
+fn is_ignored(signal: c_int) -> bool {
+    use std::io::IsTerminal;
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask =
+        status.lines().find_map(|line| u128::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    match mask {
+        Some(mask) => mask >> (signal - 1) & 1 == 1,
+        // Only Linux tells. Elsewhere a terminal on stdout rules out `nohup`, which would have redirected it.
+        None => signal == SIGHUP && !std::io::stdout().is_terminal(),
     }
 }
 
@@ -45,7 +79,7 @@ impl Interrupted {
 
 impl fmt::Display for Interrupted {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = if self.signal == SIGINT as usize { "SIGINT" } else { "SIGTERM" };
+        let name = signal_name(self.signal as c_int).unwrap_or("a signal");
         write!(out, "stopped by {name}; {}", self.outcome)
     }
 }

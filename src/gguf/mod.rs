@@ -88,6 +88,16 @@ impl Gguf {
         self.index_of(name).map(|index| &self.tensors[index])
     }
 
+    /// Whether a tensor belongs to one of the last layers that only predict further tokens.
+    pub fn is_for_prediction(&self, name: &str) -> bool {
+        let architecture = self.metadata.str("general.architecture").ok().flatten().unwrap_or_default();
+        let count = |key: &str| self.metadata.usize(&format!("{architecture}.{key}")).ok().flatten();
+        match (layer_of(name), count("block_count"), count("nextn_predict_layers")) {
+            (Some(layer), Some(layers), Some(predicting)) => layer >= layers.saturating_sub(predicting),
+            _ => false,
+        }
+    }
+
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.files.iter().map(|(path, _)| path.as_path())
     }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::fs;
 use std::io::{ErrorKind, Read};
+use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
@@ -14,12 +15,14 @@ use ureq::http::{Response, Uri};
 use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 use ureq::{Agent, Body, Proxy};
 
-use super::Settings;
+use super::{Event, Settings};
 
 const MAX_ANSWER_BYTES: u64 = 32 << 20;
 /// Of 1,000 files each. A repository may hold 100,000.
 const MAX_PAGES: usize = 200;
 const LISTING_RETRIES: u32 = 2;
+/// The hub counts requests in windows of five minutes. A wait of much more than that is not worth sitting out.
+const LONGEST_WAIT: Duration = Duration::from_secs(900);
 
 pub struct Client<'a> {
     agent: Agent,
@@ -73,22 +76,37 @@ impl RemoteFile {
         self.sha256().unwrap_or(&self.git_id)
     }
 
-    /// Both the id and the name become paths, which must stay inside the cache.
+    /// A gated repository lists its files to anyone, but shows asterisks for their checksums.
+    pub fn is_gated(&self) -> bool {
+        self.sha256().is_some_and(|sha256| sha256.bytes().all(|byte| byte == b'*'))
+    }
+
+    /// Both the id and the name become paths, which must stay inside the cache. A gated file is never written.
     fn is_safe(&self) -> bool {
         let is_plain = |part: &str| {
             !matches!(part, "" | "." | "..") && !part.contains(|c: char| c.is_control() || "\\:".contains(c))
         };
-        is_hash(self.id()) && self.name.split('/').all(is_plain)
+        (is_hash(self.id()) || self.is_gated()) && self.name.split('/').all(is_plain)
     }
 }
 
 /// A failure that another attempt may not have.
 #[derive(Debug)]
-pub struct Transient(pub String);
+pub struct Transient {
+    cause: String,
+    /// How long the server has asked us to wait.
+    wait: Option<Duration>,
+}
+
+impl Transient {
+    pub fn new(cause: impl Into<String>) -> Self {
+        Self { cause: cause.into(), wait: None }
+    }
+}
 
 impl fmt::Display for Transient {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str(&self.0)
+        out.write_str(&self.cause)
     }
 }
 
@@ -128,28 +146,43 @@ impl<'a> Client<'a> {
         Ok(Self { agent: config.build().into(), settings, repo })
     }
 
-    /// How long to wait after this many failures in a row.
-    pub fn pause(&self, failures: u32) -> Duration {
-        self.settings.pause * (1 << failures.saturating_sub(1))
+    /// Waits after this many `failures` in a row, of which this is the last.
+    pub fn wait(&self, failure: &Transient, failures: u32, progress: &mut dyn FnMut(Event)) {
+        let own_pause = self.settings.pause * (1 << failures.saturating_sub(1));
+        if let Some(wait) = failure.wait {
+            progress(Event::Note(&format!("{failure}; waiting {} s, as it asks", wait.as_secs())));
+        }
+        // Our own pause comes on top, since the server's figure is rounded.
+        std::thread::sleep(failure.wait.unwrap_or_default() + own_pause);
     }
 
-    pub fn list(&self) -> Result<Listing> {
+    /// Unless it `is_patient`, gives up when the server asks for a wait.
+    pub fn list(&self, is_patient: bool, progress: &mut dyn FnMut(Event)) -> Result<Listing> {
         for failures in 1..=LISTING_RETRIES {
-            match self.list_once() {
-                Err(failure) if failure.is::<Transient>() => std::thread::sleep(self.pause(failures)),
-                settled => return settled,
+            let outcome = self.list_once();
+            match outcome.as_ref().err().and_then(|failure| failure.downcast_ref::<Transient>()) {
+                Some(failure) if is_patient || failure.wait.is_none() => {
+                    self.wait(failure, failures, progress)
+                }
+                _ => return outcome,
             }
         }
         self.list_once()
     }
 
+    pub fn explain_gate(&self) -> anyhow::Error {
+        let Settings { endpoint, token, .. } = self.settings;
+        let remedy = if token.is_some() { "check that the token is that account's" } else { "set HF_TOKEN" };
+        anyhow!("the repository is gated; ask for access at {endpoint}/{}, and {remedy}", self.repo)
+    }
+
     fn list_once(&self) -> Result<Listing> {
         let api = format!("api/models/{}", self.repo);
-        let Revision { sha: commit } = self.parse(self.get(&format!("{api}/revision/main"), 0)?)?;
+        let Revision { sha: commit } = self.parse(self.get(&format!("{api}/revision/main"), None)?)?;
         ensure!(is_hash(&commit), "the main branch has no valid commit");
         let (mut files, mut query) = (vec![], "recursive=true".to_owned());
         for _ in 0..MAX_PAGES {
-            let page = self.get(&format!("{api}/tree/{commit}?{query}"), 0)?;
+            let page = self.get(&format!("{api}/tree/{commit}?{query}"), None)?;
             let next = query_of_next_page(&page);
             files.extend(self.parse::<Vec<TreeEntry>>(page)?.into_iter().filter_map(|entry| match entry {
                 TreeEntry::File(file) if file.is_safe() => Some(file),
@@ -167,27 +200,34 @@ impl<'a> Client<'a> {
             .with_context(|| format!("{} does not answer as Hugging Face does", self.settings.endpoint))
     }
 
-    /// Asks for a file from `offset` on. Returns where the answer starts, since a server may send it all.
-    pub fn open(&self, commit: &str, file: &RemoteFile, offset: u64) -> Result<(u64, impl Read + use<>)> {
-        let response = self.get(&format!("{}/resolve/{commit}/{}", self.repo, escape(&file.name)), offset)?;
-        let start = if response.status() == 206 { offset } else { 0 };
+    /// Asks for the next piece of a file from `offset` on, which must lie inside it. Returns the bytes that the
+    /// answer covers, since a server may send them all.
+    pub fn open(
+        &self,
+        commit: &str,
+        file: &RemoteFile,
+        offset: u64,
+    ) -> Result<(Range<u64>, impl Read + use<>)> {
+        let wanted = offset..file.size.min(offset.saturating_add(self.settings.request_bytes));
+        let path = format!("{}/resolve/{commit}/{}", self.repo, escape(&file.name));
+        let response = self.get(&path, Some(wanted.clone()))?;
         let range = response.headers().get("content-range").and_then(|range| range.to_str().ok());
+        let is_partial = response.status() == 206;
         ensure!(
-            response.status() != 206
-                || range.is_some_and(|range| range.starts_with(&format!("bytes {start}-"))),
+            !is_partial || range.is_some_and(|range| range.starts_with(&format!("bytes {offset}-"))),
             "the server sent another part of the file than was asked for"
         );
-        Ok((start, response.into_body().into_reader()))
+        Ok((if is_partial { wanted } else { 0..file.size }, response.into_body().into_reader()))
     }
 
-    fn get(&self, path: &str, offset: u64) -> Result<Response<Body>> {
+    fn get(&self, path: &str, range: Option<Range<u64>>) -> Result<Response<Body>> {
         let Settings { endpoint, token, .. } = self.settings;
         let mut request = self.agent.get(format!("{endpoint}/{path}"));
         if let Some(token) = token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
-        if offset > 0 {
-            request = request.header("range", format!("bytes={offset}-"));
+        if let Some(Range { start, end }) = range {
+            request = request.header("range", format!("bytes={start}-{}", end - 1));
         }
         let response = request.call().map_err(|error| self.explain(error))?;
         let answer = format!("{endpoint} answered {}", response.status());
@@ -198,7 +238,10 @@ impl<'a> Client<'a> {
             }
             401 | 403 => anyhow!("{answer}; check the name, and set HF_TOKEN if it is private or gated"),
             404 => anyhow!("{answer}; check the name"),
-            408 | 429 | 500.. => Transient(answer).into(),
+            408 | 429 | 500.. => match requested_wait(&response) {
+                Some(wait) if wait > LONGEST_WAIT => anyhow!("{answer}; try again in {} s", wait.as_secs()),
+                wait => Transient { cause: answer, wait }.into(),
+            },
             _ => anyhow!(answer),
         })
     }
@@ -211,10 +254,23 @@ impl<'a> Client<'a> {
                 anyhow!("{message}; SSL_CERT_FILE names the certificates to trust")
             }
             Io(error) if error.kind() == ErrorKind::InvalidData => anyhow!(message),
-            Io(_) | Timeout(_) | HostNotFound | ConnectionFailed => Transient(message).into(),
+            Io(_) | Timeout(_) | HostNotFound | ConnectionFailed => Transient::new(message).into(),
             _ => anyhow!(message),
         }
     }
+}
+
+/// From a header such as `RateLimit: "api";r=0;t=55`, which says that no requests remain for 55 seconds, or else
+/// from `Retry-After`.
+fn requested_wait(response: &Response<Body>) -> Option<Duration> {
+    let header = |name: &str| response.headers().get(name)?.to_str().ok();
+    let number = |limit: &str, key: &str| {
+        limit.split(';').find_map(|part| part.trim().strip_prefix(key)?.parse::<u64>().ok())
+    };
+    let limits = header("ratelimit").unwrap_or_default().split(',');
+    let used_up = limits.filter(|limit| number(limit, "r=").unwrap_or(0) == 0);
+    let seconds = used_up.filter_map(|limit| number(limit, "t=")).max();
+    seconds.or_else(|| header("retry-after")?.trim().parse().ok()).map(Duration::from_secs)
 }
 
 /// Only the query is taken, because a mirror's links may lead to another host.

@@ -96,32 +96,30 @@ impl<'a> Partial<'a> {
     fn complete(&mut self, client: &Client, commit: &str, progress: &mut dyn FnMut(Event)) -> Result<()> {
         let (mut failures, mut furthest) = (0, self.len);
         while self.len < self.remote.size {
-            let Err(failure) = self.receive(client, commit, progress) else { break };
-            if !failure.is::<Transient>() {
-                return Err(failure);
-            }
+            let Err(failure) = self.receive(client, commit, progress) else { continue };
+            let failure = failure.downcast::<Transient>()?;
             failures = if self.len > furthest { 1 } else { failures + 1 };
             furthest = furthest.max(self.len);
             ensure!(failures < MAX_FAILURES, "{failure}; the same command goes on from here");
             progress(Event::Note(&format!("{}: {failure}; trying again", self.remote.name)));
-            std::thread::sleep(client.pause(failures));
+            client.wait(&failure, failures, progress);
         }
         Ok(())
     }
 
     fn receive(&mut self, client: &Client, commit: &str, progress: &mut dyn FnMut(Event)) -> Result<()> {
-        let (start, body) = client.open(commit, self.remote, self.len)?;
-        if start != self.len {
+        let (piece, body) = client.open(commit, self.remote, self.len)?;
+        if piece.start != self.len {
             self.clear()?;
         }
-        let mut body = body.take(self.remote.size - self.len);
+        let mut body = body.take(piece.end - self.len);
         let mut buffer = vec![0; BUFFER_BYTES];
-        while self.len < self.remote.size {
+        while self.len < piece.end {
             let bytes = match body.read(&mut buffer) {
-                Ok(0) => bail!(Transient("the download ended early".into())),
+                Ok(0) => bail!(Transient::new("the download ended early")),
                 Ok(len) => &buffer[..len],
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                Err(error) => bail!(Transient(format!("the download broke off ({error})"))),
+                Err(error) => bail!(Transient::new(format!("the download broke off ({error})"))),
             };
             self.file.write_all(bytes).with_context(|| self.write_failure())?;
             self.count(bytes, progress);

@@ -72,17 +72,26 @@ impl Settings {
         }
         let mut attempt = || {
             let client = Client::new(self, repo)?;
-            let listing = match client.list() {
-                Ok(listing) => listing,
+            let cached = cache.find(choose);
+            let list_and_choose = |progress: &mut dyn FnMut(Event)| {
+                let listing = client.list(cached.is_err(), progress)?;
+                let names: Vec<_> = listing.files.iter().map(|file| file.name.as_str()).collect();
+                let chosen = choose(&names);
+                if chosen.iter().flatten().any(|&index| listing.files[index].is_gated()) {
+                    return Err(client.explain_gate());
+                }
+                Ok((listing, chosen))
+            };
+            let (listing, chosen) = match list_and_choose(progress) {
+                Ok(found) => found,
                 Err(failure) => {
-                    let Ok(paths) = cache.find(choose) else { bail!(failure) };
+                    let Ok(paths) = cached else { bail!(failure) };
                     progress(Event::Note(&format!("using the cached copy of {repo}, because: {failure:#}")));
                     return Ok(paths);
                 }
             };
-            let names: Vec<_> = listing.files.iter().map(|file| file.name.as_str()).collect();
             let mut paths = vec![];
-            for index in choose(&names)? {
+            for index in chosen? {
                 let file = &listing.files[index];
                 let fetched = download::fetch(&client, &cache, &listing.commit, file, progress);
                 paths.push(fetched.with_context(|| file.name.clone())?);

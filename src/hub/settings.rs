@@ -20,6 +20,8 @@ pub struct Settings {
     pub timeout: Duration,
     /// The wait before the first retry. Each further one doubles it.
     pub pause: Duration,
+    /// The most that one request asks for. The hub's storage refuses to send a very large file in one piece.
+    pub request_bytes: u64,
 }
 
 impl Settings {
@@ -28,11 +30,15 @@ impl Settings {
     }
 
     fn from_variables(variable: impl Fn(&str) -> Option<OsString>, home: Option<PathBuf>) -> Result<Self> {
-        let path = |name: &str| variable(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        // Hugging Face's client expands `~` and `$NAME`, so people write them where no shell does.
+        let expand = |value: OsString| {
+            shellexpand::path::full_with_context_no_errors(&value, || home.clone(), &variable).into_owned()
+        };
+        let path = |name: &str| variable(name).filter(|value| !value.is_empty()).map(expand);
         let trimmed = |text: &str| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
         let text = |name: &str| trimmed(&variable(name)?.to_string_lossy());
         let hf_home = path("HF_HOME").or_else(|| {
-            Some(path("XDG_CACHE_HOME").or_else(|| Some(home?.join(".cache")))?.join("huggingface"))
+            Some(path("XDG_CACHE_HOME").or_else(|| Some(home.as_ref()?.join(".cache")))?.join("huggingface"))
         });
         let in_hf_home = |name| Some(hf_home.as_ref()?.join(name));
         let cache = ["LLAMA_CACHE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"].into_iter().find_map(path);
@@ -48,6 +54,7 @@ impl Settings {
             offline: text("HF_HUB_OFFLINE").is_some_and(is_true),
             timeout: Duration::from_secs(60),
             pause: Duration::from_secs(1),
+            request_bytes: 1 << 30,
         })
     }
 }
@@ -73,6 +80,9 @@ mod tests {
         for (skipped, expected) in ["a", "b", "c/hub", "d/huggingface/hub"].iter().enumerate() {
             assert_eq!(with(&caches[skipped..]).cache, Path::new(expected));
         }
+
+        assert_eq!(with(&[("HF_HOME", "~/x")]).cache, home.path().join("x/hub"));
+        assert_eq!(with(&[("HF_HUB_CACHE", "$DATA/$UNSET"), ("DATA", "/d")]).cache, Path::new("/d/$UNSET"));
 
         fs::create_dir_all(&plain.cache).unwrap();
         fs::write(plain.cache.with_file_name("token"), "saved\n").unwrap();

@@ -6,8 +6,9 @@ use std::io::Write;
 use anyhow::{Context, Result, bail, ensure};
 use byteorder::{ByteOrder, LittleEndian, WriteBytesExt};
 
-use super::{EXTENSION_VERSION, Entry, Imatrix, check_extension_version, stored};
+use super::{EXTENSION_VERSION, Entry, Imatrix, ModelId, Provenance, check_extension_version, stored};
 use crate::foreign;
+use crate::gguf::Mapping;
 
 const EXTENSION_MAGIC: &[u8; 8] = b"LIMIMATX";
 const MAX_ENTRIES: u32 = 1 << 17;
@@ -38,7 +39,9 @@ pub fn write(imatrix: &Imatrix, out: &mut dyn Write) -> Result<()> {
     out.write_all(EXTENSION_MAGIC)?;
     out.write_u32::<LittleEndian>(EXTENSION_VERSION)?;
     out.write_u32::<LittleEndian>(chunk_size)?;
-    write_text(imatrix.model.as_deref().unwrap_or_default(), out)?;
+    write_text(imatrix.model.lineage.as_deref().unwrap_or_default(), out)?;
+    write_text(imatrix.model.norms.as_deref().unwrap_or_default(), out)?;
+    write_text(&imatrix.provenance.to_json()?, out)?;
     write_len(datasets.len(), out)?;
     datasets.iter().try_for_each(|name| write_text(name, out))?;
     for entry in imatrix.entries.values() {
@@ -65,20 +68,38 @@ struct Record<'a> {
     values: &'a [u8],
 }
 
+/// The format has no signature, so a file is known by a count of entries that is followed by a name.
+pub fn is_start_of_one(start: &[u8]) -> bool {
+    let mut input = Cursor(start);
+    input.u32().is_ok_and(|entry_count| (1..=MAX_ENTRIES).contains(&entry_count)) && input.name().is_ok()
+}
+
+pub fn model_id(file: &Mapping) -> Result<ModelId> {
+    let mut input = Cursor(file.bytes());
+    for _ in 0..input.u32()? {
+        input.record()?;
+        // Each name brings in a large page, and together they would count against the memory limit.
+        file.release();
+    }
+    let mut imatrix = Imatrix::default();
+    read_trailer(&mut input, &mut imatrix)?;
+    read_start_of_extension(&mut input, &mut imatrix)?;
+    Ok(imatrix.model)
+}
+
 pub fn read(file: &[u8], assumed_chunk_size: u32) -> Result<Imatrix> {
     let mut input = Cursor(file);
     if let Some(kind) = foreign::identify(file) {
         bail!("it is {kind}, not an importance matrix");
     }
-    let entry_count = input.u32().unwrap_or(0);
-    ensure!((1..=MAX_ENTRIES).contains(&entry_count), "it is not an importance matrix (.dat or GGUF)");
-    let records = (0..entry_count).map(|_| input.record()).collect::<Result<Vec<_>>>()?;
+    ensure!(
+        is_start_of_one(file),
+        "it is not an importance matrix in either of llama.cpp's formats (.dat or GGUF)"
+    );
+    let records = (0..input.u32()?).map(|_| input.record()).collect::<Result<Vec<_>>>()?;
 
     let mut imatrix = Imatrix { chunk_size: assumed_chunk_size, ..Imatrix::default() };
-    if !input.0.is_empty() {
-        imatrix.chunk_count = input.u32()?;
-        imatrix.datasets.extend(input.text()?);
-    }
+    read_trailer(&mut input, &mut imatrix)?;
     // Old files have no trailer, and ik_llama.cpp writes 0 there after a merge.
     if !(1..=MAX_INTEGER).contains(&imatrix.chunk_count) {
         imatrix.chunk_count = records.iter().map(|record| record.calls).max().unwrap_or(1);
@@ -94,7 +115,6 @@ pub fn read(file: &[u8], assumed_chunk_size: u32) -> Result<Imatrix> {
         let sums = values.chunks_exact(4).map(|bytes| LittleEndian::read_f32(bytes).into()).collect();
         let mut entry = Entry { sums, counts };
         entry.check_shape(name)?;
-        stored::check_values(name, &entry.sums)?;
         let width = entry.width();
         for (values, &count) in entry.sums.chunks_exact_mut(width).zip(&entry.counts) {
             stored::decode(values, count, calls.into());
@@ -104,6 +124,14 @@ pub fn read(file: &[u8], assumed_chunk_size: u32) -> Result<Imatrix> {
     Ok(Imatrix { entries, ..imatrix })
 }
 
+fn read_trailer(input: &mut Cursor, imatrix: &mut Imatrix) -> Result<()> {
+    if !input.0.is_empty() {
+        imatrix.chunk_count = input.u32()?;
+        imatrix.datasets.extend(input.text()?);
+    }
+    Ok(())
+}
+
 /// Reads up to the counts and tells whether there is an extension. Other programs' additions are ignored.
 fn read_start_of_extension(input: &mut Cursor, imatrix: &mut Imatrix) -> Result<bool> {
     let start = &input.0[..input.0.len().min(EXTENSION_MAGIC.len())];
@@ -111,10 +139,15 @@ fn read_start_of_extension(input: &mut Cursor, imatrix: &mut Imatrix) -> Result<
         return Ok(false);
     }
     input.take(EXTENSION_MAGIC.len() as u64)?;
-    check_extension_version(input.u32()? as usize)?;
+    let version = input.u32()?;
+    check_extension_version(version as usize)?;
     imatrix.chunk_size = input.u32()?;
     ensure!(imatrix.chunk_size > 0, "its chunk size is 0, so the file is damaged");
-    imatrix.model = input.text()?;
+    imatrix.model.lineage = input.text()?;
+    if version >= 2 {
+        imatrix.model.norms = input.text()?;
+        imatrix.provenance = Provenance::from_json(&input.text()?.unwrap_or_default())?;
+    }
     imatrix.datasets.clear();
     for _ in 0..input.u32()? {
         imatrix.datasets.extend(input.text()?);
@@ -146,12 +179,16 @@ impl<'a> Cursor<'a> {
         Ok((!bytes.is_empty()).then(|| String::from_utf8_lossy(bytes).into_owned()))
     }
 
-    fn record(&mut self) -> Result<Record<'a>> {
+    fn name(&mut self) -> Result<&'a str> {
         // Names end up in messages and tables.
-        let name = str::from_utf8(self.counted(1)?)
+        str::from_utf8(self.counted(1)?)
             .ok()
             .filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control))
-            .context("an entry's name is not printable text, so the file is damaged")?;
+            .context("an entry's name is not printable text, so the file is damaged")
+    }
+
+    fn record(&mut self) -> Result<Record<'a>> {
+        let name = self.name()?;
         // Without a positive number of calls, the quantizers take the values as means.
         let calls = (self.u32()? as i32).max(1) as u32;
         Ok(Record { name, calls, values: self.counted(4)? })

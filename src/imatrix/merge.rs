@@ -3,64 +3,95 @@
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashSet};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
+use super::layout::{self, LATENT_KINDS, VIEW_SUFFIX};
 use super::stored::NEUTRAL;
-use super::{Entry, Imatrix};
+use super::{Entry, Imatrix, Kinship};
 use crate::gguf::{layer_of, name_in_layer, split_name};
 
-/// Kinds of entry that one file of a model may have and another lack: ik_llama.cpp fuses the gate with the
-/// up projection, drops experts with little data, and has its own forms of latent attention.
-const OPTIONAL_KINDS: &[&str] = &["ffn_gate", "ffn_gate_shexp", "attn_kv_b", "attn_k_b", "attn_v_b"];
+/// Kinds of entry that one file of a model may have and another lack, since ik_llama.cpp fuses the gate with the
+/// up projection. It also drops experts with little data, and latent attention has several layouts.
+const OPTIONAL_KINDS: &[&str] = &["ffn_gate", "ffn_gate_shexp"];
 const DIFFERENT_MODELS: &str = "they come from different models";
 
 impl Imatrix {
-    /// Adds sums and counts. On an error nothing has changed.
+    /// Adds sums and counts. Where the layouts differ, the result has the entries of both, in the shapes of this
+    /// one. On an error nothing has changed.
     pub fn merge(&mut self, other: &Self) -> Result<()> {
         self.check_same_model(other)?;
+        let additions = other.in_shapes_of(self)?;
         if self.chunk_size == 0 {
             self.chunk_size = other.chunk_size;
         }
         let tokens = u64::from(other.chunk_count) * u64::from(other.chunk_size.max(1));
         let chunks = tokens.div_ceil(self.chunk_size.max(1).into());
         self.chunk_count = self.chunk_count.saturating_add(chunks.try_into().unwrap_or(u32::MAX));
-        self.model = self.model.take().or_else(|| other.model.clone());
+        self.model.lineage = self.model.lineage.take().or_else(|| other.model.lineage.clone());
+        self.model.norms = self.model.norms.take().or_else(|| other.model.norms.clone());
+        self.provenance.extend(&other.provenance);
         self.datasets.extend(other.datasets.iter().cloned());
         let mut seen = HashSet::new();
         self.datasets.retain(|name| seen.insert(name.clone()));
 
-        for (name, added) in &other.entries {
-            let experts = other.experts_by_router(name);
-            match self.entries.get_mut(name) {
-                Some(entry) => entry.add(added, experts),
-                None => drop(self.entries.insert(name.clone(), added.clone())),
+        // A weight that only the other file names starts from what its twin has seen here.
+        let is_new = |(name, _): &&(String, Cow<Entry>)| !self.entries.contains_key(name);
+        let twins = additions
+            .iter()
+            .filter(is_new)
+            .filter_map(|(name, added)| Some((name.clone(), self.twin_of(name, added.sums.len())?.clone())));
+        self.entries.extend(twins.collect::<Vec<_>>());
+        for (name, added) in additions {
+            let experts = other.experts_by_router(&name, added.sums.len());
+            match self.entries.get_mut(&name) {
+                Some(entry) => entry.add(&added, experts),
+                None => drop(self.entries.insert(name, added.into_owned())),
             }
         }
         Ok(())
+    }
+
+    /// What this file adds to each of its own entries and of `target`'s, in the size that `target` has for it.
+    fn in_shapes_of<'a>(&'a self, target: &Self) -> Result<Vec<(String, Cow<'a, Entry>)>> {
+        let mut additions = vec![];
+        for (name, theirs) in &target.entries {
+            let len = theirs.sums.len();
+            let Some(ours) = self.entries.get(name).or_else(|| self.twin_of(name, len)) else { continue };
+            let own_len = ours.sums.len();
+            let ours = if own_len == len {
+                Cow::Borrowed(ours)
+            } else {
+                let fitted = self.with_heads_fitted(name, ours, len).filter(|_| layout::is_per_head(name));
+                Cow::Owned(fitted.with_context(|| {
+                    format!("{DIFFERENT_MODELS} ({name} has {len} values in one and {own_len} in the other)")
+                })?)
+            };
+            let (a, b) = (theirs.counts.len(), ours.counts.len());
+            ensure!(
+                a == b || a == 1 || b == 1,
+                "{DIFFERENT_MODELS} ({name} has {a} experts in one and {b} in the other)"
+            );
+            additions.push((name.clone(), ours));
+        }
+        let own = self.entries.iter().filter(|(name, _)| !target.entries.contains_key(*name));
+        additions.extend(own.map(|(name, entry)| (name.clone(), Cow::Borrowed(entry))));
+        Ok(additions)
     }
 
     fn check_same_model(&self, other: &Self) -> Result<()> {
         for (name, entry) in self.entries.iter().chain(&other.entries) {
             entry.check_shape(name)?;
         }
-        match (&self.model, &other.model) {
-            (Some(ours), Some(theirs)) => {
-                ensure!(ours == theirs, "{DIFFERENT_MODELS} (fingerprints {ours:?} and {theirs:?})");
-            }
-            _ if self.entries.is_empty() || other.entries.is_empty() => {}
-            _ => self.check_same_names(other)?,
+        match self.model.kinship(&other.model) {
+            Kinship::SameLayout => Ok(()),
+            Kinship::Different => bail!("{DIFFERENT_MODELS} (their fingerprints differ)"),
+            Kinship::Doubtful => bail!(
+                "{DIFFERENT_MODELS}, or from two layouts of one (their fingerprints differ); if it is one model, \
+                 merge them with -m and no text"
+            ),
+            _ if self.entries.is_empty() || other.entries.is_empty() => Ok(()),
+            Kinship::OtherLayout | Kinship::Unknown => self.check_same_names(other),
         }
-        for (name, ours) in &self.entries {
-            let Some(theirs) = other.entries.get(name) else { continue };
-            let (a, b) = (ours.sums.len(), theirs.sums.len());
-            ensure!(a == b, "{DIFFERENT_MODELS} ({name} has {a} values in one and {b} in the other)");
-            let (a, b) = (ours.counts.len(), theirs.counts.len());
-            ensure!(
-                a == b || a == 1 || b == 1,
-                "{DIFFERENT_MODELS} ({name} has {a} experts in one and {b} in the other)"
-            );
-        }
-        Ok(())
     }
 
     fn check_same_names(&self, other: &Self) -> Result<()> {
@@ -69,9 +100,15 @@ impl Imatrix {
             for name in one.entries.keys().filter(|&name| !another.entries.contains_key(name)) {
                 // Entries outside the blocks depend on `--process-output`.
                 let (Some(block), kind) = split_name(name) else { continue };
-                if !blocks.contains(&block) || !(OPTIONAL_KINDS.contains(&kind) || kind.ends_with("_exps")) {
-                    bail!("{DIFFERENT_MODELS} (only one has {name})");
-                }
+                let is_optional = OPTIONAL_KINDS.contains(&kind)
+                    || LATENT_KINDS.contains(&kind)
+                    || kind.ends_with("_exps")
+                    || kind.ends_with(VIEW_SUFFIX)
+                    || layout::twins(name).any(|twin| another.entries.contains_key(&twin));
+                ensure!(
+                    (is_optional && blocks.contains(&block)) || one.is_prediction_layer(block),
+                    "{DIFFERENT_MODELS} (only one has {name})"
+                );
             }
         }
         let overlap = self.entries.keys().any(|name| other.entries.contains_key(name));
@@ -80,12 +117,12 @@ impl Imatrix {
     }
 
     /// The number of experts in an entry, for files that do not say: they take the same input as the router.
-    fn experts_by_router(&self, name: &str) -> Option<usize> {
+    fn experts_by_router(&self, name: &str, entry_len: usize) -> Option<usize> {
         let block = layer_of(name).filter(|_| split_name(name).1.ends_with("_exps"))?;
         let len = |kind| Some(self.entries.get(&name_in_layer(block, &format!("{kind}.weight")))?.sums.len());
         let (all, one) = (len("ffn_up_exps").or_else(|| len("ffn_gate_up_exps"))?, len("ffn_gate_inp")?);
         let experts = all.is_multiple_of(one).then_some(all / one)?;
-        self.entries[name].sums.len().is_multiple_of(experts).then_some(experts)
+        entry_len.is_multiple_of(experts).then_some(experts)
     }
 }
 

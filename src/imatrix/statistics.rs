@@ -27,6 +27,8 @@ pub struct Statistics<'a> {
     pub zd: f64,
     /// With the same entry of the layer before, or 0 if there is none.
     pub cosine: f64,
+    /// See [`Entry::defect`]. The other figures of such an entry mean little.
+    pub defect: Option<&'static str>,
 }
 
 impl Statistics<'_> {
@@ -39,6 +41,7 @@ impl Imatrix {
     /// Describes each entry that has data, as llama.cpp sees it in a file of this format.
     pub fn statistics(&self, format: Format) -> Vec<Statistics<'_>> {
         let rows = self.entries.iter().filter_map(|(name, entry)| {
+            let defect = entry.defect();
             let entry = as_stored_in(format, entry);
             let block = split_layer(name);
             let previous =
@@ -48,6 +51,7 @@ impl Imatrix {
                 kind: name.strip_suffix(".weight").and_then(|stem| stem.rsplit('.').next()).unwrap_or(name),
                 cosine: previous
                     .map_or(0.0, |previous| cosine(&entry.sums, &as_stored_in(format, previous).sums)),
+                defect,
                 ..describe(&entry)?
             })
         });
@@ -90,12 +94,13 @@ fn describe(entry: &Entry) -> Option<Statistics<'static>> {
         entropy: shares.fold(0.0, |entropy, share| entropy - share * share.log2()),
         zd: if deviation > 0.0 { share_above(mean + deviation) } else { 0.0 },
         cosine: 0.0,
+        defect: None,
     })
 }
 
-/// 0 where it is undefined: for a zero vector, or where the width changes between layers.
+/// 0 where it is undefined: for a zero or infinite vector, or where the width changes between layers.
 fn cosine(a: &[f64], b: &[f64]) -> f64 {
     let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
     let norms = dot(a, a).sqrt() * dot(b, b).sqrt();
-    if a.len() == b.len() && norms > 0.0 { dot(a, b) / norms } else { 0.0 }
+    if a.len() == b.len() && norms.is_normal() { dot(a, b) / norms } else { 0.0 }
 }

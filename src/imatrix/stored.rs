@@ -2,9 +2,9 @@
 //!
 //! Both formats store a mean times a multiplier: the token count in GGUF, the number of calls in `.dat`.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 
-use super::{Entry, Imatrix};
+use super::{Entry, Imatrix, abridged};
 
 /// The mean that the quantizers themselves give to an expert without tokens.
 pub const NEUTRAL: f64 = 1.0;
@@ -13,12 +13,19 @@ const FLOOR: f64 = 1.0 / (1u64 << 40) as f64;
 /// The fewest columns that share a scale in any quantized type.
 const SCALE_GROUP: usize = 16;
 const LARGEST: f64 = f32::MAX as f64;
-const NAMES_IN_WARNING: usize = 3;
+
+pub fn defect(values: &[f64]) -> Option<&'static str> {
+    if values.iter().any(|value| !value.is_finite()) {
+        Some("NaN or infinity")
+    } else if values.iter().any(|&value| value < 0.0) {
+        Some("a negative value")
+    } else {
+        None
+    }
+}
 
 pub fn check_values(name: &str, values: &[f64]) -> Result<()> {
-    ensure!(values.iter().all(|value| value.is_finite()), "entry {name} holds NaN or infinity");
-    ensure!(values.iter().all(|&value| value >= 0.0), "entry {name} holds a negative value");
-    Ok(())
+    defect(values).map_or(Ok(()), |defect| bail!("entry {name} holds {defect}"))
 }
 
 /// The least mean to write: a quantizer loses a group of weights whose importance is zero.
@@ -53,6 +60,8 @@ pub fn decode(values: &mut [f64], count: u64, multiplier: f64) {
     let floor = f64::from((FLOOR * multiplier) as f32);
     for value in values {
         *value = match *value {
+            // A bad value must stay bad, whatever its count.
+            stored if !(0.0..=LARGEST).contains(&stored) => stored,
             _ if count == 0 || multiplier == 0.0 => 0.0,
             stored if stored == floor => 0.0,
             // Exact, so that a neutral value from another program stays recognisable.
@@ -92,13 +101,4 @@ pub fn warnings(imatrix: &Imatrix) -> Vec<String> {
         )
     });
     [unseen, floored, capped].into_iter().flatten().collect()
-}
-
-fn abridged(names: &[&str]) -> String {
-    match names.split_at_checked(NAMES_IN_WARNING) {
-        Some((shown, rest)) if rest.len() > 1 => {
-            format!("{} and {} more tensors", shown.join(", "), rest.len())
-        }
-        _ => names.join(", "),
-    }
 }

@@ -15,13 +15,24 @@ fn entry(sums: &[f64], counts: &[u64]) -> Entry {
 
 fn imatrix<'a>(entries: impl IntoIterator<Item = (&'a str, Entry)>) -> Imatrix {
     let entries = entries.into_iter().map(|(name, entry)| (name.to_owned(), entry)).collect();
-    Imatrix { entries, datasets: vec!["a.txt".into()], chunk_size: 4, chunk_count: 2, model: None }
+    Imatrix { entries, datasets: vec!["a.txt".into()], chunk_size: 4, chunk_count: 2, ..Imatrix::default() }
+}
+
+fn model(name: &str) -> ModelId {
+    ModelId { lineage: Some(name.into()), norms: Some(format!("norms of {name}")) }
 }
 
 /// Three experts of width two, the second unseen.
 fn mixture() -> Imatrix {
     let experts = entry(&[12., 3., 0., 0., 5., 1.], &[6, 0, 2]);
-    Imatrix { model: Some("m1".into()), ..imatrix([(ROUTER, entry(&[16., 4.], &[8])), (EXPERTS, experts)]) }
+    let digests = vec![Some(u64::MAX), None];
+    let run = RunRecord { text: "t".into(), job: "j".into(), job_chunks: 0..9, share: 3..6, digests };
+    let provenance = Provenance { runs: vec![run], files: vec!["f".into()] };
+    Imatrix {
+        model: model("m1"),
+        provenance,
+        ..imatrix([(ROUTER, entry(&[16., 4.], &[8])), (EXPERTS, experts)])
+    }
 }
 
 fn encoded(imatrix: &Imatrix, format: Format) -> Vec<u8> {
@@ -31,10 +42,11 @@ fn encoded(imatrix: &Imatrix, format: Format) -> Vec<u8> {
 }
 
 fn parsed(bytes: &[u8]) -> Result<Imatrix> {
-    match bytes.starts_with(MAGIC) {
-        true => gguf::read(&Gguf::from_bytes(bytes.to_vec())?, 4),
-        false => dat::read(bytes, 4),
-    }
+    let imatrix = match bytes.starts_with(MAGIC) {
+        true => gguf::read(&Gguf::from_bytes(bytes.to_vec())?, 4)?.imatrix,
+        false => dat::read(bytes, 4)?,
+    };
+    imatrix.check_entries().map(|()| imatrix)
 }
 
 /// A `.dat` file as the other programs write it, from names, calls and means.
@@ -82,7 +94,7 @@ fn our_dat_file_starts_with_the_bytes_that_llama_cpp_writes() {
     let expected = peer_dat(&[(ROUTER, 2, &[2., 0.5]), (EXPERTS, 2, &[2., 0.5, 1., 1., 2.5, 0.5])]);
     let bytes = encoded(&mixture(), Format::Dat);
     assert_eq!(bytes[..expected.len()], expected);
-    assert!(bytes[expected.len()..].starts_with(b"LIMIMATX\x01\0\0\0"));
+    assert!(bytes[expected.len()..].starts_with(b"LIMIMATX\x02\0\0\0"));
 }
 
 #[test]
@@ -152,12 +164,12 @@ fn a_peers_dat_file_merges_without_its_neutral_values() {
 #[test]
 fn different_models_are_refused_and_nothing_changes() {
     let changed = |name: &str, entry: Entry| {
-        let mut other = Imatrix { model: None, ..mixture() };
+        let mut other = Imatrix { model: ModelId::default(), ..mixture() };
         other.entries.insert(name.into(), entry);
         other
     };
     for (other, cause) in [
-        (Imatrix { model: Some("m2".into()), ..mixture() }, "fingerprints"),
+        (Imatrix { model: model("m2"), ..mixture() }, "fingerprints"),
         (changed(EXPERTS, entry(&[1.; 9], &[1; 3])), "6 values in one and 9"),
         (changed(EXPERTS, entry(&[1.; 6], &[1; 2])), "3 experts in one and 2"),
         (changed("blk.1.ffn_up_exps.weight", entry(&[1.], &[1])), "only one has blk.1."),
@@ -171,7 +183,25 @@ fn different_models_are_refused_and_nothing_changes() {
     for optional in ["output.weight", "blk.0.ffn_gate_exps.weight", "blk.0.ffn_gate.weight"] {
         let mut merged = mixture();
         merged.merge(&changed(optional, entry(&[2.], &[1]))).unwrap();
-        assert_eq!((merged.entries.len(), merged.model.as_deref()), (3, Some("m1")));
+        assert_eq!((merged.entries.len(), merged.model), (3, model("m1")));
+    }
+}
+
+#[test]
+fn layouts_of_a_peers_model_merge_and_each_entry_gets_all_the_tokens() {
+    let (gate, fused) = ("blk.0.ffn_gate_exps.weight", "blk.0.ffn_gate_up_exps.weight");
+    let of = |names: &[&str], sum: f64| imatrix(names.iter().map(|&name| (name, entry(&[sum], &[4]))));
+    let mut merged = of(&[ROUTER, EXPERTS, gate], 1.0);
+    let other = [
+        ROUTER,
+        fused,
+        "blk.0.attn_k_b.weight (reshaped)",
+        "blk.1.nextn.eh_proj.weight",
+        "blk.1.attn_q.weight",
+    ];
+    merged.merge(&of(&other, 2.0)).unwrap();
+    for name in [ROUTER, EXPERTS, gate, fused] {
+        assert_eq!(merged.entries[name], entry(&[3.0], &[8]), "{name}");
     }
 }
 
@@ -187,7 +217,7 @@ fn a_cut_file_is_refused_unless_it_ends_where_a_peers_may() {
 fn bad_files_get_their_cause() {
     let mut newer = encoded(&mixture(), Format::Dat);
     let at = newer.windows(8).position(|window| window == b"LIMIMATX").unwrap();
-    newer[at + 8] = 2;
+    newer[at + 8] = 3;
     let mut model = vec![];
     crate::gguf::write(&mut model, &Default::default(), &[]).unwrap();
     for (bytes, cause) in [
@@ -199,7 +229,9 @@ fn bad_files_get_their_cause() {
         (peer_dat(&[("a", 1, &[-1.])]), "a holds a negative value"),
         (peer_dat(&[("a", 1, &[])]), "a has 0 values"),
         (peer_dat(&[("a", 1, &[1.]), ("a", 1, &[1.])]), "a appears twice"),
-        (peer_dat(&[("\x1b[2J", 1, &[1.])]), "not printable"),
+        (peer_dat(&[("a", 1, &[1.]), ("\x1b[2J", 1, &[1.])]), "not printable"),
+        // Another program's format, with counts and lengths of 64 bits.
+        ([&1u64.to_le_bytes()[..], &8u64.to_le_bytes(), b"layers.0"].concat(), "not an importance matrix in"),
     ] {
         let message = format!("{:#}", parsed(&bytes).unwrap_err());
         assert!(message.contains(cause), "{message}");
@@ -256,6 +288,7 @@ proptest! {
             found.merge(&found.clone()).unwrap();
             let _ = mixture().merge(&found);
             stored::warnings(&found);
+            found.provenance.flaws();
             for format in FORMATS {
                 assert!(found.statistics(format).iter().all(|row| row.total.is_finite() && row.len > 0));
                 assert_eq!(parsed(&encoded(&found, format)).unwrap().entries.len(), found.entries.len());

@@ -7,7 +7,9 @@ const NORM_LIMIT: f32 = 46_300.0;
 /// Values that round to less than this keep under two digits.
 const FEW_ACTIVATION_STEPS: f32 = 32.0;
 /// Stricter, because a huge weight also magnifies the rounding of its input, and does so for every token.
-const FEW_WEIGHT_STEPS: u16 = 128;
+const FEW_WEIGHT_STEPS: f32 = 256.0;
+/// A long row has few steps for each value anyway, so there the limit is this share of their root mean square.
+const SMALL_SHARE_OF_RMS: f32 = 0.35;
 
 /// Rounds `values` into `out`, pads that with zeros, and returns the size of one step. `None` if a value is not
 /// finite or its square is not. Call it inside [`super::vectorized`].
@@ -42,16 +44,18 @@ pub fn has_outlier_activations(values: &[f32], step: f32) -> bool {
 /// The same for a row of weights, which `rounded` holds in steps.
 #[inline(always)]
 pub fn has_outlier_weights(values: &[f32], rounded: &[i16], step: f32) -> bool {
+    let rms_steps = NORM_LIMIT / (values.len() as f32).sqrt();
+    let few_steps = FEW_WEIGHT_STEPS.min(SMALL_SHARE_OF_RMS * rms_steps) as u16;
     // Weights are rounded again for every batch, so an ordinary row is cleared by its first few values.
     let mut fine = 0;
     for block in rounded.chunks(256) {
-        let is_fine = |level: &i16| u16::from(level.unsigned_abs() > FEW_WEIGHT_STEPS);
+        let is_fine = |level: &i16| u16::from(level.unsigned_abs() > few_steps);
         fine += usize::from(block.iter().map(is_fine).fold(0, u16::wrapping_add));
         if 4 * fine >= values.len() {
             return false;
         }
     }
-    is_mostly_below(values, f32::from(FEW_WEIGHT_STEPS) * step)
+    is_mostly_below(values, f32::from(few_steps) * step)
 }
 
 /// Zeros are left out, because rounding keeps them exact.

@@ -238,6 +238,18 @@ fn outlier_weights_send_their_own_strip_to_f32_and_no_other() {
 }
 
 #[test]
+fn ordinary_weights_have_no_outliers_in_rows_of_any_length() {
+    for width in [12, 576, 7168, 53_248] {
+        // These have Laplace's distribution, whose tails are heavier than those of most trained weights.
+        let values: Vec<_> =
+            (0..width).map(|index| noise(1, index).signum() * noise(2, index).abs().ln()).collect();
+        let mut rounded = vec![0; width];
+        let step = round_row(&values, &mut rounded).unwrap();
+        assert!(!round::has_outlier_weights(&values, &rounded, step), "{width}");
+    }
+}
+
+#[test]
 fn values_that_are_not_finite_are_found() {
     for arithmetic in [Arithmetic::I16, Arithmetic::F32] {
         for bad in [f32::NAN, f32::INFINITY, -1e30] {

@@ -47,10 +47,10 @@ impl Halt {
         model.gguf.check_unchanged().map_err(Self::Changed)
     }
 
-    /// Counts the sequence from an earlier start, `sequences` before the pass's first.
-    pub fn after(mut self, sequences: usize) -> Self {
+    /// Gives the sequence its number outside the pass.
+    pub fn renumbered(mut self, number: impl FnOnce(usize) -> usize) -> Self {
         if let Self::NotFinite { sequence, .. } = &mut self {
-            *sequence += sequences;
+            *sequence = number(*sequence);
         }
         self
     }

@@ -81,6 +81,10 @@ impl Stream {
         std::iter::once(&mut self.residual).chain(&mut self.shared)
     }
 
+    pub fn clear(&mut self, rows: Range<usize>) {
+        self.matrices_mut().for_each(|matrix| matrix.update(rows.clone(), |_, row| row.fill(0.0)));
+    }
+
     /// Grows to `rows` with copies of the first `period` rows.
     pub fn fork(&mut self, period: usize, rows: usize) {
         for matrix in self.matrices_mut().filter(|matrix| matrix.rows() < rows) {

@@ -20,7 +20,7 @@ const ONLY_ON_REQUEST: &[GgmlType] = &[F16, BF16, IQ1_KT, IQ2_KT, IQ3_KT, IQ4_KT
 
 #[derive(Clone, Debug)]
 pub struct Palette {
-    quantizer: Quantizer,
+    pub(super) quantizer: Quantizer,
     types: Vec<GgmlType>,
 }
 

@@ -1,11 +1,13 @@
 //! From tensors and a file size to one type per tensor.
 
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, anyhow};
 
 use super::knapsack::{self, Menu, Offer};
-use super::{Palette, is_quantizable};
+use super::quantizable::is_quantizable_by_ik;
+use super::{Palette, Quantizer, Ties, is_quantizable};
 use crate::quant::GgmlType;
 use crate::units::format_bytes;
 
@@ -39,8 +41,10 @@ pub struct Choice<'a> {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Recipe<'a> {
-    /// One for each tensor that the quantizer converts, in file order.
+    /// One for each tensor that the quantizer converts.
     pub choices: Vec<Choice<'a>>,
+    /// Tensors that stay as they are, but need a rule that says so.
+    pub kept: Vec<Choice<'a>>,
     /// The real file is smaller by what the imatrix's path and the text's name leave of their 127 bytes.
     pub file_bytes: u64,
     /// The sum of each tensor's sensitivity times its type's relative error, and of its input's rounding.
@@ -51,59 +55,103 @@ pub struct Planner<'a> {
     header_bytes: u64,
     copied_bytes: u64,
     weights: u64,
-    /// For each converted tensor, the types of its menu.
-    converted: Vec<(Subject<'a>, Vec<GgmlType>)>,
+    kept: Vec<Choice<'a>>,
+    /// For each menu, the tensors that take one type from it together, and the types of its offers.
+    converted: Vec<(Vec<Subject<'a>>, Vec<GgmlType>)>,
     menus: Vec<Menu>,
 }
 
-impl Subject<'_> {
+impl<'a> Subject<'a> {
     fn bytes_as(&self, ty: GgmlType) -> u64 {
         let Some((&row_len, rest)) = self.shape.split_first() else { return 0 };
         let rows: u64 = rest.iter().map(|&size| size as u64).product();
         (ty.row_bytes(row_len).unwrap_or(0) as u64 * rows).next_multiple_of(ALIGNMENT)
     }
 
-    /// Leaves out each type that another beats in both size and cost.
-    fn menu(&self, palette: &Palette) -> (Vec<GgmlType>, Menu) {
+    /// The types that suit it, with their relative errors.
+    fn types(&self, palette: &Palette) -> Vec<(GgmlType, f64)> {
         let mut types = palette.for_tensor(self.shape[0], self.has_entry);
         // A model stored as MXFP4 was published that way, and the quantizer copies such a tensor without loss.
         if self.ty == GgmlType::MXFP4 && palette.contains(self.ty) {
-            types.push((self.ty, 0.0));
+            types.insert(0, (self.ty, 0.0));
         }
-        // By the weights' error first: a type must not win through a rounding that only CPUs do.
-        types.sort_by(|a, b| self.bytes_as(a.0).cmp(&self.bytes_as(b.0)).then(a.1.total_cmp(&b.1)));
-        types.dedup_by(|larger, kept| larger.1 >= kept.1);
-        let offer = |ty: GgmlType, error: f64| {
-            let rounding = if ty.block_len() == 1 {
-                0.0
-            } else {
-                self.input_rounding[usize::from(ty.block_len() == 256)]
-            };
-            (ty, Offer { bytes: self.bytes_as(ty), cost: self.sensitivity * error + rounding })
-        };
-        let mut offers: Vec<_> = types.into_iter().map(|(ty, error)| offer(ty, error)).collect();
-        offers.dedup_by(|(_, larger), (_, kept)| larger.cost >= kept.cost);
-        offers.into_iter().unzip()
+        types
     }
+
+    fn cost(&self, ty: GgmlType, error: f64) -> f64 {
+        let rounding =
+            if ty.block_len() == 1 { 0.0 } else { self.input_rounding[usize::from(ty.block_len() == 256)] };
+        self.sensitivity * error + rounding
+    }
+
+    fn choice(&self, ty: GgmlType) -> Choice<'a> {
+        let requantized = self.ty.block_len() > 1 && self.ty != ty;
+        Choice { name: self.name, ty, bytes: self.bytes_as(ty), requantized }
+    }
+}
+
+/// The types that suit all of these tensors. Leaves out each that another beats in both size and cost.
+fn menu(tensors: &[Subject], palette: &Palette) -> (Vec<GgmlType>, Menu) {
+    let suitable: Vec<_> = tensors.iter().map(|tensor| tensor.types(palette)).collect();
+    let offer = |&(ty, _): &(GgmlType, f64)| {
+        let (mut offer, mut errors) = (Offer::default(), 0.0);
+        for (tensor, types) in tensors.iter().zip(&suitable) {
+            let &(_, error) = types.iter().find(|(own, _)| *own == ty)?;
+            offer.bytes += tensor.bytes_as(ty);
+            offer.cost += tensor.cost(ty, error);
+            errors += error;
+        }
+        Some((ty, offer, errors))
+    };
+    let mut offers: Vec<_> = suitable[0].iter().filter_map(offer).collect();
+    // By the weights' error first: a type must not win through a rounding that only CPUs do.
+    offers.sort_by(|a, b| a.1.bytes.cmp(&b.1.bytes).then(a.2.total_cmp(&b.2)));
+    offers.dedup_by(|larger, kept| larger.2 >= kept.2);
+    offers.dedup_by(|larger, kept| larger.1.cost >= kept.1.cost);
+    offers.into_iter().map(|(ty, offer, _)| (ty, offer)).unzip()
 }
 
 impl<'a> Planner<'a> {
     /// `header_bytes` is unpadded, and without the keys that name the imatrix.
-    pub fn new(header_bytes: u64, tensors: &[Subject<'a>], palette: &Palette) -> Self {
+    pub fn new(header_bytes: u64, tensors: &[Subject<'a>], palette: &Palette, ties: Ties) -> Self {
         let header_bytes = (header_bytes + IMATRIX_KEY_BYTES).next_multiple_of(ALIGNMENT);
-        let mut planner =
-            Self { header_bytes, copied_bytes: 0, weights: 0, converted: vec![], menus: vec![] };
+        let mut planner = Self {
+            header_bytes,
+            copied_bytes: 0,
+            weights: 0,
+            kept: vec![],
+            converted: vec![],
+            menus: vec![],
+        };
+        let mut groups: Vec<Vec<Subject>> = vec![];
+        let mut group_of_tie = HashMap::new();
         for tensor in tensors {
             planner.weights += tensor.shape.iter().map(|&size| size as u64).product::<u64>();
-            if is_quantizable(tensor.name, tensor.shape) {
-                let (types, menu) = tensor.menu(palette);
-                planner.converted.push((*tensor, types));
-                planner.menus.push(menu);
-            } else {
+            if !is_quantizable(tensor.name, tensor.shape) {
                 planner.copied_bytes += tensor.bytes_as(tensor.ty);
+                if palette.quantizer == Quantizer::Ik && is_quantizable_by_ik(tensor.name, tensor.shape) {
+                    planner.kept.push(tensor.choice(tensor.ty));
+                }
+                continue;
+            }
+            let next = groups.len();
+            match ties.key(tensor.name).map_or(next, |tie| *group_of_tie.entry(tie).or_insert(next)) {
+                group if group < next => groups[group].push(*tensor),
+                _ => groups.push(vec![*tensor]),
             }
         }
+        groups.into_iter().for_each(|group| planner.add(group, palette));
         planner
+    }
+
+    fn add(&mut self, tensors: Vec<Subject<'a>>, palette: &Palette) {
+        let (types, menu) = menu(&tensors, palette);
+        if types.is_empty() {
+            // No type suits them all, so they cannot be tied. A single tensor always has a type.
+            return tensors.into_iter().for_each(|tensor| self.add(vec![tensor], palette));
+        }
+        self.converted.push((tensors, types));
+        self.menus.push(menu);
     }
 
     /// Bits per weight as llama.cpp counts them: over all tensors, without the header.
@@ -142,11 +190,10 @@ impl<'a> Planner<'a> {
         let window = aim.saturating_sub(self.fixed_bytes())..=limit - self.fixed_bytes();
         let picks = knapsack::solve(&self.menus, window).ok_or_else(|| self.out_of_range(limit))?;
 
-        let mut recipe = Recipe { choices: vec![], file_bytes: self.fixed_bytes(), cost: 0.0 };
-        for (((tensor, types), menu), pick) in self.converted.iter().zip(&self.menus).zip(picks) {
-            let ty = types[pick];
-            let requantized = tensor.ty.block_len() > 1 && tensor.ty != ty;
-            recipe.choices.push(Choice { name: tensor.name, ty, bytes: menu[pick].bytes, requantized });
+        let mut recipe =
+            Recipe { choices: vec![], kept: self.kept.clone(), file_bytes: self.fixed_bytes(), cost: 0.0 };
+        for (((tensors, types), menu), pick) in self.converted.iter().zip(&self.menus).zip(picks) {
+            recipe.choices.extend(tensors.iter().map(|tensor| tensor.choice(types[pick])));
             recipe.file_bytes += menu[pick].bytes;
             recipe.cost += menu[pick].cost;
         }

@@ -1,19 +1,16 @@
 //! Which tensors the quantizers convert.
 
-/// Both quantizers, or llama.cpp's alone, copy a tensor whose name contains one of these.
-const NEVER_QUANTIZED: &[&str] = &[
-    "_norm.weight",
-    "ffn_gate_inp.weight",
-    "ssm_conv1d",
-    "attn_rel_b.weight",
-    "altup",
-    "laurel",
-    "per_layer_model_proj",
-    "shortconv.conv.weight",
-];
+/// Both quantizers copy a tensor whose name contains one of these.
+const NEVER_QUANTIZED: &[&str] = &["_norm.weight", "ffn_gate_inp.weight", "ssm_conv1d", "attn_rel_b.weight"];
+/// llama.cpp also copies these. ik_llama.cpp converts them, unless a rule names the type that they have.
+const COPIED_BY_LLAMA_CPP: &[&str] = &["altup", "laurel", "per_layer_model_proj", "shortconv.conv.weight"];
 
-/// Whether `llama-quantize` would convert this tensor, rather than copy it.
+/// Whether llama.cpp's `llama-quantize` would convert this tensor, rather than copy it.
 pub fn is_quantizable(name: &str, shape: &[usize]) -> bool {
+    is_quantizable_by_ik(name, shape) && !COPIED_BY_LLAMA_CPP.iter().any(|part| name.contains(part))
+}
+
+pub(super) fn is_quantizable_by_ik(name: &str, shape: &[usize]) -> bool {
     // ggml does not count trailing dimensions of 1.
     let is_matrix = shape.iter().skip(1).any(|&size| size > 1);
     is_matrix

@@ -35,7 +35,13 @@ fn literal(text: &str) -> String {
 }
 
 /// The shell command that applies the rules saved in `recipe.txt`.
-pub fn quantize_command(quantizer: Quantizer, imatrix: &str, model: &str, requantize: bool) -> String {
+pub fn quantize_command(
+    quantizer: Quantizer,
+    imatrix: &str,
+    model: &str,
+    requantize: bool,
+    label: &str,
+) -> String {
     let rules = match quantizer {
         Quantizer::Llama => "--tensor-type-file recipe.txt",
         Quantizer::Ik => r#"--custom-q "$(cat recipe.txt)""#,
@@ -51,8 +57,8 @@ pub fn quantize_command(quantizer: Quantizer, imatrix: &str, model: &str, requan
     } else {
         (String::new(), imatrix)
     };
-    // The rules cover every tensor. The base type only has to be a quantized one, or they would be ignored.
-    format!("{conversion}llama-quantize{requantize} --imatrix {imatrix} {rules} {model} {output} Q8_0")
+    // The rules cover every tensor. The base type only labels the file, but a float type would turn them off.
+    format!("{conversion}llama-quantize{requantize} --imatrix {imatrix} {rules} {model} {output} {label}")
 }
 
 /// A model's file name without `.gguf` and without a shard's `-00001-of-00009`.
@@ -94,15 +100,15 @@ mod tests {
     #[test]
     fn a_split_model_gives_one_output() {
         assert_eq!(
-            quantize_command(Quantizer::Llama, "-i.dat", "v3-00001-of-00030.gguf", true),
+            quantize_command(Quantizer::Llama, "-i.dat", "v3-00001-of-00030.gguf", true, "Q3_K_M"),
             "llama-quantize --allow-requantize --imatrix ./-i.dat --tensor-type-file recipe.txt \
-             v3-00001-of-00030.gguf v3-recipe.gguf Q8_0"
+             v3-00001-of-00030.gguf v3-recipe.gguf Q3_K_M"
         );
     }
 
     #[test]
     fn a_gguf_imatrix_is_converted_for_ik_llama_cpp() {
-        let command = quantize_command(Quantizer::Ik, "i.gguf", "m.gguf", false);
+        let command = quantize_command(Quantizer::Ik, "i.gguf", "m.gguf", false, "Q8_0");
         let start =
             "lim-imatrix --in-file i.gguf -o i.gguf.dat && llama-quantize --imatrix i.gguf.dat --custom-q";
         assert!(command.starts_with(start), "{command}");

@@ -32,6 +32,13 @@ impl Report {
         }
     }
 
+    /// Whether a file that starts with these bytes is a report as we write them.
+    pub fn is_start_of_one(start: &[u8]) -> bool {
+        start
+            .strip_prefix(b"{")
+            .is_some_and(|rest| rest.trim_ascii_start().starts_with(b"\"schema_version\""))
+    }
+
     pub fn from_json(bytes: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {

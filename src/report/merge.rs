@@ -18,6 +18,7 @@ impl Report {
         if merged.missing_shards().next().is_none() {
             (merged.calibration.shards, merged.calibration.shard_count) = (vec![1], 1);
         }
+        merged.schema_version = merged.calibration.schema_version();
         merged.derive_sensitivity();
         merged.validate().context("cannot merge the reports")?;
         Ok(merged)
@@ -28,17 +29,25 @@ impl Report {
         (1..=job.shard_count).filter(|shard| job.shards.binary_search(shard).is_err())
     }
 
-    /// A warning that names the missing shards, if there are any.
+    /// A warning about the shards and chunks that are missing, if there are any.
     pub fn incompleteness(&self) -> Option<String> {
+        let missing = self.calibration.missing_chunks;
+        let all = self.calibration.chunks.saturating_add(missing);
+        let chunks = (missing > 0).then(|| format!("{missing} of {all} chunks, which were bad or never run"));
+        let parts: Vec<_> = self.describe_missing_shards().into_iter().chain(chunks).collect();
+        (!parts.is_empty()).then(|| format!("the report lacks {}", parts.join(", and ")))
+    }
+
+    fn describe_missing_shards(&self) -> Option<String> {
         const NAMED: usize = 12;
         let missing = self.missing_shards().count();
         let named: Vec<_> = self.missing_shards().take(NAMED).map(|shard| shard.to_string()).collect();
         let (named, count) = (named.join(", "), self.calibration.shard_count);
         match missing {
             0 => None,
-            1 => Some(format!("the report lacks shard {named} of {count}")),
-            2..=NAMED => Some(format!("the report lacks shards {named} of {count}")),
-            _ => Some(format!("the report lacks shards {named} and {} more of {count}", missing - NAMED)),
+            1 => Some(format!("shard {named} of {count}")),
+            2..=NAMED => Some(format!("shards {named} of {count}")),
+            _ => Some(format!("shards {named} and {} more of {count}", missing - NAMED)),
         }
     }
 
@@ -88,6 +97,7 @@ impl Report {
         let job = &mut self.calibration;
         job.chunks = job.chunks.saturating_add(other.calibration.chunks);
         job.tokens = job.tokens.saturating_add(other.calibration.tokens);
+        job.missing_chunks = job.missing_chunks.saturating_add(other.calibration.missing_chunks);
         if job.imatrix != other.calibration.imatrix {
             // One shard's imatrix must not pass for the whole job's.
             job.imatrix.clear();

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use super::{Ranking, Report, Scope, TensorSummary};
 use crate::gguf::split_name;
 use crate::quant::GgmlType;
-use crate::recipe::{Palette, Planner, Subject, is_quantizable};
+use crate::recipe::{Palette, Planner, Subject, Ties, is_quantizable};
 
 /// One more bit per weight divides the squared error by four, so a tensor that matters four times as much
 /// per weight earns one more bit.
@@ -17,7 +17,7 @@ const OUTPUT_EXTRA_BITS: f64 = 2.5;
 
 impl Report {
     /// Fails if the report lacks the score. With [`Ranking::Sensitivity`], a recipe's cost is a KL divergence.
-    pub fn planner(&self, by: Ranking, palette: &Palette) -> Result<Planner<'_>> {
+    pub fn planner(&self, by: Ranking, palette: &Palette, ties: Ties) -> Result<Planner<'_>> {
         let sensitivities = if by == Ranking::Sensitivity {
             self.measured_sensitivities()?
         } else {
@@ -33,7 +33,7 @@ impl Report {
             let input_rounding = roundings.get(name).copied().unwrap_or_default();
             subjects.push(Subject { name, shape, ty, has_entry: *has_entry, sensitivity, input_rounding });
         }
-        Ok(Planner::new(self.model.header_bytes, &subjects, palette))
+        Ok(Planner::new(self.model.header_bytes, &subjects, palette, ties))
     }
 
     /// A tensor that calibration never used, such as one that predicts further tokens, may still be used later.

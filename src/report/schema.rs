@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::importance::Estimate;
 
-pub const SCHEMA_VERSION: u32 = 1;
+/// Version 2 adds [`Calibration::missing_chunks`]. A report that has none is written as version 1.
+pub const SCHEMA_VERSION: u32 = 2;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
@@ -46,9 +47,23 @@ pub struct Calibration {
     pub chunk_size: u64,
     pub chunks: u64,
     pub tokens: u64,
+    /// The chunks of the included shards that were skipped as bad, or that a failed run did not get to.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub missing_chunks: u64,
     /// Which shards of the job are included, from 1 and ascending. A whole run is `[1]` of 1.
     pub shards: Vec<u32>,
     pub shard_count: u32,
+}
+
+impl Calibration {
+    /// The oldest version that can hold this, so that a whole report stays readable for older programs.
+    pub fn schema_version(&self) -> u32 {
+        if self.missing_chunks == 0 { 1 } else { SCHEMA_VERSION }
+    }
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 /// One score for a whole block and for its two halves. A sample is one chunk, weighted by its tokens.

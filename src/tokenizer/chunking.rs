@@ -1,5 +1,7 @@
 //! Cuts the tokenized text into the sequences that the model sees.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, bail, ensure};
 use regex::bytes::Regex;
 
@@ -7,6 +9,8 @@ use super::{Extent, Prefix, Text, Tokenizer};
 
 /// A first guess at how much text to read. Prose has about four bytes per token.
 const BYTES_PER_TOKEN: usize = 5;
+/// How far back the end of one source can change the tokens of the next.
+const SEAM_BYTES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ChunkOptions {
@@ -24,6 +28,10 @@ pub struct ChunkOptions {
 pub struct Chunks {
     /// At least one, and none is empty. Only with `split_on` can one be shorter than the chunk size.
     pub chunks: Vec<Vec<u32>>,
+    /// The text's first chunk, even if it is skipped.
+    pub opening: Vec<u32>,
+    /// For each source, the chunks that hold some of its tokens.
+    pub chunks_by_source: Vec<Range<usize>>,
     /// Those that are not in [`Text::warnings`].
     pub warnings: Vec<String>,
 }
@@ -38,6 +46,21 @@ pub fn chunks(tokenizer: &Tokenizer, text: &Text, options: &ChunkOptions) -> Res
     let count = result.chunks.len();
     if let Some(limit) = options.limit.filter(|&limit| count < limit) {
         result.warnings.push(format!("--chunks asks for {limit} chunks, but the text gives only {count}"));
+    }
+    // The sources that were never reached have no chunks.
+    result.chunks_by_source.resize(text.names.len(), 0..0);
+    for chunks in &mut result.chunks_by_source {
+        let kept = |chunk: usize| chunk.saturating_sub(options.skip).min(count);
+        *chunks = kept(chunks.start)..kept(chunks.end);
+    }
+    let sources = text.names.iter().zip(&result.chunks_by_source);
+    let unused: Vec<_> =
+        sources.filter(|(_, chunks)| chunks.is_empty()).map(|(name, _)| name.as_str()).collect();
+    if !unused.is_empty() {
+        result.warnings.push(format!(
+            "the chunks hold no token of {}; the sources are read in order, and only whole chunks are used",
+            unused.join(", ")
+        ));
     }
     Ok(result)
 }
@@ -97,7 +120,34 @@ fn consecutive(tokenizer: &Tokenizer, text: &Text, options: &ChunkOptions) -> Re
     );
     let with_bos = |run: &[u32]| [&[tokenizer.bos().unwrap_or(run[0])], &run[1..]].concat();
     let chunks = ids.chunks_exact(chunk_size).take(options.wanted()).skip(skip).map(with_bos).collect();
-    Ok(Chunks { chunks, warnings: prefix.warnings })
+    let chunks_of = |tokens: Range<usize>| match tokens.is_empty() {
+        true => 0..0,
+        false => tokens.start / chunk_size..tokens.end.div_ceil(chunk_size),
+    };
+    let chunks_by_source =
+        tokens_by_source(tokenizer, &prefix, options, count).into_iter().map(chunks_of).collect();
+    Ok(Chunks { chunks, opening: with_bos(&ids[..chunk_size]), chunks_by_source, warnings: prefix.warnings })
+}
+
+/// Where each source lies among the `count` tokens of the prefix. The sources are tokenized as one text, so each
+/// is counted again here, behind the end of the one before it.
+fn tokens_by_source(
+    tokenizer: &Tokenizer,
+    prefix: &Prefix,
+    options: &ChunkOptions,
+    count: usize,
+) -> Vec<Range<usize>> {
+    let tokens_in = |bytes: Range<usize>| tokenizer.encode(&prefix.bytes[bytes], options.parse_special).len();
+    let mut start = usize::from(tokenizer.bos().is_some());
+    let mut ranges = vec![];
+    for bounds in prefix.source_starts.windows(2) {
+        let seam = bounds[0].saturating_sub(SEAM_BYTES);
+        let end = start + tokens_in(seam..bounds[1]).saturating_sub(tokens_in(seam..bounds[0]));
+        ranges.push(start..end);
+        start = end;
+    }
+    ranges.push(start..count);
+    ranges
 }
 
 /// Every document starts a chunk, and no token is lost: BOS goes in front, and tails are kept.
@@ -111,14 +161,14 @@ fn by_document(
     let room = options.chunk_size - bos.len();
     ensure!(room > 0, "the chunk size (-c) must be at least 2 with --split-on, as BOS takes one place");
     let wanted = options.wanted();
-    let (mut chunks, prefix) = read_enough(text, wanted.saturating_mul(room), wanted, |prefix| {
+    let (chunks, prefix) = read_enough(text, wanted.saturating_mul(room), wanted, |prefix| {
         let mut chunks = vec![];
-        for (document, extent) in separator.documents(prefix) {
+        for (source, document, extent) in separator.documents(prefix) {
             let mut ids = vec![];
             tokenizer.append(document, extent, options.parse_special, &mut ids);
             let runs = ids.strip_prefix(bos.as_slice()).unwrap_or(&ids).chunks(room);
             let finished = runs.filter(|run| extent == Extent::Whole || run.len() == room);
-            chunks.extend(finished.map(|run| [&bos, run].concat()).take(wanted - chunks.len()));
+            chunks.extend(finished.map(|run| (source, [&bos, run].concat())).take(wanted - chunks.len()));
             if chunks.len() == wanted {
                 break;
             }
@@ -131,6 +181,11 @@ fn by_document(
         "the text has 0 tokens outside its separators; give a text with at least one document"
     );
     ensure!(count > skip, "the text gives {count} chunks, and --chunk skips {skip}; give a smaller --chunk");
+    let (sources, mut chunks): (Vec<usize>, Vec<_>) = chunks.into_iter().unzip();
+    let first_of = |source: usize| sources.partition_point(|&earlier| earlier < source);
+    let chunks_by_source =
+        (0..text.names.len()).map(|source| first_of(source)..first_of(source + 1)).collect();
+    let opening = chunks[0].clone();
     chunks.drain(..skip);
 
     let mut warnings = prefix.warnings;
@@ -144,7 +199,7 @@ fn by_document(
         warnings
             .push(format!("{shown:?} holds a control token, which is plain text without --parse-special"));
     }
-    Ok(Chunks { chunks, warnings })
+    Ok(Chunks { chunks, opening, chunks_by_source, warnings })
 }
 
 struct Separator {
@@ -162,31 +217,32 @@ impl Separator {
     }
 
     /// Each source and each separator starts a document. The separator is part of it unless it is blank.
-    /// Documents with nothing else in them are left out.
-    fn documents<'t>(&self, prefix: &'t Prefix) -> Vec<(&'t [u8], Extent)> {
+    /// Documents with nothing else in them are left out. Each comes after the index of its source.
+    fn documents<'t>(&self, prefix: &'t Prefix) -> Vec<(usize, &'t [u8], Extent)> {
         let is_blank = |bytes: &[u8]| bytes.trim_ascii_start().is_empty();
         let dropped = if is_blank(&self.bytes) { self.bytes.len() } else { 0 };
         let mut documents = vec![];
-        let mut add = |document: &'t [u8], extent| match document.strip_prefix(self.bytes.as_slice()) {
-            Some(body) if !is_blank(body) => documents.push((&document[dropped..], extent)),
-            None if !is_blank(document) => documents.push((document, extent)),
-            _ => {}
-        };
+        let mut add =
+            |source: usize, document: &'t [u8], extent| match document.strip_prefix(self.bytes.as_slice()) {
+                Some(body) if !is_blank(body) => documents.push((source, &document[dropped..], extent)),
+                None if !is_blank(document) => documents.push((source, document, extent)),
+                _ => {}
+            };
         for (index, &source_start) in prefix.source_starts.iter().enumerate() {
             let next = prefix.source_starts.get(index + 1);
             let source = &prefix.bytes[source_start..*next.unwrap_or(&prefix.bytes.len())];
             let mut start = 0;
             for found in self.regex.find_iter(source) {
-                add(&source[start..found.start()], Extent::Whole);
+                add(index, &source[start..found.start()], Extent::Whole);
                 start = found.start();
             }
             if next.is_some() || prefix.is_whole {
-                add(&source[start..], Extent::Whole);
+                add(index, &source[start..], Extent::Whole);
             } else if let Some(settled) = source[start..].len().checked_sub(self.bytes.len())
                 && settled >= self.bytes.len()
             {
                 // The last bytes may be the first of a separator.
-                add(&source[start..][..settled], Extent::Start);
+                add(index, &source[start..][..settled], Extent::Start);
             }
         }
         documents

@@ -79,6 +79,14 @@ impl Tokenizer {
         Ok(Self { tokens, special, model, bos })
     }
 
+    /// The tokenizer of version 0.1.0, if that cut some texts differently with this vocabulary.
+    pub fn former(metadata: &Metadata) -> Result<Option<Self>> {
+        let name = metadata.str("tokenizer.ggml.pre")?.unwrap_or_default();
+        let is_bpe = metadata.str("tokenizer.ggml.model")? == Some("gpt2");
+        let Some(pre) = patterns::lookup_former(name).filter(|_| is_bpe) else { return Ok(None) };
+        Ok(Some(Self { model: Model::Bpe(Bpe::new(metadata, &pre)?), ..Self::from_metadata(metadata)? }))
+    }
+
     pub fn vocab_len(&self) -> usize {
         self.tokens.len()
     }

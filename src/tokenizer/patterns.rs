@@ -83,6 +83,12 @@ pub fn lookup(name: &str) -> Result<PreTokenizer> {
     })
 }
 
+/// The rule that version 0.1.0 had for this name, where it was another. Its checkpoints still need it.
+pub fn lookup_former(name: &str) -> Option<PreTokenizer> {
+    let current = lookup(name).ok().filter(|current| current.patterns.contains(&DEEPSEEK3))?;
+    Some(PreTokenizer { patterns: &["{N}{1,3}", HAN_AND_KANA, FORMER_DEEPSEEK3], ..current })
+}
+
 /// Ends a pattern whose last alternative is `\s+(?!\S)|\s+`, which [`super::splitter`] supplies.
 pub const OR_SPACES: &str = "|{SPACES}";
 
@@ -92,7 +98,7 @@ pub fn expand(pattern: &str) -> String {
 }
 
 /// Each may use those below it. llama.cpp's tables are those of Unicode 15.1, so later characters belong
-/// to no category. It knows the case of ASCII letters only, and does not count `~` as a symbol.
+/// to no category. It knows the case of ASCII letters only.
 const DEFINITIONS: &[(&str, &str)] = &[
     ("{CONTRACTION}", "(?:'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL]))"),
     ("{LEAD}", r"[^\r\n{L}{N}]?"),
@@ -110,7 +116,7 @@ const DEFINITIONS: &[(&str, &str)] = &[
     ("{M}", r"[\pM&&\p{Age=15.1}]"),
     ("{N}", r"[\pN&&\p{Age=15.1}]"),
     ("{P}", r"[\pP&&\p{Age=15.1}]"),
-    ("{S}", r"[\pS&&\p{Age=15.1}--~]"),
+    ("{S}", r"[\pS&&\p{Age=15.1}]"),
 ];
 
 const GPT2: &str = r"'(?:[stmd]|re|ve|ll)| ?{L}+| ?{N}+| ?{OTHER}+|{SPACES}";
@@ -128,6 +134,11 @@ const GPT4O: &str = concat!(
 const KIMI: &str = r"{HAN}+|{LEAD}[{L}--{HAN}]+{CONTRACTION}?|{N}{1,3}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
 const DEEPSEEK3: &str =
     concat!(r"[[:punct:]][A-Za-z]+|[^\r\n{L}{P}{S}]?[{L}{M}]+", r"| ?[{P}{S}]+[\r\n]*|\s*[\r\n]+|{SPACES}");
+/// Like llama.cpp before afd439df1, this does not count `~` as a symbol.
+const FORMER_DEEPSEEK3: &str = concat!(
+    r"[[:punct:]][A-Za-z]+|[^\r\n{L}{P}[{S}--~]]?[{L}{M}]+",
+    r"| ?[{P}[{S}--~]]+[\r\n]*|\s*[\r\n]+|{SPACES}"
+);
 
 // In llama.cpp a literal range never matches whitespace outside ASCII, such as U+3000.
 const DEEPSEEK_PUNCTUATION: &str =

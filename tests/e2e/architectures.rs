@@ -7,28 +7,39 @@ use crate::fixtures;
 use crate::harness::{Folder, JOB, assert_differs, assert_same, check_each};
 use crate::llama_cpp::{COMPARED, Outcome};
 use crate::support::entries::{self, Entries, errors};
+use crate::support::routing::Rerouting;
 use crate::support::tiny::{self, Tiny};
 
 const TOLERANCE: f64 = 2e-3;
 
-/// Every entry and the perplexity must agree. But on the default path a near tie may send a token to another
-/// expert, and then only the median entry must.
+/// Every entry and the perplexity must agree. But on the default path a near tie may send one token to another
+/// expert. Then every entry before that choice must still agree, and so must the median one.
 #[track_caller]
 pub fn assert_agrees(folder: &Folder, flags: &str, reference: &Outcome) {
-    let runs = ["f32", "i16"].map(|precision| {
-        let run = folder.job(&format!("{COMPARED} --precision {precision} -o {precision}.gguf {flags}"));
-        let ours = folder.entries(&format!("{precision}.gguf"));
+    let [exact, default] = ["f32", "i16"].map(|precision| {
+        let output = format!("{precision}.gguf");
+        let run = folder.job(&format!("{COMPARED} --precision {precision} -o {output} {flags}"));
+        let ours = folder.entries(&output);
         assert!(ours.keys().eq(reference.entries.keys()), "the entries are {:?}", ours.keys());
-        let errors = errors(&ours, &reference.entries);
         let perplexity_error = (run.perplexity() / reference.perplexity - 1.0).abs();
-        println!("{precision}: {errors:?}, perplexity off by {perplexity_error:.1e}");
-        assert!(errors.median < TOLERANCE);
-        let agrees_fully = errors.worst < TOLERANCE && perplexity_error < 1e-3;
-        (agrees_fully, entries::counts(&folder.path(&format!("{precision}.gguf"))))
+        println!(
+            "{precision}: {:?}, perplexity off by {perplexity_error:.1e}",
+            errors(&ours, &reference.entries)
+        );
+        (ours, perplexity_error, entries::counts(&folder.path(&output)))
     });
-    let [(exact_agrees, exact_counts), (default_agrees, default_counts)] = runs;
-    assert!(exact_agrees, "with --precision f32");
-    assert!(default_agrees || default_counts != exact_counts, "although all tokens went to the same experts");
+    let agrees_fully = |(ours, perplexity_error, _): &(Entries, f64, _)| {
+        errors(ours, &reference.entries).worst < TOLERANCE && *perplexity_error < 1e-3
+    };
+    assert!(agrees_fully(&exact), "with --precision f32");
+    let (ours, perplexity_error, counts) = &default;
+    let Some(rerouting) = Rerouting::between(counts, &exact.2) else {
+        return assert!(agrees_fully(&default), "although all tokens went to the same experts");
+    };
+    println!("{rerouting:?}");
+    assert!(rerouting.tokens == 1.0 && rerouting.tokens_in_all_layers <= 3.0);
+    assert!(errors(ours, &rerouting.unaffected(&reference.entries)).worst < TOLERANCE);
+    assert!(errors(ours, &reference.entries).median < TOLERANCE && *perplexity_error < 1e-2);
 }
 
 #[test]
@@ -53,7 +64,7 @@ fn each_architecture_runs_from_q8_0() {
         let from = |weights| Folder::with(&Tiny::new(case).weights(weights).build()).imatrix(JOB);
         let errors = errors(&from(GgmlType::Q8_0), &from(GgmlType::F32));
         // Q8_0 moves a weight by about 0.4%, and a few tokens to other experts.
-        assert!(errors.median < 2e-2 && errors.worst > 0.0, "{errors:?}");
+        assert!(errors.median < 2e-2 && errors.worst > 0.0 && errors.worst < 0.15, "{errors:?}");
     });
 }
 
@@ -114,6 +125,43 @@ fn large_activation_outliers_keep_the_default_path_accurate() {
     let folder = Folder::with(&model);
     let errors = errors(&folder.imatrix(JOB), &folder.imatrix(&format!("{JOB} --precision f32")));
     assert!(errors.worst < TOLERANCE, "{errors:?}");
+}
+
+#[test]
+fn outlier_columns_in_the_weights_keep_the_default_path_accurate() {
+    let readers =
+        |case: &str| if case == "llama" { ["ffn_gate", "ffn_up"] } else { ["ffn_gate_exps", "ffn_up_exps"] };
+    let runs = ["llama", "mixtral"]
+        .map(|case| [30.0, 50.0, 70.0, 100.0, 300.0, 1e4, 1e6].map(|factor| (case, factor)));
+    check_each(runs.concat(), |&(case, factor): &(&str, f32)| {
+        // The same function, with two columns `factor` times as large and their inputs as much smaller.
+        let mut model = Tiny::new(case).width(256).build();
+        for norm in ["attn_norm", "ffn_norm"] {
+            model.edit(&format!("blk.0.{norm}.weight"), |weights| {
+                weights[..2].iter_mut().for_each(|w| *w /= factor)
+            });
+        }
+        for reader in ["attn_q", "attn_k", "attn_v"].into_iter().chain(readers(case)) {
+            model.edit(&format!("blk.0.{reader}.weight"), |weights| {
+                weights.chunks_mut(256).flat_map(|row| &mut row[..2]).for_each(|w| *w *= factor);
+            });
+        }
+        let folder = Folder::with(&model);
+        // With every expert in use, no near tie can hide or fake an error.
+        let job = format!("{JOB} --override-kv llama.expert_used_count=int:4");
+        let errors = errors(&folder.imatrix(&job), &folder.imatrix(&format!("{job} --precision f32")));
+        assert!(errors.worst < TOLERANCE, "{errors:?}");
+    });
+}
+
+#[test]
+fn attention_that_is_not_causal_sees_later_tokens_and_is_warned_of() {
+    check_each([("llama", "llama"), ("deepseek2", "deepseek2")], |(case, architecture)| {
+        let folder = Folder::new(case);
+        let flags = format!("--override-kv {architecture}.attention.causal=bool:false");
+        folder.job(&flags).says(&["warning", "causal is false", "perplexity"]);
+        assert_differs(&folder.entries("imatrix.dat"), &folder.imatrix(JOB));
+    });
 }
 
 #[test]

@@ -102,6 +102,21 @@ fn a_missing_tensor_is_named() {
 }
 
 #[test]
+fn the_old_layout_with_a_tensor_per_expert_is_named() {
+    let rename = |model: &mut Model| {
+        model.tensors.iter_mut().for_each(|tensor| tensor.name = tensor.name.replace("_exps.", ".0."));
+    };
+    refuses_damaged("mixtral", rename, &["old layout", "tensor per expert", "convert the model again"]);
+}
+
+#[test]
+fn a_key_that_llama_cpp_would_follow_and_we_do_not_is_refused() {
+    for key in ["gemma3.rope.dimension_count_swa", "gemma3.attention.key_length_swa"] {
+        refuses_damaged("gemma3", |model| drop(model.metadata.set(key, 8u32)), &[key]);
+    }
+}
+
+#[test]
 fn an_unexplained_tensor_is_never_skipped() {
     check_each(tiny::cases(), |case| {
         let name = "blk.1.attn_novelty.weight";

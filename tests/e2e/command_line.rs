@@ -13,7 +13,7 @@ fn the_peers_command_lines_give_the_same_file() {
     let expected = folder.job("--layer-similarity -o expected.dat").stdout;
     let lines = [
         "-m model.gguf -f text.txt -c 64 -lsim -ngl 99 -fa -b 4096 -ub 512 -ofreq 2 -t 1",
-        "-fa on -ngl all --model model.gguf --file text.txt --ctx_size 64 -lsim --no-mmap --chunks -1",
+        "-fa on -ngl all --model model.gguf --file text.txt --ctx_size 64 -lsim --no-mmap -lm none --chunks -1",
         "--verbosity 1 -m model.gguf -f text.txt --output-file imatrix.dat --ctx-size 64 -mla 3 -fmoe -amb 512 \
          -ot exps=CPU --numa distribute --seed -1 --threads -1 --layer-similarity -ngl 0",
     ];
@@ -47,7 +47,7 @@ fn usage_errors_exit_with_2() {
     ];
     check_each(one_line, |(flags, cause)| folder.run(&format!("{JOB} {flags}")).failed(2, &[cause]));
     let others = [
-        ("-m model.gguf -f text.txt -c 0", "--ctx-size"),
+        ("-m model.gguf -f text.txt -c -1", "--ctx-size"),
         ("-m model.gguf -f text.txt --shard 0/2", "from 1"),
         ("-m model.gguf -f text.txt --override-kv key", "KEY=TYPE:VALUE"),
         ("-m model.gguf -f text.txt --output-format md", "gguf"),
@@ -106,9 +106,38 @@ fn version_completions_and_man_page() {
 }
 
 #[test]
+fn the_man_page_describes_every_flag_and_subcommand() {
+    let folder = Folder::new("llama");
+    let page =
+        folder.run("man").succeeded().stdout.replace(r"\-", "-").replace(r"\*(Aq", "'").replace(r"\\", r"\");
+    // In the long help, the line after a flag starts its description.
+    let description =
+        regex::Regex::new(r"(?m)^ {2}(?:-\w, | {4})(--[a-z-]+)\S*(?: \S+)?\s+(\S+ \S+)").unwrap();
+    check_each([""].into_iter().chain(SUBCOMMANDS), |name| {
+        let heading =
+            if name.is_empty() { ".SH OPTIONS".into() } else { format!(".SH \"SUBCOMMAND {name}\"") };
+        let section = page.split_once(&heading).expect(&heading).1.split(".SH \"SUBCOMMAND").next().unwrap();
+        let help = folder.run(&format!("{name} --help")).succeeded().stdout;
+        assert!(description.is_match(&help));
+        for (_, [flag, words]) in description.captures_iter(&help).map(|found| found.extract()) {
+            let item = section.split(".TP").find(|item| item.contains(&format!(r"\fB{flag}\fR")));
+            assert!(item.is_some_and(|item| item.contains(words)), "{flag}: {words}: {item:?}");
+        }
+    });
+}
+
+#[test]
+fn a_context_of_zero_is_the_training_length() {
+    let folder = Folder::new("llama");
+    let job = format!("{JOB} --override-kv llama.context_length=int:100");
+    assert!(folder.imatrix(&format!("{job} -c 0")) == folder.imatrix(&format!("{job} -c 100")));
+    folder.refuses(&format!("{JOB} -c 0"), &["two chunks of 512"]);
+}
+
+#[test]
 fn quiet_keeps_the_results() {
     let folder = Folder::new("llama");
-    let (usual, quiet) = (folder.job(""), folder.job("--quiet"));
+    let (usual, quiet) = (folder.job(""), folder.job("--quiet -o imatrix.dat"));
     assert_eq!(quiet.stdout, usual.stdout);
     assert!(quiet.stderr.lines().all(|line| line.starts_with("warning: ")), "{quiet}");
     assert!(usual.stderr.len() > quiet.stderr.len(), "{usual}");

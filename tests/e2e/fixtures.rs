@@ -23,7 +23,11 @@ fn path(case: &str, weights: GgmlType) -> PathBuf {
 }
 
 fn folder(case: &str, weights: GgmlType) -> Folder {
-    Folder::with(&Tiny::new(case).weights(weights).build())
+    let folder = Folder::with(&Tiny::new(case).weights(weights).build());
+    if case == tiny::WIDE {
+        folder.write("text.txt", tiny::text(1, 2 * tiny::WIDE_CHUNK + 10));
+    }
+    folder
 }
 
 fn digest(folder: &Folder) -> String {
@@ -52,10 +56,12 @@ fn four_digits(value: &f64) -> String {
 #[test]
 #[ignore = "needs LLAMA_CPP_BIN, and rewrites the fixtures"]
 fn regenerate() {
-    let cases = tiny::loaded_by_llama_cpp().map(|case| (case, GgmlType::F32));
+    let cases = tiny::loaded_by_llama_cpp().chain([tiny::WIDE]).map(|case| (case, GgmlType::F32));
     for (case, weights) in cases.chain(WEIGHT_TYPES.map(|weights| ("llama", weights))) {
         let folder = folder(case, weights);
-        let Outcome { entries, perplexity } = llama_cpp::reference(&folder, "");
+        let flags =
+            if case == tiny::WIDE { format!("-c {0} -b {0}", tiny::WIDE_CHUNK) } else { String::new() };
+        let Outcome { entries, perplexity } = llama_cpp::reference(&folder, &flags);
         // Tensors with the same input share a line.
         let mut lines = vec![("inputs".to_owned(), digest(&folder))];
         lines.push(("perplexity".to_owned(), perplexity.to_string()));

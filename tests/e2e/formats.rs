@@ -4,6 +4,7 @@ use lim_imatrix::gguf::{Gguf, Value};
 
 use crate::harness::{Folder, JOB, assert_same, check_each};
 use crate::support::entries::{self, Dat};
+use crate::support::tiny;
 
 #[test]
 fn the_name_chooses_the_format_unless_a_flag_does() {
@@ -81,4 +82,29 @@ fn statistics_need_no_model_and_write_nothing() {
     let is_its_row = |line: &str| line.contains("ffn_down") && line.contains(&format!("{total:.2}"));
     assert!(run.stdout.lines().any(is_its_row), "no total of {total}: {run}");
     assert_eq!(folder.files(), ["model.gguf", "out.gguf", "text.txt"]);
+}
+
+#[test]
+fn only_the_texts_that_were_used_are_listed() {
+    let folder = Folder::new("llama");
+    // With BOS and the line ends between them, the texts start at tokens 1, 64, 129 and 330.
+    for (name, len) in [("a", 62), ("b", 64), ("c", 200), ("d", 20)] {
+        folder.write(name, tiny::text(len as u64, len));
+    }
+    let cases = [
+        ("", "a b c", "d"),
+        ("--chunks 1", "a", "b, c, d"),
+        ("--chunks 2", "a b", "c, d"),
+        ("--chunk 1 --chunks 1", "b", "a, c, d"),
+        ("--chunk 2", "b c", "a, d"),
+        ("--shard 2/2", "b c", "d"),
+        ("--split-on @ --chunk 1 --chunks 2", "b", "a, c, d"),
+    ];
+    check_each(cases, |(flags, used, unused)| {
+        let run =
+            folder.run(&format!("-m model.gguf -f a -f b -f c -f d -c 64 -o out.gguf {flags}")).succeeded();
+        run.says(&["warning", &format!("no token of {unused};")]);
+        let keys = Gguf::open(&folder.path("out.gguf")).unwrap().metadata;
+        assert_eq!(keys.get("imatrix.datasets"), Some(&Value::from_iter(used.split(' '))));
+    });
 }

@@ -33,6 +33,10 @@ fn flags_that_change_the_result_change_it_alike() {
         ("llama", "--override-kv tokenizer.ggml.add_bos_token=bool:false"),
         ("llama", "--override-kv llama.attention.layer_norm_rms_epsilon=float:0.1"),
         ("llama", "--chunk 1"),
+        ("llama", "--override-kv llama.attention.causal=bool:false"),
+        ("gemma3", "--override-kv gemma3.attention.causal=bool:false"),
+        ("deepseek2", "--override-kv deepseek2.attention.causal=bool:false"),
+        ("qwen35", "--override-kv qwen35.attention.causal=bool:false"),
         ("qwen2", "--rope-scaling linear"),
         ("qwen2", "--yarn-orig-ctx 16"),
         ("qwen2", "--yarn-beta-fast 4 --yarn-beta-slow 0.1"),
@@ -100,6 +104,19 @@ fn llama_quantize_accepts_both_formats() {
         assert_eq!(keys.usize("quantize.imatrix.chunks_count").unwrap(), Some(4));
         assert_eq!(keys.str("quantize.imatrix.dataset").unwrap(), Some("text.txt"));
     });
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
+fn llama_quantize_takes_an_imatrix_that_was_fitted_to_its_layout() {
+    let folder = Folder::with(&Tiny::new(tiny::IK_LAYOUT).width(256).build());
+    folder.write("heads.gguf", Tiny::new(tiny::PER_HEAD_LAYOUT).width(256).build().bytes());
+    folder.job("-o pooled.dat");
+    let quantize = |imatrix: &str| format!("--imatrix {imatrix} --tensor-type _b=f16 heads.gguf out.q q8_0");
+    let tool = llama_cpp::required_path("LLAMA_CPP_BIN").join("llama-quantize");
+    assert!(!folder.program(tool, &quantize("pooled.dat")).output().unwrap().status.success());
+    folder.run("-m heads.gguf --in-file pooled.dat -o fitted.dat").succeeded();
+    llama_cpp::run(&folder, "llama-quantize", &quantize("fitted.dat"));
 }
 
 #[test]

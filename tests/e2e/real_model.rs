@@ -11,6 +11,7 @@ use crate::harness::{BINARY, Folder, Run, check_each};
 use crate::llama_cpp::{self, required_path};
 use crate::scores::similarity_tables;
 use crate::support::entries::{self, Entries, errors};
+use crate::support::routing::Rerouting;
 
 fn smol135_folder(text: &[u8]) -> Folder {
     let folder = Folder::new("llama");
@@ -75,15 +76,10 @@ fn another_writers_tiny_models_agree_with_the_reference_data() {
 
         // One token on a near tie may change its expert, and all that follows then differs a little.
         let [ours, theirs] = ["i16.gguf", "f32.gguf"].map(|name| entries::counts(&folder.path(name)));
-        let Some(rerouted) = ours.keys().find(|&name| ours[name] != theirs[name]) else {
-            return assert!(errors(&fast, &reference).median < 2e-3);
+        let Some(rerouting) = Rerouting::between(&ours, &theirs) else {
+            return assert!(errors(&fast, &reference).worst < 2e-3);
         };
-        let moved: f64 = ours[rerouted].iter().zip(&theirs[rerouted]).map(|(a, b)| (a - b).abs()).sum();
-        assert_eq!(moved, 2.0, "{rerouted}");
-        let layer = &rerouted[.."blk.0.".len()];
-        let is_before =
-            |name: &String| **name < *layer || (name.starts_with(layer) && !name.contains("_exps"));
-        let before = |entries: Entries| entries.into_iter().filter(|(name, _)| is_before(name)).collect();
-        assert!(errors(&before(fast), &before(reference)).worst < 2e-3);
+        assert!(rerouting.tokens == 1.0 && rerouting.tokens_in_all_layers <= 3.0, "{rerouting:?}");
+        assert!(errors(&fast, &rerouting.unaffected(&reference)).worst < 2e-3);
     });
 }

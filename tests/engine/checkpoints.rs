@@ -26,8 +26,21 @@ fn one_of_another_job_is_refused_and_kept() {
     check_each(differences, |(args, cause)| {
         folder.refuses(&format!("{args} --resume"), &["cannot resume", cause])
     });
-    folder.job("").says(&[CHECKPOINT, "will be replaced"]);
-    assert!(!folder.path(CHECKPOINT).exists());
+    folder.job("").says(&[CHECKPOINT, "is kept"]);
+    folder.job(&format!("{FLAGS} --resume")).says(&["resuming"]);
+}
+
+#[test]
+fn a_dry_run_shows_what_is_left_and_changes_nothing() {
+    let folder = folder_with_checkpoint("probes");
+    let before = (folder.files(), folder.read(CHECKPOINT));
+    assert!(folder.job(&format!("{FLAGS} --dry-run")).stdout.contains("waves: 1 "));
+    let plan = folder.job(&format!("{FLAGS} --dry-run --resume")).stdout;
+    assert!(plan.contains("waves: 0 ") && plan.contains("2 chunks of 2 are done"), "{plan}");
+    let percent = plan.split("% of the probing").next().unwrap().rsplit(' ').next().unwrap();
+    assert!((1..100).contains(&percent.parse::<u32>().unwrap()), "{plan}");
+    folder.job("--dry-run --resume").says(&["warning", "would fail", "cannot resume"]);
+    assert!((folder.files(), folder.read(CHECKPOINT)) == before);
 }
 
 #[test]

@@ -8,24 +8,6 @@ use crate::support::random::Random;
 use crate::support::tiny::{self, Tiny};
 
 #[test]
-fn a_bad_activation_names_its_tensor_and_chunk_and_keeps_the_chunks_before() {
-    check_each(
-        [(f32::NAN, ""), (f32::INFINITY, "--output-frequency 2"), (1e30, "--precision f32")],
-        |&(bad, flags)| {
-            let mut model = Tiny::new("mixtral").build();
-            model.edit("token_embd.weight", |table| table[(3 + usize::from(b'~')) * 64 + 5] = bad);
-            let folder = Folder::with(&model);
-            folder.write("text.txt", [tiny::text(1, 3 * 64 + 20), "~".into(), tiny::text(2, 200)].concat());
-            let run = folder.run(&format!("{JOB} {flags}"));
-            assert_eq!(run.code, Some(1), "{run}");
-            run.says(&["error: NaN", "input of blk.0.attn_q.weight", "chunk 4", "3 good chunks"]);
-            folder.job(&format!("{flags} --chunks 3 -o good.dat"));
-            assert!(folder.read("imatrix.dat") == folder.read("good.dat"));
-        },
-    );
-}
-
-#[test]
 fn a_bad_weight_is_named_and_the_old_output_stays() {
     check_each(
         ["blk.1.attn_v.weight", "blk.0.ffn_up_exps.weight", "blk.1.ffn_gate_inp.weight", "output.weight"],
@@ -35,7 +17,7 @@ fn a_bad_weight_is_named_and_the_old_output_stays() {
             let folder = Folder::with(&model);
             folder.write("imatrix.dat", "hours of work");
             folder
-                .run(&format!("{JOB} -q"))
+                .run(&format!("{JOB} -q --skip-bad-chunks"))
                 .failed(1, &[&format!("weights of {name}"), "chunk 1", "nothing is written"]);
             assert_eq!(folder.read("imatrix.dat"), b"hours of work");
         },

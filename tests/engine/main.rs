@@ -6,12 +6,17 @@ mod harness;
 #[path = "../support/mod.rs"]
 mod support;
 
+mod bad_chunks;
+#[cfg(unix)]
+mod changed_model;
 mod checkpoints;
 mod faults;
 mod limits;
 mod released;
 mod scores;
 mod shards;
+#[cfg(unix)]
+mod signals;
 #[cfg(unix)]
 mod stops;
 

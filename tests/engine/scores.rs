@@ -165,6 +165,17 @@ fn evaluate_ranks_copies_by_their_damage() {
 }
 
 #[test]
+fn evaluate_and_recipe_give_one_file_the_same_bits_per_weight() {
+    let folder = Folder::new("llama");
+    folder.write("q8.gguf", Tiny::new("llama").weights(GgmlType::Q8_0).build().bytes());
+    report_of(&folder, "");
+    let bytes = folder.read("q8.gguf").len() + 600;
+    let recipe =
+        folder.run(&format!("recipe report.json --by layer --types q8_0 --size {bytes}")).succeeded();
+    recipe.says(&[&format!(" {:.3} bits per weight", evaluation(&folder, "q8.gguf")[1][1])]);
+}
+
+#[test]
 #[ignore = "needs LLAMA_CPP_BIN"]
 fn evaluate_agrees_with_llama_perplexity() {
     let tool = std::path::Path::new(&std::env::var_os("LLAMA_CPP_BIN").unwrap()).join("llama-perplexity");

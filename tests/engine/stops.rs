@@ -1,7 +1,7 @@
 //! Stops the real binary again and again, and resumes it until it is done.
 
 use std::collections::BTreeSet;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use crate::harness::{BINARY, Folder, JOB, Run, check_each};
@@ -9,6 +9,37 @@ use crate::support::tiny::Tiny;
 use crate::{EVERYTHING, folder_with, results};
 
 pub const CHECKPOINT: &str = "imatrix.dat.checkpoint";
+
+/// Starts the binary, and returns once `is_ready` or the run has ended.
+pub fn start(folder: &Folder, args: &str, is_ready: impl Fn() -> bool) -> Child {
+    start_command(folder.program(BINARY, args), is_ready)
+}
+
+pub fn start_command(mut command: Command, is_ready: impl Fn() -> bool) -> Child {
+    let mut child =
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    while !is_ready() && child.try_wait().unwrap().is_none() {
+        std::thread::sleep(Duration::from_micros(200));
+    }
+    child
+}
+
+/// Does nothing if the run has ended.
+pub fn send(signal: &str, child: &mut Child) {
+    if child.try_wait().unwrap().is_none() {
+        assert!(
+            Command::new("sh")
+                .args(["-c", &format!("kill -{signal} {}", child.id())])
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+}
+
+pub fn finish(child: Child) -> Run {
+    Run::of("a run in the background", child.wait_with_output().unwrap())
+}
 
 /// Sends `signal` once `is_ready` and a further `delay` have passed, unless the run ends first.
 pub fn run_until(
@@ -18,24 +49,10 @@ pub fn run_until(
     delay: Duration,
     is_ready: impl Fn() -> bool,
 ) -> Run {
-    let args = format!("{JOB} {flags}");
-    let mut child =
-        folder.program(BINARY, &args).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    while !is_ready() && child.try_wait().unwrap().is_none() {
-        std::thread::sleep(Duration::from_micros(200));
-    }
+    let mut child = start(folder, &format!("{JOB} {flags}"), is_ready);
     std::thread::sleep(delay);
-    if child.try_wait().unwrap().is_none() {
-        assert!(
-            Command::new("sh")
-                .arg("-c")
-                .arg(format!("kill -{signal} {}", child.id()))
-                .status()
-                .unwrap()
-                .success()
-        );
-    }
-    Run::of(&args, child.wait_with_output().unwrap())
+    send(signal, &mut child);
+    finish(child)
 }
 
 #[test]
@@ -74,17 +91,36 @@ fn any_pattern_of_stops_gives_the_same_bytes() {
 }
 
 #[test]
-fn a_signal_writes_a_checkpoint_however_long_the_interval() {
+fn a_run_without_resume_keeps_the_checkpoint_of_a_longer_one() {
     let folder = folder_with(Tiny::new("mixtral").layers(6), 200);
-    let flags = "--resume --checkpoint-interval 9999 --save-frequency 10";
-    let stopped =
-        run_until(&folder, flags, "TERM", Duration::ZERO, || folder.path("imatrix.dat.at_10").exists());
-    assert_eq!(stopped.code, Some(143), "{stopped}");
-    stopped.says(&["SIGTERM", "--resume", CHECKPOINT]);
-    let resumed = folder.job(flags);
-    assert!(resumed.stderr.contains("resuming") && !resumed.stderr.contains(": 0 chunks"), "{resumed}");
-    assert_eq!(resumed.stdout, folder.job("-o unbroken.dat").stdout);
+    let stop_after = |chunks: usize, flags: &str| {
+        let copy = folder.path(&format!("imatrix.dat.at_{chunks}"));
+        let _ = std::fs::remove_file(&copy);
+        let run = run_until(&folder, &format!("--save-frequency 2 {flags}"), "TERM", Duration::ZERO, || {
+            copy.exists()
+        });
+        assert_eq!(run.code, Some(143), "{run}");
+        run
+    };
+    stop_after(100, "");
+    let precious = folder.read(CHECKPOINT);
+
+    folder.job("--chunks 2 --checkpoint-interval 0").says(&["warning", CHECKPOINT, "is kept", "--resume"]);
+    let restarted = stop_after(2, "--checkpoint-interval 0");
+    restarted.says(&["warning", CHECKPOINT, "is kept", "--resume"]);
+    restarted.says(&["SIGTERM", "imatrix.dat.checkpoint.2"]);
+    stop_after(2, "--chunks 199").says(&["SIGTERM", "imatrix.dat.checkpoint.3"]);
+    assert!(folder.read(CHECKPOINT) == precious);
+
+    // Each job finds its own furthest checkpoint, and in the end removes only its own.
+    let checkpoints =
+        || Vec::from_iter(folder.files().into_iter().filter(|name| name.contains("checkpoint")));
+    folder.job("--resume").says(&["resuming from imatrix.dat.checkpoint:"]);
+    assert_eq!(checkpoints(), ["imatrix.dat.checkpoint.3"]);
+    folder.job("-o unbroken.dat");
     assert!(folder.read("imatrix.dat") == folder.read("unbroken.dat"));
+    folder.job("--resume --chunks 199").says(&["resuming from imatrix.dat.checkpoint.3:"]);
+    assert!(checkpoints().is_empty());
 }
 
 #[test]
@@ -95,8 +131,16 @@ fn a_run_that_adds_to_its_own_output_counts_each_chunk_once() {
     let flags =
         "--in-file imatrix.dat --resume --checkpoint-interval 0 --output-frequency 1 --save-frequency 5";
     run_until(&folder, flags, "KILL", Duration::ZERO, || folder.path("imatrix.dat.at_10").exists());
+    let checkpoint = folder.read(CHECKPOINT);
     folder.job(flags).says(&["resuming"]);
     assert!(folder.read("imatrix.dat") == folder.read("expected.dat"));
+
+    // A kill just after the last write leaves the finished output, with or without a checkpoint.
+    folder.write(CHECKPOINT, checkpoint);
+    for _ in 0..2 {
+        folder.job(flags).says(&["warning", "already holds", "not added twice"]);
+        assert!(folder.read("imatrix.dat") == folder.read("expected.dat"));
+    }
 }
 
 #[test]

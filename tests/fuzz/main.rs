@@ -8,7 +8,7 @@ use std::path::Path;
 
 use lim_imatrix::gguf::header_len;
 use readers::samples::{PROSE, jumble};
-use readers::support::released::{split_checkpoint, stored};
+use readers::support::released::{VERSIONS, split_checkpoint, stored};
 use readers::support::tiny::{self, Tiny};
 
 fn model_header(case: &str) -> Vec<u8> {
@@ -18,7 +18,7 @@ fn model_header(case: &str) -> Vec<u8> {
 }
 
 fn checkpoint_content(name: &str) -> Vec<u8> {
-    let bytes = stored(name);
+    let bytes = stored(1, name);
     let (header, arrays) = split_checkpoint(&bytes);
     [header, b"\n", arrays].concat()
 }
@@ -28,8 +28,11 @@ fn seeds(reader: &str) -> Vec<Vec<u8>> {
         |choice: u8| [format!("{PROSE}\n{}", jumble(choice.into(), 20)).as_bytes(), &[choice]].concat();
     match reader {
         "model" => tiny::cases().map(model_header).collect(),
-        "imatrix" => ["imatrix.dat", "imatrix.gguf"].map(stored).into(),
-        "report" => vec![stored("report.json")],
+        "imatrix" => VERSIONS
+            .iter()
+            .flat_map(|&version| ["imatrix.dat", "imatrix.gguf"].map(|name| stored(version, name)))
+            .collect(),
+        "report" => VERSIONS.map(|version| stored(version, "report.json")).into(),
         "checkpoint" => ["chunks.checkpoint", "probes.checkpoint"].map(checkpoint_content).into(),
         _ => (0..=255).step_by(7).map(text).collect(),
     }

@@ -21,7 +21,7 @@ use lim_imatrix::gguf::Gguf;
 use lim_imatrix::imatrix::{Format, Imatrix};
 use lim_imatrix::kernels::{Arithmetic, Kernel};
 use lim_imatrix::model::{Engine, Model, ModelOptions};
-use lim_imatrix::recipe::{Palette, Quantizer, is_quantizable, rules};
+use lim_imatrix::recipe::{Palette, Quantizer, Ties, is_quantizable, rules};
 use lim_imatrix::report::{self, Ranking, Report, Scope};
 use lim_imatrix::tokenizer::{ChunkOptions, Text, TextSource, Tokenizer, chunks};
 use tempfile::TempDir;
@@ -30,6 +30,12 @@ pub type Reader = fn(&[u8]) -> Result<()>;
 
 pub const ALL: [(&str, Reader); 5] =
     [("model", model), ("imatrix", imatrix), ("report", report), ("checkpoint", checkpoint), ("text", text)];
+
+/// The model of the stored files.
+static MODEL: LazyLock<Model> = LazyLock::new(|| {
+    let gguf = Gguf::from_bytes(support::tiny::Tiny::new("mixtral").build().bytes()).unwrap();
+    Model::bind(gguf, &ModelOptions { context: 16, ..Default::default() }).unwrap()
+});
 
 fn file_with(bytes: &[u8]) -> Result<(TempDir, PathBuf)> {
     let folder = TempDir::new()?;
@@ -55,6 +61,9 @@ fn imatrix(bytes: &[u8]) -> Result<()> {
     let (_folder, path) = file_with(bytes)?;
     let mut imatrix = Imatrix::read(&path, 512)?;
     imatrix.merge(&imatrix.clone())?;
+    imatrix.provenance.flaws();
+    // Most inputs do not fit, which is no fault of the reader.
+    let _ = imatrix.clone().fit_to(&MODEL.gguf);
     for format in [Format::Dat, Format::Gguf] {
         imatrix.statistics(format);
         imatrix.write(&path, format)?;
@@ -73,7 +82,7 @@ fn report(json: &[u8]) -> Result<()> {
         report::write_ranking(by, &report.rank(by, Scope::Experts).unwrap_or_default(), &mut sink())?;
     }
     for (by, quantizer) in [(Ranking::Ffn, Quantizer::Ik), (Ranking::Sensitivity, Quantizer::Llama)] {
-        let planner = report.planner(by, &Palette::standard(quantizer))?;
+        let planner = report.planner(by, &Palette::standard(quantizer), Ties::All)?;
         let limit = planner.feasible().start().midpoint(*planner.feasible().end());
         let recipe = planner.plan(limit)?;
         assert!(recipe.file_bytes <= limit);
@@ -84,10 +93,6 @@ fn report(json: &[u8]) -> Result<()> {
 
 /// The header, a line end and the arrays, for the job of the stored checkpoints. The checksum is added here.
 fn checkpoint(content: &[u8]) -> Result<()> {
-    static MODEL: LazyLock<Model> = LazyLock::new(|| {
-        let gguf = Gguf::from_bytes(support::tiny::Tiny::new("mixtral").build().bytes()).unwrap();
-        Model::bind(gguf, &ModelOptions { context: 16, ..Default::default() }).unwrap()
-    });
     let header_len = content.iter().position(|&byte| byte == b'\n').context("there is no header")?;
     let (header, arrays) = (&content[..header_len], &content[header_len + 1..]);
     let (_folder, path) = file_with(&support::released::join_checkpoint(header, arrays))?;
@@ -97,8 +102,8 @@ fn checkpoint(content: &[u8]) -> Result<()> {
         is_quantizable(&tensor.name, &tensor.shape)
     })?;
     let job = job(&MODEL, &chunks, Some(&probes));
-    let checkpoints = Checkpoints::beside(&path.with_extension(""), Identity::new(), None);
-    run(&job, &mut checkpoints.load(&job, &plan(&job)?)?.0)
+    let mut checkpoints = Checkpoints::beside(&path.with_extension(""), Identity::new(), None);
+    run(&job, &mut checkpoints.resume(&job, &plan(&job)?)?.context("there is no checkpoint")?.state)
 }
 
 /// A text file, with one more byte at its end that chooses the vocabulary and the flags.
@@ -120,7 +125,15 @@ fn text(bytes: &[u8]) -> Result<()> {
 }
 
 fn job<'a>(model: &'a Model, chunks: &'a [Vec<u32>], probes: Option<&'a ProbeSet>) -> Job<'a> {
-    Job { model, chunks, perplexity: true, similarity: true, input_cosines: true, probes }
+    Job {
+        model,
+        chunks,
+        perplexity: true,
+        similarity: true,
+        input_cosines: true,
+        probes,
+        skips_bad_chunks: true,
+    }
 }
 
 fn plan(job: &Job) -> Result<Plan> {
@@ -134,6 +147,8 @@ fn run(job: &Job, state: &mut State) -> Result<()> {
         fn advance(&self, _: f64) {}
         fn wave_done(&mut self, _: &Totals) {}
         fn warn(&self, _: &str) {}
+        fn setback(&self, _: Setback) {}
+        fn expect(&self, _: f64) {}
     }
     // One thread makes the coverage of an input repeatable.
     static POOL: LazyLock<rayon::ThreadPool> =

@@ -4,7 +4,7 @@ mod mock;
 
 use std::fs;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use lim_imatrix::hub::{Event, Settings};
 use mock::{Fault, Mock, REPO, sha256};
@@ -37,6 +37,7 @@ impl World {
             offline: false,
             timeout: Duration::from_secs(60),
             pause: Duration::ZERO,
+            request_bytes: 1 << 30,
         };
         Self { mock, settings, _folder: folder }
     }
@@ -123,6 +124,75 @@ fn a_broken_download_goes_on_where_it_stopped() {
     world.mock.state().faults.push_back(Fault::Status(503));
     world.assert_fetches_single();
     assert_eq!(world.offsets(), [0, 1000, 2000, 3000, 4000, 5000, 6000, 7000, 7000]);
+}
+
+#[test]
+fn a_large_file_comes_in_bounded_pieces() {
+    let mut world = World::with_faults(&[Fault::CloseAfter(1000)]);
+    world.mock.state().largest_answer = Some(120_000);
+    world.assert_fails("BF16", "400");
+    world.settings.request_bytes = 120_000;
+    world.assert_fetches_single();
+    assert_eq!(world.offsets()[1..], [0, 1000, 121_000, 241_000]);
+
+    let mut world = World::with_faults(&[Fault::IgnoreRange]);
+    world.settings.request_bytes = 120_000;
+    world.assert_fetches_single();
+    assert_eq!(world.offsets(), [0]);
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_for_as_long_as_the_hub_says() {
+    let world = World::with_faults(&[Fault::Limited("retry-after: 1")]);
+    world.mock.state().listing_limits.push_back(r#"ratelimit: "pages";r=9;t=500, "api";r=0;t=2"#);
+    let (start, mut notes) = (Instant::now(), String::new());
+    world.settings.fetch_model(REPO, Some(SINGLE), &mut |event| notes += &format!("{event:?}")).unwrap();
+    assert!(start.elapsed() >= Duration::from_secs(3));
+    assert!(notes.contains("waiting 2 s") && notes.contains("waiting 1 s"), "{notes}");
+
+    world.mock.state().listing_limits.push_back(r#"ratelimit: "api";r=0;t=86400"#);
+    world.assert_fails("BF16", "try again in 86400 s");
+    // A cached copy is better than a wait.
+    world.mock.state().listing_limits.push_back(r#"ratelimit: "api";r=0;t=600"#);
+    world.assert_fetches_single();
+    assert!(start.elapsed() < Duration::from_secs(300));
+}
+
+#[test]
+fn a_gated_repository_is_called_gated() {
+    let mut world = World::new();
+    world.mock.state().gate_token = Some("right");
+    world.assert_fails(
+        "Q8_0",
+        &format!("gated; ask for access at {}/{REPO}, and set HF_TOKEN", world.settings.endpoint),
+    );
+    world.settings.token = Some("another".into());
+    world.assert_fails("Q8_0", "check that the token is that account's");
+    assert!(!world.settings.cache.exists());
+    for token in [Some("right"), None] {
+        world.settings.token = token.map(String::from);
+        world.assert_fetches_single();
+    }
+}
+
+#[test]
+fn the_model_flag_names_the_file_in_a_repository() {
+    let world = World::new();
+    let home = tempfile::tempdir().unwrap();
+    let output = std::process::Command::new(env!("CARGO_BIN_EXE_lim-imatrix"))
+        .args(["-hf", REPO, "-m", SINGLE, "-p", "text"])
+        .env_clear()
+        .envs([("HF_ENDPOINT", world.settings.endpoint.as_str()), ("HF_HOME", "~/hf")])
+        .env("HOME", home.path())
+        .current_dir(&home)
+        .output()
+        .unwrap();
+    // The mock's files are no models, so the run ends as soon as it has opened the right one.
+    let path =
+        home.path().join("hf/hub/models--owner--model-GGUF/snapshots").join("a".repeat(40)).join(SINGLE);
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(said.contains(&format!("cannot read {}", path.display())), "{said}");
+    assert!(fs::read(path).unwrap() == content(SINGLE));
 }
 
 #[test]

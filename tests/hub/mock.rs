@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
@@ -21,6 +22,8 @@ pub enum Fault {
     WrongRange,
     FlipByte,
     Status(u16),
+    /// A 429 with this header.
+    Limited(&'static str),
 }
 
 #[derive(Default)]
@@ -31,6 +34,12 @@ pub struct State {
     /// A status and body in place of the commit.
     pub revision: Option<(u16, String)>,
     pub endless_pages: bool,
+    /// Without this token, the list of files has no checksums.
+    pub gate_token: Option<&'static str>,
+    /// Headers of 429s, each of which answers one request for the commit.
+    pub listing_limits: VecDeque<&'static str>,
+    /// The storage refuses to send more than this in one answer.
+    pub largest_answer: Option<usize>,
     pub faults: VecDeque<Fault>,
     pub requests: usize,
     /// The offset that each download asked for.
@@ -80,19 +89,25 @@ fn serve(mut stream: TcpStream, port: u16, state: &Mutex<State>) -> io::Result<(
 
     if let Some(name) = path.strip_prefix("/storage/") {
         state.storage_saw_token |= token.is_some();
-        let offset = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
-        send_file(stream, state, &name.replace("%20", " ").replace("%23", "#"), offset)
+        let name = name.replace("%20", " ").replace("%23", "#");
+        let (first, last) =
+            header("range: bytes=").and_then(|range| range.split_once('-')).unwrap_or_default();
+        let end = last.parse().map_or(state.files[&name].len(), |last: usize| last + 1);
+        send_file(stream, state, &name, first.parse().unwrap_or(0)..end)
     } else if state.required_token.is_some_and(|required| token != Some(required)) {
         send(&mut stream, 401, "", b"")
     } else if let Some(name) = path.strip_prefix(&format!("/{REPO}/resolve/{}/", state.commit)) {
         send(&mut stream, 302, &format!("location: http://localhost:{port}/storage/{name}\r\n"), b"")
     } else if path == format!("/api/models/{REPO}/revision/main") {
+        if let Some(header) = state.listing_limits.pop_front() {
+            return send(&mut stream, 429, &format!("{header}\r\n"), b"");
+        }
         let (status, body) =
             state.revision.clone().unwrap_or((200, json!({"sha": state.commit}).to_string()));
         send(&mut stream, status, "", body.as_bytes())
     } else if let Some(rest) = path.strip_prefix(&format!("{tree}?recursive=true")) {
         let page = rest.strip_prefix("&cursor=").map_or(0, |page| page.parse().unwrap());
-        let entries = tree_entries(state);
+        let entries = tree_entries(state, state.gate_token.is_some_and(|required| token != Some(required)));
         let mut pages = entries.chunks(PAGE_LEN).skip(page);
         let body = json!(pages.next().unwrap_or_default()).to_string();
         let next = format!("http://localhost:{port}{tree}?recursive=true&cursor={}", page + 1);
@@ -104,22 +119,28 @@ fn serve(mut stream: TcpStream, port: u16, state: &Mutex<State>) -> io::Result<(
     }
 }
 
-fn tree_entries(state: &State) -> Vec<Value> {
+fn tree_entries(state: &State, is_masked: bool) -> Vec<Value> {
     let files = state.files.iter().map(|(name, bytes)| {
         let (hash, size) = (sha256(bytes), bytes.len());
-        let lfs = name.ends_with(".gguf").then(|| json!({"oid": hash, "size": size}));
+        let oid = if is_masked { "*".repeat(64) } else { hash.clone() };
+        let lfs = name.ends_with(".gguf").then(|| json!({"oid": oid, "size": size}));
         json!({"type": "file", "path": name, "size": size, "oid": hash[..40], "lfs": lfs})
     });
     [json!({"type": "directory", "path": "BF16"})].into_iter().chain(files).collect()
 }
 
-fn send_file(mut stream: TcpStream, state: &mut State, name: &str, mut offset: usize) -> io::Result<()> {
+fn send_file(mut stream: TcpStream, state: &mut State, name: &str, asked: Range<usize>) -> io::Result<()> {
+    let Range { start: mut offset, mut end } = asked;
     state.offsets.push(offset);
+    if state.largest_answer.is_some_and(|largest| end - offset > largest) {
+        return send(&mut stream, 400, "", b"");
+    }
     let mut bytes = state.files[name].clone();
     let mut limit = usize::MAX;
     match state.faults.pop_front() {
         Some(Fault::Status(status)) => return send(&mut stream, status, "", b""),
-        Some(Fault::IgnoreRange) => offset = 0,
+        Some(Fault::Limited(header)) => return send(&mut stream, 429, &format!("{header}\r\n"), b""),
+        Some(Fault::IgnoreRange) => (offset, end) = (0, bytes.len()),
         Some(Fault::WrongRange) => offset += 1,
         Some(Fault::FlipByte) => bytes[offset] ^= 1,
         Some(Fault::CloseAfter(len)) => limit = len,
@@ -129,9 +150,9 @@ fn send_file(mut stream: TcpStream, state: &mut State, name: &str, mut offset: u
         }
         None => {}
     }
-    let range = format!("content-range: bytes {offset}-{}/{}\r\n", bytes.len() - 1, bytes.len());
-    let (status, headers) = if offset > 0 { (206, range.as_str()) } else { (200, "") };
-    let body = &bytes[offset..];
+    let range = format!("content-range: bytes {offset}-{}/{}\r\n", end - 1, bytes.len());
+    let (status, headers) = if end - offset < bytes.len() { (206, range.as_str()) } else { (200, "") };
+    let body = &bytes[offset..end];
     send_head(&mut stream, status, headers, body.len())?;
     stream.write_all(&body[..limit.min(body.len())])
 }

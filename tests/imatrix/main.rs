@@ -3,7 +3,7 @@
 mod quantizer;
 mod statistics;
 
-use lim_imatrix::imatrix::{Entry, Format, Imatrix};
+use lim_imatrix::imatrix::{Entry, Format, Imatrix, ModelId};
 
 const FORMATS: [(Format, &str); 2] = [(Format::Dat, "dat"), (Format::Gguf, "gguf")];
 
@@ -28,6 +28,7 @@ fn imatrix(entries: impl IntoIterator<Item = (String, Entry)>) -> Imatrix {
         datasets: vec!["/home/someone/text.txt".into()],
         chunk_size: 512,
         chunk_count: 2,
-        model: Some("fingerprint".into()),
+        model: ModelId { lineage: Some("fingerprint".into()), norms: None },
+        ..Imatrix::default()
     }
 }

@@ -5,8 +5,9 @@
 
 use std::fs;
 
-use lim_imatrix::cli::merge::{read_all, show_statistics};
-use lim_imatrix::imatrix::{Format, Imatrix};
+use lim_imatrix::cli::in_files::InFiles;
+use lim_imatrix::cli::statistics::show_statistics;
+use lim_imatrix::imatrix::{Format, Imatrix, ModelId};
 
 use crate::{FORMATS, entry, imatrix};
 
@@ -32,7 +33,7 @@ fn the_tables_are_those_of_llama_cpp() {
     for ((format, name), recorded) in FORMATS.into_iter().zip(RECORDED) {
         sample().write(&path, format).unwrap();
         let mut printed = vec![];
-        show_statistics(&read_all(std::slice::from_ref(&path), 512).unwrap(), &path, &mut printed).unwrap();
+        show_statistics(&path, 512, &mut printed).unwrap();
         let printed = String::from_utf8(printed).unwrap().replace(path.to_str().unwrap(), "sample");
         assert_eq!(printed, recorded, "{name}");
     }
@@ -44,7 +45,12 @@ fn a_file_that_cannot_be_merged_is_named() {
     let path = |name| folder.path().join(name);
     sample().write(&path("first"), Format::Dat).unwrap();
     sample().write(&path("second"), Format::Gguf).unwrap();
-    Imatrix { model: Some("another".into()), ..sample() }.write(&path("foreign"), Format::Dat).unwrap();
+    let read_all = |paths: &[_], chunk_size| {
+        InFiles::read(paths, &path("out"), chunk_size, None).map(|files| files.merged)
+    };
+    Imatrix { model: ModelId { lineage: Some("another".into()), norms: None }, ..sample() }
+        .write(&path("foreign"), Format::Dat)
+        .unwrap();
     fs::write(path("empty"), "").unwrap();
 
     let merged = read_all(&["first", "second"].map(path), 64).unwrap();

@@ -66,11 +66,53 @@ fn bits_per_weight_count_all_tensors_and_no_header() {
 #[test]
 fn more_sensitive_tensors_get_more_bits() {
     let report = DENSE.report();
-    let types = types(&report, "--bpw 4");
+    let types = types(&report, "--bpw 4 --tie none");
     let mut ups: Vec<_> = report.tensors.iter().filter(|tensor| tensor.name.contains("ffn_up")).collect();
     ups.sort_by(|a, b| a.sensitivity.partial_cmp(&b.sensitivity).unwrap());
     let bits: Vec<_> = ups.iter().map(|tensor| bits(&types[&tensor.name])).collect();
     assert!(bits.is_sorted() && bits[23] > bits[0] + 2.0, "{bits:?}");
+}
+
+#[test]
+fn tensors_that_the_runtimes_fuse_share_a_type_unless_untied() {
+    let report = Shape { experts: 4, ..DENSE }.report();
+    let differing = |flags: &str, one: &str, other: &str| {
+        let types = types(&report, format!("--bpw 3.5 {flags}").trim_end());
+        types
+            .iter()
+            .filter(|(name, ty)| name.contains(one) && types[&name.replace(one, other)] != **ty)
+            .count()
+    };
+    assert!(differing("--tie none", "ffn_gate", "ffn_up") > 10);
+    assert!(differing("", "attn_q", "attn_v") > 10);
+    for flags in ["", "--format ik", "--tie all"] {
+        assert_eq!(differing(flags, "ffn_gate", "ffn_up"), 0, "{flags}");
+    }
+    assert_eq!(differing("--tie all", "attn_q", "attn_k") + differing("--tie all", "attn_q", "attn_v"), 0);
+}
+
+#[test]
+fn the_command_labels_the_file_as_the_nearest_stock_mix() {
+    let report = DENSE.report();
+    for (flags, label) in [
+        ("2.1", "IQ1_M"),
+        ("3.5", "IQ3_XS"),
+        ("3.5 --types q2_K,q3_K,q4_K", "Q3_K_S"),
+        ("4.9", "Q4_K_M"),
+        ("8.4", "Q8_0"),
+    ] {
+        let notes = run(&[&report], &format!("recipe --bpw {flags}")).unwrap().1;
+        assert!(notes.ends_with(&format!("-recipe.gguf {label}")), "{notes}");
+    }
+}
+
+#[test]
+fn a_tensor_that_only_ik_would_convert_gets_a_rule_that_keeps_it() {
+    let report = TINY.report_with_per_layer_projection();
+    let rules = |format: &str| run(&[&report], &format!("recipe --bpw 8 --format {format}")).unwrap().0;
+    assert!(
+        rules("ik").contains(r"^per_layer_model_proj\.weight$=f32") && !rules("llama").contains("per_layer")
+    );
 }
 
 #[test]

@@ -38,6 +38,14 @@ impl Shape {
         self.shard(1, 1)
     }
 
+    /// With gemma4's matrix that llama.cpp copies and ik_llama.cpp converts.
+    pub fn report_with_per_layer_projection(&self) -> Report {
+        let mut report = self.report();
+        let (name, shape, ty) = ("per_layer_model_proj.weight".into(), vec![self.width, 32], "f32".into());
+        report.tensors.push(TensorSummary { name, shape, ty, ..Default::default() });
+        report
+    }
+
     /// The report of every `count`th chunk and probe.
     pub fn shard(&self, index: usize, count: usize) -> Report {
         let chunks = || (index - 1..CHUNKS).step_by(count);
@@ -77,7 +85,7 @@ impl Shape {
             probes.push(probe);
         }
         let mut report = Report {
-            schema_version: SCHEMA_VERSION,
+            schema_version: 1,
             generator: "a test".into(),
             model: ModelSummary { file: "model.gguf".into(), header_bytes: 1_000_000, ..Default::default() },
             calibration: Calibration {
@@ -157,19 +165,22 @@ pub fn error_of(reports: &[&Report], line: &str) -> String {
     format!("{:#}", run(reports, line).unwrap_err())
 }
 
-/// Each tensor's type under the rules. Exactly one rule must match a quantizable tensor, and none any other.
+/// Each tensor's type under the rules. Exactly one rule must match a quantizable tensor, and none may change any other.
 pub fn apply(rules: &str, report: &Report) -> BTreeMap<String, String> {
     let rules: Vec<_> = (rules.trim_end().split([',', '\n']).map(|rule| rule.split_once('=').unwrap()))
         .map(|(pattern, ty)| (regex::Regex::new(pattern).unwrap(), ty))
         .collect();
     let type_of = |tensor: &TensorSummary| {
         let matching: Vec<_> = rules.iter().filter(|(pattern, _)| pattern.is_match(&tensor.name)).collect();
-        assert_eq!(
-            matching.len(),
-            usize::from(is_quantizable(&tensor.name, &tensor.shape)),
-            "{}",
-            tensor.name
-        );
+        let keeps_it = matches!(matching[..], [(_, ty)] if *ty == tensor.ty);
+        if !keeps_it {
+            assert_eq!(
+                matching.len(),
+                usize::from(is_quantizable(&tensor.name, &tensor.shape)),
+                "{}",
+                tensor.name
+            );
+        }
         (tensor.name.clone(), matching.first().map_or(tensor.ty.clone(), |rule| rule.1.to_owned()))
     };
     report.tensors.iter().map(type_of).collect()

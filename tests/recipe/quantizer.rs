@@ -1,7 +1,6 @@
-//! Recipes against the real `llama-quantize`, which these variables name.
+//! Recipes against the real `llama-quantize`, in the folders that these variables name.
 
 use std::fs::{self, File};
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
@@ -11,36 +10,39 @@ use lim_imatrix::report::Report;
 use crate::fixtures::*;
 
 #[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
 fn llama_cpp_builds_the_recipe() {
-    check(
-        "LLAMA_QUANTIZE",
-        "llama",
-        &["--types q2_K,q3_K,q4_K,q5_K,q6_K", "--types iq3_xxs,iq4_xs,q8_0", "--by ffn"],
-    );
+    let cases = [
+        "--types q2_K,q3_K,q4_K,q5_K,q6_K",
+        "--types iq3_xxs,iq4_xs,q8_0",
+        "--by ffn",
+        "--types iq1_s,iq2_xxs,q2_K",
+    ];
+    check("LLAMA_CPP_BIN", "llama", cases);
 }
 
 #[test]
+#[ignore = "needs IK_LLAMA_CPP_BIN"]
 fn ik_llama_cpp_builds_the_recipe() {
-    check(
-        "IK_LLAMA_QUANTIZE",
-        "ik",
-        &["--types q2_K,q3_K,q4_K,q5_K,q6_K", "--types iq2_ks,iq3_kt,iq5_ks", "--by ffn"],
-    );
+    let cases = [
+        "--types q2_K,q3_K,q4_K,q5_K,q6_K",
+        "--types iq2_ks,iq3_kt,iq5_ks",
+        "--by ffn",
+        "--types iq1_s,iq2_xxs,q2_K",
+    ];
+    check("IK_LLAMA_CPP_BIN", "ik", cases);
 }
 
-fn check(variable: &str, format: &str, cases: &[&str]) {
-    let Some(program) = std::env::var_os(variable) else {
-        // Past the harness's capture, which would hide this.
-        let _ = writeln!(std::io::stderr(), "skipped: {variable} does not name a llama-quantize");
-        return;
-    };
+fn check(variable: &str, format: &str, cases: [&str; 4]) {
+    let tools = std::env::var_os(variable).unwrap_or_else(|| panic!("this test needs {variable}"));
+    let program = std::path::absolute(tools).unwrap().join("llama-quantize");
     let folder = tempfile::tempdir().unwrap();
-    let mut report = TINY.report();
+    let mut report = TINY.report_with_per_layer_projection();
     report.model.file = "it's a model.gguf".into();
     report.tensors.iter_mut().find(|t| t.name == "blk.1.attn_k.weight").unwrap().has_entry = false;
     write_inputs(&mut report, folder.path());
 
-    for (flags, size) in cases.iter().zip([450_000, 650_000, 900_000]) {
+    for (flags, size) in cases.iter().zip([480_000, 680_000, 930_000, 360_000]) {
         let (rules, notes) =
             run(&[&report], &format!("recipe --size {size} --format {format} {flags}")).unwrap();
         fs::write(folder.path().join("recipe.txt"), &rules).unwrap();

@@ -3,7 +3,7 @@
 use std::io::sink;
 
 use clap::ValueEnum;
-use lim_imatrix::recipe::{Palette, Quantizer, rules};
+use lim_imatrix::recipe::{Palette, Quantizer, Ties, rules};
 use lim_imatrix::report::*;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -79,7 +79,7 @@ fn other_files_are_named_and_unknown_fields_ignored() {
     for (bytes, cause) in [
         (&b"GGUF\x03\0\0\0"[..], "it is a GGUF file"),
         (br#"{"model_type": "llama"}"#, "not a report"),
-        (br#"{"schema_version": 2, "layers": 5}"#, "update lim-imatrix"),
+        (br#"{"schema_version": 3, "layers": 5}"#, "update lim-imatrix"),
         (br#"{"schema_version": 1, "lay"#, "damaged"),
     ] {
         let error = format!("{:#}", Report::from_json(bytes).unwrap_err());
@@ -104,7 +104,9 @@ fn exercise(bytes: &[u8]) {
         assert!(ranked.iter().all(|row| row.score.is_finite()));
     }
     for by in [Ranking::Sensitivity, Ranking::Ffn] {
-        let Ok(planner) = report.planner(by, &Palette::standard(Quantizer::Ik)) else { continue };
+        let Ok(planner) = report.planner(by, &Palette::standard(Quantizer::Ik), Ties::GateUp) else {
+            continue;
+        };
         let limit = planner.feasible().start().midpoint(*planner.feasible().end());
         let recipe = planner.plan(limit).unwrap();
         assert!(recipe.file_bytes <= limit && recipe.cost.is_finite());

@@ -4,4 +4,5 @@
 pub mod entries;
 pub mod random;
 pub mod released;
+pub mod routing;
 pub mod tiny;

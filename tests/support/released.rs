@@ -1,11 +1,14 @@
-//! Files in format version 1, and the framing of its checkpoints.
+//! Files in each released version of the formats, and the framing of checkpoints.
 
 use std::path::Path;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-pub fn stored(name: &str) -> Vec<u8> {
-    std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/version-1").join(name)).unwrap()
+pub const VERSIONS: [u32; 2] = [1, 2];
+
+pub fn stored(version: u32, name: &str) -> Vec<u8> {
+    std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/data/version-{version}/{name}")))
+        .unwrap()
 }
 
 /// The header and the arrays.

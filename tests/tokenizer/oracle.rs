@@ -4,13 +4,15 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use lim_imatrix::gguf::Gguf;
+use lim_imatrix::gguf::{Gguf, Metadata};
+use lim_imatrix::tokenizer::Tokenizer;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::samples::{PROSE, jumble};
-use crate::vocabularies::{PRE_TOKENIZERS, bpe, every_kind, load, save, with_pre};
+use crate::vocabularies::{PRE_TOKENIZERS, bpe, bpe_with, byte_id, every_kind, load, save, with_pre};
 
-/// Digests of the ids that `llama-tokenize` b9222 gives for `hard_text` with each of `every_kind`.
+/// Digests of the ids that `llama-tokenize` b9222 gives for `hard_text` with each of `every_kind`. Where a rule
+/// has been corrected since, they are those of its former version.
 const RECORDED: &str = "\
     spm:45fc183a phi3:f4d9a4d1 unprefixed:a90eed41 gemma4:f082dad7 default:f9e8b0d7 gpt-2:7768e11b \
     smollm:dfebc3df falcon:3039cbb1 llama-bpe:11aacba2 dbrx:091ea544 qwen2:139e16d4 qwen35:60ac134b \
@@ -37,9 +39,10 @@ fn llama_tokenize(model: &Path, text: &[u8], parse_special: bool) -> Vec<u32> {
 }
 
 /// Describes the first difference, if there is one.
-fn compare(model: &Path, text: &[u8], parse_special: bool) -> Option<String> {
+fn compare(model: &Path, parse_special: bool) -> Option<String> {
     let metadata = Gguf::open(model).unwrap().metadata;
     let tokenizer = load(&metadata);
+    let text = &hard_text_for(&metadata);
     let ours: Vec<_> = tokenizer.bos().into_iter().chain(tokenizer.encode(text, parse_special)).collect();
     let theirs = llama_tokenize(model, text, parse_special);
     let at = (0..ours.len().max(theirs.len())).find(|&at| ours.get(at) != theirs.get(at))?;
@@ -60,11 +63,19 @@ fn hard_text() -> Vec<u8> {
     text
 }
 
+/// b9222 does not count `~` as a symbol, which llama.cpp has since corrected. Only DeepSeek-V3's rule shows it.
+fn hard_text_for(metadata: &Metadata) -> Vec<u8> {
+    let mut text = hard_text();
+    if Tokenizer::former(metadata).unwrap().is_some() {
+        text.retain(|&byte| byte != b'~');
+    }
+    text
+}
+
 fn assert_same_ids(models: &[PathBuf], modes: &[bool]) {
     assert!(!models.is_empty(), "there is no vocabulary to compare");
-    let text = hard_text();
     let runs = models.iter().flat_map(|model| modes.iter().map(move |&mode| (model, mode)));
-    let differences: Vec<_> = runs.filter_map(|(model, mode)| compare(model, &text, mode)).collect();
+    let differences: Vec<_> = runs.filter_map(|(model, mode)| compare(model, mode)).collect();
     assert!(differences.is_empty(), "{}", differences.join("\n"));
 }
 
@@ -72,11 +83,21 @@ fn assert_same_ids(models: &[PathBuf], modes: &[bool]) {
 fn ids_are_the_recorded_ones() {
     let text = hard_text();
     let digests = every_kind().into_iter().map(|(name, metadata)| {
-        let tokenizer = load(&metadata);
+        let tokenizer = Tokenizer::former(&metadata).unwrap().unwrap_or_else(|| load(&metadata));
         let ids: Vec<_> = tokenizer.bos().into_iter().chain(tokenizer.encode(&text, true)).collect();
         format!("{name}:{}", digest(&ids))
     });
     assert_eq!(digests.collect::<Vec<_>>().join(" "), RECORDED);
+}
+
+#[test]
+fn a_tilde_is_a_symbol_as_in_llama_cpp_since_afd439df1() {
+    for name in ["deepseek-v3", "hunyuan-dense", "joyai-llm"] {
+        // This digest is of the ids from `llama-tokenize` 3af988fab.
+        assert_eq!(digest(&load(&bpe(name)).encode(&hard_text(), true)), "61c45b80", "{name}");
+        let spaced = load(&bpe_with(name, &["Ġ ~".into()], &[]));
+        assert_eq!(spaced.encode(b"a ~5", false), [byte_id(b'a'), byte_id(255) + 1, byte_id(b'5')]);
+    }
 }
 
 #[test]

@@ -10,7 +10,6 @@ use byteorder::{LE, ReadBytesExt, WriteBytesExt};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::Identity;
 use crate::calibrate::flight::Flight;
 use crate::calibrate::probes::ProbeWave;
 use crate::calibrate::traces::traced_sites;
@@ -18,13 +17,17 @@ use crate::calibrate::{Job, ProbeResult, State, Totals};
 use crate::kernels::Matrix;
 use crate::model::{Damage, Model, Stream};
 
-const MAGIC: &[u8; 8] = b"LIMCKPT\n";
-const VERSION: u32 = 1;
+pub const MAGIC: &[u8; 8] = b"LIMCKPT\n";
+/// Version 1 is version 2 without the lists of what was skipped.
+const VERSION: u32 = 2;
 const PREAMBLE_BYTES: u64 = 8 + 4 + 8;
 const CHECKSUM_BYTES: u64 = 8;
 const DAMAGED: &str = "it is damaged";
 
 const _: () = assert!(cfg!(target_endian = "little"), "arrays are written as they lie in memory");
+
+/// All that decides a job's results, by the name that an error gives it.
+pub type Identity = BTreeMap<String, String>;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -33,6 +36,8 @@ struct Header {
     slots: Vec<String>,
     totals: Totals,
     probes: Vec<ProbeResult>,
+    #[serde(default)]
+    skipped_sequences: Vec<usize>,
     wave: Option<Wave>,
 }
 
@@ -70,8 +75,8 @@ pub fn write(
             .collect(),
     });
     let (identity, totals, probes) = (identity.clone(), state.totals.without_squares(), state.probes.clone());
-    let header =
-        serde_json::to_vec(&Header { identity, slots: slot_names(job.model), totals, probes, wave })?;
+    let (slots, skipped_sequences) = (slot_names(job.model), state.skipped_sequences.clone());
+    let header = serde_json::to_vec(&Header { identity, slots, totals, probes, skipped_sequences, wave })?;
 
     let mut out = Hashing { out, hasher: Xxh3::new() };
     out.write_all(MAGIC)?;
@@ -99,16 +104,21 @@ pub fn read(path: &Path, identity: &Identity, job: &Job, max_rows: usize) -> Res
         let theirs = header.identity.get(name).map_or("none", String::as_str);
         ensure!(ours == theirs, "it was made with a different {name} ({theirs:?}, not {ours:?})");
     }
-    let Header { slots, totals, probes, wave, .. } = header;
+    let Header { slots, totals, probes, skipped_sequences, wave, .. } = header;
     let own_probes =
         job.probes.map_or(vec![], |set| set.own.iter().map(|&index| &set.probes[index]).collect());
     let fits = |(result, index): (&ProbeResult, usize)| {
         own_probes.get(index).is_some_and(|probe| probe.tensors.len() == result.relative_errors.len())
     };
     ensure!(probes.iter().zip(0..).all(fits) && totals.chunks <= job.chunks.len(), DAMAGED);
+    ensure!(totals.skipped.last().is_none_or(|&chunk| chunk < job.chunks.len()), DAMAGED);
+    let sequences = job.probes.map_or(0, |set| set.sequences.ranges.len());
+    let leaves_some =
+        |(earlier, &index): (usize, &usize)| earlier + index.clamp(1, sequences + 1) < sequences;
+    ensure!(skipped_sequences.iter().enumerate().all(leaves_some), DAMAGED);
 
     let mut arrays = Arrays { file: file.take(array_bytes), job, slots };
-    let mut state = State { totals: arrays.totals(totals)?, probes, flight: None };
+    let mut state = State { totals: arrays.totals(totals)?, probes, skipped_sequences, flight: None };
     let is_left_out = wave.as_ref().is_some_and(|wave| wave.rows > max_rows);
     if let Some(wave) = wave.filter(|_| !is_left_out) {
         let final_rows = check_wave(&wave, &state, job).context(DAMAGED)?;
@@ -119,6 +129,29 @@ pub fn read(path: &Path, identity: &Identity, job: &Job, max_rows: usize) -> Res
     }
     ensure!(is_left_out || arrays.file.limit() == 0, DAMAGED);
     Ok((state, is_left_out))
+}
+
+/// Whose a checkpoint is and how far it got, from the header alone. `None` if that cannot be read.
+pub fn peek(path: &Path) -> Option<(Identity, f64)> {
+    // Opening a named pipe would block.
+    if !path.is_file() {
+        return None;
+    }
+    let mut file = BufReader::new(File::open(path).ok()?);
+    file.seek(io::SeekFrom::Start(PREAMBLE_BYTES - 8)).ok()?;
+    let header_bytes = file.read_u64::<LE>().ok()?;
+    let Header { identity, totals, probes, wave, .. } =
+        serde_json::from_reader(file.take(header_bytes)).ok()?;
+    let in_flight = wave.map(|wave| (wave.count, wave.layer));
+    Some((identity, progress(&totals, &probes, in_flight)))
+}
+
+/// A number that rises as a job goes on: its chunks and probes, with an unfinished wave's counted by its layer.
+pub fn progress(totals: &Totals, probes: &[ProbeResult], in_flight: Option<(usize, usize)>) -> f64 {
+    let (count, layer) = in_flight.unwrap_or_default();
+    totals.chunks as f64
+        + probes.len() as f64
+        + count as f64 * layer as f64 / (totals.layers.len() + 1) as f64
 }
 
 /// Checks the whole file, and leaves it at the start of the arrays, whose size it returns.
@@ -134,8 +167,8 @@ fn read_header(file: &mut BufReader<File>) -> Result<(Header, u64)> {
     let mut hashing = Hashing { out: &mut io::sink(), hasher: Xxh3::new() };
     io::copy(&mut file.by_ref().take(len - CHECKSUM_BYTES), &mut hashing)?;
     ensure!(file.read_u64::<LE>()? == hashing.hasher.digest(), "{DAMAGED}: its checksum is wrong");
-    if version != VERSION {
-        bail!("it has format version {version}, and this program reads {VERSION}; upgrade it");
+    if !(1..=VERSION).contains(&version) {
+        bail!("it has format version {version}, and this program reads up to {VERSION}; upgrade it");
     }
     let array_bytes = (len - PREAMBLE_BYTES - CHECKSUM_BYTES).checked_sub(header_bytes).context(DAMAGED)?;
     file.seek(io::SeekFrom::Start(PREAMBLE_BYTES))?;
@@ -147,11 +180,15 @@ fn check_wave(wave: &Wave, state: &State, job: &Job) -> Option<usize> {
     let (layers, count) = (job.model.blocks.len(), wave.count);
     (count > 0 && wave.layer <= layers && wave.totals.is_some() != state.is_probing(job)).then_some(())?;
     if !state.is_probing(job) {
-        let chunks = job.chunks[state.totals.chunks..].get(..count)?;
-        return (chunks.iter().map(Vec::len).sum::<usize>() == wave.rows).then_some(wave.rows);
+        let first = state.totals.chunks;
+        let end = first.checked_add(count).filter(|&end| end <= job.chunks.len())?;
+        let rows: usize = state.totals.not_skipped(first..end).map(|chunk| job.chunks[chunk].len()).sum();
+        let skips_alike = wave.totals.as_ref()?.skipped == state.totals.skipped;
+        return (rows > 0 && rows == wave.rows && skips_alike).then_some(rows);
     }
     let set = job.probes.filter(|set| count <= set.own.len() - state.probes.len())?;
-    let rows_in = |layer| ProbeWave::new(set, state.probes.len(), count).sequences_in(layer).rows();
+    let set = set.without(&state.skipped_sequences);
+    let rows_in = |layer| ProbeWave::new(&set, state.probes.len(), count).sequences_in(layer).rows();
     // The rows of this layer's probes may have been added already.
     [wave.layer.saturating_sub(1), wave.layer].map(rows_in).contains(&wave.rows).then(|| rows_in(layers))
 }

@@ -1,13 +1,16 @@
 //! When checkpoints are written, and whether one belongs to this job.
 
 mod format;
+mod stored;
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+
+pub use format::Identity;
+pub use stored::StoredCheckpoint;
 
 use super::flight::Flight;
 use super::{Job, Plan, State, Totals};
@@ -20,12 +23,11 @@ const SHORT_WAVE: Duration = Duration::from_secs(120);
 /// A cautious guess, until a checkpoint has been timed.
 const SECONDS_PER_BYTE: f64 = 1.0 / 400e6;
 
-/// All that decides a job's results, by the name that an error gives it.
-pub type Identity = BTreeMap<String, String>;
-
 pub struct Checkpoints {
-    path: PathBuf,
+    output: PathBuf,
     identity: Identity,
+    /// The file that this run was resumed from or has last written.
+    own: Option<PathBuf>,
     /// Replaces the interval that follows from the cost.
     interval: Option<Duration>,
     last: Instant,
@@ -35,32 +37,41 @@ pub struct Checkpoints {
 
 impl Checkpoints {
     pub fn beside(output: &Path, identity: Identity, interval: Option<Duration>) -> Self {
-        Self { path: Self::path_beside(output), identity, interval, last: Instant::now(), timed: None }
+        Self { output: output.to_owned(), identity, own: None, interval, last: Instant::now(), timed: None }
     }
 
-    pub fn path_beside(output: &Path) -> PathBuf {
-        output.with_added_extension("checkpoint")
+    /// The checkpoints beside the output: this job's, and the others.
+    pub fn stored(&self) -> (Vec<StoredCheckpoint>, Vec<StoredCheckpoint>) {
+        StoredCheckpoint::all_beside(&self.output)
+            .into_iter()
+            .partition(|stored| stored.is_of(&self.identity))
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
+    /// Loads the checkpoint of this job that got furthest. Fails if there are only those of other jobs.
+    pub fn resume(&mut self, job: &Job, plan: &Plan) -> Result<Option<Resumed>> {
+        let (own, others) = self.stored();
+        let furthest = own.into_iter().max_by(|a, b| a.progress.total_cmp(&b.progress));
+        let Some(StoredCheckpoint { path, .. }) = furthest.or(others.into_iter().next()) else {
+            return Ok(None);
+        };
+        let (state, has_lost_wave) = format::read(&path, &self.identity, job, plan.max_rows)
+            .map_err(|error| anyhow!("{error:#}; remove it, or leave out --resume, to start again"))
+            .with_context(|| format!("cannot resume from {}", path.display()))?;
+        self.own = Some(path.clone());
+        Ok(Some(Resumed { path, state, has_lost_wave }))
     }
 
-    /// Also tells whether an unfinished wave had to be left out, because it does not fit in the plan.
-    pub fn load(&self, job: &Job, plan: &Plan) -> Result<(State, bool)> {
-        let path = self.path.display();
-        format::read(&self.path, &self.identity, job, plan.max_rows)
-            .map_err(|error| anyhow::anyhow!("{error:#}; remove it, or leave out --resume, to start again"))
-            .with_context(|| format!("cannot resume from {path}"))
-    }
-
-    pub fn save(&mut self, job: &Job, state: &State) -> Result<()> {
+    /// Returns the file's name.
+    pub fn save(&mut self, job: &Job, state: &State) -> Result<PathBuf> {
         self.write(job, state, state.flight.as_ref())
     }
 
+    /// Removes the checkpoints of this job, which is finished.
     pub fn remove(&self) {
-        // There may be none.
-        let _ = fs::remove_file(&self.path);
+        for stored in self.stored().0 {
+            // One that stays does no harm.
+            let _ = fs::remove_file(stored.path);
+        }
     }
 
     /// Writes one if enough work has been done since the last.
@@ -73,7 +84,7 @@ impl Checkpoints {
         let by_cost = Duration::from_secs_f64(WORK_PER_WRITE * seconds);
         let interval =
             self.interval.unwrap_or(if flight.is_some() { by_cost.max(SHORT_WAVE) } else { by_cost });
-        if self.last.elapsed() < interval { Ok(()) } else { self.write(job, state, flight) }
+        if self.last.elapsed() < interval { Ok(()) } else { self.write(job, state, flight).map(drop) }
     }
 
     fn bytes(job: &Job, flight: Option<&Flight>) -> usize {
@@ -83,12 +94,39 @@ impl Checkpoints {
         totals + matrices.map(|matrix| matrix.rows() * matrix.columns() * size_of::<f32>()).sum::<usize>()
     }
 
-    fn write(&mut self, job: &Job, state: &State, flight: Option<&Flight>) -> Result<()> {
+    fn write(&mut self, job: &Job, state: &State, flight: Option<&Flight>) -> Result<PathBuf> {
         let start = Instant::now();
-        let written =
-            atomic::replace(&self.path, |out| format::write(out, &self.identity, job, state, flight));
+        let path = self.path_to_write();
+        let written = atomic::replace(&path, |out| format::write(out, &self.identity, job, state, flight));
         self.last = Instant::now();
         self.timed = Some((Self::bytes(job, flight), start.elapsed().as_secs_f64()));
-        written
+        written?;
+        self.own = Some(path.clone());
+
+        let in_flight = flight.map(|flight| (flight.count, flight.layer));
+        let progress = format::progress(&state.totals, &state.probes, in_flight);
+        for overtaken in
+            self.stored().0.iter().filter(|stored| stored.path != path && stored.progress <= progress)
+        {
+            let _ = fs::remove_file(&overtaken.path);
+        }
+        Ok(path)
     }
+
+    /// This run's own file, unless another job has taken that name since. Otherwise the first free name.
+    fn path_to_write(&self) -> PathBuf {
+        if let Some(own) = self.own.clone().map(StoredCheckpoint::at).filter(|own| own.is_of(&self.identity))
+        {
+            return own.path;
+        }
+        let mut names = (1..).map(|number| StoredCheckpoint::path_beside(&self.output, number));
+        names.find(|path| !path.exists()).expect("the numbers do not end")
+    }
+}
+
+pub struct Resumed {
+    pub path: PathBuf,
+    pub state: State,
+    /// Whether an unfinished wave had to be left out, because it does not fit in the plan.
+    pub has_lost_wave: bool,
 }

@@ -30,6 +30,7 @@ pub struct ProbeSpec {
 }
 
 /// The same in every shard of a job, but for `own`.
+#[derive(Clone)]
 pub struct ProbeSet {
     /// By rising first layer.
     pub probes: Vec<ProbeSpec>,
@@ -38,6 +39,8 @@ pub struct ProbeSet {
     pub sequences: Sequences,
     /// The most layers in one probe.
     pub group_len: usize,
+    /// The cost of a probe's row in each layer and in the head, in tokens of the main job.
+    pub layer_work: Vec<f64>,
 }
 
 /// Part of the checkpoint format.
@@ -61,16 +64,17 @@ impl ProbeSet {
         is_quantizable: impl Fn(&Tensor) -> bool,
     ) -> Result<Self> {
         let kinds = tensors_by_kind(model, is_quantizable);
+        let layer_work = layer_work(model);
         let len = chunks.iter().map(Vec::len).max().unwrap_or(0).min(SEQUENCE_LEN);
         ensure!(len >= 2, "--sensitivity needs chunks of at least 2 tokens");
         let sequences_in_budget = |probes: &[ProbeSpec]| {
             (BUDGET_TOKENS * effort as f64
                 / (len as f64 * probes.iter().map(|probe| probe.work).sum::<f64>())) as usize
         };
-        let (mut group_len, mut probes) = (1, group(model, &kinds, 1));
+        let (mut group_len, mut probes) = (1, group(&layer_work, &kinds, 1));
         while sequences_in_budget(&probes) < LEAST_SEQUENCES && group_len < model.blocks.len() {
             group_len += 1;
-            probes = group(model, &kinds, group_len);
+            probes = group(&layer_work, &kinds, group_len);
         }
         let count = sequences_in_budget(&probes).clamp(LEAST_SEQUENCES, MOST_SEQUENCES * effort);
 
@@ -80,7 +84,17 @@ impl ProbeSet {
         let sequences =
             (0..count).map(window).map(|tokens| [&[bos.unwrap_or(tokens[0])], &tokens[1..]].concat());
         let own = (shard.0..probes.len()).step_by(shard.1).collect();
-        Ok(Self { probes, own, sequences: Sequences::new(sequences), group_len })
+        Ok(Self { probes, own, sequences: Sequences::new(sequences), group_len, layer_work })
+    }
+
+    /// Takes out one sequence after another. Each index counts among the sequences that are then left.
+    pub fn without(&self, skipped: &[usize]) -> Self {
+        let mut kept = self.sequences.ranges.clone();
+        for &index in skipped {
+            kept.remove(index);
+        }
+        let sequences = Sequences::new(kept.into_iter().map(|rows| &self.sequences.tokens[rows]));
+        Self { sequences, ..self.clone() }
     }
 
     /// Of one probe.
@@ -91,6 +105,14 @@ impl ProbeSet {
     /// The cost of some of this shard's probes, in tokens of the main job.
     pub fn tokens(&self, own: &[usize]) -> f64 {
         own.iter().map(|&index| self.probes[index].work).sum::<f64>() * self.rows() as f64
+    }
+
+    /// The part of that cost which lies before `layer`.
+    pub fn tokens_before(&self, own: &[usize], layer: usize) -> f64 {
+        let work = |&index: &usize| {
+            self.layer_work[..layer].iter().skip(self.probes[index].first_layer).sum::<f64>()
+        };
+        own.iter().map(work).sum::<f64>() * self.rows() as f64
     }
 }
 
@@ -113,13 +135,15 @@ fn tensors_by_kind(model: &Model, is_quantizable: impl Fn(&Tensor) -> bool) -> K
     kinds
 }
 
+fn layer_work(model: &Model) -> Vec<f64> {
+    let token_work = model.cost().work;
+    let costs = model.blocks.iter().map(|block| block.cost(SEQUENCE_LEN)).chain([model.head.cost()]);
+    costs.map(|cost| cost.work / token_work).collect()
+}
+
 /// The first and last layer of a kind stay alone, because they are often far more sensitive than the rest.
-fn group(model: &Model, kinds: &Kinds, group_len: usize) -> Vec<ProbeSpec> {
-    let mut work_from = vec![model.head.cost().work; model.blocks.len() + 1];
-    for (layer, block) in model.blocks.iter().enumerate().rev() {
-        work_from[layer] = work_from[layer + 1] + block.cost(SEQUENCE_LEN).work;
-    }
-    let (mut probes, token_work) = (vec![], model.cost().work);
+fn group(layer_work: &[f64], kinds: &Kinds, group_len: usize) -> Vec<ProbeSpec> {
+    let mut probes = vec![];
     for layers in kinds.values() {
         let layers: Vec<_> = layers.iter().collect();
         let (first, rest) = layers.split_at(1);
@@ -127,7 +151,7 @@ fn group(model: &Model, kinds: &Kinds, group_len: usize) -> Vec<ProbeSpec> {
         for layers in [first].into_iter().chain(middle.chunks(group_len)).chain(last.chunks(1)) {
             let tensors = layers.iter().flat_map(|(_, tensors)| tensors.iter().copied()).collect();
             let first_layer = *layers[0].0;
-            probes.push(ProbeSpec { tensors, first_layer, work: work_from[first_layer] / token_work });
+            probes.push(ProbeSpec { tensors, first_layer, work: layer_work[first_layer..].iter().sum() });
         }
     }
     probes.sort_by_key(|probe| probe.first_layer);

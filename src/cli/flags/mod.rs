@@ -9,7 +9,7 @@ mod tests;
 mod text;
 mod values;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 
@@ -17,7 +17,9 @@ pub use normalize::{Normalized, normalize};
 pub use rope::{RopeFlags, RopeScaling};
 pub use table::long_help;
 pub use text::{TextFlags, TextSources};
+pub use values::MAX_CHUNK_LENGTH;
 
+use crate::atomic;
 use crate::gguf::Value;
 use crate::imatrix::Format;
 use crate::units::parse_bytes;
@@ -51,8 +53,8 @@ pub struct JobFlags {
 
 #[derive(Args, Clone, Debug)]
 pub struct ModelFlags {
-    /// The GGUF model, or any shard of a split one
-    #[arg(id = "model", short, long = "model", value_name = "FILE", conflicts_with = "hf_repo")]
+    /// The GGUF model, or any shard of a split one; with -hf, the file to fetch
+    #[arg(id = "model", short, long = "model", value_name = "FILE")]
     pub path: Option<PathBuf>,
     /// Fetch the model from Hugging Face
     #[arg(long, value_name = "REPO[:QUANT]")]
@@ -70,10 +72,9 @@ pub struct ModelFlags {
 
 #[derive(Args, Clone, Debug)]
 pub struct OutputFlags {
-    /// Where to write the imatrix
+    /// Where to write the imatrix [default: imatrix.dat]
     #[arg(id = "output", short, long = "output", alias = "output-file", value_name = "FILE")]
-    #[arg(default_value = "imatrix.dat")]
-    pub path: PathBuf,
+    named: Option<PathBuf>,
     /// Its format [default: gguf if the name ends in .gguf, else dat]
     #[arg(long = "output-format", value_name = "FORMAT", hide_possible_values = true)]
     pub format: Option<Format>,
@@ -138,6 +139,9 @@ pub struct RunFlags {
     /// Go on from the last checkpoint, if there is one
     #[arg(long)]
     pub resume: bool,
+    /// Leave out a chunk that gives NaN or infinity, and go on
+    #[arg(long, hide_short_help = true)]
+    pub skip_bad_chunks: bool,
     /// Time between checkpoints [default: from what one costs]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds, hide_short_help = true)]
     pub checkpoint_interval: Option<f64>,
@@ -169,14 +173,26 @@ pub struct ComputeFlags {
 }
 
 impl OutputFlags {
+    pub fn path(&self) -> &Path {
+        self.named.as_deref().unwrap_or(Path::new("imatrix.dat"))
+    }
+
+    pub fn is_named(&self) -> bool {
+        self.named.is_some()
+    }
+
     pub fn format(&self) -> Format {
-        self.format.unwrap_or_else(|| Format::for_path(&self.path))
+        self.format.unwrap_or_else(|| Format::for_path(self.path()))
     }
 
     /// The copy that `--save-frequency` keeps at this many chunks.
     pub fn snapshot_after(&self, chunks: usize) -> Option<PathBuf> {
         let is_due = self.save_frequency > 0 && chunks.is_multiple_of(self.save_frequency);
-        is_due.then(|| self.path.with_added_extension(format!("at_{chunks}")))
+        (is_due && !atomic::is_stream(self.path())).then(|| self.snapshot_path(chunks))
+    }
+
+    pub fn snapshot_path(&self, chunks: usize) -> PathBuf {
+        self.path().with_added_extension(format!("at_{chunks}"))
     }
 }
 

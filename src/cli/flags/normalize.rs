@@ -171,12 +171,10 @@ impl<'a> Pass<'a> {
     }
 
     fn unknown(&self, name: &str) -> anyhow::Error {
-        let from_table = table::flags().flat_map(|(spellings, meaning)| {
-            spellings.split('|').filter(move |spelling| match meaning {
-                Meaning::Spelling => self.own_flag(spelling).is_some(),
-                _ => self.runs_a_model(),
-            })
-        });
+        // A flag that is refused or has no effect is never worth suggesting.
+        let spellings = table::flags().filter(|(_, meaning)| matches!(meaning, Meaning::Spelling));
+        let from_table = spellings.flat_map(|(spellings, _)| spellings.split('|'));
+        let from_table = from_table.filter(|spelling| self.own_flag(spelling).is_some());
         let known = self.command.get_arguments().flat_map(clap_names).chain(from_table.map(str::to_owned));
         let flag_before_digits = name.trim_end_matches(|c: char| c.is_ascii_digit());
         let meant = match self.own_flag(flag_before_digits) {

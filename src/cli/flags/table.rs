@@ -24,6 +24,7 @@ pub enum Topic {
     Fusion,
     Sampling,
     Logging,
+    OtherTools,
 }
 
 #[derive(Clone, Copy)]
@@ -84,7 +85,8 @@ pub const GROUPS: &[Group] = &[
          --fit-margin -gfm|--gpu-fit-margin --max-gpu -op|--offload-policy -cuda|--cuda-params \
          -mea|--max-extra-alloc -wgt|--worst-graph-tokens -grt|--graph-reduce-type \
          --prefetch-experts-threads -C|--cpu-mask -Cr|--cpu-range --cpu-strict --prio --poll \
-         -Cb|--cpu-mask-batch -Crb|--cpu-range-batch --cpu-strict-batch --prio-batch --poll-batch",
+         -Cb|--cpu-mask-batch -Crb|--cpu-range-batch --cpu-strict-batch --prio-batch --poll-batch \
+         -lm|--load-mode",
     ),
     ignored(
         Topic::Placement,
@@ -138,7 +140,39 @@ pub const GROUPS: &[Group] = &[
         Topic::Logging,
         Values::Zero,
         "-v|--verbose|--log-verbose --verbose-prompt --log-enable --log-prefix --no-log-prefix \
-         --log-timestamps --no-log-timestamps --perf --no-perf --check-tensors -vq|--validate-quants",
+         --log-timestamps --no-log-timestamps --perf --no-perf --check-tensors -vq|--validate-quants \
+         --log-new --log-append --minilog -dkvc|--dump-kv-cache",
+    ),
+    // ik_llama.cpp has one parser for all its tools.
+    ignored(
+        Topic::OtherTools,
+        Values::One,
+        "-tm|--threads-mtmd -td|--threads-draft -tbd|--threads-batch-draft -cd|--ctx-size-draft \
+         -ngld|--gpu-layers-draft|--n-gpu-layers-draft -devd|--device-draft -ps|--p-split \
+         -ns|--sequences -nrep|--n-repetitions --prompt-cache --cfg-negative-prompt \
+         --cfg-negative-prompt-file --cfg-scale -r|--reverse-prompt --in-prefix --in-suffix \
+         --banned-string-file --banned-n --allowlist-unicode-rule --allowlist-pieces --allowlist-keyword \
+         --allowlist-keyword-delay --expiring-logit-bias-file -ld|--logdir -ptc|--print-token-count \
+         -lcs|--lookup-cache-static -lcd|--lookup-cache-dynamic --mtmd-kq-type --image-min-tokens \
+         --image-max-tokens --embd-normalize --embd-output-format --embd-separator --ppl-stride \
+         --ppl-output-type --hellaswag-tasks --winogrande-tasks --multiple-choice-tasks --host --port --path \
+         --webui --api-key --api-key-file --ssl-key-file --ssl-cert-file -to|--timeout --threads-http \
+         -spf|--system-prompt-file --slot-save-path -sps|--slot-prompt-similarity --sql-save-file \
+         --sqlite-zstd-ext-file -rea|--reasoning --reasoning-tokens --reasoning-budget --reasoning-format \
+         --reasoning-budget-message -ctx-ckpt|--ctx-checkpoints -ctx-ckpt-i|--ctx-checkpoints-interval \
+         -ctx-ckpt-t|--ctx-checkpoints-tolerance -ctx-ckpt-e|--ctx-checkpoints-eviction -cram|--cache-ram \
+         -crs|--cache-ram-similarity -cram-n-min|--cache-ram-n-min -npp -ntg -npl --context-file --junk \
+         --pos --positive-file --negative-file --pca-batch --pca-iter --method \
+         --spec-ckpt-mode|--recurrent-ckpt-mode",
+    ),
+    ignored(
+        Topic::OtherTools,
+        Values::Zero,
+        "--prompt-cache-all --prompt-cache-ro --adaptive-updt-w-cur --spec-autotune --no-mmproj-offload \
+         -i|--interactive -if|--interactive-first -cnv|--conversation -mli|--multiline-input --simple-io \
+         -sp|--special --no-display-prompt --infill --spm-infill --in-prefix-bos --perplexity|--all-logits \
+         --hellaswag --winogrande --multiple-choice --send-done --webui-mcp-proxy|--ui-mcp-proxy --no-slots \
+         --metrics --jinja --peg --skip-chat-parsing --no-prefill-assistant -ptcall|--parallel-tool-calls -pps",
     ),
     refused(
         "--lora --lora-scaled --lora-init-without-apply",
@@ -157,16 +191,26 @@ pub const GROUPS: &[Group] = &[
         "it changes the routing; expert groups are used when the model's metadata has them",
     ),
     refused(
-        "-gan|--grp-attn-n -gaw|--grp-attn-w --attention --pooling -dsa|--dsa -dsatk|--dsa-top-k",
+        "-gan|--grp-attn-n -gaw|--grp-attn-w --attention --pooling --embedding|--embeddings -dsa|--dsa -dsatk|--dsa-top-k",
         "it changes the model's attention or output, which always follow its metadata here",
     ),
     refused(
         "--nextn -mtp|--multi-token-prediction -md|--model-draft \
-         --output-draft|--draft-output|--draft-output-file",
+         --output-draft|--draft-output|--draft-output-file --spec-type --spec-replace -draft|--draft-params \
+         -mtprot|--mtp-requantize-output-tensor",
         "draft models and next-token-prediction layers are not run",
     ),
     refused("-mu|--model-url --docker-repo", "download the file and name it with -m, or use -hf"),
-    refused("-hfv|-hfrv|--hf-repo-v -hffv|--hf-file-v --mmproj", "only text models are run"),
+    refused(
+        "-hfv|-hfrv|--hf-repo-v -hffv|--hf-file-v --mmproj --mmproj-url --image|--audio",
+        "only text models are run",
+    ),
+    refused(
+        "--chat-template --chat-template-file --chat-template-kwargs",
+        "no template is applied to the text; write the chats in it, and give --parse-special",
+    ),
+    refused("--chunk-size --chunk-separator", "chunks are set with -c and --split-on"),
+    refused("--kl-divergence --save-all-logits|--kl-divergence-base", "use `lim-imatrix evaluate`"),
     refused("-hft|--hf-token", "set HF_TOKEN instead, which keeps the token out of the process list"),
     refused("--completion-bash", "use `lim-imatrix completions bash`"),
     refused("--list-devices", "only the CPU is used, and --version names its kernel"),
@@ -205,6 +249,7 @@ pub fn long_help() -> String {
         (Topic::Fusion, "Fusion"),
         (Topic::Sampling, "Sampling"),
         (Topic::Logging, "Logging and checks"),
+        (Topic::OtherTools, "ik_llama.cpp's other tools"),
     ] {
         let flags = list(&|meaning| matches!(meaning, Meaning::Ignored(its, _) if its == topic));
         help += &format!("{title}: {flags}\n\n");

@@ -54,8 +54,8 @@ fn error(line: &str) -> String {
 #[test]
 fn defaults_are_those_of_the_peers() {
     let JobFlags { text, output, scores, run, rope, .. } = job("");
-    assert_eq!((text.ctx_size, text.chunks, text.from_chunk, text.escape), (512, None, 0, false));
-    assert_eq!((output.path, output.format, output.output_frequency), ("imatrix.dat".into(), None, 10));
+    assert_eq!((text.ctx_size, text.chunks, text.from_chunk, text.escape), (Some(512), None, 0, false));
+    assert_eq!((output.path(), output.format, output.output_frequency), ("imatrix.dat".as_ref(), None, 10));
     assert_eq!((scores.no_ppl, scores.probe_effort), (false, 1));
     assert_eq!((run.compute.threads(), run.compute.precision), (0, Precision::I16));
     assert_eq!((rope.freq_scale(), rope.rope_freq_base, rope.yarn_ext_factor), (None, None, None));
@@ -68,7 +68,7 @@ fn reads_single_dash_long_flags_and_underscores() {
     assert_eq!(flags.model.hf_file.as_deref(), Some("x.gguf"));
     assert!(flags.scores.layer_similarity && flags.run.dry_run);
     assert_eq!((flags.output.output_frequency, flags.run.compute.threads()), (5, 3));
-    assert_eq!((flags.text.ctx_size, flags.text.from_chunk), (64, 2));
+    assert_eq!((flags.text.ctx_size, flags.text.from_chunk), (Some(64), 2));
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn values_stay_as_typed_and_texts_keep_their_order() {
     ];
     assert_eq!(flags.text.sources(), expected);
     assert_eq!((flags.text.split_on.as_deref(), flags.text.chunks), (Some("--"), None));
-    assert_eq!((flags.run.compute.threads(), flags.output.path), (0, "a_b=c".into()));
+    assert_eq!((flags.run.compute.threads(), flags.output.path()), (0, "a_b=c".as_ref()));
 }
 
 #[cfg(unix)]
@@ -93,13 +93,13 @@ fn paths_need_not_be_utf8() {
     let os = |bytes: &[u8]| OsString::from_vec(bytes.to_vec());
     let args = vec![os(b"lim-imatrix"), os(b"-m"), os(b"-\xff"), os(b"--output=\xfe")];
     let flags = Cli::parse_from(normalize_with(args, &Cli::command(), &|_| None).unwrap().args).job;
-    assert_eq!((flags.model.path, flags.output.path), (Some(os(b"-\xff").into()), os(b"\xfe").into()));
+    assert_eq!((flags.model.path, flags.output.path()), (Some(os(b"-\xff").into()), os(b"\xfe").as_ref()));
 }
 
 #[test]
 fn the_last_of_a_repeated_flag_wins_and_lists_grow() {
     let flags = job("-c 1 -c 2 -lsim -lsim -e --no-escape --no-ppl --ppl --in-file a,b --in-file c");
-    assert_eq!((flags.text.ctx_size, flags.text.escape, flags.scores.no_ppl), (2, false, false));
+    assert_eq!((flags.text.ctx_size, flags.text.escape, flags.scores.no_ppl), (Some(2), false, false));
     assert_eq!(flags.output.in_files, ["a", "b", "c"].map(PathBuf::from));
     let flags = job("--no-escape -e --ppl --no-ppl --rope-freq-scale 0.5 --rope-scale 4");
     assert_eq!((flags.text.escape, flags.scores.no_ppl, flags.rope.freq_scale()), (true, true, Some(0.25)));
@@ -112,6 +112,7 @@ fn flags_without_effect_are_removed_with_their_values() {
     for line in ["-fa -lsim", "-fa on -lsim", "-lsim -fa", "--fit off -lsim", "--context-shift -lsim"] {
         assert!(job(line).scores.layer_similarity, "{line}");
     }
+    assert_eq!(ignored("-lm mmap --load-mode none --jinja --port 80"), "-lm --load-mode --jinja --port");
     assert_eq!(error("-ngl"), "-ngl needs a value");
     assert_eq!(error("-ngl --process_output"), "-ngl needs a value");
 }
@@ -132,12 +133,26 @@ fn a_typo_gets_a_suggestion() {
         ("-chunks", "--chunks"),
         ("--layer-similarty", "--layer-similarity"),
         ("--memory", "--memory-limit"),
-        ("-nlg", "-ngl"),
         ("-t8", "-t 8"),
     ] {
         assert_eq!(error(typo), format!("unknown flag {typo} (did you mean {meant}?)"));
     }
     assert_eq!(error("--zebra\u{1b}"), "unknown flag --zebra\\u{1b} (--help lists the flags)");
+}
+
+#[test]
+fn no_flag_is_suggested_that_is_refused_or_has_no_effect() {
+    let is_useless = |name: &str| {
+        table::find(name).is_some_and(|(_, meaning)| !matches!(meaning, table::Meaning::Spelling))
+    };
+    let names =
+        table::flags().flat_map(|(spellings, _)| spellings.split('|')).filter(|name| is_useless(name));
+    for typo in names.flat_map(|name| [format!("-{name}"), format!("{name}q")]) {
+        let message = parse_in(&[], &typo).err().map(|error| error.to_string()).unwrap_or_default();
+        let meant = message.split_once("did you mean ").map_or("", |(_, rest)| rest.trim_end_matches("?)"));
+        assert!(!is_useless(meant), "{message}");
+    }
+    assert_eq!(error("--mtp"), "unknown flag --mtp (--help lists the flags)");
 }
 
 #[test]
@@ -156,10 +171,10 @@ fn variables_fill_in_what_the_command_line_leaves_open() {
     let environment =
         [("LLAMA_ARG_HF_REPO", "a/b"), ("LLAMA_ARG_CTX_SIZE", "64"), ("LLAMA_OFFLINE", "0")].as_slice();
     let (cli, normalized) = parse_in(environment, "").unwrap();
-    assert_eq!((cli.job.model.hf_repo.as_deref(), cli.job.text.ctx_size), (Some("a/b"), 64));
+    assert_eq!((cli.job.model.hf_repo.as_deref(), cli.job.text.ctx_size), (Some("a/b"), Some(64)));
     assert_eq!(normalized.inherited, ["LLAMA_ARG_HF_REPO", "LLAMA_ARG_CTX_SIZE"]);
     let (cli, _) = parse_in(environment, "-m a -c 32").unwrap();
-    assert_eq!((cli.job.model.hf_repo, cli.job.text.ctx_size), (None, 32));
+    assert_eq!((cli.job.model.hf_repo, cli.job.text.ctx_size), (None, Some(32)));
     assert!(parse_in(environment, "rank --top 1").unwrap().1.inherited.is_empty());
     let refused = parse_in(&[("LLAMA_ARG_MODEL_URL", "url")], "").unwrap_err();
     assert!(refused.to_string().starts_with("LLAMA_ARG_MODEL_URL is not supported"));
@@ -174,7 +189,7 @@ fn values_are_parsed_and_checked() {
     let rope = job("--yarn-ext-factor 0 --yarn-beta-fast -1 --rope-freq-base 0 --yarn-orig-ctx 32").rope;
     assert_eq!((rope.yarn_ext_factor, rope.yarn_beta_fast), (Some(0.0), None));
     assert_eq!((rope.rope_freq_base, rope.yarn_orig_ctx), (None, Some(32)));
-    let bad = "-c 0;--chunks 0;--chunk -1;--shard 0/3;--shard 4/3;--shard 1;-okv a=1;-okv a=int:x;\
+    let bad = "-c -1;--chunks 0;--chunk -1;--shard 0/3;--shard 4/3;--shard 1;-okv a=1;-okv a=int:x;\
                -okv a=u8:1;--rope-scale nan;--rope-freq-base -5;--checkpoint-interval inf;--probe-effort 0;\
                -t 99999;--memory-limit much;--precision f16;--output-format md";
     for line in bad.split(';') {

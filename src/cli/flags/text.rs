@@ -13,9 +13,9 @@ use crate::tokenizer::TextSource;
 pub struct TextFlags {
     #[command(flatten)]
     sources: TextSources,
-    /// Tokens in a chunk
+    /// Tokens in a chunk; 0 is the model's training length
     #[arg(short, long, value_name = "N", default_value = "512", value_parser = values::chunk_length)]
-    pub ctx_size: usize,
+    pub ctx_size: Unsettable<usize>,
     /// Use at most N chunks; -1 is all
     #[arg(long, value_name = "N", default_value = "-1", value_parser = values::chunk_limit)]
     pub chunks: Unsettable<usize>,
@@ -37,6 +37,11 @@ pub struct TextFlags {
 }
 
 impl TextFlags {
+    /// The chunk size that another program's `.dat` file is taken to have, where no model settles `-c 0`.
+    pub fn chunk_size_of_dat(&self) -> u32 {
+        self.ctx_size.unwrap_or(512) as u32
+    }
+
     /// The parts of the text, in the order of the command line.
     pub fn sources(&self) -> &[TextSource] {
         &self.sources.0

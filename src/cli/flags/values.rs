@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::gguf::Value;
 
 const MAX_THREADS: i64 = 4096;
-const MAX_CHUNK_LENGTH: i64 = 1 << 24;
+pub const MAX_CHUNK_LENGTH: usize = 1 << 24;
 const MAX_PROBE_EFFORT: i64 = 1000;
 
 fn whole_number(text: &str) -> Result<i64> {
@@ -22,10 +22,10 @@ pub fn threads(text: &str) -> Result<usize> {
     Ok(threads.max(0) as usize)
 }
 
-pub fn chunk_length(text: &str) -> Result<usize> {
-    let tokens = whole_number(text)?;
-    ensure!((1..=MAX_CHUNK_LENGTH).contains(&tokens), "expected 1 to {MAX_CHUNK_LENGTH} tokens, such as 512");
-    Ok(tokens as usize)
+pub fn chunk_length(text: &str) -> Result<Option<usize>> {
+    let tokens = usize::try_from(whole_number(text)?).ok().filter(|&tokens| tokens <= MAX_CHUNK_LENGTH);
+    let tokens = tokens.with_context(|| format!("expected 0 to {MAX_CHUNK_LENGTH} tokens, such as 512"))?;
+    Ok((tokens > 0).then_some(tokens))
 }
 
 pub fn chunk_limit(text: &str) -> Result<Option<usize>> {

@@ -3,16 +3,21 @@
 use std::collections::BTreeMap;
 
 use super::is_quantizable;
+use super::resume::Start;
 use super::setup::Setup;
 use crate::calibrate::{Job, Plan, entry_names};
 use crate::gguf::layer_of;
 use crate::model::{Model, Unused};
 use crate::units::format_bytes;
 
-pub fn describe(setup: &Setup, job: &Job, plan: &Plan, threads: usize) -> Vec<String> {
+/// The waves and the bytes to read are those that are left after the `start`.
+pub fn describe(setup: &Setup, job: &Job, plan: &Plan, start: &Start, threads: usize) -> Vec<String> {
     let (model, bytes) = (job.model, |bytes: usize| format_bytes(bytes as u64));
     let (file_bytes, layers) = (model.gguf.file_bytes() as usize, model.blocks.len());
-    let waves: Vec<_> = plan.waves(job.chunks).map(|wave| wave.len()).collect();
+    let state = &start.state;
+    let unfinished = state.wave_len().filter(|_| !state.is_probing(job));
+    let later_waves = plan.waves(job.chunks, state.totals.chunks + unfinished.unwrap_or(0));
+    let waves: Vec<_> = unfinished.into_iter().chain(later_waves.map(|wave| wave.len())).collect();
     let mut lines = vec![
         format!(
             "model: {}, {}, {layers} layers, {}",
@@ -27,13 +32,17 @@ pub fn describe(setup: &Setup, job: &Job, plan: &Plan, threads: usize) -> Vec<St
     let mut trips = waves.len();
     if let Some(set) = job.probes {
         let (probes, rows) = (set.own.len(), set.rows());
-        trips += probes.div_ceil(plan.probes_in_wave(probes).max(1));
+        let unfinished = state.wave_len().filter(|_| state.is_probing(job));
+        let later = probes - state.probes.len() - unfinished.unwrap_or(0);
+        trips += usize::from(unfinished.is_some()) + later.div_ceil(plan.probes_in_wave(later).max(1));
         let (group, chunks) = (set.group_len, set.tokens(&set.own) / model.context as f64);
         lines.push(format!(
             "probes: {probes} of {rows} tokens and up to {group} layers, as much work as {chunks:.0} chunks"
         ));
     }
     let reads = if plan.is_cached { "once, then from the page cache" } else { "the model once per wave" };
+    let trips = trips as f64 - state.layer().unwrap_or(0) as f64 / (layers + 1) as f64;
+    let bytes_to_read = file_bytes as f64 * if plan.is_cached { trips.min(1.0) } else { trips };
     let covered: Vec<_> = entry_names(model).collect();
     let in_layers = model
         .gguf
@@ -45,7 +54,7 @@ pub fn describe(setup: &Setup, job: &Job, plan: &Plan, threads: usize) -> Vec<St
         in_layers.filter(|tensor| covered.contains(&tensor.name.as_str())).count(),
     );
     lines.extend([
-        format!("bytes to read: {} ({reads})", bytes(file_bytes * if plan.is_cached { 1 } else { trips })),
+        format!("bytes to read: {} ({reads})", bytes(bytes_to_read as usize)),
         format!("peak memory: at most {} (limit {})", bytes(plan.peak_bytes), bytes(plan.limit)),
         format!("threads: {threads}, kernel {}", setup.kernel.name()),
         format!(
@@ -53,6 +62,7 @@ pub fn describe(setup: &Setup, job: &Job, plan: &Plan, threads: usize) -> Vec<St
             covered.len()
         ),
     ]);
+    lines.extend(start.line.clone());
     lines
 }
 

@@ -1,11 +1,13 @@
 //! What happens while a job runs: progress, running perplexities and periodic saves.
 
 use std::io::{IsTerminal, Write, stdout};
-use std::path::Path;
+
+use anyhow::Result;
 
 use super::setup::Setup;
-use crate::calibrate::{Listener, Totals};
+use crate::calibrate::{Listener, Setback, Totals};
 use crate::cli::console::{self, Stdout};
+use crate::cli::inputs::describe_halt;
 use crate::cli::progress::Progress;
 use crate::importance::Perplexity;
 
@@ -80,14 +82,17 @@ impl<'a> Recorder<'a> {
     }
 
     pub fn save_on_the_way(&mut self, totals: &Totals) {
-        if self.setup.saves_on_the_way {
-            self.try_to_save(totals, &self.setup.flags.output.path);
+        if self.setup.saves_on_the_way() && totals.held().next().is_some() {
+            let output = &self.setup.flags.output;
+            let saved =
+                self.setup.imatrix(totals).and_then(|imatrix| imatrix.write(output.path(), output.format()));
+            self.warn_of_failure(saved.map(drop));
             self.saved = totals.chunks;
         }
     }
 
-    fn try_to_save(&self, totals: &Totals, path: &Path) {
-        if let Err(error) = self.setup.save(totals, path) {
+    fn warn_of_failure(&self, saved: Result<()>) {
+        if let Err(error) = saved {
             self.warn(&format!("{error:#}; the run goes on"));
         }
     }
@@ -111,8 +116,8 @@ impl Listener for Recorder<'_> {
     fn wave_done(&mut self, totals: &Totals) {
         self.print_perplexities(totals);
         let (output, chunks) = (&self.setup.flags.output, totals.chunks);
-        if let Some(path) = output.snapshot_after(chunks) {
-            self.try_to_save(totals, &path);
+        if let Some(path) = output.snapshot_after(chunks).filter(|_| totals.held().next().is_some()) {
+            self.warn_of_failure(self.setup.save_snapshot(totals, &path));
         }
         let is_due = output.output_frequency > 0 && chunks - self.saved >= output.output_frequency;
         if is_due && chunks < self.setup.share.len() {
@@ -122,5 +127,26 @@ impl Listener for Recorder<'_> {
 
     fn warn(&self, warning: &str) {
         self.progress.suspend(|| console::warn(warning));
+    }
+
+    fn setback(&self, setback: Setback) {
+        let in_chunk = |halt| describe_halt(halt, |chunk| self.setup.chunk_name(chunk));
+        match setback {
+            Setback::ChunkSkipped(halt) => self.warn(&format!("{}; that chunk is skipped", in_chunk(halt))),
+            Setback::ProbeSequenceSkipped(halt) => {
+                let cause = describe_halt(halt, |_| "a sequence of the probes".into());
+                self.warn(&format!("{cause}; the probes go on without it"));
+            }
+            Setback::LastChunksRepeated(halt) => self.progress.suspend(|| {
+                self.setup.console.say(&format!(
+                    "{}; the chunks before it in its wave are run again, so that they can be kept",
+                    in_chunk(halt)
+                ));
+            }),
+        }
+    }
+
+    fn expect(&self, tokens: f64) {
+        self.progress.expect(tokens);
     }
 }

@@ -1,29 +1,62 @@
-//! The files and tables of a finished job.
+//! The files and tables of a job.
 
 use std::io::Write;
+use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::files;
 use super::setup::Setup;
 use crate::atomic;
 use crate::calibrate::{self, State, WeightScores};
 use crate::cli::{NAME_AND_VERSION, console, inputs};
-use crate::gguf::{self, Gguf, Metadata, Value};
+use crate::gguf;
 use crate::importance::{Estimate, RunningMean};
 use crate::model::{Model, Site};
 use crate::report::{
     self, BlockScores, Calibration, LayerScores, Probe, Ranking, Report, Scope, TensorSummary,
 };
 
-/// Prints the tables first, so that a failed write does not lose them. The imatrix comes last: it may replace
-/// an `--in-file`, after which the job could not be resumed.
+/// Prints the tables first, so that a failed write does not lose them. The imatrix comes last, because once it
+/// has been added to an `--in-file` of the same name, the job counts as done.
 pub fn write(
     setup: &Setup,
     state: &State,
     weight_scores: Option<&WeightScores>,
     out: &mut dyn Write,
 ) -> Result<()> {
-    let (scores, path) = (&setup.flags.scores, &setup.flags.output.path);
+    let output = &setup.flags.output;
+    let written = write_scores(setup, state, weight_scores, out);
+    if setup.is_in_output_already() && setup.in_files.added == 0 {
+        setup.console.say(&format!("left {} as it is", output.path().display()));
+    } else if written.is_ok() || setup.saves_on_the_way() {
+        files::write_imatrix(&setup.imatrix(&state.totals)?, output)?;
+        setup.console.say(&format!("wrote {}", output.path().display()));
+    }
+    written
+}
+
+/// Writes what a run that cannot go on has found, and returns the name of its imatrix.
+pub fn write_unfinished(setup: &Setup, state: &State, out: &mut dyn Write) -> Result<PathBuf> {
+    let output = &setup.flags.output;
+    if let Err(error) = write_scores(setup, state, None, out) {
+        console::warn(&format!("{error:#}"));
+    }
+    // An output that is added to must stay as it is, or the resumed run would count these chunks twice.
+    let is_added_to = setup.in_files.output.is_some();
+    let path = if is_added_to { output.snapshot_path(state.totals.chunks) } else { output.path().to_owned() };
+    setup.imatrix(&state.totals)?.write(&path, output.format())?;
+    Ok(path)
+}
+
+/// The tables and reports, without the scores that are not there.
+fn write_scores(
+    setup: &Setup,
+    state: &State,
+    weight_scores: Option<&WeightScores>,
+    out: &mut dyn Write,
+) -> Result<()> {
+    let scores = &setup.flags.scores;
     let report = build_report(setup, state, weight_scores);
     if scores.layer_similarity {
         report::write_similarity(&report, out)?;
@@ -31,10 +64,11 @@ pub fn write(
     if scores.lim_scores {
         report::write_lim_scores(&report, out)?;
     }
-    if scores.weight_scores {
+    if weight_scores.is_some() {
         report::write_weight_scores(&report, out)?;
     }
-    if scores.sensitivity && report.calibration.shard_count == 1 {
+    let is_probed = setup.probes.as_ref().is_some_and(|set| state.probes.len() == set.own.len());
+    if is_probed && report.calibration.shard_count == 1 {
         writeln!(out)?;
         report::write_ranking(
             Ranking::Sensitivity,
@@ -42,27 +76,8 @@ pub fn write(
             out,
         )?;
     }
-    let written = scores.report.iter().try_for_each(|path| report.write(path)).and_then(|()| {
-        scores.html.iter().try_for_each(|path| atomic::replace(path, |out| report::write_html(&report, out)))
-    });
-    if written.is_ok() || setup.saves_on_the_way {
-        setup.save(&state.totals, path)?.iter().for_each(|warning| console::warn(warning));
-        setup.console.say(&format!("wrote {}", path.display()));
-    }
-    written
-}
-
-/// The header that the quantizers write, but for the keys that name the imatrix.
-pub fn quantized_header_bytes(gguf: &Gguf) -> u64 {
-    let mut keys = Metadata::default();
-    let is_kept = |key: &str| !key.starts_with("split.") && !key.starts_with("quantize.imatrix.");
-    for (key, value) in gguf.metadata.iter().filter(|(key, _)| is_kept(key)) {
-        keys.set(key, value.clone());
-    }
-    keys.set("general.file_type", Value::U32(0));
-    keys.set("general.quantization_version", Value::U32(0));
-    gguf::header_len(&keys, gguf.tensors().iter().map(|tensor| (tensor.name.as_str(), &tensor.shape[..])))
-        as u64
+    scores.report.iter().try_for_each(|path| report.write(path))?;
+    scores.html.iter().try_for_each(|path| atomic::replace(path, |out| report::write_html(&report, out)))
 }
 
 fn negated(estimate: Estimate) -> Estimate {
@@ -86,20 +101,22 @@ fn build_report(setup: &Setup, state: &State, weight_scores: Option<&WeightScore
             expert_tokens: experts.map(|slot| totals.squares[slot].counts.clone()).unwrap_or_default(),
         }
     });
+    let calibration = Calibration {
+        texts: setup.corpus.names_in(0..setup.corpus.chunks.len()),
+        imatrix: inputs::file_name(setup.flags.output.path()),
+        fingerprint: calibrate::chunks_fingerprint(&setup.corpus.chunks),
+        chunk_size: setup.corpus.chunk_size as u64,
+        chunks: totals.held().count() as u64,
+        tokens: totals.held().map(|chunk| job.chunks[chunk].len() as u64).sum(),
+        missing_chunks: (job.chunks.len() - totals.held().count()) as u64,
+        shards: vec![shard as u32],
+        shard_count: shard_count as u32,
+    };
     let mut report = Report {
-        schema_version: report::SCHEMA_VERSION,
+        schema_version: calibration.schema_version(),
         generator: NAME_AND_VERSION.to_owned(),
         model: setup.summary.clone(),
-        calibration: Calibration {
-            texts: setup.corpus.names.clone(),
-            imatrix: inputs::file_name(&setup.flags.output.path),
-            fingerprint: calibrate::chunks_fingerprint(&setup.corpus.chunks),
-            chunk_size: setup.flags.text.ctx_size as u64,
-            chunks: job.chunks.len() as u64,
-            tokens: job.tokens(0..job.chunks.len()) as u64,
-            shards: vec![shard as u32],
-            shard_count: shard_count as u32,
-        },
+        calibration,
         loss: totals.loss.estimate(),
         layers: layers.collect(),
         tensors: tensors(model, state, weight_scores),

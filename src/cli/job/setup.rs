@@ -1,29 +1,32 @@
 //! All that is read and checked before the long work starts.
 
 use std::ops::Range;
-use std::path::Path;
-use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use super::{is_quantizable, results};
-use crate::calibrate::{self, Checkpoints, Job, Memory, Needs, Plan, ProbeSet, Totals};
-use crate::cli::console::{self, Console};
+use super::{files, is_quantizable};
+use crate::atomic;
+use crate::calibrate::{self, Identity, Job, Memory, Needs, Plan, ProbeSet, StoredCheckpoint};
+use crate::cli::console::Console;
 use crate::cli::flags::{JobFlags, OutputFlags, USUAL_OUTPUT_FREQUENCY};
+use crate::cli::in_files::{InFiles, TargetModel};
 use crate::cli::inputs::{self, Corpus};
-use crate::cli::outputs::{Claims, is_special, resolved};
-use crate::cli::{Usage, merge};
-use crate::gguf::Gguf;
-use crate::imatrix::Imatrix;
+use crate::cli::outputs::FileKind;
+use crate::gguf::{self, Gguf, Metadata, Value};
+use crate::imatrix::ModelId;
 use crate::kernels::{Arithmetic, Kernel};
 use crate::model::{Model, ModelOptions};
 use crate::report::ModelSummary;
-use crate::tokenizer::TextSource;
+use crate::tokenizer::{Text, Tokenizer};
+
+/// The name under which a checkpoint holds the fingerprint of its chunks.
+pub const CHUNKS_IN_IDENTITY: &str = "text or choice of chunks";
 
 pub struct Setup<'a> {
     pub flags: &'a JobFlags,
     pub console: Console,
     pub model: Model,
+    pub model_id: ModelId,
     pub summary: ModelSummary,
     pub corpus: Corpus,
     /// This shard's chunks.
@@ -31,46 +34,8 @@ pub struct Setup<'a> {
     pub probes: Option<ProbeSet>,
     pub kernel: Kernel,
     pub arithmetic: Arithmetic,
+    pub in_files: InFiles,
     pub warnings: Vec<String>,
-    /// Whether the output may be written more than once.
-    pub saves_on_the_way: bool,
-    /// The `--in-file`s.
-    merged: Option<Imatrix>,
-    template: Imatrix,
-}
-
-/// `--in-file` without a text.
-pub fn merge_only(flags: &JobFlags, console: Console) -> Result<()> {
-    let (output, scores) = (&flags.output, &flags.scores);
-    if scores.needs_similarity() || scores.weight_scores || scores.sensitivity {
-        return Err(
-            Usage("scores and reports need a model and a text; merge-reports joins reports".into()).into()
-        );
-    }
-    // A merge does not read the model, so one that cannot be opened is no error here.
-    let model = flags.model.path.as_deref().and_then(|path| Gguf::open(path).ok());
-    claim_outputs(flags, model.iter().flat_map(Gguf::paths).chain(flags.model.path.as_deref()))?;
-    let imatrix = merge::read_all(&output.in_files, flags.text.ctx_size as u32)?;
-    let (entries, chunks, path) = (imatrix.entries.len(), imatrix.chunk_count, output.path.display());
-    if flags.run.dry_run {
-        console.say(&format!("would write {entries} entries from {chunks} chunks to {path}"));
-        return Ok(());
-    }
-    imatrix.write(&output.path, output.format())?.iter().for_each(|warning| console::warn(warning));
-    console.say(&format!("wrote {entries} entries from {chunks} chunks to {path}"));
-    Ok(())
-}
-
-/// Refuses outputs that cannot be written, or that would replace an input or each other.
-fn claim_outputs<'a>(flags: &JobFlags, model_files: impl Iterator<Item = &'a Path>) -> Result<Claims> {
-    let mut claims = Claims::default();
-    claims.protect(flags.text.sources().iter().filter_map(TextSource::path), "the text");
-    claims.protect(model_files, "the model");
-    claims.add_output(&flags.output.path)?;
-    // Only the imatrix may replace a file that it adds to.
-    claims.protect(&flags.output.in_files, "an --in-file");
-    flags.scores.report.iter().chain(&flags.scores.html).try_for_each(|path| claims.add_output(path))?;
-    Ok(claims)
 }
 
 impl<'a> Setup<'a> {
@@ -82,13 +47,15 @@ impl<'a> Setup<'a> {
         let kernel = Kernel::select(flags.run.compute.kernel.as_deref())?;
         let path = inputs::model_path(&flags.model, console)?;
         let mut gguf = Gguf::open(&path)?;
-        let claims = claim_outputs(flags, gguf.paths())?;
-        let header_bytes = results::quantized_header_bytes(&gguf);
+        let claims = files::claim_outputs(flags, gguf.paths())?;
+        let header_bytes = quantized_header_bytes(&gguf);
         let mut warnings = inputs::override_keys(&mut gguf, &flags.model.override_kv);
         let output_name = output.output_tensor_name.as_deref().unwrap_or("output.weight");
         let recorded_output = output.process_output.then(|| output_name.to_owned());
         let options = ModelOptions { context: 0, rope: inputs::rope_overrides(&flags.rope), recorded_output };
-        let (model, mut corpus) = inputs::load(gguf, &path, &text, &flags.text, options)?;
+        let corpus = Corpus::cut(&inputs::tokenizer_of(&gguf, &path)?, &gguf, &text, &flags.text)?;
+        let mut corpus = corpus_of_old_checkpoint(flags, &gguf, &text, &corpus)?.unwrap_or(corpus);
+        let model = inputs::bind(gguf, &path, &mut corpus, options)?;
         warnings.append(&mut corpus.warnings);
         if output.process_output && model.head.weight.slot.is_none() {
             let name = &model.head.weight.name;
@@ -114,17 +81,24 @@ impl<'a> Setup<'a> {
                 is_quantizable,
             )
         });
-        let template = Imatrix {
-            datasets: corpus.names.clone(),
-            chunk_size: flags.text.ctx_size as u32,
-            model: Some(calibrate::lineage_fingerprint(&model.gguf)),
-            ..Imatrix::default()
-        };
-        let merged =
-            (!output.in_files.is_empty()).then(|| merge::read_all(&output.in_files, template.chunk_size));
-        // A run that has added itself to its own input could not be resumed.
-        let adds_to_itself = output.in_files.iter().any(|path| resolved(path) == resolved(&output.path));
-        let setup = Self {
+        let share = (shard - 1) * count / shards..shard * count / shards;
+        for path in (1..=share.len()).filter_map(|chunks| output.snapshot_after(chunks)) {
+            claims.check_replaceable(&path, FileKind::Imatrix)?;
+        }
+        claims.check_replaceable(&StoredCheckpoint::path_beside(output.path(), 1), FileKind::Checkpoint)?;
+        if output.save_frequency > 0 && atomic::is_stream(output.path()) {
+            warnings
+                .push("--save-frequency keeps no copies, because the output is not a file of its own".into());
+        }
+
+        let target = TargetModel::new(&model.gguf, &path, false);
+        let mut in_files =
+            InFiles::read(&output.in_files, output.path(), corpus.chunk_size as u32, Some(&target))?;
+        warnings.append(&mut in_files.warnings);
+        if in_files.output.is_none() {
+            warnings.extend(files::warning_about_default_output(output, &target.id));
+        }
+        Ok(Self {
             flags,
             console,
             summary: ModelSummary {
@@ -134,24 +108,16 @@ impl<'a> Setup<'a> {
                 fingerprint: calibrate::model_fingerprint(&model.gguf)?,
                 header_bytes,
             },
-            share: (shard - 1) * count / shards..shard * count / shards,
+            model_id: target.id,
+            share,
             probes: probes.transpose()?,
             kernel,
             arithmetic: inputs::arithmetic(flags.run.compute.precision),
+            in_files,
             warnings,
-            saves_on_the_way: !adds_to_itself && !is_special(&output.path),
-            merged: merged.transpose()?,
-            template,
             model,
             corpus,
-        };
-        let snapshots = (1..=setup.share.len()).filter_map(|chunks| output.snapshot_after(chunks));
-        let mut side_files = snapshots.chain([Checkpoints::path_beside(&output.path)]);
-        side_files.try_for_each(|path| claims.check_unclaimed(&path))?;
-        if setup.merged.is_some() {
-            setup.imatrix(&Totals::empty(&setup.model))?;
-        }
-        Ok(setup)
+        })
     }
 
     pub fn job(&self) -> Job<'_> {
@@ -163,11 +129,17 @@ impl<'a> Setup<'a> {
             similarity: scores.needs_similarity(),
             input_cosines: scores.lim_scores || scores.report.is_some(),
             probes: self.probes.as_ref(),
+            skips_bad_chunks: self.flags.run.skip_bad_chunks,
         }
     }
 
+    /// Names a chunk of this shard by its place in the text.
+    pub fn chunk_name(&self, chunk: usize) -> String {
+        format!("chunk {}", self.flags.text.from_chunk + self.share.start + chunk + 1)
+    }
+
     pub fn plan(&self, job: &Job, threads: usize) -> Result<Plan> {
-        let entries = self.merged.iter().flat_map(|merged| merged.entries.values());
+        let entries = self.in_files.merged.entries.values();
         let needs = Needs::of_job(job, entries.map(|entry| size_of_val(&entry.sums[..])).sum());
         let limit = self.flags.run.compute.memory_limit.map(|bytes| bytes as usize);
         let mut plan = Plan::new(&needs, limit, Memory::measure(), threads)?;
@@ -180,49 +152,43 @@ impl<'a> Setup<'a> {
         }
         Ok(plan)
     }
+}
 
-    /// None beside a device or a pipe.
-    pub fn checkpoints(&self) -> Option<Checkpoints> {
-        let (flags, job) = (self.flags, self.job());
-        let rope = inputs::rope_overrides(&flags.rope);
-        let (shard, shards) = flags.run.shard.unwrap_or((1, 1));
-        let switch = |is_on: bool| if is_on { "on" } else { "off" }.to_owned();
-        let identity = [
-            ("model", self.summary.fingerprint.clone()),
-            ("chunk size", flags.text.ctx_size.to_string()),
-            ("text or choice of chunks", calibrate::chunks_fingerprint(&self.corpus.chunks)),
-            ("shard", format!("{shard}/{shards}")),
-            ("precision", if self.arithmetic == Arithmetic::F32 { "f32" } else { "i16" }.to_owned()),
-            ("RoPE setting", rope.describe()),
-            ("setting of --process-output", switch(self.model.head.weight.slot.is_some())),
-            ("setting of perplexity", switch(job.perplexity)),
-            ("setting of layer similarity", switch(job.similarity)),
-            ("setting of LIM scores", switch(job.input_cosines)),
-            (
-                "setting of --sensitivity",
-                self.probes
-                    .as_ref()
-                    .map_or(switch(false), |_| format!("effort {}", flags.scores.probe_effort)),
-            ),
-            ("--in-file", self.merged.as_ref().map_or("none".into(), calibrate::imatrix_fingerprint)),
-        ];
-        let identity = identity.map(|(name, value)| (name.to_owned(), value)).into();
-        let interval = flags.run.checkpoint_interval.map(Duration::from_secs_f64);
-        (!is_special(&flags.output.path)).then(|| Checkpoints::beside(&flags.output.path, identity, interval))
+/// The chunks as version 0.1.0 cut them, if those differ from `current` and a checkpoint holds them.
+fn corpus_of_old_checkpoint(
+    flags: &JobFlags,
+    gguf: &Gguf,
+    text: &Text,
+    current: &Corpus,
+) -> Result<Option<Corpus>> {
+    let stored = StoredCheckpoint::all_beside(flags.output.path());
+    let is_stored = |corpus: &Corpus| {
+        let identity =
+            Identity::from([(CHUNKS_IN_IDENTITY.into(), calibrate::chunks_fingerprint(&corpus.chunks))]);
+        stored.iter().any(|checkpoint| checkpoint.is_of(&identity))
+    };
+    if !flags.run.resume || stored.is_empty() || is_stored(current) {
+        return Ok(None);
     }
+    let Some(tokenizer) = Tokenizer::former(&gguf.metadata)? else { return Ok(None) };
+    let Some(mut former) = Corpus::cut(&tokenizer, gguf, text, &flags.text).ok().filter(is_stored) else {
+        return Ok(None);
+    };
+    former.warnings.push(
+        "the checkpoint was begun by a version that did not tokenize `~` as the model does, and the run goes on in that way".into(),
+    );
+    Ok(Some(former))
+}
 
-    fn imatrix(&self, totals: &Totals) -> Result<Imatrix> {
-        let own = calibrate::to_imatrix(&self.model, totals, &self.template);
-        let Some(mut merged) = self.merged.clone() else { return Ok(own) };
-        let first = self.flags.output.in_files[0].display();
-        merged
-            .merge(&own)
-            .with_context(|| format!("cannot merge --in-file {first} with a run of {}", self.summary.file))?;
-        Ok(merged)
+/// The header that the quantizers write, but for the keys that name the imatrix.
+fn quantized_header_bytes(gguf: &Gguf) -> u64 {
+    let mut keys = Metadata::default();
+    let is_kept = |key: &str| !key.starts_with("split.") && !key.starts_with("quantize.imatrix.");
+    for (key, value) in gguf.metadata.iter().filter(|(key, _)| is_kept(key)) {
+        keys.set(key, value.clone());
     }
-
-    /// Returns warnings about the entries.
-    pub fn save(&self, totals: &Totals, path: &Path) -> Result<Vec<String>> {
-        self.imatrix(totals)?.write(path, self.flags.output.format())
-    }
+    keys.set("general.file_type", Value::U32(0));
+    keys.set("general.quantization_version", Value::U32(0));
+    gguf::header_len(&keys, gguf.tensors().iter().map(|tensor| (tensor.name.as_str(), &tensor.shape[..])))
+        as u64
 }

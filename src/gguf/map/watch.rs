@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
 
+use crate::atomic::is_same_file;
+
 pub struct Watch {
     path: PathBuf,
     opened: Metadata,
@@ -54,18 +56,6 @@ impl Watch {
         #[cfg(not(unix))]
         false
     }
-}
-
-#[cfg(unix)]
-fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
-    use std::os::unix::fs::MetadataExt;
-    (one.dev(), one.ino()) == (other.dev(), other.ino())
-}
-
-/// Windows does not let a mapped file be replaced.
-#[cfg(not(unix))]
-fn is_same_file(_: &Metadata, _: &Metadata) -> bool {
-    true
 }
 
 impl fmt::Display for FileChanged {

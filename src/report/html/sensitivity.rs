@@ -7,7 +7,7 @@ use super::heat::{HeatMap, colour, write_scale};
 use super::plot::{Axis, Plot, close_figure, extent, write_key};
 use crate::gguf::split_name;
 use crate::quant::GgmlType::{Q2_K, Q3_K, Q4_K, Q5_K, Q6_K};
-use crate::recipe::{Palette, Planner, Quantizer};
+use crate::recipe::{Palette, Planner, Quantizer, Ties};
 use crate::report::number::significant;
 use crate::report::tables::by_kind;
 use crate::report::{Ranking, Report};
@@ -27,7 +27,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     }
     write_map(report, out)?;
     // A shard's report lacks the other shards' probes, and the page says so at its top.
-    match report.planner(Ranking::Sensitivity, &Palette::standard(Quantizer::Llama)) {
+    match report.planner(Ranking::Sensitivity, &Palette::standard(Quantizer::Llama), Ties::GateUp) {
         Ok(planner) => write_curve(report, &planner, out),
         Err(_) => Ok(()),
     }
@@ -70,7 +70,7 @@ fn write_curve(report: &Report, planner: &Planner, out: &mut dyn Write) -> io::R
     best.retain(|&(_, cost)| cost > 0.0);
     let uniform = [Q2_K, Q3_K, Q4_K, Q5_K, Q6_K].map(|ty| {
         let palette = Palette::of(Quantizer::Llama, &[ty.name()]).ok()?;
-        let total = *report.planner(Ranking::Sensitivity, &palette).ok()?.frontier().first()?;
+        let total = *report.planner(Ranking::Sensitivity, &palette, Ties::GateUp).ok()?.frontier().first()?;
         (total.1 > 0.0).then_some((ty, total))
     });
 

@@ -26,18 +26,36 @@ pub struct Builder {
     pub ffn: usize,
     pub head: usize,
     pub experts: usize,
+    vocabulary_len: usize,
 }
 
 impl Builder {
     pub fn new(tiny: Tiny) -> Self {
         let Tiny { width, layers, .. } = tiny;
-        let model = Model { metadata: vocabulary(), tensors: vec![] };
+        let model = Model { metadata: vocabulary(0), tensors: vec![] };
         let (ffn, head) = (width + 32, width / HEADS);
-        Self { tiny, architecture: "", prefix: String::new(), model, width, layers, ffn, head, experts: 0 }
+        Self {
+            tiny,
+            architecture: "",
+            prefix: String::new(),
+            model,
+            width,
+            layers,
+            ffn,
+            head,
+            experts: 0,
+            vocabulary_len: VOCABULARY_LEN,
+        }
     }
 
     pub fn finish(self) -> Model {
         self.model
+    }
+
+    /// Puts `gap` tokens that no text has after each byte's, so that a text's tokens lie all over the vocabulary.
+    pub fn spread_vocabulary(&mut self, gap: usize) {
+        self.model.metadata = vocabulary(gap);
+        self.vocabulary_len = VOCABULARY_LEN + 256 * gap;
     }
 
     /// The keys and tensors that every architecture has.
@@ -54,7 +72,7 @@ impl Builder {
             ("attention.head_count_kv", KV_HEADS),
         ]);
         self.key("attention.layer_norm_rms_epsilon", 1e-3);
-        self.scaled_matrix("token_embd", &[self.width, VOCABULARY_LEN], 2.0);
+        self.scaled_matrix("token_embd", &[self.width, self.vocabulary_len], 2.0);
         self.norm("output_norm", self.width);
     }
 
@@ -103,7 +121,7 @@ impl Builder {
     }
 
     pub fn output(&mut self) {
-        self.scaled_matrix("output", &[self.width, VOCABULARY_LEN], 1.5);
+        self.scaled_matrix("output", &[self.width, self.vocabulary_len], 1.5);
     }
 
     /// Separate query, key, value and output matrices.
@@ -241,16 +259,19 @@ fn q8_0_block(values: &[f32]) -> impl Iterator<Item = u8> {
     f16::from_f32(step).to_le_bytes().into_iter().chain(levels)
 }
 
-fn vocabulary() -> Metadata {
+fn vocabulary(gap: usize) -> Metadata {
     let named = |(text, kind): (&str, i32)| (text.to_owned(), kind);
     let mut tokens = [("<unk>", 2), ("<s>", 3), ("</s>", 3)].map(named).to_vec();
-    tokens.extend((0..256).map(|byte| (format!("<0x{byte:02X}>"), 6)));
+    for byte in 0..256 {
+        tokens.push((format!("<0x{byte:02X}>"), 6));
+        tokens.extend((0..gap).map(|index| (format!("<unused {byte} {index}>"), 5)));
+    }
     tokens.extend([("\u{2581}", 1), ("<|im_start|>", 3)].map(named));
     let mut metadata = Metadata::default();
     metadata.set("tokenizer.ggml.model", "llama");
     metadata.set("tokenizer.ggml.add_bos_token", true);
     metadata.set("tokenizer.ggml.add_space_prefix", false);
-    metadata.set("tokenizer.ggml.scores", Value::from_iter([0f32; VOCABULARY_LEN]));
+    metadata.set("tokenizer.ggml.scores", Value::from_iter(vec![0f32; tokens.len()]));
     metadata.set("tokenizer.ggml.token_type", Value::from_iter(tokens.iter().map(|&(_, kind)| kind)));
     metadata.set("tokenizer.ggml.tokens", Value::from_iter(tokens.into_iter().map(|(text, _)| text)));
     metadata

@@ -12,22 +12,16 @@ const VALUE: usize = 10;
 enum Layout {
     Old,
     New,
+    /// The attention of the new layout, with the experts of the old one.
+    PerHead,
     Ik,
 }
 
 /// As DeepSeek-V3: sigmoid routing with a bias and groups. The experts are fused.
 pub fn new_layout(b: &mut Builder) {
     start(b, QUERY_RANK, 8);
-    b.sizes(&[
-        ("attention.head_count_kv", 1),
-        ("attention.key_length", LATENT + ROTATED),
-        ("attention.value_length", LATENT),
-        ("attention.key_length_mla", UNROTATED + ROTATED),
-        ("attention.value_length_mla", VALUE),
-        ("expert_gating_func", 2),
-        ("expert_group_count", 2),
-        ("expert_group_used_count", 1),
-    ]);
+    per_head_keys(b, LATENT);
+    b.sizes(&[("expert_gating_func", 2), ("expert_group_count", 2), ("expert_group_used_count", 1)]);
     b.key("rope.scaling.yarn_log_multiplier", 0.1);
     b.key("expert_weights_norm", true);
     b.key("expert_weights_scale", 2.5);
@@ -39,6 +33,12 @@ pub fn old_layout(b: &mut Builder) {
     layers(b, Layout::Old, QUERY_RANK);
 }
 
+pub fn per_head_layout(b: &mut Builder) {
+    start(b, QUERY_RANK, 4);
+    per_head_keys(b, LATENT);
+    layers(b, Layout::PerHead, QUERY_RANK);
+}
+
 pub fn ik_layout(b: &mut Builder) {
     start(b, QUERY_RANK, 4);
     layers(b, Layout::Ik, QUERY_RANK);
@@ -48,6 +48,28 @@ pub fn ik_layout(b: &mut Builder) {
 pub fn lite(b: &mut Builder) {
     start(b, 0, 4);
     layers(b, Layout::Old, 0);
+}
+
+/// Has what only large models have. Its 20 heads form two groups, and its latents of 160 values make a chunk's
+/// keys and values two groups each. The text's tokens lie in four tiles of the vocabulary. Its rows are long
+/// enough for Strassen's scheme, and its hidden rows for a second task of squares.
+pub fn wide(b: &mut Builder) {
+    const MANY_HEADS: usize = 20;
+    const LONG_LATENT: usize = 160;
+    b.spread_vocabulary(26);
+    start(b, 0, 4);
+    per_head_keys(b, LONG_LATENT);
+    b.sizes(&[("attention.head_count", MANY_HEADS), ("leading_dense_block_count", b.layers)]);
+    b.each_layer(false, |b, _| {
+        b.matrix("attn_q", &[b.width, MANY_HEADS * (UNROTATED + ROTATED)]);
+        b.matrix("attn_kv_a_mqa", &[b.width, LONG_LATENT + ROTATED]);
+        b.norm("attn_kv_a_norm", LONG_LATENT);
+        b.matrix("attn_k_b", &[UNROTATED, LONG_LATENT, MANY_HEADS]);
+        b.matrix("attn_v_b", &[LONG_LATENT, VALUE, MANY_HEADS]);
+        b.scaled_matrix("attn_output", &[MANY_HEADS * VALUE, b.width], 2.0);
+        b.norms(&["ffn_norm"]);
+        b.dense_ffn();
+    });
 }
 
 fn start(b: &mut Builder, query_rank: usize, experts: usize) {
@@ -67,6 +89,17 @@ fn start(b: &mut Builder, query_rank: usize, experts: usize) {
         ("expert_shared_count", 2),
     ]);
     b.output();
+}
+
+fn per_head_keys(b: &mut Builder, latent: usize) {
+    b.sizes(&[
+        ("attention.head_count_kv", 1),
+        ("attention.kv_lora_rank", latent),
+        ("attention.key_length", latent + ROTATED),
+        ("attention.value_length", latent),
+        ("attention.key_length_mla", UNROTATED + ROTATED),
+        ("attention.value_length_mla", VALUE),
+    ]);
 }
 
 fn layers(b: &mut Builder, layout: Layout, query_rank: usize) {
@@ -107,7 +140,7 @@ fn expansion(b: &mut Builder, layout: Layout) {
         keys.extend((0..LATENT).flat_map(|column| key_rows[column..].iter().step_by(LATENT)));
         values.extend(value_rows);
     }
-    if layout == Layout::New {
+    if matches!(layout, Layout::New | Layout::PerHead) {
         b.matrix_of("attn_k_b", &[UNROTATED, LATENT, HEADS], &keys);
         b.matrix_of("attn_v_b", &[LATENT, VALUE, HEADS], &values);
     } else {

@@ -14,7 +14,7 @@ mod plain;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use lim_imatrix::gguf::{self, Metadata, TensorData};
+use lim_imatrix::gguf::{self, Metadata, TensorData, Value};
 use lim_imatrix::quant::GgmlType;
 
 use super::random::Random;
@@ -44,6 +44,7 @@ const CASES: &[Case] = &[
     ("deepseek2-old", 2, deepseek::old_layout),
     ("deepseek2-lite", 2, deepseek::lite),
     (IK_LAYOUT, 2, deepseek::ik_layout),
+    (PER_HEAD_LAYOUT, 2, deepseek::per_head_layout),
     ("gemma2", 2, gemma::gemma2),
     ("gemma3", 3, gemma::gemma3),
     ("gemma4-moe", 2, gemma::gemma4_moe),
@@ -56,6 +57,14 @@ const CASES: &[Case] = &[
 
 /// The one case that llama.cpp does not load. It computes the same function as `deepseek2-old`.
 pub const IK_LAYOUT: &str = "deepseek2-ik";
+
+/// The weights of `deepseek2-old` again, with a matrix per head.
+pub const PER_HEAD_LAYOUT: &str = "deepseek2-heads";
+
+/// A `deepseek2` that is large enough to take the paths of real models, with chunks of [`WIDE_CHUNK`] tokens. It
+/// is too slow for the tests that go through all cases.
+pub const WIDE: &str = "deepseek2-wide";
+pub const WIDE_CHUNK: usize = 320;
 
 /// The vocabulary is `<unk>`, `<s>`, `</s>`, the 256 bytes, a space and `<|im_start|>`.
 pub const VOCABULARY_LEN: usize = 261;
@@ -86,8 +95,17 @@ pub struct Tiny {
 }
 
 impl Tiny {
-    /// `case` is one of [`cases`].
+    /// `case` is one of [`cases`], or [`WIDE`].
     pub fn new(case: &str) -> Self {
+        if case == WIDE {
+            return Self {
+                describe: deepseek::wide,
+                seed: 1,
+                layers: 2,
+                width: 1024,
+                weights: GgmlType::F32,
+            };
+        }
         let found = CASES.iter().find(|(name, ..)| *name == case);
         let &(_, layers, describe) = found.unwrap_or_else(|| panic!("there is no tiny model named {case}"));
         Self { describe, seed: 1, layers, width: 64, weights: GgmlType::F32 }
@@ -139,6 +157,17 @@ impl Model {
         let mut values: Vec<_> = tensor.bytes.as_chunks().0.iter().map(|&b| f32::from_le_bytes(b)).collect();
         change(&mut values);
         *tensor = TensorData::from_f32(name, &tensor.shape, values);
+    }
+
+    /// Byte-level BPE with DeepSeek-V3's rule, in which a space merges with a tilde and nothing else merges.
+    pub fn with_deepseek_vocabulary(mut self) -> Self {
+        let tokens = ('!'..='~').map(String::from).chain(["Ġ", "Ġ~"].map(String::from));
+        self.metadata.set("tokenizer.ggml.model", "gpt2");
+        self.metadata.set("tokenizer.ggml.pre", "deepseek-v3");
+        self.metadata.set("tokenizer.ggml.tokens", Value::from_iter(tokens));
+        self.metadata.set("tokenizer.ggml.merges", Value::from_iter(["Ġ ~"]));
+        self.metadata.remove("tokenizer.ggml.token_type");
+        self
     }
 
     pub fn bytes(&self) -> Vec<u8> {

@@ -1,24 +1,29 @@
 //! Replaces files so that a crash, a full disk or a second writer never leaves half of one.
 
-use std::fs::{self, File, OpenOptions, Permissions};
-use std::io::{BufWriter, ErrorKind, Write};
-use std::path::{Path, PathBuf, is_separator};
+mod target;
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::xxh3_64;
+
+pub use target::{Standard, folder_of, follow_links, is_device, is_same_file, is_stream};
+
+use target::Target;
 
 const TEMP_PREFIX: &str = ".lim-imatrix-";
 const TEMP_SUFFIX: &str = ".tmp";
 /// Some network file systems keep locks per machine, so another machine's file must also be this old.
 const FOREIGN_TEMP_AGE: Duration = Duration::from_secs(3600);
-const MAX_LINKS: usize = 40;
 
 /// Gives `path` the content that `write` produces, or leaves it as it was.
 pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let attempt = || match Target::of(path)? {
-        Target::Special => write_buffered(&OpenOptions::new().write(true).open(path)?, write),
+        Target::Stream => write_buffered(&target::open_stream(path)?, write),
         Target::Regular { path, permissions } => {
             let temp = locked_temp_file(folder_of(&path))?;
             if let Some(permissions) = permissions {
@@ -40,48 +45,11 @@ pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) ->
 pub fn check_writable(path: &Path) -> Result<()> {
     let attempt = || match Target::of(path)? {
         // Opening a named pipe would block, and closing it would end its reader.
-        Target::Special => anyhow::Ok(()),
+        Target::Stream => anyhow::Ok(()),
         // One byte finds a disk that is already full.
         Target::Regular { path, .. } => Ok(locked_temp_file(folder_of(&path))?.as_file().write_all(&[0])?),
     };
     attempt().with_context(|| format!("cannot write {}", path.display()))
-}
-
-enum Target {
-    /// A file that may not exist yet, with links resolved.
-    Regular { path: PathBuf, permissions: Option<Permissions> },
-    /// A device or pipe, which a rename would destroy.
-    Special,
-}
-
-impl Target {
-    fn of(path: &Path) -> Result<Self> {
-        let permissions = match path.metadata() {
-            Ok(status) if status.is_dir() => bail!("it is a directory"),
-            Ok(status) if !status.is_file() => return Ok(Self::Special),
-            Ok(status) => {
-                // A rename would get past the file's write protection.
-                OpenOptions::new().write(true).open(path)?;
-                Some(status.permissions())
-            }
-            Err(error) if error.kind() == ErrorKind::NotFound => None,
-            Err(error) => return Err(error.into()),
-        };
-        // Not `canonicalize`, which fails on a link to a file that is yet to be written.
-        let mut path = path.to_owned();
-        for _ in 0..MAX_LINKS {
-            let Ok(link) = path.read_link() else { break };
-            path = folder_of(&path).join(link);
-        }
-        let text = path.to_string_lossy();
-        ensure!(!matches!(text.rsplit(is_separator).next(), Some("" | "." | "..")), "it is not a file name");
-        ensure!(folder_of(&path).is_dir(), "the folder {} does not exist", folder_of(&path).display());
-        Ok(Self::Regular { path, permissions })
-    }
-}
-
-fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 fn write_buffered(file: &File, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
@@ -138,6 +106,7 @@ fn remove_abandoned(folder: &Path, own_prefix: &str) {
 
 #[cfg(test)]
 mod tests {
+    use std::path::PathBuf;
     use std::time::SystemTime;
 
     use super::*;
@@ -228,7 +197,7 @@ mod tests {
         fs::write(&plain, "").unwrap();
         put(&link, "first").unwrap();
         assert_eq!(mode(&real), mode(&plain));
-        fs::set_permissions(&real, Permissions::from_mode(0o640)).unwrap();
+        fs::set_permissions(&real, fs::Permissions::from_mode(0o640)).unwrap();
         put(&link, "second").unwrap();
         assert!(link.is_symlink());
         assert_eq!((fs::read(&real).unwrap(), mode(&real)), (b"second".to_vec(), 0o640));

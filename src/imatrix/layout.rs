@@ -1,0 +1,74 @@
+//! The ways in which converters and programs name and shape the entries of one and the same model.
+
+use super::{Entry, Imatrix};
+use crate::gguf::{layer_of, name_in_layer, split_name};
+
+/// The kinds in each list read the same input, and a layout has some of them.
+const SAME_INPUT: &[&[&str]] = &[
+    &["attn_q", "attn_k", "attn_v", "attn_qkv", "attn_gate", "ssm_in"],
+    &["ffn_up", "ffn_gate"],
+    &["ffn_up_shexp", "ffn_gate_shexp"],
+    &["ffn_up_exps", "ffn_gate_exps", "ffn_gate_up_exps"],
+];
+
+/// Latent attention has the first of these, the other two, or all three.
+pub const LATENT_KINDS: [&str; 3] = ["attn_kv_b", "attn_k_b", "attn_v_b"];
+
+/// ik_llama.cpp names an entry after the view of a tensor that it multiplied.
+pub const VIEW_SUFFIX: &str = " (reshaped)";
+
+/// The name of the weight of another `kind` in the same layer.
+pub fn sibling(name: &str, kind: &str) -> Option<String> {
+    Some(name_in_layer(layer_of(name)?, &format!("{kind}.weight")))
+}
+
+/// The names of the other weights that may read the same input.
+pub fn twins(name: &str) -> impl Iterator<Item = String> {
+    let kind = split_name(name).1;
+    let kinds = SAME_INPUT.iter().filter(move |kinds| kinds.contains(&kind)).flat_map(|kinds| kinds.iter());
+    kinds.filter(move |&&other| other != kind).filter_map(|other| sibling(name, other))
+}
+
+/// Whether the entry has a block of columns per head in some layouts, and one block for all heads in others.
+pub fn is_per_head(name: &str) -> bool {
+    matches!(split_name(name).1, "attn_k_b" | "attn_v_b")
+}
+
+impl Imatrix {
+    /// An entry of `len` values that has seen the same input as the weight `name`.
+    pub(super) fn twin_of(&self, name: &str, len: usize) -> Option<&Entry> {
+        twins(name).filter_map(|twin| self.entries.get(&twin)).find(|entry| entry.sums.len() == len)
+    }
+
+    /// Whether the entries of `layer` are those of a next-token-prediction layer, which a file may leave out.
+    pub(super) fn is_prediction_layer(&self, layer: usize) -> bool {
+        let prefix = name_in_layer(layer, "nextn.");
+        self.entries.range(prefix.clone()..).next().is_some_and(|(name, _)| name.starts_with(&prefix))
+    }
+
+    /// Gives an entry of latent attention `len` values, by pooling its heads or by repeating it for each head.
+    /// `name` places it in a layer. `None` if neither gives that length.
+    pub(super) fn with_heads_fitted(&self, name: &str, entry: &Entry, len: usize) -> Option<Entry> {
+        let own_len = entry.sums.len();
+        let count = entry.counts.iter().fold(0, |total: u64, &count| total.saturating_add(count));
+        if own_len == len {
+            Some(entry.clone())
+        } else if own_len.is_multiple_of(len) {
+            let heads_per_count = (entry.width() / len).max(1) as u64;
+            let pooled = |column: usize| entry.sums[column..].iter().step_by(len).sum();
+            Some(Entry {
+                sums: (0..len).map(pooled).collect(),
+                counts: vec![count.saturating_mul(heads_per_count)],
+            })
+        } else if len.is_multiple_of(own_len) {
+            // A pooled entry counts each token once per head in our files, and once in ik_llama.cpp's.
+            let latent = sibling(name, "attn_kv_a_mqa").and_then(|latent| self.entries.get(&latent));
+            let tokens = latent.map_or(count, |latent| latent.counts[0]);
+            let factor = tokens as f64 / count.max(1) as f64;
+            let one_head: Vec<_> = entry.sums.iter().map(|sum| sum * factor).collect();
+            Some(Entry { sums: one_head.repeat(len / own_len), counts: vec![tokens] })
+        } else {
+            None
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! How an importance matrix names the model that it was made from.
+
+/// Files of other programs have neither fingerprint, and those of version 1 only the first.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ModelId {
+    /// All quantizations of one converted file share this.
+    pub lineage: Option<String>,
+    /// All layouts of one model share this.
+    pub norms: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kinship {
+    SameLayout,
+    OtherLayout,
+    Different,
+    /// The lineages differ, and one side is too old to tell another layout from another model.
+    Doubtful,
+    /// One side has no fingerprint.
+    Unknown,
+}
+
+impl ModelId {
+    pub fn kinship(&self, other: &Self) -> Kinship {
+        let agree = |ours: &Option<String>, theirs: &Option<String>| Some(ours.as_ref()? == theirs.as_ref()?);
+        match (agree(&self.lineage, &other.lineage), agree(&self.norms, &other.norms)) {
+            (Some(true), _) => Kinship::SameLayout,
+            (_, Some(true)) => Kinship::OtherLayout,
+            (_, Some(false)) => Kinship::Different,
+            (Some(false), None) => Kinship::Doubtful,
+            (None, None) => Kinship::Unknown,
+        }
+    }
+}

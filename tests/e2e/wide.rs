@@ -1,0 +1,78 @@
+//! The paths that every real model takes and the small ones are too small for.
+
+use lim_imatrix::quant::GgmlType;
+
+use crate::architectures::assert_agrees;
+use crate::harness::Folder;
+use crate::support::tiny::{self, Tiny, WIDE, WIDE_CHUNK};
+use crate::{fixtures, llama_cpp};
+
+/// What `llama-perplexity` b9222 prints for [`folder_with_damaged_copy`]: each label, its column in the table of
+/// `evaluate`, its value, and the relative tolerance.
+const RECORDED: [(&str, usize, f64, f64); 3] = [
+    ("Mean PPL(Q) ", 2, 30_863.5, 1e-3),
+    ("Mean    KLD", 4, 0.040_823, 1e-2),
+    ("Same top p", 6, 66.352, 2e-2),
+];
+
+fn folder_with_damaged_copy() -> Folder {
+    let mut model = Tiny::new(WIDE).build();
+    let folder = Folder::with(&model);
+    model.edit("blk.1.ffn_down.weight", |weights| {
+        weights.iter_mut().step_by(3).for_each(|weight| *weight = 0.0)
+    });
+    folder.write("cut.gguf", model.bytes());
+    folder.write("text.txt", tiny::text(1, 2 * WIDE_CHUNK + 10));
+    folder
+}
+
+#[test]
+fn its_imatrix_and_perplexity_agree_with_llama_cpp() {
+    let (folder, reference) = fixtures::load(WIDE, GgmlType::F32);
+    assert_agrees(&folder, &format!("-c {WIDE_CHUNK}"), &reference);
+}
+
+#[test]
+fn its_divergence_over_several_tiles_agrees_with_llama_cpp() {
+    let args = format!("evaluate -m model.gguf -f text.txt -c {WIDE_CHUNK} cut.gguf");
+    let table = folder_with_damaged_copy().run(&args).succeeded().stdout;
+    let row: Vec<f64> =
+        table.lines().last().unwrap().split_whitespace().filter_map(|word| word.parse().ok()).collect();
+    for (label, column, expected, tolerance) in RECORDED {
+        assert!((row[column] / expected - 1.0).abs() < tolerance, "{label}: {expected} against\n{table}");
+    }
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
+fn the_recorded_divergence_is_that_of_llama_cpp() {
+    let folder = folder_with_damaged_copy();
+    let run = |args: &str| {
+        let args = format!("-f text.txt -c {WIDE_CHUNK} -b {WIDE_CHUNK} --kl-divergence-base logits {args}");
+        llama_cpp::run(&folder, "llama-perplexity", &args).stdout
+    };
+    run("-m model.gguf");
+    // On a busy machine llama.cpp can exit before its logging thread has printed the summary.
+    let mut attempts = (0..20).map(|_| run("-m cut.gguf --kl-divergence"));
+    let said = attempts.find(|said| said.contains("Same top p:")).expect("llama-perplexity prints a summary");
+    for (label, _, recorded, tolerance) in RECORDED {
+        let line = said.lines().find(|line| line.starts_with(label)).expect(label);
+        let found: f64 = line.split_whitespace().find_map(|word| word.parse().ok()).unwrap();
+        assert!((found / recorded - 1.0).abs() < tolerance / 2.0, "{said}");
+    }
+}
+
+/// With 640 rows, the gate and up matrices make 16 of Strassen's tasks. That is enough for up to 4 threads, so 5
+/// take the plain product. The outliers send one strip in a panel to `f32`, whatever the panel's size.
+#[test]
+fn strassen_on_several_threads_gives_the_bytes_of_the_plain_product() {
+    let mut model = Tiny::new(WIDE).build();
+    model.edit("blk.0.ffn_up.weight", |weights| weights[100 * 1024] = 50.0);
+    let folder = Folder::with(&model);
+    folder.write("text.txt", tiny::text(1, 2 * WIDE_CHUNK + 10));
+    let [one, three, plain] = [1, 3, 5].map(|threads| {
+        let run = folder.job(&format!("-c {WIDE_CHUNK} -t {threads} -lsim --process-output"));
+        (run.stdout, folder.read("imatrix.dat"))
+    });
+    assert!(one == plain && three == plain);
+}
