@@ -46,7 +46,8 @@ case ${1-} in
     folder=$(realpath "$3") shards=$4
     job=("$program" --model "$1" --file "$2" "${@:5}")
     # A mistake shows now, not after hours in the queue.
-    "${job[@]}" --shard "1/$shards" --output "$folder/shard-1.dat" --report "$folder/shard-1.json" --dry-run
+    "${job[@]}" --shard "1/$shards" --output "$folder/shard-1.dat" --report "$folder/shard-1.json" \
+        --resume --dry-run
 
     array=$(sbatch --parsable --job-name imatrix --array "1-$shards" --cpus-per-task "${CPUS:-16}" --requeue \
         --signal "B:TERM@${GRACE:-120}" --output "$folder/shard-%a.log" --open-mode append \

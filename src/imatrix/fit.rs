@@ -95,7 +95,8 @@ impl Imatrix {
             "attn_v_b" => "attn_kv_b",
             _ => return None,
         };
-        self.with_heads_fitted(name, self.entries.get(&layout::sibling(name, other)?)?, len)
+        let fitted = self.with_heads_fitted(name, self.entries.get(&layout::sibling(name, other)?)?, len)?;
+        Some(fitted.recounted(self.latent_tokens(name)))
     }
 
     /// Whether the model has the weights of this entry under other names, or may do without them.

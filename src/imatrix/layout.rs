@@ -46,6 +46,12 @@ impl Imatrix {
         self.entries.range(prefix.clone()..).next().is_some_and(|(name, _)| name.starts_with(&prefix))
     }
 
+    /// The tokens that went through the latent attention of this weight's layer.
+    pub(super) fn latent_tokens(&self, name: &str) -> Option<u64> {
+        let latent = self.entries.get(&sibling(name, "attn_kv_a_mqa")?)?;
+        latent.counts.first().copied().filter(|&tokens| tokens > 0)
+    }
+
     /// Gives an entry of latent attention `len` values, by pooling its heads or by repeating it for each head.
     /// `name` places it in a layer. `None` if neither gives that length.
     pub(super) fn with_heads_fitted(&self, name: &str, entry: &Entry, len: usize) -> Option<Entry> {
@@ -61,14 +67,25 @@ impl Imatrix {
                 counts: vec![count.saturating_mul(heads_per_count)],
             })
         } else if len.is_multiple_of(own_len) {
-            // A pooled entry counts each token once per head in our files, and once in ik_llama.cpp's.
-            let latent = sibling(name, "attn_kv_a_mqa").and_then(|latent| self.entries.get(&latent));
-            let tokens = latent.map_or(count, |latent| latent.counts[0]);
-            let factor = tokens as f64 / count.max(1) as f64;
-            let one_head: Vec<_> = entry.sums.iter().map(|sum| sum * factor).collect();
-            Some(Entry { sums: one_head.repeat(len / own_len), counts: vec![tokens] })
+            let repeated = Entry { sums: entry.sums.repeat(len / own_len), counts: vec![count] };
+            Some(repeated.recounted(self.latent_tokens(name)))
         } else {
             None
         }
+    }
+}
+
+impl Entry {
+    /// The same means, with the weight of `count` rows in a merge. An entry that pools its heads needs this, since
+    /// it counts each token once per head in our files, and once in ik_llama.cpp's.
+    pub(super) fn recounted(mut self, count: Option<u64>) -> Self {
+        if let (Some(count), [own]) = (count, &mut self.counts[..])
+            && *own > 0
+        {
+            let factor = count as f64 / *own as f64;
+            self.sums.iter_mut().for_each(|sum| *sum *= factor);
+            *own = count;
+        }
+        self
     }
 }

@@ -58,14 +58,18 @@ impl Imatrix {
             let len = theirs.sums.len();
             let Some(ours) = self.entries.get(name).or_else(|| self.twin_of(name, len)) else { continue };
             let own_len = ours.sums.len();
-            let ours = if own_len == len {
-                Cow::Borrowed(ours)
+            let ours = if layout::is_per_head(name) {
+                // Both sides must count a token equally often, or one would drown the other.
+                let rows_per_token =
+                    target.latent_tokens(name).map(|tokens| (theirs.counts[0] / tokens).max(1));
+                let count = self.latent_tokens(name).zip(rows_per_token).map(|(a, b)| a.saturating_mul(b));
+                self.with_heads_fitted(name, ours, len).map(|fitted| Cow::Owned(fitted.recounted(count)))
             } else {
-                let fitted = self.with_heads_fitted(name, ours, len).filter(|_| layout::is_per_head(name));
-                Cow::Owned(fitted.with_context(|| {
-                    format!("{DIFFERENT_MODELS} ({name} has {len} values in one and {own_len} in the other)")
-                })?)
+                (own_len == len).then_some(Cow::Borrowed(ours))
             };
+            let ours = ours.with_context(|| {
+                format!("{DIFFERENT_MODELS} ({name} has {len} values in one and {own_len} in the other)")
+            })?;
             let (a, b) = (theirs.counts.len(), ours.counts.len());
             ensure!(
                 a == b || a == 1 || b == 1,

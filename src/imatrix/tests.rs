@@ -206,6 +206,18 @@ fn layouts_of_a_peers_model_merge_and_each_entry_gets_all_the_tokens() {
 }
 
 #[test]
+fn pooled_heads_weigh_by_their_tokens_however_a_program_counts_them() {
+    let (latent, pooled) = ("blk.0.attn_kv_a_mqa.weight", "blk.0.attn_v_b.weight");
+    let ours = imatrix([(latent, entry(&[8.], &[8])), (pooled, entry(&[32.], &[4 * 8]))]);
+    let ik = parsed(&peer_dat(&[(latent, 2, &[1.]), (pooled, 2, &[3.])])).unwrap();
+    for (one, another) in [(&ours, &ik), (&ik, &ours)] {
+        let mut merged = one.clone();
+        merged.merge(another).unwrap();
+        assert_eq!(quantizer_means(&merged, Format::Dat, pooled), [2.]);
+    }
+}
+
+#[test]
 fn a_cut_file_is_refused_unless_it_ends_where_a_peers_may() {
     let bytes = encoded(&mixture(), Format::Dat);
     let trailer_end = bytes.windows(8).position(|window| window == b"LIMIMATX").unwrap();

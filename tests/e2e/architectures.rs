@@ -11,6 +11,8 @@ use crate::support::routing::Rerouting;
 use crate::support::tiny::{self, Tiny};
 
 const TOLERANCE: f64 = 2e-3;
+/// In two chunks of 64 tokens.
+const SCORED_TOKENS: f64 = 62.0;
 
 /// Every entry and the perplexity must agree. But on the default path a near tie may send one token to another
 /// expert. Then every entry before that choice must still agree, and so must the median one.
@@ -39,7 +41,9 @@ pub fn assert_agrees(folder: &Folder, flags: &str, reference: &Outcome) {
     println!("{rerouting:?}");
     assert!(rerouting.tokens == 1.0 && rerouting.tokens_in_all_layers <= 3.0);
     assert!(errors(ours, &rerouting.unaffected(&reference.entries)).worst < TOLERANCE);
-    assert!(errors(ours, &reference.entries).median < TOLERANCE && *perplexity_error < 1e-2);
+    assert!(errors(ours, &reference.entries).median < TOLERANCE);
+    // Each changed choice may move its token's loss by a nat.
+    assert!(*perplexity_error < rerouting.tokens_in_all_layers / SCORED_TOKENS);
 }
 
 #[test]

@@ -112,9 +112,12 @@ fn llama_quantize_takes_an_imatrix_that_was_fitted_to_its_layout() {
     let folder = Folder::with(&Tiny::new(tiny::IK_LAYOUT).width(256).build());
     folder.write("heads.gguf", Tiny::new(tiny::PER_HEAD_LAYOUT).width(256).build().bytes());
     folder.job("-o pooled.dat");
-    let quantize = |imatrix: &str| format!("--imatrix {imatrix} --tensor-type _b=f16 heads.gguf out.q q8_0");
+    let quantize = |imatrix: &str| {
+        format!("--imatrix {imatrix} --tensor-type q_b|k_b|attn_output=f16 heads.gguf out.q q4_0")
+    };
     let tool = llama_cpp::required_path("LLAMA_CPP_BIN").join("llama-quantize");
-    assert!(!folder.program(tool, &quantize("pooled.dat")).output().unwrap().status.success());
+    let refusal = folder.program(tool, &quantize("pooled.dat")).output().unwrap().stderr;
+    assert!(String::from_utf8_lossy(&refusal).contains("is different from tensor size"));
     folder.run("-m heads.gguf --in-file pooled.dat -o fitted.dat").succeeded();
     llama_cpp::run(&folder, "llama-quantize", &quantize("fitted.dat"));
 }

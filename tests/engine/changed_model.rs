@@ -10,6 +10,8 @@ use crate::support::tiny::Tiny;
 
 const FLAGS: &str = "--resume --save-frequency 2";
 
+type Change = fn(&File);
+
 fn long_job() -> Folder {
     folder_with(Tiny::new("mixtral").layers(6), 150)
 }
@@ -22,7 +24,7 @@ fn run_with_change(folder: &Folder, change: impl FnOnce()) -> Run {
 
 #[test]
 fn a_change_in_place_is_named_and_nothing_computed_from_it_is_kept() {
-    let changes: [(&str, fn(&File)); 2] = [
+    let changes: [(&str, Change); 2] = [
         ("was changed", |file| file.write_all_at(&[0; 200_000], 100_000).unwrap()),
         ("was truncated", |file| file.set_len(20_000).unwrap()),
     ];

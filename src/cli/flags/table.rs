@@ -163,7 +163,7 @@ pub const GROUPS: &[Group] = &[
          -ctx-ckpt-t|--ctx-checkpoints-tolerance -ctx-ckpt-e|--ctx-checkpoints-eviction -cram|--cache-ram \
          -crs|--cache-ram-similarity -cram-n-min|--cache-ram-n-min -npp -ntg -npl --context-file --junk \
          --pos --positive-file --negative-file --pca-batch --pca-iter --method \
-         --spec-ckpt-mode|--recurrent-ckpt-mode",
+         --spec-ckpt-mode|--recurrent-ckpt-mode -a|--alias",
     ),
     ignored(
         Topic::OtherTools,
