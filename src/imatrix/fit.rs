@@ -13,6 +13,18 @@ fn wanted_len(tensor: &Tensor) -> usize {
     tensor.shape.first().unwrap_or(&1) * tensor.shape.get(2).unwrap_or(&1)
 }
 
+/// Whether all attention and FFN matrices in the layer of this entry have their own. It is then only a further
+/// name that some program had for one of them.
+fn is_in_full_layer(name: &str, fitted: &BTreeMap<String, Entry>, model: &Gguf) -> bool {
+    let is_beside_it = |tensor: &&Tensor| {
+        let (layer, kind) = split_name(&tensor.name);
+        let is_matrix = tensor.shape.len() > 1 && tensor.name.ends_with(".weight");
+        layer == layer_of(name) && is_matrix && (kind.starts_with("attn_") || kind.starts_with("ffn_"))
+    };
+    let matrices: Vec<_> = model.tensors().iter().filter(is_beside_it).collect();
+    !matrices.is_empty() && matrices.iter().all(|tensor| fitted.contains_key(&tensor.name))
+}
+
 impl Imatrix {
     /// Fails if the entries are not those of this model in any layout. Returns a note on each kind of change.
     pub fn fit_to(&mut self, model: &Gguf) -> Result<Vec<String>> {
@@ -38,7 +50,9 @@ impl Imatrix {
                 // The output's entry has another name where the embedding is tied, and does no harm.
                 fitted.insert(name.clone(), entry.clone());
             } else {
-                ensure!(self.is_of_another_layout(name, model), "the model has no tensor {name}");
+                let is_spare =
+                    self.is_of_another_layout(name, model) || is_in_full_layer(name, &fitted, model);
+                ensure!(is_spare, "the model has no tensor {name}");
                 changes.entry(Change::Dropped).or_default().push(name);
             }
         }

@@ -192,7 +192,8 @@ impl Imatrix {
 fn check_extension_version(version: usize) -> Result<()> {
     ensure!(
         (1..=EXTENSION_VERSION as usize).contains(&version),
-        "it has version {version} of lim-imatrix's additions, and this program reads up to {EXTENSION_VERSION}; upgrade it"
+        "it has version {version} of lim-imatrix's additions, and this program reads up to \
+         {EXTENSION_VERSION}; upgrade it"
     );
     Ok(())
 }

@@ -130,7 +130,11 @@ fn an_old_imatrix_of_another_layout_is_taken_on_the_users_word() {
 fn the_peers_names_are_fitted_to_the_model() {
     let folder = Folder::new("mixtral");
     let expected = folder.imatrix(JOB);
-    let changes: [fn(&mut Imatrix); 3] = [
+    let changes: [fn(&mut Imatrix); 4] = [
+        |ik| {
+            let entry = ik.entries["blk.0.attn_q.weight"].clone();
+            ik.entries.insert("blk.0.attn_qk.weight".into(), entry);
+        },
         |ik| ik.entries.retain(|name, _| !name.contains("ffn_gate_exps")),
         |ik| {
             let entry = ik.entries.remove("blk.0.attn_output.weight").unwrap();

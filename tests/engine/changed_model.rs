@@ -38,7 +38,9 @@ fn a_change_in_place_is_named_and_nothing_computed_from_it_is_kept() {
         run.says(&["error: model.gguf", cause, "good chunks", "--resume"]);
 
         folder.write("model.gguf", model);
-        folder.job("--resume").says(&["resuming"]);
+        let resumed = folder.job("--resume");
+        resumed.says(&["resuming"]);
+        resumed.says(&["warning", "written or copied since the checkpoint"]);
         folder.job("-o unbroken.dat");
         assert!(folder.read("imatrix.dat") == folder.read("unbroken.dat"));
     });

@@ -40,6 +40,7 @@ fn each_signal_writes_a_checkpoint_however_long_the_interval() {
         stopped.says(&[&format!("SIG{signal}"), "--resume", CHECKPOINT]);
         let resumed = folder.job(FLAGS);
         assert!(resumed.stderr.contains("resuming") && !resumed.stderr.contains(": 0 chunks"), "{resumed}");
+        assert!(!resumed.stderr.contains("since the checkpoint"), "{resumed}");
         assert!(resumed.stdout == expected && folder.read("imatrix.dat") == unbroken.read("imatrix.dat"));
     });
 }

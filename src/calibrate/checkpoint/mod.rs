@@ -5,7 +5,7 @@ mod stored;
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Context, Result, anyhow};
 
@@ -22,6 +22,9 @@ const WORK_PER_WRITE: f64 = 40.0;
 const SHORT_WAVE: Duration = Duration::from_secs(120);
 /// A cautious guess, until a checkpoint has been timed.
 const SECONDS_PER_BYTE: f64 = 1.0 / 400e6;
+
+/// This is stored with the identity, but a difference in it is no reason to refuse: a copy has another time too.
+const MODEL_TIME: &str = "time of the model's file";
 
 pub struct Checkpoints {
     output: PathBuf,
@@ -51,14 +54,16 @@ impl Checkpoints {
     pub fn resume(&mut self, job: &Job, plan: &Plan) -> Result<Option<Resumed>> {
         let (own, others) = self.stored();
         let furthest = own.into_iter().max_by(|a, b| a.progress.total_cmp(&b.progress));
-        let Some(StoredCheckpoint { path, .. }) = furthest.or(others.into_iter().next()) else {
+        let Some(StoredCheckpoint { path, identity, .. }) = furthest.or(others.into_iter().next()) else {
             return Ok(None);
         };
         let (state, has_lost_wave) = format::read(&path, &self.identity, job, plan.max_rows)
             .map_err(|error| anyhow!("{error:#}; remove it, or leave out --resume, to start again"))
             .with_context(|| format!("cannot resume from {}", path.display()))?;
         self.own = Some(path.clone());
-        Ok(Some(Resumed { path, state, has_lost_wave }))
+        let stored_time = identity.and_then(|mut identity| identity.remove(MODEL_TIME));
+        let is_model_rewritten = stored_time.is_some_and(|time| time != model_time(job));
+        Ok(Some(Resumed { path, state, has_lost_wave, is_model_rewritten }))
     }
 
     /// Returns the file's name.
@@ -97,7 +102,9 @@ impl Checkpoints {
     fn write(&mut self, job: &Job, state: &State, flight: Option<&Flight>) -> Result<PathBuf> {
         let start = Instant::now();
         let path = self.path_to_write();
-        let written = atomic::replace(&path, |out| format::write(out, &self.identity, job, state, flight));
+        let mut identity = self.identity.clone();
+        identity.insert(MODEL_TIME.into(), model_time(job));
+        let written = atomic::replace(&path, |out| format::write(out, &identity, job, state, flight));
         self.last = Instant::now();
         self.timed = Some((Self::bytes(job, flight), start.elapsed().as_secs_f64()));
         written?;
@@ -124,9 +131,17 @@ impl Checkpoints {
     }
 }
 
+/// The last time that any of the model's files was written to, in nanoseconds.
+fn model_time(job: &Job) -> String {
+    let latest = job.model.gguf.mappings().filter_map(|mapping| mapping.modified()).max();
+    latest.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default().as_nanos().to_string()
+}
+
 pub struct Resumed {
     pub path: PathBuf,
     pub state: State,
     /// Whether an unfinished wave had to be left out, because it does not fit in the plan.
     pub has_lost_wave: bool,
+    /// Whether the model's file has another time now. Its fingerprint reads only samples, and may miss a change.
+    pub is_model_rewritten: bool,
 }

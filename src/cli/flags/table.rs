@@ -191,7 +191,8 @@ pub const GROUPS: &[Group] = &[
         "it changes the routing; expert groups are used when the model's metadata has them",
     ),
     refused(
-        "-gan|--grp-attn-n -gaw|--grp-attn-w --attention --pooling --embedding|--embeddings -dsa|--dsa -dsatk|--dsa-top-k",
+        "-gan|--grp-attn-n -gaw|--grp-attn-w --attention --pooling --embedding|--embeddings \
+         -dsa|--dsa -dsatk|--dsa-top-k",
         "it changes the model's attention or output, which always follow its metadata here",
     ),
     refused(

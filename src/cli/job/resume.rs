@@ -10,6 +10,11 @@ use crate::calibrate::{self, Checkpoints, Identity, Job, Plan, Resumed, State, S
 use crate::cli::inputs;
 use crate::kernels::Arithmetic;
 
+const LOST_WAVE: &str =
+    "the unfinished wave in the checkpoint does not fit in this memory limit, so it starts again";
+const REWRITTEN_MODEL: &str = "the model's file has been written or copied since the checkpoint; its keys and \
+    samples of its weights are the same, but if any weight was changed, start again without --resume";
+
 pub struct Start {
     /// `None` beside a stream.
     pub checkpoints: Option<Checkpoints>,
@@ -35,11 +40,14 @@ impl Start {
         }
         match checkpoints.resume(job, plan) {
             Ok(None) => {}
-            Ok(Some(Resumed { path, state, has_lost_wave })) => {
+            Ok(Some(Resumed { path, state, has_lost_wave, is_model_rewritten })) => {
                 start.line = Some(format!("resuming from {}: {}", path.display(), describe(&state, job)));
                 start.state = state;
                 if has_lost_wave {
-                    start.warnings.push("the unfinished wave in the checkpoint does not fit in this memory limit, so it starts again".into());
+                    start.warnings.push(LOST_WAVE.into());
+                }
+                if is_model_rewritten {
+                    start.warnings.push(REWRITTEN_MODEL.into());
                 }
             }
             Err(error) if flags.dry_run => start.warnings.push(format!("a run would fail: {error:#}")),

@@ -175,7 +175,9 @@ fn corpus_of_old_checkpoint(
         return Ok(None);
     };
     former.warnings.push(
-        "the checkpoint was begun by a version that did not tokenize `~` as the model does, and the run goes on in that way".into(),
+        "the checkpoint was begun by a version that did not tokenize `~` as the model does, and the run \
+         goes on in that way"
+            .into(),
     );
     Ok(Some(former))
 }

@@ -11,6 +11,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
 use memmap2::Mmap;
@@ -74,6 +75,11 @@ impl Mapping {
     /// Fails if what has been read so far may not be what the file held when it was opened.
     pub fn check_unchanged(&self) -> Result<(), FileChanged> {
         self.watch.as_ref().map_or(Ok(()), Watch::check)
+    }
+
+    /// When the file had last been written to, at the time that it was opened.
+    pub fn modified(&self) -> Option<SystemTime> {
+        self.watch.as_ref()?.modified_when_opened()
     }
 
     /// Takes all pages out of this process's resident set. They stay in the page cache while there is room.

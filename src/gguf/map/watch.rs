@@ -3,6 +3,7 @@
 use std::fmt;
 use std::fs::Metadata;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use memmap2::Mmap;
 
@@ -34,13 +35,17 @@ impl Watch {
         }
     }
 
+    pub fn modified_when_opened(&self) -> Option<SystemTime> {
+        self.opened.modified().ok()
+    }
+
     pub fn check(&self) -> Result<(), FileChanged> {
         // A file that was deleted, or replaced by a rename, lives on unchanged for as long as it is mapped.
         let now = self.path.metadata().ok().filter(|now| is_same_file(now, &self.opened));
         let now = now.as_ref().unwrap_or(&self.opened);
         let event = if now.len() < self.opened.len() {
             "was truncated while it was in use"
-        } else if now.len() > self.opened.len() || now.modified().ok() != self.opened.modified().ok() {
+        } else if now.len() > self.opened.len() || now.modified().ok() != self.modified_when_opened() {
             "was changed while it was in use"
         } else if self.has_failed_to_read() {
             "could no longer be read: it was truncated, or its disk or network share failed"
