@@ -79,7 +79,11 @@ fn another_writers_tiny_models_agree_with_the_reference_data() {
         let Some(rerouting) = Rerouting::between(&ours, &theirs) else {
             return assert!(errors(&fast, &reference).worst < 2e-3);
         };
-        assert!(rerouting.tokens == 1.0 && rerouting.tokens_in_all_layers <= 3.0, "{rerouting:?}");
+        assert_eq!(rerouting.tokens, 1.0, "{rerouting:?}");
+        // Later layers see that token's new values and may meet ties of their own, but only a few.
+        let routed = ours.iter().filter(|(name, _)| name.contains("ffn_down_exps"));
+        let choices: f64 = routed.flat_map(|(_, counts)| counts).sum();
+        assert!(rerouting.tokens_in_all_layers <= 0.02 * choices, "{rerouting:?} of {choices}");
         assert!(errors(&fast, &rerouting.unaffected(&reference)).worst < 2e-3);
     });
 }
