@@ -61,14 +61,21 @@ fn main() -> Result<()> {
         let mut limits = vec![];
         for _ in 0..args.rounds {
             limits.push(bare_loop_rate(args.threads)?);
-            for (index, (&(program, has_similarity), runs)) in programs.iter().zip(&mut runs).enumerate() {
+            for (index, (&(program, has_similarity), runs)) in
+                programs.iter().zip(&mut runs).enumerate()
+            {
                 let mut command = Command::new(program);
                 command.args(["-m", model, "--chunks", chunks, "-c", &CONTEXT.to_string()]);
                 command
                     .args(["-t", &args.threads.to_string()])
                     .args(has_similarity.then_some("--layer-similarity"));
-                let (seconds, perplexity) =
-                    time(command.arg("-f").arg(text).arg("-o").arg(folder.path().join("out.dat")))?;
+                let (seconds, perplexity) = time(
+                    command
+                        .arg("-f")
+                        .arg(text)
+                        .arg("-o")
+                        .arg(folder.path().join("out.dat")),
+                )?;
                 runs.0.push(seconds);
                 runs.1 = perplexity;
                 if index == 0 {
@@ -77,9 +84,15 @@ fn main() -> Result<()> {
             }
         }
         println!("{model}, {chunks} chunks");
-        println!("{:8.1} GOP/s in the bare loop, the mean of {limits:.0?} around our runs", mean(&limits));
+        println!(
+            "{:8.1} GOP/s in the bare loop, the mean of {limits:.0?} around our runs",
+            mean(&limits)
+        );
         for ((program, _), (seconds, perplexity)) in programs.iter().zip(&runs) {
-            let (rate, ratio) = (tokens as f64 / mean(seconds), mean(seconds) / mean(&runs[0].0));
+            let (rate, ratio) = (
+                tokens as f64 / mean(seconds),
+                mean(seconds) / mean(&runs[0].0),
+            );
             println!(
                 "{rate:8.1} tokens/s {ratio:6.2}x our time  PPL {perplexity:<9} {seconds:.1?} s  {}",
                 program.display()
@@ -97,7 +110,9 @@ fn mean(values: &[f64]) -> f64 {
 fn bare_loop_rate(threads: usize) -> Result<f64> {
     const ROUNDS: usize = 40;
     let kernel = Kernel::select(None)?;
-    let loops: Vec<_> = (0..threads).map(|_| bare_loop::prepare(kernel, Arithmetic::I16)).collect();
+    let loops: Vec<_> = (0..threads)
+        .map(|_| bare_loop::prepare(kernel, Arithmetic::I16))
+        .collect();
     let start = Instant::now();
     std::thread::scope(|scope| {
         for mut run in loops {
@@ -111,10 +126,22 @@ fn bare_loop_rate(threads: usize) -> Result<f64> {
 /// Seconds and the final perplexity, which shows that the programs did the same work.
 fn time(command: &mut Command) -> Result<(f64, String)> {
     let start = Instant::now();
-    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    let output = command
+        .output()
+        .with_context(|| format!("cannot run {command:?}"))?;
     let seconds = start.elapsed().as_secs_f64();
-    ensure!(output.status.success(), "{command:?} ended with {}", output.status);
+    ensure!(
+        output.status.success(),
+        "{command:?} ended with {}",
+        output.status
+    );
     let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    let perplexity = said.split("PPL = ").nth(1).and_then(|rest| rest.split(' ').next());
-    Ok((seconds, perplexity.context("it printed no perplexity")?.to_owned()))
+    let perplexity = said
+        .split("PPL = ")
+        .nth(1)
+        .and_then(|rest| rest.split(' ').next());
+    Ok((
+        seconds,
+        perplexity.context("it printed no perplexity")?.to_owned(),
+    ))
 }

@@ -2,7 +2,8 @@
 
 const GGML: &str = "a model in the obsolete GGML format";
 const GGUF: &str = "a GGUF file";
-const SAFETENSORS: &str = "a safetensors file (llama.cpp's convert_hf_to_gguf.py makes a GGUF from it)";
+const SAFETENSORS: &str =
+    "a safetensors file (llama.cpp's convert_hf_to_gguf.py makes a GGUF from it)";
 const ZIP: &str = "a zip archive or a PyTorch checkpoint";
 
 /// Whether a file that starts with these bytes has one of the formats that models come in.
@@ -21,11 +22,17 @@ pub fn identify(start: &[u8]) -> Option<&'static str> {
         (b"\x28\xb5\x2f\xfd", "a zstd file (unpack it with `unzstd`)"),
         (b"\xfd7zXZ\x00", "an xz file (unpack it with `unxz`)"),
         (b"PK\x03\x04", ZIP),
-        (b"PAR1\x15", "a Parquet file (export its text column to a text file)"),
+        (
+            b"PAR1\x15",
+            "a Parquet file (export its text column to a text file)",
+        ),
         (b"tjgg", GGML),
         (b"lmgg", GGML),
     ];
-    if let Some((_, kind)) = SIGNATURES.iter().find(|(signature, _)| start.starts_with(signature)) {
+    if let Some((_, kind)) = SIGNATURES
+        .iter()
+        .find(|(signature, _)| start.starts_with(signature))
+    {
         return Some(kind);
     }
     match start {

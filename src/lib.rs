@@ -10,6 +10,8 @@ pub mod calibrate;
 #[doc(hidden)]
 pub mod cli;
 #[doc(hidden)]
+pub mod engine;
+#[doc(hidden)]
 pub mod foreign;
 #[doc(hidden)]
 pub mod gguf;
@@ -17,8 +19,6 @@ pub mod gguf;
 pub mod hub;
 #[doc(hidden)]
 pub mod imatrix;
-#[doc(hidden)]
-pub mod importance;
 #[doc(hidden)]
 pub mod kernels;
 #[doc(hidden)]
@@ -30,6 +30,8 @@ pub mod recipe;
 #[doc(hidden)]
 pub mod report;
 #[doc(hidden)]
-pub mod tokenizer;
+pub mod stats;
+#[doc(hidden)]
+pub mod text;
 #[doc(hidden)]
 pub mod units;

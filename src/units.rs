@@ -17,9 +17,17 @@ pub fn parse_bytes(text: &str) -> Result<u64> {
         "tb" => 1e12,
         _ => f64::NAN,
     };
-    let bytes = digits.trim().parse::<f64>().ok().map(|number| number * unit).filter(|bytes| !bytes.is_nan());
+    let bytes = digits
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .map(|number| number * unit)
+        .filter(|bytes| !bytes.is_nan());
     let bytes = bytes.context("expected a size such as 4GiB, 500MB or a number of bytes")?;
-    ensure!((1.0..2f64.powi(60)).contains(&bytes), "a size must be between 1 byte and 1 EiB");
+    ensure!(
+        (1.0..2f64.powi(60)).contains(&bytes),
+        "a size must be between 1 byte and 1 EiB"
+    );
     Ok(bytes as u64)
 }
 

@@ -17,13 +17,24 @@ fn noise(index: usize) -> f32 {
 
 fn random(rows: usize, columns: usize) -> Matrix {
     Matrix::from_rows(rows, columns, |row, out| {
-        out.iter_mut().enumerate().for_each(|(column, value)| *value = noise(row * columns + column));
+        out.iter_mut()
+            .enumerate()
+            .for_each(|(column, value)| *value = noise(row * columns + column));
     })
 }
 
-fn on_one_thread<T: Send>(bencher: Bencher, multiply_adds: usize, mut work: impl FnMut() -> T + Send) {
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
-    bencher.counter(ItemsCount::new(2 * multiply_adds)).bench_local(|| pool.install(&mut work));
+fn on_one_thread<T: Send>(
+    bencher: Bencher,
+    multiply_adds: usize,
+    mut work: impl FnMut() -> T + Send,
+) {
+    let pool = rayon::ThreadPoolBuilder::new()
+        .num_threads(1)
+        .build()
+        .unwrap();
+    bencher
+        .counter(ItemsCount::new(2 * multiply_adds))
+        .bench_local(|| pool.install(&mut work));
 }
 
 fn kernel() -> Kernel {
@@ -32,7 +43,11 @@ fn kernel() -> Kernel {
 
 #[divan::bench(args = [Arithmetic::I16, Arithmetic::F32], sample_count = 20)]
 fn bare_inner_loop(bencher: Bencher, arithmetic: Arithmetic) {
-    on_one_thread(bencher, bare_loop::multiply_adds(arithmetic), bare_loop::prepare(kernel(), arithmetic));
+    on_one_thread(
+        bencher,
+        bare_loop::multiply_adds(arithmetic),
+        bare_loop::prepare(kernel(), arithmetic),
+    );
 }
 
 /// BF16 weights.
@@ -48,7 +63,9 @@ impl RowSource for Weights {
 
     fn decode(&self, rows: Range<usize>, out: &mut [f32], stride: usize) {
         for (index, row) in rows.enumerate() {
-            let pairs = out[index * stride..].iter_mut().zip(&self.values[row * self.width..][..self.width]);
+            let pairs = out[index * stride..]
+                .iter_mut()
+                .zip(&self.values[row * self.width..][..self.width]);
             pairs.for_each(|(out, &bits)| *out = f32::from_bits(u32::from(bits) << 16));
         }
     }
@@ -57,18 +74,46 @@ impl RowSource for Weights {
 /// Tokens, inputs and outputs. Decoding and packing the weights is included.
 #[divan::bench(args = [(2048, 576, 1536), (2048, 2048, 2048), (2048, 2048, 8192), (2048, 8192, 2048), (256, 7168, 2048)], sample_count = 10)]
 fn product(bencher: Bencher, (rows, width, columns): (usize, usize, usize)) {
-    let values = (0..width * columns).map(|index| (noise(index).to_bits() >> 16) as u16).collect();
+    let values = (0..width * columns)
+        .map(|index| (noise(index).to_bits() >> 16) as u16)
+        .collect();
     let weights = Weights { values, width };
-    let blocks: Vec<_> = (0..rows).step_by(SQUARES_BLOCK).map(|row| row..row + SQUARES_BLOCK).collect();
+    let blocks: Vec<_> = (0..rows)
+        .step_by(SQUARES_BLOCK)
+        .map(|row| row..row + SQUARES_BLOCK)
+        .collect();
     let operand = Operand::new(random(rows, width), &blocks, Arithmetic::I16).unwrap();
-    let routes: Vec<_> = (0..rows as u32).map(|row| Route { input: row, output: row, weight: 1.0 }).collect();
-    let factor = Factor { weights: &weights, scale: 1.0, bias: None };
-    let parts = [Part { factor, up: None, routes: &routes, column: 0, exact: false }];
+    let routes: Vec<_> = (0..rows as u32)
+        .map(|row| Route {
+            input: row,
+            output: row,
+            weight: 1.0,
+        })
+        .collect();
+    let factor = Factor {
+        weights: &weights,
+        scale: 1.0,
+        bias: None,
+    };
+    let parts = [Part {
+        factor,
+        up: None,
+        routes: &routes,
+        column: 0,
+        exact: false,
+    }];
     let stop = AtomicBool::new(false);
-    let product =
-        Product { kernel: kernel(), operand: &operand, parts: &parts, finish: Finish::Store, stop: &stop };
+    let product = Product {
+        kernel: kernel(),
+        operand: &operand,
+        parts: &parts,
+        finish: Finish::Store,
+        stop: &stop,
+    };
     let mut result = Matrix::new(rows, columns);
-    on_one_thread(bencher, rows * width * columns, || product.run(&mut result).unwrap());
+    on_one_thread(bencher, rows * width * columns, || {
+        product.run(&mut result).unwrap()
+    });
 }
 
 struct Heads(Matrix);
@@ -119,10 +164,23 @@ fn delta_rule(bencher: Bencher) {
     vectors.update(sequence.clone(), |_, row| math::scale(row, 0.1));
     let step = |row, _| {
         let [query, key, value] = [0, 1, 2].map(|part| &vectors.row(row)[part * 128..][..128]);
-        DeltaStep { query, key, value, decay: 0.9, rate: 0.5 }
+        DeltaStep {
+            query,
+            key,
+            value,
+            decay: 0.9,
+            rate: 0.5,
+        }
     };
-    let rule = DeltaRule { heads: 32, head_len: 128 };
+    let rule = DeltaRule {
+        heads: 32,
+        head_len: 128,
+    };
     on_one_thread(bencher, 512 * 32 * 3 * 128 * 128, || {
-        rule.run(std::slice::from_ref(&sequence), step, &AtomicBool::new(false))
+        rule.run(
+            std::slice::from_ref(&sequence),
+            step,
+            &AtomicBool::new(false),
+        )
     });
 }

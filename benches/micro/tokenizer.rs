@@ -18,7 +18,8 @@ const LENGTHS: [usize; 2] = [1 << 18, 1 << 21];
 
 /// The small test vocabularies, or the one in the GGUF file that `LIM_BENCH_VOCAB` names.
 fn kinds() -> Vec<String> {
-    std::env::var("LIM_BENCH_VOCAB").map_or_else(|_| KINDS.map(String::from).into(), |path| vec![path])
+    std::env::var("LIM_BENCH_VOCAB")
+        .map_or_else(|_| KINDS.map(String::from).into(), |path| vec![path])
 }
 
 fn vocabulary(kind: &str) -> Metadata {
@@ -26,13 +27,19 @@ fn vocabulary(kind: &str) -> Metadata {
         "spm" => vocabularies::spm(),
         "gemma4" => vocabularies::gemma4(),
         _ if KINDS.contains(&kind) => vocabularies::bpe(kind),
-        path => Gguf::open(path.as_ref()).expect("LIM_BENCH_VOCAB names a GGUF file").metadata,
+        path => {
+            Gguf::open(path.as_ref())
+                .expect("LIM_BENCH_VOCAB names a GGUF file")
+                .metadata
+        }
     }
 }
 
 fn encode(bencher: Bencher, kind: &str, unit: &str, len: usize) {
     let (tokenizer, text) = (load(&vocabulary(kind)), unit.repeat(len / unit.len()));
-    bencher.counter(BytesCount::of_str(&text)).bench(|| tokenizer.encode(text.as_bytes(), true));
+    bencher
+        .counter(BytesCount::of_str(&text))
+        .bench(|| tokenizer.encode(text.as_bytes(), true));
 }
 
 #[divan::bench(args = kinds(), sample_count = 10)]

@@ -14,8 +14,12 @@ use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-pub const SOURCES: [&str; 4] =
-    ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"];
+pub const SOURCES: [&str; 4] = [
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "model.safetensors",
+];
 
 const FILE_TYPE_BF16: u32 = 32;
 const NORMAL_TOKEN: i32 = 1;
@@ -80,7 +84,10 @@ pub fn convert(name: &str, sources: &[PathBuf; 4], output: &Path) -> Result<()> 
     let config: Config = read_json(config)?;
     let mut metadata = Metadata::default();
     metadata.set("general.name", name);
-    metadata.set("tokenizer.chat_template", read_json::<TokenizerConfig>(tokenizer_config)?.chat_template);
+    metadata.set(
+        "tokenizer.chat_template",
+        read_json::<TokenizerConfig>(tokenizer_config)?.chat_template,
+    );
     describe_model(&config, &mut metadata);
     describe_tokenizer(&config, read_json(tokenizer)?, &mut metadata)?;
 
@@ -111,21 +118,50 @@ fn describe_model(config: &Config, metadata: &mut Metadata) {
     metadata.set("llama.feed_forward_length", config.intermediate_size);
     metadata.set("llama.attention.head_count", config.num_attention_heads);
     metadata.set("llama.attention.head_count_kv", config.num_key_value_heads);
-    metadata.set("llama.attention.layer_norm_rms_epsilon", config.rms_norm_eps);
+    metadata.set(
+        "llama.attention.layer_norm_rms_epsilon",
+        config.rms_norm_eps,
+    );
     metadata.set("llama.rope.freq_base", config.rope_theta);
     metadata.set("llama.rope.dimension_count", config.head_len());
     metadata.set("llama.vocab_size", config.vocab_size);
 }
 
-fn describe_tokenizer(config: &Config, tokenizer: Tokenizer, metadata: &mut Metadata) -> Result<()> {
-    let Tokenizer { added_tokens, model: BytePairs { vocab, merges } } = tokenizer;
-    let mut by_id: HashMap<_, _> = vocab.into_iter().map(|(text, id)| (id, (text, NORMAL_TOKEN))).collect();
-    for AddedToken { id, content, special } in added_tokens {
-        by_id.insert(id, (content, if special { CONTROL_TOKEN } else { USER_DEFINED_TOKEN }));
+fn describe_tokenizer(
+    config: &Config,
+    tokenizer: Tokenizer,
+    metadata: &mut Metadata,
+) -> Result<()> {
+    let Tokenizer {
+        added_tokens,
+        model: BytePairs { vocab, merges },
+    } = tokenizer;
+    let mut by_id: HashMap<_, _> = vocab
+        .into_iter()
+        .map(|(text, id)| (id, (text, NORMAL_TOKEN)))
+        .collect();
+    for AddedToken {
+        id,
+        content,
+        special,
+    } in added_tokens
+    {
+        by_id.insert(
+            id,
+            (
+                content,
+                if special {
+                    CONTROL_TOKEN
+                } else {
+                    USER_DEFINED_TOKEN
+                },
+            ),
+        );
     }
     let tokens = (0..config.vocab_size as usize).map(|id| by_id.remove(&id));
-    let (texts, types): (Vec<_>, Vec<_>) =
-        tokens.collect::<Option<_>>().context("the vocabulary has gaps")?;
+    let (texts, types): (Vec<_>, Vec<_>) = tokens
+        .collect::<Option<_>>()
+        .context("the vocabulary has gaps")?;
     metadata.set("tokenizer.ggml.model", "gpt2");
     metadata.set("tokenizer.ggml.pre", "smollm");
     metadata.set("tokenizer.ggml.tokens", Value::from_iter(texts));
@@ -139,22 +175,40 @@ fn describe_tokenizer(config: &Config, tokenizer: Tokenizer, metadata: &mut Meta
 
 fn convert_weights<'a>(config: &Config, weights: &SafeTensors<'a>) -> Result<Vec<TensorData<'a>>> {
     let blocks = (0..config.num_hidden_layers).flat_map(|layer| {
-        BLOCK_WEIGHTS
-            .map(|(ours, theirs)| (format!("blk.{layer}.{ours}"), format!("layers.{layer}.{theirs}")))
+        BLOCK_WEIGHTS.map(|(ours, theirs)| {
+            (
+                format!("blk.{layer}.{ours}"),
+                format!("layers.{layer}.{theirs}"),
+            )
+        })
     });
     // The embedding is also the output weight.
     let others = [("token_embd", "embed_tokens"), ("output_norm", "norm")];
     let mut tensors = vec![];
-    for (ours, theirs) in others.map(|(ours, theirs)| (ours.into(), theirs.into())).into_iter().chain(blocks)
+    for (ours, theirs) in others
+        .map(|(ours, theirs)| (ours.into(), theirs.into()))
+        .into_iter()
+        .chain(blocks)
     {
         let source = weights.tensor(&format!("model.{theirs}.weight"))?;
-        tensors.push(convert_weight(format!("{ours}.weight"), &source, config.head_len() as usize)?);
+        tensors.push(convert_weight(
+            format!("{ours}.weight"),
+            &source,
+            config.head_len() as usize,
+        )?);
     }
-    ensure!(tensors.len() == weights.len(), "the model has weights that this converter does not know");
+    ensure!(
+        tensors.len() == weights.len(),
+        "the model has weights that this converter does not know"
+    );
     Ok(tensors)
 }
 
-fn convert_weight<'a>(name: String, source: &TensorView<'a>, head_len: usize) -> Result<TensorData<'a>> {
+fn convert_weight<'a>(
+    name: String,
+    source: &TensorView<'a>,
+    head_len: usize,
+) -> Result<TensorData<'a>> {
     ensure!(source.dtype() == Dtype::BF16, "{name} is not in BF16");
     let shape: Vec<usize> = source.shape().iter().rev().copied().collect();
     // llama.cpp takes norms in F32 only.
@@ -168,7 +222,12 @@ fn convert_weight<'a>(name: String, source: &TensorView<'a>, head_len: usize) ->
     } else {
         Cow::Borrowed(source.data())
     };
-    Ok(TensorData { name, shape, ty: GgmlType::BF16, bytes })
+    Ok(TensorData {
+        name,
+        shape,
+        ty: GgmlType::BF16,
+        bytes,
+    })
 }
 
 /// Transformers rotates row `i` of a head with row `i + head_len / 2`; GGUF's llama rotates neighbours.

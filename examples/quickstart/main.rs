@@ -26,14 +26,18 @@ fn run() -> Result<ExitCode> {
     let folder = in_project("target/quickstart");
     let model = folder.join(format!("{NAME}-BF16.gguf"));
     if !model.exists() {
-        fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        fs::create_dir_all(&folder)
+            .with_context(|| format!("cannot create {}", folder.display()))?;
         eprintln!("Fetching {OWNER}/{NAME}");
         let sources = download()?;
         eprintln!("Converting it to {}", model.display());
         convert::convert(NAME, &sources, &model)?;
     }
 
-    let (text, output) = (in_project("examples/quickstart/calibration.txt"), folder.join("imatrix.dat"));
+    let (text, output) = (
+        in_project("examples/quickstart/calibration.txt"),
+        folder.join("imatrix.dat"),
+    );
     let command = [
         Path::new("lim-imatrix"),
         "-m".as_ref(),
@@ -65,7 +69,8 @@ fn download() -> Result<[PathBuf; 4]> {
             bar.set_position(done);
         }
     };
-    let paths = Settings::from_env()?.fetch_files(&format!("{OWNER}/{NAME}"), &convert::SOURCES, &mut show);
+    let paths =
+        Settings::from_env()?.fetch_files(&format!("{OWNER}/{NAME}"), &convert::SOURCES, &mut show);
     bar.finish_and_clear();
     Ok(paths?.try_into().expect("one path for each file"))
 }
@@ -73,12 +78,20 @@ fn download() -> Result<[PathBuf; 4]> {
 /// Relative to the current folder where that is possible, to keep the printed command short.
 fn in_project(path: &str) -> PathBuf {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(path);
-    let relative = env::current_dir().ok().and_then(|here| path.strip_prefix(here).ok());
+    let relative = env::current_dir()
+        .ok()
+        .and_then(|here| path.strip_prefix(here).ok());
     relative.unwrap_or(&path).to_owned()
 }
 
 fn shell_word(path: &Path) -> String {
     let word = path.to_string_lossy();
-    let is_plain = word.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
-    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    let is_plain = word
+        .chars()
+        .all(|c| c.is_alphanumeric() || "/._-".contains(c));
+    if is_plain {
+        word.into()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
 }

@@ -9,7 +9,14 @@ use std::sync::LazyLock;
 static READ: LazyLock<readers::Reader> = LazyLock::new(|| {
     let name = std::env::var("READER").unwrap_or_default();
     let found = readers::ALL.iter().find(|reader| reader.0 == name);
-    found.unwrap_or_else(|| panic!("set READER to one of {:?}", readers::ALL.map(|reader| reader.0))).1
+    found
+        .unwrap_or_else(|| {
+            panic!(
+                "set READER to one of {:?}",
+                readers::ALL.map(|reader| reader.0)
+            )
+        })
+        .1
 });
 
 // An error is a good answer to bad input. Only a panic, a hang or a large allocation is a finding.

@@ -47,7 +47,9 @@ pub fn check_writable(path: &Path) -> Result<()> {
         // Opening a named pipe would block, and closing it would end its reader.
         Target::Stream => anyhow::Ok(()),
         // One byte finds a disk that is already full.
-        Target::Regular { path, .. } => Ok(locked_temp_file(folder_of(&path))?.as_file().write_all(&[0])?),
+        Target::Regular { path, .. } => Ok(locked_temp_file(folder_of(&path))?
+            .as_file()
+            .write_all(&[0])?),
     };
     attempt().with_context(|| format!("cannot write {}", path.display()))
 }
@@ -89,7 +91,9 @@ fn remove_abandoned(folder: &Path, own_prefix: &str) {
         let name = entry.file_name();
         let name = name.to_string_lossy();
         let is_old = |status: &fs::Metadata| {
-            status.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > FOREIGN_TEMP_AGE))
+            status
+                .modified()
+                .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > FOREIGN_TEMP_AGE))
         };
         if name.starts_with(TEMP_PREFIX)
             && name.ends_with(TEMP_SUFFIX)
@@ -154,8 +158,12 @@ mod tests {
     fn removes_abandoned_files_but_not_live_ones() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("out");
-        let [own, foreign, foreign_old] = [&prefix_of_this_machine(), ".lim-imatrix-a", ".lim-imatrix-b"]
-            .map(|prefix| folder.path().join(format!("{prefix}x.tmp")));
+        let [own, foreign, foreign_old] = [
+            &prefix_of_this_machine(),
+            ".lim-imatrix-a",
+            ".lim-imatrix-b",
+        ]
+        .map(|prefix| folder.path().join(format!("{prefix}x.tmp")));
         replace(&path, |out| {
             File::create(&own)?;
             File::create(&foreign)?;
@@ -165,7 +173,10 @@ mod tests {
         })
         .unwrap();
         assert_eq!(fs::read(&path).unwrap(), b"outer");
-        assert_eq!([own.exists(), foreign.exists(), foreign_old.exists()], [false, true, false]);
+        assert_eq!(
+            [own.exists(), foreign.exists(), foreign_old.exists()],
+            [false, true, false]
+        );
     }
 
     #[test]
@@ -200,7 +211,10 @@ mod tests {
         fs::set_permissions(&real, fs::Permissions::from_mode(0o640)).unwrap();
         put(&link, "second").unwrap();
         assert!(link.is_symlink());
-        assert_eq!((fs::read(&real).unwrap(), mode(&real)), (b"second".to_vec(), 0o640));
+        assert_eq!(
+            (fs::read(&real).unwrap(), mode(&real)),
+            (b"second".to_vec(), 0o640)
+        );
     }
 
     #[cfg(unix)]
@@ -208,7 +222,13 @@ mod tests {
     fn writes_straight_to_a_pipe() {
         let folder = tempfile::tempdir().unwrap();
         let pipe = folder.path().join("pipe");
-        assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+        assert!(
+            std::process::Command::new("mkfifo")
+                .arg(&pipe)
+                .status()
+                .unwrap()
+                .success()
+        );
         check_writable(&pipe).unwrap();
         std::thread::scope(|scope| {
             let reader = scope.spawn(|| fs::read(&pipe).unwrap());

@@ -32,8 +32,15 @@ impl Target {
         };
         let path = follow_links(path);
         let text = path.to_string_lossy();
-        ensure!(!matches!(text.rsplit(is_separator).next(), Some("" | "." | "..")), "it is not a file name");
-        ensure!(folder_of(&path).is_dir(), "the folder {} does not exist", folder_of(&path).display());
+        ensure!(
+            !matches!(text.rsplit(is_separator).next(), Some("" | "." | "..")),
+            "it is not a file name"
+        );
+        ensure!(
+            folder_of(&path).is_dir(),
+            "the folder {} does not exist",
+            folder_of(&path).display()
+        );
         Ok(Self::Regular { path, permissions })
     }
 }
@@ -81,7 +88,10 @@ impl Standard {
 
     /// Whether this stream goes to `path`.
     pub fn is_at(self, path: &Path) -> bool {
-        match (self.duplicate().and_then(|file| file.metadata()), path.metadata()) {
+        match (
+            self.duplicate().and_then(|file| file.metadata()),
+            path.metadata(),
+        ) {
             (Ok(own), Ok(named)) => is_same_file(&own, &named),
             _ => false,
         }
@@ -126,5 +136,7 @@ pub fn follow_links(path: &Path) -> PathBuf {
 }
 
 pub fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
 }

@@ -20,16 +20,27 @@ impl Runner<'_> {
         while state.totals.chunks < end {
             let first = state.totals.chunks;
             let wave = first
-                ..first + state.wave_len().unwrap_or_else(|| self.plan.wave(&chunks[..end], first).len());
+                ..first
+                    + state
+                        .wave_len()
+                        .unwrap_or_else(|| self.plan.wave(&chunks[..end], first).len());
             let members: Vec<_> = state.totals.not_skipped(wave.clone()).collect();
-            let halt = match self.run_chunk_wave(state, wave.clone(), std::mem::take(&mut is_first)) {
+            let halt = match self.run_chunk_wave(state, wave.clone(), std::mem::take(&mut is_first))
+            {
                 Ok(()) => {
                     lost_layers = 0;
                     continue;
                 }
                 Err(halt) => halt.renumbered(|sequence| members[sequence]),
             };
-            let Halt::NotFinite { in_weights, sequence: chunk, .. } = halt else { return Err(halt) };
+            let Halt::NotFinite {
+                in_weights,
+                sequence: chunk,
+                ..
+            } = halt
+            else {
+                return Err(halt);
+            };
             // Bad weights are no fault of a chunk, and would spoil every chunk that meets them.
             if self.job.skips_bad_chunks && !in_weights {
                 self.skip(state, &halt, chunk);
@@ -47,7 +58,8 @@ impl Runner<'_> {
                 outcome = Err(halt);
             }
             state.flight = None;
-            self.listener.expect(self.tokens_not_skipped(state, first..end));
+            self.listener
+                .expect(self.tokens_not_skipped(state, first..end));
         }
         outcome
     }
@@ -58,9 +70,13 @@ impl Runner<'_> {
             let sequences = set.sequences.ranges.len();
             let planned = self.plan.probes_in_wave(set.own.len() - state.probes.len());
             match self.run_probe_wave(state, &set, state.wave_len().unwrap_or(planned)) {
-                Err(halt @ Halt::NotFinite { in_weights: false, sequence, .. })
-                    if self.job.skips_bad_chunks && sequences > 1 =>
-                {
+                Err(
+                    halt @ Halt::NotFinite {
+                        in_weights: false,
+                        sequence,
+                        ..
+                    },
+                ) if self.job.skips_bad_chunks && sequences > 1 => {
                     // Each probe has a copy of the same sequences.
                     state.skipped_sequences.push(sequence % sequences);
                     state.flight = None;
@@ -80,7 +96,11 @@ impl Runner<'_> {
     }
 
     fn tokens_not_skipped(&self, state: &State, chunks: Range<usize>) -> f64 {
-        state.totals.not_skipped(chunks).map(|chunk| self.job.chunks[chunk].len() as f64).sum()
+        state
+            .totals
+            .not_skipped(chunks)
+            .map(|chunk| self.job.chunks[chunk].len() as f64)
+            .sum()
     }
 
     /// Takes the spoilt wave of `members` to the end of the model with zeros in place of its bad chunks, and
@@ -91,25 +111,34 @@ impl Runner<'_> {
         members: &[usize],
         left: Range<usize>,
     ) -> Result<(), Halt> {
-        let Some(mut flight) = state.flight.take() else { return Ok(()) };
+        let Some(mut flight) = state.flight.take() else {
+            return Ok(());
+        };
         let model = self.job.model;
         let sequences = Sequences::new(members.iter().map(|&chunk| &self.job.chunks[chunk]));
         let read_ahead = (!self.plan.is_cached).then(|| self.read_ahead(flight.layer));
-        let share_left: f64 =
-            (flight.layer..=model.blocks.len()).map(|layer| model.share_of_work(layer)).sum();
-        self.listener.expect(share_left * sequences.rows() as f64 + self.tokens_not_skipped(state, left));
+        let share_left: f64 = (flight.layer..=model.blocks.len())
+            .map(|layer| model.share_of_work(layer))
+            .sum();
+        self.listener
+            .expect(share_left * sequences.rows() as f64 + self.tokens_not_skipped(state, left));
         while flight.layer <= model.blocks.len() {
             for (chunk, rows) in members.iter().zip(&sequences.ranges) {
                 if state.totals.skipped.contains(chunk) {
                     flight.stream.clear(rows.clone());
                 }
             }
-            let outcome = self.run_chunk_stage(&mut flight, members, &sequences, read_ahead.as_ref());
+            let outcome =
+                self.run_chunk_stage(&mut flight, members, &sequences, read_ahead.as_ref());
             match outcome.map_err(|halt| halt.renumbered(|sequence| members[sequence])) {
                 Ok(()) => flight.layer += 1,
-                Err(halt @ Halt::NotFinite { in_weights: false, sequence: chunk, .. })
-                    if !state.totals.skipped.contains(&chunk) =>
-                {
+                Err(
+                    halt @ Halt::NotFinite {
+                        in_weights: false,
+                        sequence: chunk,
+                        ..
+                    },
+                ) if !state.totals.skipped.contains(&chunk) => {
                     self.skip(state, &halt, chunk);
                 }
                 // Zeros do not cure this one, so it is left to the next try of the wave.

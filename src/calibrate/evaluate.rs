@@ -5,9 +5,9 @@ use std::iter::once;
 use super::read_ahead::ReadAhead;
 use super::scoring::{Scored, scored_rows};
 use super::{Needs, Plan};
-use crate::importance::RunningMean;
 use crate::kernels::Matrix;
 use crate::model::{Engine, Halt, Model, Pass, Sequences, Watcher};
+use crate::stats::RunningMean;
 
 /// Each with one sample per scored token.
 #[derive(Clone, Debug, Default)]
@@ -29,7 +29,10 @@ impl Needs {
             needs.weights += other.weights;
             needs.layers += other.layers;
         }
-        needs.cost.wave_bytes += models.iter().map(|model| model.head.cost().batch_bytes).sum::<usize>();
+        needs.cost.wave_bytes += models
+            .iter()
+            .map(|model| model.head.cost().batch_bytes)
+            .sum::<usize>();
         needs
     }
 }
@@ -49,45 +52,72 @@ pub fn evaluate(
         if rows.is_empty() {
             continue;
         }
-        let in_model =
-            |index: usize| move |halt: Halt| (index, halt.renumbered(|sequence| wave.start + sequence));
+        let in_model = |index: usize| {
+            move |halt: Halt| (index, halt.renumbered(|sequence| wave.start + sequence))
+        };
         let mut scored = vec![];
         for (index, model) in models.iter().enumerate() {
             let mut pass = Pass::new(engine, &sequences, &model.pager);
             let residual = run_layers(model, &mut pass, plan, advance).map_err(in_model(index))?;
-            let batch_rows = if index == 0 { usize::MAX } else { engine.batch_rows };
-            scored.push((Scored::new(&model.head, &pass, &residual, rows.clone(), batch_rows), pass));
+            let batch_rows = if index == 0 {
+                usize::MAX
+            } else {
+                engine.batch_rows
+            };
+            scored.push((
+                Scored::new(&model.head, &pass, &residual, rows.clone(), batch_rows),
+                pass,
+            ));
         }
         let ((base, base_pass), others) = scored.split_first_mut().expect("there is a base");
         for tile in models[0].head.tiles() {
             let base = base.base_tile(base_pass, &tile).map_err(in_model(0))?;
             for (index, (other, pass)) in (1..).zip(others.iter_mut()) {
-                other.add_tile(pass, &tile, Some(&base)).map_err(in_model(index))?;
+                other
+                    .add_tile(pass, &tile, Some(&base))
+                    .map_err(in_model(index))?;
             }
         }
         let base = &*base;
-        for (index, scored) in once(base).chain(others.iter().map(|(other, _)| other)).enumerate() {
+        for (index, scored) in once(base)
+            .chain(others.iter().map(|(other, _)| other))
+            .enumerate()
+        {
             Halt::if_changed(&models[index]).map_err(in_model(index))?;
             scored.check(&sequences).map_err(in_model(index))?;
             let result = &mut results[index];
             for (own, base) in scored.predictions.iter().zip(&base.predictions) {
                 result.loss.add(own.loss(), 1.0);
                 result.divergence.add(own.divergence(base), 1.0);
-                result.agreement.add(f64::from(own.top_token == base.top_token), 1.0);
+                result
+                    .agreement
+                    .add(f64::from(own.top_token == base.top_token), 1.0);
             }
-            advance(sequences.rows() as f64 * models[index].share_of_work(models[index].blocks.len()));
+            advance(
+                sequences.rows() as f64 * models[index].share_of_work(models[index].blocks.len()),
+            );
         }
     }
     Ok(results)
 }
 
-fn run_layers(model: &Model, pass: &mut Pass, plan: &Plan, advance: &dyn Fn(f64)) -> Result<Matrix, Halt> {
+fn run_layers(
+    model: &Model,
+    pass: &mut Pass,
+    plan: &Plan,
+    advance: &dyn Fn(f64),
+) -> Result<Matrix, Halt> {
     let read_ahead = (!plan.is_cached).then(|| ReadAhead::start(model, 0, plan.read_ahead));
     let mut stream = model.embed(pass);
     for (layer, block) in model.blocks.iter().enumerate() {
-        let mut reader = read_ahead.as_ref().map(|read_ahead| read_ahead.reach_layer(layer));
+        let mut reader = read_ahead
+            .as_ref()
+            .map(|read_ahead| read_ahead.reach_layer(layer));
         let watcher = reader.as_mut().map(|reader| reader as &mut dyn Watcher);
-        let mut pass = Pass { watcher, ..Pass::new(pass.engine, pass.sequences, &model.pager) };
+        let mut pass = Pass {
+            watcher,
+            ..Pass::new(pass.engine, pass.sequences, &model.pager)
+        };
         let outcome = block.run(&mut pass, &mut stream, true);
         Halt::if_changed(model)?;
         if let Some(after) = outcome? {

@@ -33,7 +33,9 @@ fn hash_tensors(gguf: &Gguf, hasher: &mut Xxh3, reads: impl Fn(&Tensor) -> bool)
             hasher.update(bytes);
         } else {
             let last = bytes.len() - SAMPLE_BYTES;
-            [0, last / 2, last].iter().for_each(|&start| hasher.update(&bytes[start..][..SAMPLE_BYTES]));
+            [0, last / 2, last]
+                .iter()
+                .for_each(|&start| hasher.update(&bytes[start..][..SAMPLE_BYTES]));
         }
         tensor.data.release_mapping();
     }
@@ -42,7 +44,11 @@ fn hash_tensors(gguf: &Gguf, hasher: &mut Xxh3, reads: impl Fn(&Tensor) -> bool)
 /// Of the keys, the tensor records and samples of all weights.
 pub fn model_fingerprint(gguf: &Gguf) -> Result<String> {
     let mut keys = Metadata::default();
-    for (key, value) in gguf.metadata.iter().filter(|(key, _)| !key.starts_with("split.")) {
+    for (key, value) in gguf
+        .metadata
+        .iter()
+        .filter(|(key, _)| !key.starts_with("split."))
+    {
         keys.set(key, value.clone());
     }
     let (mut hasher, mut header) = (Xxh3::new(), vec![]);
@@ -53,13 +59,18 @@ pub fn model_fingerprint(gguf: &Gguf) -> Result<String> {
 }
 
 pub fn model_id(gguf: &Gguf) -> ModelId {
-    ModelId { lineage: Some(lineage_fingerprint(gguf)), norms: norms_fingerprint(gguf) }
+    ModelId {
+        lineage: Some(lineage_fingerprint(gguf)),
+        norms: norms_fingerprint(gguf),
+    }
 }
 
 /// Of the shapes and the `f32` vectors, which quantizers copy: all quantizations of one model share it.
 fn lineage_fingerprint(gguf: &Gguf) -> String {
     let mut hasher = Xxh3::new();
-    hash_tensors(gguf, &mut hasher, |tensor| tensor.ty == GgmlType::F32 && tensor.shape.len() == 1);
+    hash_tensors(gguf, &mut hasher, |tensor| {
+        tensor.ty == GgmlType::F32 && tensor.shape.len() == 1
+    });
     finish(&hasher)
 }
 
@@ -68,8 +79,8 @@ fn lineage_fingerprint(gguf: &Gguf) -> String {
 fn norms_fingerprint(gguf: &Gguf) -> Option<String> {
     let is_counted = |tensor: &&Tensor| {
         let name = &tensor.name;
-        let runs =
-            name == "output_norm.weight" || (layer_of(name).is_some() && !gguf.is_for_prediction(name));
+        let runs = name == "output_norm.weight"
+            || (layer_of(name).is_some() && !gguf.is_for_prediction(name));
         // Layers that reuse earlier keys may or may not store a norm for them.
         let is_optional = name.ends_with("attn_k_norm.weight");
         runs && !is_optional && name.ends_with("_norm.weight") && tensor.ty == GgmlType::F32

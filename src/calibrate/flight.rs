@@ -32,7 +32,12 @@ pub(super) struct Flight {
 
 impl State {
     pub fn new(job: &Job) -> Self {
-        Self { totals: Totals::empty(job.model), probes: vec![], skipped_sequences: vec![], flight: None }
+        Self {
+            totals: Totals::empty(job.model),
+            probes: vec![],
+            skipped_sequences: vec![],
+            flight: None,
+        }
     }
 
     pub fn is_probing(&self, job: &Job) -> bool {
@@ -42,17 +47,25 @@ impl State {
     /// The work done on the chunks, in tokens through the whole model.
     pub fn chunk_work_done(&self, job: &Job) -> f64 {
         let finished = job.tokens(0..self.totals.chunks) as f64;
-        let Some(flight) = self.flight.as_ref().filter(|_| !self.is_probing(job)) else { return finished };
-        let share: f64 = (0..flight.layer).map(|layer| job.model.share_of_work(layer)).sum();
+        let Some(flight) = self.flight.as_ref().filter(|_| !self.is_probing(job)) else {
+            return finished;
+        };
+        let share: f64 = (0..flight.layer)
+            .map(|layer| job.model.share_of_work(layer))
+            .sum();
         finished + share * flight.stream.residual.rows() as f64
     }
 
     /// The work done on the probes and all of their work, in the same unit.
     pub fn probe_work(&self, job: &Job) -> (f64, f64) {
-        let Some(set) = job.probes.map(|set| set.without(&self.skipped_sequences)) else { return (0.0, 0.0) };
+        let Some(set) = job.probes.map(|set| set.without(&self.skipped_sequences)) else {
+            return (0.0, 0.0);
+        };
         let (finished, others) = set.own.split_at(self.probes.len());
         let flight = self.flight.as_ref().filter(|_| self.is_probing(job));
-        let in_flight = flight.map_or(0.0, |flight| set.tokens_before(&others[..flight.count], flight.layer));
+        let in_flight = flight.map_or(0.0, |flight| {
+            set.tokens_before(&others[..flight.count], flight.layer)
+        });
         (set.tokens(finished) + in_flight, set.tokens(&set.own))
     }
 

@@ -6,7 +6,6 @@ mod evaluate;
 mod export;
 mod fingerprint;
 mod flight;
-mod memory;
 mod plan;
 mod probes;
 mod read_ahead;
@@ -19,12 +18,12 @@ mod weight_scores;
 
 use std::ops::Range;
 
+pub use crate::engine::Memory;
 pub use checkpoint::{Checkpoints, Identity, Resumed, StoredCheckpoint};
 pub use evaluate::{Evaluation, evaluate};
 pub use export::{entry_names, to_imatrix};
 pub use fingerprint::{chunk_digest, chunks_fingerprint, model_fingerprint, model_id};
 pub use flight::State;
-pub use memory::Memory;
 pub use plan::{Needs, Plan};
 pub use probes::{ProbeResult, ProbeSet};
 pub use runner::{Listener, Runner, Setback};

@@ -76,7 +76,10 @@ impl Needs {
             context: model.context,
             tokens,
             model_bytes: model.gguf.file_bytes() as usize,
-            weights: tensors.clone().map(|tensor| tensor.shape.iter().product::<usize>() as f64).sum(),
+            weights: tensors
+                .clone()
+                .map(|tensor| tensor.shape.iter().product::<usize>() as f64)
+                .sum(),
             layers: model.blocks.len(),
             fixed_bytes: 0,
             probes: 0,
@@ -107,11 +110,22 @@ impl Needs {
 
 impl Plan {
     /// Without a `limit`, takes most of what is available.
-    pub fn new(needs: &Needs, limit: Option<usize>, memory: Memory, threads: usize) -> Result<Self> {
-        let Cost { work, wave_bytes, batch_bytes, thread_bytes } = needs.cost;
+    pub fn new(
+        needs: &Needs,
+        limit: Option<usize>,
+        memory: Memory,
+        threads: usize,
+    ) -> Result<Self> {
+        let Cost {
+            work,
+            wave_bytes,
+            batch_bytes,
+            thread_bytes,
+        } = needs.cost;
         let least_rows = needs.context.max(2 * needs.probe_rows);
         let most_rows = needs.tokens.max((1 + needs.probes) * needs.probe_rows);
-        let per_thread = thread_bytes + 128 * needs.row_bytes + needs.model_bytes.min(LARGE_PAGE) + MIB;
+        let per_thread =
+            thread_bytes + 128 * needs.row_bytes + needs.model_bytes.min(LARGE_PAGE) + MIB;
         let fixed = memory.resident + needs.fixed_bytes + threads * per_thread + 8 * MIB;
         let least_window = needs.model_bytes.min(8 * MIB);
         let least = fixed + least_window + least_rows * wave_bytes + needs.context * batch_bytes;
@@ -120,7 +134,11 @@ impl Plan {
         if ceiling < least {
             // What is resident at the start varies a little from run to run.
             let (enough, ceiling) = ((least + least / 100).div_ceil(MIB) + 2, ceiling / MIB);
-            let cause = if limit.is_some() { "the memory limit is" } else { "the memory available is" };
+            let cause = if limit.is_some() {
+                "the memory limit is"
+            } else {
+                "the memory available is"
+            };
             bail!(
                 "{cause} {ceiling} MiB, too little for one chunk; the smallest limit that works is {enough}MiB, \
                  and fewer threads or a smaller -c need less"
@@ -129,8 +147,9 @@ impl Plan {
         // The rest is for the page cache, which reading ahead needs, and for other programs.
         let limit = limit.unwrap_or(memory.available / 4 * 3).max(least);
 
-        let small_rows =
-            SMALL_WAVE_ROWS.max((ROWS_PER_EXPERT * needs.weights / work) as usize).max(64 * threads);
+        let small_rows = SMALL_WAVE_ROWS
+            .max((ROWS_PER_EXPERT * needs.weights / work) as usize)
+            .max(64 * threads);
         let small_rows = small_rows.min(needs.tokens).max(least_rows);
         let small_bytes = fixed + small_rows * wave_bytes + BATCH_ROWS * batch_bytes;
         let is_cached = needs.model_bytes + small_bytes.min(limit) <= memory.available;
@@ -140,23 +159,39 @@ impl Plan {
 
         let spare = room - least_rows * wave_bytes;
         let batch_rows = (room / 2 / (batch_bytes + wave_bytes)).min(spare / batch_bytes);
-        let batch_rows = batch_rows.min(BATCH_ROWS.max(32 * threads)).min(most_rows).max(needs.context);
+        let batch_rows = batch_rows
+            .min(BATCH_ROWS.max(32 * threads))
+            .min(most_rows)
+            .max(needs.context);
         let rows_in = |room: usize| (room - batch_rows * batch_bytes) / wave_bytes;
         let rate = WORK_PER_THREAD_SECOND * threads as f64;
         let timely_rows = (LAYER_SECONDS * rate * needs.layers as f64 / work) as usize;
-        let fitting_rows = rows_in(room).min(timely_rows).min(most_rows).max(least_rows);
-        let wave_rows = if is_cached { fitting_rows.min(small_rows) } else { fitting_rows };
+        let fitting_rows = rows_in(room)
+            .min(timely_rows)
+            .min(most_rows)
+            .max(least_rows);
+        let wave_rows = if is_cached {
+            fitting_rows.min(small_rows)
+        } else {
+            fitting_rows
+        };
 
-        let probes = if is_cached { needs.probes.min(SMALL_WAVE_PROBES) } else { needs.probes };
+        let probes = if is_cached {
+            needs.probes.min(SMALL_WAVE_PROBES)
+        } else {
+            needs.probes
+        };
         let probe_wave_rows = fitting_rows.min((1 + probes) * needs.probe_rows);
         let needed = wave_rows.max(probe_wave_rows) * wave_bytes + batch_rows * batch_bytes;
         // Idle buffers of other sizes save page faults.
         let pool_bytes = room.min(needed + needed.min(512 * MIB));
-        let peak_bytes = (fixed + window.unwrap_or(needs.model_bytes) + pool_bytes).max(memory.peak_resident);
+        let peak_bytes =
+            (fixed + window.unwrap_or(needs.model_bytes) + pool_bytes).max(memory.peak_resident);
         let read_seconds = needs.model_bytes as f64 / READ_BYTES_PER_SECOND;
         let wave_seconds = wave_rows as f64 * work / rate;
         let read_ahead = Distances {
-            lead: ((needs.model_bytes as f64 * LEAD_SECONDS / wave_seconds) as usize).max(256 * MIB),
+            lead: ((needs.model_bytes as f64 * LEAD_SECONDS / wave_seconds) as usize)
+                .max(256 * MIB),
             most: (memory.available.saturating_sub(peak_bytes) / 3).clamp(16 * MIB, 4096 * MIB),
         };
         Ok(Self {
@@ -186,10 +221,20 @@ impl Plan {
 
     /// The chunks of the wave that starts at `first`. Waves up to the next boundary are of similar size.
     pub fn wave(&self, chunks: &[Vec<u32>], first: usize) -> Range<usize> {
-        let end =
-            self.boundaries.map_or(chunks.len(), |step| (first + 1).next_multiple_of(step).min(chunks.len()));
-        let longest = chunks[first..end].iter().take(self.wave_rows).map(Vec::len).max().unwrap_or(1);
-        let most = if self.starts_small && first == 0 { 2 } else { usize::MAX };
+        let end = self.boundaries.map_or(chunks.len(), |step| {
+            (first + 1).next_multiple_of(step).min(chunks.len())
+        });
+        let longest = chunks[first..end]
+            .iter()
+            .take(self.wave_rows)
+            .map(Vec::len)
+            .max()
+            .unwrap_or(1);
+        let most = if self.starts_small && first == 0 {
+            2
+        } else {
+            usize::MAX
+        };
         let most = (self.wave_rows / longest).clamp(1, most);
         first..first + (end - first).div_ceil((end - first).div_ceil(most))
     }
@@ -219,7 +264,12 @@ mod tests {
     /// About DeepSeek-V3 in Q8_0, on 213 chunks.
     fn giant() -> Needs {
         Needs {
-            cost: Cost { work: 4e10, wave_bytes: 150_000, batch_bytes: 400_000, thread_bytes: 20 * MIB },
+            cost: Cost {
+                work: 4e10,
+                wave_bytes: 150_000,
+                batch_bytes: 400_000,
+                thread_bytes: 20 * MIB,
+            },
             context: 512,
             tokens: 213 * 512,
             model_bytes: 665 * GIB,
@@ -233,7 +283,11 @@ mod tests {
     }
 
     fn memory(available: usize) -> Memory {
-        Memory { available, resident: 50 * MIB, peak_resident: 60 * MIB }
+        Memory {
+            available,
+            resident: 50 * MIB,
+            peak_resident: 60 * MIB,
+        }
     }
 
     #[test]
@@ -242,38 +296,71 @@ mod tests {
         let waves = |available| {
             let plan = Plan::new(&giant(), None, memory(available), 8).unwrap();
             assert!(plan.peak_bytes <= available);
-            plan.waves(&chunks, 0).map(|wave| wave.len()).collect::<Vec<_>>()
+            plan.waves(&chunks, 0)
+                .map(|wave| wave.len())
+                .collect::<Vec<_>>()
         };
         assert_eq!(waves(30 * GIB), [2, 211]);
-        assert!(waves(1000 * GIB).iter().all(|&chunks| (15..=16).contains(&chunks)));
+        assert!(
+            waves(1000 * GIB)
+                .iter()
+                .all(|&chunks| (15..=16).contains(&chunks))
+        );
     }
 
     #[test]
     fn the_limit_that_a_refusal_names_works_and_is_tight() {
         let plan = |limit| Plan::new(&giant(), Some(limit), memory(30 * GIB), 8);
         let refusal = plan(GIB).unwrap_err().to_string();
-        let named: usize =
-            refusal.split("works is ").nth(1).unwrap().split("MiB").next().unwrap().parse().unwrap();
+        let named: usize = refusal
+            .split("works is ")
+            .nth(1)
+            .unwrap()
+            .split("MiB")
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap();
         assert!(plan(named * MIB * 98 / 100).is_err());
         for limit in (named * MIB..40 * GIB).step_by(97 * MIB) {
             let plan = plan(limit).unwrap();
-            assert!(plan.peak_bytes <= limit && plan.wave_rows >= 512 && plan.wave_rows <= plan.max_rows);
+            assert!(
+                plan.peak_bytes <= limit
+                    && plan.wave_rows >= 512
+                    && plan.wave_rows <= plan.max_rows
+            );
         }
     }
 
     #[test]
     fn weights_are_read_further_ahead_when_they_are_used_faster() {
         let distances = |tokens| {
-            Plan::new(&Needs { tokens, ..giant() }, Some(12 * GIB), memory(30 * GIB), 8).unwrap().read_ahead
+            Plan::new(
+                &Needs { tokens, ..giant() },
+                Some(12 * GIB),
+                memory(30 * GIB),
+                8,
+            )
+            .unwrap()
+            .read_ahead
         };
         let (short, long) = (distances(1024), distances(100_000));
-        assert!(long.lead < GIB && short.lead > short.most && short.most <= 4 * GIB, "{short:?} {long:?}");
+        assert!(
+            long.lead < GIB && short.lead > short.most && short.most <= 4 * GIB,
+            "{short:?} {long:?}"
+        );
     }
 
     #[test]
     fn waves_end_at_boundaries() {
-        let plan = Plan { boundaries: Some(20), ..Plan::new(&giant(), None, memory(1000 * GIB), 8).unwrap() };
-        let ends: Vec<_> = plan.waves(&vec![vec![0; 512]; 45], 0).map(|wave| wave.end).collect();
+        let plan = Plan {
+            boundaries: Some(20),
+            ..Plan::new(&giant(), None, memory(1000 * GIB), 8).unwrap()
+        };
+        let ends: Vec<_> = plan
+            .waves(&vec![vec![0; 512]; 45], 0)
+            .map(|wave| wave.end)
+            .collect();
         assert_eq!(ends, [10, 20, 30, 40, 45]);
     }
 }

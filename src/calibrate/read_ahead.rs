@@ -37,8 +37,15 @@ impl ReadAhead {
     pub fn start(model: &Model, first_layer: usize, distances: Distances) -> Self {
         let mut by_layer: Vec<Vec<&Tensor>> = vec![vec![]; model.blocks.len() + 1];
         let tensors = model.gguf.tensors();
-        for tensor in model.slots.iter().flat_map(|slot| &slot.tensors).map(|&index| &tensors[index]) {
-            layer_of(&tensor.name).into_iter().for_each(|layer| by_layer[layer].push(tensor));
+        for tensor in model
+            .slots
+            .iter()
+            .flat_map(|slot| &slot.tensors)
+            .map(|&index| &tensors[index])
+        {
+            layer_of(&tensor.name)
+                .into_iter()
+                .for_each(|layer| by_layer[layer].push(tensor));
         }
         by_layer[model.blocks.len()].push(&tensors[model.head.weight.tensor]);
 
@@ -47,12 +54,20 @@ impl ReadAhead {
             let tensors = tensors.into_iter().filter(|_| layer >= first_layer);
             let (experts, dense): (Vec<_>, Vec<_>) =
                 tensors.partition(|tensor| tensor.name.contains("_exps"));
-            let bytes =
-                |tensors: &[&Tensor]| tensors.iter().map(|tensor| tensor.data.bytes().len()).sum::<usize>();
+            let bytes = |tensors: &[&Tensor]| {
+                tensors
+                    .iter()
+                    .map(|tensor| tensor.data.bytes().len())
+                    .sum::<usize>()
+            };
             marks.push((total, total + bytes(&dense)));
             total += bytes(&dense) + bytes(&experts);
             spans.extend(dense.iter().map(|tensor| tensor.data.clone()));
-            let count = experts.first().and_then(|tensor| tensor.shape.get(2)).copied().unwrap_or(1);
+            let count = experts
+                .first()
+                .and_then(|tensor| tensor.shape.get(2))
+                .copied()
+                .unwrap_or(1);
             for (expert, tensor) in
                 (0..count).flat_map(|expert| experts.iter().map(move |tensor| (expert, tensor)))
             {
@@ -61,7 +76,10 @@ impl ReadAhead {
             }
         }
 
-        model.gguf.mappings().for_each(|mapping| mapping.prefer_large_pages());
+        model
+            .gguf
+            .mappings()
+            .for_each(|mapping| mapping.prefer_large_pages());
         let (in_use, reached) = channel::<Range<usize>>();
         let Distances { lead, most } = distances;
         let read = move || {
@@ -83,13 +101,20 @@ impl ReadAhead {
         };
         // Without the thread, weights are read when they are touched.
         let _ = thread::Builder::new().name("read-ahead".into()).spawn(read);
-        Self { marks, total, in_use }
+        Self {
+            marks,
+            total,
+            in_use,
+        }
     }
 
     /// The head counts as one more layer.
     pub fn reach_layer(&self, layer: usize) -> LayerReader<'_> {
         self.reach(self.marks[layer].0..self.marks[layer].1);
-        LayerReader { read_ahead: self, layer }
+        LayerReader {
+            read_ahead: self,
+            layer,
+        }
     }
 
     fn reach(&self, weights: Range<usize>) {
@@ -103,7 +128,8 @@ impl Watcher for LayerReader<'_> {
         let marks = &self.read_ahead.marks;
         let (start, end) = (marks[self.layer].1, marks[self.layer + 1].0);
         let position = |share: f64| start + (share * (end - start) as f64) as usize;
-        self.read_ahead.reach(position(shares.start)..position(shares.end));
+        self.read_ahead
+            .reach(position(shares.start)..position(shares.end));
     }
 }
 

@@ -99,12 +99,22 @@ impl Runner<'_> {
             None => {
                 let stream = model.embed(&mut Pass::new(self.engine, &sequences, &model.pager));
                 Halt::if_changed(model)?;
-                let (traces, totals, damage) = (Traces::new(), state.totals.clone(), HashMap::new());
-                Flight { count: chunks.len(), layer: 0, stream, traces, totals, damage }
+                let (traces, totals, damage) =
+                    (Traces::new(), state.totals.clone(), HashMap::new());
+                Flight {
+                    count: chunks.len(),
+                    layer: 0,
+                    stream,
+                    traces,
+                    totals,
+                    damage,
+                }
             }
         };
         loop {
-            if let Err(halt) = self.run_chunk_stage(&mut flight, &members, &sequences, read_ahead.as_ref()) {
+            if let Err(halt) =
+                self.run_chunk_stage(&mut flight, &members, &sequences, read_ahead.as_ref())
+            {
                 flight.totals.undo_layer(model, flight.layer, &state.totals);
                 state.flight = Some(flight);
                 return Err(halt);
@@ -114,7 +124,10 @@ impl Runner<'_> {
             flight.layer += 1;
             self.offer_checkpoint(state, Some(&flight));
         }
-        state.totals = Totals { chunks: chunks.end, ..flight.totals };
+        state.totals = Totals {
+            chunks: chunks.end,
+            ..flight.totals
+        };
         drop((flight.stream, flight.traces));
         self.listener.wave_done(&state.totals);
         if chunks.end < job.chunks.len() || job.probes.is_some() {
@@ -146,36 +159,65 @@ impl Runner<'_> {
         reader: Option<LayerReader>,
     ) -> Result<(), Halt> {
         let (job, model, layer) = (self.job, self.job.model, flight.layer);
-        let mut watcher = self.watcher(sequences.rows() as f64 * model.share_of_work(layer), reader);
-        watcher.tracer =
-            job.input_cosines.then(|| Tracer::new(model, layer, sequences.rows(), &flight.traces));
+        let mut watcher =
+            self.watcher(sequences.rows() as f64 * model.share_of_work(layer), reader);
+        watcher.tracer = job
+            .input_cosines
+            .then(|| Tracer::new(model, layer, sequences.rows(), &flight.traces));
         let pass = Pass::new(self.engine, sequences, &model.pager);
-        let mut pass = Pass { squares: &mut flight.totals.squares, watcher: Some(&mut watcher), ..pass };
+        let mut pass = Pass {
+            squares: &mut flight.totals.squares,
+            watcher: Some(&mut watcher),
+            ..pass
+        };
         let is_needed = layer + 1 < model.blocks.len() || job.needs_last_layer();
         let totals = &mut flight.totals.layers[layer];
         let outcome = model.blocks[layer].run(&mut pass, &mut flight.stream, is_needed);
         Halt::if_changed(model)?;
         if let Some(after) = outcome? {
             if job.similarity {
-                similarity::observe(model, layer, sequences, &flight.stream.residual, &after, totals);
+                similarity::observe(
+                    model,
+                    layer,
+                    sequences,
+                    &flight.stream.residual,
+                    &after,
+                    totals,
+                );
             }
             flight.stream.residual = after.end;
         }
         watcher.report(1.0);
-        flight.traces = watcher.tracer.map(|tracer| tracer.finish(sequences, totals)).unwrap_or_default();
+        flight.traces = watcher
+            .tracer
+            .map(|tracer| tracer.finish(sequences, totals))
+            .unwrap_or_default();
         Ok(())
     }
 
-    fn score(&self, flight: &mut Flight, members: &[usize], sequences: &Sequences) -> Result<(), Halt> {
-        let (model, residual, totals) = (self.job.model, &flight.stream.residual, &mut flight.totals);
-        let mut pass =
-            Pass { squares: &mut totals.squares, ..Pass::new(self.engine, sequences, &model.pager) };
+    fn score(
+        &self,
+        flight: &mut Flight,
+        members: &[usize],
+        sequences: &Sequences,
+    ) -> Result<(), Halt> {
+        let (model, residual, totals) =
+            (self.job.model, &flight.stream.residual, &mut flight.totals);
+        let mut pass = Pass {
+            squares: &mut totals.squares,
+            ..Pass::new(self.engine, sequences, &model.pager)
+        };
         let losses = model.head.record(&mut pass, residual).and_then(|()| {
             if !self.job.perplexity {
                 return Ok(vec![]);
             }
-            let mut scored =
-                Scored::new(&model.head, &pass, residual, scored_rows(sequences), self.engine.batch_rows);
+            let mut scored = Scored::new(
+                &model.head,
+                &pass,
+                residual,
+                scored_rows(sequences),
+                self.engine.batch_rows,
+            );
             scored.predict(&mut pass)?;
             Ok(scored.means(sequences, |index| scored.predictions[index].loss()))
         });
@@ -184,9 +226,12 @@ impl Runner<'_> {
             totals.loss.merge(&loss);
             // Skipped chunks keep their numbers.
             totals.running_losses.resize(chunk, None);
-            totals.running_losses.push(totals.loss.estimate().map(|loss| loss.mean));
+            totals
+                .running_losses
+                .push(totals.loss.estimate().map(|loss| loss.mean));
         }
-        self.listener.advance(sequences.rows() as f64 * model.share_of_work(model.blocks.len()));
+        self.listener
+            .advance(sequences.rows() as f64 * model.share_of_work(model.blocks.len()));
         Ok(())
     }
 
@@ -196,28 +241,48 @@ impl Runner<'_> {
         set: &ProbeSet,
         count: usize,
     ) -> Result<(), Halt> {
-        let (model, wave) = (self.job.model, ProbeWave::new(set, state.probes.len(), count));
-        let read_ahead = (!self.plan.is_cached).then(|| self.read_ahead(state.layer().unwrap_or(0)));
+        let (model, wave) = (
+            self.job.model,
+            ProbeWave::new(set, state.probes.len(), count),
+        );
+        let read_ahead =
+            (!self.plan.is_cached).then(|| self.read_ahead(state.layer().unwrap_or(0)));
         let mut flight = match state.flight.take() {
             Some(flight) => flight,
             None => {
                 let (sequences, mut coarse) = (wave.sequences_in(0), wave.coarse(HashMap::new()));
                 let pass = Pass::new(self.engine, &sequences, &model.pager);
-                let stream = model.embed(&mut Pass { coarse: Some(&mut coarse), ..pass });
+                let stream = model.embed(&mut Pass {
+                    coarse: Some(&mut coarse),
+                    ..pass
+                });
                 Halt::if_changed(model)?;
-                let (traces, totals, damage) = (Traces::new(), Totals::default(), coarse.damage_by_tensor);
-                Flight { count, layer: 0, stream, traces, totals, damage }
+                let (traces, totals, damage) =
+                    (Traces::new(), Totals::default(), coarse.damage_by_tensor);
+                Flight {
+                    count,
+                    layer: 0,
+                    stream,
+                    traces,
+                    totals,
+                    damage,
+                }
             }
         };
         // The clean rows' own squares weigh the coarsening, so a probe does not depend on the shard's chunks.
         let mut squares = Totals::empty(model).squares;
         loop {
             let layer = flight.layer;
-            let reader = read_ahead.as_ref().map(|read_ahead| read_ahead.reach_layer(layer));
-            let (sequences, mut coarse) = (wave.sequences_in(layer), wave.coarse(flight.damage.clone()));
+            let reader = read_ahead
+                .as_ref()
+                .map(|read_ahead| read_ahead.reach_layer(layer));
+            let (sequences, mut coarse) =
+                (wave.sequences_in(layer), wave.coarse(flight.damage.clone()));
             flight.stream.fork(set.rows(), sequences.rows());
-            let mut watcher =
-                self.watcher((sequences.rows() - set.rows()) as f64 * set.layer_work[layer], reader);
+            let mut watcher = self.watcher(
+                (sequences.rows() - set.rows()) as f64 * set.layer_work[layer],
+                reader,
+            );
             let pass = Pass::new(self.engine, &sequences, &model.pager);
             let mut pass = Pass {
                 squares: &mut squares,
@@ -229,13 +294,19 @@ impl Runner<'_> {
                 Some(block) => {
                     let after = block.run(&mut pass, &mut flight.stream, true);
                     Halt::if_changed(model).and(after).map(|after| {
-                        after.into_iter().for_each(|after| flight.stream.residual = after.end);
+                        after
+                            .into_iter()
+                            .for_each(|after| flight.stream.residual = after.end);
                     })
                 }
                 None => {
-                    let results = (model.head.record(&mut pass, &flight.stream.residual))
-                        .and_then(|()| wave.measure(&model.head, &mut pass, &flight.stream.residual));
-                    Halt::if_changed(model).and(results).map(|results| state.probes.extend(results))
+                    let results =
+                        (model.head.record(&mut pass, &flight.stream.residual)).and_then(|()| {
+                            wave.measure(&model.head, &mut pass, &flight.stream.residual)
+                        });
+                    Halt::if_changed(model)
+                        .and(results)
+                        .map(|results| state.probes.extend(results))
                 }
             };
             if let Err(halt) = outcome {
@@ -257,11 +328,20 @@ impl Runner<'_> {
     }
 
     fn watcher<'w>(&'w self, tokens: f64, reader: Option<LayerReader<'w>>) -> LayerWatcher<'w> {
-        LayerWatcher { tracer: None, reader, listener: self.listener, tokens, reported: 0.0 }
+        LayerWatcher {
+            tracer: None,
+            reader,
+            listener: self.listener,
+            tokens,
+            reported: 0.0,
+        }
     }
 
     fn offer_checkpoint(&mut self, state: &State, flight: Option<&Flight>) {
-        if let Some(Err(error)) = self.checkpoints.as_mut().map(|store| store.offer(self.job, state, flight))
+        if let Some(Err(error)) = self
+            .checkpoints
+            .as_mut()
+            .map(|store| store.offer(self.job, state, flight))
         {
             self.listener.warn(&format!("{error:#}; the run goes on"));
         }

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::importance::RunningMean;
 use crate::kernels::{Matrix, math, vectorized};
 use crate::model::{Halt, Head, Input, Pass, Sequences};
+use crate::stats::RunningMean;
 
 /// The rows that llama.cpp scores: the second half of each sequence, but for the last, which has no next token.
 pub fn scored_rows(sequences: &Sequences) -> Vec<u32> {
@@ -27,12 +27,19 @@ pub struct Prediction {
 }
 
 impl Prediction {
-    const EMPTY: Self = Self { top: f32::MIN, top_token: 0, mass: 0.0, next_token_logit: 0.0, excess: 0.0 };
+    const EMPTY: Self = Self {
+        top: f32::MIN,
+        top_token: 0,
+        mass: 0.0,
+        next_token_logit: 0.0,
+        excess: 0.0,
+    };
 
     /// Leaves e^(logit - top) in `logits`, and returns the factor by which the earlier mass shrank.
     #[inline(always)]
     fn add(&mut self, logits: &mut [f32], first_token: usize, next_token: Option<&u32>) -> f64 {
-        let next = next_token.and_then(|&token| logits.get((token as usize).checked_sub(first_token)?));
+        let next =
+            next_token.and_then(|&token| logits.get((token as usize).checked_sub(first_token)?));
         self.next_token_logit = next.copied().unwrap_or(self.next_token_logit);
         let (top, mut shrink) = (math::max(logits), 1.0);
         if top > self.top {
@@ -68,17 +75,31 @@ pub struct Scored<'a> {
 }
 
 impl<'a> Scored<'a> {
-    pub fn new(head: &'a Head, pass: &Pass, residual: &Matrix, rows: Vec<u32>, batch_rows: usize) -> Self {
+    pub fn new(
+        head: &'a Head,
+        pass: &Pass,
+        residual: &Matrix,
+        rows: Vec<u32>,
+        batch_rows: usize,
+    ) -> Self {
         let batches = rows
             .chunks(batch_rows.max(1))
             .map(|rows| head.input(pass, residual, rows.to_vec(), None))
             .collect();
-        Self { head, batches, predictions: vec![Prediction::EMPTY; rows.len()], rows }
+        Self {
+            head,
+            batches,
+            predictions: vec![Prediction::EMPTY; rows.len()],
+            rows,
+        }
     }
 
     /// The same rows in one batch, rounded to 8 bits in blocks of `block_len`.
     pub fn rounded(&self, pass: &Pass, residual: &Matrix, block_len: usize) -> Self {
-        let batches = vec![self.head.input(pass, residual, self.rows.clone(), Some(block_len))];
+        let batches = vec![
+            self.head
+                .input(pass, residual, self.rows.clone(), Some(block_len)),
+        ];
         Self {
             head: self.head,
             rows: self.rows.clone(),
@@ -99,7 +120,10 @@ impl<'a> Scored<'a> {
         let logits = self.head.logits(pass, &self.batches[0], tile.clone())?;
         let mut weights = Matrix::new(logits.rows(), logits.columns());
         let (tokens, rows) = (&pass.sequences.tokens, &self.rows);
-        let targets = weights.par_rows_mut(0..rows.len()).zip(&mut self.predictions).enumerate();
+        let targets = weights
+            .par_rows_mut(0..rows.len())
+            .zip(&mut self.predictions)
+            .enumerate();
         let shrinks = targets.map(|(index, (weights, prediction))| {
             weights.copy_from_slice(logits.row(index));
             vectorized(
@@ -107,7 +131,11 @@ impl<'a> Scored<'a> {
                 || prediction.add(weights, tile.start, tokens.get(rows[index] as usize + 1)),
             )
         });
-        Ok(BaseTile { shrinks: shrinks.collect(), logits, weights })
+        Ok(BaseTile {
+            shrinks: shrinks.collect(),
+            logits,
+            weights,
+        })
     }
 
     /// The rows repeat those of `base`, if there is one, any number of times.
@@ -121,18 +149,27 @@ impl<'a> Scored<'a> {
         for input in &self.batches {
             let mut logits = self.head.logits(pass, input, tile.clone())?;
             let (tokens, rows) = (&pass.sequences.tokens, &self.rows);
-            let targets = logits.par_rows_mut(0..input.rows()).zip(&mut self.predictions[first..]);
-            targets.zip(first..rows.len()).for_each(|((logits, prediction), index)| {
-                vectorized(
-                    #[inline(always)]
-                    || {
-                        if let Some(base) = base {
-                            prediction.excess = base.add_excess(index, prediction.excess, logits);
-                        }
-                        prediction.add(logits, tile.start, tokens.get(rows[index] as usize + 1));
-                    },
-                );
-            });
+            let targets = logits
+                .par_rows_mut(0..input.rows())
+                .zip(&mut self.predictions[first..]);
+            targets
+                .zip(first..rows.len())
+                .for_each(|((logits, prediction), index)| {
+                    vectorized(
+                        #[inline(always)]
+                        || {
+                            if let Some(base) = base {
+                                prediction.excess =
+                                    base.add_excess(index, prediction.excess, logits);
+                            }
+                            prediction.add(
+                                logits,
+                                tile.start,
+                                tokens.get(rows[index] as usize + 1),
+                            );
+                        },
+                    );
+                });
             first += input.rows();
         }
         Ok(())
@@ -140,11 +177,19 @@ impl<'a> Scored<'a> {
 
     /// Finite inputs and weights can still overflow in the logits.
     pub fn check(&self, sequences: &Sequences) -> Result<(), Halt> {
-        let Some(index) = self.predictions.iter().position(|found| !found.loss().is_finite()) else {
+        let Some(index) = self
+            .predictions
+            .iter()
+            .position(|found| !found.loss().is_finite())
+        else {
             return Ok(());
         };
         let sequence = sequences.owners[self.rows[index] as usize] as usize;
-        Err(Halt::NotFinite { tensor: self.head.weight.name.to_string(), in_weights: false, sequence })
+        Err(Halt::NotFinite {
+            tensor: self.head.weight.name.to_string(),
+            in_weights: false,
+            sequence,
+        })
     }
 
     /// For each sequence, the mean of a value of its rows, which are given by their index here.
@@ -169,6 +214,8 @@ impl BaseTile {
         let row = index % self.shrinks.len();
         let terms = [self.weights.row(row), self.logits.row(row), logits];
         excess * self.shrinks[row]
-            + f64::from(math::sum_of(terms, |[weight, base, own]| weight * (base - own)))
+            + f64::from(math::sum_of(terms, |[weight, base, own]| {
+                weight * (base - own)
+            }))
     }
 }

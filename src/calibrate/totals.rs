@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::importance::RunningMean;
 use crate::model::{Model, Site, Squares};
+use crate::stats::RunningMean;
 
 /// Part of the checkpoint format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -40,7 +40,11 @@ pub struct LayerTotals {
 impl Totals {
     pub fn empty(model: &Model) -> Self {
         let layers = vec![LayerTotals::default(); model.blocks.len()];
-        Self { layers, squares: model.slots.iter().map(Squares::empty).collect(), ..Self::default() }
+        Self {
+            layers,
+            squares: model.slots.iter().map(Squares::empty).collect(),
+            ..Self::default()
+        }
     }
 
     /// The chunks that have been added.
@@ -53,11 +57,22 @@ impl Totals {
     }
 
     pub fn bytes(model: &Model) -> usize {
-        model.slots.iter().map(|slot| (slot.width + 1) * slot.matrices * size_of::<f64>()).sum()
+        model
+            .slots
+            .iter()
+            .map(|slot| (slot.width + 1) * slot.matrices * size_of::<f64>())
+            .sum()
     }
 
     pub(super) fn without_squares(&self) -> Self {
-        let Self { chunks, skipped, layers, loss, running_losses, .. } = self;
+        let Self {
+            chunks,
+            skipped,
+            layers,
+            loss,
+            running_losses,
+            ..
+        } = self;
         Self {
             chunks: *chunks,
             skipped: skipped.clone(),
@@ -70,7 +85,12 @@ impl Totals {
 
     /// Takes back what an unfinished `layer` has added since `before`.
     pub(super) fn undo_layer(&mut self, model: &Model, layer: usize, before: &Self) {
-        for ((slot, squares), before) in model.slots.iter().zip(&mut self.squares).zip(&before.squares) {
+        for ((slot, squares), before) in model
+            .slots
+            .iter()
+            .zip(&mut self.squares)
+            .zip(&before.squares)
+        {
             if slot.layer == layer {
                 squares.clone_from(before);
             }

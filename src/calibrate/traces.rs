@@ -23,21 +23,37 @@ pub struct Tracer<'a> {
 
 /// The sites of a layer that have one input per token, and their widths in pairs.
 pub fn traced_sites(model: &Model, layer: usize) -> BTreeMap<Site, usize> {
-    let slots = model.slots.iter().filter(|slot| slot.layer == layer && slot.site != Site::Heads);
-    slots.map(|slot| (slot.site, slot.width.div_ceil(2))).collect()
+    let slots = model
+        .slots
+        .iter()
+        .filter(|slot| slot.layer == layer && slot.site != Site::Heads);
+    slots
+        .map(|slot| (slot.site, slot.width.div_ceil(2)))
+        .collect()
 }
 
 /// The memory for one row's traces in two layers.
 pub fn row_bytes(model: &Model) -> usize {
-    let of_layer = |layer| traced_sites(model, layer).into_values().map(Matrix::row_bytes).sum::<usize>();
+    let of_layer = |layer| {
+        traced_sites(model, layer)
+            .into_values()
+            .map(Matrix::row_bytes)
+            .sum::<usize>()
+    };
     2 * (0..model.blocks.len()).map(of_layer).max().unwrap_or(0)
 }
 
 impl<'a> Tracer<'a> {
     pub fn new(model: &Model, layer: usize, rows: usize, previous: &'a Traces) -> Self {
-        let current =
-            traced_sites(model, layer).into_iter().map(|(site, pairs)| (site, Matrix::new(rows, pairs)));
-        Self { previous, rows, current: current.collect(), cosines: BTreeMap::new() }
+        let current = traced_sites(model, layer)
+            .into_iter()
+            .map(|(site, pairs)| (site, Matrix::new(rows, pairs)));
+        Self {
+            previous,
+            rows,
+            current: current.collect(),
+            cosines: BTreeMap::new(),
+        }
     }
 
     pub fn add<'r>(
@@ -46,12 +62,24 @@ impl<'a> Tracer<'a> {
         rows: Range<usize>,
         input: &(dyn Fn(usize) -> Option<&'r [f32]> + Sync),
     ) {
-        let Some(current) = self.current.get_mut(&site) else { return };
-        let previous = self.previous.get(&site).filter(|previous| previous.columns() == current.columns());
+        let Some(current) = self.current.get_mut(&site) else {
+            return;
+        };
+        let previous = self
+            .previous
+            .get(&site)
+            .filter(|previous| previous.columns() == current.columns());
         let mut unused = vec![];
-        let cosines = if previous.is_some() { self.cosines.entry(site).or_default() } else { &mut unused };
+        let cosines = if previous.is_some() {
+            self.cosines.entry(site).or_default()
+        } else {
+            &mut unused
+        };
         cosines.resize(self.rows, 0.0);
-        let targets = current.par_rows_mut(rows.clone()).zip(&mut cosines[rows.clone()]).zip(rows);
+        let targets = current
+            .par_rows_mut(rows.clone())
+            .zip(&mut cosines[rows.clone()])
+            .zip(rows);
         targets.for_each(|((trace, result), row)| {
             let Some(values) = input(row) else { return };
             let trace: &mut [i16] = bytemuck::cast_slice_mut(trace);
@@ -61,7 +89,8 @@ impl<'a> Tracer<'a> {
                     // The product that follows reports a row that is not finite.
                     if let (Some(_), Some(previous)) = (round_row(values, trace), previous) {
                         let before = bytemuck::cast_slice(previous.row(row));
-                        *result = cosine(dot(before, trace), [dot(before, before), dot(trace, trace)]);
+                        *result =
+                            cosine(dot(before, trace), [dot(before, before), dot(trace, trace)]);
                     }
                 },
             );
@@ -70,7 +99,9 @@ impl<'a> Tracer<'a> {
 
     pub fn finish(self, sequences: &Sequences, totals: &mut LayerTotals) -> Traces {
         for (site, cosines) in self.cosines {
-            add_by_sequence(totals.inputs.entry(site).or_default(), sequences, |row| cosines[row]);
+            add_by_sequence(totals.inputs.entry(site).or_default(), sequences, |row| {
+                cosines[row]
+            });
         }
         self.current
     }
@@ -79,5 +110,10 @@ impl<'a> Tracer<'a> {
 /// Exact, since rounded rows are scaled for their products to fit in 32 bits.
 #[inline(always)]
 fn dot(a: &[i16], b: &[i16]) -> f64 {
-    a.iter().zip(b).fold(0_i32, |sum, (&a, &b)| sum.wrapping_add(i32::from(a) * i32::from(b))).into()
+    a.iter()
+        .zip(b)
+        .fold(0_i32, |sum, (&a, &b)| {
+            sum.wrapping_add(i32::from(a) * i32::from(b))
+        })
+        .into()
 }

@@ -20,8 +20,13 @@ impl Stdout {
     /// A reader that has gone away is no error.
     pub fn finish(&mut self) -> Result<()> {
         self.flush()?;
-        let failure = self.failure.take().filter(|failure| failure.kind() != ErrorKind::BrokenPipe);
-        failure.map_or(Ok(()), Err).context("cannot write to stdout")
+        let failure = self
+            .failure
+            .take()
+            .filter(|failure| failure.kind() != ErrorKind::BrokenPipe);
+        failure
+            .map_or(Ok(()), Err)
+            .context("cannot write to stdout")
     }
 }
 
@@ -30,7 +35,10 @@ impl Write for Stdout {
         if self.is_diverted {
             let _ = io::stderr().write_all(bytes);
         } else {
-            self.failure = self.failure.take().or_else(|| io::stdout().write_all(bytes).err());
+            self.failure = self
+                .failure
+                .take()
+                .or_else(|| io::stdout().write_all(bytes).err());
         }
         Ok(bytes.len())
     }
@@ -43,7 +51,13 @@ impl Write for Stdout {
 
 /// Writes one line to stderr. Control characters, which names from a file may hold, are shown as escapes.
 pub fn line(text: &str) {
-    let shown = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
+    let shown = |c: char| {
+        if c.is_control() {
+            c.escape_default().to_string()
+        } else {
+            c.to_string()
+        }
+    };
     let _ = io::stderr().write_all((text.chars().map(shown).collect::<String>() + "\n").as_bytes());
 }
 

@@ -20,7 +20,12 @@ pub struct TargetModel<'a> {
 
 impl<'a> TargetModel<'a> {
     pub fn new(gguf: &'a Gguf, path: &'a Path, is_trusted: bool) -> Self {
-        Self { gguf, path, id: calibrate::model_id(gguf), is_trusted }
+        Self {
+            gguf,
+            path,
+            id: calibrate::model_id(gguf),
+            is_trusted,
+        }
     }
 }
 
@@ -52,12 +57,16 @@ impl InFiles {
     ) -> Result<Self> {
         let mut files = Self::default();
         // The output is read first, because a command that is run again must not add anything to it twice.
-        let output_index = paths.iter().position(|path| resolved(path) == resolved(output));
-        let mut own =
-            output_index.map(|index| files.read_one(&paths[index], chunk_size_of_dat)).transpose()?;
-        files.output = own
-            .as_ref()
-            .map(|own| OwnOutput { provenance: own.provenance.clone(), fingerprint: own.fingerprint() });
+        let output_index = paths
+            .iter()
+            .position(|path| resolved(path) == resolved(output));
+        let mut own = output_index
+            .map(|index| files.read_one(&paths[index], chunk_size_of_dat))
+            .transpose()?;
+        files.output = own.as_ref().map(|own| OwnOutput {
+            provenance: own.provenance.clone(),
+            fingerprint: own.fingerprint(),
+        });
 
         for (index, path) in paths.iter().enumerate() {
             let mut imatrix = match own.take_if(|_| Some(index) == output_index) {
@@ -79,7 +88,11 @@ impl InFiles {
             };
             if let Some(model) = model {
                 files.fit(&mut imatrix, path, model).with_context(|| {
-                    format!("--in-file {} does not fit {}", path.display(), model.path.display())
+                    format!(
+                        "--in-file {} does not fit {}",
+                        path.display(),
+                        model.path.display()
+                    )
                 })?;
             }
             if files.merged.entries.is_empty() {
@@ -87,20 +100,34 @@ impl InFiles {
                 continue;
             }
             files.merged.merge(&imatrix).with_context(|| match index {
-                1 => format!("cannot merge {} with {}", path.display(), paths[0].display()),
-                _ => format!("cannot merge {} with the {index} files before it", path.display()),
+                1 => format!(
+                    "cannot merge {} with {}",
+                    path.display(),
+                    paths[0].display()
+                ),
+                _ => format!(
+                    "cannot merge {} with the {index} files before it",
+                    path.display()
+                ),
             })?;
         }
         Ok(files)
     }
 
     pub fn output_holds(&self, provenance: &Provenance) -> bool {
-        self.output.as_ref().is_some_and(|output| output.provenance.contains(provenance))
+        self.output
+            .as_ref()
+            .is_some_and(|output| output.provenance.contains(provenance))
     }
 
     fn read_one(&mut self, path: &Path, chunk_size_of_dat: u32) -> Result<Imatrix> {
-        let Unchecked { mut imatrix, unread } = Imatrix::read_unchecked(path, chunk_size_of_dat)?;
-        imatrix.check_entries().with_context(|| format!("cannot read {}", path.display()))?;
+        let Unchecked {
+            mut imatrix,
+            unread,
+        } = Imatrix::read_unchecked(path, chunk_size_of_dat)?;
+        imatrix
+            .check_entries()
+            .with_context(|| format!("cannot read {}", path.display()))?;
         if !unread.is_empty() {
             let names: Vec<_> = unread.iter().map(String::as_str).collect();
             self.warnings.push(format!(
@@ -132,7 +159,11 @@ impl InFiles {
             Kinship::SameLayout | Kinship::OtherLayout | Kinship::Unknown => {}
         }
         let changes = imatrix.fit_to(model.gguf).context(DIFFERENT_MODELS)?;
-        self.notes.extend(changes.iter().map(|change| format!("to fit {name} to {model_name}, {change}")));
+        self.notes.extend(
+            changes
+                .iter()
+                .map(|change| format!("to fit {name} to {model_name}, {change}")),
+        );
         if kinship != Kinship::Unknown {
             imatrix.model = model.id.clone();
         }

@@ -15,7 +15,7 @@ use crate::gguf::{Gguf, Value};
 use crate::hub;
 use crate::kernels::Arithmetic;
 use crate::model::{Halt, Model, ModelOptions, RopeOverrides, Scaling};
-use crate::tokenizer::{self, ChunkOptions, Text, Tokenizer};
+use crate::text::{self, ChunkOptions, Text, Tokenizer};
 
 pub struct Corpus {
     pub chunks: Vec<Vec<u32>>,
@@ -45,12 +45,17 @@ impl Corpus {
             parse_special: flags.parse_special,
             split_on: flags.split_on.clone(),
         };
-        let cut = tokenizer::chunks(tokenizer, text, &cutting)?;
+        let cut = text::chunks(tokenizer, text, &cutting)?;
         Ok(Self {
             chunks: cut.chunks,
             chunk_size,
             opening: cut.opening,
-            sources: text.names.iter().cloned().zip(cut.chunks_by_source).collect(),
+            sources: text
+                .names
+                .iter()
+                .cloned()
+                .zip(cut.chunks_by_source)
+                .collect(),
             bos: tokenizer.bos(),
             vocabulary_len: tokenizer.vocab_len(),
             warnings: [&text.warnings[..], &cut.warnings].concat(),
@@ -60,8 +65,13 @@ impl Corpus {
     /// The names of the sources that these chunks hold tokens of.
     pub fn names_in(&self, chunks: impl Iterator<Item = usize>) -> Vec<String> {
         let chunks: BTreeSet<_> = chunks.collect();
-        let overlaps = |own: &Range<usize>| !own.is_empty() && chunks.range(own.clone()).next().is_some();
-        self.sources.iter().filter(|(_, own)| overlaps(own)).map(|(name, _)| name.clone()).collect()
+        let overlaps =
+            |own: &Range<usize>| !own.is_empty() && chunks.range(own.clone()).next().is_some();
+        self.sources
+            .iter()
+            .filter(|(_, own)| overlaps(own))
+            .map(|(name, _)| name.clone())
+            .collect()
     }
 }
 
@@ -74,38 +84,57 @@ pub fn load_text(flags: &TextFlags) -> Result<Text> {
 
 pub fn check_model_is_named(flags: &ModelFlags) -> Result<()> {
     let is_named = flags.path.is_some() || flags.hf_repo.is_some();
-    is_named.then_some(()).ok_or_else(|| Usage("there is no model; name one with -m or -hf".into()).into())
+    is_named
+        .then_some(())
+        .ok_or_else(|| Usage("there is no model; name one with -m or -hf".into()).into())
 }
 
 /// Downloads the model if it has to.
 pub fn model_path(flags: &ModelFlags, console: Console) -> Result<PathBuf> {
-    let Some(repo) = &flags.hf_repo else { return Ok(flags.path.clone().unwrap_or_default()) };
+    let Some(repo) = &flags.hf_repo else {
+        return Ok(flags.path.clone().unwrap_or_default());
+    };
     let mut current: Option<(String, Progress)> = None;
     // As in ik_llama.cpp, -m names the file in the repository unless -hff does.
     let named = flags.path.as_deref().map(Path::to_string_lossy);
     if flags.hf_file.is_some() && named.is_some() {
-        console::note("no effect here: -m, because the file that -hff names goes into Hugging Face's cache");
+        console::note(
+            "no effect here: -m, because the file that -hff names goes into Hugging Face's cache",
+        );
     }
-    hub::fetch_model(repo, flags.hf_file.as_deref().or(named.as_deref()), flags.offline, &mut |event| {
-        let (name, done, total) = match event {
-            hub::Event::Bytes { file, done, total } => (file, done, total),
-            hub::Event::Note(note) => {
-                current = None;
-                return console.say(note);
-            }
-        };
-        current.take_if(|(shown, _)| shown != name);
-        let start =
-            || (name.to_owned(), Progress::new(console, name, Unit::Bytes, done as f64, total as f64));
-        let (_, progress) = current.get_or_insert_with(start);
-        progress.advance(done as f64 - progress.done());
-    })
+    hub::fetch_model(
+        repo,
+        flags.hf_file.as_deref().or(named.as_deref()),
+        flags.offline,
+        &mut |event| {
+            let (name, done, total) = match event {
+                hub::Event::Bytes { file, done, total } => (file, done, total),
+                hub::Event::Note(note) => {
+                    current = None;
+                    return console.say(note);
+                }
+            };
+            current.take_if(|(shown, _)| shown != name);
+            let start = || {
+                (
+                    name.to_owned(),
+                    Progress::new(console, name, Unit::Bytes, done as f64, total as f64),
+                )
+            };
+            let (_, progress) = current.get_or_insert_with(start);
+            progress.advance(done as f64 - progress.done());
+        },
+    )
 }
 
 /// Returns a warning for each key that the model did not have.
 pub fn override_keys(gguf: &mut Gguf, overrides: &[(String, Value)]) -> Vec<String> {
-    let added = overrides.iter().filter(|(key, value)| gguf.metadata.set(key, value.clone()).is_none());
-    added.map(|(key, _)| format!("--override-kv adds {key}, which the model did not have")).collect()
+    let added = overrides
+        .iter()
+        .filter(|(key, value)| gguf.metadata.set(key, value.clone()).is_none());
+    added
+        .map(|(key, _)| format!("--override-kv adds {key}, which the model did not have"))
+        .collect()
 }
 
 pub fn rope_overrides(flags: &RopeFlags) -> RopeOverrides {
@@ -126,8 +155,12 @@ pub fn rope_overrides(flags: &RopeFlags) -> RopeOverrides {
 }
 
 fn trained_context(gguf: &Gguf) -> Result<Option<usize>> {
-    let architecture = gguf.metadata.str("general.architecture")?.unwrap_or_default();
-    gguf.metadata.usize(&format!("{architecture}.context_length"))
+    let architecture = gguf
+        .metadata
+        .str("general.architecture")?
+        .unwrap_or_default();
+    gguf.metadata
+        .usize(&format!("{architecture}.context_length"))
 }
 
 fn cannot_use(path: &Path) -> String {
@@ -144,7 +177,8 @@ pub fn tokenizer_of(gguf: &Gguf, path: &Path) -> Result<Tokenizer> {
 /// Binds the model for the corpus's chunks, and adds any warnings to the corpus's own.
 pub fn bind(gguf: Gguf, path: &Path, corpus: &mut Corpus, options: ModelOptions) -> Result<Model> {
     let context = corpus.chunks.iter().map(Vec::len).max().unwrap_or(1);
-    let model = Model::bind(gguf, &ModelOptions { context, ..options }).with_context(|| cannot_use(path))?;
+    let model = Model::bind(gguf, &ModelOptions { context, ..options })
+        .with_context(|| cannot_use(path))?;
     let (tokens, rows) = (corpus.vocabulary_len, model.vocabulary());
     ensure!(
         tokens <= rows,
@@ -152,9 +186,9 @@ pub fn bind(gguf: Gguf, path: &Path, corpus: &mut Corpus, options: ModelOptions)
         cannot_use(path)
     );
     if let Some(trained) = trained_context(&model.gguf)?.filter(|&trained| trained < context) {
-        corpus
-            .warnings
-            .push(format!("the model was trained on {trained} tokens of context, and chunks have {context}"));
+        corpus.warnings.push(format!(
+            "the model was trained on {trained} tokens of context, and chunks have {context}"
+        ));
     }
     if !model.is_causal {
         corpus.warnings.push(format!(
@@ -166,12 +200,19 @@ pub fn bind(gguf: Gguf, path: &Path, corpus: &mut Corpus, options: ModelOptions)
 }
 
 pub fn arithmetic(precision: Precision) -> Arithmetic {
-    if precision == Precision::F32 { Arithmetic::F32 } else { Arithmetic::I16 }
+    if precision == Precision::F32 {
+        Arithmetic::F32
+    } else {
+        Arithmetic::I16
+    }
 }
 
 /// 0 is all cores.
 pub fn thread_pool(threads: usize) -> Result<ThreadPool> {
-    ThreadPoolBuilder::new().num_threads(threads).build().context("cannot start the threads")
+    ThreadPoolBuilder::new()
+        .num_threads(threads)
+        .build()
+        .context("cannot start the threads")
 }
 
 /// `place` names the sequence.
@@ -179,13 +220,23 @@ pub fn describe_halt(halt: &Halt, place: impl Fn(usize) -> String) -> anyhow::Er
     match halt {
         Halt::Stopped => anyhow!("the run was stopped"),
         Halt::Changed(change) => anyhow!("{change}"),
-        Halt::NotFinite { tensor, in_weights, sequence } => {
+        Halt::NotFinite {
+            tensor,
+            in_weights,
+            sequence,
+        } => {
             let part = if *in_weights { "weights" } else { "input" };
-            anyhow!("NaN or infinity in the {part} of {tensor}, in {}", place(*sequence))
+            anyhow!(
+                "NaN or infinity in the {part} of {tensor}, in {}",
+                place(*sequence)
+            )
         }
     }
 }
 
 pub fn file_name(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    path.file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
 }

@@ -10,7 +10,9 @@ use clap_mangen::roff::{Roff, bold, roman};
 pub fn write(command: Command, source: &str, out: &mut dyn Write) -> Result<()> {
     // clap_mangen takes a flag that the short help hides to have no description.
     let show_all = |command: Command| command.mut_args(|flag| flag.hide_short_help(false));
-    let mut command = show_all(command).mut_subcommands(show_all).disable_help_subcommand(true);
+    let mut command = show_all(command)
+        .mut_subcommands(show_all)
+        .disable_help_subcommand(true);
     command.build();
 
     let page = Man::new(command.clone()).source(source);
@@ -20,13 +22,23 @@ pub fn write(command: Command, source: &str, out: &mut dyn Write) -> Result<()> 
     page.render_options_section(out)?;
     for subcommand in command.get_subcommands() {
         let mut roff = Roff::new();
-        roff.control("SH", [format!("SUBCOMMAND {}", subcommand.get_name()).as_str()]);
-        roff.text([roman(subcommand.get_about().unwrap_or_default().to_string())]).control("PP", []);
+        roff.control(
+            "SH",
+            [format!("SUBCOMMAND {}", subcommand.get_name()).as_str()],
+        );
+        roff.text([roman(
+            subcommand.get_about().unwrap_or_default().to_string(),
+        )])
+        .control("PP", []);
         write_usage(&mut roff, subcommand, out)?;
         // The flags belong under the subcommand's own heading.
         let mut options = vec![];
         Man::new(subcommand.clone()).render_options_section(&mut options)?;
-        out.write_all(String::from_utf8(options)?.replace(".SH OPTIONS\n", "").as_bytes())?;
+        out.write_all(
+            String::from_utf8(options)?
+                .replace(".SH OPTIONS\n", "")
+                .as_bytes(),
+        )?;
     }
     Ok(page.render_extra_section(out)?)
 }

@@ -22,15 +22,27 @@ pub struct MergeReportsArgs {
     html: Option<PathBuf>,
 }
 
-pub fn run(MergeReportsArgs { reports, output, html }: &MergeReportsArgs) -> Result<()> {
+pub fn run(
+    MergeReportsArgs {
+        reports,
+        output,
+        html,
+    }: &MergeReportsArgs,
+) -> Result<()> {
     let mut claims = Claims::default();
-    output.iter().try_for_each(|path| claims.add_output(path, FileKind::Report))?;
+    output
+        .iter()
+        .try_for_each(|path| claims.add_output(path, FileKind::Report))?;
     // Only the joined report may replace one that it holds.
     claims.protect(reports, "a report to read");
-    html.iter().try_for_each(|path| claims.add_output(path, FileKind::Page))?;
+    html.iter()
+        .try_for_each(|path| claims.add_output(path, FileKind::Page))?;
 
     let report = Report::read_all(reports)?;
-    report.incompleteness().inspect(|warning| console::warn(warning));
+    report
+        .incompleteness()
+        .inspect(|warning| console::warn(warning));
     output.iter().try_for_each(|path| report.write(path))?;
-    html.iter().try_for_each(|path| atomic::replace(path, |out| write_html(&report, out)))
+    html.iter()
+        .try_for_each(|path| atomic::replace(path, |out| write_html(&report, out)))
 }

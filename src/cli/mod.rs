@@ -34,8 +34,10 @@ const NAME_AND_VERSION: &str = concat!(env!("CARGO_PKG_NAME"), " ", env!("CARGO_
 #[derive(Parser)]
 #[command(name = NAME, bin_name = NAME, about = env!("CARGO_PKG_DESCRIPTION"), long_about = None)]
 #[command(args_conflicts_with_subcommands = true, arg_required_else_help = true)]
-#[command(override_usage = "lim-imatrix -m MODEL -f TEXT [-o imatrix.dat] [OPTIONS]\n       \
-    lim-imatrix --in-file A --in-file B -o OUT\n       lim-imatrix <COMMAND>")]
+#[command(
+    override_usage = "lim-imatrix -m MODEL -f TEXT [-o imatrix.dat] [OPTIONS]\n       \
+    lim-imatrix --in-file A --in-file B -o OUT\n       lim-imatrix <COMMAND>"
+)]
 struct Cli {
     #[command(flatten)]
     job: JobFlags,
@@ -74,7 +76,9 @@ impl std::error::Error for Usage {}
 pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     let mut out = Stdout::default();
     let outcome = run(args.into_iter().collect(), &mut out).and_then(|()| out.finish());
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    let Err(error) = outcome else {
+        return ExitCode::SUCCESS;
+    };
     if let Some(error) = error.downcast_ref::<clap::Error>() {
         // A closed pipe changes nothing here.
         let _ = error.print();
@@ -89,20 +93,30 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
 
 fn run(args: Vec<OsString>, out: &mut Stdout) -> Result<()> {
     let mut command = Cli::command();
-    let Normalized { args, ignored, inherited } =
-        normalize(args, &command).map_err(|error| Usage(format!("{error:#}")))?;
+    let Normalized {
+        args,
+        ignored,
+        inherited,
+    } = normalize(args, &command).map_err(|error| Usage(format!("{error:#}")))?;
     let cli = Cli::from_arg_matches(&command.try_get_matches_from_mut(args)?)?;
     if !ignored.is_empty() {
         console::note(&format!("no effect here: {}", ignored.join(" ")));
     }
     if !inherited.is_empty() {
-        console::note(&format!("taken from the environment: {}", inherited.join(" ")));
+        console::note(&format!(
+            "taken from the environment: {}",
+            inherited.join(" ")
+        ));
     }
     match cli.command {
         None if cli.job.version => {
             let available: Vec<_> = Kernel::available().into_iter().map(Kernel::name).collect();
             let kernel = Kernel::select(cli.job.run.compute.kernel.as_deref())?.name();
-            writeln!(out, "{NAME_AND_VERSION}\nkernel: {kernel} (this CPU runs {})", available.join(", "))?;
+            writeln!(
+                out,
+                "{NAME_AND_VERSION}\nkernel: {kernel} (this CPU runs {})",
+                available.join(", ")
+            )?;
         }
         None => job::run(&cli.job, out)?,
         Some(Command::Rank(args)) => rank::run(&args, out)?,

@@ -31,14 +31,21 @@ impl FileKind {
             return None;
         }
         let mut start = vec![];
-        File::open(path).ok()?.take(START_BYTES).read_to_end(&mut start).ok()?;
+        File::open(path)
+            .ok()?
+            .take(START_BYTES)
+            .read_to_end(&mut start)
+            .ok()?;
         let kinds = [
             (Imatrix::is_start_of_one(&start), Self::Imatrix),
             (foreign::may_be_model(&start), Self::Model),
             (StoredCheckpoint::is_start_of_one(&start), Self::Checkpoint),
             (Report::is_start_of_one(&start), Self::Report),
         ];
-        kinds.into_iter().find(|&(is_it, _)| is_it).map(|(_, kind)| kind)
+        kinds
+            .into_iter()
+            .find(|&(is_it, _)| is_it)
+            .map(|(_, kind)| kind)
     }
 
     fn words(self) -> &'static str {
@@ -57,8 +64,16 @@ impl FileKind {
 pub struct Claims(Vec<(PathBuf, &'static str)>);
 
 impl Claims {
-    pub fn protect(&mut self, paths: impl IntoIterator<Item = impl AsRef<Path>>, role: &'static str) {
-        self.0.extend(paths.into_iter().map(|path| (resolved(path.as_ref()), role)));
+    pub fn protect(
+        &mut self,
+        paths: impl IntoIterator<Item = impl AsRef<Path>>,
+        role: &'static str,
+    ) {
+        self.0.extend(
+            paths
+                .into_iter()
+                .map(|path| (resolved(path.as_ref()), role)),
+        );
     }
 
     /// Refuses an output that cannot be written or must not be, and protects it from later ones.
@@ -77,7 +92,10 @@ impl Claims {
     pub fn check_replaceable(&self, path: &Path, kind: FileKind) -> Result<()> {
         let name = path.display();
         let target = resolved(path);
-        if let Some((_, role)) = self.0.iter().find(|(other, _)| *other == target && !atomic::is_device(path))
+        if let Some((_, role)) = self
+            .0
+            .iter()
+            .find(|(other, _)| *other == target && !atomic::is_device(path))
         {
             bail!("cannot write {name}: it is also {role}");
         }
@@ -94,7 +112,10 @@ impl Claims {
 /// The same for any way to spell a path, also of a file that does not exist yet.
 pub fn resolved(path: &Path) -> PathBuf {
     let path = atomic::follow_links(path);
-    let in_folder = atomic::folder_of(&path).canonicalize().ok().zip(path.file_name());
+    let in_folder = atomic::folder_of(&path)
+        .canonicalize()
+        .ok()
+        .zip(path.file_name());
     let in_folder = in_folder.map(|(folder, name)| folder.join(name));
     path.canonicalize().ok().or(in_folder).unwrap_or(path)
 }

@@ -40,20 +40,29 @@ struct Amounts {
 
 impl Amounts {
     fn share(&self) -> f64 {
-        if self.total > 0.0 { self.done / self.total } else { 1.0 }
+        if self.total > 0.0 {
+            self.done / self.total
+        } else {
+            1.0
+        }
     }
 
     fn status(&self, unit: Unit, elapsed: Duration) -> String {
         let percent = format!("{:.0}%", 100.0 * self.share());
         let rate = (self.done - self.inherited) / elapsed.as_secs_f64();
-        let Ok(left) = Duration::try_from_secs_f64((self.total - self.done + self.later) / rate) else {
+        let Ok(left) = Duration::try_from_secs_f64((self.total - self.done + self.later) / rate)
+        else {
             return percent;
         };
         let speed = match unit {
             Unit::Tokens => format!("{rate:.1} tokens/s"),
             Unit::Bytes => format!("{}/s", HumanBytes(rate as u64)),
         };
-        let scope = if self.later > 0.0 { " with the probes" } else { "" };
+        let scope = if self.later > 0.0 {
+            " with the probes"
+        } else {
+            ""
+        };
         format!("{percent}, {speed}, {} left{scope}", HumanDuration(left))
     }
 }
@@ -61,14 +70,27 @@ impl Amounts {
 impl Progress {
     pub fn new(console: Console, label: &str, unit: Unit, inherited: f64, total: f64) -> Self {
         let bar = (!console.is_quiet && stderr().is_terminal()).then(|| {
-            let style =
-                ProgressStyle::with_template("{prefix} {wide_bar} {msg}").expect("the template is valid");
-            ProgressBar::new(BAR_STEPS).with_style(style).with_prefix(label.escape_debug().to_string())
+            let style = ProgressStyle::with_template("{prefix} {wide_bar} {msg}")
+                .expect("the template is valid");
+            ProgressBar::new(BAR_STEPS)
+                .with_style(style)
+                .with_prefix(label.escape_debug().to_string())
         });
         let start = Instant::now();
-        let amounts = Amounts { inherited, done: inherited, total, later: 0.0 };
-        let progress =
-            Self { console, bar, label: label.to_owned(), unit, start, state: Mutex::new((amounts, start)) };
+        let amounts = Amounts {
+            inherited,
+            done: inherited,
+            total,
+            later: 0.0,
+        };
+        let progress = Self {
+            console,
+            bar,
+            label: label.to_owned(),
+            unit,
+            start,
+            state: Mutex::new((amounts, start)),
+        };
         // A resumed run shows where it stands at once.
         progress.advance(0.0);
         progress
@@ -122,10 +144,15 @@ impl Progress {
     /// Ends with a line on the speed, unless all was inherited.
     pub fn finish(&self) {
         self.bar.iter().for_each(ProgressBar::finish_and_clear);
-        let Amounts { done, inherited, .. } = self.state().0;
+        let Amounts {
+            done, inherited, ..
+        } = self.state().0;
         let (tokens, seconds) = (done - inherited, self.start.elapsed().as_secs_f64());
-        let line =
-            format!("{}: {tokens:.0} tokens in {seconds:.1} s, {:.1} tokens/s", self.label, tokens / seconds);
+        let line = format!(
+            "{}: {tokens:.0} tokens in {seconds:.1} s, {:.1} tokens/s",
+            self.label,
+            tokens / seconds
+        );
         if tokens > 0.0 {
             self.console.say(&line);
         }
@@ -145,12 +172,26 @@ mod tests {
     #[test]
     fn the_time_left_counts_the_probes_and_not_what_an_earlier_run_did() {
         let status = |amounts: Amounts| amounts.status(Unit::Tokens, Duration::from_secs(60));
-        let chunks = Amounts { inherited: 3000.0, done: 3600.0, total: 7200.0, later: 0.0 };
+        let chunks = Amounts {
+            inherited: 3000.0,
+            done: 3600.0,
+            total: 7200.0,
+            later: 0.0,
+        };
         assert_eq!(status(chunks), "50%, 10.0 tokens/s, 6 minutes left");
         assert_eq!(
-            status(Amounts { later: 31_800.0, ..chunks }),
+            status(Amounts {
+                later: 31_800.0,
+                ..chunks
+            }),
             "50%, 10.0 tokens/s, 59 minutes left with the probes"
         );
-        assert_eq!(status(Amounts { done: 3000.0, ..chunks }), "42%");
+        assert_eq!(
+            status(Amounts {
+                done: 3000.0,
+                ..chunks
+            }),
+            "42%"
+        );
     }
 }

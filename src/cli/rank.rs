@@ -39,8 +39,17 @@ pub struct RankArgs {
 
 pub fn run(args: &RankArgs, out: &mut dyn Write) -> Result<()> {
     let report = Report::read_all(&args.reports)?;
-    let mut ranked = report.rank(args.by, if args.experts { Scope::Experts } else { Scope::AllLayers })?;
-    report.incompleteness().inspect(|warning| console::warn(warning));
+    let mut ranked = report.rank(
+        args.by,
+        if args.experts {
+            Scope::Experts
+        } else {
+            Scope::AllLayers
+        },
+    )?;
+    report
+        .incompleteness()
+        .inspect(|warning| console::warn(warning));
     ranked.truncate(args.top.map_or(usize::MAX, NonZeroUsize::get));
 
     if args.regex {
@@ -48,7 +57,9 @@ pub fn run(args: &RankArgs, out: &mut dyn Write) -> Result<()> {
         let layers: Vec<_> = ranked.iter().map(|row| row.layer.to_string()).collect();
         writeln!(out, "({})", layers.join("|"))?;
     } else if args.list {
-        ranked.iter().try_for_each(|row| writeln!(out, "{}", row.layer))?;
+        ranked
+            .iter()
+            .try_for_each(|row| writeln!(out, "{}", row.layer))?;
     } else {
         write_ranking(args.by, &ranked, out)?;
     }

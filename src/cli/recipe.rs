@@ -51,13 +51,18 @@ pub struct RecipeArgs {
 
 fn parse_bits(text: &str) -> Result<f64> {
     let bits = text.parse().unwrap_or(f64::NAN);
-    ensure!(bits > 0.0 && bits <= 1000.0, "expected a number of bits such as 3.5");
+    ensure!(
+        bits > 0.0 && bits <= 1000.0,
+        "expected a number of bits such as 3.5"
+    );
     Ok(bits)
 }
 
 /// The rules go to `out`; a summary and the quantize command go to stderr.
 pub fn run(args: &RecipeArgs, out: &mut dyn Write) -> Result<()> {
-    write_rules(args, out)?.iter().for_each(|note| console::line(note));
+    write_rules(args, out)?
+        .iter()
+        .for_each(|note| console::line(note));
     Ok(())
 }
 
@@ -70,24 +75,43 @@ pub fn write_rules(args: &RecipeArgs, out: &mut dyn Write) -> Result<Vec<String>
     };
     let mut report = Report::read_all(&args.reports)?;
     if args.weights_only {
-        report.probes.iter_mut().for_each(|probe| probe.input_rounding = None);
+        report
+            .probes
+            .iter_mut()
+            .for_each(|probe| probe.input_rounding = None);
     }
     let planner = report.planner(args.by, &palette, args.tie)?;
-    let limit = args.size.unwrap_or_else(|| planner.file_bytes(args.bpw.unwrap_or(0.0)));
+    let limit = args
+        .size
+        .unwrap_or_else(|| planner.file_bytes(args.bpw.unwrap_or(0.0)));
     let recipe = planner.plan(limit)?;
-    ensure!(!recipe.choices.is_empty(), "the model has no tensor that can be quantized");
-    writeln!(out, "{}", rules(&[&recipe.choices[..], &recipe.kept].concat(), args.format))?;
+    ensure!(
+        !recipe.choices.is_empty(),
+        "the model has no tensor that can be quantized"
+    );
+    writeln!(
+        out,
+        "{}",
+        rules(&[&recipe.choices[..], &recipe.kept].concat(), args.format)
+    )?;
     out.flush()?;
 
     let bytes = recipe.file_bytes;
     let mut notes = type_table(&recipe, &palette);
     let bits = planner.bits_per_weight(bytes);
-    notes.push(format!("size: {} (at most {bytes} bytes), {bits:.3} bits per weight", format_bytes(bytes)));
+    notes.push(format!(
+        "size: {} (at most {bytes} bytes), {bits:.3} bits per weight",
+        format_bytes(bytes)
+    ));
     if args.by == Ranking::Sensitivity {
         notes.push(format!("predicted KL divergence: {:.5}", recipe.cost));
         notes.extend(rounding_note(&report, &recipe));
     }
-    notes.extend(report.incompleteness().map(|warning| format!("warning: {warning}")));
+    notes.extend(
+        report
+            .incompleteness()
+            .map(|warning| format!("warning: {warning}")),
+    );
     if bytes < limit - limit / 100 {
         notes.push(format!(
             "warning: the file is {:.1}% smaller than asked, because these types allow no size nearer to it",
@@ -97,7 +121,8 @@ pub fn write_rules(args: &RecipeArgs, out: &mut dyn Write) -> Result<Vec<String>
     let requantize = recipe.choices.iter().any(|choice| choice.requantized);
     if requantize {
         notes.push(
-            "warning: the calibrated file is quantized; use the original below if you have it".to_owned(),
+            "warning: the calibrated file is quantized; use the original below if you have it"
+                .to_owned(),
         );
     }
     // Shards each name their own imatrix, and the merged one's name is not known here.
@@ -115,7 +140,10 @@ pub fn write_rules(args: &RecipeArgs, out: &mut dyn Write) -> Result<Vec<String>
 
 /// Explains why `evaluate` may find the recipe worse than a stock mix.
 fn rounding_note(report: &Report, recipe: &Recipe) -> Option<String> {
-    let [short_blocks, long_blocks] = report.probes.iter().find_map(|probe| probe.input_rounding)?;
+    let [short_blocks, long_blocks] = report
+        .probes
+        .iter()
+        .find_map(|probe| probe.input_rounding)?;
     (long_blocks - short_blocks > recipe.cost / 4.0).then(|| {
         format!(
             "note: on a CPU, llama.cpp's rounding of the output matrix's input adds up to {long_blocks:.3} to this \
@@ -134,9 +162,16 @@ fn type_table(recipe: &Recipe, palette: &Palette) -> Vec<String> {
     }
     let row = |(name, (tensors, bytes))| {
         let asked_for = GgmlType::from_name(name).is_some_and(|ty| palette.contains(ty));
-        let remark = if asked_for { "" } else { "  fallback: no allowed type suits these" };
+        let remark = if asked_for {
+            ""
+        } else {
+            "  fallback: no allowed type suits these"
+        };
         format!("{name:<8} {tensors:7} {:>11}{remark}", format_bytes(bytes))
     };
     let heading = format!("{:<8} {:>7} {:>11}", "type", "tensors", "size");
-    [heading].into_iter().chain(totals.into_iter().map(row)).collect()
+    [heading]
+        .into_iter()
+        .chain(totals.into_iter().map(row))
+        .collect()
 }

@@ -39,7 +39,10 @@ impl Signals {
     }
 
     pub fn interruption(&self, outcome: String) -> Interrupted {
-        Interrupted { signal: self.received.load(Ordering::SeqCst), outcome }
+        Interrupted {
+            signal: self.received.load(Ordering::SeqCst),
+            outcome,
+        }
     }
 }
 
@@ -62,8 +65,9 @@ fn other_signals() -> Vec<c_int> {
 fn is_ignored(signal: c_int) -> bool {
     use std::io::IsTerminal;
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask =
-        status.lines().find_map(|line| u128::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    let mask = status
+        .lines()
+        .find_map(|line| u128::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
     match mask {
         Some(mask) => mask >> (signal - 1) & 1 == 1,
         // Only Linux tells. Elsewhere a terminal on stdout rules out `nohup`, which would have redirected it.

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::console;
 use crate::gguf::Gguf;
-use crate::tokenizer::{Text, TextSource, Tokenizer};
+use crate::text::{Text, TextSource, Tokenizer};
 
 /// Print the token ids of a text
 #[derive(Debug, clap::Args)]
@@ -26,7 +26,13 @@ pub struct TokenizeArgs {
     binary_file: Vec<PathBuf>,
 
     /// The text itself
-    #[arg(short, long, value_name = "TEXT", group = "text", allow_hyphen_values = true)]
+    #[arg(
+        short,
+        long,
+        value_name = "TEXT",
+        group = "text",
+        allow_hyphen_values = true
+    )]
     prompt: Option<String>,
 
     /// Read control tokens such as <|im_start|> as tokens, not as plain text
@@ -45,18 +51,28 @@ pub struct TokenizeArgs {
 pub fn run(args: &TokenizeArgs, out: &mut dyn Write) -> Result<()> {
     let files = args.file.iter().cloned().map(TextSource::File);
     let binaries = args.binary_file.iter().cloned().map(TextSource::Binary);
-    let sources: Vec<_> = files.chain(binaries).chain(args.prompt.clone().map(TextSource::Prompt)).collect();
+    let sources: Vec<_> = files
+        .chain(binaries)
+        .chain(args.prompt.clone().map(TextSource::Prompt))
+        .collect();
     // The text comes first, because its error is the one that explains swapped -m and -f.
     let text = Text::load(&sources, args.escape)?;
     let tokenizer = Tokenizer::from_metadata(&Gguf::open(&args.model)?.metadata)
         .with_context(|| format!("cannot use the vocabulary of {}", args.model.display()))?;
     let whole = text.prefix(usize::MAX)?;
-    text.warnings.iter().chain(&whole.warnings).for_each(|warning| console::warn(warning));
+    text.warnings
+        .iter()
+        .chain(&whole.warnings)
+        .for_each(|warning| console::warn(warning));
 
     let bos = tokenizer.bos().filter(|_| !args.no_bos);
     let mut out = BufWriter::new(out);
     write!(out, "[")?;
-    for (index, id) in bos.into_iter().chain(tokenizer.encode(&whole.bytes, args.parse_special)).enumerate() {
+    for (index, id) in bos
+        .into_iter()
+        .chain(tokenizer.encode(&whole.bytes, args.parse_special))
+        .enumerate()
+    {
         write!(out, "{}{id}", if index == 0 { "" } else { ", " })?;
     }
     writeln!(out, "]")?;

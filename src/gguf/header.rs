@@ -31,28 +31,49 @@ pub(super) fn parse(mapping: &Arc<Mapping>) -> Result<(Metadata, Vec<Tensor>)> {
         version => bail!("GGUF version {version} is not supported (2 and 3 are)"),
     }
     let (tensor_count, key_count) = (input.u64()?, input.u64()?);
-    ensure!(key_count <= MAX_KEYS, "it claims {key_count} keys, and the limit is {MAX_KEYS}");
-    ensure!(tensor_count <= MAX_TENSORS, "it claims {tensor_count} tensors, and the limit is {MAX_TENSORS}");
+    ensure!(
+        key_count <= MAX_KEYS,
+        "it claims {key_count} keys, and the limit is {MAX_KEYS}"
+    );
+    ensure!(
+        tensor_count <= MAX_TENSORS,
+        "it claims {tensor_count} tensors, and the limit is {MAX_TENSORS}"
+    );
 
     let mut metadata = Metadata::default();
     for _ in 0..key_count {
         let key = name(&mut input)?;
-        let value = Value::decode(input.u32()?, &mut input).with_context(|| format!("key {key:?}"))?;
-        ensure!(metadata.set(key, value).is_none(), "key {key:?} appears twice");
+        let value =
+            Value::decode(input.u32()?, &mut input).with_context(|| format!("key {key:?}"))?;
+        ensure!(
+            metadata.set(key, value).is_none(),
+            "key {key:?} appears twice"
+        );
     }
-    let records = (0..tensor_count).map(|_| Record::parse(&mut input)).collect::<Result<Vec<_>>>()?;
+    let records = (0..tensor_count)
+        .map(|_| Record::parse(&mut input))
+        .collect::<Result<Vec<_>>>()?;
 
     let data_start = (file.len() - input.0.len()).next_multiple_of(alignment(&metadata)?);
-    let tensors = records.into_iter().map(|record| record.locate(mapping, data_start));
+    let tensors = records
+        .into_iter()
+        .map(|record| record.locate(mapping, data_start));
     let tensors = tensors.collect::<Result<Vec<_>>>()?;
     // Tensors that overlap would let a small file describe a huge model.
-    let data_bytes = tensors.iter().fold(0usize, |sum, tensor| sum.saturating_add(tensor.data.bytes().len()));
-    ensure!(data_bytes <= file.len(), "its tensors overlap, so the file is damaged");
+    let data_bytes = tensors.iter().fold(0usize, |sum, tensor| {
+        sum.saturating_add(tensor.data.bytes().len())
+    });
+    ensure!(
+        data_bytes <= file.len(),
+        "its tensors overlap, so the file is damaged"
+    );
     Ok((metadata, tensors))
 }
 
 pub(super) fn alignment(metadata: &Metadata) -> Result<usize> {
-    let alignment = metadata.usize("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT);
+    let alignment = metadata
+        .usize("general.alignment")?
+        .unwrap_or(DEFAULT_ALIGNMENT);
     ensure!(
         alignment.is_power_of_two() && alignment <= 1 << 30,
         "general.alignment is {alignment}, not a power of two up to 2^30"
@@ -84,26 +105,53 @@ impl<'a> Record<'a> {
     fn parse(input: &mut Cursor<'a>) -> Result<Self> {
         let name = name(input)?;
         let rank = input.u32()?;
-        ensure!((1..=MAX_RANK).contains(&rank), "tensor {name} has {rank} dimensions, not 1 to {MAX_RANK}");
-        let shape = (0..rank).map(|_| Ok(usize::try_from(input.u64()?)?)).collect::<Result<Vec<_>>>()?;
+        ensure!(
+            (1..=MAX_RANK).contains(&rank),
+            "tensor {name} has {rank} dimensions, not 1 to {MAX_RANK}"
+        );
+        let shape = (0..rank)
+            .map(|_| Ok(usize::try_from(input.u64()?)?))
+            .collect::<Result<Vec<_>>>()?;
         ensure!(!shape.contains(&0), "tensor {name} is empty");
         let type_id = input.u32()?;
         let ty = GgmlType::from_id(type_id).with_context(|| {
             format!("tensor {name} has the unknown ggml type {type_id}; use the model's BF16 or Q8_0 file")
         })?;
-        Ok(Self { name, shape, ty, offset: input.u64()? })
+        Ok(Self {
+            name,
+            shape,
+            ty,
+            offset: input.u64()?,
+        })
     }
 
     fn locate(self, mapping: &Arc<Mapping>, data_start: usize) -> Result<Tensor> {
-        let Self { name, shape, ty, offset } = self;
+        let Self {
+            name,
+            shape,
+            ty,
+            offset,
+        } = self;
         let row_bytes = ty.row_bytes(shape[0]).with_context(|| {
-            format!("tensor {name} has rows of {} values, which do not fit {ty}", shape[0])
+            format!(
+                "tensor {name} has rows of {} values, which do not fit {ty}",
+                shape[0]
+            )
         })?;
-        let len = shape[1..].iter().try_fold(row_bytes, |bytes, &size| bytes.checked_mul(size));
-        let start = usize::try_from(offset).ok().and_then(|offset| offset.checked_add(data_start));
+        let len = shape[1..]
+            .iter()
+            .try_fold(row_bytes, |bytes, &size| bytes.checked_mul(size));
+        let start = usize::try_from(offset)
+            .ok()
+            .and_then(|offset| offset.checked_add(data_start));
         let data = start.zip(len).and_then(|(start, len)| Span::new(mapping, start, len)).with_context(|| {
             format!("tensor {name} runs past the end of the file, which is truncated (an unfinished download?)")
         })?;
-        Ok(Tensor { name: name.to_owned(), shape, ty, data })
+        Ok(Tensor {
+            name: name.to_owned(),
+            shape,
+            ty,
+            data,
+        })
     }
 }

@@ -34,7 +34,9 @@ impl Metadata {
     }
 
     pub fn f32(&self, key: &str) -> Result<Option<f32>> {
-        self.typed(key, "a finite number", |value| value.as_f32().filter(|number| number.is_finite()))
+        self.typed(key, "a finite number", |value| {
+            value.as_f32().filter(|number| number.is_finite())
+        })
     }
 
     pub fn bool(&self, key: &str) -> Result<Option<bool>> {

@@ -4,6 +4,7 @@ mod header;
 mod map;
 mod metadata;
 mod names;
+mod pager;
 mod shards;
 mod value;
 mod writer;
@@ -17,6 +18,7 @@ use anyhow::{Context, Result, bail};
 pub use map::{FileChanged, LARGE_PAGE, Mapping, Span};
 pub use metadata::Metadata;
 pub use names::{layer_of, name_in_layer, split_layer, split_name};
+pub use pager::Pager;
 pub use value::{Array, Value};
 pub use writer::{TensorData, header_len, write};
 
@@ -48,24 +50,36 @@ impl Gguf {
     /// Opens a file. If it is any shard of a split model, opens the others too.
     pub fn open(path: &Path) -> Result<Self> {
         let named = Part::open(path)?;
-        Self::join(shards::with_siblings(named)?).with_context(|| format!("cannot read {}", path.display()))
+        Self::join(shards::with_siblings(named)?)
+            .with_context(|| format!("cannot read {}", path.display()))
     }
 
     /// Parses a single file held in memory.
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
-        Self::join(vec![Part::parse(PathBuf::new(), Mapping::from_bytes(bytes))?])
+        Self::join(vec![Part::parse(
+            PathBuf::new(),
+            Mapping::from_bytes(bytes),
+        )?])
     }
 
     fn join(parts: Vec<Part>) -> Result<Self> {
-        let mut joined =
-            Self { metadata: Metadata::default(), tensors: vec![], by_name: HashMap::new(), files: vec![] };
+        let mut joined = Self {
+            metadata: Metadata::default(),
+            tensors: vec![],
+            by_name: HashMap::new(),
+            files: vec![],
+        };
         for part in parts {
             if joined.files.is_empty() {
                 joined.metadata = part.metadata;
             }
             joined.files.push((part.path, part.mapping));
             for tensor in part.tensors {
-                if joined.by_name.insert(tensor.name.clone(), joined.tensors.len()).is_some() {
+                if joined
+                    .by_name
+                    .insert(tensor.name.clone(), joined.tensors.len())
+                    .is_some()
+                {
                     bail!("tensor {:?} appears twice", tensor.name);
                 }
                 joined.tensors.push(tensor);
@@ -90,10 +104,26 @@ impl Gguf {
 
     /// Whether a tensor belongs to one of the last layers that only predict further tokens.
     pub fn is_for_prediction(&self, name: &str) -> bool {
-        let architecture = self.metadata.str("general.architecture").ok().flatten().unwrap_or_default();
-        let count = |key: &str| self.metadata.usize(&format!("{architecture}.{key}")).ok().flatten();
-        match (layer_of(name), count("block_count"), count("nextn_predict_layers")) {
-            (Some(layer), Some(layers), Some(predicting)) => layer >= layers.saturating_sub(predicting),
+        let architecture = self
+            .metadata
+            .str("general.architecture")
+            .ok()
+            .flatten()
+            .unwrap_or_default();
+        let count = |key: &str| {
+            self.metadata
+                .usize(&format!("{architecture}.{key}"))
+                .ok()
+                .flatten()
+        };
+        match (
+            layer_of(name),
+            count("block_count"),
+            count("nextn_predict_layers"),
+        ) {
+            (Some(layer), Some(layers), Some(predicting)) => {
+                layer >= layers.saturating_sub(predicting)
+            }
             _ => false,
         }
     }
@@ -108,12 +138,15 @@ impl Gguf {
 
     /// See [`Mapping::check_unchanged`].
     pub fn check_unchanged(&self) -> Result<(), FileChanged> {
-        self.mappings().try_for_each(|mapping| mapping.check_unchanged())
+        self.mappings()
+            .try_for_each(|mapping| mapping.check_unchanged())
     }
 
     /// Size of all shards together.
     pub fn file_bytes(&self) -> u64 {
-        self.mappings().map(|mapping| mapping.bytes().len() as u64).sum()
+        self.mappings()
+            .map(|mapping| mapping.bytes().len() as u64)
+            .sum()
     }
 }
 
@@ -139,6 +172,11 @@ impl Part {
         let (metadata, tensors) = parsed?;
         // The header has been copied, and over a thousand shards its pages add up.
         mapping.release();
-        Ok(Self { path, mapping, metadata, tensors })
+        Ok(Self {
+            path,
+            mapping,
+            metadata,
+            tensors,
+        })
     }
 }

@@ -37,7 +37,9 @@ pub(super) struct Cursor<'a>(pub &'a [u8]);
 
 impl<'a> Cursor<'a> {
     pub fn take(&mut self, len: u64) -> Result<&'a [u8]> {
-        let Some((taken, rest)) = usize::try_from(len).ok().and_then(|len| self.0.split_at_checked(len))
+        let Some((taken, rest)) = usize::try_from(len)
+            .ok()
+            .and_then(|len| self.0.split_at_checked(len))
         else {
             bail!("the header runs past the end of the file, which is truncated or damaged");
         };
@@ -206,16 +208,27 @@ impl Array {
                 input.take(len.saturating_mul(WIDTHS[element_type as usize]))?;
             }
         }
-        Ok(Self { element_type, len: len as usize, encoded: start[..start.len() - input.0.len()].to_vec() })
+        Ok(Self {
+            element_type,
+            len: len as usize,
+            encoded: start[..start.len() - input.0.len()].to_vec(),
+        })
     }
 }
 
 /// Collects values of one type. An empty array is an array of strings.
 impl<T: Into<Value>> FromIterator<T> for Value {
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
-        let mut array = Array { element_type: STRING, len: 0, encoded: vec![] };
+        let mut array = Array {
+            element_type: STRING,
+            len: 0,
+            encoded: vec![],
+        };
         for value in items.into_iter().map(Into::into) {
-            assert!(array.len == 0 || array.element_type == value.type_id(), "an array has one element type");
+            assert!(
+                array.len == 0 || array.element_type == value.type_id(),
+                "an array has one element type"
+            );
             array.element_type = value.type_id();
             array.len += 1;
             value.encode(&mut array.encoded);

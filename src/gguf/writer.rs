@@ -20,9 +20,18 @@ pub struct TensorData<'a> {
 }
 
 impl TensorData<'_> {
-    pub fn from_f32(name: impl Into<String>, shape: &[usize], values: impl IntoIterator<Item = f32>) -> Self {
+    pub fn from_f32(
+        name: impl Into<String>,
+        shape: &[usize],
+        values: impl IntoIterator<Item = f32>,
+    ) -> Self {
         let bytes = values.into_iter().flat_map(f32::to_le_bytes).collect();
-        Self { name: name.into(), shape: shape.to_vec(), ty: GgmlType::F32, bytes }
+        Self {
+            name: name.into(),
+            shape: shape.to_vec(),
+            ty: GgmlType::F32,
+            bytes,
+        }
     }
 }
 
@@ -30,15 +39,28 @@ pub fn write(out: &mut dyn Write, metadata: &Metadata, tensors: &[TensorData]) -
     let alignment = header::alignment(metadata)?;
     let mut header = start_of_header(metadata, tensors.len());
     let mut offset = 0;
-    for TensorData { name, shape, ty, bytes } in tensors {
+    for TensorData {
+        name,
+        shape,
+        ty,
+        bytes,
+    } in tensors
+    {
         let expected = shape
             .split_first()
             .and_then(|(&len, rest)| Some(ty.row_bytes(len)? * rest.iter().product::<usize>()));
-        ensure!(expected == Some(bytes.len()), "tensor {name} has {} bytes for shape {shape:?}", bytes.len());
+        ensure!(
+            expected == Some(bytes.len()),
+            "tensor {name} has {} bytes for shape {shape:?}",
+            bytes.len()
+        );
         encode_record(name, shape, ty.id(), offset, &mut header);
         offset += bytes.len().next_multiple_of(alignment);
     }
-    for section in [&header[..]].into_iter().chain(tensors.iter().map(|tensor| &tensor.bytes[..])) {
+    for section in [&header[..]]
+        .into_iter()
+        .chain(tensors.iter().map(|tensor| &tensor.bytes[..]))
+    {
         out.write_all(section)?;
         let padding = section.len().next_multiple_of(alignment) - section.len();
         io::copy(&mut io::repeat(0).take(padding as u64), out)?;
@@ -47,7 +69,10 @@ pub fn write(out: &mut dyn Write, metadata: &Metadata, tensors: &[TensorData]) -
 }
 
 /// Bytes of a header with these keys and these tensor names and shapes, before padding.
-pub fn header_len<'a>(metadata: &Metadata, tensors: impl Iterator<Item = (&'a str, &'a [usize])>) -> usize {
+pub fn header_len<'a>(
+    metadata: &Metadata,
+    tensors: impl Iterator<Item = (&'a str, &'a [usize])>,
+) -> usize {
     let mut header = start_of_header(metadata, 0);
     tensors.for_each(|(name, shape)| encode_record(name, shape, 0, 0, &mut header));
     header.len()

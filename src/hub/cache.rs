@@ -18,7 +18,10 @@ pub struct Cache {
 impl Cache {
     pub fn of_repo(root: &Path, repo: &str) -> Self {
         let name = format!("models--{}", repo.replace('/', "--"));
-        Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
+        Self {
+            folder: root.join(&name),
+            locks: root.join(".locks").join(name),
+        }
     }
 
     pub fn blob(&self, id: &str) -> PathBuf {
@@ -63,7 +66,12 @@ impl Cache {
     }
 
     fn current(&self) -> Option<String> {
-        Some(fs::read_to_string(self.folder.join("refs/main")).ok()?.trim().to_owned())
+        Some(
+            fs::read_to_string(self.folder.join("refs/main"))
+                .ok()?
+                .trim()
+                .to_owned(),
+        )
     }
 
     /// The chosen files from the current snapshot, or else from the newest that has them all.
@@ -79,7 +87,12 @@ impl Cache {
             let mut names = vec![];
             collect_names(&snapshot, "", &mut names);
             match choose(&names.iter().map(String::as_str).collect::<Vec<_>>()) {
-                Ok(chosen) => return Ok(chosen.iter().map(|&index| snapshot.join(&names[index])).collect()),
+                Ok(chosen) => {
+                    return Ok(chosen
+                        .iter()
+                        .map(|&index| snapshot.join(&names[index]))
+                        .collect());
+                }
                 Err(failure) => first_failure = first_failure.or(Some(failure)),
             }
         }

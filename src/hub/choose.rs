@@ -16,11 +16,16 @@ pub fn model(names: &[&str], quant: &str, file: Option<&str>) -> Result<Vec<usiz
         Some(file) => names[named(names, file)?],
         None => by_quant(names, quant)?,
     };
-    let Some((stem, count)) = split_shard_name(chosen) else { return Ok(vec![named(names, chosen)?]) };
+    let Some((stem, count)) = split_shard_name(chosen) else {
+        return Ok(vec![named(names, chosen)?]);
+    };
     let positions: HashMap<_, _> = names.iter().copied().zip(0..).collect();
     let shards = (1..=count).map(|number| {
         let name = format!("{stem}-{number:05}-of-{count:05}.gguf");
-        positions.get(name.as_str()).copied().with_context(|| format!("the shard {name} is missing"))
+        positions
+            .get(name.as_str())
+            .copied()
+            .with_context(|| format!("the shard {name} is missing"))
     });
     shards.collect()
 }
@@ -35,7 +40,11 @@ fn by_quant<'a>(names: &[&'a str], quant: &str) -> Result<&'a str> {
         let base = name.rsplit('/').next().unwrap_or(name);
         COMPANIONS.iter().any(|part| base.contains(part))
     };
-    let mut models: Vec<_> = names.iter().copied().filter(|name| name.ends_with(".gguf")).collect();
+    let mut models: Vec<_> = names
+        .iter()
+        .copied()
+        .filter(|name| name.ends_with(".gguf"))
+        .collect();
     // A model's own name may hold such a word too.
     if !models.iter().all(|name| is_companion(name)) {
         models.retain(|name| !is_companion(name));
@@ -48,14 +57,19 @@ fn by_quant<'a>(names: &[&'a str], quant: &str) -> Result<&'a str> {
         matching.min_by_key(|&&name| (stem(name).rsplit('/').next().map(str::len), name))
     };
     let found = match quant {
-        "" | "latest" => DEFAULT_QUANTS.into_iter().find_map(find).or(models.iter().min()),
+        "" | "latest" => DEFAULT_QUANTS
+            .into_iter()
+            .find_map(find)
+            .or(models.iter().min()),
         _ => find(quant),
     };
     match found {
         Some(name) => Ok(name),
         None if !models.is_empty() => bail!("there is no {quant:?} model{}", offer(&models)),
         None if names.iter().any(|name| name.ends_with(".safetensors")) => {
-            bail!("it holds safetensors and no GGUF model; llama.cpp's convert_hf_to_gguf.py makes one")
+            bail!(
+                "it holds safetensors and no GGUF model; llama.cpp's convert_hf_to_gguf.py makes one"
+            )
         }
         None => bail!("it holds no GGUF model"),
     }
@@ -65,7 +79,8 @@ fn by_quant<'a>(names: &[&'a str], quant: &str) -> Result<&'a str> {
 fn has_label(name: &str, label: &str) -> bool {
     let (name, label) = (name.to_ascii_lowercase(), label.to_ascii_lowercase());
     name.match_indices(&label).any(|(at, _)| {
-        !name[..at].ends_with(char::is_alphanumeric) && name[at + label.len()..].starts_with(['.', '-', '/'])
+        !name[..at].ends_with(char::is_alphanumeric)
+            && name[at + label.len()..].starts_with(['.', '-', '/'])
     })
 }
 
@@ -74,7 +89,8 @@ fn split_shard_name(name: &str) -> Option<(&str, u32)> {
     let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
     let (stem, number) = rest.rsplit_once('-')?;
     let is_number = |text: &str| text.len() == 5 && text.bytes().all(|byte| byte.is_ascii_digit());
-    Some((stem, count.parse().ok()?)).filter(|&(_, total)| total > 0 && is_number(number) && is_number(count))
+    Some((stem, count.parse().ok()?))
+        .filter(|&(_, total)| total > 0 && is_number(number) && is_number(count))
 }
 
 fn stem(name: &str) -> &str {
@@ -84,8 +100,11 @@ fn stem(name: &str) -> &str {
 /// The end of an error message: the GGUF files there are, one shard of each.
 fn offer(names: &[&str]) -> String {
     let is_first = |name: &str| split_shard_name(name).is_none() || name.contains("-00001-of-");
-    let models: BTreeSet<_> =
-        names.iter().copied().filter(|name| name.ends_with(".gguf") && is_first(name)).collect();
+    let models: BTreeSet<_> = names
+        .iter()
+        .copied()
+        .filter(|name| name.ends_with(".gguf") && is_first(name))
+        .collect();
     let shown: Vec<_> = models.iter().copied().take(NAMES_IN_ERROR).collect();
     match models.len() - shown.len() {
         _ if shown.is_empty() => String::new(),
@@ -112,7 +131,10 @@ mod tests {
     ];
 
     fn pick(names: &[&'static str], quant: &str, file: Option<&str>) -> Result<Vec<&'static str>> {
-        Ok(model(names, quant, file)?.into_iter().map(|index| names[index]).collect())
+        Ok(model(names, quant, file)?
+            .into_iter()
+            .map(|index| names[index])
+            .collect())
     }
 
     #[test]
@@ -121,7 +143,10 @@ mod tests {
         assert_eq!(pick(NAMES, "bf16", None).unwrap(), shards);
         assert_eq!(pick(NAMES, "Q8_0", Some(NAMES[3])).unwrap(), shards);
         assert_eq!(pick(NAMES, "Q8_0", None).unwrap(), ["m_q8_0.gguf"]);
-        assert_eq!(pick(NAMES, "UD-Q4_K_M", None).unwrap(), ["m-UD-Q4_K_M.gguf"]);
+        assert_eq!(
+            pick(NAMES, "UD-Q4_K_M", None).unwrap(),
+            ["m-UD-Q4_K_M.gguf"]
+        );
         assert_eq!(pick(NAMES, "", None).unwrap(), ["m.Q4_K_M.gguf"]);
         assert_eq!(pick(&NAMES[7..], "", None).unwrap(), ["m_q8_0.gguf"]);
         assert_eq!(pick(&NAMES[..5], "", None).unwrap(), shards);
@@ -135,7 +160,10 @@ mod tests {
     fn never_takes_a_near_match() {
         for quant in ["F16", "Q4_K", "Q2_S", "Q.*"] {
             let message = pick(NAMES, quant, None).unwrap_err().to_string();
-            assert!(message.contains("it has BF16/m-BF16-00001-of-00002.gguf, Q6_K/"), "{message}");
+            assert!(
+                message.contains("it has BF16/m-BF16-00001-of-00002.gguf, Q6_K/"),
+                "{message}"
+            );
         }
         for (names, quant, file, cause) in [
             (NAMES, "Q6_K", None, "Q6_K/m-00002-of-00002.gguf is missing"),

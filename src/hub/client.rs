@@ -5,6 +5,7 @@ use std::fs;
 use std::io::{ErrorKind, Read};
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -78,13 +79,15 @@ impl RemoteFile {
 
     /// A gated repository lists its files to anyone, but shows asterisks for their checksums.
     pub fn is_gated(&self) -> bool {
-        self.sha256().is_some_and(|sha256| sha256.bytes().all(|byte| byte == b'*'))
+        self.sha256()
+            .is_some_and(|sha256| sha256.bytes().all(|byte| byte == b'*'))
     }
 
     /// Both the id and the name become paths, which must stay inside the cache. A gated file is never written.
     fn is_safe(&self) -> bool {
         let is_plain = |part: &str| {
-            !matches!(part, "" | "." | "..") && !part.contains(|c: char| c.is_control() || "\\:".contains(c))
+            !matches!(part, "" | "." | "..")
+                && !part.contains(|c: char| c.is_control() || "\\:".contains(c))
         };
         (is_hash(self.id()) || self.is_gated()) && self.name.split('/').all(is_plain)
     }
@@ -100,7 +103,10 @@ pub struct Transient {
 
 impl Transient {
     pub fn new(cause: impl Into<String>) -> Self {
-        Self { cause: cause.into(), wait: None }
+        Self {
+            cause: cause.into(),
+            wait: None,
+        }
     }
 }
 
@@ -116,17 +122,23 @@ impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings, repo: &'a str) -> Result<Self> {
         let endpoint = settings.endpoint.parse::<Uri>().ok();
         let endpoint = endpoint.filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-        let endpoint =
-            endpoint.context("HF_ENDPOINT is not an address that starts with https:// or http://")?;
+        let endpoint = endpoint
+            .context("HF_ENDPOINT is not an address that starts with https:// or http://")?;
         ensure!(
-            settings.token.iter().flat_map(|token| token.bytes()).all(|byte| byte.is_ascii_graphic()),
+            settings
+                .token
+                .iter()
+                .flat_map(|token| token.bytes())
+                .all(|byte| byte.is_ascii_graphic()),
             "the token in HF_TOKEN or from `hf auth login` has characters that no token has"
         );
-        let mut tls = TlsConfig::builder();
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let mut tls = TlsConfig::builder().unversioned_rustls_crypto_provider(provider);
         if let (Some(path), Some("https")) = (&settings.certificates, endpoint.scheme_str()) {
             let roots = read_certificates(path);
-            tls = tls
-                .root_certs(roots.with_context(|| format!("cannot use SSL_CERT_FILE {}", path.display()))?);
+            tls = tls.root_certs(
+                roots.with_context(|| format!("cannot use SSL_CERT_FILE {}", path.display()))?,
+            );
         }
         let is_local = matches!(endpoint.host(), Some("localhost" | "127.0.0.1" | "[::1]"));
         let timeout = Some(settings.timeout);
@@ -143,14 +155,21 @@ impl<'a> Client<'a> {
             .timeout_connect(timeout)
             .timeout_per_read(timeout)
             .timeout_per_write(timeout);
-        Ok(Self { agent: config.build().into(), settings, repo })
+        Ok(Self {
+            agent: config.build().into(),
+            settings,
+            repo,
+        })
     }
 
     /// Waits after this many `failures` in a row, of which this is the last.
     pub fn wait(&self, failure: &Transient, failures: u32, progress: &mut dyn FnMut(Event)) {
         let own_pause = self.settings.pause * (1 << failures.saturating_sub(1));
         if let Some(wait) = failure.wait {
-            progress(Event::Note(&format!("{failure}; waiting {} s, as it asks", wait.as_secs())));
+            progress(Event::Note(&format!(
+                "{failure}; waiting {} s, as it asks",
+                wait.as_secs()
+            )));
         }
         // Our own pause comes on top, since the server's figure is rounded.
         std::thread::sleep(failure.wait.unwrap_or_default() + own_pause);
@@ -160,7 +179,11 @@ impl<'a> Client<'a> {
     pub fn list(&self, is_patient: bool, progress: &mut dyn FnMut(Event)) -> Result<Listing> {
         for failures in 1..=LISTING_RETRIES {
             let outcome = self.list_once();
-            match outcome.as_ref().err().and_then(|failure| failure.downcast_ref::<Transient>()) {
+            match outcome
+                .as_ref()
+                .err()
+                .and_then(|failure| failure.downcast_ref::<Transient>())
+            {
                 Some(failure) if is_patient || failure.wait.is_none() => {
                     self.wait(failure, failures, progress)
                 }
@@ -171,33 +194,57 @@ impl<'a> Client<'a> {
     }
 
     pub fn explain_gate(&self) -> anyhow::Error {
-        let Settings { endpoint, token, .. } = self.settings;
-        let remedy = if token.is_some() { "check that the token is that account's" } else { "set HF_TOKEN" };
-        anyhow!("the repository is gated; ask for access at {endpoint}/{}, and {remedy}", self.repo)
+        let Settings {
+            endpoint, token, ..
+        } = self.settings;
+        let remedy = if token.is_some() {
+            "check that the token is that account's"
+        } else {
+            "set HF_TOKEN"
+        };
+        anyhow!(
+            "the repository is gated; ask for access at {endpoint}/{}, and {remedy}",
+            self.repo
+        )
     }
 
     fn list_once(&self) -> Result<Listing> {
         let api = format!("api/models/{}", self.repo);
-        let Revision { sha: commit } = self.parse(self.get(&format!("{api}/revision/main"), None)?)?;
+        let Revision { sha: commit } =
+            self.parse(self.get(&format!("{api}/revision/main"), None)?)?;
         ensure!(is_hash(&commit), "the main branch has no valid commit");
         let (mut files, mut query) = (vec![], "recursive=true".to_owned());
         for _ in 0..MAX_PAGES {
             let page = self.get(&format!("{api}/tree/{commit}?{query}"), None)?;
             let next = query_of_next_page(&page);
-            files.extend(self.parse::<Vec<TreeEntry>>(page)?.into_iter().filter_map(|entry| match entry {
-                TreeEntry::File(file) if file.is_safe() => Some(file),
-                _ => None,
-            }));
-            let Some(next) = next else { return Ok(Listing { commit, files }) };
+            files.extend(
+                self.parse::<Vec<TreeEntry>>(page)?
+                    .into_iter()
+                    .filter_map(|entry| match entry {
+                        TreeEntry::File(file) if file.is_safe() => Some(file),
+                        _ => None,
+                    }),
+            );
+            let Some(next) = next else {
+                return Ok(Listing { commit, files });
+            };
             query = next;
         }
         bail!("its list of files does not end after {MAX_PAGES} pages")
     }
 
     fn parse<T: DeserializeOwned>(&self, response: Response<Body>) -> Result<T> {
-        let json = response.into_body().into_with_config().limit(MAX_ANSWER_BYTES).read_to_vec();
-        serde_json::from_slice(&json.map_err(|error| self.explain(error))?)
-            .with_context(|| format!("{} does not answer as Hugging Face does", self.settings.endpoint))
+        let json = response
+            .into_body()
+            .into_with_config()
+            .limit(MAX_ANSWER_BYTES)
+            .read_to_vec();
+        serde_json::from_slice(&json.map_err(|error| self.explain(error))?).with_context(|| {
+            format!(
+                "{} does not answer as Hugging Face does",
+                self.settings.endpoint
+            )
+        })
     }
 
     /// Asks for the next piece of a file from `offset` on, which must lie inside it. Returns the bytes that the
@@ -208,20 +255,32 @@ impl<'a> Client<'a> {
         file: &RemoteFile,
         offset: u64,
     ) -> Result<(Range<u64>, impl Read + use<>)> {
-        let wanted = offset..file.size.min(offset.saturating_add(self.settings.request_bytes));
+        let wanted = offset
+            ..file
+                .size
+                .min(offset.saturating_add(self.settings.request_bytes));
         let path = format!("{}/resolve/{commit}/{}", self.repo, escape(&file.name));
         let response = self.get(&path, Some(wanted.clone()))?;
-        let range = response.headers().get("content-range").and_then(|range| range.to_str().ok());
+        let range = response
+            .headers()
+            .get("content-range")
+            .and_then(|range| range.to_str().ok());
         let is_partial = response.status() == 206;
         ensure!(
-            !is_partial || range.is_some_and(|range| range.starts_with(&format!("bytes {offset}-"))),
+            !is_partial
+                || range.is_some_and(|range| range.starts_with(&format!("bytes {offset}-"))),
             "the server sent another part of the file than was asked for"
         );
-        Ok((if is_partial { wanted } else { 0..file.size }, response.into_body().into_reader()))
+        Ok((
+            if is_partial { wanted } else { 0..file.size },
+            response.into_body().into_reader(),
+        ))
     }
 
     fn get(&self, path: &str, range: Option<Range<u64>>) -> Result<Response<Body>> {
-        let Settings { endpoint, token, .. } = self.settings;
+        let Settings {
+            endpoint, token, ..
+        } = self.settings;
         let mut request = self.agent.get(format!("{endpoint}/{path}"));
         if let Some(token) = token {
             request = request.header("authorization", format!("Bearer {token}"));
@@ -234,13 +293,23 @@ impl<'a> Client<'a> {
         Err(match response.status().as_u16() {
             200 | 206 => return Ok(response),
             401 | 403 if token.is_some() => {
-                anyhow!("{answer}; check the name, and that the token is valid and has been granted access")
+                anyhow!(
+                    "{answer}; check the name, and that the token is valid and has been granted access"
+                )
             }
-            401 | 403 => anyhow!("{answer}; check the name, and set HF_TOKEN if it is private or gated"),
+            401 | 403 => {
+                anyhow!("{answer}; check the name, and set HF_TOKEN if it is private or gated")
+            }
             404 => anyhow!("{answer}; check the name"),
             408 | 429 | 500.. => match requested_wait(&response) {
-                Some(wait) if wait > LONGEST_WAIT => anyhow!("{answer}; try again in {} s", wait.as_secs()),
-                wait => Transient { cause: answer, wait }.into(),
+                Some(wait) if wait > LONGEST_WAIT => {
+                    anyhow!("{answer}; try again in {} s", wait.as_secs())
+                }
+                wait => Transient {
+                    cause: answer,
+                    wait,
+                }
+                .into(),
             },
             _ => anyhow!(answer),
         })
@@ -265,18 +334,24 @@ impl<'a> Client<'a> {
 fn requested_wait(response: &Response<Body>) -> Option<Duration> {
     let header = |name: &str| response.headers().get(name)?.to_str().ok();
     let number = |limit: &str, key: &str| {
-        limit.split(';').find_map(|part| part.trim().strip_prefix(key)?.parse::<u64>().ok())
+        limit
+            .split(';')
+            .find_map(|part| part.trim().strip_prefix(key)?.parse::<u64>().ok())
     };
     let limits = header("ratelimit").unwrap_or_default().split(',');
     let used_up = limits.filter(|limit| number(limit, "r=").unwrap_or(0) == 0);
     let seconds = used_up.filter_map(|limit| number(limit, "t=")).max();
-    seconds.or_else(|| header("retry-after")?.trim().parse().ok()).map(Duration::from_secs)
+    seconds
+        .or_else(|| header("retry-after")?.trim().parse().ok())
+        .map(Duration::from_secs)
 }
 
 /// Only the query is taken, because a mirror's links may lead to another host.
 fn query_of_next_page(page: &Response<Body>) -> Option<String> {
     let mut links = page.headers().get("link")?.to_str().ok()?.split('<');
-    let (address, _) = links.find(|link| link.contains("rel=\"next\""))?.split_once('>')?;
+    let (address, _) = links
+        .find(|link| link.contains("rel=\"next\""))?
+        .split_once('>')?;
     Some(address.split_once('?')?.1.to_owned())
 }
 
@@ -297,7 +372,9 @@ fn is_hash(text: &str) -> bool {
 
 fn escape(name: &str) -> String {
     let escaped = name.bytes().map(|byte| match byte {
-        _ if byte.is_ascii_alphanumeric() || b"/-._~".contains(&byte) => char::from(byte).to_string(),
+        _ if byte.is_ascii_alphanumeric() || b"/-._~".contains(&byte) => {
+            char::from(byte).to_string()
+        }
         _ => format!("%{byte:02X}"),
     });
     escaped.collect()

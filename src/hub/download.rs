@@ -22,12 +22,21 @@ pub fn fetch(
     file: &RemoteFile,
     progress: &mut dyn FnMut(Event),
 ) -> Result<PathBuf> {
-    let is_whole = |path: &Path| path.metadata().is_ok_and(|status| status.len() == file.size);
-    let (path, blob) = (cache.snapshot_file(commit, &file.name), cache.blob(file.id()));
+    let is_whole = |path: &Path| {
+        path.metadata()
+            .is_ok_and(|status| status.len() == file.size)
+    };
+    let (path, blob) = (
+        cache.snapshot_file(commit, &file.name),
+        cache.blob(file.id()),
+    );
     if is_whole(&path) {
         return Ok(path);
     }
-    let waiting = format!("waiting for another process that is downloading {}", file.name);
+    let waiting = format!(
+        "waiting for another process that is downloading {}",
+        file.name
+    );
     let _lock = cache.lock(file.id(), || progress(Event::Note(&waiting)))?;
     if is_whole(&path) {
         return Ok(path);
@@ -37,7 +46,10 @@ pub fn fetch(
         let resumed = partial.len > 0;
         partial.complete(client, commit, progress)?;
         if resumed && !partial.is_intact() {
-            progress(Event::Note(&format!("the earlier part of {} is damaged; starting over", file.name)));
+            progress(Event::Note(&format!(
+                "the earlier part of {} is damaged; starting over",
+                file.name
+            )));
             partial.clear()?;
             partial.complete(client, commit, progress)?;
         }
@@ -61,11 +73,26 @@ struct Partial<'a> {
 }
 
 impl<'a> Partial<'a> {
-    fn open(path: PathBuf, remote: &'a RemoteFile, progress: &mut dyn FnMut(Event)) -> Result<Self> {
+    fn open(
+        path: PathBuf,
+        remote: &'a RemoteFile,
+        progress: &mut dyn FnMut(Event),
+    ) -> Result<Self> {
         create_folder_of(&path)?;
-        let file = File::options().read(true).write(true).create(true).truncate(false).open(&path);
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(&path);
         let file = file.with_context(|| format!("cannot write {}", path.display()))?;
-        let mut partial = Self { remote, path, file, len: 0, hash: Sha256::new() };
+        let mut partial = Self {
+            remote,
+            path,
+            file,
+            len: 0,
+            hash: Sha256::new(),
+        };
         // Without a checksum, an old part cannot be trusted.
         if remote.sha256().is_none() || partial.file.metadata()?.len() > remote.size {
             partial.clear()?;
@@ -76,7 +103,9 @@ impl<'a> Partial<'a> {
                 Ok(0) => return Ok(partial),
                 Ok(len) => partial.count(&buffer[..len], progress),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) => return Err(error).context(format!("cannot read {}", partial.path.display())),
+                Err(error) => {
+                    return Err(error).context(format!("cannot read {}", partial.path.display()));
+                }
             }
         }
     }
@@ -84,7 +113,11 @@ impl<'a> Partial<'a> {
     fn count(&mut self, bytes: &[u8], progress: &mut dyn FnMut(Event)) {
         self.hash.update(bytes);
         self.len += bytes.len() as u64;
-        progress(Event::Bytes { file: &self.remote.name, done: self.len, total: self.remote.size });
+        progress(Event::Bytes {
+            file: &self.remote.name,
+            done: self.len,
+            total: self.remote.size,
+        });
     }
 
     fn clear(&mut self) -> Result<()> {
@@ -93,21 +126,39 @@ impl<'a> Partial<'a> {
         cleared.with_context(|| self.write_failure())
     }
 
-    fn complete(&mut self, client: &Client, commit: &str, progress: &mut dyn FnMut(Event)) -> Result<()> {
+    fn complete(
+        &mut self,
+        client: &Client,
+        commit: &str,
+        progress: &mut dyn FnMut(Event),
+    ) -> Result<()> {
         let (mut failures, mut furthest) = (0, self.len);
         while self.len < self.remote.size {
-            let Err(failure) = self.receive(client, commit, progress) else { continue };
+            let Err(failure) = self.receive(client, commit, progress) else {
+                continue;
+            };
             let failure = failure.downcast::<Transient>()?;
             failures = if self.len > furthest { 1 } else { failures + 1 };
             furthest = furthest.max(self.len);
-            ensure!(failures < MAX_FAILURES, "{failure}; the same command goes on from here");
-            progress(Event::Note(&format!("{}: {failure}; trying again", self.remote.name)));
+            ensure!(
+                failures < MAX_FAILURES,
+                "{failure}; the same command goes on from here"
+            );
+            progress(Event::Note(&format!(
+                "{}: {failure}; trying again",
+                self.remote.name
+            )));
             client.wait(&failure, failures, progress);
         }
         Ok(())
     }
 
-    fn receive(&mut self, client: &Client, commit: &str, progress: &mut dyn FnMut(Event)) -> Result<()> {
+    fn receive(
+        &mut self,
+        client: &Client,
+        commit: &str,
+        progress: &mut dyn FnMut(Event),
+    ) -> Result<()> {
         let (piece, body) = client.open(commit, self.remote, self.len)?;
         if piece.start != self.len {
             self.clear()?;
@@ -121,19 +172,32 @@ impl<'a> Partial<'a> {
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 Err(error) => bail!(Transient::new(format!("the download broke off ({error})"))),
             };
-            self.file.write_all(bytes).with_context(|| self.write_failure())?;
+            self.file
+                .write_all(bytes)
+                .with_context(|| self.write_failure())?;
             self.count(bytes, progress);
         }
         Ok(())
     }
 
     fn is_intact(&self) -> bool {
-        let found: String = self.hash.clone().finalize().iter().map(|byte| format!("{byte:02x}")).collect();
-        self.remote.sha256().is_none_or(|expected| expected.eq_ignore_ascii_case(&found))
+        let found: String = self
+            .hash
+            .clone()
+            .finalize()
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
+        self.remote
+            .sha256()
+            .is_none_or(|expected| expected.eq_ignore_ascii_case(&found))
     }
 
     fn rename(self, blob: &Path) -> Result<()> {
-        let renamed = self.file.sync_all().and_then(|()| fs::rename(&self.path, blob));
+        let renamed = self
+            .file
+            .sync_all()
+            .and_then(|()| fs::rename(&self.path, blob));
         renamed.with_context(|| self.write_failure())
     }
 

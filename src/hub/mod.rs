@@ -21,7 +21,11 @@ pub enum Event<'a> {
     /// One line, such as the reason for a wait.
     Note(&'a str),
     /// Bytes of one file on disk so far. A resumed download starts above 0, and a failed one may go back.
-    Bytes { file: &'a str, done: u64, total: u64 },
+    Bytes {
+        file: &'a str,
+        done: u64,
+        total: u64,
+    },
 }
 
 /// Fetches the GGUF model that `REPO[:QUANT]` names, or `file` in `REPO`. Returns its first shard.
@@ -48,7 +52,9 @@ impl Settings {
         let paths = self.fetch(repo, &|names| choose::model(names, quant, file), progress)?;
         if quant.is_empty() && file.is_none() {
             let name = paths[0].file_name().unwrap_or_default().display();
-            progress(Event::Note(&format!("chose {name}; name another as in -hf {repo}:BF16")));
+            progress(Event::Note(&format!(
+                "chose {name}; name another as in -hf {repo}:BF16"
+            )));
         }
         Ok(paths[0].clone())
     }
@@ -60,24 +66,47 @@ impl Settings {
         files: &[&str],
         progress: &mut dyn FnMut(Event),
     ) -> Result<Vec<PathBuf>> {
-        self.fetch(repo, &|names| files.iter().map(|file| choose::named(names, file)).collect(), progress)
+        self.fetch(
+            repo,
+            &|names| {
+                files
+                    .iter()
+                    .map(|file| choose::named(names, file))
+                    .collect()
+            },
+            progress,
+        )
     }
 
-    fn fetch(&self, repo: &str, choose: Choice, progress: &mut dyn FnMut(Event)) -> Result<Vec<PathBuf>> {
+    fn fetch(
+        &self,
+        repo: &str,
+        choose: Choice,
+        progress: &mut dyn FnMut(Event),
+    ) -> Result<Vec<PathBuf>> {
         check_repo_name(repo)?;
         let cache = Cache::of_repo(&self.cache, repo);
         if self.offline {
             let found = cache.find(choose);
-            return found.with_context(|| format!("cannot take {repo} from {}", self.cache.display()));
+            return found
+                .with_context(|| format!("cannot take {repo} from {}", self.cache.display()));
         }
         let mut attempt = || {
             let client = Client::new(self, repo)?;
             let cached = cache.find(choose);
             let list_and_choose = |progress: &mut dyn FnMut(Event)| {
                 let listing = client.list(cached.is_err(), progress)?;
-                let names: Vec<_> = listing.files.iter().map(|file| file.name.as_str()).collect();
+                let names: Vec<_> = listing
+                    .files
+                    .iter()
+                    .map(|file| file.name.as_str())
+                    .collect();
                 let chosen = choose(&names);
-                if chosen.iter().flatten().any(|&index| listing.files[index].is_gated()) {
+                if chosen
+                    .iter()
+                    .flatten()
+                    .any(|&index| listing.files[index].is_gated())
+                {
                     return Err(client.explain_gate());
                 }
                 Ok((listing, chosen))
@@ -86,7 +115,9 @@ impl Settings {
                 Ok(found) => found,
                 Err(failure) => {
                     let Ok(paths) = cached else { bail!(failure) };
-                    progress(Event::Note(&format!("using the cached copy of {repo}, because: {failure:#}")));
+                    progress(Event::Note(&format!(
+                        "using the cached copy of {repo}, because: {failure:#}"
+                    )));
                     return Ok(paths);
                 }
             };
@@ -111,10 +142,13 @@ type Choice<'a> = &'a dyn Fn(&[&str]) -> Result<Vec<usize>>;
 fn check_repo_name(repo: &str) -> Result<()> {
     let is_plain = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
+            && part
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
     };
     ensure!(
-        repo.split_once('/').is_some_and(|(owner, name)| is_plain(owner) && is_plain(name)),
+        repo.split_once('/')
+            .is_some_and(|(owner, name)| is_plain(owner) && is_plain(name)),
         "{repo:?} is not a Hugging Face repository: expected OWNER/NAME or OWNER/NAME:QUANT"
     );
     Ok(())

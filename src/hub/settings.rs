@@ -29,27 +29,47 @@ impl Settings {
         Self::from_variables(|name| env::var_os(name), env::home_dir())
     }
 
-    fn from_variables(variable: impl Fn(&str) -> Option<OsString>, home: Option<PathBuf>) -> Result<Self> {
+    fn from_variables(
+        variable: impl Fn(&str) -> Option<OsString>,
+        home: Option<PathBuf>,
+    ) -> Result<Self> {
         // Hugging Face's client expands `~` and `$NAME`, so people write them where no shell does.
         let expand = |value: OsString| {
-            shellexpand::path::full_with_context_no_errors(&value, || home.clone(), &variable).into_owned()
+            shellexpand::path::full_with_context_no_errors(&value, || home.clone(), &variable)
+                .into_owned()
         };
         let path = |name: &str| variable(name).filter(|value| !value.is_empty()).map(expand);
         let trimmed = |text: &str| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
         let text = |name: &str| trimmed(&variable(name)?.to_string_lossy());
         let hf_home = path("HF_HOME").or_else(|| {
-            Some(path("XDG_CACHE_HOME").or_else(|| Some(home.as_ref()?.join(".cache")))?.join("huggingface"))
+            Some(
+                path("XDG_CACHE_HOME")
+                    .or_else(|| Some(home.as_ref()?.join(".cache")))?
+                    .join("huggingface"),
+            )
         });
         let in_hf_home = |name| Some(hf_home.as_ref()?.join(name));
-        let cache = ["LLAMA_CACHE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"].into_iter().find_map(path);
+        let cache = ["LLAMA_CACHE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]
+            .into_iter()
+            .find_map(path);
         let endpoint = text("MODEL_ENDPOINT").or_else(|| text("HF_ENDPOINT"));
-        let saved_token =
-            || trimmed(&fs::read_to_string(path("HF_TOKEN_PATH").or_else(|| in_hf_home("token"))?).ok()?);
-        let is_true = |value: String| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str());
+        let saved_token = || {
+            trimmed(
+                &fs::read_to_string(path("HF_TOKEN_PATH").or_else(|| in_hf_home("token"))?).ok()?,
+            )
+        };
+        let is_true =
+            |value: String| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str());
         Ok(Self {
-            endpoint: endpoint.as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),
+            endpoint: endpoint
+                .as_deref()
+                .unwrap_or("https://huggingface.co")
+                .trim_end_matches('/')
+                .into(),
             token: text("HF_TOKEN").or_else(saved_token),
-            cache: cache.or_else(|| in_hf_home("hub")).context("there is no home folder; set HF_HOME")?,
+            cache: cache
+                .or_else(|| in_hf_home("hub"))
+                .context("there is no home folder; set HF_HOME")?,
             certificates: path("SSL_CERT_FILE"),
             offline: text("HF_HUB_OFFLINE").is_some_and(is_true),
             timeout: Duration::from_secs(60),
@@ -74,15 +94,26 @@ mod tests {
         };
         let plain = with(&[("HF_HOME", ""), ("HF_TOKEN", ""), ("HF_HUB_OFFLINE", "0")]);
         assert_eq!(plain.cache, home.path().join(".cache/huggingface/hub"));
-        assert_eq!((&*plain.endpoint, plain.token, plain.offline), ("https://huggingface.co", None, false));
+        assert_eq!(
+            (&*plain.endpoint, plain.token, plain.offline),
+            ("https://huggingface.co", None, false)
+        );
 
-        let caches = [("LLAMA_CACHE", "a"), ("HF_HUB_CACHE", "b"), ("HF_HOME", "c"), ("XDG_CACHE_HOME", "d")];
+        let caches = [
+            ("LLAMA_CACHE", "a"),
+            ("HF_HUB_CACHE", "b"),
+            ("HF_HOME", "c"),
+            ("XDG_CACHE_HOME", "d"),
+        ];
         for (skipped, expected) in ["a", "b", "c/hub", "d/huggingface/hub"].iter().enumerate() {
             assert_eq!(with(&caches[skipped..]).cache, Path::new(expected));
         }
 
         assert_eq!(with(&[("HF_HOME", "~/x")]).cache, home.path().join("x/hub"));
-        assert_eq!(with(&[("HF_HUB_CACHE", "$DATA/$UNSET"), ("DATA", "/d")]).cache, Path::new("/d/$UNSET"));
+        assert_eq!(
+            with(&[("HF_HUB_CACHE", "$DATA/$UNSET"), ("DATA", "/d")]).cache,
+            Path::new("/d/$UNSET")
+        );
 
         fs::create_dir_all(&plain.cache).unwrap();
         fs::write(plain.cache.with_file_name("token"), "saved\n").unwrap();

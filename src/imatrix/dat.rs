@@ -6,7 +6,9 @@ use std::io::Write;
 use anyhow::{Context, Result, bail, ensure};
 use byteorder::{ByteOrder, LittleEndian, WriteBytesExt};
 
-use super::{EXTENSION_VERSION, Entry, Imatrix, ModelId, Provenance, check_extension_version, stored};
+use super::{
+    EXTENSION_VERSION, Entry, Imatrix, ModelId, Provenance, check_extension_version, stored,
+};
 use crate::foreign;
 use crate::gguf::Mapping;
 
@@ -20,7 +22,11 @@ pub fn write(imatrix: &Imatrix, out: &mut dyn Write) -> Result<()> {
     let chunk_size = imatrix.chunk_size.max(1);
     write_len(imatrix.entries.len(), out)?;
     for (name, entry) in &imatrix.entries {
-        let calls = entry.counts.iter().max().map_or(1, |count| count.div_ceil(chunk_size.into()));
+        let calls = entry
+            .counts
+            .iter()
+            .max()
+            .map_or(1, |count| count.div_ceil(chunk_size.into()));
         // The quantizers divide in `f32`, which holds whole numbers up to 2^24.
         let calls = calls.clamp(1, stored::multiplier_limit(entry).min(1 << 24)) as u32;
         write_text(name, out)?;
@@ -46,7 +52,10 @@ pub fn write(imatrix: &Imatrix, out: &mut dyn Write) -> Result<()> {
     datasets.iter().try_for_each(|name| write_text(name, out))?;
     for entry in imatrix.entries.values() {
         write_len(entry.counts.len(), out)?;
-        entry.counts.iter().try_for_each(|&count| out.write_u64::<LittleEndian>(count))?;
+        entry
+            .counts
+            .iter()
+            .try_for_each(|&count| out.write_u64::<LittleEndian>(count))?;
     }
     Ok(())
 }
@@ -71,7 +80,10 @@ struct Record<'a> {
 /// The format has no signature, so a file is known by a count of entries that is followed by a name.
 pub fn is_start_of_one(start: &[u8]) -> bool {
     let mut input = Cursor(start);
-    input.u32().is_ok_and(|entry_count| (1..=MAX_ENTRIES).contains(&entry_count)) && input.name().is_ok()
+    input
+        .u32()
+        .is_ok_and(|entry_count| (1..=MAX_ENTRIES).contains(&entry_count))
+        && input.name().is_ok()
 }
 
 pub fn model_id(file: &Mapping) -> Result<ModelId> {
@@ -96,9 +108,14 @@ pub fn read(file: &[u8], assumed_chunk_size: u32) -> Result<Imatrix> {
         is_start_of_one(file),
         "it is not an importance matrix in either of llama.cpp's formats (.dat or GGUF)"
     );
-    let records = (0..input.u32()?).map(|_| input.record()).collect::<Result<Vec<_>>>()?;
+    let records = (0..input.u32()?)
+        .map(|_| input.record())
+        .collect::<Result<Vec<_>>>()?;
 
-    let mut imatrix = Imatrix { chunk_size: assumed_chunk_size, ..Imatrix::default() };
+    let mut imatrix = Imatrix {
+        chunk_size: assumed_chunk_size,
+        ..Imatrix::default()
+    };
     read_trailer(&mut input, &mut imatrix)?;
     // Old files have no trailer, and ik_llama.cpp writes 0 there after a merge.
     if !(1..=MAX_INTEGER).contains(&imatrix.chunk_count) {
@@ -107,19 +124,34 @@ pub fn read(file: &[u8], assumed_chunk_size: u32) -> Result<Imatrix> {
     let extended = read_start_of_extension(&mut input, &mut imatrix)?;
 
     let mut entries = BTreeMap::new();
-    for Record { name, calls, values } in records {
+    for Record {
+        name,
+        calls,
+        values,
+    } in records
+    {
         let counts = match extended {
-            true => input.counted(8)?.chunks_exact(8).map(LittleEndian::read_u64).collect(),
+            true => input
+                .counted(8)?
+                .chunks_exact(8)
+                .map(LittleEndian::read_u64)
+                .collect(),
             false => vec![u64::from(calls) * u64::from(assumed_chunk_size)],
         };
-        let sums = values.chunks_exact(4).map(|bytes| LittleEndian::read_f32(bytes).into()).collect();
+        let sums = values
+            .chunks_exact(4)
+            .map(|bytes| LittleEndian::read_f32(bytes).into())
+            .collect();
         let mut entry = Entry { sums, counts };
         entry.check_shape(name)?;
         let width = entry.width();
         for (values, &count) in entry.sums.chunks_exact_mut(width).zip(&entry.counts) {
             stored::decode(values, count, calls.into());
         }
-        ensure!(entries.insert(name.to_owned(), entry).is_none(), "entry {name} appears twice");
+        ensure!(
+            entries.insert(name.to_owned(), entry).is_none(),
+            "entry {name} appears twice"
+        );
     }
     Ok(Imatrix { entries, ..imatrix })
 }
@@ -142,7 +174,10 @@ fn read_start_of_extension(input: &mut Cursor, imatrix: &mut Imatrix) -> Result<
     let version = input.u32()?;
     check_extension_version(version as usize)?;
     imatrix.chunk_size = input.u32()?;
-    ensure!(imatrix.chunk_size > 0, "its chunk size is 0, so the file is damaged");
+    ensure!(
+        imatrix.chunk_size > 0,
+        "its chunk size is 0, so the file is damaged"
+    );
     imatrix.model.lineage = input.text()?;
     if version >= 2 {
         imatrix.model.norms = input.text()?;
@@ -160,7 +195,9 @@ struct Cursor<'a>(&'a [u8]);
 
 impl<'a> Cursor<'a> {
     fn take(&mut self, len: u64) -> Result<&'a [u8]> {
-        let taken = usize::try_from(len).ok().and_then(|len| self.0.split_off(..len));
+        let taken = usize::try_from(len)
+            .ok()
+            .and_then(|len| self.0.split_off(..len));
         taken.context("it ends too early, so it is truncated or damaged")
     }
 
@@ -183,7 +220,9 @@ impl<'a> Cursor<'a> {
         // Names end up in messages and tables.
         str::from_utf8(self.counted(1)?)
             .ok()
-            .filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control))
+            .filter(|name| {
+                (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control)
+            })
             .context("an entry's name is not printable text, so the file is damaged")
     }
 
@@ -191,6 +230,10 @@ impl<'a> Cursor<'a> {
         let name = self.name()?;
         // Without a positive number of calls, the quantizers take the values as means.
         let calls = (self.u32()? as i32).max(1) as u32;
-        Ok(Record { name, calls, values: self.counted(4)? })
+        Ok(Record {
+            name,
+            calls,
+            values: self.counted(4)?,
+        })
     }
 }

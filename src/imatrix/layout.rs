@@ -5,7 +5,14 @@ use crate::gguf::{layer_of, name_in_layer, split_name};
 
 /// The kinds in each list read the same input, and a layout has some of them.
 const SAME_INPUT: &[&[&str]] = &[
-    &["attn_q", "attn_k", "attn_v", "attn_qkv", "attn_gate", "ssm_in"],
+    &[
+        "attn_q",
+        "attn_k",
+        "attn_v",
+        "attn_qkv",
+        "attn_gate",
+        "ssm_in",
+    ],
     &["ffn_up", "ffn_gate"],
     &["ffn_up_shexp", "ffn_gate_shexp"],
     &["ffn_up_exps", "ffn_gate_exps", "ffn_gate_up_exps"],
@@ -25,8 +32,13 @@ pub fn sibling(name: &str, kind: &str) -> Option<String> {
 /// The names of the other weights that may read the same input.
 pub fn twins(name: &str) -> impl Iterator<Item = String> {
     let kind = split_name(name).1;
-    let kinds = SAME_INPUT.iter().filter(move |kinds| kinds.contains(&kind)).flat_map(|kinds| kinds.iter());
-    kinds.filter(move |&&other| other != kind).filter_map(|other| sibling(name, other))
+    let kinds = SAME_INPUT
+        .iter()
+        .filter(move |kinds| kinds.contains(&kind))
+        .flat_map(|kinds| kinds.iter());
+    kinds
+        .filter(move |&&other| other != kind)
+        .filter_map(|other| sibling(name, other))
 }
 
 /// Whether the entry has a block of columns per head in some layouts, and one block for all heads in others.
@@ -37,13 +49,18 @@ pub fn is_per_head(name: &str) -> bool {
 impl Imatrix {
     /// An entry of `len` values that has seen the same input as the weight `name`.
     pub(super) fn twin_of(&self, name: &str, len: usize) -> Option<&Entry> {
-        twins(name).filter_map(|twin| self.entries.get(&twin)).find(|entry| entry.sums.len() == len)
+        twins(name)
+            .filter_map(|twin| self.entries.get(&twin))
+            .find(|entry| entry.sums.len() == len)
     }
 
     /// Whether the entries of `layer` are those of a next-token-prediction layer, which a file may leave out.
     pub(super) fn is_prediction_layer(&self, layer: usize) -> bool {
         let prefix = name_in_layer(layer, "nextn.");
-        self.entries.range(prefix.clone()..).next().is_some_and(|(name, _)| name.starts_with(&prefix))
+        self.entries
+            .range(prefix.clone()..)
+            .next()
+            .is_some_and(|(name, _)| name.starts_with(&prefix))
     }
 
     /// The tokens that went through the latent attention of this weight's layer.
@@ -56,7 +73,10 @@ impl Imatrix {
     /// `name` places it in a layer. `None` if neither gives that length.
     pub(super) fn with_heads_fitted(&self, name: &str, entry: &Entry, len: usize) -> Option<Entry> {
         let own_len = entry.sums.len();
-        let count = entry.counts.iter().fold(0, |total: u64, &count| total.saturating_add(count));
+        let count = entry
+            .counts
+            .iter()
+            .fold(0, |total: u64, &count| total.saturating_add(count));
         if own_len == len {
             Some(entry.clone())
         } else if own_len.is_multiple_of(len) {
@@ -67,7 +87,10 @@ impl Imatrix {
                 counts: vec![count.saturating_mul(heads_per_count)],
             })
         } else if len.is_multiple_of(own_len) {
-            let repeated = Entry { sums: entry.sums.repeat(len / own_len), counts: vec![count] };
+            let repeated = Entry {
+                sums: entry.sums.repeat(len / own_len),
+                counts: vec![count],
+            };
             Some(repeated.recounted(self.latent_tokens(name)))
         } else {
             None

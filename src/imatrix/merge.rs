@@ -26,9 +26,19 @@ impl Imatrix {
         }
         let tokens = u64::from(other.chunk_count) * u64::from(other.chunk_size.max(1));
         let chunks = tokens.div_ceil(self.chunk_size.max(1).into());
-        self.chunk_count = self.chunk_count.saturating_add(chunks.try_into().unwrap_or(u32::MAX));
-        self.model.lineage = self.model.lineage.take().or_else(|| other.model.lineage.clone());
-        self.model.norms = self.model.norms.take().or_else(|| other.model.norms.clone());
+        self.chunk_count = self
+            .chunk_count
+            .saturating_add(chunks.try_into().unwrap_or(u32::MAX));
+        self.model.lineage = self
+            .model
+            .lineage
+            .take()
+            .or_else(|| other.model.lineage.clone());
+        self.model.norms = self
+            .model
+            .norms
+            .take()
+            .or_else(|| other.model.norms.clone());
         self.provenance.extend(&other.provenance);
         self.datasets.extend(other.datasets.iter().cloned());
         let mut seen = HashSet::new();
@@ -36,10 +46,9 @@ impl Imatrix {
 
         // A weight that only the other file names starts from what its twin has seen here.
         let is_new = |(name, _): &&(String, Cow<Entry>)| !self.entries.contains_key(name);
-        let twins = additions
-            .iter()
-            .filter(is_new)
-            .filter_map(|(name, added)| Some((name.clone(), self.twin_of(name, added.sums.len())?.clone())));
+        let twins = additions.iter().filter(is_new).filter_map(|(name, added)| {
+            Some((name.clone(), self.twin_of(name, added.sums.len())?.clone()))
+        });
         self.entries.extend(twins.collect::<Vec<_>>());
         for (name, added) in additions {
             let experts = other.experts_by_router(&name, added.sums.len());
@@ -56,19 +65,28 @@ impl Imatrix {
         let mut additions = vec![];
         for (name, theirs) in &target.entries {
             let len = theirs.sums.len();
-            let Some(ours) = self.entries.get(name).or_else(|| self.twin_of(name, len)) else { continue };
+            let Some(ours) = self.entries.get(name).or_else(|| self.twin_of(name, len)) else {
+                continue;
+            };
             let own_len = ours.sums.len();
             let ours = if layout::is_per_head(name) {
                 // Both sides must count a token equally often, or one would drown the other.
-                let rows_per_token =
-                    target.latent_tokens(name).map(|tokens| (theirs.counts[0] / tokens).max(1));
-                let count = self.latent_tokens(name).zip(rows_per_token).map(|(a, b)| a.saturating_mul(b));
-                self.with_heads_fitted(name, ours, len).map(|fitted| Cow::Owned(fitted.recounted(count)))
+                let rows_per_token = target
+                    .latent_tokens(name)
+                    .map(|tokens| (theirs.counts[0] / tokens).max(1));
+                let count = self
+                    .latent_tokens(name)
+                    .zip(rows_per_token)
+                    .map(|(a, b)| a.saturating_mul(b));
+                self.with_heads_fitted(name, ours, len)
+                    .map(|fitted| Cow::Owned(fitted.recounted(count)))
             } else {
                 (own_len == len).then_some(Cow::Borrowed(ours))
             };
             let ours = ours.with_context(|| {
-                format!("{DIFFERENT_MODELS} ({name} has {len} values in one and {own_len} in the other)")
+                format!(
+                    "{DIFFERENT_MODELS} ({name} has {len} values in one and {own_len} in the other)"
+                )
             })?;
             let (a, b) = (theirs.counts.len(), ours.counts.len());
             ensure!(
@@ -77,7 +95,10 @@ impl Imatrix {
             );
             additions.push((name.clone(), ours));
         }
-        let own = self.entries.iter().filter(|(name, _)| !target.entries.contains_key(*name));
+        let own = self
+            .entries
+            .iter()
+            .filter(|(name, _)| !target.entries.contains_key(*name));
         additions.extend(own.map(|(name, entry)| (name.clone(), Cow::Borrowed(entry))));
         Ok(additions)
     }
@@ -100,10 +121,20 @@ impl Imatrix {
 
     fn check_same_names(&self, other: &Self) -> Result<()> {
         for (one, another) in [(self, other), (other, self)] {
-            let blocks: BTreeSet<_> = another.entries.keys().filter_map(|name| layer_of(name)).collect();
-            for name in one.entries.keys().filter(|&name| !another.entries.contains_key(name)) {
+            let blocks: BTreeSet<_> = another
+                .entries
+                .keys()
+                .filter_map(|name| layer_of(name))
+                .collect();
+            for name in one
+                .entries
+                .keys()
+                .filter(|&name| !another.entries.contains_key(name))
+            {
                 // Entries outside the blocks depend on `--process-output`.
-                let (Some(block), kind) = split_name(name) else { continue };
+                let (Some(block), kind) = split_name(name) else {
+                    continue;
+                };
                 let is_optional = OPTIONAL_KINDS.contains(&kind)
                     || LATENT_KINDS.contains(&kind)
                     || kind.ends_with("_exps")
@@ -115,7 +146,10 @@ impl Imatrix {
                 );
             }
         }
-        let overlap = self.entries.keys().any(|name| other.entries.contains_key(name));
+        let overlap = self
+            .entries
+            .keys()
+            .any(|name| other.entries.contains_key(name));
         ensure!(overlap, "{DIFFERENT_MODELS} (they have no entry in common)");
         Ok(())
     }
@@ -123,8 +157,18 @@ impl Imatrix {
     /// The number of experts in an entry, for files that do not say: they take the same input as the router.
     fn experts_by_router(&self, name: &str, entry_len: usize) -> Option<usize> {
         let block = layer_of(name).filter(|_| split_name(name).1.ends_with("_exps"))?;
-        let len = |kind| Some(self.entries.get(&name_in_layer(block, &format!("{kind}.weight")))?.sums.len());
-        let (all, one) = (len("ffn_up_exps").or_else(|| len("ffn_gate_up_exps"))?, len("ffn_gate_inp")?);
+        let len = |kind| {
+            Some(
+                self.entries
+                    .get(&name_in_layer(block, &format!("{kind}.weight")))?
+                    .sums
+                    .len(),
+            )
+        };
+        let (all, one) = (
+            len("ffn_up_exps").or_else(|| len("ffn_gate_up_exps"))?,
+            len("ffn_gate_inp")?,
+        );
         let experts = all.is_multiple_of(one).then_some(all / one)?;
         entry_len.is_multiple_of(experts).then_some(experts)
     }
@@ -136,7 +180,9 @@ impl Entry {
             // The router's number is a guess, so it is used only to keep neutral values out.
             1 => experts_by_router
                 .filter(|&experts| {
-                    [&*self, other].iter().any(|entry| entry.split(experts).counts.contains(&0))
+                    [&*self, other]
+                        .iter()
+                        .any(|entry| entry.split(experts).counts.contains(&0))
                 })
                 .unwrap_or(1),
             stated => stated,
@@ -145,7 +191,10 @@ impl Entry {
             *self = split;
         }
         let other = other.split(blocks);
-        self.sums.iter_mut().zip(&other.sums).for_each(|(sum, added)| *sum += added);
+        self.sums
+            .iter_mut()
+            .zip(&other.sums)
+            .for_each(|(sum, added)| *sum += added);
         self.counts
             .iter_mut()
             .zip(&other.counts)
@@ -158,7 +207,10 @@ impl Entry {
         if self.counts.len() == blocks {
             return Cow::Borrowed(self);
         }
-        let mut split = Self { sums: self.sums.clone(), counts: vec![self.counts[0]; blocks] };
+        let mut split = Self {
+            sums: self.sums.clone(),
+            counts: vec![self.counts[0]; blocks],
+        };
         let width = split.width();
         for (sums, count) in split.sums.chunks_exact_mut(width).zip(&mut split.counts) {
             if sums.iter().all(|&sum| sum == NEUTRAL * *count as f64) {

@@ -76,8 +76,13 @@ impl Format {
 
     /// The format of an existing file, by its content.
     pub fn of_file(path: &Path) -> Result<Self> {
-        let file = Mapping::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-        Ok(if file.bytes().starts_with(MAGIC) { Self::Gguf } else { Self::Dat })
+        let file =
+            Mapping::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(if file.bytes().starts_with(MAGIC) {
+            Self::Gguf
+        } else {
+            Self::Dat
+        })
     }
 }
 
@@ -88,7 +93,9 @@ impl Entry {
 
     /// Each expert's sums and count.
     pub fn blocks(&self) -> impl Iterator<Item = (&[f64], u64)> {
-        self.sums.chunks_exact(self.width()).zip(self.counts.iter().copied())
+        self.sums
+            .chunks_exact(self.width())
+            .zip(self.counts.iter().copied())
     }
 
     /// What makes these values unfit for a quantizer, in words that follow "holds".
@@ -110,7 +117,9 @@ impl Imatrix {
     /// Reads either format. Another program's `.dat` file lacks its chunk size, so the caller gives one.
     pub fn read(path: &Path, chunk_size_of_dat: u32) -> Result<Self> {
         let Unchecked { imatrix, .. } = Self::read_unchecked(path, chunk_size_of_dat)?;
-        imatrix.check_entries().with_context(|| format!("cannot read {}", path.display()))?;
+        imatrix
+            .check_entries()
+            .with_context(|| format!("cannot read {}", path.display()))?;
         Ok(imatrix)
     }
 
@@ -125,7 +134,10 @@ impl Imatrix {
         let read_dat = |file: Mapping| {
             let read = dat::read(file.bytes(), chunk_size);
             file.check_unchanged()?;
-            Ok(Unchecked { imatrix: read?, unread: vec![] })
+            Ok(Unchecked {
+                imatrix: read?,
+                unread: vec![],
+            })
         };
         let read = match Format::of_file(path)? {
             Format::Gguf => read_gguf(Gguf::open(path)?),
@@ -144,7 +156,11 @@ impl Imatrix {
 
     /// Whether a file that starts with these bytes is an importance matrix, whole or not.
     pub fn is_start_of_one(start: &[u8]) -> bool {
-        if start.starts_with(MAGIC) { gguf::is_start_of_one(start) } else { dat::is_start_of_one(start) }
+        if start.starts_with(MAGIC) {
+            gguf::is_start_of_one(start)
+        } else {
+            dat::is_start_of_one(start)
+        }
     }
 
     pub fn check_entries(&self) -> Result<()> {
@@ -173,7 +189,10 @@ impl Imatrix {
     }
 
     fn encode(&self, out: &mut dyn Write, format: Format) -> Result<()> {
-        ensure!(!self.entries.is_empty(), "the importance matrix has no entries");
+        ensure!(
+            !self.entries.is_empty(),
+            "the importance matrix has no entries"
+        );
         self.check_entries()?;
         match format {
             Format::Dat => dat::write(self, out),
@@ -184,8 +203,13 @@ impl Imatrix {
     /// The datasets without their folders, because quantizers copy them into published models.
     fn dataset_names(&self) -> Vec<&str> {
         let mut seen = std::collections::HashSet::new();
-        let names = self.datasets.iter().filter_map(|path| path.rsplit(['/', '\\']).next());
-        names.filter(|name| !name.is_empty() && seen.insert(*name)).collect()
+        let names = self
+            .datasets
+            .iter()
+            .filter_map(|path| path.rsplit(['/', '\\']).next());
+        names
+            .filter(|name| !name.is_empty() && seen.insert(*name))
+            .collect()
     }
 }
 

@@ -22,8 +22,13 @@ pub enum Kinship {
 
 impl ModelId {
     pub fn kinship(&self, other: &Self) -> Kinship {
-        let agree = |ours: &Option<String>, theirs: &Option<String>| Some(ours.as_ref()? == theirs.as_ref()?);
-        match (agree(&self.lineage, &other.lineage), agree(&self.norms, &other.norms)) {
+        let agree = |ours: &Option<String>, theirs: &Option<String>| {
+            Some(ours.as_ref()? == theirs.as_ref()?)
+        };
+        match (
+            agree(&self.lineage, &other.lineage),
+            agree(&self.norms, &other.norms),
+        ) {
             (Some(true), _) => Kinship::SameLayout,
             (_, Some(true)) => Kinship::OtherLayout,
             (_, Some(false)) => Kinship::Different,

@@ -45,7 +45,12 @@ impl RunRecord {
     }
 
     fn is_consistent(&self) -> bool {
-        let bounds = [self.job_chunks.start, self.share.start, self.share.end, self.job_chunks.end];
+        let bounds = [
+            self.job_chunks.start,
+            self.share.start,
+            self.share.end,
+            self.job_chunks.end,
+        ];
         bounds.is_sorted() && self.digests.len() <= self.share.len()
     }
 }
@@ -58,7 +63,10 @@ impl Provenance {
     pub fn from_json(json: &str) -> Result<Self> {
         const DAMAGED: &str = "its record of chunks is damaged";
         let provenance: Self = serde_json::from_str(json).context(DAMAGED)?;
-        ensure!(provenance.runs.iter().all(RunRecord::is_consistent), DAMAGED);
+        ensure!(
+            provenance.runs.iter().all(RunRecord::is_consistent),
+            DAMAGED
+        );
         Ok(provenance)
     }
 
@@ -75,7 +83,9 @@ impl Provenance {
     pub fn contains(&self, other: &Self) -> bool {
         let has_run = |run: &RunRecord| {
             let covers = |own: &RunRecord| own.digests.len() >= run.digests.len();
-            self.runs.iter().any(|own| own.job == run.job && own.share == run.share && covers(own))
+            self.runs
+                .iter()
+                .any(|own| own.job == run.job && own.share == run.share && covers(own))
         };
         !other.is_empty()
             && other.runs.iter().all(has_run)
@@ -91,7 +101,9 @@ impl Provenance {
         let mut flaws: Vec<_> = by_text.values().flat_map(|runs| gaps(runs)).collect();
         flaws.extend(self.overlap());
         if self.files.iter().collect::<HashSet<_>>().len() < self.files.len() {
-            flaws.push("holds the same file twice, so its chunks overlap and are counted twice".into());
+            flaws.push(
+                "holds the same file twice, so its chunks overlap and are counted twice".into(),
+            );
         }
         flaws
     }
@@ -118,25 +130,46 @@ impl Provenance {
 
 /// The flaws in the coverage of one text.
 fn gaps(runs: &[&RunRecord]) -> Vec<String> {
-    let start = runs.iter().map(|run| run.job_chunks.start).min().unwrap_or(0);
+    let start = runs
+        .iter()
+        .map(|run| run.job_chunks.start)
+        .min()
+        .unwrap_or(0);
     let end = runs.iter().map(|run| run.job_chunks.end).max().unwrap_or(0);
     let mut flaws = vec![];
 
     let unfinished = runs.iter().filter(|run| !run.is_finished());
     let unreached = unfinished.flat_map(|run| without(run.share.clone(), runs, RunRecord::reached));
     if let Some(chunks) = describe(unreached.collect()) {
-        flaws.push(format!("lacks {chunks} of {end}, because a run is unfinished; --resume finishes it"));
+        flaws.push(format!(
+            "lacks {chunks} of {end}, because a run is unfinished; --resume finishes it"
+        ));
     }
     if let Some(chunks) = describe(without(start..end, runs, |run| run.share.clone())) {
-        flaws.push(format!("lacks {chunks} of {end}, because a shard or another part is missing"));
+        flaws.push(format!(
+            "lacks {chunks} of {end}, because a shard or another part is missing"
+        ));
     }
-    let skipped = runs.iter().flat_map(|run| run.chunks()).filter(|(_, digest)| digest.is_none());
-    if let Some(chunks) = describe(skipped.map(|(position, _)| position..position + 1).collect()) {
-        flaws.push(format!("lacks {chunks} of {end}, skipped for NaN or infinity"));
+    let skipped = runs
+        .iter()
+        .flat_map(|run| run.chunks())
+        .filter(|(_, digest)| digest.is_none());
+    if let Some(chunks) = describe(
+        skipped
+            .map(|(position, _)| position..position + 1)
+            .collect(),
+    ) {
+        flaws.push(format!(
+            "lacks {chunks} of {end}, skipped for NaN or infinity"
+        ));
     }
-    let is_rival =
-        |one: &RunRecord, other: &RunRecord| one.job_chunks == other.job_chunks && one.job != other.job;
-    if runs.iter().any(|one| one.share != one.job_chunks && runs.iter().any(|other| is_rival(one, other))) {
+    let is_rival = |one: &RunRecord, other: &RunRecord| {
+        one.job_chunks == other.job_chunks && one.job != other.job
+    };
+    if runs
+        .iter()
+        .any(|one| one.share != one.job_chunks && runs.iter().any(|other| is_rival(one, other)))
+    {
         flaws.push("holds shards of different jobs, whose texts only begin alike".into());
     }
     flaws
@@ -175,13 +208,21 @@ fn joined(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
 /// Such as "chunks 3, 7 to 9", counted from 1 as everywhere on the command line. `None` if there are none.
 fn describe(ranges: Vec<Range<usize>>) -> Option<String> {
     let ranges = joined(ranges);
-    let noun = if ranges.first()?.len() == 1 && ranges.len() == 1 { "chunk" } else { "chunks" };
+    let noun = if ranges.first()?.len() == 1 && ranges.len() == 1 {
+        "chunk"
+    } else {
+        "chunks"
+    };
     let name = |range: &Range<usize>| match range.len() {
         1 => range.end.to_string(),
         _ => format!("{} to {}", range.start + 1, range.end),
     };
     let names: Vec<_> = ranges.iter().take(RANGES_IN_WARNING).map(name).collect();
-    let more = if ranges.len() > RANGES_IN_WARNING { " and more" } else { "" };
+    let more = if ranges.len() > RANGES_IN_WARNING {
+        " and more"
+    } else {
+        ""
+    };
     Some(format!("{noun} {}{more}", names.join(", ")))
 }
 
@@ -191,20 +232,41 @@ mod tests {
 
     /// A run that reached `done` chunks, in a text whose chunks all differ.
     fn run(job_chunks: Range<usize>, share: Range<usize>, done: usize) -> RunRecord {
-        let digests = share.clone().take(done).map(|position| Some(position as u64)).collect();
-        RunRecord { text: "text".into(), job: format!("{job_chunks:?}"), job_chunks, share, digests }
+        let digests = share
+            .clone()
+            .take(done)
+            .map(|position| Some(position as u64))
+            .collect();
+        RunRecord {
+            text: "text".into(),
+            job: format!("{job_chunks:?}"),
+            job_chunks,
+            share,
+            digests,
+        }
     }
 
     fn flaws<const N: usize>(runs: [RunRecord; N]) -> String {
-        Provenance { runs: runs.into(), files: vec![] }.flaws().join("; ")
+        Provenance {
+            runs: runs.into(),
+            files: vec![],
+        }
+        .flaws()
+        .join("; ")
     }
 
     #[test]
     fn any_way_to_cover_a_text_once_has_no_flaw() {
-        assert_eq!(flaws([run(0..9, 6..9, 3), run(0..9, 0..3, 3), run(0..9, 3..6, 3)]), "");
+        assert_eq!(
+            flaws([run(0..9, 6..9, 3), run(0..9, 0..3, 3), run(0..9, 3..6, 3)]),
+            ""
+        );
         assert_eq!(flaws([run(2..5, 2..5, 3), run(5..9, 5..9, 4)]), "");
         assert_eq!(flaws([run(0..9, 0..9, 4), run(4..9, 4..9, 5)]), "");
-        let repetitive = |share| RunRecord { digests: vec![Some(7); 2], ..run(0..4, share, 2) };
+        let repetitive = |share| RunRecord {
+            digests: vec![Some(7); 2],
+            ..run(0..4, share, 2)
+        };
         assert_eq!(flaws([repetitive(0..2), repetitive(2..4)]), "");
     }
 
@@ -215,10 +277,21 @@ mod tests {
             "lacks chunk 6 of 9, because a run is unfinished; --resume finishes it; \
              lacks chunks 1 to 3, 7 to 9 of 9, because a shard or another part is missing"
         );
-        assert!(flaws([run(0..3, 0..3, 3), run(5..9, 5..9, 4)]).starts_with("lacks chunks 4 to 5 of 9"));
-        assert!(flaws([run(0..5, 0..5, 5), run(3..9, 3..9, 6)]).starts_with("counts chunks 4 to 5 twice"));
-        assert!(flaws([run(0..2, 0..2, 2), run(0..2, 0..2, 2)]).starts_with("counts chunks 1 to 2 twice"));
-        let edited = RunRecord { job: "edited".into(), ..run(0..4, 2..4, 2) };
+        assert!(
+            flaws([run(0..3, 0..3, 3), run(5..9, 5..9, 4)]).starts_with("lacks chunks 4 to 5 of 9")
+        );
+        assert!(
+            flaws([run(0..5, 0..5, 5), run(3..9, 3..9, 6)])
+                .starts_with("counts chunks 4 to 5 twice")
+        );
+        assert!(
+            flaws([run(0..2, 0..2, 2), run(0..2, 0..2, 2)])
+                .starts_with("counts chunks 1 to 2 twice")
+        );
+        let edited = RunRecord {
+            job: "edited".into(),
+            ..run(0..4, 2..4, 2)
+        };
         assert!(flaws([run(0..4, 0..2, 2), edited]).contains("different jobs"));
     }
 }

@@ -33,7 +33,11 @@ pub struct Statistics<'a> {
 
 impl Statistics<'_> {
     pub fn normalised_entropy(&self) -> f64 {
-        if self.len > 1 { self.entropy / (self.len as f64).log2() } else { 0.0 }
+        if self.len > 1 {
+            self.entropy / (self.len as f64).log2()
+        } else {
+            0.0
+        }
     }
 }
 
@@ -44,13 +48,19 @@ impl Imatrix {
             let defect = entry.defect();
             let entry = as_stored_in(format, entry);
             let block = split_layer(name);
-            let previous =
-                block.and_then(|(layer, rest)| self.entries.get(&name_in_layer(layer.checked_sub(1)?, rest)));
+            let previous = block.and_then(|(layer, rest)| {
+                self.entries
+                    .get(&name_in_layer(layer.checked_sub(1)?, rest))
+            });
             Some(Statistics {
                 layer: block.map(|(layer, _)| layer),
-                kind: name.strip_suffix(".weight").and_then(|stem| stem.rsplit('.').next()).unwrap_or(name),
-                cosine: previous
-                    .map_or(0.0, |previous| cosine(&entry.sums, &as_stored_in(format, previous).sums)),
+                kind: name
+                    .strip_suffix(".weight")
+                    .and_then(|stem| stem.rsplit('.').next())
+                    .unwrap_or(name),
+                cosine: previous.map_or(0.0, |previous| {
+                    cosine(&entry.sums, &as_stored_in(format, previous).sums)
+                }),
                 defect,
                 ..describe(&entry)?
             })
@@ -65,22 +75,34 @@ fn as_stored_in(format: Format, entry: &Entry) -> Cow<'_, Entry> {
         return Cow::Borrowed(entry);
     }
     let means = entry.blocks().flat_map(|(sums, count)| {
-        sums.iter().map(move |sum| if count == 0 { NEUTRAL } else { sum / count as f64 })
+        sums.iter().map(move |sum| {
+            if count == 0 {
+                NEUTRAL
+            } else {
+                sum / count as f64
+            }
+        })
     });
-    Cow::Owned(Entry { sums: means.collect(), counts: vec![1] })
+    Cow::Owned(Entry {
+        sums: means.collect(),
+        counts: vec![1],
+    })
 }
 
 fn describe(entry: &Entry) -> Option<Statistics<'static>> {
     let seen = entry.blocks().filter(|&(_, count)| count > 0);
-    let means: Vec<f64> =
-        seen.flat_map(|(sums, count)| sums.iter().map(move |sum| sum / count as f64)).collect();
+    let means: Vec<f64> = seen
+        .flat_map(|(sums, count)| sums.iter().map(move |sum| sum / count as f64))
+        .collect();
     let values = || means.iter().copied();
     let len = means.len() as f64;
     let share_above = |limit: f64| values().filter(|&value| value > limit).count() as f64 / len;
     let total: f64 = values().sum();
     let mean = total / len;
     let deviation = (values().map(|value| (value - mean).powi(2)).sum::<f64>() / len).sqrt();
-    let shares = values().map(|value| value / total).filter(|&share| share > 0.0);
+    let shares = values()
+        .map(|value| value / total)
+        .filter(|&share| share > 0.0);
     Some(Statistics {
         layer: None,
         kind: "",
@@ -92,7 +114,11 @@ fn describe(entry: &Entry) -> Option<Statistics<'static>> {
         deviation,
         active: share_above(ACTIVE_THRESHOLD),
         entropy: shares.fold(0.0, |entropy, share| entropy - share * share.log2()),
-        zd: if deviation > 0.0 { share_above(mean + deviation) } else { 0.0 },
+        zd: if deviation > 0.0 {
+            share_above(mean + deviation)
+        } else {
+            0.0
+        },
         cosine: 0.0,
         defect: None,
     })
@@ -102,5 +128,9 @@ fn describe(entry: &Entry) -> Option<Statistics<'static>> {
 fn cosine(a: &[f64], b: &[f64]) -> f64 {
     let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
     let norms = dot(a, a).sqrt() * dot(b, b).sqrt();
-    if a.len() == b.len() && norms.is_normal() { dot(a, b) / norms } else { 0.0 }
+    if a.len() == b.len() && norms.is_normal() {
+        dot(a, b) / norms
+    } else {
+        0.0
+    }
 }

@@ -31,14 +31,16 @@ pub fn check_values(name: &str, values: &[f64]) -> Result<()> {
 /// The least mean to write: a quantizer loses a group of weights whose importance is zero.
 pub fn floor(entry: &Entry) -> f64 {
     let has_dead_group = entry.blocks().any(|(sums, count)| {
-        sums.chunks(SCALE_GROUP).any(|group| group.iter().all(|&sum| sum < FLOOR * count as f64))
+        sums.chunks(SCALE_GROUP)
+            .any(|group| group.iter().all(|&sum| sum < FLOOR * count as f64))
     });
     if has_dead_group { FLOOR } else { 0.0 }
 }
 
 fn largest_mean(entry: &Entry) -> f64 {
     let seen = entry.blocks().filter(|&(_, count)| count > 0);
-    seen.map(|(sums, count)| sums.iter().copied().fold(0.0, f64::max) / count as f64).fold(0.0, f64::max)
+    seen.map(|(sums, count)| sums.iter().copied().fold(0.0, f64::max) / count as f64)
+        .fold(0.0, f64::max)
 }
 
 /// The largest multiplier that keeps all of an entry's values finite.

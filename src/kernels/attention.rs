@@ -64,7 +64,10 @@ impl Attention<'_> {
     }
 
     fn packed_lens(&self, len: usize) -> (usize, usize) {
-        (len.div_ceil(STRIP) * strip_len(self.key_len), self.value_len.div_ceil(STRIP) * strip_len(len))
+        (
+            len.div_ceil(STRIP) * strip_len(self.key_len),
+            self.value_len.div_ceil(STRIP) * strip_len(len),
+        )
     }
 
     /// `sequences` are consecutive ranges of rows from 0. Gives up soon after `stop` is set.
@@ -88,31 +91,39 @@ impl Attention<'_> {
         let (tasks, next_task) = (sequences.len() * self.kv_heads, AtomicUsize::new(0));
         let group = self.heads / self.kv_heads;
         let is_stopped = || stop.load(Ordering::Relaxed);
-        (0..tasks.min(rayon::current_num_threads())).into_par_iter().for_each(|_| {
-            let mut buffer = Buffer::new(key_words + value_words);
-            let (keys, values) = buffer.split_at_mut(key_words);
-            let claims = std::iter::repeat_with(|| next_task.fetch_add(1, Ordering::Relaxed));
-            for task in claims.take_while(|&task| task < tasks && !is_stopped()) {
-                let (sequence, kv_head) = (&sequences[task / self.kv_heads], task % self.kv_heads);
-                let packed = self.pack(source, sequence.clone(), kv_head, keys, values);
-                let blocks = sequence.len().div_ceil(QUERY_BLOCK);
-                (0..blocks * group).into_par_iter().with_max_len(1).for_each(|index| {
-                    if is_stopped() {
-                        return;
-                    }
-                    let (start, head) = (index / group * QUERY_BLOCK, kv_head * group + index % group);
-                    let positions = start..sequence.len().min(start + QUERY_BLOCK);
-                    self.attend(kernel, source, &packed, head, positions, |row, mixed| {
-                        let (row, column) = match layout {
-                            HeadLayout::SideBySide => (row, head * self.value_len),
-                            HeadLayout::Stacked => (head * rows + row, 0),
-                        };
-                        // SAFETY: each pair of row and head has its own place and belongs to one task.
-                        unsafe { shared.part(row, column..column + self.value_len) }.copy_from_slice(mixed);
-                    });
-                });
-            }
-        });
+        (0..tasks.min(rayon::current_num_threads()))
+            .into_par_iter()
+            .for_each(|_| {
+                let mut buffer = Buffer::new(key_words + value_words);
+                let (keys, values) = buffer.split_at_mut(key_words);
+                let claims = std::iter::repeat_with(|| next_task.fetch_add(1, Ordering::Relaxed));
+                for task in claims.take_while(|&task| task < tasks && !is_stopped()) {
+                    let (sequence, kv_head) =
+                        (&sequences[task / self.kv_heads], task % self.kv_heads);
+                    let packed = self.pack(source, sequence.clone(), kv_head, keys, values);
+                    let blocks = sequence.len().div_ceil(QUERY_BLOCK);
+                    (0..blocks * group)
+                        .into_par_iter()
+                        .with_max_len(1)
+                        .for_each(|index| {
+                            if is_stopped() {
+                                return;
+                            }
+                            let (start, head) =
+                                (index / group * QUERY_BLOCK, kv_head * group + index % group);
+                            let positions = start..sequence.len().min(start + QUERY_BLOCK);
+                            self.attend(kernel, source, &packed, head, positions, |row, mixed| {
+                                let (row, column) = match layout {
+                                    HeadLayout::SideBySide => (row, head * self.value_len),
+                                    HeadLayout::Stacked => (head * rows + row, 0),
+                                };
+                                // SAFETY: each pair of row and head has its own place and belongs to one task.
+                                unsafe { shared.part(row, column..column + self.value_len) }
+                                    .copy_from_slice(mixed);
+                            });
+                        });
+                }
+            });
         (!is_stopped()).then_some(result)
     }
 
@@ -125,13 +136,20 @@ impl Attention<'_> {
         values: &'b mut [f32],
     ) -> Packed<'b> {
         let (keys, len): (&mut [u32], _) = (bytemuck::cast_slice_mut(keys), sequence.len());
-        let strips = keys.par_chunks_exact_mut(strip_len(self.key_len)).take(len.div_ceil(STRIP));
+        let strips = keys
+            .par_chunks_exact_mut(strip_len(self.key_len))
+            .take(len.div_ceil(STRIP));
         strips.enumerate().for_each(|(index, strip)| {
             let stride = Matrix::stride_for(self.key_len);
             let mut rows = Scratch::new(STRIP * stride);
             for (position, row) in (index * STRIP..).zip(rows.chunks_exact_mut(stride)) {
                 if position < len {
-                    source.key(sequence.start + position, position, kv_head, &mut row[..self.key_len]);
+                    source.key(
+                        sequence.start + position,
+                        position,
+                        kv_head,
+                        &mut row[..self.key_len],
+                    );
                 } else {
                     row.fill(0.0);
                 }
@@ -143,15 +161,22 @@ impl Attention<'_> {
         for (position, row) in sequence.clone().enumerate() {
             source.value(row, kv_head, &mut value[..self.value_len]);
             for (strip, channels) in value.as_chunks::<STRIP>().0.iter().enumerate() {
-                values[strip * strip_len(len) + position * STRIP..][..STRIP].copy_from_slice(channels);
+                values[strip * strip_len(len) + position * STRIP..][..STRIP]
+                    .copy_from_slice(channels);
             }
         }
-        Packed { keys, values: bytemuck::cast_slice(values), sequence }
+        Packed {
+            keys,
+            values: bytemuck::cast_slice(values),
+            sequence,
+        }
     }
 
     /// The keys that any of the queries at `positions` sees, in a sequence of `len` tokens.
     fn visible(&self, positions: Range<usize>, len: usize) -> Range<usize> {
-        let start = self.window.map_or(0, |window| (positions.start + 1).saturating_sub(window));
+        let start = self
+            .window
+            .map_or(0, |window| (positions.start + 1).saturating_sub(window));
         start..if self.is_causal { positions.end } else { len }
     }
 
@@ -168,43 +193,60 @@ impl Attention<'_> {
         let keys_end = self.visible(positions.clone(), len).end;
         let [query_stride, score_stride, mixed_stride] =
             [self.key_len, keys_end, self.value_len].map(Matrix::stride_for);
-        let mut scratch = Scratch::new(QUERY_BLOCK * (query_stride + Matrix::stride_for(len) + mixed_stride));
+        let mut scratch =
+            Scratch::new(QUERY_BLOCK * (query_stride + Matrix::stride_for(len) + mixed_stride));
         let (queries, rest) = scratch.split_at_mut(QUERY_BLOCK * query_stride);
         let (mixed, scores) = rest.split_at_mut(QUERY_BLOCK * mixed_stride);
-        for (position, query) in positions.clone().zip(queries.chunks_exact_mut(query_stride)) {
-            source.query(packed.sequence.start + position, position, head, &mut query[..self.key_len]);
+        for (position, query) in positions
+            .clone()
+            .zip(queries.chunks_exact_mut(query_stride))
+        {
+            source.query(
+                packed.sequence.start + position,
+                position,
+                head,
+                &mut query[..self.key_len],
+            );
         }
         // For each tile: its first row in the block, and the keys that it needs.
         let tiles = (0..positions.len()).step_by(TILE_ROWS).map(|first| {
             let start = positions.start + first;
-            (first, self.visible(start..positions.end.min(start + TILE_ROWS), len))
+            (
+                first,
+                self.visible(start..positions.end.min(start + TILE_ROWS), len),
+            )
         });
-        let multiply = |left: &[f32], stride, first: usize, depth: Range<usize>, right, sums: &mut [f32]| {
-            let left: &[u32] = bytemuck::cast_slice(left);
-            let rows = std::array::from_fn(|row| {
-                &left[(first + row).min(positions.len() - 1) * stride..][depth.clone()]
-            });
-            let (panel, strip_len, strips, sums_stride): (&[u32], usize, Range<usize>, usize) = right;
-            let panel = &panel[strips.start * strip_len + depth.start * STRIP..];
-            let sums = bytemuck::cast_slice_mut(&mut sums[first * sums_stride + strips.start * STRIP..]);
-            let tile = Tile {
-                rows,
-                panel,
-                strip_len,
-                strips: strips.len(),
-                sums,
-                sums_stride,
-                resume: false,
-                upcoming: rows,
+        let multiply =
+            |left: &[f32], stride, first: usize, depth: Range<usize>, right, sums: &mut [f32]| {
+                let left: &[u32] = bytemuck::cast_slice(left);
+                let rows = std::array::from_fn(|row| {
+                    &left[(first + row).min(positions.len() - 1) * stride..][depth.clone()]
+                });
+                let (panel, strip_len, strips, sums_stride): (&[u32], usize, Range<usize>, usize) =
+                    right;
+                let panel = &panel[strips.start * strip_len + depth.start * STRIP..];
+                let sums = bytemuck::cast_slice_mut(
+                    &mut sums[first * sums_stride + strips.start * STRIP..],
+                );
+                let tile = Tile {
+                    rows,
+                    panel,
+                    strip_len,
+                    strips: strips.len(),
+                    sums,
+                    sums_stride,
+                    resume: false,
+                    upcoming: rows,
+                };
+                kernel.multiply(Arithmetic::F32, tile);
             };
-            kernel.multiply(Arithmetic::F32, tile);
-        };
         let group_len = |depth: usize| (GROUP_WORDS / (depth * STRIP)).max(1).next_multiple_of(4);
 
         let step = group_len(self.key_len);
         for group in (0..keys_end.div_ceil(STRIP)).step_by(step) {
             for (first, keys) in tiles.clone() {
-                let strips = group.max(keys.start / STRIP)..(group + step).min(keys.end.div_ceil(STRIP));
+                let strips =
+                    group.max(keys.start / STRIP)..(group + step).min(keys.end.div_ceil(STRIP));
                 if !strips.is_empty() {
                     let right = (packed.keys, strip_len(self.key_len), strips, score_stride);
                     multiply(queries, query_stride, first, 0..self.key_len, right, scores);
@@ -226,13 +268,19 @@ impl Attention<'_> {
         let (step, value_strips) = (group_len(keys_end), self.value_len.div_ceil(STRIP));
         for group in (0..value_strips).step_by(step) {
             for (first, keys) in tiles.clone() {
-                let right =
-                    (packed.values, strip_len(len), group..value_strips.min(group + step), mixed_stride);
+                let right = (
+                    packed.values,
+                    strip_len(len),
+                    group..value_strips.min(group + step),
+                    mixed_stride,
+                );
                 multiply(scores, score_stride, first, keys, right, mixed);
             }
         }
-        for ((position, mixed), total) in
-            positions.clone().zip(mixed.chunks_exact_mut(mixed_stride)).zip(totals)
+        for ((position, mixed), total) in positions
+            .clone()
+            .zip(mixed.chunks_exact_mut(mixed_stride))
+            .zip(totals)
         {
             math::scale(&mut mixed[..self.value_len], 1.0 / total);
             write(packed.sequence.start + position, &mixed[..self.value_len]);

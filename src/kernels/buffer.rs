@@ -18,7 +18,11 @@ struct Pool {
     limit: usize,
 }
 
-static POOL: Mutex<Pool> = Mutex::new(Pool { idle: Vec::new(), mapped: 0, limit: 256 << 20 });
+static POOL: Mutex<Pool> = Mutex::new(Pool {
+    idle: Vec::new(),
+    mapped: 0,
+    limit: 256 << 20,
+});
 
 fn pool() -> MutexGuard<'static, Pool> {
     POOL.lock().unwrap_or_else(PoisonError::into_inner)
@@ -67,7 +71,10 @@ impl Buffer {
         // Sizes are rounded up by at most a sixteenth, so that near misses share a buffer.
         let bytes = (len * size_of::<f32>()).max(1);
         let step = (bytes.next_power_of_two() / 32).clamp(4096, 8 * HUGE_PAGE);
-        Self { map: Some(pool().take(bytes.next_multiple_of(step))), len }
+        Self {
+            map: Some(pool().take(bytes.next_multiple_of(step))),
+            len,
+        }
     }
 }
 

@@ -39,37 +39,62 @@ impl DeltaRule {
         stop: &AtomicBool,
     ) -> Option<Matrix> {
         assert!(ascending(sequences));
-        let mut result = Matrix::new(sequences.last().map_or(0, |last| last.end), self.heads * self.head_len);
+        let mut result = Matrix::new(
+            sequences.last().map_or(0, |last| last.end),
+            self.heads * self.head_len,
+        );
         let shared = SharedRows::new(&mut result);
         let strips = self.head_len.div_ceil(WIDTH);
-        (0..sequences.len() * self.heads * strips).into_par_iter().with_max_len(1).for_each(|task| {
-            if stop.load(Ordering::Relaxed) {
-                return;
-            }
-            let (rows, head) = (sequences[task / strips / self.heads].clone(), task / strips % self.heads);
-            let columns = task % strips * WIDTH..self.head_len.min((task % strips + 1) * WIDTH);
-            let place = head * self.head_len + columns.start..head * self.head_len + columns.end;
-            let mut state = Scratch::new(self.head_len * WIDTH);
-            state.fill(0.0);
-            let mut recalled = [0.0; WIDTH];
-            for row in rows.clone() {
-                let (now, next_key) = (step(row, head), step((row + 1).min(rows.end - 1), head).key);
-                let decay = if now.decay < NEGLIGIBLE { 0.0 } else { now.decay };
-                let mut correction = [0.0; WIDTH];
-                for ((correction, value), recalled) in
-                    correction.iter_mut().zip(&now.value[columns.clone()]).zip(recalled)
-                {
-                    *correction = now.rate * (value - decay * recalled);
+        (0..sequences.len() * self.heads * strips)
+            .into_par_iter()
+            .with_max_len(1)
+            .for_each(|task| {
+                if stop.load(Ordering::Relaxed) {
+                    return;
                 }
-                let out;
-                (out, recalled) = vectorized(
-                    #[inline(always)]
-                    || advance(state.as_chunks_mut().0, &DeltaStep { decay, ..now }, &correction, next_key),
+                let (rows, head) = (
+                    sequences[task / strips / self.heads].clone(),
+                    task / strips % self.heads,
                 );
-                // SAFETY: each task has its own rows and columns.
-                unsafe { shared.part(row, place.clone()) }.copy_from_slice(&out[..columns.len()]);
-            }
-        });
+                let columns = task % strips * WIDTH..self.head_len.min((task % strips + 1) * WIDTH);
+                let place =
+                    head * self.head_len + columns.start..head * self.head_len + columns.end;
+                let mut state = Scratch::new(self.head_len * WIDTH);
+                state.fill(0.0);
+                let mut recalled = [0.0; WIDTH];
+                for row in rows.clone() {
+                    let (now, next_key) =
+                        (step(row, head), step((row + 1).min(rows.end - 1), head).key);
+                    let decay = if now.decay < NEGLIGIBLE {
+                        0.0
+                    } else {
+                        now.decay
+                    };
+                    let mut correction = [0.0; WIDTH];
+                    for ((correction, value), recalled) in correction
+                        .iter_mut()
+                        .zip(&now.value[columns.clone()])
+                        .zip(recalled)
+                    {
+                        *correction = now.rate * (value - decay * recalled);
+                    }
+                    let out;
+                    (out, recalled) = vectorized(
+                        #[inline(always)]
+                        || {
+                            advance(
+                                state.as_chunks_mut().0,
+                                &DeltaStep { decay, ..now },
+                                &correction,
+                                next_key,
+                            )
+                        },
+                    );
+                    // SAFETY: each task has its own rows and columns.
+                    unsafe { shared.part(row, place.clone()) }
+                        .copy_from_slice(&out[..columns.len()]);
+                }
+            });
         (!stop.load(Ordering::Relaxed)).then_some(result)
     }
 }
@@ -83,7 +108,9 @@ fn advance(
     next_key: &[f32],
 ) -> ([f32; WIDTH], [f32; WIDTH]) {
     let (mut out, mut recalled, correction) = ([0.0; WIDTH], [0.0; WIDTH], *correction);
-    for (((line, &key), &query), &next_key) in state.iter_mut().zip(step.key).zip(step.query).zip(next_key) {
+    for (((line, &key), &query), &next_key) in
+        state.iter_mut().zip(step.key).zip(step.query).zip(next_key)
+    {
         let mut updated = *line;
         for lane in 0..WIDTH {
             updated[lane] = step.decay * updated[lane] + key * correction[lane];

@@ -20,7 +20,10 @@ pub fn smaller(a: f32, b: f32) -> f32 {
 /// The sum of `term` over the positions of equally long slices.
 #[inline(always)]
 pub fn sum_of(slices: [&[f32]; 3], term: impl Fn([f32; 3]) -> f32) -> f32 {
-    reduce(fold_lanes(slices, 0.0, |total, values| total + term(values)), |a, b| a + b)
+    reduce(
+        fold_lanes(slices, 0.0, |total, values| total + term(values)),
+        |a, b| a + b,
+    )
 }
 
 #[inline(always)]
@@ -41,13 +44,21 @@ pub fn sum_of_squares(values: &[f32]) -> f32 {
 /// Ignores NaN.
 #[inline(always)]
 pub fn max(values: &[f32]) -> f32 {
-    reduce(fold_lanes([values; 3], f32::NEG_INFINITY, |top, [x, ..]| larger(top, x)), larger)
+    reduce(
+        fold_lanes([values; 3], f32::NEG_INFINITY, |top, [x, ..]| {
+            larger(top, x)
+        }),
+        larger,
+    )
 }
 
 /// Ignores NaN.
 #[inline(always)]
 pub fn max_magnitude(values: &[f32]) -> f32 {
-    reduce(fold_lanes([values; 3], 0.0, |top, [x, ..]| larger(top, x.abs())), larger)
+    reduce(
+        fold_lanes([values; 3], 0.0, |top, [x, ..]| larger(top, x.abs())),
+        larger,
+    )
 }
 
 /// e^x within a relative 3e-7. The argument is held within -60 and 80, so that neither the result nor its
@@ -135,7 +146,11 @@ pub fn add_squares(total: &mut [f32], values: &[f32]) {
 #[inline(always)]
 pub fn inverse_rms(values: &[f32], epsilon: f32) -> f32 {
     let mean_square = sum_of_squares(values) / values.len() as f32;
-    if mean_square.is_finite() { 1.0 / (mean_square + epsilon).sqrt() } else { f32::NAN }
+    if mean_square.is_finite() {
+        1.0 / (mean_square + epsilon).sqrt()
+    } else {
+        f32::NAN
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -152,7 +167,9 @@ impl Activation {
         match self {
             Self::Silu => map(values, silu),
             Self::Gelu => map(values, gelu),
-            Self::ClampedSwish => map(values, |x| smaller(x, 7.0) * sigmoid(1.702 * smaller(x, 7.0))),
+            Self::ClampedSwish => map(values, |x| {
+                smaller(x, 7.0) * sigmoid(1.702 * smaller(x, 7.0))
+            }),
         }
     }
 

@@ -25,7 +25,12 @@ impl Matrix {
     /// Takes memory for `capacity` rows, so that matrices of varying height reuse one buffer.
     pub fn with_capacity(rows: usize, columns: usize, capacity: usize) -> Self {
         let stride = Self::stride_for(columns);
-        Self { values: Buffer::new(rows.max(capacity) * stride), rows, columns, stride }
+        Self {
+            values: Buffer::new(rows.max(capacity) * stride),
+            rows,
+            columns,
+            stride,
+        }
     }
 
     pub(super) fn capacity(&self) -> usize {
@@ -42,7 +47,11 @@ impl Matrix {
     /// Rows start on cache lines, and not a power of two apart, which would crowd them into few cache sets.
     pub(super) fn stride_for(columns: usize) -> usize {
         let stride = columns.max(1).next_multiple_of(16);
-        if stride.is_multiple_of(128) { stride + 16 } else { stride }
+        if stride.is_multiple_of(128) {
+            stride + 16
+        } else {
+            stride
+        }
     }
 
     /// The memory that one row takes, with the pool's rounding.
@@ -77,13 +86,19 @@ impl Matrix {
 
     /// Not generic, so that rayon's machinery is compiled once for all callers.
     fn update_dyn(&mut self, rows: Range<usize>, change: &(dyn Fn(usize, &mut [f32]) + Sync)) {
-        self.par_rows_mut(rows).enumerate().for_each(|(index, row)| change(index, row));
+        self.par_rows_mut(rows)
+            .enumerate()
+            .for_each(|(index, row)| change(index, row));
     }
 
-    pub fn par_rows_mut(&mut self, rows: Range<usize>) -> impl IndexedParallelIterator<Item = &mut [f32]> {
+    pub fn par_rows_mut(
+        &mut self,
+        rows: Range<usize>,
+    ) -> impl IndexedParallelIterator<Item = &mut [f32]> {
         let (columns, stride) = (self.columns, self.stride);
         let rows = self.values[rows.start * stride..rows.end * stride].par_chunks_exact_mut(stride);
-        rows.with_min_len(TASK_VALUES.div_ceil(stride)).map(move |row| &mut row[..columns])
+        rows.with_min_len(TASK_VALUES.div_ceil(stride))
+            .map(move |row| &mut row[..columns])
     }
 
     /// The values with their padding, and the distance between rows.

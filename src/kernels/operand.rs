@@ -22,10 +22,15 @@ pub struct Operand {
 impl Operand {
     /// `blocks` must cover the rows in order; each gets one row of [`Self::squares`]. Fails with the first row
     /// that is not finite.
-    pub fn new(values: Matrix, blocks: &[Range<usize>], arithmetic: Arithmetic) -> Result<Self, usize> {
+    pub fn new(
+        values: Matrix,
+        blocks: &[Range<usize>],
+        arithmetic: Arithmetic,
+    ) -> Result<Self, usize> {
         let (rows, columns) = (values.rows(), values.columns());
         let rounds = arithmetic == Arithmetic::I16;
-        let [height, capacity] = [rows, values.capacity()].map(|rows| if rounds { rows } else { 0 });
+        let [height, capacity] =
+            [rows, values.capacity()].map(|rows| if rounds { rows } else { 0 });
         let mut rounded = Matrix::with_capacity(height, columns.div_ceil(2), capacity);
         let mut steps = vec![None; rows];
         let mut squares = Matrix::with_capacity(blocks.len(), columns, values.capacity() / 16);
@@ -34,13 +39,22 @@ impl Operand {
         let mut unclaimed = &mut steps[..];
         let mut tasks = Vec::with_capacity(blocks.len());
         for block in blocks {
-            assert_eq!(block.start, rows - unclaimed.len(), "blocks must follow each other");
+            assert_eq!(
+                block.start,
+                rows - unclaimed.len(),
+                "blocks must follow each other"
+            );
             let words = words.split_off_mut(..usize::from(rounds) * block.len() * stride);
-            tasks.push((block.clone(), words.zip(unclaimed.split_off_mut(..block.len()))));
+            tasks.push((
+                block.clone(),
+                words.zip(unclaimed.split_off_mut(..block.len())),
+            ));
         }
         assert!(unclaimed.is_empty(), "blocks must cover all rows");
 
-        let tasks = tasks.into_par_iter().zip(squares.par_rows_mut(0..blocks.len()));
+        let tasks = tasks
+            .into_par_iter()
+            .zip(squares.par_rows_mut(0..blocks.len()));
         let faults = tasks.filter_map(|((block, claimed), squares)| {
             let (words, steps) = claimed.expect("blocks lie inside the matrix");
             squares.fill(0.0);
@@ -51,7 +65,8 @@ impl Operand {
                         let values = values.row(row);
                         if rounds {
                             let words = &mut words[index * stride..][..columns.div_ceil(2)];
-                            let Some(step) = round_row(values, bytemuck::cast_slice_mut(words)) else {
+                            let Some(step) = round_row(values, bytemuck::cast_slice_mut(words))
+                            else {
                                 return Some(row);
                             };
                             steps[index] = (!has_outlier_activations(values, step)).then_some(step);
@@ -69,14 +84,25 @@ impl Operand {
         });
         match faults.min() {
             Some(row) => Err(row),
-            None => Ok(Self { values, rounded, steps, squares }),
+            None => Ok(Self {
+                values,
+                rounded,
+                steps,
+                squares,
+            }),
         }
     }
 
     /// The memory that one row takes, with its values and while it is multiplied.
     pub fn row_bytes(columns: usize) -> usize {
-        let strassen_sums = if strassen::suits(columns) { Matrix::row_bytes(columns * 5 / 8) } else { 0 };
-        Matrix::row_bytes(columns) * 17 / 16 + Matrix::row_bytes(columns.div_ceil(2)) + strassen_sums
+        let strassen_sums = if strassen::suits(columns) {
+            Matrix::row_bytes(columns * 5 / 8)
+        } else {
+            0
+        };
+        Matrix::row_bytes(columns) * 17 / 16
+            + Matrix::row_bytes(columns.div_ceil(2))
+            + strassen_sums
     }
 
     pub fn values(&self) -> &Matrix {

@@ -75,15 +75,24 @@ pub fn pack_strip(
 
 #[inline(always)]
 fn round_weights(values: &[f32], rounded: &mut [i16], step: &mut f32) -> Condition {
-    let Some(found) = round_row(values, rounded) else { return Condition::NotFinite };
+    let Some(found) = round_row(values, rounded) else {
+        return Condition::NotFinite;
+    };
     *step = found;
-    if has_outlier_weights(values, rounded, found) { Condition::Outliers } else { Condition::Usable }
+    if has_outlier_weights(values, rounded, found) {
+        Condition::Outliers
+    } else {
+        Condition::Usable
+    }
 }
 
 /// Transposes [`STRIP`] rows that lie `stride` apart. Both sides must be padded to a multiple of 8 in depth.
 pub fn interleave(rows: &[u32], stride: usize, depth: usize, strip: &mut [u32]) {
     let depth = depth.next_multiple_of(8);
-    let (rows, strip) = (&rows[..(STRIP - 1) * stride + depth], &mut strip[..depth * STRIP]);
+    let (rows, strip) = (
+        &rows[..(STRIP - 1) * stride + depth],
+        &mut strip[..depth * STRIP],
+    );
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
         // SAFETY: the CPU has AVX2.

@@ -45,27 +45,46 @@ impl<'a> Panel<'a> {
         let strips = per_factor * factors.iter().flatten().count();
         let mut steps = [0.0; PANEL_COLUMNS];
         let mut conditions = [Condition::Usable; PANEL_STRIPS];
-        let targets = words.par_chunks_exact_mut(strip_len).zip(steps.par_chunks_exact_mut(STRIP));
+        let targets = words
+            .par_chunks_exact_mut(strip_len)
+            .zip(steps.par_chunks_exact_mut(STRIP));
         targets.zip(&mut conditions[..strips]).enumerate().for_each(
             |(strip, ((words, steps), condition))| {
-                let factor = part.up.filter(|_| strip >= per_factor).unwrap_or(part.factor);
+                let factor = part
+                    .up
+                    .filter(|_| strip >= per_factor)
+                    .unwrap_or(part.factor);
                 let start = columns.start + strip % per_factor * STRIP;
                 let rows = start..columns.end.min(start + STRIP);
                 *condition = pack_strip(factor.weights, rows, width, arithmetic, words, steps);
                 math::scale(steps, factor.scale);
             },
         );
-        factors.iter().flatten().for_each(|factor| factor.weights.finished(columns.clone()));
+        factors
+            .iter()
+            .flatten()
+            .for_each(|factor| factor.weights.finished(columns.clone()));
 
         let mut outliers = [false; PANEL_STRIPS];
         for (strip, condition) in conditions.into_iter().enumerate() {
             match condition {
                 Condition::Usable => {}
                 Condition::Outliers => outliers[strip % per_factor] = true,
-                Condition::NotFinite => return Err(NotFinite { in_up: strip >= per_factor }),
+                Condition::NotFinite => {
+                    return Err(NotFinite {
+                        in_up: strip >= per_factor,
+                    });
+                }
             }
         }
-        Ok(Self { words, steps, strips, columns, arithmetic, outliers })
+        Ok(Self {
+            words,
+            steps,
+            strips,
+            columns,
+            arithmetic,
+            outliers,
+        })
     }
 
     pub fn has_outliers(&self) -> bool {
@@ -79,7 +98,14 @@ impl<'a> Panel<'a> {
         let mut start = self.columns.start;
         for run in self.outliers[..self.columns.len().div_ceil(STRIP)].chunk_by(|a, b| a == b) {
             let end = self.columns.end.min(start + run.len() * STRIP);
-            runs.push((start..end, if run[0] { Arithmetic::F32 } else { Arithmetic::I16 }));
+            runs.push((
+                start..end,
+                if run[0] {
+                    Arithmetic::F32
+                } else {
+                    Arithmetic::I16
+                },
+            ));
             start = end;
         }
         runs

@@ -21,7 +21,11 @@ pub fn round_row(values: &[f32], out: &mut [i16]) -> Option<f32> {
     }
     let root_len = (values.len() as f32).sqrt();
     // The squares of tiny values vanish, so their norm is bounded from the largest.
-    let norm = if peak < 1e-15 { peak * root_len } else { energy.sqrt() };
+    let norm = if peak < 1e-15 {
+        peak * root_len
+    } else {
+        energy.sqrt()
+    };
     // Rounding moves each value by at most a half, and so the norm by at most half the root of the length.
     let step = (norm / (NORM_LIMIT - 0.5 * root_len)).max(peak / f32::from(i16::MAX));
     let factor = if peak < 1e-30 { 0.0 } else { 1.0 / step };

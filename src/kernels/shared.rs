@@ -22,7 +22,13 @@ impl<'a> SharedRows<'a> {
     pub fn new(matrix: &'a mut Matrix) -> Self {
         let (rows, columns) = (matrix.rows(), matrix.columns());
         let (values, stride) = matrix.padded_mut();
-        Self { start: values.as_mut_ptr(), rows, columns, stride, borrow: PhantomData }
+        Self {
+            start: values.as_mut_ptr(),
+            rows,
+            columns,
+            stride,
+            borrow: PhantomData,
+        }
     }
 
     /// Starts to bring a part into the cache.
@@ -41,7 +47,10 @@ impl<'a> SharedRows<'a> {
         assert!(row < self.rows && columns.start <= columns.end && columns.end <= self.columns);
         // SAFETY: the range is inside the borrowed matrix, and the caller promises that it is not aliased.
         unsafe {
-            std::slice::from_raw_parts_mut(self.start.add(row * self.stride + columns.start), columns.len())
+            std::slice::from_raw_parts_mut(
+                self.start.add(row * self.stride + columns.start),
+                columns.len(),
+            )
         }
     }
 }

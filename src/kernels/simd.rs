@@ -38,9 +38,16 @@ fn baseline<T>(work: impl FnOnce() -> T) -> T {
 /// Folds three equally long slices, position by position, into one accumulator per lane. Loads that `step` does
 /// not use are optimised away.
 #[inline(always)]
-pub fn fold_lanes([a, b, c]: [&[f32]; 3], initial: f32, step: impl Fn(f32, [f32; 3]) -> f32) -> [f32; LANES] {
-    let ((a, a_rest), (b, b_rest), (c, c_rest)) =
-        (a.as_chunks::<LANES>(), b[..a.len()].as_chunks::<LANES>(), c[..a.len()].as_chunks::<LANES>());
+pub fn fold_lanes(
+    [a, b, c]: [&[f32]; 3],
+    initial: f32,
+    step: impl Fn(f32, [f32; 3]) -> f32,
+) -> [f32; LANES] {
+    let ((a, a_rest), (b, b_rest), (c, c_rest)) = (
+        a.as_chunks::<LANES>(),
+        b[..a.len()].as_chunks::<LANES>(),
+        c[..a.len()].as_chunks::<LANES>(),
+    );
     let mut lanes = [initial; LANES];
     for ((a, b), c) in a.iter().zip(b).zip(c) {
         for lane in 0..LANES {
@@ -74,7 +81,9 @@ pub fn prefetch_line<T>(address: *const T) {
 /// Starts to bring `values` into the cache.
 #[inline(always)]
 pub fn prefetch<T>(values: &[T]) {
-    values.chunks(64 / size_of::<T>()).for_each(|line| prefetch_line(line.as_ptr()));
+    values
+        .chunks(64 / size_of::<T>())
+        .for_each(|line| prefetch_line(line.as_ptr()));
 }
 
 /// Combines the lanes pairwise.

@@ -31,8 +31,20 @@ use Term::{Quarter, Sum};
 
 /// Two quarters, and whether the second is subtracted.
 type Signed = (usize, usize, bool);
-const ROW_SUMS: [Signed; 5] = [(0, 3, false), (2, 3, false), (0, 1, false), (2, 0, true), (1, 3, true)];
-const WEIGHT_SUMS: [Signed; 5] = [(0, 3, false), (1, 3, true), (2, 0, true), (0, 1, false), (2, 3, false)];
+const ROW_SUMS: [Signed; 5] = [
+    (0, 3, false),
+    (2, 3, false),
+    (0, 1, false),
+    (2, 0, true),
+    (1, 3, true),
+];
+const WEIGHT_SUMS: [Signed; 5] = [
+    (0, 3, false),
+    (1, 3, true),
+    (2, 0, true),
+    (0, 1, false),
+    (2, 3, false),
+];
 
 /// Rows, weights, and the quarter of the result that their product is added to. In the usual numbering these
 /// are M1, M3, M2, then M7, M5, M4, M6. Each product has one place; [`fork`] and [`join`] give it to the others.
@@ -55,8 +67,12 @@ pub fn suits(width: usize) -> bool {
 
 /// False if a value overflows.
 fn combine(a: &[u32], b: &[u32], subtracts: bool, out: &mut [f32]) -> bool {
-    let terms = bytemuck::cast_slice::<_, i16>(a).iter().zip(bytemuck::cast_slice::<_, i16>(b));
-    let terms = bytemuck::cast_slice_mut::<_, i16>(out).iter_mut().zip(terms);
+    let terms = bytemuck::cast_slice::<_, i16>(a)
+        .iter()
+        .zip(bytemuck::cast_slice::<_, i16>(b));
+    let terms = bytemuck::cast_slice_mut::<_, i16>(out)
+        .iter_mut()
+        .zip(terms);
     vectorized(
         #[inline(always)]
         || {
@@ -93,8 +109,14 @@ pub struct Pairs<'a> {
 impl<'a> Pairs<'a> {
     /// Each group's routes must be of rounded rows.
     pub fn new(operand: &'a Operand, groups: &[&[Route]]) -> Self {
-        let all: Vec<_> = groups.iter().flat_map(|routes| routes.as_chunks::<2>().0).collect();
-        let (depth, capacity) = (operand.values().columns() / 4, operand.values().capacity() / 2);
+        let all: Vec<_> = groups
+            .iter()
+            .flat_map(|routes| routes.as_chunks::<2>().0)
+            .collect();
+        let (depth, capacity) = (
+            operand.values().columns() / 4,
+            operand.values().capacity() / 2,
+        );
         let mut sums = Matrix::with_capacity(all.len(), ROW_SUMS.len() * depth, capacity);
         let add = |(sums, pair): (&mut [f32], &[Route; 2])| {
             let quarter = |quarter| row_quarter(operand, pair, quarter);
@@ -105,12 +127,26 @@ impl<'a> Pairs<'a> {
         let mut rows = 0..;
         let divide = |routes: &&[Route]| {
             let (all, odd) = routes.as_chunks::<2>();
-            let (pairs, others): (Vec<_>, Vec<_>) =
-                all.iter().copied().zip(&mut rows).partition(|&(_, row)| fits[row]);
-            let unpaired = others.into_iter().flat_map(|(pair, _)| pair).chain(odd.iter().copied());
-            Group { pairs, unpaired: unpaired.collect() }
+            let (pairs, others): (Vec<_>, Vec<_>) = all
+                .iter()
+                .copied()
+                .zip(&mut rows)
+                .partition(|&(_, row)| fits[row]);
+            let unpaired = others
+                .into_iter()
+                .flat_map(|(pair, _)| pair)
+                .chain(odd.iter().copied());
+            Group {
+                pairs,
+                unpaired: unpaired.collect(),
+            }
         };
-        Self { operand, depth, sums, groups: groups.iter().map(divide).collect() }
+        Self {
+            operand,
+            depth,
+            sums,
+            groups: groups.iter().map(divide).collect(),
+        }
     }
 
     /// The sums of a panel of [`STRIPS`] strips, if they fit.
@@ -120,19 +156,34 @@ impl<'a> Pairs<'a> {
         buffer: &'b mut Option<Buffer>,
     ) -> Option<Strassen<'b>> {
         let (len, sum_len) = (self.depth * STRIP, strip_len(self.depth));
-        let sums = buffer.get_or_insert_with(|| Buffer::new(WEIGHT_SUMS.len() * HALF_STRIPS * sum_len));
-        let fits = sums.par_chunks_exact_mut(sum_len).enumerate().all(|(index, sum)| {
-            let (a, b, subtracts) = WEIGHT_SUMS[index / HALF_STRIPS];
-            let strip = |quarter| {
-                &self.panel_quarter(panel, quarter)[index % HALF_STRIPS * strip_len(2 * self.depth)..]
-            };
-            combine(&strip(a)[..len], &strip(b)[..len], subtracts, &mut sum[..len])
-        });
-        fits.then(|| Strassen { pairs: self, panel, sums: bytemuck::cast_slice(sums) })
+        let sums =
+            buffer.get_or_insert_with(|| Buffer::new(WEIGHT_SUMS.len() * HALF_STRIPS * sum_len));
+        let fits = sums
+            .par_chunks_exact_mut(sum_len)
+            .enumerate()
+            .all(|(index, sum)| {
+                let (a, b, subtracts) = WEIGHT_SUMS[index / HALF_STRIPS];
+                let strip = |quarter| {
+                    &self.panel_quarter(panel, quarter)
+                        [index % HALF_STRIPS * strip_len(2 * self.depth)..]
+                };
+                combine(
+                    &strip(a)[..len],
+                    &strip(b)[..len],
+                    subtracts,
+                    &mut sum[..len],
+                )
+            });
+        fits.then(|| Strassen {
+            pairs: self,
+            panel,
+            sums: bytemuck::cast_slice(sums),
+        })
     }
 
     fn panel_quarter<'b>(&self, panel: &'b [u32], quarter: usize) -> &'b [u32] {
-        &panel[quarter % 2 * HALF_STRIPS * strip_len(2 * self.depth) + quarter / 2 * self.depth * STRIP..]
+        &panel[quarter % 2 * HALF_STRIPS * strip_len(2 * self.depth)
+            + quarter / 2 * self.depth * STRIP..]
     }
 
     /// The rows of the tile that starts at pair `first`.
@@ -156,7 +207,9 @@ impl<'a> Pairs<'a> {
 }
 
 fn row_quarter<'a>(operand: &'a Operand, pair: &[Route; 2], quarter: usize) -> &'a [u32] {
-    let row = operand.words(pair[quarter / 2].input as usize, Arithmetic::I16).0;
+    let row = operand
+        .words(pair[quarter / 2].input as usize, Arithmetic::I16)
+        .0;
     &row[quarter % 2 * row.len() / 2..][..row.len() / 2]
 }
 
@@ -179,25 +232,38 @@ impl Strassen<'_> {
         let depth = self.pairs.depth;
         let mut sums = Scratch::new(pairs.len().next_multiple_of(TILE_ROWS) * 2 * COLUMNS);
         let sums: &mut [u32] = bytemuck::cast_slice_mut(&mut sums);
-        let block = depth.div_ceil(depth.div_ceil(DEPTH_BLOCK)).next_multiple_of(16);
-        let blocks = (0..depth).step_by(block).map(|start| start..depth.min(start + block));
+        let block = depth
+            .div_ceil(depth.div_ceil(DEPTH_BLOCK))
+            .next_multiple_of(16);
+        let blocks = (0..depth)
+            .step_by(block)
+            .map(|start| start..depth.min(start + block));
         let mut rounds = (0..PRODUCTS.len())
             .flat_map(|product| blocks.clone().map(move |words| (product, words)))
             .peekable();
         let rows_of = |first, (product, words): &(usize, Range<usize>)| {
-            self.pairs.tile_rows(pairs, first, PRODUCTS[*product].0, words)
+            self.pairs
+                .tile_rows(pairs, first, PRODUCTS[*product].0, words)
         };
         let mut upcoming = rows_of(0, &(0, 0..depth.min(block)));
         while let Some(round) = rounds.next() {
             let (product, ref words) = round;
             let (_, weight_term, quarter) = PRODUCTS[product];
             let (panel, strip_len) = match weight_term {
-                Quarter(quarter) => (self.pairs.panel_quarter(self.panel, quarter), strip_len(2 * depth)),
-                Sum(sum) => (&self.sums[sum * HALF_STRIPS * strip_len(depth)..], strip_len(depth)),
+                Quarter(quarter) => (
+                    self.pairs.panel_quarter(self.panel, quarter),
+                    strip_len(2 * depth),
+                ),
+                Sum(sum) => (
+                    &self.sums[sum * HALF_STRIPS * strip_len(depth)..],
+                    strip_len(depth),
+                ),
             };
             let forks = product + 1 == FIRST_PRODUCTS && words.end == depth;
             let is_last = rounds.peek().is_none();
-            let tiles = pairs.chunks(TILE_ROWS).zip(sums.chunks_exact_mut(TILE_ROWS * 2 * COLUMNS));
+            let tiles = pairs
+                .chunks(TILE_ROWS)
+                .zip(sums.chunks_exact_mut(TILE_ROWS * 2 * COLUMNS));
             for ((tile_pairs, sums), next) in tiles.zip((1..).map(|tile| tile * TILE_ROWS)) {
                 let rows = upcoming;
                 upcoming = match rounds.peek() {
@@ -240,7 +306,12 @@ fn fork([m1, m3, m2, _]: [u32; 4]) -> [u32; 4] {
 /// Adding M2 + M4 and taking away M3 + M5 leaves M1 + M4 - M5 + M7 in the first quarter.
 #[inline(always)]
 fn join([first, second, third, fourth]: [u32; 4]) -> [u32; 4] {
-    [first.wrapping_add(third).wrapping_sub(second), second, third, fourth]
+    [
+        first.wrapping_add(third).wrapping_sub(second),
+        second,
+        third,
+        fourth,
+    ]
 }
 
 /// A pair's four quarters lie one after the other in `sums`.
@@ -248,7 +319,12 @@ fn update(sums: &mut [u32], change: impl Fn([u32; 4]) -> [u32; 4]) {
     vectorized(
         #[inline(always)]
         || {
-            for [a, b, c, d] in sums.as_chunks_mut::<HALF_COLUMNS>().0.as_chunks_mut::<4>().0 {
+            for [a, b, c, d] in sums
+                .as_chunks_mut::<HALF_COLUMNS>()
+                .0
+                .as_chunks_mut::<4>()
+                .0
+            {
                 for column in 0..HALF_COLUMNS {
                     [a[column], b[column], c[column], d[column]] =
                         change([a[column], b[column], c[column], d[column]]);

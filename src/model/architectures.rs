@@ -162,7 +162,10 @@ const PLAIN: Architecture = Architecture {
     post_norms: false,
     activation: Activation::Silu,
     gate: Gate::Separate,
-    routing: Routing::Fixed { gating: Gating::Softmax, normalised: true },
+    routing: Routing::Fixed {
+        gating: Gating::Softmax,
+        normalised: true,
+    },
     shared_expert: SharedExpert::None,
     biased: &[],
     score_cap: None,
@@ -184,14 +187,21 @@ const GRANITE: Architecture = Architecture {
     ..LLAMA
 };
 
-const QWEN3: Architecture = Architecture { name: "qwen3", qk_norm: QkNorm::PerHead, ..PLAIN };
+const QWEN3: Architecture = Architecture {
+    name: "qwen3",
+    qk_norm: QkNorm::PerHead,
+    ..PLAIN
+};
 
 const QWEN35: Architecture = Architecture {
     name: "qwen35",
     mixer: MixerKind::Hybrid { in_runs: false },
     ffn_norm: "post_attention_norm",
     shared_expert: SharedExpert::Gated,
-    extras: &[Extra::PredictionLayers, Extra::Sections { interleaved: true }],
+    extras: &[
+        Extra::PredictionLayers,
+        Extra::Sections { interleaved: true },
+    ],
     ..QWEN3
 };
 
@@ -199,7 +209,11 @@ const GEMMA3: Architecture = Architecture {
     name: "gemma3",
     qk_norm: QkNorm::PerHead,
     score_scale: ScoreScale::WidthPerHeadAt(62),
-    windows: Windows::Periodic { period: 6, default_len: 0, plain_rope: true },
+    windows: Windows::Periodic {
+        period: 6,
+        default_len: 0,
+        plain_rope: true,
+    },
     post_norms: true,
     activation: Activation::Gelu,
     logit_cap: Some(0.0),
@@ -209,18 +223,34 @@ const GEMMA3: Architecture = Architecture {
 
 pub const ARCHITECTURES: &[Architecture] = &[
     LLAMA,
-    Architecture { name: "mistral3", extras: &[Extra::Temperature, Extra::YarnKeys], ..LLAMA },
+    Architecture {
+        name: "mistral3",
+        extras: &[Extra::Temperature, Extra::YarnKeys],
+        ..LLAMA
+    },
     GRANITE,
-    Architecture { name: "granitemoe", ..GRANITE },
-    Architecture { name: "qwen2", ..PLAIN },
+    Architecture {
+        name: "granitemoe",
+        ..GRANITE
+    },
+    Architecture {
+        name: "qwen2",
+        ..PLAIN
+    },
     Architecture {
         name: "qwen2moe",
-        routing: Routing::Fixed { gating: Gating::Softmax, normalised: false },
+        routing: Routing::Fixed {
+            gating: Gating::Softmax,
+            normalised: false,
+        },
         shared_expert: SharedExpert::Gated,
         ..PLAIN
     },
     QWEN3,
-    Architecture { name: "qwen3moe", ..QWEN3 },
+    Architecture {
+        name: "qwen3moe",
+        ..QWEN3
+    },
     Architecture {
         name: "qwen3next",
         mixer: MixerKind::Hybrid { in_runs: true },
@@ -228,12 +258,18 @@ pub const ARCHITECTURES: &[Architecture] = &[
         ..QWEN35
     },
     QWEN35,
-    Architecture { name: "qwen35moe", ..QWEN35 },
+    Architecture {
+        name: "qwen35moe",
+        ..QWEN35
+    },
     Architecture {
         name: "deepseek2",
         mixer: MixerKind::Latent,
         positions: Positions::Adjacent,
-        routing: Routing::FromKeys { default: Gating::Softmax, needs_bias: false },
+        routing: Routing::FromKeys {
+            default: Gating::Softmax,
+            needs_bias: false,
+        },
         shared_expert: SharedExpert::Plain,
         extras: &[Extra::PredictionLayers, Extra::Temperature],
         ..PLAIN
@@ -242,16 +278,26 @@ pub const ARCHITECTURES: &[Architecture] = &[
         name: "glm4moe",
         qk_norm: QkNorm::PerHeadIfPresent,
         ffn_norm: "post_attention_norm",
-        routing: Routing::FromKeys { default: Gating::Sigmoid, needs_bias: true },
+        routing: Routing::FromKeys {
+            default: Gating::Sigmoid,
+            needs_bias: true,
+        },
         shared_expert: SharedExpert::Plain,
-        extras: &[Extra::PredictionLayers, Extra::Sections { interleaved: false }],
+        extras: &[
+            Extra::PredictionLayers,
+            Extra::Sections { interleaved: false },
+        ],
         ..PLAIN
     },
     Architecture {
         name: "gemma2",
         qk_norm: QkNorm::None,
         score_scale: ScoreScale::WidthPerHeadAt(46),
-        windows: Windows::Periodic { period: 2, default_len: 4096, plain_rope: false },
+        windows: Windows::Periodic {
+            period: 2,
+            default_len: 4096,
+            plain_rope: false,
+        },
         score_cap: Some(50.0),
         logit_cap: Some(30.0),
         ..GEMMA3
@@ -266,18 +312,41 @@ pub const ARCHITECTURES: &[Architecture] = &[
         extras: &[Extra::RootEmbeddingScale, Extra::Gemma4],
         ..GEMMA3
     },
-    Architecture { name: "phi3", rope_factors: RopeFactors::IfPresent, gate: Gate::InUp, ..PLAIN },
+    Architecture {
+        name: "phi3",
+        rope_factors: RopeFactors::IfPresent,
+        gate: Gate::InUp,
+        ..PLAIN
+    },
     Architecture {
         name: "gpt-oss",
-        windows: Windows::Periodic { period: 2, default_len: 0, plain_rope: false },
+        windows: Windows::Periodic {
+            period: 2,
+            default_len: 0,
+            plain_rope: false,
+        },
         ffn_norm: "post_attention_norm",
         activation: Activation::ClampedSwish,
-        routing: Routing::Fixed { gating: Gating::SoftmaxOfChosen, normalised: false },
-        biased: &["attn_output", "ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"],
+        routing: Routing::Fixed {
+            gating: Gating::SoftmaxOfChosen,
+            normalised: false,
+        },
+        biased: &[
+            "attn_output",
+            "ffn_gate_inp",
+            "ffn_gate_exps",
+            "ffn_up_exps",
+            "ffn_down_exps",
+        ],
         extras: &[Extra::Sinks],
         ..PLAIN
     },
-    Architecture { name: "minimax-m2", qk_norm: QkNorm::AcrossHeads, routing: Routing::Biased, ..PLAIN },
+    Architecture {
+        name: "minimax-m2",
+        qk_norm: QkNorm::AcrossHeads,
+        routing: Routing::Biased,
+        ..PLAIN
+    },
     Architecture {
         name: "gpt2",
         positions: Positions::Learned,
@@ -291,10 +360,16 @@ pub const ARCHITECTURES: &[Architecture] = &[
 
 impl Architecture {
     pub fn named(name: &str) -> Result<&'static Self> {
-        ARCHITECTURES.iter().find(|known| known.name == name).with_context(|| {
-            let known: Vec<_> = ARCHITECTURES.iter().map(|known| known.name).collect();
-            format!("architecture {name:?} is not supported; these are: {}", known.join(", "))
-        })
+        ARCHITECTURES
+            .iter()
+            .find(|known| known.name == name)
+            .with_context(|| {
+                let known: Vec<_> = ARCHITECTURES.iter().map(|known| known.name).collect();
+                format!(
+                    "architecture {name:?} is not supported; these are: {}",
+                    known.join(", ")
+                )
+            })
     }
 
     pub fn has(&self, extra: Extra) -> bool {

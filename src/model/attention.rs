@@ -52,18 +52,32 @@ pub enum Sharing {
 
 fn window(binder: &Binder, layer: usize) -> Result<Option<usize>> {
     const PATTERN: &str = "attention.sliding_window_pattern";
-    let Windows::Periodic { period, default_len, .. } = binder.architecture.windows else { return Ok(None) };
+    let Windows::Periodic {
+        period,
+        default_len,
+        ..
+    } = binder.architecture.windows
+    else {
+        return Ok(None);
+    };
     let is_windowed = match binder.keys.flag_in_layer(PATTERN, layer)? {
         Some(is_windowed) => is_windowed,
         None => !(layer + 1).is_multiple_of(binder.keys.count(PATTERN)?.unwrap_or(period)),
     };
-    let len = binder.keys.tokens("attention.sliding_window")?.unwrap_or(default_len);
+    let len = binder
+        .keys
+        .tokens("attention.sliding_window")?
+        .unwrap_or(default_len);
     Ok((is_windowed && len > 0).then_some(len))
 }
 
 fn sharing(binder: &Binder, layer: usize, windowed: bool) -> Result<Sharing> {
     const KEY: &str = "attention.shared_kv_layers";
-    let reusing = binder.keys.count(KEY)?.filter(|_| binder.architecture.has(Extra::Gemma4)).unwrap_or(0);
+    let reusing = binder
+        .keys
+        .count(KEY)?
+        .filter(|_| binder.architecture.has(Extra::Gemma4))
+        .unwrap_or(0);
     if reusing == 0 {
         return Ok(Sharing::None);
     }
@@ -86,7 +100,10 @@ impl Attention {
         let window = window(binder, layer)?;
         let heads = keys.size_in_layer("attention.head_count", layer, None)?;
         let kv_heads = keys.size_in_layer("attention.head_count_kv", layer, Some(heads))?;
-        ensure!(heads.is_multiple_of(kv_heads), "{heads} heads cannot share {kv_heads} KV heads evenly");
+        ensure!(
+            heads.is_multiple_of(kv_heads),
+            "{heads} heads cannot share {kv_heads} KV heads evenly"
+        );
         let mut head_len = keys.size("attention.key_length", Some(width / heads))?;
         let mut rotated = keys.count("rope.dimension_count")?;
         if is_gemma4 && window.is_some() {
@@ -101,7 +118,10 @@ impl Attention {
         }
 
         let gated = matches!(architecture.mixer, MixerKind::Hybrid { .. });
-        let (query_len, kv_len) = (heads * head_len * (1 + usize::from(gated)), kv_heads * head_len);
+        let (query_len, kv_len) = (
+            heads * head_len * (1 + usize::from(gated)),
+            kv_heads * head_len,
+        );
         let sharing = sharing(binder, layer, window.is_some())?;
         let reuses = matches!(sharing, Sharing::Reuses(_));
         let values_are_keys = is_gemma4 && !binder.has_weight("attn_v");
@@ -110,10 +130,15 @@ impl Attention {
             (true, ..) => &[("attn_q", query_len)],
             (_, true, _) => &[("attn_qkv", query_len + 2 * kv_len)],
             (.., true) => &[("attn_q", query_len), ("attn_k", kv_len)],
-            _ => &[("attn_q", query_len), ("attn_k", kv_len), ("attn_v", kv_len)],
+            _ => &[
+                ("attn_q", query_len),
+                ("attn_k", kv_len),
+                ("attn_v", kv_len),
+            ],
         };
-        let projections =
-            parts.iter().map(|&(kind, rows)| binder.matrix(kind, Site::Mixer, width, Some(rows)));
+        let projections = parts
+            .iter()
+            .map(|&(kind, rows)| binder.matrix(kind, Site::Mixer, width, Some(rows)));
         let projections = projections.collect::<Result<_>>()?;
         let output = binder.matrix("attn_output", Site::Mixed, heads * head_len, Some(width))?;
 
@@ -125,10 +150,15 @@ impl Attention {
         };
         let key_norm = if reuses { "attn_q_norm" } else { "attn_k_norm" };
         let norms = norm_lens.map(|[query, key]| {
-            anyhow::Ok([binder.norm("attn_q_norm", query)?, binder.norm(key_norm, key)?])
+            anyhow::Ok([
+                binder.norm("attn_q_norm", query)?,
+                binder.norm(key_norm, key)?,
+            ])
         });
         if reuses {
-            ["attn_k", "attn_v", "attn_k_norm"].iter().for_each(|kind| binder.leave(kind, Unused::SharedKv));
+            ["attn_k", "attn_v", "attn_k_norm"]
+                .iter()
+                .for_each(|kind| binder.leave(kind, Unused::SharedKv));
         }
 
         let is_granite = architecture.has(Extra::GraniteScales);
@@ -146,7 +176,9 @@ impl Attention {
             _ => (head_len as f32).sqrt().recip(),
         };
         let stored_cap = keys.number("attn_logit_softcapping")?;
-        let sinks = architecture.has(Extra::Sinks).then(|| binder.vector("attn_sinks.weight", heads));
+        let sinks = architecture
+            .has(Extra::Sinks)
+            .then(|| binder.vector("attn_sinks.weight", heads));
         Ok(Self {
             projections,
             output,
@@ -155,13 +187,23 @@ impl Attention {
             head_len,
             gated,
             key_column: query_len,
-            value_column: query_len + if values_are_keys && !is_fused { 0 } else { kv_len },
+            value_column: query_len
+                + if values_are_keys && !is_fused {
+                    0
+                } else {
+                    kv_len
+                },
             norms: norms.transpose()?,
             norms_span_heads: architecture.qk_norm == QkNorm::AcrossHeads,
             value_norm: is_gemma4.then_some(binder.epsilon),
-            rope: rotates.then(|| Rope::bind(binder, rotated, window.is_some())).transpose()?,
+            rope: rotates
+                .then(|| Rope::bind(binder, rotated, window.is_some()))
+                .transpose()?,
             temperature: Temperature::bind(binder)?,
-            scale: keys.nonzero("attention.scale")?.filter(|_| is_granite).unwrap_or(scale),
+            scale: keys
+                .nonzero("attention.scale")?
+                .filter(|_| is_granite)
+                .unwrap_or(scale),
             is_causal: binder.is_causal,
             window,
             score_cap: architecture
@@ -179,7 +221,15 @@ impl Attention {
     }
 
     fn shape(&self) -> kernels::Attention<'_> {
-        let Self { heads, kv_heads, head_len, is_causal, window, score_cap, .. } = *self;
+        let Self {
+            heads,
+            kv_heads,
+            head_len,
+            is_causal,
+            window,
+            score_cap,
+            ..
+        } = *self;
         let sinks = self.sinks.as_deref();
         kernels::Attention {
             heads,
@@ -194,7 +244,11 @@ impl Attention {
     }
 
     pub fn cost(&self, context: usize) -> Cost {
-        let Weight { width: mixed, rows: width, .. } = self.output;
+        let Weight {
+            width: mixed,
+            rows: width,
+            ..
+        } = self.output;
         let keys_ahead = if self.is_causal { 0 } else { context / 2 };
         let keys_seen = self.window.unwrap_or(context).min(context / 2) + keys_ahead;
         let projected = self.projections.iter().map(|weight| weight.rows).sum();
@@ -204,7 +258,8 @@ impl Attention {
             batch_bytes: Matrix::row_bytes(projected)
                 + Operand::row_bytes(width.max(mixed))
                 + Matrix::row_bytes(width),
-            thread_bytes: Product::thread_bytes(width.max(mixed)).max(self.shape().thread_bytes(context)),
+            thread_bytes: Product::thread_bytes(width.max(mixed))
+                .max(self.shape().thread_bytes(context)),
         }
     }
 
@@ -217,13 +272,18 @@ impl Attention {
     ) -> Result<Matrix, Halt> {
         let mut projected = pass.project(&input, &self.projections)?;
         drop(input);
-        if let Some([query_norm, key_norm]) = self.norms.as_ref().filter(|_| self.norms_span_heads) {
+        if let Some([query_norm, key_norm]) = self.norms.as_ref().filter(|_| self.norms_span_heads)
+        {
             projected.update(0..batch.rows.len(), |_, row| {
                 query_norm.apply(&mut row[..self.key_column]);
                 key_norm.apply(&mut row[self.key_column..self.value_column]);
             });
         }
-        let mut heads = Heads { attention: self, projected: &projected, shared: None };
+        let mut heads = Heads {
+            attention: self,
+            projected: &projected,
+            shared: None,
+        };
         if let Sharing::Keeps(index) = self.sharing {
             shared[index].update(batch.rows.clone(), |row, kept| {
                 for (head, pair) in kept.chunks_exact_mut(2 * self.head_len).enumerate() {
@@ -237,7 +297,9 @@ impl Attention {
         }
         let mut mixed = pass.attend(self.shape(), batch, &heads, HeadLayout::SideBySide)?;
         if self.gated {
-            mixed.update(0..batch.rows.len(), |row, mixed| self.apply_gates(projected.row(row), mixed));
+            mixed.update(0..batch.rows.len(), |row, mixed| {
+                self.apply_gates(projected.row(row), mixed)
+            });
         }
         drop(projected);
         let mixed = pass.input(Site::Mixed, mixed, &batch.rows);
@@ -245,8 +307,9 @@ impl Attention {
     }
 
     fn apply_gates(&self, projected: &[f32], mixed: &mut [f32]) {
-        for (mixed, query) in
-            mixed.chunks_exact_mut(self.head_len).zip(projected.chunks_exact(2 * self.head_len))
+        for (mixed, query) in mixed
+            .chunks_exact_mut(self.head_len)
+            .zip(projected.chunks_exact(2 * self.head_len))
         {
             vectorized(
                 #[inline(always)]
@@ -269,7 +332,12 @@ struct Heads<'a> {
 
 impl Heads<'_> {
     fn read(&self, row: usize, column: usize, norm: usize, position: usize, out: &mut [f32]) {
-        let Attention { norms, norms_span_heads, rope, .. } = self.attention;
+        let Attention {
+            norms,
+            norms_span_heads,
+            rope,
+            ..
+        } = self.attention;
         out.copy_from_slice(&self.projected.row(row)[column..][..out.len()]);
         if let Some(norms) = norms.as_ref().filter(|_| !norms_span_heads) {
             norms[norm].apply(out);
@@ -282,8 +350,19 @@ impl Heads<'_> {
 
 impl HeadSource for Heads<'_> {
     fn query(&self, row: usize, position: usize, head: usize, out: &mut [f32]) {
-        let Attention { gated, scale, temperature, .. } = *self.attention;
-        self.read(row, head * out.len() * (1 + usize::from(gated)), 0, position, out);
+        let Attention {
+            gated,
+            scale,
+            temperature,
+            ..
+        } = *self.attention;
+        self.read(
+            row,
+            head * out.len() * (1 + usize::from(gated)),
+            0,
+            position,
+            out,
+        );
         math::scale(out, scale * temperature.factor(position));
     }
 
@@ -292,13 +371,21 @@ impl HeadSource for Heads<'_> {
             Some((kept, first)) => {
                 out.copy_from_slice(&kept.row(first + row)[2 * head * out.len()..][..out.len()])
             }
-            None => self.read(row, self.attention.key_column + head * out.len(), 1, position, out),
+            None => self.read(
+                row,
+                self.attention.key_column + head * out.len(),
+                1,
+                position,
+                out,
+            ),
         }
     }
 
     fn value(&self, row: usize, head: usize, out: &mut [f32]) {
         if let Some((kept, first)) = self.shared {
-            return out.copy_from_slice(&kept.row(first + row)[(2 * head + 1) * out.len()..][..out.len()]);
+            return out.copy_from_slice(
+                &kept.row(first + row)[(2 * head + 1) * out.len()..][..out.len()],
+            );
         }
         out.copy_from_slice(
             &self.projected.row(row)[self.attention.value_column + head * out.len()..][..out.len()],

@@ -36,7 +36,8 @@ pub struct Binder<'a> {
 
 impl<'a> Binder<'a> {
     fn full_name(&self, name: &str) -> String {
-        self.layer.map_or(name.to_owned(), |layer| name_in_layer(layer, name))
+        self.layer
+            .map_or(name.to_owned(), |layer| name_in_layer(layer, name))
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -57,10 +58,17 @@ impl<'a> Binder<'a> {
 
     fn claim(&mut self, name: &str) -> Result<(usize, &'a Tensor, Decoder)> {
         let name = self.full_name(name);
-        let index = self.gguf.index_of(&name).with_context(|| self.explain_missing(&name))?;
+        let index = self
+            .gguf
+            .index_of(&name)
+            .with_context(|| self.explain_missing(&name))?;
         let tensor = &self.gguf.tensors()[index];
         self.claimed[index] = true;
-        Ok((index, tensor, Decoder::new(tensor.ty).with_context(|| format!("cannot use tensor {name}"))?))
+        Ok((
+            index,
+            tensor,
+            Decoder::new(tensor.ty).with_context(|| format!("cannot use tensor {name}"))?,
+        ))
     }
 
     fn explain_missing(&self, name: &str) -> String {
@@ -77,7 +85,10 @@ impl<'a> Binder<'a> {
     /// Accepts the tensors of `kind`, if there are any, without using them.
     pub fn leave(&mut self, kind: &str, reason: Unused) {
         for suffix in ["weight", "bias", "scale", "input_scale"] {
-            if let Some(index) = self.gguf.index_of(&self.full_name(&format!("{kind}.{suffix}"))) {
+            if let Some(index) = self
+                .gguf
+                .index_of(&self.full_name(&format!("{kind}.{suffix}")))
+            {
                 self.claimed[index] = true;
                 self.unused.push((index, reason));
             }
@@ -87,7 +98,9 @@ impl<'a> Binder<'a> {
     /// All values of a small tensor, whatever its shape.
     pub fn vector(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
         let (_, tensor, decoder) = self.claim(name)?;
-        let Tensor { name, shape, data, .. } = tensor;
+        let Tensor {
+            name, shape, data, ..
+        } = tensor;
         ensure!(
             shape.iter().product::<usize>() == len,
             "tensor {name} has shape {shape:?}, not {len} values"
@@ -96,7 +109,10 @@ impl<'a> Binder<'a> {
         decoder.decode(data.bytes(), &mut values);
         // These lie scattered over the file, and each read brings in its neighbours.
         data.release_mapping();
-        ensure!(values.iter().all(|value| value.is_finite()), "tensor {name} holds NaN or infinity");
+        ensure!(
+            values.iter().all(|value| value.is_finite()),
+            "tensor {name} holds NaN or infinity"
+        );
         Ok(values)
     }
 
@@ -106,8 +122,15 @@ impl<'a> Binder<'a> {
 
     pub fn norm(&mut self, kind: &str, len: usize) -> Result<Norm> {
         let weight = self.vector(&format!("{kind}.weight"), len)?;
-        let bias = self.architecture.layer_norm.then(|| self.vector(&format!("{kind}.bias"), len));
-        Ok(Norm { weight, bias: bias.transpose()?, epsilon: self.epsilon })
+        let bias = self
+            .architecture
+            .layer_norm
+            .then(|| self.vector(&format!("{kind}.bias"), len));
+        Ok(Norm {
+            weight,
+            bias: bias.transpose()?,
+            epsilon: self.epsilon,
+        })
     }
 
     /// A weight as it is stored. `rows` may be left to the file.
@@ -119,7 +142,12 @@ impl<'a> Binder<'a> {
         matrices: usize,
     ) -> Result<Weight> {
         let (index, tensor, decoder) = self.claim(&format!("{kind}.weight"))?;
-        let Tensor { name, shape, ty, data } = tensor;
+        let Tensor {
+            name,
+            shape,
+            ty,
+            data,
+        } = tensor;
         let size = |axis: usize| shape.get(axis).copied().unwrap_or(1);
         let wanted = [width, rows.unwrap_or(size(1).max(1)), matrices];
         if [size(0), size(1), size(2)] != wanted || size(3) != 1 {
@@ -162,17 +190,30 @@ impl<'a> Binder<'a> {
             weight.bias = Some(self.vector(&bias, weight.rows * matrices)?.into());
         }
         // gemma4's router has a vector of this name, which is bound before.
-        if self.gguf.index_of(&self.full_name(&scale)).is_some_and(|index| !self.claimed[index]) {
+        if self
+            .gguf
+            .index_of(&self.full_name(&scale))
+            .is_some_and(|index| !self.claimed[index])
+        {
             weight.scales = self.vector(&scale, matrices)?.into();
         }
         // Only for hardware that multiplies activations in four bits.
-        if let Some(index) = self.gguf.index_of(&self.full_name(&format!("{kind}.input_scale"))) {
+        if let Some(index) = self
+            .gguf
+            .index_of(&self.full_name(&format!("{kind}.input_scale")))
+        {
             self.claimed[index] = true;
         }
         Ok(weight)
     }
 
-    pub fn matrix(&mut self, kind: &str, site: Site, width: usize, rows: Option<usize>) -> Result<Weight> {
+    pub fn matrix(
+        &mut self,
+        kind: &str,
+        site: Site,
+        width: usize,
+        rows: Option<usize>,
+    ) -> Result<Weight> {
         self.stack(kind, site, width, rows, 1)
     }
 
@@ -191,10 +232,24 @@ impl<'a> Binder<'a> {
 
     /// Gives a weight a place for its squared inputs.
     pub fn record(&mut self, weight: Weight, site: Site) -> Weight {
-        let Weight { tensor, width, matrices, .. } = weight;
+        let Weight {
+            tensor,
+            width,
+            matrices,
+            ..
+        } = weight;
         let layer = self.layer.unwrap_or(self.layers);
-        self.slots.push(Slot { tensors: vec![tensor], layer, site, width, matrices });
-        Weight { slot: Some(self.slots.len() - 1), ..weight }
+        self.slots.push(Slot {
+            tensors: vec![tensor],
+            layer,
+            site,
+            width,
+            matrices,
+        });
+        Weight {
+            slot: Some(self.slots.len() - 1),
+            ..weight
+        }
     }
 
     /// Lets a weight share the sums of one that always has the same input.
@@ -202,7 +257,10 @@ impl<'a> Binder<'a> {
         if let Some(slot) = other.slot {
             self.slots[slot].tensors.push(weight.tensor);
         }
-        Weight { slot: other.slot, ..weight }
+        Weight {
+            slot: other.slot,
+            ..weight
+        }
     }
 
     /// Fails on a tensor that would have had a part in the result. `stored_layers` includes those not run.
@@ -210,9 +268,14 @@ impl<'a> Binder<'a> {
         for (index, Tensor { name, .. }) in self.gguf.tensors().iter().enumerate() {
             if self.claimed[index] {
                 continue;
-            } else if layer_of(name).is_some_and(|layer| (self.layers..stored_layers).contains(&layer)) {
+            } else if layer_of(name)
+                .is_some_and(|layer| (self.layers..stored_layers).contains(&layer))
+            {
                 self.unused.push((index, Unused::PredictionLayer));
-            } else if OTHER_MODALITIES.iter().any(|prefix| name.starts_with(prefix)) {
+            } else if OTHER_MODALITIES
+                .iter()
+                .any(|prefix| name.starts_with(prefix))
+            {
                 self.unused.push((index, Unused::OtherModality));
             } else {
                 bail!(

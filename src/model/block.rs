@@ -55,12 +55,22 @@ impl Block {
             _ => Mixer::Attention(Attention::bind(binder, layer)?.into()),
         };
         let feed_forward = FeedForward::bind(binder, layer)?;
-        let mut post_norm = |kind| architecture.post_norms.then(|| binder.norm(kind, width)).transpose();
-        let post_norms = [post_norm("post_attention_norm")?, post_norm("post_ffw_norm")?];
-        let residual_scale =
-            keys.nonzero("residual_scale")?.filter(|_| architecture.has(Extra::GraniteScales));
-        let output_scale =
-            architecture.has(Extra::Gemma4).then(|| binder.optional_vector("layer_output_scale.weight", 1));
+        let mut post_norm = |kind| {
+            architecture
+                .post_norms
+                .then(|| binder.norm(kind, width))
+                .transpose()
+        };
+        let post_norms = [
+            post_norm("post_attention_norm")?,
+            post_norm("post_ffw_norm")?,
+        ];
+        let residual_scale = keys
+            .nonzero("residual_scale")?
+            .filter(|_| architecture.has(Extra::GraniteScales));
+        let output_scale = architecture
+            .has(Extra::Gemma4)
+            .then(|| binder.optional_vector("layer_output_scale.weight", 1));
         Ok(Self {
             mixer_norm,
             mixer,
@@ -84,7 +94,11 @@ impl Block {
             Mixer::DeltaNet(net) => net.cost(),
         };
         mixer.batch_bytes += Operand::row_bytes(width);
-        let extra = self.layer_input.as_ref().map(LayerInput::cost).unwrap_or_default();
+        let extra = self
+            .layer_input
+            .as_ref()
+            .map(LayerInput::cost)
+            .unwrap_or_default();
         let mut cost = mixer.then(self.feed_forward.cost()).then(extra);
         cost.wave_bytes += 2 * Matrix::row_bytes(width);
         cost
@@ -101,10 +115,15 @@ impl Block {
         let start = &stream.residual;
         let mut middle = Matrix::new(start.rows(), start.columns());
         for batch in pass.batches() {
-            let input =
-                pass.input(Site::Mixer, self.mixer_norm.of_rows(start, batch.rows.clone(), 0), &batch.rows);
+            let input = pass.input(
+                Site::Mixer,
+                self.mixer_norm.of_rows(start, batch.rows.clone(), 0),
+                &batch.rows,
+            );
             let mixed = match &self.mixer {
-                Mixer::Attention(attention) => attention.run(pass, input, &batch, &mut stream.shared)?,
+                Mixer::Attention(attention) => {
+                    attention.run(pass, input, &batch, &mut stream.shared)?
+                }
                 Mixer::Latent(latent) => latent.run(pass, input, &batch)?,
                 Mixer::DeltaNet(net) => net.run(pass, input, &batch)?,
             };
@@ -114,13 +133,21 @@ impl Block {
             });
         }
         let is_needed = is_needed || self.layer_input.is_some();
-        let Some(mut end) = self.feed_forward.run(pass, &middle, is_needed)? else { return Ok(None) };
-        end.update(0..middle.rows(), |row, values| self.add_residual(1, values, middle.row(row)));
+        let Some(mut end) = self.feed_forward.run(pass, &middle, is_needed)? else {
+            return Ok(None);
+        };
+        end.update(0..middle.rows(), |row, values| {
+            self.add_residual(1, values, middle.row(row))
+        });
         if let Some(layer_input) = &self.layer_input {
-            pass.batches().iter().try_for_each(|batch| layer_input.add_to(pass, &mut end, &batch.rows))?;
+            pass.batches()
+                .iter()
+                .try_for_each(|batch| layer_input.add_to(pass, &mut end, &batch.rows))?;
         }
         if let Some(scale) = self.output_scale {
-            end.update(0..middle.rows(), |_, values| crate::kernels::math::scale(values, scale));
+            end.update(0..middle.rows(), |_, values| {
+                crate::kernels::math::scale(values, scale)
+            });
         }
         Ok(Some(Residuals { middle, end }))
     }

@@ -75,16 +75,24 @@ fn coarsen_super_block(values: &mut [f32], importance: &[f32]) -> Damage {
     for (line, weights) in lines.iter().zip(&mut weights) {
         for block in 0..BLOCK {
             weights[block] *= (spread + line[block] * line[block]).sqrt();
-            extremes[block] =
-                if line[block].abs() > extremes[block].abs() { line[block] } else { extremes[block] };
+            extremes[block] = if line[block].abs() > extremes[block].abs() {
+                line[block]
+            } else {
+                extremes[block]
+            };
         }
     }
 
     // Each trial maps the extreme value near the level -4, and fits the scale to the levels that result.
     let (mut best_fit, mut scales): (Across, Across) = Default::default();
     for trial in -4..=4 {
-        let inverses =
-            extremes.map(|extreme| if extreme == 0.0 { 0.0 } else { (0.22 * trial as f32 - 4.0) / extreme });
+        let inverses = extremes.map(|extreme| {
+            if extreme == 0.0 {
+                0.0
+            } else {
+                (0.22 * trial as f32 - 4.0) / extreme
+            }
+        });
         let (mut correlation, mut power): (Across, Across) = Default::default();
         for (line, weights) in lines.iter().zip(&weights) {
             for block in 0..BLOCK {
@@ -101,20 +109,32 @@ fn coarsen_super_block(values: &mut [f32], importance: &[f32]) -> Damage {
         }
     }
 
-    let unit = scales.iter().fold(f32::MIN_POSITIVE, |top, scale| top.max(scale.abs())) / 32.0;
+    let unit = scales
+        .iter()
+        .fold(f32::MIN_POSITIVE, |top, scale| top.max(scale.abs()))
+        / 32.0;
     let (mut error, mut energy) = (0.0, 0.0);
     for (block, (values, scale)) in values.chunks_mut(BLOCK).zip(scales).enumerate() {
         let scale = (scale / unit + ROUNDER - ROUNDER) * unit;
-        let inverse = if scale.abs() < 1e-30 { 0.0 } else { 1.0 / scale };
+        let inverse = if scale.abs() < 1e-30 {
+            0.0
+        } else {
+            1.0 / scale
+        };
         for (index, value) in values.iter_mut().enumerate() {
-            let (rounded, importance) =
-                (scale * level(*value * inverse), importance_of(block * BLOCK + index));
+            let (rounded, importance) = (
+                scale * level(*value * inverse),
+                importance_of(block * BLOCK + index),
+            );
             error += importance * (*value - rounded) * (*value - rounded);
             energy += importance * *value * *value;
             *value = rounded;
         }
     }
-    Damage { error: error.into(), energy: energy.into() }
+    Damage {
+        error: error.into(),
+        energy: energy.into(),
+    }
 }
 
 #[cfg(test)]
@@ -125,7 +145,13 @@ mod tests {
     fn weights(len: usize) -> Vec<f32> {
         let bytes = |index: usize| xxhash_rust::xxh3::xxh3_64(&index.to_le_bytes()).to_le_bytes();
         (0..len)
-            .map(|index| bytes(index).iter().map(|&byte| f32::from(byte) - 127.5).sum::<f32>() * 1e-4)
+            .map(|index| {
+                bytes(index)
+                    .iter()
+                    .map(|&byte| f32::from(byte) - 127.5)
+                    .sum::<f32>()
+                    * 1e-4
+            })
             .collect()
     }
 
@@ -133,15 +159,23 @@ mod tests {
     fn the_error_is_that_of_three_bits_and_is_reported() {
         let (before, mut after) = (weights(5000), weights(5000));
         let damage = coarsen(&mut after, &[]);
-        let error: f32 = before.iter().zip(&after).map(|(a, b)| (a - b).powi(2)).sum();
+        let error: f32 = before
+            .iter()
+            .zip(&after)
+            .map(|(a, b)| (a - b).powi(2))
+            .sum();
         assert!((damage.error / f64::from(error) - 1.0).abs() < 1e-4);
-        assert!((0.018..0.025).contains(&(damage.error / damage.energy)), "{damage:?}");
+        assert!(
+            (0.018..0.025).contains(&(damage.error / damage.energy)),
+            "{damage:?}"
+        );
     }
 
     #[test]
     fn important_columns_keep_their_values() {
-        let importance: Vec<_> =
-            (0..4096).map(|column| if column % BLOCK == 3 { 1e4 } else { 1.0 }).collect();
+        let importance: Vec<_> = (0..4096)
+            .map(|column| if column % BLOCK == 3 { 1e4 } else { 1.0 })
+            .collect();
         let damage = coarsen(&mut weights(4096), &importance);
         assert!(damage.error / damage.energy < 0.008, "{damage:?}");
     }

@@ -41,9 +41,14 @@ struct ValueHead {
 impl DeltaNet {
     pub fn bind(binder: &mut Binder, in_runs: bool) -> Result<Self> {
         let (keys, width) = (binder.keys, binder.width);
-        let (len, tap_count) = (keys.size("ssm.state_size", None)?, keys.size("ssm.conv_kernel", None)?);
-        let (key_heads, heads) =
-            (keys.size("ssm.group_count", None)?, keys.size("ssm.time_step_rank", None)?);
+        let (len, tap_count) = (
+            keys.size("ssm.state_size", None)?,
+            keys.size("ssm.conv_kernel", None)?,
+        );
+        let (key_heads, heads) = (
+            keys.size("ssm.group_count", None)?,
+            keys.size("ssm.time_step_rank", None)?,
+        );
         ensure!(
             heads.is_multiple_of(key_heads),
             "{heads} value heads cannot share {key_heads} key heads evenly"
@@ -55,8 +60,11 @@ impl DeltaNet {
             true => &[("ssm_in", channels + len * heads)],
             false => &[("attn_qkv", channels), ("attn_gate", len * heads)],
         };
-        let narrow: &[(&str, usize)] =
-            if in_runs { &[("ssm_ba", 2 * heads)] } else { &[("ssm_beta", heads), ("ssm_alpha", heads)] };
+        let narrow: &[(&str, usize)] = if in_runs {
+            &[("ssm_ba", 2 * heads)]
+        } else {
+            &[("ssm_beta", heads), ("ssm_alpha", heads)]
+        };
         let projections = wide.iter().chain(narrow);
         let projections =
             projections.map(|&(kind, rows)| binder.matrix(kind, Site::Mixer, width, Some(rows)));
@@ -69,12 +77,24 @@ impl DeltaNet {
             None => fused(head % key_heads, head / key_heads),
             Some(value) => fused(value / run, 2 + value % run),
         };
-        let (time_biases, log_decays) =
-            (binder.vector("ssm_dt.bias", heads)?, binder.vector("ssm_a", heads)?);
+        let (time_biases, log_decays) = (
+            binder.vector("ssm_dt.bias", heads)?,
+            binder.vector("ssm_a", heads)?,
+        );
         let value_head = |head: usize| {
-            let rate_column = channels + len * heads + if in_runs { head + head / run * run } else { head };
+            let rate_column = channels
+                + len * heads
+                + if in_runs {
+                    head + head / run * run
+                } else {
+                    head
+                };
             ValueHead {
-                key_head: if in_runs { head / run } else { head % key_heads },
+                key_head: if in_runs {
+                    head / run
+                } else {
+                    head % key_heads
+                },
                 gate_column: if is_fused {
                     fused(head / run, 2 + run + head % run)
                 } else {
@@ -87,7 +107,14 @@ impl DeltaNet {
             }
         };
         let stored_taps = binder.vector("ssm_conv1d.weight", tap_count * channels)?;
-        let tap = |tap: usize| stored_taps.iter().skip(tap).step_by(tap_count).copied().collect();
+        let tap = |tap: usize| {
+            stored_taps
+                .iter()
+                .skip(tap)
+                .step_by(tap_count)
+                .copied()
+                .collect()
+        };
         Ok(Self {
             projections,
             head_columns: (0..2 * key_heads + heads).map(head_column).collect(),
@@ -101,7 +128,11 @@ impl DeltaNet {
     }
 
     pub fn cost(&self) -> Cost {
-        let Weight { width: mixed, rows: width, .. } = self.output;
+        let Weight {
+            width: mixed,
+            rows: width,
+            ..
+        } = self.output;
         let projected = self.projections.iter().map(|weight| weight.rows).sum();
         Cost {
             work: ((projected + mixed) * width + 8 * mixed * self.head_len) as f64,
@@ -118,19 +149,35 @@ impl DeltaNet {
         // Head by head, so that the recurrence reads each one's vectors in order.
         let convolved = Matrix::from_rows(self.head_columns.len() * rows, len, |index, out| {
             let row = index % rows;
-            self.convolve(&projected, row - batch.position(row)..row + 1, index / rows, out);
+            self.convolve(
+                &projected,
+                row - batch.position(row)..row + 1,
+                index / rows,
+                out,
+            );
         });
         let factors = Matrix::from_rows(rows, 2 * heads, |row, out| {
             for (head, out) in self.value_heads.iter().zip(out.as_chunks_mut().0) {
                 let time = projected.row(row)[head.time_column] + head.time_bias;
-                let time = if time > 20.0 { time } else { time.exp().ln_1p() };
-                *out = [(head.log_decay * time).exp(), math::sigmoid(projected.row(row)[head.rate_column])];
+                let time = if time > 20.0 {
+                    time
+                } else {
+                    time.exp().ln_1p()
+                };
+                *out = [
+                    (head.log_decay * time).exp(),
+                    math::sigmoid(projected.row(row)[head.rate_column]),
+                ];
             }
         });
         let step = |row: usize, head: usize| {
             let key_head = self.value_heads[head].key_head;
-            let [query, key, value] = [key_head, self.key_heads + key_head, 2 * self.key_heads + head]
-                .map(|head| convolved.row(head * rows + row));
+            let [query, key, value] = [
+                key_head,
+                self.key_heads + key_head,
+                2 * self.key_heads + head,
+            ]
+            .map(|head| convolved.row(head * rows + row));
             DeltaStep {
                 query,
                 key,
@@ -139,8 +186,13 @@ impl DeltaNet {
                 rate: factors.row(row)[2 * head + 1],
             }
         };
-        let rule = DeltaRule { heads, head_len: len };
-        let mut mixed = rule.run(&batch.sequences, step, pass.engine.stop).ok_or(Halt::Stopped)?;
+        let rule = DeltaRule {
+            heads,
+            head_len: len,
+        };
+        let mut mixed = rule
+            .run(&batch.sequences, step, pass.engine.stop)
+            .ok_or(Halt::Stopped)?;
         mixed.update(0..rows, |row, mixed| {
             let mut gate = Scratch::new(len);
             for (head, mixed) in self.value_heads.iter().zip(mixed.chunks_exact_mut(len)) {
@@ -168,14 +220,20 @@ impl DeltaNet {
             || {
                 out.fill(0.0);
                 for (row, tap) in history.rev().zip(&self.taps) {
-                    let terms = projected.row(row)[self.head_columns[head]..].iter().zip(&tap[head * len..]);
+                    let terms = projected.row(row)[self.head_columns[head]..]
+                        .iter()
+                        .zip(&tap[head * len..]);
                     for (out, (value, weight)) in out.iter_mut().zip(terms) {
                         *out += value * weight;
                     }
                 }
                 Activation::Silu.apply(out);
                 if head < 2 * self.key_heads {
-                    let scale = if head < self.key_heads { (len as f32).sqrt().recip() } else { 1.0 };
+                    let scale = if head < self.key_heads {
+                        (len as f32).sqrt().recip()
+                    } else {
+                        1.0
+                    };
                     math::scale(
                         out,
                         scale / math::larger(math::sum_of_squares(out).sqrt(), self.norm.epsilon),

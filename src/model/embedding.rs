@@ -34,22 +34,36 @@ impl Embedding {
                 "it has {rows} positions, too few for chunks of {context} tokens; lower -c"
             );
         }
-        let stored_scale =
-            binder.keys.nonzero("embedding_scale")?.filter(|_| architecture.has(Extra::GraniteScales));
-        let scale = if architecture.has(Extra::RootEmbeddingScale) { (width as f32).sqrt() } else { 1.0 };
-        Ok(Self { tokens, positions, scale: stored_scale.unwrap_or(scale) })
+        let stored_scale = binder
+            .keys
+            .nonzero("embedding_scale")?
+            .filter(|_| architecture.has(Extra::GraniteScales));
+        let scale = if architecture.has(Extra::RootEmbeddingScale) {
+            (width as f32).sqrt()
+        } else {
+            1.0
+        };
+        Ok(Self {
+            tokens,
+            positions,
+            scale: stored_scale.unwrap_or(scale),
+        })
     }
 
     pub fn run(&self, pass: &mut Pass, rows: Range<usize>) -> Matrix {
         let (sequences, columns) = (pass.sequences, 0..self.tokens.width);
-        let mut result =
-            pass.look_up(&self.tokens, columns.clone(), rows.clone(), |row| sequences.tokens[row] as usize);
+        let mut result = pass.look_up(&self.tokens, columns.clone(), rows.clone(), |row| {
+            sequences.tokens[row] as usize
+        });
         if self.scale != 1.0 {
             result.update(0..rows.len(), |_, values| math::scale(values, self.scale));
         }
         if let Some(table) = &self.positions {
-            let positions = pass.look_up(table, columns, rows.clone(), |row| sequences.position(row));
-            result.update(0..rows.len(), |row, values| math::add_scaled(values, positions.row(row), 1.0));
+            let positions =
+                pass.look_up(table, columns, rows.clone(), |row| sequences.position(row));
+            result.update(0..rows.len(), |row, values| {
+                math::add_scaled(values, positions.row(row), 1.0)
+            });
         }
         result
     }
@@ -74,11 +88,19 @@ impl LayerInput {
         let Some(len) = len.filter(|&len| len > 0 && binder.architecture.has(Extra::Gemma4)) else {
             return Ok(None);
         };
-        let (width, all_layers, columns) =
-            (binder.width, len * binder.layers, layer * len..(layer + 1) * len);
+        let (width, all_layers, columns) = (
+            binder.width,
+            len * binder.layers,
+            layer * len..(layer + 1) * len,
+        );
         let (table, from_embedding, norm) = binder.globally(|binder| {
             anyhow::Ok((
-                binder.table("per_layer_token_embd", all_layers, Some(embedding.tokens.rows), 1)?,
+                binder.table(
+                    "per_layer_token_embd",
+                    all_layers,
+                    Some(embedding.tokens.rows),
+                    1,
+                )?,
                 binder.table("per_layer_model_proj", width, Some(all_layers), 1)?,
                 binder.norm("per_layer_proj_norm", len)?,
             ))
@@ -86,7 +108,9 @@ impl LayerInput {
         Ok(Some(Self {
             embedding: embedding.clone(),
             table,
-            from_embedding: from_embedding.slice(columns.clone()).scaled((width as f32).sqrt().recip()),
+            from_embedding: from_embedding
+                .slice(columns.clone())
+                .scaled((width as f32).sqrt().recip()),
             columns,
             norm,
             gate: binder.matrix("inp_gate", Site::Residual, width, Some(len))?,
@@ -96,7 +120,9 @@ impl LayerInput {
     }
 
     pub fn cost(&self) -> Cost {
-        let Weight { width, rows: len, .. } = self.gate;
+        let Weight {
+            width, rows: len, ..
+        } = self.gate;
         let batch_bytes = 2 * Operand::row_bytes(width) + 3 * Operand::row_bytes(len);
         Cost {
             work: 3.0 * self.gate.work(),
@@ -106,14 +132,20 @@ impl LayerInput {
         }
     }
 
-    pub fn add_to(&self, pass: &mut Pass, stream: &mut Matrix, rows: &Range<usize>) -> Result<(), Halt> {
+    pub fn add_to(
+        &self,
+        pass: &mut Pass,
+        stream: &mut Matrix,
+        rows: &Range<usize>,
+    ) -> Result<(), Halt> {
         let (sequences, len, all) = (pass.sequences, self.columns.len(), 0..rows.len());
         let embedded = self.embedding.run(pass, rows.clone());
         let embedded = pass.input(Site::Global, embedded, rows);
         let mut gated = pass.project(&embedded, [&self.from_embedding])?;
         drop(embedded);
-        let own = pass
-            .look_up(&self.table, self.columns.clone(), rows.clone(), |row| sequences.tokens[row] as usize);
+        let own = pass.look_up(&self.table, self.columns.clone(), rows.clone(), |row| {
+            sequences.tokens[row] as usize
+        });
         let residual = Matrix::from_rows(rows.len(), stream.columns(), |row, out| {
             out.copy_from_slice(stream.row(rows.start + row))
         });
@@ -133,7 +165,9 @@ impl LayerInput {
         let gates = pass.input(Site::LayerInput, gates, rows);
         let mut added = pass.project(&gates, [&self.projection])?;
         added.update(all, |_, values| self.post_norm.apply(values));
-        stream.update(rows.clone(), |row, values| math::add_scaled(values, added.row(row), 1.0));
+        stream.update(rows.clone(), |row, values| {
+            math::add_scaled(values, added.row(row), 1.0)
+        });
         Ok(())
     }
 }

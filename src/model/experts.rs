@@ -38,17 +38,35 @@ impl Experts {
         let mut router_norm = None;
         if binder.architecture.shared_expert == SharedExpert::DenseFfn {
             let scales = binder.vector("ffn_gate_inp.scale", width)?;
-            let weight = scales.iter().map(|scale| scale / (width as f32).sqrt()).collect();
-            router_norm = Some(Norm { weight, bias: None, epsilon: binder.epsilon });
+            let weight = scales
+                .iter()
+                .map(|scale| scale / (width as f32).sqrt())
+                .collect();
+            router_norm = Some(Norm {
+                weight,
+                bias: None,
+                epsilon: binder.epsilon,
+            });
         }
-        let router_weight = binder.matrix("ffn_gate_inp", Site::Router, width, Some(router.experts))?.exact();
+        let router_weight = binder
+            .matrix("ffn_gate_inp", Site::Router, width, Some(router.experts))?
+            .exact();
         let ffn = Ffn::bind_experts(binder, router.experts)?;
-        Ok(Self { router, router_weight, router_norm, ffn })
+        Ok(Self {
+            router,
+            router_weight,
+            router_norm,
+            ffn,
+        })
     }
 
     pub fn cost(&self) -> Cost {
         let (one, Router { experts, used, .. }) = (self.ffn.cost(), &self.router);
-        let Weight { width: hidden, rows: width, .. } = self.ffn.down;
+        let Weight {
+            width: hidden,
+            rows: width,
+            ..
+        } = self.ffn.down;
         Cost {
             work: one.work * *used as f64 + 2.0 * self.router_weight.work(),
             // One expert may get every row of the wave, and its hidden values are then the largest group.
@@ -72,12 +90,19 @@ impl Experts {
         let all = 0..stream.rows();
         let mut input = pass.input(
             Site::Router,
-            self.router_norm.as_ref().unwrap_or(norm).of_rows(stream, all.clone(), 0),
+            self.router_norm
+                .as_ref()
+                .unwrap_or(norm)
+                .of_rows(stream, all.clone(), 0),
             &all,
         );
         let logits = pass.project(&input, [&self.router_weight])?;
-        let assignment =
-            self.assign(&logits, pass.coarse.as_ref().map_or(all.end, |coarse| coarse.clean_rows));
+        let assignment = self.assign(
+            &logits,
+            pass.coarse
+                .as_ref()
+                .map_or(all.end, |coarse| coarse.clean_rows),
+        );
         drop(logits);
         if self.router_norm.is_some() {
             drop(input);
@@ -108,7 +133,8 @@ impl Experts {
     /// would add noise that has nothing to do with the probed tensor's size of error.
     fn assign(&self, logits: &Matrix, clean_rows: usize) -> Assignment {
         let used = self.router.used;
-        let (mut chosen, mut weights) = (vec![0; clean_rows * used], vec![0.0; logits.rows() * used]);
+        let (mut chosen, mut weights) =
+            (vec![0; clean_rows * used], vec![0.0; logits.rows() * used]);
         let rows = chosen.par_chunks_exact_mut(used).enumerate();
         rows.for_each(|(row, chosen)| self.router.choose(logits.row(row), chosen));
         let chosen_by = |row: usize| &chosen[row % clean_rows * used..][..used];
@@ -121,7 +147,10 @@ impl Experts {
                 rows[expert as usize].push((row as u32, weight));
             }
         }
-        Assignment { rows, first_choices: (0..logits.rows()).map(|row| chosen_by(row)[0]).collect() }
+        Assignment {
+            rows,
+            first_choices: (0..logits.rows()).map(|row| chosen_by(row)[0]).collect(),
+        }
     }
 
     fn run_group(
@@ -132,29 +161,62 @@ impl Experts {
         group: Range<usize>,
         result: Option<&mut Matrix>,
     ) -> Result<(), Halt> {
-        let Ffn { gate, up, down, activation } = &self.ffn;
+        let Ffn {
+            gate,
+            up,
+            down,
+            activation,
+        } = &self.ffn;
         let (mut runs, mut origins, mut inward, mut outward) = (vec![], vec![], vec![], vec![]);
         for matrix in group.filter(|&expert| !assignment.rows[expert].is_empty()) {
             let rows = &assignment.rows[matrix];
             let routes = rows.iter().zip(origins.len() as u32..);
-            let routes: Vec<_> =
-                routes.map(|(&(input, weight), output)| Route { input, output, weight }).collect();
+            let routes: Vec<_> = routes
+                .map(|(&(input, weight), output)| Route {
+                    input,
+                    output,
+                    weight,
+                })
+                .collect();
             let back = routes
                 .iter()
-                .map(|route| Route { input: route.output, output: route.input, ..*route })
+                .map(|route| Route {
+                    input: route.output,
+                    output: route.input,
+                    ..*route
+                })
                 .collect();
-            runs.push(Run { matrix, rows: origins.len()..origins.len() + rows.len() });
+            runs.push(Run {
+                matrix,
+                rows: origins.len()..origins.len() + rows.len(),
+            });
             origins.extend(rows.iter().map(|&(row, _)| row));
-            inward.push(Job { weight: gate, up: up.as_ref(), matrix, routes, column: 0 });
-            outward.push(Job { weight: down, up: None, matrix, routes: back, column: 0 });
+            inward.push(Job {
+                weight: gate,
+                up: up.as_ref(),
+                matrix,
+                routes,
+                column: 0,
+            });
+            outward.push(Job {
+                weight: down,
+                up: None,
+                matrix,
+                routes: back,
+                column: 0,
+            });
         }
         let mut hidden = Matrix::with_capacity(origins.len(), gate.rows, input.rows());
         pass.multiply(input, &inward, Finish::Activate(*activation), &mut hidden)?;
         if let Some(watcher) = &mut pass.watcher {
             // Each token is shown with the hidden values of its first choice.
             watcher.input(Site::ExpertHidden, 0..input.rows(), &|row| {
-                let run = runs.iter().find(|run| run.matrix == assignment.first_choices[row] as usize)?;
-                let index = origins[run.rows.clone()].binary_search(&(row as u32)).ok()?;
+                let run = runs
+                    .iter()
+                    .find(|run| run.matrix == assignment.first_choices[row] as usize)?;
+                let index = origins[run.rows.clone()]
+                    .binary_search(&(row as u32))
+                    .ok()?;
                 Some(hidden.row(run.rows.start + index))
             });
         }

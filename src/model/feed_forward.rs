@@ -35,22 +35,38 @@ impl FeedForward {
         let is_set = |key| anyhow::Ok(keys.count(key)?.is_some_and(|count| count > 0));
         let has_experts = match (architecture.shared_expert, architecture.routing) {
             (SharedExpert::DenseFfn, _) => binder.has_weight("ffn_gate_inp"),
-            (_, Routing::FromKeys { .. }) if Some(layer) < keys.count("leading_dense_block_count")? => false,
+            (_, Routing::FromKeys { .. })
+                if Some(layer) < keys.count("leading_dense_block_count")? =>
+            {
+                false
+            }
             _ => is_set("expert_count")?,
         };
         let norm = binder.norm(architecture.ffn_norm, width)?;
-        let mut half = Self { norm, dense: None, dense_gate: None, experts: None, branch_norms: None };
+        let mut half = Self {
+            norm,
+            dense: None,
+            dense_gate: None,
+            experts: None,
+            branch_norms: None,
+        };
         match architecture.shared_expert {
             _ if !has_experts => half.dense = Some(Ffn::bind_dense(binder, "")?),
             SharedExpert::None => {}
             SharedExpert::Plain => {
-                let is_there = is_set("expert_shared_count")? || is_set("expert_shared_feed_forward_length")?;
-                half.dense = is_there.then(|| Ffn::bind_dense(binder, "_shexp")).transpose()?;
+                let is_there =
+                    is_set("expert_shared_count")? || is_set("expert_shared_feed_forward_length")?;
+                half.dense = is_there
+                    .then(|| Ffn::bind_dense(binder, "_shexp"))
+                    .transpose()?;
             }
             SharedExpert::Gated => {
                 half.dense = Some(Ffn::bind_dense(binder, "_shexp")?);
-                half.dense_gate =
-                    Some(binder.matrix("ffn_gate_inp_shexp", Site::Ffn, width, Some(1))?.exact());
+                half.dense_gate = Some(
+                    binder
+                        .matrix("ffn_gate_inp_shexp", Site::Ffn, width, Some(1))?
+                        .exact(),
+                );
             }
             SharedExpert::DenseFfn => {
                 half.dense = Some(Ffn::bind_dense(binder, "")?);
@@ -74,18 +90,33 @@ impl FeedForward {
     }
 
     /// What this half adds to `stream`. Unless that `is_needed`, stops at the last input and gives nothing.
-    pub fn run(&self, pass: &mut Pass, stream: &Matrix, is_needed: bool) -> Result<Option<Matrix>, Halt> {
+    pub fn run(
+        &self,
+        pass: &mut Pass,
+        stream: &Matrix,
+        is_needed: bool,
+    ) -> Result<Option<Matrix>, Halt> {
         let (all, width) = (0..stream.rows(), stream.columns());
         let zeros = || is_needed.then(|| Matrix::from_rows(all.end, width, |_, row| row.fill(0.0)));
-        let mut result =
-            if self.dense.is_some() { is_needed.then(|| Matrix::new(all.end, width)) } else { zeros() };
+        let mut result = if self.dense.is_some() {
+            is_needed.then(|| Matrix::new(all.end, width))
+        } else {
+            zeros()
+        };
         if let Some(dense) = &self.dense {
             for rows in pass.batches().into_iter().map(|batch| batch.rows) {
-                let input = pass.input(Site::Ffn, self.norm.of_rows(stream, rows.clone(), 0), &rows);
+                let input =
+                    pass.input(Site::Ffn, self.norm.of_rows(stream, rows.clone(), 0), &rows);
                 dense.run(pass, &input, &rows, result.as_mut())?;
-                let gates = self.dense_gate.as_ref().map(|gate| pass.project(&input, [gate])).transpose()?;
+                let gates = self
+                    .dense_gate
+                    .as_ref()
+                    .map(|gate| pass.project(&input, [gate]))
+                    .transpose()?;
                 if let (Some(gates), Some(result)) = (gates, &mut result) {
-                    result.update(rows, |row, values| math::scale(values, math::sigmoid(gates.row(row)[0])));
+                    result.update(rows, |row, values| {
+                        math::scale(values, math::sigmoid(gates.row(row)[0]))
+                    });
                 }
             }
         }

@@ -25,12 +25,30 @@ pub struct Ffn {
 impl Ffn {
     /// `suffix` is empty, or that of a shared expert.
     pub fn bind_dense(binder: &mut Binder, suffix: &str) -> Result<Self> {
-        Self::bind(binder, suffix, binder.architecture.gate, "ffn_up", 1, [Site::Ffn, Site::Hidden])
+        Self::bind(
+            binder,
+            suffix,
+            binder.architecture.gate,
+            "ffn_up",
+            1,
+            [Site::Ffn, Site::Hidden],
+        )
     }
 
     pub fn bind_experts(binder: &mut Binder, experts: usize) -> Result<Self> {
-        let gate = if binder.has_weight("ffn_gate_up_exps") { Gate::InUp } else { Gate::Separate };
-        Self::bind(binder, "_exps", gate, "ffn_gate_up", experts, [Site::Experts, Site::ExpertHidden])
+        let gate = if binder.has_weight("ffn_gate_up_exps") {
+            Gate::InUp
+        } else {
+            Gate::Separate
+        };
+        Self::bind(
+            binder,
+            "_exps",
+            gate,
+            "ffn_gate_up",
+            experts,
+            [Site::Experts, Site::ExpertHidden],
+        )
     }
 
     fn bind(
@@ -42,12 +60,20 @@ impl Ffn {
         sites: [Site; 2],
     ) -> Result<Self> {
         let (width, name) = (binder.width, |kind: &str| format!("{kind}{suffix}"));
-        let first = if gate == Gate::Separate { "ffn_gate" } else { fused };
+        let first = if gate == Gate::Separate {
+            "ffn_gate"
+        } else {
+            fused
+        };
         let first = binder.stack(&name(first), sites[0], width, None, matrices)?;
         let (gate, up) = match gate {
             Gate::None => (first, None),
             Gate::InUp => {
-                ensure!(first.rows.is_multiple_of(2), "tensor {} has an odd number of rows", first.name);
+                ensure!(
+                    first.rows.is_multiple_of(2),
+                    "tensor {} has an odd number of rows",
+                    first.name
+                );
                 let (gate, up) = first.halves();
                 (gate, Some(up))
             }
@@ -57,13 +83,28 @@ impl Ffn {
                 (first, Some(up))
             }
         };
-        let down = binder.stack(&name("ffn_down"), sites[1], gate.rows, Some(width), matrices)?;
-        Ok(Self { gate, up, down, activation: binder.architecture.activation })
+        let down = binder.stack(
+            &name("ffn_down"),
+            sites[1],
+            gate.rows,
+            Some(width),
+            matrices,
+        )?;
+        Ok(Self {
+            gate,
+            up,
+            down,
+            activation: binder.architecture.activation,
+        })
     }
 
     /// For one trip of a row through it.
     pub fn cost(&self) -> Cost {
-        let Weight { width: hidden, rows: width, .. } = self.down;
+        let Weight {
+            width: hidden,
+            rows: width,
+            ..
+        } = self.down;
         Cost {
             work: self.down.work() * if self.up.is_some() { 3.0 } else { 2.0 },
             wave_bytes: 0,
@@ -81,7 +122,13 @@ impl Ffn {
         result: Option<&mut Matrix>,
     ) -> Result<(), Halt> {
         let job = |weight, up, first| {
-            [Job { weight, up, matrix: 0, routes: routes(0..rows.len(), first), column: 0 }]
+            [Job {
+                weight,
+                up,
+                matrix: 0,
+                routes: routes(0..rows.len(), first),
+                column: 0,
+            }]
         };
         let mut hidden = Matrix::new(rows.len(), self.gate.rows);
         pass.multiply(
@@ -92,7 +139,12 @@ impl Ffn {
         )?;
         let hidden = pass.input(Site::Hidden, hidden, rows);
         match result {
-            Some(result) => pass.multiply(&hidden, &job(&self.down, None, rows.start), Finish::Store, result),
+            Some(result) => pass.multiply(
+                &hidden,
+                &job(&self.down, None, rows.start),
+                Finish::Store,
+                result,
+            ),
             None => pass.skip(&hidden, &self.down),
         }
     }

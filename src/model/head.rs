@@ -25,13 +25,19 @@ pub struct Head {
 }
 
 impl Head {
-    pub(super) fn bind(binder: &mut Binder, embedding: &Weight, recorded: Option<&str>) -> Result<Self> {
+    pub(super) fn bind(
+        binder: &mut Binder,
+        embedding: &Weight,
+        recorded: Option<&str>,
+    ) -> Result<Self> {
         let (keys, architecture) = (binder.keys, binder.architecture);
         let mut weight = match binder.has_weight("output") {
             true => binder.factor("output", binder.width, Some(embedding.rows), 1)?,
             false => embedding.clone(),
         };
-        if let Some(divisor) = keys.nonzero("logit_scale")?.filter(|_| architecture.has(Extra::GraniteScales))
+        if let Some(divisor) = keys
+            .nonzero("logit_scale")?
+            .filter(|_| architecture.has(Extra::GraniteScales))
         {
             weight = weight.scaled(divisor.recip());
         }
@@ -39,9 +45,15 @@ impl Head {
             weight = binder.record(weight, Site::Global);
         }
         let stored_cap = keys.number("final_logit_softcapping")?;
-        let cap =
-            architecture.logit_cap.map(|default| stored_cap.unwrap_or(default)).filter(|&cap| cap > 0.0);
-        Ok(Self { norm: binder.norm("output_norm", binder.width)?, weight, cap })
+        let cap = architecture
+            .logit_cap
+            .map(|default| stored_cap.unwrap_or(default))
+            .filter(|&cap| cap > 0.0);
+        Ok(Self {
+            norm: binder.norm("output_norm", binder.width)?,
+            weight,
+            cap,
+        })
     }
 
     /// For each row that is scored.
@@ -59,29 +71,63 @@ impl Head {
     /// Records the input of all rows, if the output has an entry.
     pub fn record(&self, pass: &mut Pass, residual: &Matrix) -> Result<(), Halt> {
         for batch in pass.batches().iter().filter(|_| self.weight.slot.is_some()) {
-            let input = self.input(pass, residual, batch.rows.clone().map(|row| row as u32).collect(), None);
+            let input = self.input(
+                pass,
+                residual,
+                batch.rows.clone().map(|row| row as u32).collect(),
+                None,
+            );
             pass.skip(&input, &self.weight)?;
         }
         Ok(())
     }
 
     /// With `rounding`, the values are rounded to 8 bits in blocks of that length.
-    pub fn input(&self, pass: &Pass, residual: &Matrix, rows: Vec<u32>, rounding: Option<usize>) -> Input {
+    pub fn input(
+        &self,
+        pass: &Pass,
+        residual: &Matrix,
+        rows: Vec<u32>,
+        rounding: Option<usize>,
+    ) -> Input {
         let normed = |index: usize, out: &mut [f32]| {
             self.norm.write(residual.row(rows[index] as usize), out);
-            rounding.into_iter().for_each(|len| out.chunks_mut(len).for_each(round_to_8_bits));
+            rounding
+                .into_iter()
+                .for_each(|len| out.chunks_mut(len).for_each(round_to_8_bits));
         };
         let values = Matrix::from_rows(rows.len(), residual.columns(), normed);
-        pass.stacked_input(Site::Global, values, vec![Run { matrix: 0, rows: 0..rows.len() }], rows)
+        pass.stacked_input(
+            Site::Global,
+            values,
+            vec![Run {
+                matrix: 0,
+                rows: 0..rows.len(),
+            }],
+            rows,
+        )
     }
 
     pub fn tiles(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let vocabulary = self.weight.rows;
-        (0..vocabulary).step_by(TILE).map(move |start| start..vocabulary.min(start + TILE))
+        (0..vocabulary)
+            .step_by(TILE)
+            .map(move |start| start..vocabulary.min(start + TILE))
     }
 
-    pub fn logits(&self, pass: &mut Pass, input: &Input, tile: Range<usize>) -> Result<Matrix, Halt> {
-        let mut logits = pass.project(input, [&Weight { is_recorded: false, ..self.weight.slice(tile) }])?;
+    pub fn logits(
+        &self,
+        pass: &mut Pass,
+        input: &Input,
+        tile: Range<usize>,
+    ) -> Result<Matrix, Halt> {
+        let mut logits = pass.project(
+            input,
+            [&Weight {
+                is_recorded: false,
+                ..self.weight.slice(tile)
+            }],
+        )?;
         if let Some(cap) = self.cap {
             logits.update(0..input.rows(), |_, logits| {
                 vectorized(
@@ -96,5 +142,7 @@ impl Head {
 
 fn round_to_8_bits(block: &mut [f32]) {
     let step = math::max_magnitude(block).max(f32::MIN_POSITIVE) / 127.0;
-    block.iter_mut().for_each(|value| *value = (*value / step).round() * step);
+    block
+        .iter_mut()
+        .for_each(|value| *value = (*value / step).round() * step);
 }

@@ -34,11 +34,23 @@ impl Input {
         sequences: &Sequences,
         arithmetic: Arithmetic,
     ) -> Self {
-        let owners: Vec<_> = origins.iter().map(|&origin| sequences.owners[origin as usize]).collect();
-        let blocks: Vec<_> =
-            runs.iter().flat_map(|run| blocks(run.rows.clone(), |row| owners[row])).collect();
+        let owners: Vec<_> = origins
+            .iter()
+            .map(|&origin| sequences.owners[origin as usize])
+            .collect();
+        let blocks: Vec<_> = runs
+            .iter()
+            .flat_map(|run| blocks(run.rows.clone(), |row| owners[row]))
+            .collect();
         let operand = Operand::new(values, &blocks, arithmetic).map_err(|row| owners[row] as usize);
-        Self { site, operand, runs, origins, owners, blocks }
+        Self {
+            site,
+            operand,
+            runs,
+            origins,
+            owners,
+            blocks,
+        }
     }
 
     pub fn rows(&self) -> usize {
@@ -47,15 +59,25 @@ impl Input {
 
     /// The rows of `run` that belong to the stream's first `observed` rows.
     pub(super) fn seen_in_run(&self, run: &Run, observed: usize) -> Option<Seen<'_>> {
-        let rows = self.origins[run.rows.clone()].partition_point(|&origin| (origin as usize) < observed);
+        let rows =
+            self.origins[run.rows.clone()].partition_point(|&origin| (origin as usize) < observed);
         let block_at = |row: usize| self.blocks.partition_point(|block| block.start < row);
         let blocks = block_at(run.rows.start)..block_at(run.rows.start + rows);
-        Some(Seen::Summed { squares: self.operand.as_ref().ok()?.squares(), blocks, rows })
+        Some(Seen::Summed {
+            squares: self.operand.as_ref().ok()?.squares(),
+            blocks,
+            rows,
+        })
     }
 
     /// The same for rows picked in ascending order.
-    pub(super) fn seen_on_routes<'a>(&'a self, routes: &'a [Route], observed: usize) -> Option<Seen<'a>> {
-        let rows = routes.partition_point(|route| (self.origins[route.input as usize] as usize) < observed);
+    pub(super) fn seen_on_routes<'a>(
+        &'a self,
+        routes: &'a [Route],
+        observed: usize,
+    ) -> Option<Seen<'a>> {
+        let rows = routes
+            .partition_point(|route| (self.origins[route.input as usize] as usize) < observed);
         Some(Seen::Picked {
             values: self.operand.as_ref().ok()?.values(),
             routes: &routes[..rows],

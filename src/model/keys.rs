@@ -27,12 +27,17 @@ impl<'a> Keys<'a> {
     }
 
     pub fn count(self, key: &str) -> Result<Option<usize>> {
-        self.tokens(key)?.map(|count| self.bounded(key, count, 0)).transpose()
+        self.tokens(key)?
+            .map(|count| self.bounded(key, count, 0))
+            .transpose()
     }
 
     /// A positive size that must be there, unless it has a default.
     pub fn size(self, key: &str, default: Option<usize>) -> Result<usize> {
-        let size = self.tokens(key)?.or(default).with_context(|| self.missing(key))?;
+        let size = self
+            .tokens(key)?
+            .or(default)
+            .with_context(|| self.missing(key))?;
         self.bounded(key, size, 1)
     }
 
@@ -45,16 +50,30 @@ impl<'a> Keys<'a> {
     }
 
     /// A layer's element, if the key holds an array.
-    pub fn in_layer<T>(self, key: &str, layer: usize, read: fn(&Value) -> Option<T>) -> Result<Option<T>> {
-        let Some(array) = self.get(key).and_then(Value::as_array) else { return Ok(None) };
+    pub fn in_layer<T>(
+        self,
+        key: &str,
+        layer: usize,
+        read: fn(&Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let Some(array) = self.get(key).and_then(Value::as_array) else {
+            return Ok(None);
+        };
         let element = array.values().nth(layer).as_ref().and_then(read);
-        element
-            .map(Some)
-            .with_context(|| format!("key {} has no usable value for layer {layer}", self.full(key)))
+        element.map(Some).with_context(|| {
+            format!(
+                "key {} has no usable value for layer {layer}",
+                self.full(key)
+            )
+        })
     }
 
     pub fn flag_in_layer(self, key: &str, layer: usize) -> Result<Option<bool>> {
-        self.in_layer(key, layer, |value| value.as_bool().or(value.as_usize().map(|number| number != 0)))
+        self.in_layer(key, layer, |value| {
+            value
+                .as_bool()
+                .or(value.as_usize().map(|number| number != 0))
+        })
     }
 
     pub fn number(self, key: &str) -> Result<Option<f32>> {
@@ -78,7 +97,10 @@ impl<'a> Keys<'a> {
     pub fn check_agrees(self, key: &str, used: usize) -> Result<()> {
         let stored = self.count(key)?.unwrap_or(used);
         let name = self.full(key);
-        ensure!(stored == used, "key {name} is {stored}, but this architecture can only be run with {used}");
+        ensure!(
+            stored == used,
+            "key {name} is {stored}, but this architecture can only be run with {used}"
+        );
         Ok(())
     }
 

@@ -46,7 +46,11 @@ enum Expansion {
     Joint(Weight),
     /// `attn_k_b` takes queries into the latent space, and `attn_v_b` takes mixed latent vectors out of it.
     /// ik_llama.cpp's files have the joint tensor too, which gets an entry though it is not needed here.
-    PerHead { key: Weight, value: Weight, joint: Option<Weight> },
+    PerHead {
+        key: Weight,
+        value: Weight,
+        joint: Option<Weight>,
+    },
 }
 
 impl Latent {
@@ -60,17 +64,33 @@ impl Latent {
         let key_len = keys.size(&format!("attention.key_length{suffix}"), None)?;
         let value_len = keys.size(&format!("attention.value_length{suffix}"), None)?;
         let rotated_len = keys.size("rope.dimension_count", None)?;
-        ensure!(rotated_len < key_len, "RoPE cannot turn {rotated_len} of a head's {key_len} channels");
+        ensure!(
+            rotated_len < key_len,
+            "RoPE cannot turn {rotated_len} of a head's {key_len} channels"
+        );
         let plain_len = key_len - rotated_len;
 
         let (query, query_up) = if binder.has_weight("attn_q") {
-            (binder.matrix("attn_q", Site::Mixer, width, Some(heads * key_len))?, None)
+            (
+                binder.matrix("attn_q", Site::Mixer, width, Some(heads * key_len))?,
+                None,
+            )
         } else {
             let down = binder.matrix("attn_q_a", Site::Mixer, width, None)?;
-            let up = binder.matrix("attn_q_b", Site::QueryLatent, down.rows, Some(heads * key_len))?;
+            let up = binder.matrix(
+                "attn_q_b",
+                Site::QueryLatent,
+                down.rows,
+                Some(heads * key_len),
+            )?;
             (down, Some((binder.norm("attn_q_a_norm", up.width)?, up)))
         };
-        let compress = binder.matrix("attn_kv_a_mqa", Site::Mixer, width, Some(latent_len + rotated_len))?;
+        let compress = binder.matrix(
+            "attn_kv_a_mqa",
+            Site::Mixer,
+            width,
+            Some(latent_len + rotated_len),
+        )?;
         let joint_rows = Some(heads * (plain_len + value_len));
         let joint = (!is_new || binder.has_weight("attn_kv_b"))
             .then(|| binder.matrix("attn_kv_b", Site::KvLatent, latent_len, joint_rows))
@@ -121,14 +141,23 @@ impl Latent {
     }
 
     pub fn cost(&self, context: usize) -> Cost {
-        let (shape, Weight { width: mixed, rows: width, .. }) = (self.shape(self.heads), &self.output);
+        let (
+            shape,
+            Weight {
+                width: mixed,
+                rows: width,
+                ..
+            },
+        ) = (self.shape(self.heads), &self.output);
         let expanded = self.heads * (self.plain_len + self.value_len);
         let query_up = self.query_up.as_ref().map_or(0.0, |(_, up)| up.work());
         let within_heads =
             expanded * self.latent_len + self.heads * (shape.key_len + shape.value_len) * context;
         let expansion = match self.expansion {
             Expansion::Joint(_) => Matrix::row_bytes(expanded),
-            Expansion::PerHead { .. } => HEAD_GROUP.min(self.heads) * 2 * Operand::row_bytes(self.latent_len),
+            Expansion::PerHead { .. } => {
+                HEAD_GROUP.min(self.heads) * 2 * Operand::row_bytes(self.latent_len)
+            }
         };
         let compressed = self.query.rows + self.compress.rows;
         let queries = Matrix::row_bytes(self.heads * (self.plain_len + self.rotated_len));
@@ -153,17 +182,27 @@ impl Latent {
         drop(input);
         let mut expanded_queries = None;
         if let Some((norm, up)) = &self.query_up {
-            let input = pass.input(Site::QueryLatent, norm.of_rows(&compressed, all.clone(), 0), &batch.rows);
+            let input = pass.input(
+                Site::QueryLatent,
+                norm.of_rows(&compressed, all.clone(), 0),
+                &batch.rows,
+            );
             expanded_queries = Some(pass.project(&input, [up])?);
         }
         let common = Matrix::from_rows(all.len(), self.compress.rows, |row, out| {
             out.copy_from_slice(&compressed.row(row)[self.query.rows..]);
             self.latent_norm.apply(&mut out[..self.latent_len]);
-            self.rope.apply(&mut out[self.latent_len..], batch.position(row));
+            self.rope
+                .apply(&mut out[self.latent_len..], batch.position(row));
         });
         let latent_input = |pass: &mut Pass| {
-            let copy = |row, out: &mut [f32]| out.copy_from_slice(&common.row(row)[..self.latent_len]);
-            pass.input(Site::KvLatent, Matrix::from_rows(all.len(), self.latent_len, copy), &batch.rows)
+            let copy =
+                |row, out: &mut [f32]| out.copy_from_slice(&common.row(row)[..self.latent_len]);
+            pass.input(
+                Site::KvLatent,
+                Matrix::from_rows(all.len(), self.latent_len, copy),
+                &batch.rows,
+            )
         };
         let heads = Heads {
             latent: self,
@@ -174,8 +213,16 @@ impl Latent {
         let mixed = match &self.expansion {
             Expansion::Joint(joint) => {
                 let input = latent_input(pass);
-                let source = Expanded { heads, keys_and_values: &pass.project(&input, [joint])? };
-                pass.attend(self.shape(self.heads), batch, &source, HeadLayout::SideBySide)?
+                let source = Expanded {
+                    heads,
+                    keys_and_values: &pass.project(&input, [joint])?,
+                };
+                pass.attend(
+                    self.shape(self.heads),
+                    batch,
+                    &source,
+                    HeadLayout::SideBySide,
+                )?
             }
             Expansion::PerHead { key, value, joint } => {
                 if let Some(joint) = joint {
@@ -205,12 +252,21 @@ impl Latent {
         mixed: &mut Matrix,
     ) -> Result<(), Halt> {
         let rows = batch.rows.len();
-        let run = |(index, matrix)| Run { matrix, rows: index * rows..(index + 1) * rows };
+        let run = |(index, matrix)| Run {
+            matrix,
+            rows: index * rows..(index + 1) * rows,
+        };
         let runs: Vec<_> = group.clone().enumerate().map(run).collect();
-        let origins: Vec<_> = group.clone().flat_map(|_| batch.rows.clone()).map(|row| row as u32).collect();
+        let origins: Vec<_> = group
+            .clone()
+            .flat_map(|_| batch.rows.clone())
+            .map(|row| row as u32)
+            .collect();
 
         let plain = Matrix::from_rows(origins.len(), self.plain_len, |row, out| {
-            out.copy_from_slice(&heads.query(row % rows, group.start + row / rows)[..self.plain_len]);
+            out.copy_from_slice(
+                &heads.query(row % rows, group.start + row / rows)[..self.plain_len],
+            );
         });
         let plain = pass.stacked_input(Site::Heads, plain, runs.clone(), origins.clone());
         let job = |Run { matrix, rows }: &Run| Job {
@@ -221,14 +277,29 @@ impl Latent {
             column: 0,
         };
         let mut queries = Matrix::new(origins.len(), self.latent_len);
-        pass.multiply(&plain, &runs.iter().map(job).collect::<Vec<_>>(), Finish::Store, &mut queries)?;
+        pass.multiply(
+            &plain,
+            &runs.iter().map(job).collect::<Vec<_>>(),
+            Finish::Store,
+            &mut queries,
+        )?;
 
-        let source = Absorbed { heads, queries: &queries, first_head: group.start };
+        let source = Absorbed {
+            heads,
+            queries: &queries,
+            first_head: group.start,
+        };
         let latents = pass.attend(self.shape(group.len()), batch, &source, HeadLayout::Stacked)?;
         drop((plain, queries));
         let job = |Run { matrix, rows }: &Run| {
             let (routes, column) = (routes(rows.clone(), 0), matrix * self.value_len);
-            Job { weight: value, up: None, matrix: *matrix, routes, column }
+            Job {
+                weight: value,
+                up: None,
+                matrix: *matrix,
+                routes,
+                column,
+            }
         };
         let jobs: Vec<_> = runs.iter().map(job).collect();
         let latents = pass.stacked_input(Site::Heads, latents, runs, origins);
@@ -247,7 +318,15 @@ fn bind_per_head(
         return binder.stack(kind, Site::Heads, width, Some(rows), heads);
     }
     let flat = binder.factor(kind, width, Some(rows * heads), 1)?;
-    Ok(binder.record(Weight { rows, matrix_rows: rows, matrices: heads, ..flat }, Site::Heads))
+    Ok(binder.record(
+        Weight {
+            rows,
+            matrix_rows: rows,
+            matrices: heads,
+            ..flat
+        },
+        Site::Heads,
+    ))
 }
 
 #[derive(Clone, Copy)]
@@ -265,8 +344,21 @@ impl Heads<'_> {
     }
 
     /// Joins `plain` to the head's rotated channels.
-    fn write_query(&self, plain: &[f32], row: usize, position: usize, head: usize, out: &mut [f32]) {
-        let Latent { plain_len, rope, scale, temperature, .. } = self.latent;
+    fn write_query(
+        &self,
+        plain: &[f32],
+        row: usize,
+        position: usize,
+        head: usize,
+        out: &mut [f32],
+    ) {
+        let Latent {
+            plain_len,
+            rope,
+            scale,
+            temperature,
+            ..
+        } = self.latent;
         let (front, rotated) = out.split_at_mut(plain.len());
         front.copy_from_slice(plain);
         rotated.copy_from_slice(&self.query(row, head)[*plain_len..]);
@@ -282,7 +374,11 @@ struct Expanded<'a> {
 
 impl Expanded<'_> {
     fn key_and_value(&self, row: usize, head: usize) -> (&[f32], &[f32]) {
-        let Latent { plain_len, value_len, .. } = *self.heads.latent;
+        let Latent {
+            plain_len,
+            value_len,
+            ..
+        } = *self.heads.latent;
         self.keys_and_values.row(row)[head * (plain_len + value_len)..][..plain_len + value_len]
             .split_at(plain_len)
     }
@@ -315,7 +411,8 @@ struct Absorbed<'a> {
 impl HeadSource for Absorbed<'_> {
     fn query(&self, row: usize, position: usize, head: usize, out: &mut [f32]) {
         let plain = self.queries.row(head * self.heads.common.rows() + row);
-        self.heads.write_query(plain, row, position, self.first_head + head, out);
+        self.heads
+            .write_query(plain, row, position, self.first_head + head, out);
     }
 
     fn key(&self, row: usize, _: usize, _: usize, out: &mut [f32]) {

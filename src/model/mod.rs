@@ -16,7 +16,6 @@ mod input;
 mod keys;
 mod latent;
 mod norm;
-mod pager;
 mod pass;
 mod rope;
 mod router;
@@ -27,13 +26,13 @@ mod weight;
 
 use anyhow::{Context, Result, bail, ensure};
 
+pub use crate::gguf::Pager;
 pub use block::{Block, Residuals};
 pub use coarse::{Coarse, Damage};
 pub use cost::Cost;
 pub use head::Head;
 pub use input::Input;
 pub use norm::Norm;
-pub use pager::Pager;
 pub use pass::{Engine, Halt, Pass, Watcher};
 pub use rope::{RopeOverrides, Scaling};
 pub use squares::Squares;
@@ -50,7 +49,9 @@ use crate::gguf::{Gguf, Tensor};
 use crate::kernels::Matrix;
 
 /// A place in a block where weights take their input. Checkpoints rely on these names and their order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Site {
     Mixer,
@@ -123,12 +124,19 @@ impl Model {
     /// Checks every key and tensor that the forward pass needs, and reads only the small ones.
     pub fn bind(gguf: Gguf, options: &ModelOptions) -> Result<Self> {
         let architecture = architecture_of(&gguf)?;
-        let keys = Keys { metadata: &gguf.metadata, prefix: architecture.name };
+        let keys = Keys {
+            metadata: &gguf.metadata,
+            prefix: architecture.name,
+        };
         let stored_layers = keys.size("block_count", None)?;
-        let predicting =
-            keys.count("nextn_predict_layers")?.filter(|_| architecture.has(Extra::PredictionLayers));
+        let predicting = keys
+            .count("nextn_predict_layers")?
+            .filter(|_| architecture.has(Extra::PredictionLayers));
         let layers = stored_layers.saturating_sub(predicting.unwrap_or(0));
-        ensure!(layers > 0, "all of its layers are for next-token prediction");
+        ensure!(
+            layers > 0,
+            "all of its layers are for next-token prediction"
+        );
         let epsilon = if architecture.layer_norm {
             "attention.layer_norm_epsilon"
         } else {
@@ -140,7 +148,9 @@ impl Model {
             architecture,
             keys,
             width: keys.size("embedding_length", None)?,
-            epsilon: keys.number(epsilon)?.with_context(|| keys.missing(epsilon))?,
+            epsilon: keys
+                .number(epsilon)?
+                .with_context(|| keys.missing(epsilon))?,
             is_causal,
             layers,
             layer: None,
@@ -157,11 +167,19 @@ impl Model {
             blocks.push(Block::bind(&mut binder, layer, &embedding)?);
         }
         binder.layer = None;
-        let head = Head::bind(&mut binder, &embedding.tokens, options.recorded_output.as_deref())?;
+        let head = Head::bind(
+            &mut binder,
+            &embedding.tokens,
+            options.recorded_output.as_deref(),
+        )?;
         binder.explain_the_rest(stored_layers)?;
 
         let (Binder { slots, unused, .. }, shared_widths) = (binder, shared_widths(&blocks)?);
-        let (architecture, pager, context) = (architecture.name, Pager::new(&gguf), options.context);
+        let (architecture, pager, context) = (
+            architecture.name,
+            Pager::new(gguf.mappings()),
+            options.context,
+        );
         Ok(Self {
             gguf,
             architecture,
@@ -204,20 +222,32 @@ impl Model {
 
     /// The norm that the stream meets after `layer`.
     pub fn norm_after(&self, layer: usize) -> &Norm {
-        self.blocks.get(layer + 1).map_or(&self.head.norm, |next| &next.mixer_norm)
+        self.blocks
+            .get(layer + 1)
+            .map_or(&self.head.norm, |next| &next.mixer_norm)
     }
 
     /// Of one layer, or of the head after the last.
     pub fn share_of_work(&self, layer: usize) -> f64 {
-        let work =
-            self.blocks.get(layer).map_or(self.head.cost().work / 2.0, |block| block.cost(self.context).work);
+        let work = self
+            .blocks
+            .get(layer)
+            .map_or(self.head.cost().work / 2.0, |block| {
+                block.cost(self.context).work
+            });
         work / self.cost().work
     }
 
     /// Of all layers, and of the head for the half of the rows that is scored.
     pub fn cost(&self) -> Cost {
-        let head = Cost { work: self.head.cost().work / 2.0, ..self.head.cost() };
-        let mut cost = self.blocks.iter().fold(head, |cost, block| cost.then(block.cost(self.context)));
+        let head = Cost {
+            work: self.head.cost().work / 2.0,
+            ..self.head.cost()
+        };
+        let mut cost = self
+            .blocks
+            .iter()
+            .fold(head, |cost, block| cost.then(block.cost(self.context)));
         cost.wave_bytes += self.stream_widths().map(Matrix::row_bytes).sum::<usize>();
         cost
     }
@@ -227,9 +257,15 @@ fn architecture_of(gguf: &Gguf) -> Result<&'static Architecture> {
     if gguf.metadata.str("general.type")? == Some("imatrix") {
         bail!("it is an importance matrix, not a model; to merge or convert it, use --in-file");
     }
-    let name = gguf.metadata.str("general.architecture")?.context("key general.architecture is missing")?;
+    let name = gguf
+        .metadata
+        .str("general.architecture")?
+        .context("key general.architecture is missing")?;
     let architecture = Architecture::named(name)?;
-    ensure!(!gguf.tensors().is_empty(), "it holds no tensors, only a vocabulary");
+    ensure!(
+        !gguf.tensors().is_empty(),
+        "it holds no tensors, only a vocabulary"
+    );
     Ok(architecture)
 }
 
@@ -237,7 +273,9 @@ fn architecture_of(gguf: &Gguf) -> Result<&'static Architecture> {
 fn shared_widths(blocks: &[Block]) -> Result<Vec<usize>> {
     let mut widths = vec![];
     for (layer, block) in blocks.iter().enumerate() {
-        let Mixer::Attention(attention) = &block.mixer else { continue };
+        let Mixer::Attention(attention) = &block.mixer else {
+            continue;
+        };
         match attention.sharing {
             Sharing::None => {}
             Sharing::Keeps(_) => widths.push(attention.shared_width()),

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::coarse::{Damage, SUPER_BLOCK, coarsen};
-use super::pager::Pager;
 use super::weight::Weight;
+use crate::gguf::Pager;
 use crate::kernels::{Factor, RowSource, Scratch};
 
 pub struct Source<'a> {
@@ -23,13 +23,21 @@ struct Coarsening {
 
 impl<'a> Source<'a> {
     pub fn new(weight: &'a Weight, matrix: usize, pager: &'a Pager) -> Self {
-        Self { weight, matrix, pager, coarsening: None }
+        Self {
+            weight,
+            matrix,
+            pager,
+            coarsening: None,
+        }
     }
 
     /// `importance` has one value per column, or none.
     pub fn coarse(self, importance: Vec<f32>) -> Self {
         let damage = (0..self.weight.rows).map(|_| AtomicU64::new(0)).collect();
-        Self { coarsening: Some(Coarsening { importance, damage }), ..self }
+        Self {
+            coarsening: Some(Coarsening { importance, damage }),
+            ..self
+        }
     }
 
     pub fn factor(&self) -> Factor<'_> {
@@ -44,7 +52,8 @@ impl<'a> Source<'a> {
     pub fn damage(&self) -> Option<Damage> {
         let mut total = Damage::default();
         for row in &self.coarsening.as_ref()?.damage {
-            let [error, energy] = bytemuck::cast::<_, [f32; 2]>(row.load(Ordering::Relaxed)).map(f64::from);
+            let [error, energy] =
+                bytemuck::cast::<_, [f32; 2]>(row.load(Ordering::Relaxed)).map(f64::from);
             total += Damage { error, energy };
         }
         Some(total)
@@ -54,7 +63,9 @@ impl<'a> Source<'a> {
     pub fn look_up(&self, row: usize, start: usize, out: &mut [f32]) {
         // Every type's block divides a super-block.
         let first = start - start % SUPER_BLOCK;
-        let end = (start + out.len()).next_multiple_of(SUPER_BLOCK).min(self.weight.width);
+        let end = (start + out.len())
+            .next_multiple_of(SUPER_BLOCK)
+            .min(self.weight.width);
         let mut blocks = Scratch::new(end - first);
         self.read(row, first, &mut blocks);
         out.copy_from_slice(&blocks[start - first..][..out.len()]);
@@ -64,8 +75,12 @@ impl<'a> Source<'a> {
     fn read(&self, row: usize, start: usize, out: &mut [f32]) {
         self.weight.decode(self.matrix, row, start, out);
         if let Some(Coarsening { importance, damage }) = &self.coarsening {
-            let Damage { error, energy } = coarsen(out, importance.get(start..).unwrap_or_default());
-            damage[row].store(bytemuck::cast([error as f32, energy as f32]), Ordering::Relaxed);
+            let Damage { error, energy } =
+                coarsen(out, importance.get(start..).unwrap_or_default());
+            damage[row].store(
+                bytemuck::cast([error as f32, energy as f32]),
+                Ordering::Relaxed,
+            );
         }
     }
 }
@@ -82,6 +97,7 @@ impl RowSource for Source<'_> {
     }
 
     fn finished(&self, rows: Range<usize>) {
-        self.pager.touched(&self.weight.data, self.weight.byte_range(self.matrix, rows));
+        self.pager
+            .touched(&self.weight.data, self.weight.byte_range(self.matrix, rows));
     }
 }

@@ -26,42 +26,64 @@ pub struct Squares {
 #[derive(Clone)]
 pub enum Seen<'a> {
     /// Rows that have been summed in these blocks.
-    Summed { squares: &'a Matrix, blocks: Range<usize>, rows: usize },
+    Summed {
+        squares: &'a Matrix,
+        blocks: Range<usize>,
+        rows: usize,
+    },
     /// Rows picked from a larger input, whose own sums are of no use.
-    Picked { values: &'a Matrix, routes: &'a [Route], owners: &'a [u32] },
+    Picked {
+        values: &'a Matrix,
+        routes: &'a [Route],
+        owners: &'a [u32],
+    },
 }
 
 /// Cuts `rows` wherever their owner changes, and into pieces short enough to sum in `f32`.
-pub fn blocks(rows: Range<usize>, owner: impl Fn(usize) -> u32) -> impl Iterator<Item = Range<usize>> {
+pub fn blocks(
+    rows: Range<usize>,
+    owner: impl Fn(usize) -> u32,
+) -> impl Iterator<Item = Range<usize>> {
     let mut start = rows.start;
     std::iter::from_fn(move || {
-        let last =
-            (start..rows.end).take(SQUARES_BLOCK).take_while(|&row| owner(row) == owner(start)).last()?;
+        let last = (start..rows.end)
+            .take(SQUARES_BLOCK)
+            .take_while(|&row| owner(row) == owner(start))
+            .last()?;
         Some(std::mem::replace(&mut start, last + 1)..last + 1)
     })
 }
 
 impl Squares {
     pub fn empty(slot: &Slot) -> Self {
-        Self { sums: vec![0.0; slot.width * slot.matrices], counts: vec![0; slot.matrices] }
+        Self {
+            sums: vec![0.0; slot.width * slot.matrices],
+            counts: vec![0; slot.matrices],
+        }
     }
 
     /// `seen` has one element per matrix.
     pub(super) fn add(&mut self, seen: &[Option<Seen>]) {
         let width = self.sums.len() / self.counts.len();
-        let matrices = self.sums.par_chunks_exact_mut(width).zip(&mut self.counts).zip(seen);
+        let matrices = self
+            .sums
+            .par_chunks_exact_mut(width)
+            .zip(&mut self.counts)
+            .zip(seen);
         matrices.for_each(|((sums, count), seen)| {
             let Some(seen) = seen else { return };
             *count += match seen {
                 Seen::Summed { rows, .. } => *rows as u64,
                 Seen::Picked { routes, .. } => routes.len() as u64,
             };
-            sums.par_chunks_mut(TASK_COLUMNS).enumerate().for_each(|(task, sums)| {
-                vectorized(
-                    #[inline(always)]
-                    || seen.add_to(sums, task * TASK_COLUMNS),
-                );
-            });
+            sums.par_chunks_mut(TASK_COLUMNS)
+                .enumerate()
+                .for_each(|(task, sums)| {
+                    vectorized(
+                        #[inline(always)]
+                        || seen.add_to(sums, task * TASK_COLUMNS),
+                    );
+                });
         });
     }
 
@@ -71,7 +93,9 @@ impl Squares {
         let width = self.sums.len() / self.counts.len();
         let sums = &self.sums[matrix * width..][..width];
         let mean = sums.iter().sum::<f64>() / width as f64 / self.counts[matrix].max(1) as f64;
-        sums.iter().map(|sum| (sum + PRIOR_TOKENS * mean).max(1e-20) as f32).collect()
+        sums.iter()
+            .map(|sum| (sum + PRIOR_TOKENS * mean).max(1e-20) as f32)
+            .collect()
     }
 }
 
@@ -79,17 +103,30 @@ impl Seen<'_> {
     #[inline(always)]
     fn add_to(&self, sums: &mut [f64], first_column: usize) {
         match *self {
-            Self::Summed { squares, ref blocks, .. } => {
+            Self::Summed {
+                squares,
+                ref blocks,
+                ..
+            } => {
                 for block in blocks.clone() {
                     widen_into(sums, &squares.row(block)[first_column..]);
                 }
             }
-            Self::Picked { values, routes, owners } => {
+            Self::Picked {
+                values,
+                routes,
+                owners,
+            } => {
                 let mut partial = Scratch::new(sums.len());
-                for block in blocks(0..routes.len(), |index| owners[routes[index].input as usize]) {
+                for block in blocks(0..routes.len(), |index| {
+                    owners[routes[index].input as usize]
+                }) {
                     partial.fill(0.0);
                     for route in &routes[block] {
-                        math::add_squares(&mut partial, &values.row(route.input as usize)[first_column..]);
+                        math::add_squares(
+                            &mut partial,
+                            &values.row(route.input as usize)[first_column..],
+                        );
                     }
                     widen_into(sums, &partial);
                 }

@@ -26,7 +26,9 @@ impl Sequences {
         for sequence in sequences {
             let start = joined.tokens.len();
             joined.tokens.extend_from_slice(sequence.as_ref());
-            joined.owners.resize(joined.tokens.len(), joined.ranges.len() as u32);
+            joined
+                .owners
+                .resize(joined.tokens.len(), joined.ranges.len() as u32);
             joined.ranges.push(start..joined.tokens.len());
         }
         joined
@@ -45,10 +47,14 @@ impl Sequences {
         let even_rows = self.rows().div_ceil(self.rows().div_ceil(max_rows).max(1));
         let mut batches: Vec<Batch> = vec![];
         for range in &self.ranges {
-            let has_room =
-                |batch: &Batch| batch.rows.len() < even_rows && batch.rows.len() + range.len() <= max_rows;
+            let has_room = |batch: &Batch| {
+                batch.rows.len() < even_rows && batch.rows.len() + range.len() <= max_rows
+            };
             if !batches.last().is_some_and(has_room) {
-                batches.push(Batch { rows: range.start..range.start, sequences: vec![] });
+                batches.push(Batch {
+                    rows: range.start..range.start,
+                    sequences: vec![],
+                });
             }
             if let Some(Batch { rows, sequences }) = batches.last_mut() {
                 sequences.push(rows.len()..rows.len() + range.len());
@@ -61,7 +67,10 @@ impl Sequences {
 
 impl Batch {
     pub fn position(&self, row: usize) -> usize {
-        row - self.sequences[self.sequences.partition_point(|sequence| sequence.end <= row)].start
+        row - self.sequences[self
+            .sequences
+            .partition_point(|sequence| sequence.end <= row)]
+        .start
     }
 }
 
@@ -82,13 +91,20 @@ impl Stream {
     }
 
     pub fn clear(&mut self, rows: Range<usize>) {
-        self.matrices_mut().for_each(|matrix| matrix.update(rows.clone(), |_, row| row.fill(0.0)));
+        self.matrices_mut()
+            .for_each(|matrix| matrix.update(rows.clone(), |_, row| row.fill(0.0)));
     }
 
     /// Grows to `rows` with copies of the first `period` rows.
     pub fn fork(&mut self, period: usize, rows: usize) {
         for matrix in self.matrices_mut().filter(|matrix| matrix.rows() < rows) {
-            let source = |row| if row < matrix.rows() { row } else { row % period };
+            let source = |row| {
+                if row < matrix.rows() {
+                    row
+                } else {
+                    row % period
+                }
+            };
             *matrix = Matrix::from_rows(rows, matrix.columns(), |row, out| {
                 out.copy_from_slice(matrix.row(source(row)))
             });

@@ -38,19 +38,32 @@ pub struct Weight {
 impl Weight {
     pub fn slice(&self, rows: Range<usize>) -> Self {
         assert!(rows.end <= self.rows);
-        Self { first_row: self.first_row + rows.start, rows: rows.len(), ..self.clone() }
+        Self {
+            first_row: self.first_row + rows.start,
+            rows: rows.len(),
+            ..self.clone()
+        }
     }
 
     pub fn halves(&self) -> (Self, Self) {
-        (self.slice(0..self.rows / 2), self.slice(self.rows / 2..self.rows))
+        (
+            self.slice(0..self.rows / 2),
+            self.slice(self.rows / 2..self.rows),
+        )
     }
 
     pub fn scaled(self, factor: f32) -> Self {
-        Self { scales: self.scales.iter().map(|scale| scale * factor).collect(), ..self }
+        Self {
+            scales: self.scales.iter().map(|scale| scale * factor).collect(),
+            ..self
+        }
     }
 
     pub fn exact(self) -> Self {
-        Self { exact: true, ..self }
+        Self {
+            exact: true,
+            ..self
+        }
     }
 
     /// Multiply-adds for one row of input through one matrix.
@@ -67,7 +80,9 @@ impl Weight {
     }
 
     pub(super) fn bias_of(&self, matrix: usize) -> Option<&[f32]> {
-        self.bias.as_ref().map(|bias| &bias[self.stored_row(matrix, 0)..][..self.rows])
+        self.bias
+            .as_ref()
+            .map(|bias| &bias[self.stored_row(matrix, 0)..][..self.rows])
     }
 
     fn stored_row(&self, matrix: usize, row: usize) -> usize {

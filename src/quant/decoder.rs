@@ -64,7 +64,9 @@ impl Decoder {
             GgmlType::IQ3_S => each_block!(i_quants::iq3_s),
             GgmlType::IQ4_NL => each_block!(i_quants::iq4_nl),
             GgmlType::IQ4_XS => each_block!(i_quants::iq4_xs),
-            _ if ty.dialect() == Dialect::Ik => bail!("type {ty} exists only in ik_llama.cpp; {ADVICE}"),
+            _ if ty.dialect() == Dialect::Ik => {
+                bail!("type {ty} exists only in ik_llama.cpp; {ADVICE}")
+            }
             _ => bail!("type {ty} is not a type for weights; {ADVICE}"),
         };
         Ok(Self { ty, routine })
@@ -73,7 +75,12 @@ impl Decoder {
     /// Decodes whole blocks at any alignment. Panics unless `out` holds exactly the values in `bytes`.
     #[inline(always)]
     pub fn decode(self, bytes: &[u8], out: &mut [f32]) {
-        assert_eq!(self.ty.row_bytes(out.len()), Some(bytes.len()), "sizes do not fit {}", self.ty);
+        assert_eq!(
+            self.ty.row_bytes(out.len()),
+            Some(bytes.len()),
+            "sizes do not fit {}",
+            self.ty
+        );
         match self.routine {
             Routine::F32 => simple::f32(bytes, out),
             Routine::F16 => simple::f16(bytes, out),

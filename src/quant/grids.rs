@@ -7,7 +7,10 @@ const IQ2_LEVELS: &[i8] = &[8, 25, 43];
 const IQ3_XXS_LEVELS: &[i8] = &[4, 12, 20, 28, 36, 44, 52, 62];
 const IQ3_S_LEVELS: &[i8] = &[1, 3, 5, 7, 9, 11, 13, 15];
 
-const fn unpack<const WIDTH: usize, const POINTS: usize>(levels: &[i8], hex: &str) -> [[i8; WIDTH]; POINTS] {
+const fn unpack<const WIDTH: usize, const POINTS: usize>(
+    levels: &[i8],
+    hex: &str,
+) -> [[i8; WIDTH]; POINTS] {
     assert!(hex.len() == 4 * POINTS);
     let bits = 16 / WIDTH;
     let mut grid = [[0; WIDTH]; POINTS];
@@ -15,7 +18,9 @@ const fn unpack<const WIDTH: usize, const POINTS: usize>(levels: &[i8], hex: &st
     while point < POINTS {
         let digits;
         (digits, rest) = rest.split_at(4);
-        let Ok(code) = usize::from_str_radix(digits, 16) else { panic!("not hexadecimal") };
+        let Ok(code) = usize::from_str_radix(digits, 16) else {
+            panic!("not hexadecimal")
+        };
         let mut axis = 0;
         while axis < WIDTH {
             grid[point][axis] = levels[(code >> (bits * axis)) % (1 << bits)];

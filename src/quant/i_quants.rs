@@ -3,8 +3,9 @@
 use super::bits::{bytes_at, f16_at, field, fill, groups, look_up_nibbles, spread, u16_at, u32_at};
 use super::grids;
 
-const IQ4_LEVELS: [f32; 16] =
-    [-127., -104., -83., -65., -49., -35., -22., -10., 1., 13., 25., 38., 53., 69., 89., 113.];
+const IQ4_LEVELS: [f32; 16] = [
+    -127., -104., -83., -65., -49., -35., -22., -10., 1., 13., 25., 38., 53., 69., 89., 113.,
+];
 
 /// The factor, 32 low bytes of indices, then per 32 values: high index bits, a scale and the shift's sign.
 pub fn iq1_s(block: &[u8; 50], out: &mut [f32; 256]) {
@@ -12,13 +13,20 @@ pub fn iq1_s(block: &[u8; 50], out: &mut [f32; 256]) {
     for (run, out) in groups::<8>(out) {
         let shared = u16_at(block, 34 + run / 4 * 2);
         let index = usize::from(block[2 + run]) | (usize::from((shared >> (run % 4 * 3)) & 7) << 8);
-        shifted_point(index, unit * f32::from(2 * ((shared >> 12) & 7) + 1), shared >> 15 == 1, out);
+        shifted_point(
+            index,
+            unit * f32::from(2 * ((shared >> 12) & 7) + 1),
+            shared >> 15 == 1,
+            out,
+        );
     }
 }
 
 /// 32 low bytes of indices, a nibble per run, then four words of scales whose top nibbles form the factor.
 pub fn iq1_m(block: &[u8; 56], out: &mut [f32; 256]) {
-    let unit = (0..4).fold(0u16, |bits, word| bits | (u16_at(block, 48 + 2 * word) >> 12 << (4 * word)));
+    let unit = (0..4).fold(0u16, |bits, word| {
+        bits | (u16_at(block, 48 + 2 * word) >> 12 << (4 * word))
+    });
     let unit = f16_at(&unit.to_le_bytes(), 0);
     for (run, out) in groups::<8>(out) {
         let scale = (u16_at(block, 48 + run / 8 * 2) >> (run / 2 % 4 * 3)) & 7;
@@ -34,7 +42,12 @@ pub fn iq2_xxs(block: &[u8; 66], out: &mut [f32; 256]) {
     for (run, out) in groups::<8>(out) {
         let at = 2 + run / 4 * 8;
         let (scale, signs) = scale_and_signs(u32_at(block, at + 4), run);
-        signed_point(grids::IQ2_XXS[usize::from(block[at + run % 4])], iq2_scale(unit, scale), signs, out);
+        signed_point(
+            grids::IQ2_XXS[usize::from(block[at + run % 4])],
+            iq2_scale(unit, scale),
+            signs,
+            out,
+        );
     }
 }
 
@@ -44,7 +57,12 @@ pub fn iq2_xs(block: &[u8; 74], out: &mut [f32; 256]) {
     for (run, out) in groups::<8>(out) {
         let code = u16_at(block, 2 + 2 * run);
         let scale = iq2_scale(unit, field::<4>(&block[66..], run / 2));
-        signed_point(grids::IQ2_XS[usize::from(code & 511)], scale, with_parity((code >> 9) as u8), out);
+        signed_point(
+            grids::IQ2_XS[usize::from(code & 511)],
+            scale,
+            with_parity((code >> 9) as u8),
+            out,
+        );
     }
 }
 
@@ -63,19 +81,31 @@ pub fn iq3_xxs(block: &[u8; 98], out: &mut [f32; 256]) {
     let unit = f16_at(block, 0);
     for (run, out) in groups::<8>(out) {
         let (scale, signs) = scale_and_signs(u32_at(block, 66 + run / 4 * 4), run);
-        let points = bytes_at::<2>(block, 2 + 2 * run).map(|index| grids::IQ3_XXS[usize::from(index)]);
-        signed_point(bytemuck::cast(points), unit * (0.5 + f32::from(scale)) * 0.5, signs, out);
+        let points =
+            bytes_at::<2>(block, 2 + 2 * run).map(|index| grids::IQ3_XXS[usize::from(index)]);
+        signed_point(
+            bytemuck::cast(points),
+            unit * (0.5 + f32::from(scale)) * 0.5,
+            signs,
+            out,
+        );
     }
 }
 
 /// The factor, 64 low bytes of indices, 8 of ninth bits, 32 of signs, then the scales.
 pub fn iq3_s(block: &[u8; 110], out: &mut [f32; 256]) {
     let unit = f16_at(block, 0);
-    let point =
-        |n: usize| grids::IQ3_S[usize::from(block[2 + n]) | (usize::from(field::<1>(&block[66..], n)) << 8)];
+    let point = |n: usize| {
+        grids::IQ3_S[usize::from(block[2 + n]) | (usize::from(field::<1>(&block[66..], n)) << 8)]
+    };
     for (run, out) in groups::<8>(out) {
         let scale = unit * f32::from(2 * field::<4>(&block[106..], run / 4) + 1);
-        signed_point(bytemuck::cast([point(2 * run), point(2 * run + 1)]), scale, block[74 + run], out);
+        signed_point(
+            bytemuck::cast([point(2 * run), point(2 * run + 1)]),
+            scale,
+            block[74 + run],
+            out,
+        );
     }
 }
 
@@ -101,7 +131,10 @@ fn iq2_scale(unit: f32, scale: u8) -> f32 {
 /// Splits a word that holds seven signs for each of four runs, and their scale on top.
 #[inline(always)]
 fn scale_and_signs(word: u32, run: usize) -> (u8, u8) {
-    ((word >> 28) as u8, with_parity((word >> (run % 4 * 7)) as u8 & 127))
+    (
+        (word >> 28) as u8,
+        with_parity((word >> (run % 4 * 7)) as u8 & 127),
+    )
 }
 
 /// The eighth sign makes the number of negative values even.
@@ -113,7 +146,9 @@ fn with_parity(signs: u8) -> u8 {
 #[inline(always)]
 fn signed_point(point: [i8; 8], scale: f32, signs: u8, out: &mut [f32; 8]) {
     let negative = spread(signs);
-    fill(out, |i| f32::from_bits((scale * f32::from(point[i])).to_bits() ^ (u32::from(negative[i]) << 31)));
+    fill(out, |i| {
+        f32::from_bits((scale * f32::from(point[i])).to_bits() ^ (u32::from(negative[i]) << 31))
+    });
 }
 
 #[inline(always)]

@@ -20,7 +20,10 @@ pub fn q3_k(block: &[u8; 110], out: &mut [f32; 256]) {
         let scale_low = (block[96 + group % 8] >> (group / 8 * 4)) & 15;
         let scale_high = (block[104 + group % 4] >> (group / 4 * 2)) & 3;
         let scale = unit * (f32::from(scale_low | (scale_high << 4)) - 32.);
-        let (low, high) = (two_bit_codes(block, 32, group), plane::<1, 16>(block, group % 2 * 16, group / 2));
+        let (low, high) = (
+            two_bit_codes(block, 32, group),
+            plane::<1, 16>(block, group % 2 * 16, group / 2),
+        );
         fill(out, |i| scale * (f32::from(low[i] | (high[i] << 2)) - 4.));
     }
 }
@@ -66,10 +69,17 @@ fn two_bit_codes(block: &[u8], at: usize, group: usize) -> [u8; 16] {
 /// Both have six bits. The last four groups keep their top two in the spare bits of the first four.
 #[inline(always)]
 fn scale_and_min(block: &[u8], (scale_unit, min_unit): (f32, f32), group: usize) -> (f32, f32) {
-    let (scale, min, shared) = (block[4 + group % 4], block[8 + group % 4], block[12 + group % 4]);
+    let (scale, min, shared) = (
+        block[4 + group % 4],
+        block[8 + group % 4],
+        block[12 + group % 4],
+    );
     let (scale, min) = match group {
         0..4 => (scale & 63, min & 63),
-        _ => ((shared & 15) | (scale >> 6 << 4), (shared >> 4) | (min >> 6 << 4)),
+        _ => (
+            (shared & 15) | (scale >> 6 << 4),
+            (shared >> 4) | (min >> 6 << 4),
+        ),
     };
     (scale_unit * f32::from(scale), min_unit * f32::from(min))
 }

@@ -3,7 +3,9 @@
 use super::bits::{bytes_at, f16_at, fill, groups, look_up_nibbles, plane, spread};
 
 /// The values of a 4-bit float, doubled. The scales that go with them are halved.
-const FP4_DOUBLED: [f32; 16] = [0., 1., 2., 3., 4., 6., 8., 12., 0., -1., -2., -3., -4., -6., -8., -12.];
+const FP4_DOUBLED: [f32; 16] = [
+    0., 1., 2., 3., 4., 6., 8., 12., 0., -1., -2., -3., -4., -6., -8., -12.,
+];
 
 #[inline(always)]
 pub fn f32(bytes: &[u8], out: &mut [f32]) {
@@ -28,16 +30,29 @@ pub fn f16(bytes: &[u8], out: &mut [f32]) {
         let bits = i32::from(i16::from_le_bytes(*bytes));
         let magnitude = bits & 0x7fff;
         // Infinity and NaN need the largest exponent.
-        let bias = if magnitude >= 0x7c00 { 2 * BIAS_DIFFERENCE } else { BIAS_DIFFERENCE };
+        let bias = if magnitude >= 0x7c00 {
+            2 * BIAS_DIFFERENCE
+        } else {
+            BIAS_DIFFERENCE
+        };
         let subnormal = (magnitude as f32 * SMALLEST).to_bits() as i32;
-        let unsigned = if magnitude < 0x400 { subnormal } else { (magnitude << 13) + bias };
+        let unsigned = if magnitude < 0x400 {
+            subnormal
+        } else {
+            (magnitude << 13) + bias
+        };
         *out = f32::from_bits((unsigned | (bits & i32::MIN)) as u32);
     }
 }
 
 #[inline(always)]
 pub fn q8_0(bytes: &[u8], out: &mut [f32]) {
-    for (block, out) in bytes.as_chunks::<34>().0.iter().zip(out.as_chunks_mut::<32>().0) {
+    for (block, out) in bytes
+        .as_chunks::<34>()
+        .0
+        .iter()
+        .zip(out.as_chunks_mut::<32>().0)
+    {
         let scale = f16_at(block, 0);
         for (out, code) in out.iter_mut().zip(bytes_at::<32>(block, 2)) {
             *out = scale * f32::from(code as i8);
@@ -109,7 +124,9 @@ pub fn tq1_0(block: &[u8; 54], out: &mut [f32; 256]) {
 #[inline(always)]
 fn base_three<const N: usize>(mut fractions: [u8; N], scale: f32, out: &mut [f32]) {
     for (_, out) in groups::<N>(out) {
-        fill(out, |i| scale * (f32::from((u16::from(fractions[i]) * 3) >> 8) - 1.));
+        fill(out, |i| {
+            scale * (f32::from((u16::from(fractions[i]) * 3) >> 8) - 1.)
+        });
         fractions = fractions.map(|fraction| fraction.wrapping_mul(3));
     }
 }
@@ -125,7 +142,11 @@ pub fn tq2_0(block: &[u8; 66], out: &mut [f32; 256]) {
 pub fn mxfp4(block: &[u8; 17], out: &mut [f32; 32]) {
     // 2^(exponent - 128), which is subnormal for the two smallest exponents.
     let exponent = u32::from(block[0]);
-    let scale = f32::from_bits(if exponent < 2 { 1 << (21 + exponent) } else { (exponent - 1) << 23 });
+    let scale = f32::from_bits(if exponent < 2 {
+        1 << (21 + exponent)
+    } else {
+        (exponent - 1) << 23
+    });
     look_up_nibbles(&block[1..], &FP4_DOUBLED, scale, out);
 }
 

@@ -142,7 +142,10 @@ impl GgmlType {
 
     /// Looks a type up by its name in any case.
     pub fn from_name(name: &str) -> Option<Self> {
-        Self::ALL.iter().copied().find(|ty| ty.name().eq_ignore_ascii_case(name))
+        Self::ALL
+            .iter()
+            .copied()
+            .find(|ty| ty.name().eq_ignore_ascii_case(name))
     }
 
     pub const fn id(self) -> u32 {
@@ -172,7 +175,9 @@ impl GgmlType {
         if !len.is_multiple_of(layout.block_len) {
             return None;
         }
-        (len / layout.block_len).checked_mul(layout.block_bytes)?.checked_add(layout.row_extra_bytes)
+        (len / layout.block_len)
+            .checked_mul(layout.block_bytes)?
+            .checked_add(layout.row_extra_bytes)
     }
 }
 

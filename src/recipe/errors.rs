@@ -53,5 +53,9 @@ pub fn measured_types() -> impl Iterator<Item = GgmlType> {
 /// `None` if the type was not measured, or needs the entry that the tensor lacks.
 pub fn relative_error(ty: GgmlType, has_entry: bool) -> Option<f64> {
     let &(_, with_entry, without_entry) = RELATIVE_ERRORS.iter().find(|row| row.0 == ty)?;
-    if has_entry { Some(with_entry) } else { without_entry }
+    if has_entry {
+        Some(with_entry)
+    } else {
+        without_entry
+    }
 }

@@ -16,7 +16,10 @@ pub type Menu = Vec<Offer>;
 
 impl Offer {
     fn plus(self, other: Self) -> Self {
-        Self { bytes: self.bytes + other.bytes, cost: self.cost + other.cost }
+        Self {
+            bytes: self.bytes + other.bytes,
+            cost: self.cost + other.cost,
+        }
     }
 
     /// The cost saved per byte by taking `larger` instead.
@@ -34,11 +37,16 @@ pub fn frontier(menus: &[Menu]) -> Vec<Offer> {
     }
     upgrades.sort_by(|a, b| b.0.gain(b.1).total_cmp(&a.0.gain(a.1)));
     // Summed from the largest end, so that small costs are not the difference of large ones.
-    let mut total = menus.iter().filter_map(|menu| menu.last().copied()).fold(Offer::default(), Offer::plus);
+    let mut total = menus
+        .iter()
+        .filter_map(|menu| menu.last().copied())
+        .fold(Offer::default(), Offer::plus);
     let mut totals = vec![total];
     for (from, to) in upgrades.into_iter().rev() {
-        total =
-            Offer { bytes: total.bytes - (to.bytes - from.bytes), cost: total.cost + (from.cost - to.cost) };
+        total = Offer {
+            bytes: total.bytes - (to.bytes - from.bytes),
+            cost: total.cost + (from.cost - to.cost),
+        };
         totals.push(total);
     }
     totals.reverse();
@@ -62,7 +70,10 @@ pub fn solve(menus: &[Menu], window: RangeInclusive<u64>) -> Option<Vec<usize>> 
     let smallest: u64 = menus.iter().map(|menu| menu[0].bytes).sum();
     let spare = window.end().checked_sub(smallest)?;
     let totals = frontier(menus);
-    let price = totals.windows(2).find(|pair| pair[1].bytes > *window.end()).map_or(0.0, |p| p[0].gain(p[1]));
+    let price = totals
+        .windows(2)
+        .find(|pair| pair[1].bytes > *window.end())
+        .map_or(0.0, |p| p[0].gain(p[1]));
 
     // Dynamic programming over bands of spare bytes. A band keeps one selection with its exact bytes, so nothing
     // is lost to rounding. Rivals for a band are compared with their bytes charged at the marginal price.
@@ -79,7 +90,10 @@ pub fn solve(menus: &[Menu], window: RangeInclusive<u64>) -> Option<Vec<usize>> 
         let mut next: Vec<Option<Offer>> = vec![None; bands];
         for &so_far in best.iter().flatten() {
             for (pick, offer) in menu.iter().enumerate() {
-                let total = so_far.plus(Offer { bytes: offer.bytes - menu[0].bytes, cost: offer.cost });
+                let total = so_far.plus(Offer {
+                    bytes: offer.bytes - menu[0].bytes,
+                    cost: offer.cost,
+                });
                 if total.bytes > spare {
                     break;
                 }
@@ -93,7 +107,11 @@ pub fn solve(menus: &[Menu], window: RangeInclusive<u64>) -> Option<Vec<usize>> 
     }
 
     let falls_short = |total: &Offer| smallest + total.bytes < *window.start();
-    let order = |a: &Offer, b: &Offer| falls_short(a).cmp(&falls_short(b)).then(a.cost.total_cmp(&b.cost));
+    let order = |a: &Offer, b: &Offer| {
+        falls_short(a)
+            .cmp(&falls_short(b))
+            .then(a.cost.total_cmp(&b.cost))
+    };
     let mut bytes = best.into_iter().flatten().min_by(order)?.bytes;
     let mut selection = vec![0; menus.len()];
     for (index, menu) in menus.iter().enumerate().rev() {
@@ -115,7 +133,10 @@ mod tests {
         let menu = (0.001..10.0, steps).prop_map(|(cost, steps): (f64, Vec<(u64, f64)>)| {
             let mut offer = Offer { bytes: 0, cost };
             let step = |(bytes, factor): (u64, f64)| {
-                offer = Offer { bytes: offer.bytes + bytes, cost: offer.cost * factor };
+                offer = Offer {
+                    bytes: offer.bytes + bytes,
+                    cost: offer.cost * factor,
+                };
                 offer
             };
             steps.into_iter().map(step).collect()
@@ -125,7 +146,10 @@ mod tests {
 
     fn every_total(menus: &[Menu]) -> Vec<Offer> {
         menus.iter().fold(vec![Offer::default()], |totals, menu| {
-            totals.iter().flat_map(|total| menu.iter().map(|&offer| total.plus(offer))).collect()
+            totals
+                .iter()
+                .flat_map(|total| menu.iter().map(|&offer| total.plus(offer)))
+                .collect()
         })
     }
 
@@ -158,7 +182,15 @@ mod tests {
 
     #[test]
     fn the_window_comes_before_the_cost() {
-        let menu = |bytes, saving: f64| vec![Offer { bytes: 0, cost: saving }, Offer { bytes, cost: 0.0 }];
+        let menu = |bytes, saving: f64| {
+            vec![
+                Offer {
+                    bytes: 0,
+                    cost: saving,
+                },
+                Offer { bytes, cost: 0.0 },
+            ]
+        };
         let menus = [menu(60, 5.0), menu(100, 1.0)];
         assert_eq!(solve(&menus, 0..=100), Some(vec![1, 0]));
         assert_eq!(solve(&menus, 99..=100), Some(vec![0, 1]));

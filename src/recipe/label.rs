@@ -30,8 +30,15 @@ const MIXES: [(&str, f64); 21] = [
 
 /// The mix that is nearest in size. A name with `IQ` is given only to a file that has such types.
 pub fn nearest_label(choices: &[Choice], bits_per_weight: f64) -> &'static str {
-    let has_i_quants = choices.iter().any(|choice| choice.ty.name().starts_with("iq"));
-    let mixes = MIXES.into_iter().filter(|(name, _)| has_i_quants || !name.starts_with("IQ"));
+    let has_i_quants = choices
+        .iter()
+        .any(|choice| choice.ty.name().starts_with("iq"));
+    let mixes = MIXES
+        .into_iter()
+        .filter(|(name, _)| has_i_quants || !name.starts_with("IQ"));
     let distance = |bits: f64| (bits - bits_per_weight).abs();
-    mixes.min_by(|a, b| distance(a.1).total_cmp(&distance(b.1))).expect("there are mixes").0
+    mixes
+        .min_by(|a, b| distance(a.1).total_cmp(&distance(b.1)))
+        .expect("there are mixes")
+        .0
 }

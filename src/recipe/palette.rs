@@ -47,22 +47,37 @@ impl Quantizer {
 
 impl Palette {
     pub fn standard(quantizer: Quantizer) -> Self {
-        let types = measured_types().filter(|ty| quantizer.knows(*ty) && !ONLY_ON_REQUEST.contains(ty));
-        Self { quantizer, types: types.collect() }
+        let types =
+            measured_types().filter(|ty| quantizer.knows(*ty) && !ONLY_ON_REQUEST.contains(ty));
+        Self {
+            quantizer,
+            types: types.collect(),
+        }
     }
 
     /// The named types, in any case.
     pub fn of(quantizer: Quantizer, names: &[impl AsRef<str>]) -> Result<Self> {
         let known = || measured_types().filter(|&ty| quantizer.knows(ty));
         let parse = |name: &str| {
-            let ty = measured_types().find(|ty| ty.name().eq_ignore_ascii_case(name)).with_context(|| {
-                let names: Vec<_> = known().map(GgmlType::name).collect();
-                format!("a recipe cannot use type {name:?}; it can use {}", names.join(", "))
-            })?;
-            ensure!(quantizer.knows(ty), "only ik_llama.cpp has type {ty}: add --format ik");
+            let ty = measured_types()
+                .find(|ty| ty.name().eq_ignore_ascii_case(name))
+                .with_context(|| {
+                    let names: Vec<_> = known().map(GgmlType::name).collect();
+                    format!(
+                        "a recipe cannot use type {name:?}; it can use {}",
+                        names.join(", ")
+                    )
+                })?;
+            ensure!(
+                quantizer.knows(ty),
+                "only ik_llama.cpp has type {ty}: add --format ik"
+            );
             Ok(ty)
         };
-        let types = names.iter().map(|name| parse(name.as_ref().trim())).collect::<Result<Vec<_>>>()?;
+        let types = names
+            .iter()
+            .map(|name| parse(name.as_ref().trim()))
+            .collect::<Result<Vec<_>>>()?;
         ensure!(!types.is_empty(), "a recipe needs at least one type");
         Ok(Self { quantizer, types })
     }
@@ -75,14 +90,19 @@ impl Palette {
     /// these are their nearest relatives that will.
     pub(super) fn for_tensor(&self, row_len: usize, has_entry: bool) -> Vec<(GgmlType, f64)> {
         let fits = |ty: &GgmlType| ty.row_bytes(row_len).is_some();
-        let usable = |ty: GgmlType| Some((ty, relative_error(ty, has_entry)?)).filter(|_| fits(&ty));
+        let usable =
+            |ty: GgmlType| Some((ty, relative_error(ty, has_entry)?)).filter(|_| fits(&ty));
         let own: Vec<_> = self.types.iter().copied().filter_map(usable).collect();
         if !own.is_empty() {
             return own;
         }
         let substitute = |&ty: &GgmlType| {
             let without_entry = if ty == IQ3_XXS { IQ3_S } else { Q2_K };
-            let nearest = if fits(&ty) { without_entry } else { self.quantizer.fallback(ty) };
+            let nearest = if fits(&ty) {
+                without_entry
+            } else {
+                self.quantizer.fallback(ty)
+            };
             usable(nearest).or_else(|| usable(F16))
         };
         self.types.iter().filter_map(substitute).collect()
@@ -93,31 +113,61 @@ impl Palette {
 mod tests {
     use super::*;
 
-    fn types(quantizer: Quantizer, names: &[&str], row_len: usize, has_entry: bool) -> Vec<GgmlType> {
+    fn types(
+        quantizer: Quantizer,
+        names: &[&str],
+        row_len: usize,
+        has_entry: bool,
+    ) -> Vec<GgmlType> {
         let palette = Palette::of(quantizer, names).unwrap();
-        palette.for_tensor(row_len, has_entry).into_iter().map(|(ty, _)| ty).collect()
+        palette
+            .for_tensor(row_len, has_entry)
+            .into_iter()
+            .map(|(ty, _)| ty)
+            .collect()
     }
 
     #[test]
     fn narrow_rows_get_each_quantizers_own_fallback() {
         let k_quants = ["q3_K", "q4_K", "q5_K", "q6_K"];
-        assert_eq!(types(Quantizer::Llama, &k_quants, 576, true), [Q4_0, Q5_0, Q5_1, Q8_0]);
-        assert_eq!(types(Quantizer::Ik, &k_quants, 576, true), [IQ4_NL, Q5_0, Q6_0, Q8_0]);
+        assert_eq!(
+            types(Quantizer::Llama, &k_quants, 576, true),
+            [Q4_0, Q5_0, Q5_1, Q8_0]
+        );
+        assert_eq!(
+            types(Quantizer::Ik, &k_quants, 576, true),
+            [IQ4_NL, Q5_0, Q6_0, Q8_0]
+        );
         assert_eq!(types(Quantizer::Llama, &["q4_0"], 48, true), [F16]);
-        assert_eq!(types(Quantizer::Llama, &["q3_K", "q8_0"], 576, true), [Q8_0]);
+        assert_eq!(
+            types(Quantizer::Llama, &["q3_K", "q8_0"], 576, true),
+            [Q8_0]
+        );
     }
 
     #[test]
     fn a_tensor_without_an_entry_gets_a_type_that_needs_none() {
-        assert_eq!(types(Quantizer::Llama, &["iq2_xxs", "iq3_xxs"], 256, false), [Q2_K, IQ3_S]);
-        assert_eq!(types(Quantizer::Ik, &["iq2_kt", "iq4_k"], 256, false), [IQ4_K]);
+        assert_eq!(
+            types(Quantizer::Llama, &["iq2_xxs", "iq3_xxs"], 256, false),
+            [Q2_K, IQ3_S]
+        );
+        assert_eq!(
+            types(Quantizer::Ik, &["iq2_kt", "iq4_k"], 256, false),
+            [IQ4_K]
+        );
     }
 
     #[test]
     fn every_type_leaves_every_tensor_a_choice() {
         for ty in measured_types() {
-            for (row_len, has_entry) in [7, 32, 256].into_iter().flat_map(|len| [(len, true), (len, false)]) {
-                assert!(!types(Quantizer::Ik, &[ty.name()], row_len, has_entry).is_empty(), "{ty}");
+            for (row_len, has_entry) in [7, 32, 256]
+                .into_iter()
+                .flat_map(|len| [(len, true), (len, false)])
+            {
+                assert!(
+                    !types(Quantizer::Ik, &[ty.name()], row_len, has_entry).is_empty(),
+                    "{ty}"
+                );
             }
         }
     }

@@ -63,7 +63,9 @@ pub struct Planner<'a> {
 
 impl<'a> Subject<'a> {
     fn bytes_as(&self, ty: GgmlType) -> u64 {
-        let Some((&row_len, rest)) = self.shape.split_first() else { return 0 };
+        let Some((&row_len, rest)) = self.shape.split_first() else {
+            return 0;
+        };
         let rows: u64 = rest.iter().map(|&size| size as u64).product();
         (ty.row_bytes(row_len).unwrap_or(0) as u64 * rows).next_multiple_of(ALIGNMENT)
     }
@@ -79,14 +81,22 @@ impl<'a> Subject<'a> {
     }
 
     fn cost(&self, ty: GgmlType, error: f64) -> f64 {
-        let rounding =
-            if ty.block_len() == 1 { 0.0 } else { self.input_rounding[usize::from(ty.block_len() == 256)] };
+        let rounding = if ty.block_len() == 1 {
+            0.0
+        } else {
+            self.input_rounding[usize::from(ty.block_len() == 256)]
+        };
         self.sensitivity * error + rounding
     }
 
     fn choice(&self, ty: GgmlType) -> Choice<'a> {
         let requantized = self.ty.block_len() > 1 && self.ty != ty;
-        Choice { name: self.name, ty, bytes: self.bytes_as(ty), requantized }
+        Choice {
+            name: self.name,
+            ty,
+            bytes: self.bytes_as(ty),
+            requantized,
+        }
     }
 }
 
@@ -126,21 +136,32 @@ impl<'a> Planner<'a> {
         let mut groups: Vec<Vec<Subject>> = vec![];
         let mut group_of_tie = HashMap::new();
         for tensor in tensors {
-            planner.weights += tensor.shape.iter().map(|&size| size as u64).product::<u64>();
+            planner.weights += tensor
+                .shape
+                .iter()
+                .map(|&size| size as u64)
+                .product::<u64>();
             if !is_quantizable(tensor.name, tensor.shape) {
                 planner.copied_bytes += tensor.bytes_as(tensor.ty);
-                if palette.quantizer == Quantizer::Ik && is_quantizable_by_ik(tensor.name, tensor.shape) {
+                if palette.quantizer == Quantizer::Ik
+                    && is_quantizable_by_ik(tensor.name, tensor.shape)
+                {
                     planner.kept.push(tensor.choice(tensor.ty));
                 }
                 continue;
             }
             let next = groups.len();
-            match ties.key(tensor.name).map_or(next, |tie| *group_of_tie.entry(tie).or_insert(next)) {
+            match ties
+                .key(tensor.name)
+                .map_or(next, |tie| *group_of_tie.entry(tie).or_insert(next))
+            {
                 group if group < next => groups[group].push(*tensor),
                 _ => groups.push(vec![*tensor]),
             }
         }
-        groups.into_iter().for_each(|group| planner.add(group, palette));
+        groups
+            .into_iter()
+            .for_each(|group| planner.add(group, palette));
         planner
     }
 
@@ -148,7 +169,9 @@ impl<'a> Planner<'a> {
         let (types, menu) = menu(&tensors, palette);
         if types.is_empty() {
             // No type suits them all, so they cannot be tied. A single tensor always has a type.
-            return tensors.into_iter().for_each(|tensor| self.add(vec![tensor], palette));
+            return tensors
+                .into_iter()
+                .for_each(|tensor| self.add(vec![tensor], palette));
         }
         self.converted.push((tensors, types));
         self.menus.push(menu);
@@ -161,13 +184,20 @@ impl<'a> Planner<'a> {
 
     /// The inverse of [`Self::bits_per_weight`], rounded down.
     pub fn file_bytes(&self, bits_per_weight: f64) -> u64 {
-        self.header_bytes.saturating_add((bits_per_weight * self.weights as f64 / 8.0) as u64)
+        self.header_bytes
+            .saturating_add((bits_per_weight * self.weights as f64 / 8.0) as u64)
     }
 
     /// The sizes of the smallest and of the largest file.
     pub fn feasible(&self) -> RangeInclusive<u64> {
         let total = |pick: fn(&[Offer]) -> Option<&Offer>| {
-            self.fixed_bytes() + self.menus.iter().filter_map(|menu| pick(menu)).map(|o| o.bytes).sum::<u64>()
+            self.fixed_bytes()
+                + self
+                    .menus
+                    .iter()
+                    .filter_map(|menu| pick(menu))
+                    .map(|o| o.bytes)
+                    .sum::<u64>()
         };
         total(<[_]>::first)..=total(<[_]>::last)
     }
@@ -175,7 +205,10 @@ impl<'a> Planner<'a> {
     /// File sizes, rising, each with the least cost at that size.
     pub fn frontier(&self) -> Vec<(u64, f64)> {
         let totals = knapsack::frontier(&self.menus);
-        totals.into_iter().map(|total| (self.fixed_bytes() + total.bytes, total.cost)).collect()
+        totals
+            .into_iter()
+            .map(|total| (self.fixed_bytes() + total.bytes, total.cost))
+            .collect()
     }
 
     /// The cheapest recipe of at most `limit` bytes. It is within 1% of that unless the types are too far apart.
@@ -190,10 +223,16 @@ impl<'a> Planner<'a> {
         let window = aim.saturating_sub(self.fixed_bytes())..=limit - self.fixed_bytes();
         let picks = knapsack::solve(&self.menus, window).ok_or_else(|| self.out_of_range(limit))?;
 
-        let mut recipe =
-            Recipe { choices: vec![], kept: self.kept.clone(), file_bytes: self.fixed_bytes(), cost: 0.0 };
+        let mut recipe = Recipe {
+            choices: vec![],
+            kept: self.kept.clone(),
+            file_bytes: self.fixed_bytes(),
+            cost: 0.0,
+        };
         for (((tensors, types), menu), pick) in self.converted.iter().zip(&self.menus).zip(picks) {
-            recipe.choices.extend(tensors.iter().map(|tensor| tensor.choice(types[pick])));
+            recipe
+                .choices
+                .extend(tensors.iter().map(|tensor| tensor.choice(types[pick])));
             recipe.file_bytes += menu[pick].bytes;
             recipe.cost += menu[pick].cost;
         }

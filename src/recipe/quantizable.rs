@@ -1,9 +1,19 @@
 //! Which tensors the quantizers convert.
 
 /// Both quantizers copy a tensor whose name contains one of these.
-const NEVER_QUANTIZED: &[&str] = &["_norm.weight", "ffn_gate_inp.weight", "ssm_conv1d", "attn_rel_b.weight"];
+const NEVER_QUANTIZED: &[&str] = &[
+    "_norm.weight",
+    "ffn_gate_inp.weight",
+    "ssm_conv1d",
+    "attn_rel_b.weight",
+];
 /// llama.cpp also copies these. ik_llama.cpp converts them, unless a rule names the type that they have.
-const COPIED_BY_LLAMA_CPP: &[&str] = &["altup", "laurel", "per_layer_model_proj", "shortconv.conv.weight"];
+const COPIED_BY_LLAMA_CPP: &[&str] = &[
+    "altup",
+    "laurel",
+    "per_layer_model_proj",
+    "shortconv.conv.weight",
+];
 
 /// Whether llama.cpp's `llama-quantize` would convert this tensor, rather than copy it.
 pub fn is_quantizable(name: &str, shape: &[usize]) -> bool {
@@ -26,9 +36,15 @@ mod tests {
     #[test]
     fn only_matrices_outside_the_exempt_list_are_quantized() {
         assert!(is_quantizable("token_embd.weight", &[768, 50257]));
-        assert!(is_quantizable("blk.3.ffn_down_exps.weight", &[512, 1024, 32]));
+        assert!(is_quantizable(
+            "blk.3.ffn_down_exps.weight",
+            &[512, 1024, 32]
+        ));
         assert!(!is_quantizable("blk.3.ffn_gate_inp.weight", &[1024, 32]));
-        assert!(!is_quantizable("blk.3.ffn_gate_inp_shexp.weight", &[1024, 1]));
+        assert!(!is_quantizable(
+            "blk.3.ffn_gate_inp_shexp.weight",
+            &[1024, 1]
+        ));
         assert!(!is_quantizable("blk.3.ffn_down_exps.bias", &[1024, 32]));
         assert!(!is_quantizable("blk.3.ssm_conv1d.weight", &[4, 8192]));
         assert!(!is_quantizable("position_embd.weight", &[768, 1024]));

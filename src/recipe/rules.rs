@@ -18,9 +18,17 @@ pub fn rules(choices: &[Choice], quantizer: Quantizer) -> String {
     for ((rest, ty), mut layers) in layers_of {
         layers.sort_unstable();
         let layers: Vec<_> = layers.iter().map(usize::to_string).collect();
-        rules.push(format!(r"^blk\.({})\.{}$={ty}", layers.join("|"), literal(rest)));
+        rules.push(format!(
+            r"^blk\.({})\.{}$={ty}",
+            layers.join("|"),
+            literal(rest)
+        ));
     }
-    rules.join(if quantizer == Quantizer::Ik { "," } else { "\n" })
+    rules.join(if quantizer == Quantizer::Ik {
+        ","
+    } else {
+        "\n"
+    })
 }
 
 /// A regex for this text alone. It survives the quantizers' lower-casing, and their splitting at spaces,
@@ -46,19 +54,28 @@ pub fn quantize_command(
         Quantizer::Llama => "--tensor-type-file recipe.txt",
         Quantizer::Ik => r#"--custom-q "$(cat recipe.txt)""#,
     };
-    let requantize = if requantize { " --allow-requantize" } else { "" };
+    let requantize = if requantize {
+        " --allow-requantize"
+    } else {
+        ""
+    };
     // ik_llama.cpp cannot read an imatrix in the GGUF format.
     let needs_dat = quantizer == Quantizer::Ik && imatrix.ends_with(".gguf");
     let output = format!("{}-recipe.gguf", stem(model));
     let [converted, imatrix, model, output] =
         [&format!("{imatrix}.dat"), imatrix, model, &output].map(shell_path);
     let (conversion, imatrix) = if needs_dat {
-        (format!("lim-imatrix --in-file {imatrix} -o {converted} && "), converted)
+        (
+            format!("lim-imatrix --in-file {imatrix} -o {converted} && "),
+            converted,
+        )
     } else {
         (String::new(), imatrix)
     };
     // The rules cover every tensor. The base type only labels the file, but a float type would turn them off.
-    format!("{conversion}llama-quantize{requantize} --imatrix {imatrix} {rules} {model} {output} {label}")
+    format!(
+        "{conversion}llama-quantize{requantize} --imatrix {imatrix} {rules} {model} {output} {label}"
+    )
 }
 
 /// A model's file name without `.gguf` and without a shard's `-00001-of-00009`.
@@ -73,8 +90,16 @@ fn stem(file: &str) -> &str {
 
 /// One shell word that no program takes for an option and no terminal for a command.
 fn shell_path(path: &str) -> String {
-    let path = if path.starts_with('-') { format!("./{path}") } else { path.to_owned() };
-    if !path.is_empty() && path.chars().all(|c| c.is_ascii_alphanumeric() || "._-/+".contains(c)) {
+    let path = if path.starts_with('-') {
+        format!("./{path}")
+    } else {
+        path.to_owned()
+    };
+    if !path.is_empty()
+        && path
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "._-/+".contains(c))
+    {
         path
     } else if path.chars().any(char::is_control) {
         format!("$'{}'", path.as_bytes().escape_ascii())
@@ -90,9 +115,21 @@ mod tests {
 
     #[test]
     fn layers_of_one_kind_and_type_share_a_rule() {
-        let choices = [("blk.10.a.weight", Q3_K), ("blk.2.a.weight", Q3_K), ("A b,=(.weight", Q6_K)]
-            .map(|(name, ty)| Choice { name, ty, bytes: 0, requantized: false });
-        let expected = [r"^\x41\x20b\x2c\x3d\x28\.weight$=q6_K", r"^blk\.(2|10)\.a\.weight$=q3_K"];
+        let choices = [
+            ("blk.10.a.weight", Q3_K),
+            ("blk.2.a.weight", Q3_K),
+            ("A b,=(.weight", Q6_K),
+        ]
+        .map(|(name, ty)| Choice {
+            name,
+            ty,
+            bytes: 0,
+            requantized: false,
+        });
+        let expected = [
+            r"^\x41\x20b\x2c\x3d\x28\.weight$=q6_K",
+            r"^blk\.(2|10)\.a\.weight$=q3_K",
+        ];
         assert_eq!(rules(&choices, Quantizer::Llama), expected.join("\n"));
         assert_eq!(rules(&choices, Quantizer::Ik), expected.join(","));
     }
@@ -100,7 +137,13 @@ mod tests {
     #[test]
     fn a_split_model_gives_one_output() {
         assert_eq!(
-            quantize_command(Quantizer::Llama, "-i.dat", "v3-00001-of-00030.gguf", true, "Q3_K_M"),
+            quantize_command(
+                Quantizer::Llama,
+                "-i.dat",
+                "v3-00001-of-00030.gguf",
+                true,
+                "Q3_K_M"
+            ),
             "llama-quantize --allow-requantize --imatrix ./-i.dat --tensor-type-file recipe.txt \
              v3-00001-of-00030.gguf v3-recipe.gguf Q3_K_M"
         );
@@ -109,19 +152,30 @@ mod tests {
     #[test]
     fn a_gguf_imatrix_is_converted_for_ik_llama_cpp() {
         let command = quantize_command(Quantizer::Ik, "i.gguf", "m.gguf", false, "Q8_0");
-        let start =
-            "lim-imatrix --in-file i.gguf -o i.gguf.dat && llama-quantize --imatrix i.gguf.dat --custom-q";
+        let start = "lim-imatrix --in-file i.gguf -o i.gguf.dat && llama-quantize --imatrix i.gguf.dat --custom-q";
         assert!(command.starts_with(start), "{command}");
     }
 
     #[cfg(unix)]
     #[test]
     fn the_shell_reads_back_any_name() {
-        for name in ["", "a b", "it's", "$(echo x)`echo y`", "~*", "\"\\", "modèle", "a\n'\u{1b}[2Jé\\"] {
+        for name in [
+            "",
+            "a b",
+            "it's",
+            "$(echo x)`echo y`",
+            "~*",
+            "\"\\",
+            "modèle",
+            "a\n'\u{1b}[2Jé\\",
+        ] {
             let word = shell_path(name);
             assert!(!word.chars().any(char::is_control));
             let script = format!("printf '[%s]' {word}");
-            let output = std::process::Command::new("bash").args(["-c", &script]).output().unwrap();
+            let output = std::process::Command::new("bash")
+                .args(["-c", &script])
+                .output()
+                .unwrap();
             assert_eq!(String::from_utf8_lossy(&output.stdout), format!("[{name}]"));
         }
     }

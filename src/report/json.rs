@@ -18,7 +18,9 @@ impl Report {
     pub fn read(path: &Path) -> Result<Self> {
         let read = || {
             let mut bytes = vec![];
-            File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+            File::open(path)?
+                .take(MAX_FILE_BYTES + 1)
+                .read_to_end(&mut bytes)?;
             Self::from_json(&bytes)
         };
         read().with_context(|| format!("cannot read {}", path.display()))
@@ -28,7 +30,12 @@ impl Report {
     pub fn read_all(paths: &[impl AsRef<Path>]) -> Result<Self> {
         match paths {
             [only] => Self::read(only.as_ref()),
-            _ => Self::merge(paths.iter().map(|path| Self::read(path.as_ref())).collect::<Result<_>>()?),
+            _ => Self::merge(
+                paths
+                    .iter()
+                    .map(|path| Self::read(path.as_ref()))
+                    .collect::<Result<_>>()?,
+            ),
         }
     }
 
@@ -47,16 +54,23 @@ impl Report {
 
         let json = bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes);
         if !json.trim_ascii_start().starts_with(b"{") {
-            let kind =
-                if bytes.starts_with(b"GGUF") { Some("a GGUF file") } else { foreign::identify(bytes) };
+            let kind = if bytes.starts_with(b"GGUF") {
+                Some("a GGUF file")
+            } else {
+                foreign::identify(bytes)
+            };
             match kind {
                 Some(kind) => bail!("it is {kind}, not a report written by --report"),
                 None => bail!("it is not a report written by --report"),
             }
         }
-        ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than 64 MiB, the limit for a report");
+        ensure!(
+            bytes.len() as u64 <= MAX_FILE_BYTES,
+            "it is larger than 64 MiB, the limit for a report"
+        );
         // The version comes first, because a later schema may not parse as this one.
-        let Versioned { schema_version } = serde_json::from_slice(json).context("its JSON is damaged")?;
+        let Versioned { schema_version } =
+            serde_json::from_slice(json).context("its JSON is damaged")?;
         let version = schema_version.context("it is not a report written by --report")?;
         ensure!(
             version <= SCHEMA_VERSION.into(),
@@ -74,6 +88,7 @@ impl Report {
             Ok(writeln!(out)?)
         })?;
         // Checked last, so that one bad number does not cost the rest of a long run's results.
-        self.validate().with_context(|| format!("{} was written, but cannot be read back", path.display()))
+        self.validate()
+            .with_context(|| format!("{} was written, but cannot be read back", path.display()))
     }
 }

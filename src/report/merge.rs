@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{BlockScores, Report};
-use crate::importance::{Estimate, RunningMean};
+use crate::stats::{Estimate, RunningMean};
 
 impl Report {
     /// The order of the reports does not matter. Some shards may be missing: see [`Self::incompleteness`].
@@ -12,7 +12,9 @@ impl Report {
         let mut reports = reports.into_iter();
         let mut merged = reports.next().context("there are no reports to merge")?;
         for report in reports {
-            merged.check_same_job(&report).context("cannot merge the reports")?;
+            merged
+                .check_same_job(&report)
+                .context("cannot merge the reports")?;
             merged.absorb(report);
         }
         if merged.missing_shards().next().is_none() {
@@ -33,27 +35,43 @@ impl Report {
     pub fn incompleteness(&self) -> Option<String> {
         let missing = self.calibration.missing_chunks;
         let all = self.calibration.chunks.saturating_add(missing);
-        let chunks = (missing > 0).then(|| format!("{missing} of {all} chunks, which were bad or never run"));
-        let parts: Vec<_> = self.describe_missing_shards().into_iter().chain(chunks).collect();
+        let chunks = (missing > 0)
+            .then(|| format!("{missing} of {all} chunks, which were bad or never run"));
+        let parts: Vec<_> = self
+            .describe_missing_shards()
+            .into_iter()
+            .chain(chunks)
+            .collect();
         (!parts.is_empty()).then(|| format!("the report lacks {}", parts.join(", and ")))
     }
 
     fn describe_missing_shards(&self) -> Option<String> {
         const NAMED: usize = 12;
         let missing = self.missing_shards().count();
-        let named: Vec<_> = self.missing_shards().take(NAMED).map(|shard| shard.to_string()).collect();
+        let named: Vec<_> = self
+            .missing_shards()
+            .take(NAMED)
+            .map(|shard| shard.to_string())
+            .collect();
         let (named, count) = (named.join(", "), self.calibration.shard_count);
         match missing {
             0 => None,
             1 => Some(format!("shard {named} of {count}")),
             2..=NAMED => Some(format!("shards {named} of {count}")),
-            _ => Some(format!("shards {named} and {} more of {count}", missing - NAMED)),
+            _ => Some(format!(
+                "shards {named} and {} more of {count}",
+                missing - NAMED
+            )),
         }
     }
 
     fn check_same_job(&self, other: &Self) -> Result<()> {
         let experts = |report: &Self| -> Vec<_> {
-            report.layers.iter().map(|layer| layer.expert_tokens.len()).collect()
+            report
+                .layers
+                .iter()
+                .map(|layer| layer.expert_tokens.len())
+                .collect()
         };
         let same_model = self.model.fingerprint == other.model.fingerprint
             && self
@@ -80,7 +98,11 @@ impl Report {
             ours.shard_count,
             theirs.shard_count
         );
-        if let Some(shard) = theirs.shards.iter().find(|shard| ours.shards.binary_search(shard).is_ok()) {
+        if let Some(shard) = theirs
+            .shards
+            .iter()
+            .find(|shard| ours.shards.binary_search(shard).is_ok())
+        {
             bail!("shard {shard} of {} is given twice", ours.shard_count);
         }
         ensure!(
@@ -97,7 +119,9 @@ impl Report {
         let job = &mut self.calibration;
         job.chunks = job.chunks.saturating_add(other.calibration.chunks);
         job.tokens = job.tokens.saturating_add(other.calibration.tokens);
-        job.missing_chunks = job.missing_chunks.saturating_add(other.calibration.missing_chunks);
+        job.missing_chunks = job
+            .missing_chunks
+            .saturating_add(other.calibration.missing_chunks);
         if job.imatrix != other.calibration.imatrix {
             // One shard's imatrix must not pass for the whole job's.
             job.imatrix.clear();

@@ -4,20 +4,29 @@
 pub(super) fn significant(value: f64, digits: usize) -> String {
     let scientific = format!("{value:.0$e}", digits - 1);
     // The exponent after rounding decides the form: 999999.5 is 1e+06.
-    let parts =
-        scientific.split_once('e').and_then(|(mantissa, power)| Some((mantissa, power.parse().ok()?)));
+    let parts = scientific
+        .split_once('e')
+        .and_then(|(mantissa, power)| Some((mantissa, power.parse().ok()?)));
     let Some((mantissa, power)): Option<(&str, i32)> = parts else {
         return scientific.to_lowercase();
     };
     if (-4..digits as i32).contains(&power) {
-        without_trailing_zeros(&format!("{value:.0$}", (digits as i32 - 1 - power) as usize)).to_owned()
+        without_trailing_zeros(&format!(
+            "{value:.0$}",
+            (digits as i32 - 1 - power) as usize
+        ))
+        .to_owned()
     } else {
         format!("{}e{power:+03}", without_trailing_zeros(mantissa))
     }
 }
 
 fn without_trailing_zeros(number: &str) -> &str {
-    if number.contains('.') { number.trim_end_matches('0').trim_end_matches('.') } else { number }
+    if number.contains('.') {
+        number.trim_end_matches('0').trim_end_matches('.')
+    } else {
+        number
+    }
 }
 
 #[cfg(test)]

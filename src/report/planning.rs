@@ -24,16 +24,35 @@ impl Report {
             self.ranked_sensitivities(by)?
         };
         let probes = self.probes.iter().filter(|_| by == Ranking::Sensitivity);
-        let roundings: HashMap<_, _> =
-            probes.filter_map(|probe| probe.tensors.first().zip(probe.input_rounding)).collect();
+        let roundings: HashMap<_, _> = probes
+            .filter_map(|probe| probe.tensors.first().zip(probe.input_rounding))
+            .collect();
         let mut subjects = vec![];
         for (tensor, sensitivity) in self.tensors.iter().zip(sensitivities) {
-            let TensorSummary { name, shape, ty, has_entry, .. } = tensor;
+            let TensorSummary {
+                name,
+                shape,
+                ty,
+                has_entry,
+                ..
+            } = tensor;
             let ty = GgmlType::from_name(ty).with_context(|| format!("type {ty:?} is unknown"))?;
             let input_rounding = roundings.get(name).copied().unwrap_or_default();
-            subjects.push(Subject { name, shape, ty, has_entry: *has_entry, sensitivity, input_rounding });
+            subjects.push(Subject {
+                name,
+                shape,
+                ty,
+                has_entry: *has_entry,
+                sensitivity,
+                input_rounding,
+            });
         }
-        Ok(Planner::new(self.model.header_bytes, &subjects, palette, ties))
+        Ok(Planner::new(
+            self.model.header_bytes,
+            &subjects,
+            palette,
+            ties,
+        ))
     }
 
     /// A tensor that calibration never used, such as one that predicts further tokens, may still be used later.
@@ -42,35 +61,60 @@ impl Report {
         self.check_probes()?;
         let measured = |tensor: &TensorSummary| tensor.sensitivity.filter(|&value| value > 0.0);
         let mut per_weight = HashMap::<_, Vec<_>>::new();
-        for tensor in self.tensors.iter().filter(|tensor| is_quantizable(&tensor.name, &tensor.shape)) {
+        for tensor in self
+            .tensors
+            .iter()
+            .filter(|tensor| is_quantizable(&tensor.name, &tensor.shape))
+        {
             if let Some(value) = measured(tensor) {
-                per_weight.entry(split_name(&tensor.name).1).or_default().push(value / weights(tensor));
+                per_weight
+                    .entry(split_name(&tensor.name).1)
+                    .or_default()
+                    .push(value / weights(tensor));
             }
         }
         let overall = median(per_weight.values().flatten().copied().collect())
             .context("no probe changed the model's output: choose another order with --by")?;
-        let typical: HashMap<_, _> =
-            per_weight.into_iter().filter_map(|(kind, values)| Some((kind, median(values)?))).collect();
+        let typical: HashMap<_, _> = per_weight
+            .into_iter()
+            .filter_map(|(kind, values)| Some((kind, median(values)?)))
+            .collect();
         let assumed = |tensor: &TensorSummary| {
             typical.get(split_name(&tensor.name).1).unwrap_or(&overall) * weights(tensor)
         };
-        Ok(self.tensors.iter().map(|tensor| measured(tensor).unwrap_or_else(|| assumed(tensor))).collect())
+        Ok(self
+            .tensors
+            .iter()
+            .map(|tensor| measured(tensor).unwrap_or_else(|| assumed(tensor)))
+            .collect())
     }
 
     /// Spreads the layers evenly over one bit per weight. What the ranking does not cover lies in the middle.
     fn ranked_sensitivities(&self, by: Ranking) -> Result<Vec<f64>> {
         let ranked = self.rank(by, Scope::AllLayers)?;
         let bits_of_rank = |rank: usize| 0.5 - (rank as f64 + 0.5) / ranked.len() as f64;
-        let layer_bits: HashMap<_, _> =
-            ranked.iter().enumerate().map(|(rank, row)| (row.layer, bits_of_rank(rank))).collect();
-        let is_tied = self.tensors.iter().all(|tensor| tensor.name != "output.weight");
+        let layer_bits: HashMap<_, _> = ranked
+            .iter()
+            .enumerate()
+            .map(|(rank, row)| (row.layer, bits_of_rank(rank)))
+            .collect();
+        let is_tied = self
+            .tensors
+            .iter()
+            .all(|tensor| tensor.name != "output.weight");
         let extra_bits = |tensor: &TensorSummary| match split_name(&tensor.name) {
             (None, "output") => OUTPUT_EXTRA_BITS,
             (None, "token_embd") if is_tied => OUTPUT_EXTRA_BITS,
-            (Some(layer), kind) if covers(by, kind) => layer_bits.get(&layer).copied().unwrap_or(0.0),
+            (Some(layer), kind) if covers(by, kind) => {
+                layer_bits.get(&layer).copied().unwrap_or(0.0)
+            }
             _ => 0.0,
         };
-        Ok(self.tensors.iter().map(|tensor| weights(tensor) * ONE_BIT.powf(extra_bits(tensor))).collect())
+        Ok(self
+            .tensors
+            .iter()
+            .map(|tensor| weights(tensor) * ONE_BIT.powf(extra_bits(tensor)))
+            .collect())
     }
 }
 

@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 
 use super::{LayerScores, Report};
 use crate::gguf::split_name;
-use crate::importance::Estimate;
 use crate::recipe::is_quantizable;
+use crate::stats::Estimate;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Ranking {
@@ -93,8 +93,14 @@ impl Ranking {
 impl Report {
     /// The layers in order of importance, ties by layer number. Fails if the report lacks the score.
     pub fn rank(&self, by: Ranking, scope: Scope) -> Result<Vec<Ranked>> {
-        let has_experts = self.layers.iter().any(|layer| !layer.expert_tokens.is_empty());
-        ensure!(scope == Scope::AllLayers || has_experts, "the model has no layers with routed experts");
+        let has_experts = self
+            .layers
+            .iter()
+            .any(|layer| !layer.expert_tokens.is_empty());
+        ensure!(
+            scope == Scope::AllLayers || has_experts,
+            "the model has no layers with routed experts"
+        );
         if by == Ranking::Sensitivity {
             self.check_probes()?;
         }
@@ -104,7 +110,10 @@ impl Report {
             !ranked.is_empty() || !needs_flag,
             "the report has no weight scores: run with --weight-scores"
         );
-        ensure!(!ranked.is_empty(), "the report has no layer with this score");
+        ensure!(
+            !ranked.is_empty(),
+            "the report has no layer with this score"
+        );
         Ok(ranked)
     }
 
@@ -114,9 +123,19 @@ impl Report {
             !self.probes.is_empty(),
             "the report has no sensitivities: run with --sensitivity, or choose another order with --by"
         );
-        let pending = self.probes.iter().filter(|probe| probe.divergence.is_none()).count();
-        let cause = self.incompleteness().unwrap_or_else(|| "the run did not finish".to_owned());
-        ensure!(pending == 0, "{pending} of {} probes have no result: {cause}", self.probes.len());
+        let pending = self
+            .probes
+            .iter()
+            .filter(|probe| probe.divergence.is_none())
+            .count();
+        let cause = self
+            .incompleteness()
+            .unwrap_or_else(|| "the run did not finish".to_owned());
+        ensure!(
+            pending == 0,
+            "{pending} of {} probes have no result: {cause}",
+            self.probes.len()
+        );
         Ok(())
     }
 
@@ -137,22 +156,39 @@ impl Report {
                 .filter_map(|(index, layer)| layer_score(by, index, layer))
                 .collect(),
         };
-        scores
-            .retain(|score| scope == Scope::AllLayers || !self.layers[score.layer].expert_tokens.is_empty());
+        scores.retain(|score| {
+            scope == Scope::AllLayers || !self.layers[score.layer].expert_tokens.is_empty()
+        });
         scores
     }
 
     fn tensor_scores(&self, by: Ranking, scope: Scope) -> Vec<Ranked> {
         let noise = self.relative_noise();
         let mut layers = vec![None; self.layers.len()];
-        for tensor in self.tensors.iter().filter(|tensor| is_quantizable(&tensor.name, &tensor.shape)) {
-            let (Some(layer), kind) = split_name(&tensor.name) else { continue };
-            let value = if by == Ranking::Sensitivity { tensor.sensitivity } else { tensor.spectral_norm };
-            let (Some(slot), Some(value)) = (layers.get_mut(layer), value) else { continue };
+        for tensor in self
+            .tensors
+            .iter()
+            .filter(|tensor| is_quantizable(&tensor.name, &tensor.shape))
+        {
+            let (Some(layer), kind) = split_name(&tensor.name) else {
+                continue;
+            };
+            let value = if by == Ranking::Sensitivity {
+                tensor.sensitivity
+            } else {
+                tensor.spectral_norm
+            };
+            let (Some(slot), Some(value)) = (layers.get_mut(layer), value) else {
+                continue;
+            };
             if scope == Scope::Experts && !kind.ends_with("_exps") {
                 continue;
             }
-            let total = slot.get_or_insert(Ranked { layer, score: 0.0, standard_error: None });
+            let total = slot.get_or_insert(Ranked {
+                layer,
+                score: 0.0,
+                standard_error: None,
+            });
             if by == Ranking::SpectralNorm {
                 total.score = total.score.max(value);
                 continue;
@@ -170,7 +206,10 @@ impl Report {
     fn relative_noise(&self) -> HashMap<&str, f64> {
         let mut noise = HashMap::new();
         for probe in &self.probes {
-            if let Some(found) = probe.divergence.filter(|found| found.samples > 1 && found.mean > 0.0) {
+            if let Some(found) = probe
+                .divergence
+                .filter(|found| found.samples > 1 && found.mean > 0.0)
+            {
                 let ratio = (found.standard_error / found.mean).min(1.0);
                 noise.extend(probe.tensors.iter().map(|name| (name.as_str(), ratio)));
             }
@@ -183,9 +222,16 @@ fn layer_score(by: Ranking, index: usize, layer: &LayerScores) -> Option<Ranked>
     let (score, standard_error) = match by {
         Ranking::Zd => (layer.zd?, None),
         Ranking::FirstLayers => (index as f64, None),
-        _ => by
-            .estimate(layer)
-            .map(|found| (found.mean, (found.samples > 1).then_some(found.standard_error)))?,
+        _ => by.estimate(layer).map(|found| {
+            (
+                found.mean,
+                (found.samples > 1).then_some(found.standard_error),
+            )
+        })?,
     };
-    Some(Ranked { layer: index, score, standard_error })
+    Some(Ranked {
+        layer: index,
+        score,
+        standard_error,
+    })
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::importance::Estimate;
+use crate::stats::Estimate;
 
 /// Version 2 adds [`Calibration::missing_chunks`]. A report that has none is written as version 1.
 pub const SCHEMA_VERSION: u32 = 2;
@@ -58,7 +58,11 @@ pub struct Calibration {
 impl Calibration {
     /// The oldest version that can hold this, so that a whole report stays readable for older programs.
     pub fn schema_version(&self) -> u32 {
-        if self.missing_chunks == 0 { 1 } else { SCHEMA_VERSION }
+        if self.missing_chunks == 0 {
+            1
+        } else {
+            SCHEMA_VERSION
+        }
     }
 }
 

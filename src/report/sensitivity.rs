@@ -19,11 +19,18 @@ impl Report {
     pub fn derive_sensitivity(&mut self) {
         let mut by_name = HashMap::new();
         for (probe, factor) in self.probes.iter().zip(smoothing_factors(&self.probes)) {
-            let Some(divergence) = probe.divergence else { continue };
+            let Some(divergence) = probe.divergence else {
+                continue;
+            };
             // Rounding can leave a tiny divergence below zero.
             let total = divergence.mean.max(0.0) * factor;
-            by_name
-                .extend(probe.tensors.iter().zip(shares(probe)).map(|(name, share)| (name, total * share)));
+            by_name.extend(
+                probe
+                    .tensors
+                    .iter()
+                    .zip(shares(probe))
+                    .map(|(name, share)| (name, total * share)),
+            );
         }
         for tensor in &mut self.tensors {
             tensor.sensitivity = by_name.get(&tensor.name).copied();
@@ -32,9 +39,16 @@ impl Report {
 }
 
 fn shares(probe: &Probe) -> Vec<f64> {
-    let (count, total) = (probe.tensors.len(), probe.relative_errors.iter().sum::<f64>());
+    let (count, total) = (
+        probe.tensors.len(),
+        probe.relative_errors.iter().sum::<f64>(),
+    );
     if total > 0.0 && probe.relative_errors.len() == count {
-        probe.relative_errors.iter().map(|error| error / total).collect()
+        probe
+            .relative_errors
+            .iter()
+            .map(|error| error / total)
+            .collect()
     } else {
         vec![1.0 / count as f64; count]
     }
@@ -43,7 +57,11 @@ fn shares(probe: &Probe) -> Vec<f64> {
 /// For each probe, the factor that moves it towards the probes of its kind before and after it.
 fn smoothing_factors(probes: &[Probe]) -> Vec<f64> {
     let mut by_kind = BTreeMap::<_, Vec<_>>::new();
-    for (kind, level) in probes.iter().enumerate().filter_map(|(index, probe)| level(index, probe)) {
+    for (kind, level) in probes
+        .iter()
+        .enumerate()
+        .filter_map(|(index, probe)| level(index, probe))
+    {
         by_kind.entry(kind).or_default().push(level);
     }
     let mut factors = vec![1.0; probes.len()];
@@ -66,34 +84,51 @@ fn smoothing_factors(probes: &[Probe]) -> Vec<f64> {
 
 /// `None` unless the probe has measured something, on one kind of tensor inside the layers.
 fn level(index: usize, probe: &Probe) -> Option<(&str, Level)> {
-    let divergence = probe.divergence.filter(|divergence| divergence.mean > 0.0)?;
+    let divergence = probe
+        .divergence
+        .filter(|divergence| divergence.mean > 0.0)?;
     let (layer, kind) = split_name(probe.tensors.first()?);
     let level = Level {
         probe: index,
         layer: layer?,
         log_divergence: divergence.mean.ln() - (probe.tensors.len() as f64).ln(),
         // A mean of positive samples is never smaller than its standard error.
-        variance: (divergence.standard_error / divergence.mean).min(1.0).powi(2),
+        variance: (divergence.standard_error / divergence.mean)
+            .min(1.0)
+            .powi(2),
     };
-    probe.tensors.iter().all(|name| split_name(name).1 == kind).then_some((kind, level))
+    probe
+        .tensors
+        .iter()
+        .all(|name| split_name(name).1 == kind)
+        .then_some((kind, level))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::importance::Estimate;
     use crate::report::TensorSummary;
+    use crate::stats::Estimate;
 
     /// Each probe is its divergence, its relative standard error, and its tensors' relative errors.
     fn derived(probes: &[(f64, f64, &[f64])]) -> Vec<f64> {
         let mut report = Report::default();
         for &(mean, noise, errors) in probes {
             let layers = report.tensors.len()..report.tensors.len() + errors.len();
-            let tensors: Vec<_> = layers.map(|layer| format!("blk.{layer}.attn_v.weight")).collect();
-            let summaries =
-                tensors.iter().map(|name| TensorSummary { name: name.clone(), ..Default::default() });
+            let tensors: Vec<_> = layers
+                .map(|layer| format!("blk.{layer}.attn_v.weight"))
+                .collect();
+            let summaries = tensors.iter().map(|name| TensorSummary {
+                name: name.clone(),
+                ..Default::default()
+            });
             report.tensors.extend(summaries);
-            let divergence = Some(Estimate { mean, standard_error: mean * noise, samples: 4, weight: 4.0 });
+            let divergence = Some(Estimate {
+                mean,
+                standard_error: mean * noise,
+                samples: 4,
+                weight: 4.0,
+            });
             report.probes.push(Probe {
                 tensors,
                 divergence,
@@ -102,7 +137,11 @@ mod tests {
             });
         }
         report.derive_sensitivity();
-        report.tensors.iter().map(|tensor| tensor.sensitivity.unwrap()).collect()
+        report
+            .tensors
+            .iter()
+            .map(|tensor| tensor.sensitivity.unwrap())
+            .collect()
     }
 
     #[test]
@@ -114,8 +153,13 @@ mod tests {
 
     #[test]
     fn noise_is_smoothed_and_outliers_stay() {
-        let middle =
-            |mean, noise| derived(&[(1.0, 0.2, &[1.0]), (mean, noise, &[1.0]), (1.0, 0.2, &[1.0])])[1];
+        let middle = |mean, noise| {
+            derived(&[
+                (1.0, 0.2, &[1.0]),
+                (mean, noise, &[1.0]),
+                (1.0, 0.2, &[1.0]),
+            ])[1]
+        };
         assert!((1.0..1.03).contains(&middle(1.1, 0.2)));
         assert!((19.5..20.0).contains(&middle(20.0, 0.2)));
         assert_eq!(middle(1.1, 0.0), 1.1);

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use super::number::significant;
 use super::{Ranked, Ranking, Report, Scope, TensorSummary};
 use crate::gguf::split_name;
-use crate::importance::Estimate;
+use crate::stats::Estimate;
 
 /// These read a space that belongs to their own layer (heads, hidden units, latents), not the residual stream.
 const KINDS_WITHOUT_SHARED_BASIS: &[&str] = &[
@@ -24,13 +24,22 @@ const KINDS_WITHOUT_SHARED_BASIS: &[&str] = &[
 
 /// The tables of `--layer-similarity`, exactly as ik_llama.cpp prints them.
 pub fn write_similarity(report: &Report, out: &mut dyn Write) -> io::Result<()> {
-    for (title, by) in [("layer", Ranking::Layer), ("attention", Ranking::Attention), ("ffn", Ranking::Ffn)] {
-        for (rank, Ranked { layer, score, .. }) in report.sorted(by, Scope::AllLayers).into_iter().enumerate()
+    for (title, by) in [
+        ("layer", Ranking::Layer),
+        ("attention", Ranking::Attention),
+        ("ffn", Ranking::Ffn),
+    ] {
+        for (rank, Ranked { layer, score, .. }) in
+            report.sorted(by, Scope::AllLayers).into_iter().enumerate()
         {
             if rank == 0 {
                 writeln!(out, "\n======================== sorted {title} importances")?;
             }
-            writeln!(out, "{rank:3}: Layer {layer:3}, <cos_sim> = {}", significant(score, 6))?;
+            writeln!(
+                out,
+                "{rank:3}: Layer {layer:3}, <cos_sim> = {}",
+                significant(score, 6)
+            )?;
         }
     }
     Ok(())
@@ -40,12 +49,31 @@ pub fn write_similarity(report: &Report, out: &mut dyn Write) -> io::Result<()> 
 pub fn write_lim_scores(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     for (kind, rows) in by_kind(report, |tensor| tensor.input_lim) {
         writeln!(out, "\nTensor: {}", kind.escape_debug())?;
-        writeln!(out, "{:>5}  {:>10}  {:>10}  {:>10}", "Layer", "LIM Score", "Normalised", "Std. error")?;
-        let low = rows.iter().map(|(_, lim)| lim.mean).fold(f64::INFINITY, f64::min);
-        let high = rows.iter().map(|(_, lim)| lim.mean).fold(f64::NEG_INFINITY, f64::max);
+        writeln!(
+            out,
+            "{:>5}  {:>10}  {:>10}  {:>10}",
+            "Layer", "LIM Score", "Normalised", "Std. error"
+        )?;
+        let low = rows
+            .iter()
+            .map(|(_, lim)| lim.mean)
+            .fold(f64::INFINITY, f64::min);
+        let high = rows
+            .iter()
+            .map(|(_, lim)| lim.mean)
+            .fold(f64::NEG_INFINITY, f64::max);
         for (layer, lim) in &rows {
-            let normalised = if high > low { (lim.mean - low) / (high - low) } else { 0.0 };
-            writeln!(out, "{layer:5}  {:10.6}  {normalised:10.4}  {:>10}", lim.mean, error_text(lim))?;
+            let normalised = if high > low {
+                (lim.mean - low) / (high - low)
+            } else {
+                0.0
+            };
+            writeln!(
+                out,
+                "{layer:5}  {:10.6}  {normalised:10.4}  {:>10}",
+                lim.mean,
+                error_text(lim)
+            )?;
         }
         if KINDS_WITHOUT_SHARED_BASIS.contains(&kind) {
             writeln!(
@@ -55,7 +83,10 @@ pub fn write_lim_scores(report: &Report, out: &mut dyn Write) -> io::Result<()> 
         }
     }
 
-    writeln!(out, "\nLIM on the residual stream (higher is more important)")?;
+    writeln!(
+        out,
+        "\nLIM on the residual stream (higher is more important)"
+    )?;
     write!(out, "Layer")?;
     for part in ["Block", "Attention", "FFN"] {
         write!(out, "  {part:>10}  Std. error")?;
@@ -64,7 +95,11 @@ pub fn write_lim_scores(report: &Report, out: &mut dyn Write) -> io::Result<()> 
     for (index, layer) in report.layers.iter().enumerate() {
         write!(out, "{index:5}")?;
         for lim in [layer.lim.layer, layer.lim.attention, layer.lim.ffn] {
-            let mean = if lim.samples > 0 { format!("{:.6}", lim.mean) } else { "-".to_owned() };
+            let mean = if lim.samples > 0 {
+                format!("{:.6}", lim.mean)
+            } else {
+                "-".to_owned()
+            };
             write!(out, "  {mean:>10}  {:>10}", error_text(&lim))?;
         }
         writeln!(out)?;
@@ -74,14 +109,27 @@ pub fn write_lim_scores(report: &Report, out: &mut dyn Write) -> io::Result<()> 
 
 /// The tables of `--weight-scores`: ZD per layer, then each matrix's spectral norm.
 pub fn write_weight_scores(report: &Report, out: &mut dyn Write) -> io::Result<()> {
-    writeln!(out, "\nZD: share of weights with a z-score above 1\nLayer  {:>10}", "ZD")?;
+    writeln!(
+        out,
+        "\nZD: share of weights with a z-score above 1\nLayer  {:>10}",
+        "ZD"
+    )?;
     for Ranked { layer, score, .. } in report.scores(Ranking::Zd, Scope::AllLayers) {
         writeln!(out, "{layer:5}  {score:10.6}")?;
     }
-    writeln!(out, "\nSpectral norm: the most that a matrix stretches its input\n{:>10}  Tensor", "Norm")?;
+    writeln!(
+        out,
+        "\nSpectral norm: the most that a matrix stretches its input\n{:>10}  Tensor",
+        "Norm"
+    )?;
     for tensor in &report.tensors {
         if let Some(norm) = tensor.spectral_norm {
-            writeln!(out, "{:>10}  {}", significant(norm, 5), tensor.name.escape_debug())?;
+            writeln!(
+                out,
+                "{:>10}  {}",
+                significant(norm, 5),
+                tensor.name.escape_debug()
+            )?;
         }
     }
     Ok(())
@@ -90,9 +138,21 @@ pub fn write_weight_scores(report: &Report, out: &mut dyn Write) -> io::Result<(
 /// The table of `rank`.
 pub fn write_ranking(by: Ranking, ranked: &[Ranked], out: &mut dyn Write) -> io::Result<()> {
     writeln!(out, "Rank  Layer  {:>13}  Std. error", by.heading())?;
-    for (rank, Ranked { layer, score, standard_error }) in (1..).zip(ranked) {
+    for (
+        rank,
+        Ranked {
+            layer,
+            score,
+            standard_error,
+        },
+    ) in (1..).zip(ranked)
+    {
         let error = standard_error.map_or_else(|| "-".to_owned(), |error| significant(error, 2));
-        writeln!(out, "{rank:4}  {layer:5}  {:>13}  {error:>10}", significant(*score, 6))?;
+        writeln!(
+            out,
+            "{rank:4}  {layer:5}  {:>13}  {error:>10}",
+            significant(*score, 6)
+        )?;
     }
     Ok(())
 }
@@ -108,10 +168,16 @@ pub(super) fn by_kind<T>(
             kinds.entry(kind).or_default().push((layer, value));
         }
     }
-    kinds.values_mut().for_each(|rows| rows.sort_by_key(|&(layer, _)| layer));
+    kinds
+        .values_mut()
+        .for_each(|rows| rows.sort_by_key(|&(layer, _)| layer));
     kinds
 }
 
 fn error_text(estimate: &Estimate) -> String {
-    if estimate.samples > 1 { format!("{:.6}", estimate.standard_error) } else { "-".to_owned() }
+    if estimate.samples > 1 {
+        format!("{:.6}", estimate.standard_error)
+    } else {
+        "-".to_owned()
+    }
 }

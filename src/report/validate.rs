@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use anyhow::{Context, Result, ensure};
 
 use super::{BlockScores, LayerScores, Probe, Report, TensorSummary};
-use crate::importance::Estimate;
 use crate::quant::GgmlType;
+use crate::stats::Estimate;
 
 const MAX_LAYERS: usize = 1 << 12;
 const MAX_TENSORS: usize = 1 << 15;
@@ -20,11 +20,23 @@ const MAX_SCORE: f64 = 1e50;
 impl Report {
     pub fn validate(&self) -> Result<()> {
         ensure!(self.schema_version >= 1, "schema versions start at 1");
-        ensure!(self.layers.len() <= MAX_LAYERS, "it has more than {MAX_LAYERS} layers");
-        ensure!(self.tensors.len() <= MAX_TENSORS, "it has more than {MAX_TENSORS} tensors");
-        ensure!(self.model.header_bytes <= MAX_COUNT, "its header size is out of range");
+        ensure!(
+            self.layers.len() <= MAX_LAYERS,
+            "it has more than {MAX_LAYERS} layers"
+        );
+        ensure!(
+            self.tensors.len() <= MAX_TENSORS,
+            "it has more than {MAX_TENSORS} tensors"
+        );
+        ensure!(
+            self.model.header_bytes <= MAX_COUNT,
+            "its header size is out of range"
+        );
         self.check_calibration()?;
-        self.loss.iter().try_for_each(check_estimate).context("loss")?;
+        self.loss
+            .iter()
+            .try_for_each(check_estimate)
+            .context("loss")?;
         for (index, layer) in self.layers.iter().enumerate() {
             check_layer(layer).with_context(|| format!("layer {index}"))?;
         }
@@ -32,10 +44,20 @@ impl Report {
         let mut unprobed = HashSet::new();
         let mut weights = 0;
         for tensor in &self.tensors {
-            ensure!(tensor.name.len() <= MAX_NAME_BYTES, "a tensor's name is over {MAX_NAME_BYTES} bytes");
-            ensure!(unprobed.insert(tensor.name.as_str()), "tensor {:?} appears twice", tensor.name);
+            ensure!(
+                tensor.name.len() <= MAX_NAME_BYTES,
+                "a tensor's name is over {MAX_NAME_BYTES} bytes"
+            );
+            ensure!(
+                unprobed.insert(tensor.name.as_str()),
+                "tensor {:?} appears twice",
+                tensor.name
+            );
             weights += check_tensor(tensor).with_context(|| format!("tensor {:?}", tensor.name))?;
-            ensure!(weights <= MAX_COUNT, "its tensors have more than {MAX_COUNT} weights");
+            ensure!(
+                weights <= MAX_COUNT,
+                "its tensors have more than {MAX_COUNT} weights"
+            );
         }
         for (index, probe) in self.probes.iter().enumerate() {
             check_probe(probe, &mut unprobed).with_context(|| format!("probe {index}"))?;
@@ -45,9 +67,18 @@ impl Report {
 
     fn check_calibration(&self) -> Result<()> {
         let job = &self.calibration;
-        ensure!(job.chunks.max(job.tokens) <= MAX_COUNT, "its count of chunks or tokens is out of range");
-        ensure!((1..=MAX_SHARDS).contains(&job.shard_count), "its shard count is not 1 to {MAX_SHARDS}");
-        let in_range = job.shards.iter().all(|shard| (1..=job.shard_count).contains(shard));
+        ensure!(
+            job.chunks.max(job.tokens) <= MAX_COUNT,
+            "its count of chunks or tokens is out of range"
+        );
+        ensure!(
+            (1..=MAX_SHARDS).contains(&job.shard_count),
+            "its shard count is not 1 to {MAX_SHARDS}"
+        );
+        let in_range = job
+            .shards
+            .iter()
+            .all(|shard| (1..=job.shard_count).contains(shard));
         ensure!(
             in_range && !job.shards.is_empty() && job.shards.is_sorted_by(|a, b| a < b),
             "its shards are not an ascending list from 1 to {}",
@@ -58,32 +89,69 @@ impl Report {
 }
 
 fn check_layer(layer: &LayerScores) -> Result<()> {
-    for BlockScores { layer, attention, ffn } in [&layer.similarity, &layer.lim] {
-        [layer, attention, ffn].into_iter().try_for_each(check_estimate)?;
+    for BlockScores {
+        layer,
+        attention,
+        ffn,
+    } in [&layer.similarity, &layer.lim]
+    {
+        [layer, attention, ffn]
+            .into_iter()
+            .try_for_each(check_estimate)?;
     }
-    ensure!(layer.zd.is_none_or(|zd| (0.0..=1.0).contains(&zd)), "its zd is not between 0 and 1");
-    let routed = layer.expert_tokens.iter().fold(0, |sum: u64, &tokens| sum.saturating_add(tokens));
-    ensure!(routed <= MAX_COUNT, "its experts' token counts are out of range");
+    ensure!(
+        layer.zd.is_none_or(|zd| (0.0..=1.0).contains(&zd)),
+        "its zd is not between 0 and 1"
+    );
+    let routed = layer
+        .expert_tokens
+        .iter()
+        .fold(0, |sum: u64, &tokens| sum.saturating_add(tokens));
+    ensure!(
+        routed <= MAX_COUNT,
+        "its experts' token counts are out of range"
+    );
     Ok(())
 }
 
 /// Returns the number of weights.
 fn check_tensor(tensor: &TensorSummary) -> Result<u64> {
     let shape = &tensor.shape;
-    ensure!((1..=4).contains(&shape.len()), "it has {} dimensions, not 1 to 4", shape.len());
-    let weights = shape.iter().fold(1, |product: u64, &size| product.saturating_mul(size as u64));
-    ensure!((1..=MAX_COUNT).contains(&weights), "its shape {shape:?} is out of range");
-    let ty = GgmlType::from_name(&tensor.ty).with_context(|| format!("type {:?} is unknown", tensor.ty))?;
-    ensure!(ty.row_bytes(shape[0]).is_some(), "rows of {} do not fit type {ty}", shape[0]);
+    ensure!(
+        (1..=4).contains(&shape.len()),
+        "it has {} dimensions, not 1 to 4",
+        shape.len()
+    );
+    let weights = shape
+        .iter()
+        .fold(1, |product: u64, &size| product.saturating_mul(size as u64));
+    ensure!(
+        (1..=MAX_COUNT).contains(&weights),
+        "its shape {shape:?} is out of range"
+    );
+    let ty = GgmlType::from_name(&tensor.ty)
+        .with_context(|| format!("type {:?} is unknown", tensor.ty))?;
+    ensure!(
+        ty.row_bytes(shape[0]).is_some(),
+        "rows of {} do not fit type {ty}",
+        shape[0]
+    );
     tensor.input_lim.iter().try_for_each(check_estimate)?;
-    tensor.spectral_norm.into_iter().chain(tensor.sensitivity).try_for_each(check_magnitude)?;
+    tensor
+        .spectral_norm
+        .into_iter()
+        .chain(tensor.sensitivity)
+        .try_for_each(check_magnitude)?;
     Ok(weights)
 }
 
 fn check_probe(probe: &Probe, unprobed: &mut HashSet<&str>) -> Result<()> {
     ensure!(!probe.tensors.is_empty(), "it has no tensors");
     for name in &probe.tensors {
-        ensure!(unprobed.remove(name.as_str()), "tensor {name:?} is unknown or probed twice");
+        ensure!(
+            unprobed.remove(name.as_str()),
+            "tensor {name:?} is unknown or probed twice"
+        );
     }
     let left_to_another_shard = probe.divergence.is_none() && probe.relative_errors.is_empty();
     ensure!(
@@ -102,12 +170,24 @@ fn check_probe(probe: &Probe, unprobed: &mut HashSet<&str>) -> Result<()> {
 }
 
 fn check_estimate(estimate: &Estimate) -> Result<()> {
-    ensure!(estimate.mean.abs() <= MAX_SCORE, "the mean {:e} is out of range", estimate.mean);
-    ensure!(estimate.samples <= MAX_COUNT, "a count of samples is out of range");
-    [estimate.standard_error, estimate.weight].into_iter().try_for_each(check_magnitude)
+    ensure!(
+        estimate.mean.abs() <= MAX_SCORE,
+        "the mean {:e} is out of range",
+        estimate.mean
+    );
+    ensure!(
+        estimate.samples <= MAX_COUNT,
+        "a count of samples is out of range"
+    );
+    [estimate.standard_error, estimate.weight]
+        .into_iter()
+        .try_for_each(check_magnitude)
 }
 
 fn check_magnitude(value: f64) -> Result<()> {
-    ensure!((0.0..=MAX_SCORE).contains(&value), "the value {value:e} is out of range");
+    ensure!(
+        (0.0..=MAX_SCORE).contains(&value),
+        "the value {value:e} is out of range"
+    );
     Ok(())
 }

@@ -20,15 +20,25 @@ const SCORED_TOKENS: f64 = 62.0;
 pub fn assert_agrees(folder: &Folder, flags: &str, reference: &Outcome) {
     let [exact, default] = ["f32", "i16"].map(|precision| {
         let output = format!("{precision}.gguf");
-        let run = folder.job(&format!("{COMPARED} --precision {precision} -o {output} {flags}"));
+        let run = folder.job(&format!(
+            "{COMPARED} --precision {precision} -o {output} {flags}"
+        ));
         let ours = folder.entries(&output);
-        assert!(ours.keys().eq(reference.entries.keys()), "the entries are {:?}", ours.keys());
+        assert!(
+            ours.keys().eq(reference.entries.keys()),
+            "the entries are {:?}",
+            ours.keys()
+        );
         let perplexity_error = (run.perplexity() / reference.perplexity - 1.0).abs();
         println!(
             "{precision}: {:?}, perplexity off by {perplexity_error:.1e}",
             errors(&ours, &reference.entries)
         );
-        (ours, perplexity_error, entries::counts(&folder.path(&output)))
+        (
+            ours,
+            perplexity_error,
+            entries::counts(&folder.path(&output)),
+        )
     });
     let agrees_fully = |(ours, perplexity_error, _): &(Entries, f64, _)| {
         errors(ours, &reference.entries).worst < TOLERANCE && *perplexity_error < 1e-3
@@ -36,7 +46,10 @@ pub fn assert_agrees(folder: &Folder, flags: &str, reference: &Outcome) {
     assert!(agrees_fully(&exact), "with --precision f32");
     let (ours, perplexity_error, counts) = &default;
     let Some(rerouting) = Rerouting::between(counts, &exact.2) else {
-        return assert!(agrees_fully(&default), "although all tokens went to the same experts");
+        return assert!(
+            agrees_fully(&default),
+            "although all tokens went to the same experts"
+        );
     };
     println!("{rerouting:?}");
     assert!(rerouting.tokens == 1.0 && rerouting.tokens_in_all_layers <= 3.0);
@@ -68,7 +81,10 @@ fn each_architecture_runs_from_q8_0() {
         let from = |weights| Folder::with(&Tiny::new(case).weights(weights).build()).imatrix(JOB);
         let errors = errors(&from(GgmlType::Q8_0), &from(GgmlType::F32));
         // Q8_0 moves a weight by about 0.4%, and a few tokens to other experts.
-        assert!(errors.median < 2e-2 && errors.worst > 0.0 && errors.worst < 0.15, "{errors:?}");
+        assert!(
+            errors.median < 2e-2 && errors.worst > 0.0 && errors.worst < 0.15,
+            "{errors:?}"
+        );
     });
 }
 
@@ -84,7 +100,14 @@ fn the_ik_layout_pools_the_heads_of_the_old_one() {
         Folder::new("deepseek2").imatrix(&format!("{JOB} {COMPARED} --precision f32 {same_scale}"));
     let pooled = ["blk.0.attn_k_b.weight", "blk.0.attn_v_b.weight"].map(|name| {
         let width = per_head[name].len() / 4;
-        let mean = |column| per_head[name].iter().skip(column).step_by(width).sum::<f64>() / 4.0;
+        let mean = |column| {
+            per_head[name]
+                .iter()
+                .skip(column)
+                .step_by(width)
+                .sum::<f64>()
+                / 4.0
+        };
         (name.to_owned(), (0..width).map(mean).collect())
     });
     let errors = errors(&ours, &Entries::from(pooled));
@@ -97,8 +120,8 @@ fn counts_are_the_rows_that_each_weight_saw() {
         let folder = Folder::new(case);
         folder.job("--no-ppl -o out.gguf");
         for (name, counts) in entries::counts(&folder.path("out.gguf")) {
-            let pools_heads =
-                *case == tiny::IK_LAYOUT && (name.contains(".attn_k_b") || name.contains(".attn_v_b"));
+            let pools_heads = *case == tiny::IK_LAYOUT
+                && (name.contains(".attn_k_b") || name.contains(".attn_v_b"));
             let rows_per_token = if name.contains("_exps") {
                 2.0
             } else if pools_heads {
@@ -116,25 +139,41 @@ fn counts_are_the_rows_that_each_weight_saw() {
 #[test]
 fn large_activation_outliers_keep_the_default_path_accurate() {
     let mut model = Tiny::new("qwen3").build();
-    for (norm, readers) in
-        [("attn_norm", &["attn_q", "attn_k", "attn_v"][..]), ("ffn_norm", &["ffn_gate", "ffn_up"])]
-    {
+    for (norm, readers) in [
+        ("attn_norm", &["attn_q", "attn_k", "attn_v"][..]),
+        ("ffn_norm", &["ffn_gate", "ffn_up"]),
+    ] {
         // The same function, with one input channel a hundred times the size of the others.
-        model.edit(&format!("blk.0.{norm}.weight"), |weights| weights[5] *= 100.0);
+        model.edit(&format!("blk.0.{norm}.weight"), |weights| {
+            weights[5] *= 100.0
+        });
         for reader in readers {
-            let shrink = |weights: &mut [f32]| weights[5..].iter_mut().step_by(64).for_each(|w| *w /= 100.0);
+            let shrink = |weights: &mut [f32]| {
+                weights[5..]
+                    .iter_mut()
+                    .step_by(64)
+                    .for_each(|w| *w /= 100.0)
+            };
             model.edit(&format!("blk.0.{reader}.weight"), shrink);
         }
     }
     let folder = Folder::with(&model);
-    let errors = errors(&folder.imatrix(JOB), &folder.imatrix(&format!("{JOB} --precision f32")));
+    let errors = errors(
+        &folder.imatrix(JOB),
+        &folder.imatrix(&format!("{JOB} --precision f32")),
+    );
     assert!(errors.worst < TOLERANCE, "{errors:?}");
 }
 
 #[test]
 fn outlier_columns_in_the_weights_keep_the_default_path_accurate() {
-    let readers =
-        |case: &str| if case == "llama" { ["ffn_gate", "ffn_up"] } else { ["ffn_gate_exps", "ffn_up_exps"] };
+    let readers = |case: &str| {
+        if case == "llama" {
+            ["ffn_gate", "ffn_up"]
+        } else {
+            ["ffn_gate_exps", "ffn_up_exps"]
+        }
+    };
     let runs = ["llama", "mixtral"]
         .map(|case| [30.0, 50.0, 70.0, 100.0, 300.0, 1e4, 1e6].map(|factor| (case, factor)));
     check_each(runs.concat(), |&(case, factor): &(&str, f32)| {
@@ -145,27 +184,41 @@ fn outlier_columns_in_the_weights_keep_the_default_path_accurate() {
                 weights[..2].iter_mut().for_each(|w| *w /= factor)
             });
         }
-        for reader in ["attn_q", "attn_k", "attn_v"].into_iter().chain(readers(case)) {
+        for reader in ["attn_q", "attn_k", "attn_v"]
+            .into_iter()
+            .chain(readers(case))
+        {
             model.edit(&format!("blk.0.{reader}.weight"), |weights| {
-                weights.chunks_mut(256).flat_map(|row| &mut row[..2]).for_each(|w| *w *= factor);
+                weights
+                    .chunks_mut(256)
+                    .flat_map(|row| &mut row[..2])
+                    .for_each(|w| *w *= factor);
             });
         }
         let folder = Folder::with(&model);
         // With every expert in use, no near tie can hide or fake an error.
         let job = format!("{JOB} --override-kv llama.expert_used_count=int:4");
-        let errors = errors(&folder.imatrix(&job), &folder.imatrix(&format!("{job} --precision f32")));
+        let errors = errors(
+            &folder.imatrix(&job),
+            &folder.imatrix(&format!("{job} --precision f32")),
+        );
         assert!(errors.worst < TOLERANCE, "{errors:?}");
     });
 }
 
 #[test]
 fn attention_that_is_not_causal_sees_later_tokens_and_is_warned_of() {
-    check_each([("llama", "llama"), ("deepseek2", "deepseek2")], |(case, architecture)| {
-        let folder = Folder::new(case);
-        let flags = format!("--override-kv {architecture}.attention.causal=bool:false");
-        folder.job(&flags).says(&["warning", "causal is false", "perplexity"]);
-        assert_differs(&folder.entries("imatrix.dat"), &folder.imatrix(JOB));
-    });
+    check_each(
+        [("llama", "llama"), ("deepseek2", "deepseek2")],
+        |(case, architecture)| {
+            let folder = Folder::new(case);
+            let flags = format!("--override-kv {architecture}.attention.causal=bool:false");
+            folder
+                .job(&flags)
+                .says(&["warning", "causal is false", "perplexity"]);
+            assert_differs(&folder.entries("imatrix.dat"), &folder.imatrix(JOB));
+        },
+    );
 }
 
 #[test]
@@ -174,7 +227,9 @@ fn overrides_and_rope_flags_act_as_the_keys_would() {
     changed.metadata.set("qwen3.rope.freq_base", 300.0);
     changed.metadata.set("qwen3.rope.scaling.type", "yarn");
     changed.metadata.set("qwen3.rope.scaling.factor", 4.0);
-    changed.metadata.set("qwen3.rope.scaling.original_context_length", 32u32);
+    changed
+        .metadata
+        .set("qwen3.rope.scaling.original_context_length", 32u32);
     let expected = Folder::with(&changed).imatrix(JOB);
     let folder = Folder::new("qwen3");
     assert_differs(&folder.imatrix(JOB), &expected);
@@ -184,7 +239,9 @@ fn overrides_and_rope_flags_act_as_the_keys_would() {
         "--override-kv qwen3.rope.freq_base=float:300,qwen3.rope.scaling.type=str:yarn \
          -okv qwen3.rope.scaling.factor=float:4 -okv qwen3.rope.scaling.original_context_length=int:32",
     ];
-    check_each(spellings, |flags| assert_same(&folder.imatrix(&format!("{JOB} {flags}")), &expected));
+    check_each(spellings, |flags| {
+        assert_same(&folder.imatrix(&format!("{JOB} {flags}")), &expected)
+    });
 }
 
 #[test]
@@ -193,5 +250,10 @@ fn an_override_reaches_the_tokenizer() {
     changed.metadata.set("tokenizer.ggml.add_bos_token", false);
     let (folder, expected) = (Folder::new("llama"), Folder::with(&changed).imatrix(JOB));
     assert_differs(&folder.imatrix(JOB), &expected);
-    assert_same(&folder.imatrix(&format!("{JOB} -okv tokenizer.ggml.add_bos_token=bool:false")), &expected);
+    assert_same(
+        &folder.imatrix(&format!(
+            "{JOB} -okv tokenizer.ggml.add_bos_token=bool:false"
+        )),
+        &expected,
+    );
 }

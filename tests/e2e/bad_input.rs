@@ -65,8 +65,15 @@ fn swapped_files_are_explained() {
 
 #[test]
 fn an_unsupported_architecture_or_tokenizer_is_named() {
-    for (key, value) in [("general.architecture", "rwkv7"), ("tokenizer.ggml.model", "plamo2")] {
-        refuses_damaged("llama", |model| drop(model.metadata.set(key, value)), &[value]);
+    for (key, value) in [
+        ("general.architecture", "rwkv7"),
+        ("tokenizer.ggml.model", "plamo2"),
+    ] {
+        refuses_damaged(
+            "llama",
+            |model| drop(model.metadata.set(key, value)),
+            &[value],
+        );
     }
 }
 
@@ -77,7 +84,11 @@ fn a_type_of_ik_llama_cpp_is_refused_with_advice() {
         tensor.ty = GgmlType::from_name("q6_0").unwrap();
         tensor.bytes = vec![0; tensor.ty.row_bytes(64).unwrap() * 64].into();
     };
-    refuses_damaged("llama", retype, &["blk.1.attn_q.weight", "q6_0", "ik_llama.cpp", "Q8_0"]);
+    refuses_damaged(
+        "llama",
+        retype,
+        &["blk.1.attn_q.weight", "q6_0", "ik_llama.cpp", "Q8_0"],
+    );
 }
 
 #[test]
@@ -97,22 +108,40 @@ fn a_missing_tensor_is_named() {
         ("qwen35", "blk.0.ssm_a"),
     ];
     check_each(missing, |&(case, name)| {
-        refuses_damaged(case, |model| model.tensors.retain(|tensor| tensor.name != name), &[name]);
+        refuses_damaged(
+            case,
+            |model| model.tensors.retain(|tensor| tensor.name != name),
+            &[name],
+        );
     });
 }
 
 #[test]
 fn the_old_layout_with_a_tensor_per_expert_is_named() {
     let rename = |model: &mut Model| {
-        model.tensors.iter_mut().for_each(|tensor| tensor.name = tensor.name.replace("_exps.", ".0."));
+        model
+            .tensors
+            .iter_mut()
+            .for_each(|tensor| tensor.name = tensor.name.replace("_exps.", ".0."));
     };
-    refuses_damaged("mixtral", rename, &["old layout", "tensor per expert", "convert the model again"]);
+    refuses_damaged(
+        "mixtral",
+        rename,
+        &["old layout", "tensor per expert", "convert the model again"],
+    );
 }
 
 #[test]
 fn a_key_that_llama_cpp_would_follow_and_we_do_not_is_refused() {
-    for key in ["gemma3.rope.dimension_count_swa", "gemma3.attention.key_length_swa"] {
-        refuses_damaged("gemma3", |model| drop(model.metadata.set(key, 8u32)), &[key]);
+    for key in [
+        "gemma3.rope.dimension_count_swa",
+        "gemma3.attention.key_length_swa",
+    ] {
+        refuses_damaged(
+            "gemma3",
+            |model| drop(model.metadata.set(key, 8u32)),
+            &[key],
+        );
     }
 }
 
@@ -120,20 +149,28 @@ fn a_key_that_llama_cpp_would_follow_and_we_do_not_is_refused() {
 fn an_unexplained_tensor_is_never_skipped() {
     check_each(tiny::cases(), |case| {
         let name = "blk.1.attn_novelty.weight";
-        let add = |model: &mut Model| model.tensors.push(TensorData::from_f32(name, &[64, 2], [1.0; 128]));
+        let add = |model: &mut Model| {
+            model
+                .tensors
+                .push(TensorData::from_f32(name, &[64, 2], [1.0; 128]))
+        };
         refuses_damaged(case, add, &[name]);
     });
 }
 
 #[test]
 fn a_tensor_of_the_wrong_shape_is_named() {
-    for name in
-        ["blk.0.attn_k.weight", "blk.1.ffn_norm.weight", "blk.1.ffn_down_exps.weight", "output.weight"]
-    {
+    for name in [
+        "blk.0.attn_k.weight",
+        "blk.1.ffn_norm.weight",
+        "blk.1.ffn_down_exps.weight",
+        "output.weight",
+    ] {
         let narrow = |model: &mut Model| {
             let mut shape = model.tensor_mut(name).shape.clone();
             shape[0] -= 1;
-            *model.tensor_mut(name) = TensorData::from_f32(name, &shape, vec![0.5; shape.iter().product()]);
+            *model.tensor_mut(name) =
+                TensorData::from_f32(name, &shape, vec![0.5; shape.iter().product()]);
         };
         refuses_damaged("qwen3moe", narrow, &[name]);
     }
@@ -141,25 +178,56 @@ fn a_tensor_of_the_wrong_shape_is_named() {
 
 #[test]
 fn a_missing_or_mistyped_key_is_named() {
-    for key in ["llama.block_count", "llama.embedding_length", "llama.attention.head_count"] {
+    for key in [
+        "llama.block_count",
+        "llama.embedding_length",
+        "llama.attention.head_count",
+    ] {
         refuses_damaged("llama", |model| drop(model.metadata.remove(key)), &[key]);
-        refuses_damaged("llama", |model| drop(model.metadata.set(key, "many")), &[key]);
+        refuses_damaged(
+            "llama",
+            |model| drop(model.metadata.set(key, "many")),
+            &[key],
+        );
     }
 }
 
 /// Some of these values are harmless, so a run may succeed; it must not crash or go silent.
 #[test]
 fn no_value_of_a_size_key_causes_a_crash() {
-    let cases = ["deepseek2", "gemma3", "gemma4-per-layer", "glm4moe", "gpt2", "phi3-long", "qwen35moe"];
+    let cases = [
+        "deepseek2",
+        "gemma3",
+        "gemma4-per-layer",
+        "glm4moe",
+        "gpt2",
+        "phi3-long",
+        "qwen35moe",
+    ];
     check_each(cases, |case| {
         let model = Tiny::new(case).build();
         let folder = Folder::with(&model);
-        let sizes = model.metadata.iter().filter(|(_, value)| matches!(value, Value::U32(_)));
-        check_each(sizes.flat_map(|(key, _)| [0, 1, 7, u32::MAX].map(|size| (key, size))), |(key, size)| {
-            let run = folder.run(&format!("{JOB} --chunks 1 -t 1 --override-kv {key}=int:{size}"));
-            let explains = run.stderr.lines().last().is_some_and(|line| line.starts_with("error: "));
-            assert!(run.code == Some(0) || (run.code == Some(1) && explains), "{run}");
-        });
+        let sizes = model
+            .metadata
+            .iter()
+            .filter(|(_, value)| matches!(value, Value::U32(_)));
+        check_each(
+            sizes.flat_map(|(key, _)| [0, 1, 7, u32::MAX].map(|size| (key, size))),
+            |(key, size)| {
+                let run = folder.run(&format!(
+                    "{JOB} --chunks 1 -t 1 --override-kv {key}=int:{size}"
+                ));
+                let explains = run
+                    .stderr
+                    .lines()
+                    .last()
+                    .is_some_and(|line| line.starts_with("error: "));
+                assert!(
+                    run.code == Some(0) || (run.code == Some(1) && explains),
+                    "{run}"
+                );
+            },
+        );
     });
 }
 
@@ -198,22 +266,43 @@ fn an_output_never_replaces_an_input_or_another_output() {
     folder.refuses(&format!("{JOB} --report model.gguf"), &["model.gguf"]);
     folder.refuses(&format!("{JOB} --html imatrix.dat"), &["imatrix.dat"]);
     folder.job("-o a.dat --report a.json --save-frequency 2");
-    folder.refuses("-m model.gguf --in-file a.dat -o model.gguf", &["model.gguf", "the model"]);
-    folder
-        .refuses(&format!("{JOB} --in-file a.dat.at_2 -o a.dat --save-frequency 2"), &["at_2", "--in-file"]);
-    folder.refuses(&format!("{JOB} --report imatrix.dat.checkpoint"), &["checkpoint", "another output"]);
-    folder.refuses("merge-reports a.json --html a.json", &["a.json", "a report to read"]);
-    folder.refuses("merge-reports a.json -o out --html ./out", &["out", "another output"]);
+    folder.refuses(
+        "-m model.gguf --in-file a.dat -o model.gguf",
+        &["model.gguf", "the model"],
+    );
+    folder.refuses(
+        &format!("{JOB} --in-file a.dat.at_2 -o a.dat --save-frequency 2"),
+        &["at_2", "--in-file"],
+    );
+    folder.refuses(
+        &format!("{JOB} --report imatrix.dat.checkpoint"),
+        &["checkpoint", "another output"],
+    );
+    folder.refuses(
+        "merge-reports a.json --html a.json",
+        &["a.json", "a report to read"],
+    );
+    folder.refuses(
+        "merge-reports a.json -o out --html ./out",
+        &["out", "another output"],
+    );
     assert!(inputs() == before);
 }
 
 #[test]
 fn control_characters_in_a_warning_are_shown_as_escapes() {
     let folder = Folder::new("llama");
-    folder.write("red\x1b[31m.txt", [Folder::text().as_bytes(), b"\xff!"].concat());
+    folder.write(
+        "red\x1b[31m.txt",
+        [Folder::text().as_bytes(), b"\xff!"].concat(),
+    );
     for command in ["", "tokenize"] {
         let flags = if command.is_empty() { "-c 64" } else { "" };
-        let run = folder.run(&format!("{command} -m model.gguf -f red\x1b[31m.txt {flags}")).succeeded();
+        let run = folder
+            .run(&format!(
+                "{command} -m model.gguf -f red\x1b[31m.txt {flags}"
+            ))
+            .succeeded();
         run.says(&["warning", "[31m.txt"]);
         assert!(!run.stderr.contains('\x1b'), "{run}");
     }

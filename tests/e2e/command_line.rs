@@ -4,8 +4,15 @@ use std::process::Stdio;
 
 use crate::harness::{BINARY, Folder, JOB, Run, check_each};
 
-const SUBCOMMANDS: [&str; 7] =
-    ["rank", "recipe", "evaluate", "tokenize", "merge-reports", "completions", "man"];
+const SUBCOMMANDS: [&str; 7] = [
+    "rank",
+    "recipe",
+    "evaluate",
+    "tokenize",
+    "merge-reports",
+    "completions",
+    "man",
+];
 
 #[test]
 fn the_peers_command_lines_give_the_same_file() {
@@ -31,8 +38,12 @@ fn the_peers_command_lines_give_the_same_file() {
 fn llama_cpps_variables_stand_for_flags() {
     let folder = Folder::new("llama");
     let mut command = folder.command("-f text.txt -o out.gguf");
-    command.env("LLAMA_ARG_MODEL", "model.gguf").env("LLAMA_ARG_CTX_SIZE", "64");
-    Run::of("with variables", command.output().unwrap()).succeeded().says(&["LLAMA_ARG_CTX_SIZE"]);
+    command
+        .env("LLAMA_ARG_MODEL", "model.gguf")
+        .env("LLAMA_ARG_CTX_SIZE", "64");
+    Run::of("with variables", command.output().unwrap())
+        .succeeded()
+        .says(&["LLAMA_ARG_CTX_SIZE"]);
     assert!(folder.entries("out.gguf") == folder.imatrix(JOB));
 }
 
@@ -45,11 +56,16 @@ fn usage_errors_exit_with_2() {
         ("--layer-similarty", "did you mean --layer-similarity"),
         ("-ngl --process-output", "-ngl needs a value"),
     ];
-    check_each(one_line, |(flags, cause)| folder.run(&format!("{JOB} {flags}")).failed(2, &[cause]));
+    check_each(one_line, |(flags, cause)| {
+        folder.run(&format!("{JOB} {flags}")).failed(2, &[cause])
+    });
     let others = [
         ("-m model.gguf -f text.txt -c -1", "--ctx-size"),
         ("-m model.gguf -f text.txt --shard 0/2", "from 1"),
-        ("-m model.gguf -f text.txt --override-kv key", "KEY=TYPE:VALUE"),
+        (
+            "-m model.gguf -f text.txt --override-kv key",
+            "KEY=TYPE:VALUE",
+        ),
         ("-m model.gguf -f text.txt --output-format md", "gguf"),
         ("-f text.txt", "-m"),
         ("-m model.gguf", "-f"),
@@ -59,7 +75,10 @@ fn usage_errors_exit_with_2() {
     ];
     check_each(others, |(args, cause)| {
         let run = folder.run(args);
-        assert!(run.code == Some(2) && run.stdout.is_empty() && run.stderr.contains(cause), "{run}");
+        assert!(
+            run.code == Some(2) && run.stdout.is_empty() && run.stderr.contains(cause),
+            "{run}"
+        );
     });
     assert_eq!(folder.files(), ["model.gguf", "text.txt"]);
 }
@@ -68,7 +87,10 @@ fn usage_errors_exit_with_2() {
 fn only_the_long_help_lists_flags_without_effect() {
     let folder = Folder::new("llama");
     let [short, long] = ["-h", "--help"].map(|flag| folder.run(flag).succeeded().stdout);
-    assert!(short.contains("--layer-similarity") && !short.contains("-ngl"), "{short}");
+    assert!(
+        short.contains("--layer-similarity") && !short.contains("-ngl"),
+        "{short}"
+    );
     assert!(long.contains("-ngl") && long.contains("--lora"), "{long}");
     for name in SUBCOMMANDS {
         assert!(short.contains(&format!("\n  {name} ")), "{name} in {short}");
@@ -83,10 +105,20 @@ fn the_manual_names_every_flag_and_subcommand() {
     let definition = regex::Regex::new(r"(?m)^ {2}(?:-\w, | {4})(--[a-z-]+)").unwrap();
     check_each([""].into_iter().chain(SUBCOMMANDS), |name| {
         let help = folder.run(&format!("{name} --help")).succeeded().stdout;
-        let flags: Vec<_> = definition.captures_iter(&help).map(|found| found[1].to_owned()).collect();
-        let is_named = |flag: &&String| ['`', ' '].iter().any(|end| manual.contains(&format!("{flag}{end}")));
+        let flags: Vec<_> = definition
+            .captures_iter(&help)
+            .map(|found| found[1].to_owned())
+            .collect();
+        let is_named = |flag: &&String| {
+            ['`', ' ']
+                .iter()
+                .any(|end| manual.contains(&format!("{flag}{end}")))
+        };
         let absent: Vec<_> = flags.iter().filter(|flag| !is_named(flag)).collect();
-        assert!(!flags.is_empty() && absent.is_empty(), "docs/flags.md lacks {absent:?}");
+        assert!(
+            !flags.is_empty() && absent.is_empty(),
+            "docs/flags.md lacks {absent:?}"
+        );
         assert!(manual.contains(&format!("lim-imatrix {name}")));
     });
 }
@@ -96,32 +128,63 @@ fn version_completions_and_man_page() {
     let folder = Folder::new("llama");
     let stdout = |args: &str| folder.run(args).succeeded().stdout;
     let version = stdout("--version");
-    assert!(version.starts_with(concat!("lim-imatrix ", env!("CARGO_PKG_VERSION"))), "{version}");
+    assert!(
+        version.starts_with(concat!("lim-imatrix ", env!("CARGO_PKG_VERSION"))),
+        "{version}"
+    );
     assert!(version.contains("kernel"), "{version}");
     for shell in ["bash", "zsh", "fish"] {
-        assert!(stdout(&format!("completions {shell}")).contains("layer-similarity"), "{shell}");
+        assert!(
+            stdout(&format!("completions {shell}")).contains("layer-similarity"),
+            "{shell}"
+        );
     }
     let page = stdout("man");
-    assert!(page.contains(".TH lim-imatrix 1") && page.contains(r"layer\-similarity"), "{page}");
+    assert!(
+        page.contains(".TH lim-imatrix 1") && page.contains(r"layer\-similarity"),
+        "{page}"
+    );
 }
 
 #[test]
 fn the_man_page_describes_every_flag_and_subcommand() {
     let folder = Folder::new("llama");
-    let page =
-        folder.run("man").succeeded().stdout.replace(r"\-", "-").replace(r"\*(Aq", "'").replace(r"\\", r"\");
+    let page = folder
+        .run("man")
+        .succeeded()
+        .stdout
+        .replace(r"\-", "-")
+        .replace(r"\*(Aq", "'")
+        .replace(r"\\", r"\");
     // In the long help, the line after a flag starts its description.
     let description =
         regex::Regex::new(r"(?m)^ {2}(?:-\w, | {4})(--[a-z-]+)\S*(?: \S+)?\s+(\S+ \S+)").unwrap();
     check_each([""].into_iter().chain(SUBCOMMANDS), |name| {
-        let heading =
-            if name.is_empty() { ".SH OPTIONS".into() } else { format!(".SH \"SUBCOMMAND {name}\"") };
-        let section = page.split_once(&heading).expect(&heading).1.split(".SH \"SUBCOMMAND").next().unwrap();
+        let heading = if name.is_empty() {
+            ".SH OPTIONS".into()
+        } else {
+            format!(".SH \"SUBCOMMAND {name}\"")
+        };
+        let section = page
+            .split_once(&heading)
+            .expect(&heading)
+            .1
+            .split(".SH \"SUBCOMMAND")
+            .next()
+            .unwrap();
         let help = folder.run(&format!("{name} --help")).succeeded().stdout;
         assert!(description.is_match(&help));
-        for (_, [flag, words]) in description.captures_iter(&help).map(|found| found.extract()) {
-            let item = section.split(".TP").find(|item| item.contains(&format!(r"\fB{flag}\fR")));
-            assert!(item.is_some_and(|item| item.contains(words)), "{flag}: {words}: {item:?}");
+        for (_, [flag, words]) in description
+            .captures_iter(&help)
+            .map(|found| found.extract())
+        {
+            let item = section
+                .split(".TP")
+                .find(|item| item.contains(&format!(r"\fB{flag}\fR")));
+            assert!(
+                item.is_some_and(|item| item.contains(words)),
+                "{flag}: {words}: {item:?}"
+            );
         }
     });
 }
@@ -139,7 +202,13 @@ fn quiet_keeps_the_results() {
     let folder = Folder::new("llama");
     let (usual, quiet) = (folder.job(""), folder.job("--quiet -o imatrix.dat"));
     assert_eq!(quiet.stdout, usual.stdout);
-    assert!(quiet.stderr.lines().all(|line| line.starts_with("warning: ")), "{quiet}");
+    assert!(
+        quiet
+            .stderr
+            .lines()
+            .all(|line| line.starts_with("warning: ")),
+        "{quiet}"
+    );
     assert!(usual.stderr.len() > quiet.stderr.len(), "{usual}");
 }
 
@@ -152,7 +221,11 @@ fn a_closed_pipe_is_no_error_and_loses_no_file() {
     let folder = Folder::new("llama");
     folder.job("-o expected.dat --report expected.json");
     let job = format!("{JOB} -lsim --lim-scores --report report.json");
-    let output = folder.program(BINARY, &job).stdout(closed_pipe()).stderr(closed_pipe()).output();
+    let output = folder
+        .program(BINARY, &job)
+        .stdout(closed_pipe())
+        .stderr(closed_pipe())
+        .output();
     Run::of(&job, output.unwrap()).succeeded();
     assert!(folder.read("imatrix.dat") == folder.read("expected.dat"));
 
@@ -167,7 +240,14 @@ fn a_closed_pipe_is_no_error_and_loses_no_file() {
         "evaluate -m model.gguf -f text.txt -c 64 model.gguf",
     ];
     check_each(printers, |args| {
-        let run = Run::of(args, folder.program(BINARY, args).stdout(closed_pipe()).output().unwrap());
+        let run = Run::of(
+            args,
+            folder
+                .program(BINARY, args)
+                .stdout(closed_pipe())
+                .output()
+                .unwrap(),
+        );
         assert!(!run.succeeded().stderr.to_lowercase().contains("pipe"));
     });
 }
@@ -176,6 +256,13 @@ fn a_closed_pipe_is_no_error_and_loses_no_file() {
 #[test]
 fn a_full_stdout_is_an_error() {
     let (folder, args) = (Folder::new("llama"), "tokenize -m model.gguf -f text.txt");
-    let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
-    Run::of(args, folder.program(BINARY, args).stdout(full).output().unwrap()).failed(1, &["space"]);
+    let full = std::fs::File::options()
+        .write(true)
+        .open("/dev/full")
+        .unwrap();
+    Run::of(
+        args,
+        folder.program(BINARY, args).stdout(full).output().unwrap(),
+    )
+    .failed(1, &["space"]);
 }

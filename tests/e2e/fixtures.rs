@@ -18,8 +18,18 @@ use crate::support::tiny::{self, Tiny};
 pub const WEIGHT_TYPES: [GgmlType; 3] = [GgmlType::F16, GgmlType::BF16, GgmlType::Q8_0];
 
 fn path(case: &str, weights: GgmlType) -> PathBuf {
-    let suffix = if weights == GgmlType::F32 { String::new() } else { format!("-{}", weights.name()) };
-    [env!("CARGO_MANIFEST_DIR"), "tests/e2e/fixtures", &format!("{case}{suffix}.txt")].iter().collect()
+    let suffix = if weights == GgmlType::F32 {
+        String::new()
+    } else {
+        format!("-{}", weights.name())
+    };
+    [
+        env!("CARGO_MANIFEST_DIR"),
+        "tests/e2e/fixtures",
+        &format!("{case}{suffix}.txt"),
+    ]
+    .iter()
+    .collect()
 }
 
 fn folder(case: &str, weights: GgmlType) -> Folder {
@@ -37,16 +47,36 @@ fn digest(folder: &Folder) -> String {
 
 /// The inputs of a case, and what llama.cpp made of them.
 pub fn load(case: &str, weights: GgmlType) -> (Folder, Outcome) {
-    let (folder, stored) = (folder(case, weights), fs::read_to_string(path(case, weights)).unwrap());
+    let (folder, stored) = (
+        folder(case, weights),
+        fs::read_to_string(path(case, weights)).unwrap(),
+    );
     let mut fields = stored.lines().map(|line| line.split_once(": ").unwrap());
-    assert_eq!(fields.next(), Some(("inputs", &*digest(&folder))), "regenerate the fixture of {case}");
+    assert_eq!(
+        fields.next(),
+        Some(("inputs", &*digest(&folder))),
+        "regenerate the fixture of {case}"
+    );
     let perplexity = fields.next().unwrap().1.parse().unwrap();
     let mut entries = Entries::new();
     for (names, values) in fields {
-        let values: Vec<f64> = values.split(' ').map(|value| value.parse().unwrap()).collect();
-        entries.extend(names.split(' ').map(|name| (name.to_owned(), values.clone())));
+        let values: Vec<f64> = values
+            .split(' ')
+            .map(|value| value.parse().unwrap())
+            .collect();
+        entries.extend(
+            names
+                .split(' ')
+                .map(|name| (name.to_owned(), values.clone())),
+        );
     }
-    (folder, Outcome { entries, perplexity })
+    (
+        folder,
+        Outcome {
+            entries,
+            perplexity,
+        },
+    )
 }
 
 fn four_digits(value: &f64) -> String {
@@ -56,12 +86,20 @@ fn four_digits(value: &f64) -> String {
 #[test]
 #[ignore = "needs LLAMA_CPP_BIN, and rewrites the fixtures"]
 fn regenerate() {
-    let cases = tiny::loaded_by_llama_cpp().chain([tiny::WIDE]).map(|case| (case, GgmlType::F32));
+    let cases = tiny::loaded_by_llama_cpp()
+        .chain([tiny::WIDE])
+        .map(|case| (case, GgmlType::F32));
     for (case, weights) in cases.chain(WEIGHT_TYPES.map(|weights| ("llama", weights))) {
         let folder = folder(case, weights);
-        let flags =
-            if case == tiny::WIDE { format!("-c {0} -b {0}", tiny::WIDE_CHUNK) } else { String::new() };
-        let Outcome { entries, perplexity } = llama_cpp::reference(&folder, &flags);
+        let flags = if case == tiny::WIDE {
+            format!("-c {0} -b {0}", tiny::WIDE_CHUNK)
+        } else {
+            String::new()
+        };
+        let Outcome {
+            entries,
+            perplexity,
+        } = llama_cpp::reference(&folder, &flags);
         // Tensors with the same input share a line.
         let mut lines = vec![("inputs".to_owned(), digest(&folder))];
         lines.push(("perplexity".to_owned(), perplexity.to_string()));
@@ -72,7 +110,10 @@ fn regenerate() {
                 None => lines.push((name, values)),
             }
         }
-        let text: String = lines.iter().map(|(names, values)| format!("{names}: {values}\n")).collect();
+        let text: String = lines
+            .iter()
+            .map(|(names, values)| format!("{names}: {values}\n"))
+            .collect();
         fs::write(path(case, weights), text).unwrap();
         assert_eq!(load(case, weights).1.perplexity, perplexity);
     }

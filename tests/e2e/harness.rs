@@ -55,7 +55,9 @@ impl Folder {
     /// The names of all files, sorted.
     pub fn files(&self) -> Vec<String> {
         let files = fs::read_dir(self.0.path()).unwrap();
-        let mut names: Vec<_> = files.map(|file| file.unwrap().file_name().into_string().unwrap()).collect();
+        let mut names: Vec<_> = files
+            .map(|file| file.unwrap().file_name().into_string().unwrap())
+            .collect();
         names.sort();
         names
     }
@@ -63,7 +65,9 @@ impl Folder {
     /// Any program, in this folder and without the user's settings for llama.cpp. Spaces separate `args`.
     pub fn program(&self, program: impl Into<PathBuf>, args: &str) -> Command {
         let mut command = Command::new(program.into());
-        command.current_dir(self.0.path()).args(args.split_whitespace());
+        command
+            .current_dir(self.0.path())
+            .args(args.split_whitespace());
         for (variable, _) in std::env::vars_os() {
             if variable.as_encoded_bytes().starts_with(b"LLAMA_") {
                 command.env_remove(variable);
@@ -118,7 +122,12 @@ impl Run {
     pub fn of(args: &str, output: Output) -> Self {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let (stdout, stderr) = (text(&output.stdout), text(&output.stderr));
-        Self { args: args.to_owned(), code: output.status.code(), stdout, stderr }
+        Self {
+            args: args.to_owned(),
+            code: output.status.code(),
+            stdout,
+            stderr,
+        }
     }
 
     #[track_caller]
@@ -131,7 +140,10 @@ impl Run {
     #[track_caller]
     pub fn failed(&self, code: i32, causes: &[&str]) {
         assert_eq!(self.code, Some(code), "{self}");
-        assert!(self.stdout.is_empty() && self.stderr.lines().count() == 1, "expected one line: {self}");
+        assert!(
+            self.stdout.is_empty() && self.stderr.lines().count() == 1,
+            "expected one line: {self}"
+        );
         assert!(self.stderr.starts_with("error: "), "{self}");
         self.says(causes);
     }
@@ -146,7 +158,10 @@ impl Run {
 
     #[track_caller]
     pub fn perplexity(&self) -> f64 {
-        let rest = self.stdout.split_once("Final estimate: PPL = ").map(|(_, rest)| rest);
+        let rest = self
+            .stdout
+            .split_once("Final estimate: PPL = ")
+            .map(|(_, rest)| rest);
         let number = rest.and_then(|rest| rest.split(' ').next()?.parse().ok());
         number.unwrap_or_else(|| panic!("there is no perplexity: {self}"))
     }
@@ -154,8 +169,16 @@ impl Run {
 
 impl Display for Run {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { args, code, stdout, stderr } = self;
-        write!(out, "`{args}` ended with {code:?}\n-- stdout\n{stdout}\n-- stderr\n{stderr}")
+        let Self {
+            args,
+            code,
+            stdout,
+            stderr,
+        } = self;
+        write!(
+            out,
+            "`{args}` ended with {code:?}\n-- stdout\n{stdout}\n-- stderr\n{stderr}"
+        )
     }
 }
 
@@ -175,7 +198,12 @@ pub fn check_each<T: Debug>(items: impl IntoIterator<Item = T>, check: impl Fn(&
 /// The same entries, up to the rounding of a file format.
 #[track_caller]
 pub fn assert_same(found: &Entries, expected: &Entries) {
-    assert!(found.keys().eq(expected.keys()), "{:?} against {:?}", found.keys(), expected.keys());
+    assert!(
+        found.keys().eq(expected.keys()),
+        "{:?} against {:?}",
+        found.keys(),
+        expected.keys()
+    );
     let errors = entries::errors(found, expected);
     assert!(errors.worst < 1e-6, "{errors:?}");
 }

@@ -25,8 +25,14 @@ pub fn required_path(variable: &str) -> PathBuf {
 
 #[track_caller]
 pub fn run(folder: &Folder, tool: &str, args: &str) -> Run {
-    let output = folder.program(required_path("LLAMA_CPP_BIN").join(tool), args).output();
-    Run::of(args, output.unwrap_or_else(|error| panic!("cannot run {tool}: {error}"))).succeeded()
+    let output = folder
+        .program(required_path("LLAMA_CPP_BIN").join(tool), args)
+        .output();
+    Run::of(
+        args,
+        output.unwrap_or_else(|error| panic!("cannot run {tool}: {error}")),
+    )
+    .succeeded()
 }
 
 /// The run of [`COMPARED`] on a tiny model.
@@ -41,6 +47,11 @@ pub fn outcome(folder: &Folder, args: &str) -> Outcome {
     let args = format!("{args} {EXACT} -o reference.gguf");
     // It prints from a thread that it does not wait for, so a short run may lose its last lines.
     let mut runs = (0..20).map(|_| run(folder, "llama-imatrix", &args));
-    let whole = runs.find(|run| run.stdout.contains("+/-")).expect("llama-imatrix printed no perplexity");
-    Outcome { entries: folder.entries("reference.gguf"), perplexity: whole.perplexity() }
+    let whole = runs
+        .find(|run| run.stdout.contains("+/-"))
+        .expect("llama-imatrix printed no perplexity");
+    Outcome {
+        entries: folder.entries("reference.gguf"),
+        perplexity: whole.perplexity(),
+    }
 }

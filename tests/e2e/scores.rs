@@ -13,18 +13,38 @@ use crate::support::tiny::{self, Tiny};
 pub fn similarity_tables(stdout: &str) -> [BTreeMap<usize, f64>; 3] {
     ["layer", "attention", "ffn"].map(|title| {
         let heading = format!("======================== sorted {title} importances\n");
-        let (_, rest) = stdout.split_once(&heading).unwrap_or_else(|| panic!("no {heading} in {stdout}"));
+        let (_, rest) = stdout
+            .split_once(&heading)
+            .unwrap_or_else(|| panic!("no {heading} in {stdout}"));
         let mut rows = vec![];
-        for (rank, line) in
-            rest.lines().take_while(|line| !line.is_empty() && !line.starts_with('=')).enumerate()
+        for (rank, line) in rest
+            .lines()
+            .take_while(|line| !line.is_empty() && !line.starts_with('='))
+            .enumerate()
         {
-            let (layer, cosine) = (line[11..14].trim_start().parse::<usize>().unwrap(), &line[28..]);
-            assert_eq!(line, format!("{rank:3}: Layer {layer:3}, <cos_sim> = {cosine}"));
-            let digits = cosine.split('e').next().unwrap().trim_start_matches(['-', '0', '.']);
-            assert!(digits.replace('.', "").len() <= 6 && !digits.ends_with('0'), "not C's %g: {line}");
+            let (layer, cosine) = (
+                line[11..14].trim_start().parse::<usize>().unwrap(),
+                &line[28..],
+            );
+            assert_eq!(
+                line,
+                format!("{rank:3}: Layer {layer:3}, <cos_sim> = {cosine}")
+            );
+            let digits = cosine
+                .split('e')
+                .next()
+                .unwrap()
+                .trim_start_matches(['-', '0', '.']);
+            assert!(
+                digits.replace('.', "").len() <= 6 && !digits.ends_with('0'),
+                "not C's %g: {line}"
+            );
             rows.push((layer, cosine.parse::<f64>().unwrap()));
         }
-        assert!(rows.is_sorted_by_key(|(_, cosine)| cosine.abs()), "{stdout}");
+        assert!(
+            rows.is_sorted_by_key(|(_, cosine)| cosine.abs()),
+            "{stdout}"
+        );
         rows.into_iter().collect()
     })
 }
@@ -35,7 +55,12 @@ fn every_architecture_has_every_layer_in_all_three_tables() {
         let run = Folder::with(&Tiny::new(case).layers(4).build()).job("--chunks 1 --no-ppl -lsim");
         for table in similarity_tables(&run.stdout) {
             assert!(table.keys().copied().eq(0..4), "{run}");
-            assert!(table.values().all(|cosine| cosine.abs() > 0.0 && cosine.abs() < 1.0), "{run}");
+            assert!(
+                table
+                    .values()
+                    .all(|cosine| cosine.abs() > 0.0 && cosine.abs() < 1.0),
+                "{run}"
+            );
         }
     });
 }
@@ -49,7 +74,9 @@ fn similarity_is_the_mean_cosine_of_normed_inputs_over_all_tokens() {
         model.edit(&format!("blk.{name}.bias"), |bias| bias.fill(0.0));
     }
     // Makes one mean negative, which must sort by its size and keep its sign.
-    model.edit("blk.1.ffn_norm.weight", |weights| weights.iter_mut().for_each(|weight| *weight *= -1.0));
+    model.edit("blk.1.ffn_norm.weight", |weights| {
+        weights.iter_mut().for_each(|weight| *weight *= -1.0)
+    });
     let file = Gguf::from_bytes(model.bytes()).unwrap();
     let values = |name: &str| floats(file.tensor(&format!("{name}.weight")).unwrap().data.bytes());
     let (embeddings, text) = (values("token_embd"), Folder::text());
@@ -61,17 +88,31 @@ fn similarity_is_the_mean_cosine_of_normed_inputs_over_all_tokens() {
     let mean_cosine = |first: &str, second: &str| {
         let (first, second) = (values(first), values(second));
         let cosine = |row: &[f64]| {
-            let dot = |a: &[f64], b: &[f64]| (0..64).map(|i| a[i] * b[i] * row[i] * row[i]).sum::<f64>();
+            let dot =
+                |a: &[f64], b: &[f64]| (0..64).map(|i| a[i] * b[i] * row[i] * row[i]).sum::<f64>();
             dot(&first, &second) / (dot(&first, &first) * dot(&second, &second)).sqrt()
         };
-        (0..256).map(|place| cosine(&embeddings[64 * token(place)..])).sum::<f64>() / 256.0
+        (0..256)
+            .map(|place| cosine(&embeddings[64 * token(place)..]))
+            .sum::<f64>()
+            / 256.0
     };
 
     let tables = similarity_tables(&Folder::with(&model).job("--layer-similarity").stdout);
     for (layer, next) in [(0, "blk.1.attn_norm"), (1, "output_norm")] {
-        let (attention, ffn) = (&*format!("blk.{layer}.attn_norm"), &*format!("blk.{layer}.ffn_norm"));
-        for (table, (from, to)) in tables.iter().zip([(attention, next), (attention, ffn), (ffn, next)]) {
-            assert!((table[&layer] - mean_cosine(from, to)).abs() < 1e-5, "{from} to {to}: {tables:?}");
+        let (attention, ffn) = (
+            &*format!("blk.{layer}.attn_norm"),
+            &*format!("blk.{layer}.ffn_norm"),
+        );
+        for (table, (from, to)) in
+            tables
+                .iter()
+                .zip([(attention, next), (attention, ffn), (ffn, next)])
+        {
+            assert!(
+                (table[&layer] - mean_cosine(from, to)).abs() < 1e-5,
+                "{from} to {to}: {tables:?}"
+            );
         }
     }
 }
@@ -81,13 +122,23 @@ fn stdout_holds_the_perplexity_and_then_the_tables() {
     let folder = Folder::new("llama");
     let perplexity = r"\[1\]\d+\.\d{4},\[2\]\d+\.\d{4},\[3\]\d+\.\d{4},\[4\](\d+\.\d{4}),\n";
     let estimate = r"Final estimate: PPL = (\d+\.\d{4}) \+/- \d+\.\d{5}\n";
-    let tables = ["layer", "attention", "ffn"].map(|title| format!(r"\n=+ sorted {title} .+\n(?:.+\n){{2}}"));
+    let tables = ["layer", "attention", "ffn"]
+        .map(|title| format!(r"\n=+ sorted {title} .+\n(?:.+\n){{2}}"));
     let whole = Regex::new(&format!("^{perplexity}{estimate}{}$", tables.concat())).unwrap();
     let run = folder.job("--layer-similarity");
-    let found = whole.captures(&run.stdout).unwrap_or_else(|| panic!("{run}"));
+    let found = whole
+        .captures(&run.stdout)
+        .unwrap_or_else(|| panic!("{run}"));
     assert_eq!(found[1], found[2]);
-    assert!(run.stdout.contains(&format!("[2]{:.4},", folder.job("--chunks 2").perplexity())), "{run}");
-    assert!(!run.stderr.contains(['\r', '\x1b']), "no terminal, so no bar and no colours: {run}");
+    assert!(
+        run.stdout
+            .contains(&format!("[2]{:.4},", folder.job("--chunks 2").perplexity())),
+        "{run}"
+    );
+    assert!(
+        !run.stderr.contains(['\r', '\x1b']),
+        "no terminal, so no bar and no colours: {run}"
+    );
     assert_eq!(folder.job("--no-ppl").stdout, "");
 }
 
@@ -95,10 +146,18 @@ fn stdout_holds_the_perplexity_and_then_the_tables() {
 fn scores_do_not_change_the_imatrix() {
     let folder = Folder::new("qwen35moe");
     folder.job("--no-ppl -o plain.dat");
-    let run = folder.job("-lsim --lim-scores --weight-scores --report report.json --html report.html");
+    let run =
+        folder.job("-lsim --lim-scores --weight-scores --report report.json --html report.html");
     assert_eq!(folder.read("imatrix.dat"), folder.read("plain.dat"));
-    assert!(run.stdout.contains("Tensor: ffn_gate_inp") && run.stdout.contains("ZD"), "{run}");
-    assert!(String::from_utf8(folder.read("report.html")).unwrap().contains("<svg"));
+    assert!(
+        run.stdout.contains("Tensor: ffn_gate_inp") && run.stdout.contains("ZD"),
+        "{run}"
+    );
+    assert!(
+        String::from_utf8(folder.read("report.html"))
+            .unwrap()
+            .contains("<svg")
+    );
 }
 
 #[test]
@@ -108,6 +167,8 @@ fn rank_reads_the_report_of_a_run() {
     let mut layers: Vec<_> = ffn.keys().collect();
     layers.sort_by(|a, b| ffn[a].abs().total_cmp(&ffn[b].abs()));
     let (low, high) = (layers[0].min(layers[1]), layers[0].max(layers[1]));
-    let run = folder.run("rank report.json --by ffn --top 2 --regex").succeeded();
+    let run = folder
+        .run("rank report.json --by ffn --top 2 --regex")
+        .succeeded();
     assert_eq!(run.stdout, format!("({low}|{high})\n"));
 }

@@ -20,7 +20,9 @@ fn any_shard_names_the_whole_model() {
     let folder = four_shards();
     folder.job("-o whole.gguf");
     check_each(1..=4, |&shard| {
-        folder.run(&format!("{} -o split.gguf", job_on(shard))).succeeded();
+        folder
+            .run(&format!("{} -o split.gguf", job_on(shard)))
+            .succeeded();
         assert!(folder.read("split.gguf") == folder.read("whole.gguf"));
     });
 }
@@ -35,11 +37,15 @@ fn over_1100_shards_run_with_64_open_files() {
     let shards = model.write_split(&folder.path("part"), 1);
     assert!(shards.len() > 1100);
     let mut limited = folder.program("sh", "-c");
-    limited.args([r#"ulimit -n 64 && exec "$@""#, "sh", BINARY, "-m"]).arg(&shards[700]);
+    limited
+        .args([r#"ulimit -n 64 && exec "$@""#, "sh", BINARY, "-m"])
+        .arg(&shards[700]);
     limited.args("-f text.txt -c 64 --chunks 1".split(' '));
     Run::of("with 64 files", limited.output().unwrap()).succeeded();
     assert_eq!(folder.entries("imatrix.dat").len(), 101 * 7);
-    folder.run(&format!("{JOB} --chunks 1 -o whole.dat")).succeeded();
+    folder
+        .run(&format!("{JOB} --chunks 1 -o whole.dat"))
+        .succeeded();
     assert!(folder.read("imatrix.dat") == folder.read("whole.dat"));
 }
 
@@ -57,7 +63,9 @@ fn a_shard_from_another_place_or_split_is_named() {
     let (folder, name) = (four_shards(), "part-00003-of-00004.gguf");
     folder.write(name, folder.read("part-00002-of-00004.gguf"));
     folder.refuses(&job_on(1), &[name, "not shard 3"]);
-    let others = Tiny::new("qwen3").build().write_split(&folder.path("other"), 9);
+    let others = Tiny::new("qwen3")
+        .build()
+        .write_split(&folder.path("other"), 9);
     assert_eq!(others.len(), 4);
     fs::copy(&others[2], folder.path(name)).unwrap();
     folder.refuses(&job_on(1), &[name, "not shard 3"]);

@@ -26,7 +26,10 @@ fn how_a_file_was_saved_makes_no_difference() {
     ];
     check_each(0..variants.len(), |&index| {
         assert!(imatrix_of(&folder, "", &variants[index]) == expected);
-        assert_differs(&folder.imatrix("-m model.gguf -bf text.txt -c 64"), &expected);
+        assert_differs(
+            &folder.imatrix("-m model.gguf -bf text.txt -c 64"),
+            &expected,
+        );
     });
 }
 
@@ -34,9 +37,16 @@ fn how_a_file_was_saved_makes_no_difference() {
 fn broken_utf8_works_with_a_warning() {
     let (folder, text) = (Folder::new("llama"), Folder::text());
     folder.write("text.txt", [b"caf\xe9 ", text.as_bytes()].concat());
-    folder.job("").says(&["warning", "text.txt", "invalid UTF-8"]);
-    folder.write("text.txt", [text.as_bytes(), &"😀".as_bytes()[..2]].concat());
-    folder.job("").says(&["warning", "text.txt", "middle of a character"]);
+    folder
+        .job("")
+        .says(&["warning", "text.txt", "invalid UTF-8"]);
+    folder.write(
+        "text.txt",
+        [text.as_bytes(), &"😀".as_bytes()[..2]].concat(),
+    );
+    folder
+        .job("")
+        .says(&["warning", "text.txt", "middle of a character"]);
 }
 
 #[test]
@@ -49,7 +59,11 @@ fn several_files_stdin_and_a_prompt_are_the_same_text() {
     assert!(folder.imatrix("-m model.gguf -f first.txt -f second.txt -c 64") == expected);
 
     let args = "-m model.gguf -c 64 -o piped.gguf -f first.txt -f -";
-    Run::of(args, folder.command(args).write_stdin(second).output().unwrap()).succeeded();
+    Run::of(
+        args,
+        folder.command(args).write_stdin(second).output().unwrap(),
+    )
+    .succeeded();
     assert!(folder.entries("piped.gguf") == expected);
 
     let args = "-m model.gguf -c 64 -o prompt.gguf -p";
@@ -60,7 +74,10 @@ fn several_files_stdin_and_a_prompt_are_the_same_text() {
 #[test]
 fn escapes_are_read_only_with_the_flag() {
     let folder = Folder::new("llama");
-    let (plain, escaped) = (format!("a\tb{}", Folder::text()), format!(r"a\t\x62{}", Folder::text()));
+    let (plain, escaped) = (
+        format!("a\tb{}", Folder::text()),
+        format!(r"a\t\x62{}", Folder::text()),
+    );
     let expected = imatrix_of(&folder, "", plain);
     assert!(imatrix_of(&folder, "-e", &escaped) == expected);
     assert_differs(&imatrix_of(&folder, "", &escaped), &expected);
@@ -93,7 +110,11 @@ fn documents_start_chunks_and_short_ones_count_by_their_tokens() {
     let forwards = imatrix_of(&folder, flags, documents.concat());
     assert_eq!(tokens_counted(&folder), 10.0 + 100.0 + 2.0 + 40.0);
     // No state passes from one document to the next, so their order does not matter.
-    let backwards = imatrix_of(&folder, flags, documents.into_iter().rev().collect::<String>());
+    let backwards = imatrix_of(
+        &folder,
+        flags,
+        documents.into_iter().rev().collect::<String>(),
+    );
     assert!(entries::errors(&backwards, &forwards).worst < 1e-6);
 }
 
@@ -102,10 +123,16 @@ fn only_the_start_of_a_huge_text_is_read() {
     let folder = Folder::new("llama");
     let expected = imatrix_of(&folder, "--chunks 2", tiny::text(1, 2 << 20));
     // A sparse tail of NUL bytes, which would draw a warning if it were read.
-    let file = std::fs::File::options().write(true).open(folder.path("text.txt")).unwrap();
+    let file = std::fs::File::options()
+        .write(true)
+        .open(folder.path("text.txt"))
+        .unwrap();
     file.set_len(100 << 20).unwrap();
     let run = folder.job("--chunks 2 -o out.gguf");
-    assert!(!run.stderr.contains("NUL") && folder.entries("out.gguf") == expected, "{run}");
+    assert!(
+        !run.stderr.contains("NUL") && folder.entries("out.gguf") == expected,
+        "{run}"
+    );
 }
 
 #[test]
@@ -120,11 +147,18 @@ fn the_texts_folder_is_not_stored() {
     let folder = Folder::new("llama");
     std::fs::create_dir(folder.path("private")).unwrap();
     folder.write("private/notes.txt", Folder::text());
-    folder.run("-m model.gguf -f private/notes.txt -c 64 --report out.json --html out.html").succeeded();
-    folder.run("-m model.gguf -f private/notes.txt -c 64 -o out.gguf").succeeded();
+    folder
+        .run("-m model.gguf -f private/notes.txt -c 64 --report out.json --html out.html")
+        .succeeded();
+    folder
+        .run("-m model.gguf -f private/notes.txt -c 64 -o out.gguf")
+        .succeeded();
     assert_eq!(Dat::parse(&folder.read("imatrix.dat")).dataset, "notes.txt");
     for output in ["imatrix.dat", "out.gguf", "out.json", "out.html"] {
         let content = String::from_utf8_lossy(&folder.read(output)).into_owned();
-        assert!(content.contains("notes.txt") && !content.contains("private"), "{output}");
+        assert!(
+            content.contains("notes.txt") && !content.contains("private"),
+            "{output}"
+        );
     }
 }

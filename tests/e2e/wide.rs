@@ -19,7 +19,10 @@ fn folder_with_damaged_copy() -> Folder {
     let mut model = Tiny::new(WIDE).build();
     let folder = Folder::with(&model);
     model.edit("blk.1.ffn_down.weight", |weights| {
-        weights.iter_mut().step_by(3).for_each(|weight| *weight = 0.0)
+        weights
+            .iter_mut()
+            .step_by(3)
+            .for_each(|weight| *weight = 0.0)
     });
     folder.write("cut.gguf", model.bytes());
     folder.write("text.txt", tiny::text(1, 2 * WIDE_CHUNK + 10));
@@ -36,10 +39,18 @@ fn its_imatrix_and_perplexity_agree_with_llama_cpp() {
 fn its_divergence_over_several_tiles_agrees_with_llama_cpp() {
     let args = format!("evaluate -m model.gguf -f text.txt -c {WIDE_CHUNK} cut.gguf");
     let table = folder_with_damaged_copy().run(&args).succeeded().stdout;
-    let row: Vec<f64> =
-        table.lines().last().unwrap().split_whitespace().filter_map(|word| word.parse().ok()).collect();
+    let row: Vec<f64> = table
+        .lines()
+        .last()
+        .unwrap()
+        .split_whitespace()
+        .filter_map(|word| word.parse().ok())
+        .collect();
     for (label, column, expected, tolerance) in RECORDED {
-        assert!((row[column] / expected - 1.0).abs() < tolerance, "{label}: {expected} against\n{table}");
+        assert!(
+            (row[column] / expected - 1.0).abs() < tolerance,
+            "{label}: {expected} against\n{table}"
+        );
     }
 }
 
@@ -48,16 +59,26 @@ fn its_divergence_over_several_tiles_agrees_with_llama_cpp() {
 fn the_recorded_divergence_is_that_of_llama_cpp() {
     let folder = folder_with_damaged_copy();
     let run = |args: &str| {
-        let args = format!("-f text.txt -c {WIDE_CHUNK} -b {WIDE_CHUNK} --kl-divergence-base logits {args}");
+        let args = format!(
+            "-f text.txt -c {WIDE_CHUNK} -b {WIDE_CHUNK} --kl-divergence-base logits {args}"
+        );
         llama_cpp::run(&folder, "llama-perplexity", &args).stdout
     };
     run("-m model.gguf");
     // On a busy machine llama.cpp can exit before its logging thread has printed the summary.
     let mut attempts = (0..20).map(|_| run("-m cut.gguf --kl-divergence"));
-    let said = attempts.find(|said| said.contains("Same top p:")).expect("llama-perplexity prints a summary");
+    let said = attempts
+        .find(|said| said.contains("Same top p:"))
+        .expect("llama-perplexity prints a summary");
     for (label, _, recorded, tolerance) in RECORDED {
-        let line = said.lines().find(|line| line.starts_with(label)).expect(label);
-        let found: f64 = line.split_whitespace().find_map(|word| word.parse().ok()).unwrap();
+        let line = said
+            .lines()
+            .find(|line| line.starts_with(label))
+            .expect(label);
+        let found: f64 = line
+            .split_whitespace()
+            .find_map(|word| word.parse().ok())
+            .unwrap();
         assert!((found / recorded - 1.0).abs() < tolerance / 2.0, "{said}");
     }
 }
@@ -71,7 +92,9 @@ fn strassen_on_several_threads_gives_the_bytes_of_the_plain_product() {
     let folder = Folder::with(&model);
     folder.write("text.txt", tiny::text(1, 2 * WIDE_CHUNK + 10));
     let [one, three, plain] = [1, 3, 5].map(|threads| {
-        let run = folder.job(&format!("-c {WIDE_CHUNK} -t {threads} -lsim --process-output"));
+        let run = folder.job(&format!(
+            "-c {WIDE_CHUNK} -t {threads} -lsim --process-output"
+        ));
         (run.stdout, folder.read("imatrix.dat"))
     });
     assert!(one == plain && three == plain);

@@ -12,9 +12,14 @@ const SCORES: &str = "-lsim --lim-scores --report report.json";
 pub fn spoilt(case: Tiny, bad: f32) -> Model {
     let mut model = case.build();
     let is_table = |name: &&str| model.tensors.iter().any(|tensor| tensor.name == *name);
-    let name = ["per_layer_token_embd.weight", "token_embd.weight"].into_iter().find(is_table).unwrap();
+    let name = ["per_layer_token_embd.weight", "token_embd.weight"]
+        .into_iter()
+        .find(is_table)
+        .unwrap();
     let width = model.tensor_mut(name).shape[0];
-    model.edit(name, |table| table[(3 + usize::from(b'~')) * width + 5] = bad);
+    model.edit(name, |table| {
+        table[(3 + usize::from(b'~')) * width + 5] = bad
+    });
     model
 }
 
@@ -31,14 +36,19 @@ pub fn text_of(chunks: impl IntoIterator<Item = u64>, bad: &[u64]) -> String {
 fn folder_with_bad(model: &Model, chunks: u64, bad: &[u64]) -> Folder {
     let folder = Folder::with(model);
     folder.write("text.txt", text_of(1..=chunks, bad));
-    folder.write("good.txt", text_of((1..=chunks).filter(|number| !bad.contains(number)), &[]));
+    folder.write(
+        "good.txt",
+        text_of((1..=chunks).filter(|number| !bad.contains(number)), &[]),
+    );
     folder
 }
 
 /// Runs the job on the good chunks alone, which must give the very same sums and scores.
 fn assert_equals_good_chunks(folder: &Folder, flags: &str) {
     folder
-        .run(&format!("-m model.gguf -f good.txt -c 64 -o good.dat --report good.json {flags}"))
+        .run(&format!(
+            "-m model.gguf -f good.txt -c 64 -o good.dat --report good.json {flags}"
+        ))
         .succeeded();
     let [found, good] =
         ["imatrix.dat", "good.dat"].map(|name| Imatrix::read(&folder.path(name), 64).unwrap());
@@ -53,11 +63,18 @@ fn assert_equals_good_chunks(folder: &Folder, flags: &str) {
 
 #[test]
 fn the_chunks_before_it_are_kept_with_their_report_and_a_way_to_go_on() {
-    let cases = [(f32::NAN, ""), (f32::INFINITY, "--output-frequency 2"), (1e30, "--precision f32")];
+    let cases = [
+        (f32::NAN, ""),
+        (f32::INFINITY, "--output-frequency 2"),
+        (1e30, "--precision f32"),
+    ];
     check_each(cases, |&(bad, flags)| {
         let folder = folder_with_bad(&spoilt(Tiny::new("mixtral"), bad), 6, &[4]);
         let run = folder.run(&format!("{JOB} {SCORES} {flags}"));
-        assert!(run.code == Some(1) && run.stdout.contains("sorted layer importances"), "{run}");
+        assert!(
+            run.code == Some(1) && run.stdout.contains("sorted layer importances"),
+            "{run}"
+        );
         run.says(&[
             "error: NaN",
             "input of blk.0.attn_q.weight",
@@ -66,14 +83,18 @@ fn the_chunks_before_it_are_kept_with_their_report_and_a_way_to_go_on() {
             "--resume --skip-bad-chunks",
         ]);
         assert_equals_good_chunks(&folder, &format!("{flags} --chunks 3"));
-        folder.run("rank report.json").succeeded().says(&["warning", "lacks 3 of 6 chunks"]);
-        folder.run("--in-file imatrix.dat -o copy.dat").succeeded().says(&[
-            "warning",
-            "chunks 4 to 6",
-            "unfinished",
-        ]);
+        folder
+            .run("rank report.json")
+            .succeeded()
+            .says(&["warning", "lacks 3 of 6 chunks"]);
+        folder
+            .run("--in-file imatrix.dat -o copy.dat")
+            .succeeded()
+            .says(&["warning", "chunks 4 to 6", "unfinished"]);
 
-        folder.job(&format!("{SCORES} {flags} --resume --skip-bad-chunks")).says(&["resuming", "3 chunks"]);
+        folder
+            .job(&format!("{SCORES} {flags} --resume --skip-bad-chunks"))
+            .says(&["resuming", "3 chunks"]);
         assert_equals_good_chunks(&folder, flags);
         assert!(!folder.path("imatrix.dat.checkpoint").exists());
     });
@@ -83,12 +104,21 @@ fn the_chunks_before_it_are_kept_with_their_report_and_a_way_to_go_on() {
 fn they_are_kept_too_when_the_model_is_larger_than_memory() {
     let folder = folder_with_bad(&spoilt(Tiny::new("llama"), f32::NAN), 20, &[18]);
     // A hole at the end makes the file huge, and takes no room on the disk.
-    std::fs::File::options().write(true).open(folder.path("model.gguf")).unwrap().set_len(4 << 30).unwrap();
+    std::fs::File::options()
+        .write(true)
+        .open(folder.path("model.gguf"))
+        .unwrap()
+        .set_len(4 << 30)
+        .unwrap();
     let run = |flags: &str| {
         let args = format!("{JOB} {SCORES} -t 2 {flags}");
         crate::harness::Run::of(
             &args,
-            folder.command(&args).env("SLURM_MEM_PER_NODE", "1000").output().unwrap(),
+            folder
+                .command(&args)
+                .env("SLURM_MEM_PER_NODE", "1000")
+                .output()
+                .unwrap(),
         )
     };
     let plan = run("--dry-run").stdout;
@@ -103,15 +133,25 @@ fn they_are_kept_too_when_the_model_is_larger_than_memory() {
 #[test]
 fn skipping_gives_the_result_of_the_good_chunks_in_any_waves() {
     let bad = [1, 2, 5, 6, 7, 9, 10, 12];
-    let runs =
-        ["mixtral", "gemma4-per-layer", "qwen3next"].map(|case| ["0", "1", "3"].map(|wave| (case, wave)));
+    let runs = ["mixtral", "gemma4-per-layer", "qwen3next"]
+        .map(|case| ["0", "1", "3"].map(|wave| (case, wave)));
     check_each(runs.concat(), |&(case, wave)| {
         let folder = folder_with_bad(&spoilt(Tiny::new(case), f32::NAN), 12, &bad);
-        let run = folder.job(&format!("{SCORES} --skip-bad-chunks --output-frequency {wave}"));
-        bad.iter()
-            .for_each(|chunk| run.says(&["warning", &format!("in chunk {chunk}; that chunk is skipped")]));
-        let numbers: Vec<_> =
-            run.stdout.split('[').skip(1).map(|rest| rest.split(']').next().unwrap()).collect();
+        let run = folder.job(&format!(
+            "{SCORES} --skip-bad-chunks --output-frequency {wave}"
+        ));
+        bad.iter().for_each(|chunk| {
+            run.says(&[
+                "warning",
+                &format!("in chunk {chunk}; that chunk is skipped"),
+            ])
+        });
+        let numbers: Vec<_> = run
+            .stdout
+            .split('[')
+            .skip(1)
+            .map(|rest| rest.split(']').next().unwrap())
+            .collect();
         assert_eq!(numbers, ["3", "4", "8", "11"]);
         assert_equals_good_chunks(&folder, "");
     });
@@ -127,15 +167,17 @@ fn chunks_that_overflow_in_a_late_layer_are_skipped_too() {
             .enumerate()
             .for_each(|(token, row)| row[5] = f32::from(token == 3 + usize::from(b'~')));
     });
-    for name in
-        (0..3).flat_map(|layer| ["attn_output", "ffn_down"].map(|kind| format!("blk.{layer}.{kind}.weight")))
-    {
+    for name in (0..3).flat_map(|layer| {
+        ["attn_output", "ffn_down"].map(|kind| format!("blk.{layer}.{kind}.weight"))
+    }) {
         let width = model.tensor_mut(&name).shape[0];
         model.edit(&name, |weights| weights[5 * width..6 * width].fill(0.0));
     }
     model.edit("blk.2.ffn_norm.weight", |weights| weights[5] = 1e30);
     let folder = folder_with_bad(&model, 9, &[2, 3, 5, 8]);
-    folder.job(&format!("{SCORES} --skip-bad-chunks")).says(&["blk.2.ffn_gate.weight", "chunk 8"]);
+    folder
+        .job(&format!("{SCORES} --skip-bad-chunks"))
+        .says(&["blk.2.ffn_gate.weight", "chunk 8"]);
     assert_equals_good_chunks(&folder, "");
 }
 
@@ -143,16 +185,26 @@ fn chunks_that_overflow_in_a_late_layer_are_skipped_too() {
 fn probes_leave_out_their_bad_sequences() {
     let folder = folder_with_bad(&spoilt(Tiny::new("llama"), f32::NAN), 6, &[2, 5]);
     let run = folder.job(&format!("{SCORES} --sensitivity --skip-bad-chunks"));
-    assert_eq!(run.stderr.matches("the probes go on without it").count(), 2, "{run}");
-    folder.run("-m model.gguf -f good.txt -c 64 -o good.dat --report good.json --sensitivity").succeeded();
-    assert_eq!(report(&folder, "report.json").probes, report(&folder, "good.json").probes);
+    assert_eq!(
+        run.stderr.matches("the probes go on without it").count(),
+        2,
+        "{run}"
+    );
+    folder
+        .run("-m model.gguf -f good.txt -c 64 -o good.dat --report good.json --sensitivity")
+        .succeeded();
+    assert_eq!(
+        report(&folder, "report.json").probes,
+        report(&folder, "good.json").probes
+    );
 }
 
 #[test]
 fn a_text_of_only_bad_chunks_is_an_error() {
     let folder = folder_with_bad(&spoilt(Tiny::new("llama"), f32::NAN), 3, &[1, 2, 3]);
-    let run = folder
-        .run(&format!("{JOB} --skip-bad-chunks --sensitivity --save-frequency 1 --checkpoint-interval 99"));
+    let run = folder.run(&format!(
+        "{JOB} --skip-bad-chunks --sensitivity --save-frequency 1 --checkpoint-interval 99"
+    ));
     assert_eq!(run.code, Some(1), "{run}");
     run.says(&["error", "every chunk"]);
     assert_eq!(folder.files(), ["good.txt", "model.gguf", "text.txt"]);
@@ -165,8 +217,12 @@ fn an_output_that_is_added_to_stays_as_it_was_until_the_run_is_finished() {
     folder.run("-m model.gguf -f first.txt -c 64").succeeded();
     let before = folder.read("imatrix.dat");
     let expected = folder.imatrix("-m model.gguf -f good.txt -c 64 --in-file imatrix.dat");
-    folder.run(&format!("{JOB} --in-file imatrix.dat")).says(&["error", "imatrix.dat.at_3 holds the 3 good"]);
+    folder
+        .run(&format!("{JOB} --in-file imatrix.dat"))
+        .says(&["error", "imatrix.dat.at_3 holds the 3 good"]);
     assert!(folder.read("imatrix.dat") == before);
-    folder.job("--in-file imatrix.dat --resume --skip-bad-chunks").says(&["resuming"]);
+    folder
+        .job("--in-file imatrix.dat --resume --skip-bad-chunks")
+        .says(&["resuming"]);
     assert_same(&folder.entries("imatrix.dat"), &expected);
 }

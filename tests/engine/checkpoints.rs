@@ -13,8 +13,14 @@ fn one_of_another_job_is_refused_and_kept() {
     folder.write("other.txt", tiny::text(2, 4 * 64 + 10));
     let differences = [
         (format!("{JOB} {FLAGS} -m other.gguf"), "different model"),
-        (format!("{JOB} {FLAGS} --override-kv llama.expert_used_count=int:1"), "different model"),
-        (format!("-m model.gguf -f other.txt -c 64 {FLAGS}"), "different text"),
+        (
+            format!("{JOB} {FLAGS} --override-kv llama.expert_used_count=int:1"),
+            "different model",
+        ),
+        (
+            format!("-m model.gguf -f other.txt -c 64 {FLAGS}"),
+            "different text",
+        ),
         (format!("{JOB} {FLAGS} --chunks 3"), "choice of chunks"),
         (format!("{JOB} {FLAGS} -c 32"), "chunk size"),
         (format!("{JOB} {FLAGS} --precision f32"), "precision"),
@@ -34,12 +40,31 @@ fn one_of_another_job_is_refused_and_kept() {
 fn a_dry_run_shows_what_is_left_and_changes_nothing() {
     let folder = folder_with_checkpoint("probes");
     let before = (folder.files(), folder.read(CHECKPOINT));
-    assert!(folder.job(&format!("{FLAGS} --dry-run")).stdout.contains("waves: 1 "));
+    assert!(
+        folder
+            .job(&format!("{FLAGS} --dry-run"))
+            .stdout
+            .contains("waves: 1 ")
+    );
     let plan = folder.job(&format!("{FLAGS} --dry-run --resume")).stdout;
-    assert!(plan.contains("waves: 0 ") && plan.contains("2 chunks of 2 are done"), "{plan}");
-    let percent = plan.split("% of the probing").next().unwrap().rsplit(' ').next().unwrap();
-    assert!((1..100).contains(&percent.parse::<u32>().unwrap()), "{plan}");
-    folder.job("--dry-run --resume").says(&["warning", "would fail", "cannot resume"]);
+    assert!(
+        plan.contains("waves: 0 ") && plan.contains("2 chunks of 2 are done"),
+        "{plan}"
+    );
+    let percent = plan
+        .split("% of the probing")
+        .next()
+        .unwrap()
+        .rsplit(' ')
+        .next()
+        .unwrap();
+    assert!(
+        (1..100).contains(&percent.parse::<u32>().unwrap()),
+        "{plan}"
+    );
+    folder
+        .job("--dry-run --resume")
+        .says(&["warning", "would fail", "cannot resume"]);
     assert!((folder.files(), folder.read(CHECKPOINT)) == before);
 }
 
@@ -52,20 +77,38 @@ fn a_damaged_or_newer_one_is_refused() {
         bytes[place] ^= 2;
         bytes
     };
-    let cut = [0, 5, 30, good.len() / 2, good.len() - 1].map(|len| (good[..len].to_vec(), "damaged"));
-    let flipped = [0, 13, 40, good.len() / 2, good.len() - 1].map(|place| (changed(place), "damaged"));
-    for (bytes, cause) in cut.into_iter().chain(flipped).chain([(sealed(changed(8)), "version 3")]) {
+    let cut =
+        [0, 5, 30, good.len() / 2, good.len() - 1].map(|len| (good[..len].to_vec(), "damaged"));
+    let flipped =
+        [0, 13, 40, good.len() / 2, good.len() - 1].map(|place| (changed(place), "damaged"));
+    for (bytes, cause) in cut
+        .into_iter()
+        .chain(flipped)
+        .chain([(sealed(changed(8)), "version 3")])
+    {
         folder.write(CHECKPOINT, bytes);
-        folder.refuses(&format!("{JOB} {FLAGS} --resume"), &["cannot resume", cause]);
+        folder.refuses(
+            &format!("{JOB} {FLAGS} --resume"),
+            &["cannot resume", cause],
+        );
     }
 }
 
 #[test]
 fn no_header_causes_a_panic() {
-    const NUMBERS: [&str; 7] = ["0", "1", "3", "100", "-1", "4611686018427387904", "18446744073709551615"];
+    const NUMBERS: [&str; 7] = [
+        "0",
+        "1",
+        "3",
+        "100",
+        "-1",
+        "4611686018427387904",
+        "18446744073709551615",
+    ];
     let rounds = crate::fuzz_rounds(40);
     let numbers =
-        regex::Regex::new(r#""(chunks|count|layer|rows|samples|weight|mean|error)":([0-9.e-]+)"#).unwrap();
+        regex::Regex::new(r#""(chunks|count|layer|rows|samples|weight|mean|error)":([0-9.e-]+)"#)
+            .unwrap();
     for stage in ["chunks", "probes"] {
         let folder = folder_with_checkpoint(stage);
         let good = folder.read(CHECKPOINT);
@@ -74,10 +117,16 @@ fn no_header_causes_a_panic() {
         // Sizes matter more than the many statistics, so each key is as likely as any other.
         let mut by_key = std::collections::BTreeMap::<_, Vec<_>>::new();
         numbers.captures_iter(header).for_each(|found| {
-            by_key.entry(found[1].to_owned()).or_default().push(found.get(2).unwrap().range())
+            by_key
+                .entry(found[1].to_owned())
+                .or_default()
+                .push(found.get(2).unwrap().range())
         });
-        let (places, mut random, mut refused) =
-            (Vec::from_iter(by_key.into_values()), Random::new(1, stage), 0);
+        let (places, mut random, mut refused) = (
+            Vec::from_iter(by_key.into_values()),
+            Random::new(1, stage),
+            0,
+        );
         for _ in 0..rounds {
             let (mut header, places) = (header.to_owned(), &places[random.below(places.len())]);
             header.replace_range(

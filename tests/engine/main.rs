@@ -40,14 +40,26 @@ fn report(folder: &Folder, name: &str) -> Report {
 
 /// Stdout, the imatrix and the report.
 fn results(folder: &Folder, stdout: String) -> (String, Vec<u8>, Vec<u8>) {
-    (stdout, folder.read("imatrix.dat"), folder.read("report.json"))
+    (
+        stdout,
+        folder.read("imatrix.dat"),
+        folder.read("report.json"),
+    )
 }
 
 /// The limit that a refusal names, in MiB.
 fn smallest_limit(folder: &Folder, flags: &str) -> usize {
     let run = folder.run(&format!("{} {flags} --memory-limit 1MiB", harness::JOB));
     run.failed(1, &["smallest limit that works"]);
-    run.stderr.split("works is ").nth(1).unwrap().split("MiB").next().unwrap().parse().unwrap()
+    run.stderr
+        .split("works is ")
+        .nth(1)
+        .unwrap()
+        .split("MiB")
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap()
 }
 
 /// `LIM_FUZZ_FACTOR` makes the seeded searches longer.

@@ -28,10 +28,16 @@ fn assert_same_as_released(folder: &Folder, version: u32) {
     let errors = entries::errors(&folder.entries("imatrix.dat"), &folder.entries("old.dat"));
     assert!(errors.worst < 1e-4, "{errors:?}");
     let [new, old] = ["report.json", "old.json"].map(|name| report(folder, name));
-    assert_eq!((&new.model, &new.calibration), (&old.model, &old.calibration));
+    assert_eq!(
+        (&new.model, &new.calibration),
+        (&old.model, &old.calibration)
+    );
     for (new, old) in new.tensors.iter().zip(&old.tensors) {
         let [new_value, old_value] = [new, old].map(|tensor| tensor.sensitivity.unwrap_or(0.0));
-        assert!((new_value - old_value).abs() <= 1e-2 * old_value, "{new:?} against {old:?}");
+        assert!(
+            (new_value - old_value).abs() <= 1e-2 * old_value,
+            "{new:?} against {old:?}"
+        );
     }
 }
 
@@ -39,7 +45,9 @@ fn assert_same_as_released(folder: &Folder, version: u32) {
 fn checkpoints_resume_to_the_result_of_their_release() {
     check_each(["chunks", "probes"], |stage| {
         let folder = folder_with_checkpoint(stage);
-        folder.job(&format!("{FLAGS} --resume")).says(&["resuming", "a wave at layer"]);
+        folder
+            .job(&format!("{FLAGS} --resume"))
+            .says(&["resuming", "a wave at layer"]);
         assert_same_as_released(&folder, 1);
     });
 }
@@ -62,7 +70,10 @@ fn files_of_version_2_keep_what_was_skipped() {
     for name in ["imatrix.dat", "imatrix.gguf"] {
         folder.write("old", stored(2, name));
         let old = Imatrix::read(&folder.path("old"), 512).unwrap();
-        assert_eq!((&old.model, &old.provenance, old.chunk_count), (&new.model, &new.provenance, 2));
+        assert_eq!(
+            (&old.model, &old.provenance, old.chunk_count),
+            (&new.model, &new.provenance, 2)
+        );
     }
 }
 
@@ -72,10 +83,14 @@ fn a_checkpoint_from_before_the_tilde_was_a_symbol_goes_on_with_its_own_tokens()
     folder.write("text.txt", "it is ~5 to ~7 ".repeat(30));
     folder.write(CHECKPOINT, stored(1, "tilde.checkpoint"));
     folder.write("old.dat", stored(1, "tilde.dat"));
-    folder.job("-c 16 --chunks 2 --resume").says(&["warning", "`~`"]);
+    folder
+        .job("-c 16 --chunks 2 --resume")
+        .says(&["warning", "`~`"]);
     let old = folder.entries("old.dat");
     assert!(entries::errors(&folder.entries("imatrix.dat"), &old).worst < 1e-4);
-    assert!(entries::errors(&folder.imatrix(&format!("{JOB} -c 16 --chunks 2")), &old).worst > 1e-2);
+    assert!(
+        entries::errors(&folder.imatrix(&format!("{JOB} -c 16 --chunks 2")), &old).worst > 1e-2
+    );
 }
 
 #[test]
@@ -85,6 +100,15 @@ fn imatrices_merge_with_a_new_run_and_the_report_gives_a_recipe() {
         .iter()
         .for_each(|name| folder.write(name, stored(1, name)));
     folder.job("--in-file imatrix.dat --in-file imatrix.gguf -o all.gguf");
-    assert_eq!(entries::counts(&folder.path("all.gguf"))["blk.0.attn_q.weight"], [2.0 * 32.0 + 256.0]);
-    assert!(folder.run("recipe report.json --bpw 8").succeeded().stdout.contains("ffn_down_exps"));
+    assert_eq!(
+        entries::counts(&folder.path("all.gguf"))["blk.0.attn_q.weight"],
+        [2.0 * 32.0 + 256.0]
+    );
+    assert!(
+        folder
+            .run("recipe report.json --bpw 8")
+            .succeeded()
+            .stdout
+            .contains("ffn_down_exps")
+    );
 }

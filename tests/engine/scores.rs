@@ -15,7 +15,11 @@ fn report_of(folder: &Folder, flags: &str) -> Report {
 }
 
 fn tensor<'a>(report: &'a Report, name: &str) -> &'a TensorSummary {
-    report.tensors.iter().find(|tensor| tensor.name == name).unwrap()
+    report
+        .tensors
+        .iter()
+        .find(|tensor| tensor.name == name)
+        .unwrap()
 }
 
 #[test]
@@ -31,7 +35,10 @@ fn a_half_that_adds_nothing_has_a_lim_of_minus_one() {
         let lim = report.layers[layer].lim;
         [lim.layer, lim.attention, lim.ffn].map(|score| (score.mean + 1.0).abs() < 1e-6)
     };
-    assert_eq!([0, 1, 2].map(is_unchanged), [[true; 3], [false; 3], [false, true, false]]);
+    assert_eq!(
+        [0, 1, 2].map(is_unchanged),
+        [[true; 3], [false; 3], [false, true, false]]
+    );
     // The second layer's attention sees the first one's input, reversed.
     let input_lim = |name| tensor(&report, name).input_lim.map(|score| score.mean);
     assert!((input_lim("blk.0.attn_k.weight").unwrap() - 1.0).abs() < 1e-6);
@@ -43,16 +50,24 @@ fn a_half_that_adds_nothing_has_a_lim_of_minus_one() {
 fn weight_scores_match_plain_arithmetic() {
     let model = Tiny::new("mixtral").build();
     let report = report_of(&Folder::with(&model), "--weight-scores");
-    let matrices =
-        || model.tensors.iter().filter(|t| t.name.starts_with("blk.1.") && is_quantizable(&t.name, &t.shape));
-    let weights: Vec<_> = matrices().flat_map(|tensor| floats(&tensor.bytes)).collect();
+    let matrices = || {
+        model
+            .tensors
+            .iter()
+            .filter(|t| t.name.starts_with("blk.1.") && is_quantizable(&t.name, &t.shape))
+    };
+    let weights: Vec<_> = matrices()
+        .flat_map(|tensor| floats(&tensor.bytes))
+        .collect();
     let mean_of = |term: &dyn Fn(f64) -> f64| {
         weights.iter().map(|&weight| term(weight)).sum::<f64>() / weights.len() as f64
     };
     let mean = mean_of(&|weight| weight);
     let deviation = mean_of(&|weight| (weight - mean).powi(2)).sqrt();
     assert!(
-        (report.layers[1].zd.unwrap() - mean_of(&|weight| f64::from(weight - mean > deviation))).abs() < 1e-4
+        (report.layers[1].zd.unwrap() - mean_of(&|weight| f64::from(weight - mean > deviation)))
+            .abs()
+            < 1e-4
     );
 
     for stored in matrices() {
@@ -63,16 +78,25 @@ fn weight_scores_match_plain_arithmetic() {
                 let mut next = vec![0.0; width];
                 for row in matrix.chunks(width) {
                     let dot: f64 = row.iter().zip(&vector).map(|(a, b)| a * b).sum();
-                    next.iter_mut().zip(row).for_each(|(next, weight)| *next += dot * weight);
+                    next.iter_mut()
+                        .zip(row)
+                        .for_each(|(next, weight)| *next += dot * weight);
                 }
                 growth = next.iter().map(|value| value * value).sum::<f64>().sqrt();
                 vector = next.iter().map(|value| value / growth).collect();
             }
             growth.sqrt()
         };
-        let expected = values.chunks(width * stored.shape[1]).map(by_power_iteration).fold(0.0, f64::max);
+        let expected = values
+            .chunks(width * stored.shape[1])
+            .map(by_power_iteration)
+            .fold(0.0, f64::max);
         let found = tensor(&report, &stored.name).spectral_norm.unwrap();
-        assert!((found / expected - 1.0).abs() < 1e-3, "{}: {found} against {expected}", stored.name);
+        assert!(
+            (found / expected - 1.0).abs() < 1e-3,
+            "{}: {found} against {expected}",
+            stored.name
+        );
     }
 }
 
@@ -80,9 +104,19 @@ fn weight_scores_match_plain_arithmetic() {
 fn every_quantizable_tensor_that_runs_has_a_sensitivity() {
     check_each(tiny::cases(), |case| {
         let report = report_of(&folder_with(Tiny::new(case), 2), "--sensitivity");
-        for tensor in report.tensors.iter().filter(|tensor| is_quantizable(&tensor.name, &tensor.shape)) {
+        for tensor in report
+            .tensors
+            .iter()
+            .filter(|tensor| is_quantizable(&tensor.name, &tensor.shape))
+        {
             let runs = tensor.has_entry || !tensor.name.starts_with("blk.");
-            assert_eq!(tensor.sensitivity.is_some_and(|divergence| divergence > 1e-7), runs, "{tensor:?}");
+            assert_eq!(
+                tensor
+                    .sensitivity
+                    .is_some_and(|divergence| divergence > 1e-7),
+                runs,
+                "{tensor:?}"
+            );
         }
     });
 }
@@ -99,12 +133,23 @@ fn a_probe_measures_its_own_tensor_alone() {
             .for_each(|(index, weight)| *weight = ((index + index / 64) % 8) as f32 / 16.0 - 0.25);
     });
     let report = report_of(&Folder::with(&model), "--sensitivity");
-    let harmless =
-        report.tensors.iter().filter(|tensor| tensor.sensitivity.is_some_and(|divergence| divergence < 1e-6));
-    let harmless: Vec<_> = harmless.map(|tensor| tensor.name.trim_end_matches(".weight")).collect();
+    let harmless = report.tensors.iter().filter(|tensor| {
+        tensor
+            .sensitivity
+            .is_some_and(|divergence| divergence < 1e-6)
+    });
+    let harmless: Vec<_> = harmless
+        .map(|tensor| tensor.name.trim_end_matches(".weight"))
+        .collect();
     assert_eq!(
         harmless,
-        ["blk.0.attn_q", "blk.0.attn_k", "blk.0.attn_v", "blk.0.attn_output", "blk.1.ffn_up"]
+        [
+            "blk.0.attn_q",
+            "blk.0.attn_k",
+            "blk.0.attn_v",
+            "blk.0.attn_output",
+            "blk.1.ffn_up"
+        ]
     );
 }
 
@@ -114,12 +159,22 @@ fn an_outlier_before_the_output_steers_its_recipe_to_short_blocks() {
         let mut model = Tiny::new("llama").width(256).build();
         model.edit("output_norm.weight", |weights| weights[0] = outlier);
         model.edit("output.weight", |weights| {
-            weights.iter_mut().step_by(256).for_each(|weight| *weight = 0.0)
+            weights
+                .iter_mut()
+                .step_by(256)
+                .for_each(|weight| *weight = 0.0)
         });
         let folder = Folder::with(&model);
         report_of(&folder, "--sensitivity");
-        let rules = folder.run("recipe report.json --bpw 5.3 --types q4_K,q5_K,q5_1,q8_0").succeeded().stdout;
-        rules.lines().find(|rule| rule.starts_with("^output")).unwrap().to_owned()
+        let rules = folder
+            .run("recipe report.json --bpw 5.3 --types q4_K,q5_K,q5_1,q8_0")
+            .succeeded()
+            .stdout;
+        rules
+            .lines()
+            .find(|rule| rule.starts_with("^output"))
+            .unwrap()
+            .to_owned()
     };
     assert!(output_rule(1.0).ends_with("q5_K"));
     assert!(output_rule(300.0).ends_with("q8_0"));
@@ -129,59 +184,111 @@ fn an_outlier_before_the_output_steers_its_recipe_to_short_blocks() {
 fn deep_models_keep_to_the_budget_by_grouping_layers() {
     let plan = |layers, effort| {
         let folder = folder_with(Tiny::new("deepseek2").width(512).layers(layers), 200);
-        let plan = folder.job(&format!("-c 512 --dry-run --sensitivity --probe-effort {effort}")).stdout;
-        let number_after =
-            |words| plan.rsplit(words).next().unwrap().split(' ').next().unwrap().parse::<usize>().unwrap();
-        (number_after("tokens and up to "), number_after("as much work as "))
+        let plan = folder
+            .job(&format!(
+                "-c 512 --dry-run --sensitivity --probe-effort {effort}"
+            ))
+            .stdout;
+        let number_after = |words| {
+            plan.rsplit(words)
+                .next()
+                .unwrap()
+                .split(' ')
+                .next()
+                .unwrap()
+                .parse::<usize>()
+                .unwrap()
+        };
+        (
+            number_after("tokens and up to "),
+            number_after("as much work as "),
+        )
     };
     let [shallow, deep, thorough] = [plan(24, 1), plan(61, 1), plan(61, 4)];
-    assert!(shallow.1 <= 150 && deep.1 <= 150 && deep.0 > shallow.0, "{shallow:?} {deep:?}");
+    assert!(
+        shallow.1 <= 150 && deep.1 <= 150 && deep.0 > shallow.0,
+        "{shallow:?} {deep:?}"
+    );
     assert!(thorough.0 == 1 && thorough.1 <= 600, "{thorough:?}");
 }
 
 /// Bytes, bits per weight, and then each figure with its error.
 fn evaluation(folder: &Folder, quants: &str) -> Vec<Vec<f64>> {
-    let table = folder.run(&format!("evaluate -m model.gguf -f text.txt -c 64 {quants}")).succeeded().stdout;
+    let table = folder
+        .run(&format!(
+            "evaluate -m model.gguf -f text.txt -c 64 {quants}"
+        ))
+        .succeeded()
+        .stdout;
     table
         .lines()
         .skip(1)
-        .map(|line| line.split_whitespace().filter_map(|word| word.parse().ok()).collect())
+        .map(|line| {
+            line.split_whitespace()
+                .filter_map(|word| word.parse().ok())
+                .collect()
+        })
         .collect()
 }
 
 #[test]
 fn evaluate_ranks_copies_by_their_damage() {
     let folder = Folder::new("llama");
-    folder.write("q8.gguf", Tiny::new("llama").weights(GgmlType::Q8_0).build().bytes());
+    folder.write(
+        "q8.gguf",
+        Tiny::new("llama").weights(GgmlType::Q8_0).build().bytes(),
+    );
     folder.write("other.gguf", Tiny::new("llama").seed(2).build().bytes());
     let [base, same, close, far] = &evaluation(&folder, "model.gguf q8.gguf other.gguf")[..] else {
         panic!()
     };
-    assert_eq!((base[0], base[2]), (folder.read("model.gguf").len() as f64, folder.job("").perplexity()));
+    assert_eq!(
+        (base[0], base[2]),
+        (
+            folder.read("model.gguf").len() as f64,
+            folder.job("").perplexity()
+        )
+    );
     assert_eq!(far[2], folder.job("-m other.gguf").perplexity());
     assert_eq!((same[4], same[6]), (0.0, 100.0));
-    assert!(close[4] > 0.0 && close[4] < 0.01 && close[6] > 90.0, "{close:?}");
+    assert!(
+        close[4] > 0.0 && close[4] < 0.01 && close[6] > 90.0,
+        "{close:?}"
+    );
     assert!(far[4] > 0.3 && far[6] < 10.0, "{far:?}");
 }
 
 #[test]
 fn evaluate_and_recipe_give_one_file_the_same_bits_per_weight() {
     let folder = Folder::new("llama");
-    folder.write("q8.gguf", Tiny::new("llama").weights(GgmlType::Q8_0).build().bytes());
+    folder.write(
+        "q8.gguf",
+        Tiny::new("llama").weights(GgmlType::Q8_0).build().bytes(),
+    );
     report_of(&folder, "");
     let bytes = folder.read("q8.gguf").len() + 600;
-    let recipe =
-        folder.run(&format!("recipe report.json --by layer --types q8_0 --size {bytes}")).succeeded();
-    recipe.says(&[&format!(" {:.3} bits per weight", evaluation(&folder, "q8.gguf")[1][1])]);
+    let recipe = folder
+        .run(&format!(
+            "recipe report.json --by layer --types q8_0 --size {bytes}"
+        ))
+        .succeeded();
+    recipe.says(&[&format!(
+        " {:.3} bits per weight",
+        evaluation(&folder, "q8.gguf")[1][1]
+    )]);
 }
 
 #[test]
 #[ignore = "needs LLAMA_CPP_BIN"]
 fn evaluate_agrees_with_llama_perplexity() {
-    let tool = std::path::Path::new(&std::env::var_os("LLAMA_CPP_BIN").unwrap()).join("llama-perplexity");
+    let tool =
+        std::path::Path::new(&std::env::var_os("LLAMA_CPP_BIN").unwrap()).join("llama-perplexity");
     let (folder, mut model) = (Folder::new("llama"), Tiny::new("llama").build());
     model.edit("blk.1.ffn_down.weight", |weights| {
-        weights.iter_mut().step_by(3).for_each(|weight| *weight = 0.0)
+        weights
+            .iter_mut()
+            .step_by(3)
+            .for_each(|weight| *weight = 0.0)
     });
     folder.write("cut.gguf", model.bytes());
     let run = |args: &str| {
@@ -191,14 +298,26 @@ fn evaluate_agrees_with_llama_perplexity() {
     run("-m model.gguf");
     // On a busy machine llama.cpp can exit before its logging thread has printed the summary.
     let mut attempts = (0..20).map(|_| run("-m cut.gguf --kl-divergence"));
-    let theirs =
-        attempts.find(|said| said.contains("Same top p:")).expect("llama-perplexity prints a summary");
+    let theirs = attempts
+        .find(|said| said.contains("Same top p:"))
+        .expect("llama-perplexity prints a summary");
     let ours = &evaluation(&folder, "cut.gguf")[1];
-    for (label, column, tolerance) in
-        [("Mean PPL(Q) ", 2, 1e-3), ("Mean    KLD", 4, 1e-2), ("Same top p", 6, 2e-2)]
-    {
-        let line = theirs.lines().find(|line| line.starts_with(label)).expect(label);
-        let expected: f64 = line.split_whitespace().find_map(|word| word.parse().ok()).unwrap();
-        assert!((ours[column] / expected - 1.0).abs() < tolerance, "{line} against {ours:?}");
+    for (label, column, tolerance) in [
+        ("Mean PPL(Q) ", 2, 1e-3),
+        ("Mean    KLD", 4, 1e-2),
+        ("Same top p", 6, 2e-2),
+    ] {
+        let line = theirs
+            .lines()
+            .find(|line| line.starts_with(label))
+            .expect(label);
+        let expected: f64 = line
+            .split_whitespace()
+            .find_map(|word| word.parse().ok())
+            .unwrap();
+        assert!(
+            (ours[column] / expected - 1.0).abs() < tolerance,
+            "{line} against {ours:?}"
+        );
     }
 }

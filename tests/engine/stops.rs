@@ -16,8 +16,12 @@ pub fn start(folder: &Folder, args: &str, is_ready: impl Fn() -> bool) -> Child 
 }
 
 pub fn start_command(mut command: Command, is_ready: impl Fn() -> bool) -> Child {
-    let mut child =
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = command
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     while !is_ready() && child.try_wait().unwrap().is_none() {
         std::thread::sleep(Duration::from_micros(200));
     }
@@ -57,15 +61,17 @@ pub fn run_until(
 
 #[test]
 fn any_pattern_of_stops_gives_the_same_bytes() {
-    check_each([("deepseek2", 4), ("gemma4-per-layer", 6)], |&(case, layers)| {
-        let folder = folder_with(Tiny::new(case).layers(layers), 9);
-        let expected = results(&folder, folder.job(EVERYTHING).stdout);
-        ["imatrix.dat", "report.json"]
-            .iter()
-            .for_each(|name| std::fs::remove_file(folder.path(name)).unwrap());
+    check_each(
+        [("deepseek2", 4), ("gemma4-per-layer", 6)],
+        |&(case, layers)| {
+            let folder = folder_with(Tiny::new(case).layers(layers), 9);
+            let expected = results(&folder, folder.job(EVERYTHING).stdout);
+            ["imatrix.dat", "report.json"]
+                .iter()
+                .for_each(|name| std::fs::remove_file(folder.path(name)).unwrap());
 
-        let mut resumed_from = BTreeSet::new();
-        let finished = (0..500).find_map(|round: usize| {
+            let mut resumed_from = BTreeSet::new();
+            let finished = (0..500).find_map(|round: usize| {
             let (signal, code) =
                 [("KILL", None), ("INT", Some(130)), ("KILL", None), ("TERM", Some(143))][round % 4];
             let (threads, wave) = (1 + round % 3, 1 + round % 5);
@@ -80,14 +86,25 @@ fn any_pattern_of_stops_gives_the_same_bytes() {
             assert!(run.code == Some(0) || run.code == code, "{run}");
             (run.code == Some(0)).then_some(run.stdout)
         });
-        assert!(results(&folder, finished.expect("the run gets ahead")) == expected);
-        assert_eq!(folder.files(), ["imatrix.dat", "model.gguf", "report.json", "text.txt"]);
-        let inside_waves = |is_probing| {
-            let lines = resumed_from.iter().filter(|line| line.contains("a wave at layer"));
-            lines.filter(|line| line.contains(": 9 chunks") == is_probing).count()
-        };
-        assert!(inside_waves(false) >= 2 && inside_waves(true) >= 2, "{resumed_from:#?}");
-    });
+            assert!(results(&folder, finished.expect("the run gets ahead")) == expected);
+            assert_eq!(
+                folder.files(),
+                ["imatrix.dat", "model.gguf", "report.json", "text.txt"]
+            );
+            let inside_waves = |is_probing| {
+                let lines = resumed_from
+                    .iter()
+                    .filter(|line| line.contains("a wave at layer"));
+                lines
+                    .filter(|line| line.contains(": 9 chunks") == is_probing)
+                    .count()
+            };
+            assert!(
+                inside_waves(false) >= 2 && inside_waves(true) >= 2,
+                "{resumed_from:#?}"
+            );
+        },
+    );
 }
 
 #[test]
@@ -96,16 +113,22 @@ fn a_run_without_resume_keeps_the_checkpoint_of_a_longer_one() {
     let stop_after = |chunks: usize, flags: &str| {
         let copy = folder.path(&format!("imatrix.dat.at_{chunks}"));
         let _ = std::fs::remove_file(&copy);
-        let run = run_until(&folder, &format!("--save-frequency 2 {flags}"), "TERM", Duration::ZERO, || {
-            copy.exists()
-        });
+        let run = run_until(
+            &folder,
+            &format!("--save-frequency 2 {flags}"),
+            "TERM",
+            Duration::ZERO,
+            || copy.exists(),
+        );
         assert_eq!(run.code, Some(143), "{run}");
         run
     };
     stop_after(100, "");
     let precious = folder.read(CHECKPOINT);
 
-    folder.job("--chunks 2 --checkpoint-interval 0").says(&["warning", CHECKPOINT, "is kept", "--resume"]);
+    folder
+        .job("--chunks 2 --checkpoint-interval 0")
+        .says(&["warning", CHECKPOINT, "is kept", "--resume"]);
     let restarted = stop_after(2, "--checkpoint-interval 0");
     restarted.says(&["warning", CHECKPOINT, "is kept", "--resume"]);
     restarted.says(&["SIGTERM", "imatrix.dat.checkpoint.2"]);
@@ -113,13 +136,23 @@ fn a_run_without_resume_keeps_the_checkpoint_of_a_longer_one() {
     assert!(folder.read(CHECKPOINT) == precious);
 
     // Each job finds its own furthest checkpoint, and in the end removes only its own.
-    let checkpoints =
-        || Vec::from_iter(folder.files().into_iter().filter(|name| name.contains("checkpoint")));
-    folder.job("--resume").says(&["resuming from imatrix.dat.checkpoint:"]);
+    let checkpoints = || {
+        Vec::from_iter(
+            folder
+                .files()
+                .into_iter()
+                .filter(|name| name.contains("checkpoint")),
+        )
+    };
+    folder
+        .job("--resume")
+        .says(&["resuming from imatrix.dat.checkpoint:"]);
     assert_eq!(checkpoints(), ["imatrix.dat.checkpoint.3"]);
     folder.job("-o unbroken.dat");
     assert!(folder.read("imatrix.dat") == folder.read("unbroken.dat"));
-    folder.job("--resume --chunks 199").says(&["resuming from imatrix.dat.checkpoint.3:"]);
+    folder
+        .job("--resume --chunks 199")
+        .says(&["resuming from imatrix.dat.checkpoint.3:"]);
     assert!(checkpoints().is_empty());
 }
 
@@ -128,9 +161,10 @@ fn a_run_that_adds_to_its_own_output_counts_each_chunk_once() {
     let folder = folder_with(Tiny::new("llama").layers(6), 40);
     folder.job("--chunks 3");
     folder.job("--in-file imatrix.dat -o expected.dat");
-    let flags =
-        "--in-file imatrix.dat --resume --checkpoint-interval 0 --output-frequency 1 --save-frequency 5";
-    run_until(&folder, flags, "KILL", Duration::ZERO, || folder.path("imatrix.dat.at_10").exists());
+    let flags = "--in-file imatrix.dat --resume --checkpoint-interval 0 --output-frequency 1 --save-frequency 5";
+    run_until(&folder, flags, "KILL", Duration::ZERO, || {
+        folder.path("imatrix.dat.at_10").exists()
+    });
     let checkpoint = folder.read(CHECKPOINT);
     folder.job(flags).says(&["resuming"]);
     assert!(folder.read("imatrix.dat") == folder.read("expected.dat"));
@@ -138,7 +172,9 @@ fn a_run_that_adds_to_its_own_output_counts_each_chunk_once() {
     // A kill just after the last write leaves the finished output, with or without a checkpoint.
     folder.write(CHECKPOINT, checkpoint);
     for _ in 0..2 {
-        folder.job(flags).says(&["warning", "already holds", "not added twice"]);
+        folder
+            .job(flags)
+            .says(&["warning", "already holds", "not added twice"]);
         assert!(folder.read("imatrix.dat") == folder.read("expected.dat"));
     }
 }
@@ -147,9 +183,13 @@ fn a_run_that_adds_to_its_own_output_counts_each_chunk_once() {
 fn a_wave_too_large_for_a_new_limit_starts_again() {
     let folder = folder_with(Tiny::new("llama").width(512).layers(4), 48);
     let flags = "-t 2 --resume --checkpoint-interval 0";
-    run_until(&folder, flags, "KILL", Duration::ZERO, || folder.path(CHECKPOINT).exists());
+    run_until(&folder, flags, "KILL", Duration::ZERO, || {
+        folder.path(CHECKPOINT).exists()
+    });
     let limit = crate::smallest_limit(&folder, "-t 2");
-    folder.job(&format!("-t 2 --resume --memory-limit {limit}MiB")).says(&["does not fit", "starts again"]);
+    folder
+        .job(&format!("-t 2 --resume --memory-limit {limit}MiB"))
+        .says(&["does not fit", "starts again"]);
     folder.job("-o unbroken.dat");
     assert!(folder.read("imatrix.dat") == folder.read("unbroken.dat"));
 }

@@ -12,10 +12,17 @@ use tempfile::TempDir;
 
 const SIZE: usize = 300_000;
 const SINGLE: &str = "m #1-Q8_0.gguf";
-const SHARDS: [&str; 2] = ["BF16/m-BF16-00001-of-00002.gguf", "BF16/m-BF16-00002-of-00002.gguf"];
+const SHARDS: [&str; 2] = [
+    "BF16/m-BF16-00001-of-00002.gguf",
+    "BF16/m-BF16-00002-of-00002.gguf",
+];
 
 fn content(name: &str) -> Vec<u8> {
-    name.bytes().cycle().zip(0..SIZE).map(|(byte, at)| byte ^ (at / 251) as u8).collect()
+    name.bytes()
+        .cycle()
+        .zip(0..SIZE)
+        .map(|(byte, at)| byte ^ (at / 251) as u8)
+        .collect()
 }
 
 struct World {
@@ -39,7 +46,11 @@ impl World {
             pause: Duration::ZERO,
             request_bytes: 1 << 30,
         };
-        Self { mock, settings, _folder: folder }
+        Self {
+            mock,
+            settings,
+            _folder: folder,
+        }
     }
 
     fn with_faults(faults: &[Fault]) -> Self {
@@ -49,7 +60,9 @@ impl World {
     }
 
     fn fetch(&self, quant: &str) -> Result<PathBuf, String> {
-        let fetched = self.settings.fetch_model(&format!("{REPO}:{quant}"), None, &mut |_| {});
+        let fetched = self
+            .settings
+            .fetch_model(&format!("{REPO}:{quant}"), None, &mut |_| {});
         fetched.map_err(|error| format!("{error:#}"))
     }
 
@@ -63,7 +76,10 @@ impl World {
     }
 
     fn in_cache(&self, path: &str) -> PathBuf {
-        self.settings.cache.join("models--owner--model-GGUF").join(path)
+        self.settings
+            .cache
+            .join("models--owner--model-GGUF")
+            .join(path)
     }
 
     fn offsets(&self) -> Vec<usize> {
@@ -82,11 +98,17 @@ fn shards_land_in_the_usual_cache_and_are_fetched_once() {
             finished.push(file.to_owned());
         }
     };
-    let first = world.settings.fetch_model(REPO, Some(SHARDS[1]), &mut progress).unwrap();
+    let first = world
+        .settings
+        .fetch_model(REPO, Some(SHARDS[1]), &mut progress)
+        .unwrap();
     assert_eq!(finished, SHARDS);
     let snapshot = world.in_cache("snapshots").join("a".repeat(40));
     assert_eq!(first, snapshot.join(SHARDS[0]));
-    assert_eq!(fs::read_to_string(world.in_cache("refs/main")).unwrap(), "a".repeat(40));
+    assert_eq!(
+        fs::read_to_string(world.in_cache("refs/main")).unwrap(),
+        "a".repeat(40)
+    );
     for shard in SHARDS {
         assert!(fs::read(snapshot.join(shard)).unwrap() == content(shard));
         #[cfg(unix)]
@@ -102,7 +124,10 @@ fn shards_land_in_the_usual_cache_and_are_fetched_once() {
 #[test]
 fn small_files_need_no_checksum() {
     let world = World::new();
-    let paths = world.settings.fetch_files(REPO, &[SINGLE, "config.json"], &mut |_| {}).unwrap();
+    let paths = world
+        .settings
+        .fetch_files(REPO, &[SINGLE, "config.json"], &mut |_| {})
+        .unwrap();
     assert!(fs::read(&paths[1]).unwrap() == content("config.json"));
 }
 
@@ -112,8 +137,15 @@ fn a_new_commit_fetches_only_what_changed() {
     let world = World::new();
     world.fetch("BF16").unwrap();
     world.mock.state().commit = "b".repeat(40);
-    world.mock.state().files.insert(SHARDS[1].into(), b"new".into());
-    let second = world.fetch("BF16").unwrap().with_file_name("m-BF16-00002-of-00002.gguf");
+    world
+        .mock
+        .state()
+        .files
+        .insert(SHARDS[1].into(), b"new".into());
+    let second = world
+        .fetch("BF16")
+        .unwrap()
+        .with_file_name("m-BF16-00002-of-00002.gguf");
     assert_eq!(fs::read(second).unwrap(), b"new");
     assert_eq!(world.offsets().len(), 3);
 }
@@ -123,7 +155,10 @@ fn a_broken_download_goes_on_where_it_stopped() {
     let world = World::with_faults(&[Fault::CloseAfter(1000); 7]);
     world.mock.state().faults.push_back(Fault::Status(503));
     world.assert_fetches_single();
-    assert_eq!(world.offsets(), [0, 1000, 2000, 3000, 4000, 5000, 6000, 7000, 7000]);
+    assert_eq!(
+        world.offsets(),
+        [0, 1000, 2000, 3000, 4000, 5000, 6000, 7000, 7000]
+    );
 }
 
 #[test]
@@ -144,16 +179,36 @@ fn a_large_file_comes_in_bounded_pieces() {
 #[test]
 fn a_rate_limit_is_waited_out_for_as_long_as_the_hub_says() {
     let world = World::with_faults(&[Fault::Limited("retry-after: 1")]);
-    world.mock.state().listing_limits.push_back(r#"ratelimit: "pages";r=9;t=500, "api";r=0;t=2"#);
+    world
+        .mock
+        .state()
+        .listing_limits
+        .push_back(r#"ratelimit: "pages";r=9;t=500, "api";r=0;t=2"#);
     let (start, mut notes) = (Instant::now(), String::new());
-    world.settings.fetch_model(REPO, Some(SINGLE), &mut |event| notes += &format!("{event:?}")).unwrap();
+    world
+        .settings
+        .fetch_model(REPO, Some(SINGLE), &mut |event| {
+            notes += &format!("{event:?}")
+        })
+        .unwrap();
     assert!(start.elapsed() >= Duration::from_secs(3));
-    assert!(notes.contains("waiting 2 s") && notes.contains("waiting 1 s"), "{notes}");
+    assert!(
+        notes.contains("waiting 2 s") && notes.contains("waiting 1 s"),
+        "{notes}"
+    );
 
-    world.mock.state().listing_limits.push_back(r#"ratelimit: "api";r=0;t=86400"#);
+    world
+        .mock
+        .state()
+        .listing_limits
+        .push_back(r#"ratelimit: "api";r=0;t=86400"#);
     world.assert_fails("BF16", "try again in 86400 s");
     // A cached copy is better than a wait.
-    world.mock.state().listing_limits.push_back(r#"ratelimit: "api";r=0;t=600"#);
+    world
+        .mock
+        .state()
+        .listing_limits
+        .push_back(r#"ratelimit: "api";r=0;t=600"#);
     world.assert_fetches_single();
     assert!(start.elapsed() < Duration::from_secs(300));
 }
@@ -164,7 +219,10 @@ fn a_gated_repository_is_called_gated() {
     world.mock.state().gate_token = Some("right");
     world.assert_fails(
         "Q8_0",
-        &format!("gated; ask for access at {}/{REPO}, and set HF_TOKEN", world.settings.endpoint),
+        &format!(
+            "gated; ask for access at {}/{REPO}, and set HF_TOKEN",
+            world.settings.endpoint
+        ),
     );
     world.settings.token = Some("another".into());
     world.assert_fails("Q8_0", "check that the token is that account's");
@@ -182,16 +240,25 @@ fn the_model_flag_names_the_file_in_a_repository() {
     let output = std::process::Command::new(env!("CARGO_BIN_EXE_lim-imatrix"))
         .args(["-hf", REPO, "-m", SINGLE, "-p", "text"])
         .env_clear()
-        .envs([("HF_ENDPOINT", world.settings.endpoint.as_str()), ("HF_HOME", "~/hf")])
+        .envs([
+            ("HF_ENDPOINT", world.settings.endpoint.as_str()),
+            ("HF_HOME", "~/hf"),
+        ])
         .env("HOME", home.path())
         .current_dir(&home)
         .output()
         .unwrap();
     // The mock's files are no models, so the run ends as soon as it has opened the right one.
-    let path =
-        home.path().join("hf/hub/models--owner--model-GGUF/snapshots").join("a".repeat(40)).join(SINGLE);
+    let path = home
+        .path()
+        .join("hf/hub/models--owner--model-GGUF/snapshots")
+        .join("a".repeat(40))
+        .join(SINGLE);
     let said = String::from_utf8_lossy(&output.stderr);
-    assert!(said.contains(&format!("cannot read {}", path.display())), "{said}");
+    assert!(
+        said.contains(&format!("cannot read {}", path.display())),
+        "{said}"
+    );
     assert!(fs::read(path).unwrap() == content(SINGLE));
 }
 
@@ -207,7 +274,10 @@ fn a_silent_server_is_asked_again() {
 fn the_next_run_goes_on_after_giving_up() {
     let world = World::with_faults(&[Fault::CloseAfter(1000)]);
     world.mock.state().faults.extend([Fault::Status(500); 4]);
-    world.assert_fails("Q8_0", "500 Internal Server Error; the same command goes on");
+    world.assert_fails(
+        "Q8_0",
+        "500 Internal Server Error; the same command goes on",
+    );
     world.assert_fetches_single();
     assert_eq!(world.offsets(), [0, 1000, 1000, 1000, 1000, 1000]);
 }
@@ -257,8 +327,15 @@ fn the_cache_serves_when_offline_or_when_the_hub_is_down() {
 
     world.mock.state().revision = Some((503, String::new()));
     let mut notes = String::new();
-    let path = world.settings.fetch_model(REPO, Some(SINGLE), &mut |event| notes += &format!("{event:?}"));
-    assert!(path.unwrap().is_file() && notes.contains("cached copy") && notes.contains("503"), "{notes}");
+    let path = world
+        .settings
+        .fetch_model(REPO, Some(SINGLE), &mut |event| {
+            notes += &format!("{event:?}")
+        });
+    assert!(
+        path.unwrap().is_file() && notes.contains("cached copy") && notes.contains("503"),
+        "{notes}"
+    );
     world.assert_fails("Q2_K", "503");
 
     world.settings.offline = true;
@@ -274,7 +351,10 @@ fn the_token_goes_to_the_hub_only() {
     let mut world = World::new();
     world.mock.state().required_token = Some("right");
     world.assert_fails("Q8_0", "set HF_TOKEN");
-    for (token, cause) in [("wrong", "token is valid"), ("two\nlines", "characters that no token has")] {
+    for (token, cause) in [
+        ("wrong", "token is valid"),
+        ("two\nlines", "characters that no token has"),
+    ] {
         world.settings.token = Some(token.into());
         world.assert_fails("Q8_0", cause);
     }
@@ -293,15 +373,28 @@ fn bad_names_answers_and_settings_get_their_cause() {
         ("a/b?c", "expected OWNER/NAME"),
         ("owner/other", "404 Not Found; check the name"),
     ] {
-        let message = format!("{:#}", world.settings.fetch_model(spec, None, &mut |_| {}).unwrap_err());
+        let message = format!(
+            "{:#}",
+            world
+                .settings
+                .fetch_model(spec, None, &mut |_| {})
+                .unwrap_err()
+        );
         assert!(message.contains(cause), "{message}");
     }
-    world.mock.state().files.insert("../../../m-Q2_K.gguf".into(), vec![1]);
+    world
+        .mock
+        .state()
+        .files
+        .insert("../../../m-Q2_K.gguf".into(), vec![1]);
     world.assert_fails("Q2_K", "there is no \"Q2_K\" model; it has BF16/");
     world.mock.state().files.clear();
     world.mock.state().endless_pages = true;
     world.assert_fails("Q8_0", "does not end");
-    for (body, cause) in [("<html>", "not answer as Hugging Face"), (r#"{"sha":".."}"#, "commit")] {
+    for (body, cause) in [
+        ("<html>", "not answer as Hugging Face"),
+        (r#"{"sha":".."}"#, "commit"),
+    ] {
         world.mock.state().revision = Some((200, body.into()));
         world.assert_fails("Q8_0", cause);
     }

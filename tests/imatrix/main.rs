@@ -17,9 +17,17 @@ fn noise(seed: u64) -> impl Iterator<Item = f64> {
 
 /// Uneven means, as real activations have.
 fn entry(seed: u64, width: usize, counts: &[u64]) -> Entry {
-    let columns = counts.iter().flat_map(|&count| std::iter::repeat_n(count as f64, width));
-    let sums = columns.zip(noise(seed)).map(|(count, x)| count * 4.0 * x * x * x).collect();
-    Entry { sums, counts: counts.to_vec() }
+    let columns = counts
+        .iter()
+        .flat_map(|&count| std::iter::repeat_n(count as f64, width));
+    let sums = columns
+        .zip(noise(seed))
+        .map(|(count, x)| count * 4.0 * x * x * x)
+        .collect();
+    Entry {
+        sums,
+        counts: counts.to_vec(),
+    }
 }
 
 fn imatrix(entries: impl IntoIterator<Item = (String, Entry)>) -> Imatrix {
@@ -28,7 +36,10 @@ fn imatrix(entries: impl IntoIterator<Item = (String, Entry)>) -> Imatrix {
         datasets: vec!["/home/someone/text.txt".into()],
         chunk_size: 512,
         chunk_count: 2,
-        model: ModelId { lineage: Some("fingerprint".into()), norms: None },
+        model: ModelId {
+            lineage: Some("fingerprint".into()),
+            norms: None,
+        },
         ..Imatrix::default()
     }
 }

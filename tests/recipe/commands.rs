@@ -8,7 +8,10 @@ use lim_imatrix::report::{Report, TensorSummary};
 use crate::fixtures::*;
 
 fn types(report: &Report, flags: &str) -> BTreeMap<String, String> {
-    apply(&run(&[report], &format!("recipe {flags}")).unwrap().0, report)
+    apply(
+        &run(&[report], &format!("recipe {flags}")).unwrap().0,
+        report,
+    )
 }
 
 fn bits(ty: &str) -> f64 {
@@ -17,7 +20,10 @@ fn bits(ty: &str) -> f64 {
 
 fn tensor_bytes(report: &Report, types: &BTreeMap<String, String>) -> f64 {
     let bytes = |tensor: &TensorSummary| {
-        let row = GgmlType::from_name(&types[&tensor.name]).unwrap().row_bytes(tensor.shape[0]).unwrap();
+        let row = GgmlType::from_name(&types[&tensor.name])
+            .unwrap()
+            .row_bytes(tensor.shape[0])
+            .unwrap();
         (row * tensor.shape[1..].iter().product::<usize>()) as f64
     };
     report.tensors.iter().map(bytes).sum()
@@ -27,9 +33,16 @@ fn tensor_bytes(report: &Report, types: &BTreeMap<String, String>) -> f64 {
 fn rank_prints_a_table_a_list_or_a_regex() {
     let mut report = Shape { experts: 2, ..TINY }.report();
     for (layer, cosine) in report.layers.iter_mut().zip([0.1, 0.9, -0.5, 0.25]) {
-        (layer.similarity.ffn.mean, layer.similarity.ffn.standard_error) = (cosine, 0.01);
+        (
+            layer.similarity.ffn.mean,
+            layer.similarity.ffn.standard_error,
+        ) = (cosine, 0.01);
     }
-    let rank = |flags: &str| run(&[&report], &format!("rank --by ffn {flags}")).unwrap().0;
+    let rank = |flags: &str| {
+        run(&[&report], &format!("rank --by ffn {flags}"))
+            .unwrap()
+            .0
+    };
     assert_eq!(rank("--list"), "0\n3\n2\n1\n");
     assert_eq!(rank("--top 3 --regex"), "(0|2|3)\n");
     assert_eq!(rank("--top 17 --experts --regex"), "(1|2|3)\n");
@@ -43,12 +56,18 @@ fn rank_prints_a_table_a_list_or_a_regex() {
 fn a_recipe_fills_its_size_to_one_percent() {
     for (shape, sizes) in [(DENSE, [0.5, 0.8, 1.3]), (HUGE, [300.0, 511.1, 900.0])] {
         let report = shape.report();
-        for (gigabytes, flags) in sizes.into_iter().zip(["--format ik", "--by zd", "--types q2_K,q4_K,q8_0"])
+        for (gigabytes, flags) in
+            sizes
+                .into_iter()
+                .zip(["--format ik", "--by zd", "--types q2_K,q4_K,q8_0"])
         {
             let types = types(&report, &format!("--size {gigabytes}GB {flags}"));
-            let share =
-                (tensor_bytes(&report, &types) + report.model.header_bytes as f64) / (gigabytes * 1e9);
-            assert!((0.99..=1.0).contains(&share), "{gigabytes} GB, {flags}: {share}");
+            let share = (tensor_bytes(&report, &types) + report.model.header_bytes as f64)
+                / (gigabytes * 1e9);
+            assert!(
+                (0.99..=1.0).contains(&share),
+                "{gigabytes} GB, {flags}: {share}"
+            );
         }
     }
 }
@@ -56,9 +75,14 @@ fn a_recipe_fills_its_size_to_one_percent() {
 #[test]
 fn bits_per_weight_count_all_tensors_and_no_header() {
     let report = TINY.report();
-    let weights: usize = report.tensors.iter().map(|tensor| tensor.shape.iter().product::<usize>()).sum();
+    let weights: usize = report
+        .tensors
+        .iter()
+        .map(|tensor| tensor.shape.iter().product::<usize>())
+        .sum();
     for asked in [2.5, 3.5, 5.0, 8.0] {
-        let bits = tensor_bytes(&report, &types(&report, &format!("--bpw {asked}"))) * 8.0 / weights as f64;
+        let bits = tensor_bytes(&report, &types(&report, &format!("--bpw {asked}"))) * 8.0
+            / weights as f64;
         assert!((0.99 * asked..=asked).contains(&bits), "{bits} for {asked}");
     }
 }
@@ -67,15 +91,26 @@ fn bits_per_weight_count_all_tensors_and_no_header() {
 fn more_sensitive_tensors_get_more_bits() {
     let report = DENSE.report();
     let types = types(&report, "--bpw 4 --tie none");
-    let mut ups: Vec<_> = report.tensors.iter().filter(|tensor| tensor.name.contains("ffn_up")).collect();
+    let mut ups: Vec<_> = report
+        .tensors
+        .iter()
+        .filter(|tensor| tensor.name.contains("ffn_up"))
+        .collect();
     ups.sort_by(|a, b| a.sensitivity.partial_cmp(&b.sensitivity).unwrap());
-    let bits: Vec<_> = ups.iter().map(|tensor| bits(&types[&tensor.name])).collect();
+    let bits: Vec<_> = ups
+        .iter()
+        .map(|tensor| bits(&types[&tensor.name]))
+        .collect();
     assert!(bits.is_sorted() && bits[23] > bits[0] + 2.0, "{bits:?}");
 }
 
 #[test]
 fn tensors_that_the_runtimes_fuse_share_a_type_unless_untied() {
-    let report = Shape { experts: 4, ..DENSE }.report();
+    let report = Shape {
+        experts: 4,
+        ..DENSE
+    }
+    .report();
     let differing = |flags: &str, one: &str, other: &str| {
         let types = types(&report, format!("--bpw 3.5 {flags}").trim_end());
         types
@@ -88,7 +123,10 @@ fn tensors_that_the_runtimes_fuse_share_a_type_unless_untied() {
     for flags in ["", "--format ik", "--tie all"] {
         assert_eq!(differing(flags, "ffn_gate", "ffn_up"), 0, "{flags}");
     }
-    assert_eq!(differing("--tie all", "attn_q", "attn_k") + differing("--tie all", "attn_q", "attn_v"), 0);
+    assert_eq!(
+        differing("--tie all", "attn_q", "attn_k") + differing("--tie all", "attn_q", "attn_v"),
+        0
+    );
 }
 
 #[test]
@@ -109,19 +147,32 @@ fn the_command_labels_the_file_as_the_nearest_stock_mix() {
 #[test]
 fn a_tensor_that_only_ik_would_convert_gets_a_rule_that_keeps_it() {
     let report = TINY.report_with_per_layer_projection();
-    let rules = |format: &str| run(&[&report], &format!("recipe --bpw 8 --format {format}")).unwrap().0;
+    let rules = |format: &str| {
+        run(&[&report], &format!("recipe --bpw 8 --format {format}"))
+            .unwrap()
+            .0
+    };
     assert!(
-        rules("ik").contains(r"^per_layer_model_proj\.weight$=f32") && !rules("llama").contains("per_layer")
+        rules("ik").contains(r"^per_layer_model_proj\.weight$=f32")
+            && !rules("llama").contains("per_layer")
     );
 }
 
 #[test]
 fn a_ranking_needs_no_probes_and_protects_a_tied_embedding() {
-    let report = Report { probes: vec![], ..DENSE.report() };
+    let report = Report {
+        probes: vec![],
+        ..DENSE.report()
+    };
     assert!(error_of(&[&report], "recipe --bpw 4").contains("run with --sensitivity"));
-    let types = types(&report, "--bpw 4.1 --by first-layers --types q3_K,q4_K,q6_K");
-    let ups: Vec<_> =
-        (0..24).rev().map(|layer| bits(&types[&format!("blk.{layer}.ffn_up.weight")])).collect();
+    let types = types(
+        &report,
+        "--bpw 4.1 --by first-layers --types q3_K,q4_K,q6_K",
+    );
+    let ups: Vec<_> = (0..24)
+        .rev()
+        .map(|layer| bits(&types[&format!("blk.{layer}.ffn_up.weight")]))
+        .collect();
     assert!(ups.is_sorted() && ups[0] < ups[23], "{ups:?}");
     assert_eq!(types["token_embd.weight"], "q6_K");
 }
@@ -131,16 +182,31 @@ fn a_layer_that_never_ran_gets_a_typical_type_that_needs_no_entry() {
     let mut report = DENSE.report();
     let unused = "blk.24.ffn_up.weight";
     let (name, shape, ty) = (unused.into(), vec![2048, 8192], "bf16".into());
-    report.tensors.push(TensorSummary { name, shape, ty, ..Default::default() });
+    report.tensors.push(TensorSummary {
+        name,
+        shape,
+        ty,
+        ..Default::default()
+    });
     assert_eq!(types(&report, "--bpw 1.8")[unused], "q2_K");
     assert!((4.0..6.0).contains(&bits(&types(&report, "--bpw 5")[unused])));
 }
 
 #[test]
 fn only_a_change_of_quantized_type_is_requantizing() {
-    let mut report = Shape { width: 2880, hidden: 2880, experts: 32, ..DENSE }.report();
+    let mut report = Shape {
+        width: 2880,
+        hidden: 2880,
+        experts: 32,
+        ..DENSE
+    }
+    .report();
     let mut notes_with_experts_as = |ty: &str| {
-        report.tensors.iter_mut().filter(|t| t.name.contains("_exps")).for_each(|t| t.ty = ty.into());
+        report
+            .tensors
+            .iter_mut()
+            .filter(|t| t.name.contains("_exps"))
+            .for_each(|t| t.ty = ty.into());
         run(&[&report], "recipe --bpw 4.4").unwrap().1
     };
     assert!(notes_with_experts_as("q8_0").contains("llama-quantize --allow-requantize"));
@@ -151,13 +217,26 @@ fn only_a_change_of_quantized_type_is_requantizing() {
 fn both_ends_of_the_printed_range_can_be_asked_for() {
     let report = TINY.report();
     let range =
-        regex::Regex::new(r"range is (\d+) to (\d+) bytes .*, (\S+) to (\S+) bits per weight").unwrap();
+        regex::Regex::new(r"range is (\d+) to (\d+) bytes .*, (\S+) to (\S+) bits per weight")
+            .unwrap();
     for impossible in ["--size 1", "--size 1GiB", "--bpw 1", "--bpw 17"] {
         let error = error_of(&[&report], &format!("recipe {impossible}"));
         let (_, [low, high, low_bits, high_bits]) = range.captures(&error).expect(&error).extract();
-        assert_eq!(types(&report, &format!("--size {low}"))["blk.0.attn_q.weight"], "iq1_s");
-        assert_eq!(types(&report, &format!("--size {high}"))["blk.0.attn_q.weight"], "q8_0");
-        assert!(run(&[&report], &format!("recipe --size {}", low.parse::<u64>().unwrap() - 1)).is_err());
+        assert_eq!(
+            types(&report, &format!("--size {low}"))["blk.0.attn_q.weight"],
+            "iq1_s"
+        );
+        assert_eq!(
+            types(&report, &format!("--size {high}"))["blk.0.attn_q.weight"],
+            "q8_0"
+        );
+        assert!(
+            run(
+                &[&report],
+                &format!("recipe --size {}", low.parse::<u64>().unwrap() - 1)
+            )
+            .is_err()
+        );
         for bits in [low_bits, high_bits] {
             assert!(run(&[&report], &format!("recipe --bpw {bits}")).is_ok());
         }
@@ -168,7 +247,10 @@ fn both_ends_of_the_printed_range_can_be_asked_for() {
 fn mistakes_are_named() {
     let report = TINY.report();
     for (flags, cause) in [
-        ("--bpw 4 --types Q4_K_M", "cannot use type \"Q4_K_M\"; it can use iq1_s"),
+        (
+            "--bpw 4 --types Q4_K_M",
+            "cannot use type \"Q4_K_M\"; it can use iq1_s",
+        ),
         ("--bpw 4 --types iq4_k", "add --format ik"),
         ("--bpw nan", "expected a number of bits"),
         ("--bpw 4 --size 1G", "cannot be used with"),
@@ -190,11 +272,23 @@ fn shards_give_the_whole_runs_recipe_and_a_missing_one_is_named() {
 
 #[test]
 fn a_costly_rounding_of_the_outputs_input_is_avoided_and_explained_unless_only_weights_count() {
-    let (plain, line) = (TINY.report(), "recipe --bpw 6 --types q4_0,q4_K,q5_K,q6_K,q8_0");
+    let (plain, line) = (
+        TINY.report(),
+        "recipe --bpw 6 --types q4_0,q4_K,q5_K,q6_K,q8_0",
+    );
     let mut costly = plain.clone();
     costly.probes.last_mut().unwrap().input_rounding = Some([0.0, 0.3]);
-    let ((rules, notes), usual) = (run(&[&costly], line).unwrap(), run(&[&plain], line).unwrap());
+    let ((rules, notes), usual) = (
+        run(&[&costly], line).unwrap(),
+        run(&[&plain], line).unwrap(),
+    );
     assert_eq!(apply(&rules, &costly)["output.weight"], "q8_0");
-    assert!(notes.contains("--weights-only") && rules != usual.0, "{notes}");
-    assert_eq!(run(&[&costly], &format!("{line} --weights-only")).unwrap(), usual);
+    assert!(
+        notes.contains("--weights-only") && rules != usual.0,
+        "{notes}"
+    );
+    assert_eq!(
+        run(&[&costly], &format!("{line} --weights-only")).unwrap(),
+        usual
+    );
 }

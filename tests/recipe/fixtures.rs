@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use clap::Parser;
 use lim_imatrix::cli::{rank, recipe};
-use lim_imatrix::importance::{Estimate, RunningMean};
 use lim_imatrix::recipe::is_quantizable;
 use lim_imatrix::report::*;
+use lim_imatrix::stats::{Estimate, RunningMean};
 
 pub const CHUNKS: usize = 12;
 
@@ -26,12 +26,31 @@ pub struct Shape {
     pub tied: bool,
 }
 
-pub const DENSE: Shape =
-    Shape { layers: 24, width: 2048, hidden: 8192, experts: 0, vocabulary: 49152, tied: true };
-pub const HUGE: Shape =
-    Shape { layers: 94, width: 7168, hidden: 2048, experts: 256, vocabulary: 129280, tied: false };
+pub const DENSE: Shape = Shape {
+    layers: 24,
+    width: 2048,
+    hidden: 8192,
+    experts: 0,
+    vocabulary: 49152,
+    tied: true,
+};
+pub const HUGE: Shape = Shape {
+    layers: 94,
+    width: 7168,
+    hidden: 2048,
+    experts: 256,
+    vocabulary: 129280,
+    tied: false,
+};
 /// Its `ffn_down` rows take no K-quant.
-pub const TINY: Shape = Shape { layers: 4, width: 256, hidden: 96, experts: 0, vocabulary: 320, tied: false };
+pub const TINY: Shape = Shape {
+    layers: 4,
+    width: 256,
+    hidden: 96,
+    experts: 0,
+    vocabulary: 320,
+    tied: false,
+};
 
 impl Shape {
     pub fn report(&self) -> Report {
@@ -41,8 +60,17 @@ impl Shape {
     /// With gemma4's matrix that llama.cpp copies and ik_llama.cpp converts.
     pub fn report_with_per_layer_projection(&self) -> Report {
         let mut report = self.report();
-        let (name, shape, ty) = ("per_layer_model_proj.weight".into(), vec![self.width, 32], "f32".into());
-        report.tensors.push(TensorSummary { name, shape, ty, ..Default::default() });
+        let (name, shape, ty) = (
+            "per_layer_model_proj.weight".into(),
+            vec![self.width, 32],
+            "f32".into(),
+        );
+        report.tensors.push(TensorSummary {
+            name,
+            shape,
+            ty,
+            ..Default::default()
+        });
         report
     }
 
@@ -51,35 +79,52 @@ impl Shape {
         let chunks = || (index - 1..CHUNKS).step_by(count);
         let estimate = |seed: usize, level: f64| -> Estimate {
             let mut mean = RunningMean::default();
-            chunks().for_each(|chunk| mean.add(level * (0.97 + 0.03 * noise(seed * CHUNKS + chunk)), 512.0));
+            chunks().for_each(|chunk| {
+                mean.add(level * (0.97 + 0.03 * noise(seed * CHUNKS + chunk)), 512.0)
+            });
             mean.estimate().unwrap()
         };
         let block = |seed: usize, sign: f64| {
-            let [layer, attention, ffn] =
-                [0, 1, 2].map(|part| estimate(seed * 3 + part, sign * (0.7 + 0.3 * noise(seed * 3 + part))));
-            BlockScores { layer, attention, ffn }
+            let [layer, attention, ffn] = [0, 1, 2]
+                .map(|part| estimate(seed * 3 + part, sign * (0.7 + 0.3 * noise(seed * 3 + part))));
+            BlockScores {
+                layer,
+                attention,
+                ffn,
+            }
         };
         let layers = (0..self.layers).map(|layer| LayerScores {
             similarity: block(layer, 1.0),
             lim: block(1000 + layer, -1.0),
             zd: Some(0.1 + 0.05 * noise(layer)),
             expert_tokens: (0..self.experts * layer.min(1))
-                .map(|expert| chunks().count() as u64 * (50.0 * noise(layer * 999 + expert) + 0.9) as u64)
+                .map(|expert| {
+                    chunks().count() as u64 * (50.0 * noise(layer * 999 + expert) + 0.9) as u64
+                })
                 .collect(),
         });
 
         let mut tensors = self.tensors();
         let mut probes = vec![];
-        for (seed, tensor) in
-            tensors.iter_mut().enumerate().filter(|(_, t)| is_quantizable(&t.name, &t.shape))
+        for (seed, tensor) in tensors
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, t)| is_quantizable(&t.name, &t.shape))
         {
             tensor.input_lim = tensor.has_entry.then(|| estimate(seed, -noise(seed)));
             tensor.spectral_norm = Some(1.0 + noise(seed));
-            let mut probe = Probe { tensors: vec![tensor.name.clone()], ..Default::default() };
+            let mut probe = Probe {
+                tensors: vec![tensor.name.clone()],
+                ..Default::default()
+            };
             if seed % count == index - 1 {
                 let mean = 1e-4 * 50f64.powf(noise(seed));
-                probe.divergence =
-                    Some(Estimate { mean, standard_error: mean / 8.0, samples: 4, weight: 512.0 });
+                probe.divergence = Some(Estimate {
+                    mean,
+                    standard_error: mean / 8.0,
+                    samples: 4,
+                    weight: 512.0,
+                });
                 probe.relative_errors = vec![0.02];
             }
             probes.push(probe);
@@ -87,7 +132,11 @@ impl Shape {
         let mut report = Report {
             schema_version: 1,
             generator: "a test".into(),
-            model: ModelSummary { file: "model.gguf".into(), header_bytes: 1_000_000, ..Default::default() },
+            model: ModelSummary {
+                file: "model.gguf".into(),
+                header_bytes: 1_000_000,
+                ..Default::default()
+            },
             calibration: Calibration {
                 imatrix: format!("shard-{index}.dat"),
                 chunk_size: 512,
@@ -107,17 +156,31 @@ impl Shape {
     }
 
     fn tensors(&self) -> Vec<TensorSummary> {
-        let Self { width, hidden, experts, .. } = *self;
+        let Self {
+            width,
+            hidden,
+            experts,
+            ..
+        } = *self;
         let mut shapes = vec![("token_embd".to_owned(), vec![width, self.vocabulary])];
         for layer in 0..self.layers {
-            let mut add =
-                |kind: &str, shape: &[usize]| shapes.push((format!("blk.{layer}.{kind}"), shape.to_vec()));
+            let mut add = |kind: &str, shape: &[usize]| {
+                shapes.push((format!("blk.{layer}.{kind}"), shape.to_vec()))
+            };
             add("attn_norm", &[width]);
-            for (kind, rows) in [("q", width), ("k", width / 4), ("v", width / 4), ("output", width)] {
+            for (kind, rows) in [
+                ("q", width),
+                ("k", width / 4),
+                ("v", width / 4),
+                ("output", width),
+            ] {
                 add(&format!("attn_{kind}"), &[width, rows]);
             }
-            for (kind, len, rows) in [("gate", width, hidden), ("up", width, hidden), ("down", hidden, width)]
-            {
+            for (kind, len, rows) in [
+                ("gate", width, hidden),
+                ("up", width, hidden),
+                ("down", hidden, width),
+            ] {
                 if experts > 0 && layer > 0 {
                     add(&format!("ffn_{kind}_exps"), &[len, rows, experts]);
                     add(&format!("ffn_{kind}_shexp"), &[len, rows]);
@@ -147,7 +210,11 @@ enum Command {
 /// Runs `rank` or `recipe` on the reports, and returns its stdout and the recipe's notes.
 pub fn run(reports: &[&Report], line: &str) -> Result<(String, String)> {
     let folder = tempfile::tempdir()?;
-    let mut words: Vec<_> = ["lim-imatrix"].into_iter().chain(line.split(' ')).map(Into::into).collect();
+    let mut words: Vec<_> = ["lim-imatrix"]
+        .into_iter()
+        .chain(line.split(' '))
+        .map(Into::into)
+        .collect();
     for (index, report) in reports.iter().enumerate() {
         let path = folder.path().join(format!("{index}.json"));
         report.write(&path)?;
@@ -167,11 +234,17 @@ pub fn error_of(reports: &[&Report], line: &str) -> String {
 
 /// Each tensor's type under the rules. Exactly one rule must match a quantizable tensor, and none may change any other.
 pub fn apply(rules: &str, report: &Report) -> BTreeMap<String, String> {
-    let rules: Vec<_> = (rules.trim_end().split([',', '\n']).map(|rule| rule.split_once('=').unwrap()))
-        .map(|(pattern, ty)| (regex::Regex::new(pattern).unwrap(), ty))
-        .collect();
+    let rules: Vec<_> = (rules
+        .trim_end()
+        .split([',', '\n'])
+        .map(|rule| rule.split_once('=').unwrap()))
+    .map(|(pattern, ty)| (regex::Regex::new(pattern).unwrap(), ty))
+    .collect();
     let type_of = |tensor: &TensorSummary| {
-        let matching: Vec<_> = rules.iter().filter(|(pattern, _)| pattern.is_match(&tensor.name)).collect();
+        let matching: Vec<_> = rules
+            .iter()
+            .filter(|(pattern, _)| pattern.is_match(&tensor.name))
+            .collect();
         let keeps_it = matches!(matching[..], [(_, ty)] if *ty == tensor.ty);
         if !keeps_it {
             assert_eq!(
@@ -181,7 +254,12 @@ pub fn apply(rules: &str, report: &Report) -> BTreeMap<String, String> {
                 tensor.name
             );
         }
-        (tensor.name.clone(), matching.first().map_or(tensor.ty.clone(), |rule| rule.1.to_owned()))
+        (
+            tensor.name.clone(),
+            matching
+                .first()
+                .map_or(tensor.ty.clone(), |rule| rule.1.to_owned()),
+        )
     };
     report.tensors.iter().map(type_of).collect()
 }

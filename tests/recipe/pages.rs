@@ -26,27 +26,43 @@ fn similarity_tables_have_ik_llama_cpps_format() {
              0: Layer   1, <cos_sim> = 0.0295998\n  1: Layer   0, <cos_sim> = -0.68026\n"
         )
     };
-    assert_eq!(text(write_similarity, &report), ["layer", "attention", "ffn"].map(table).concat());
+    assert_eq!(
+        text(write_similarity, &report),
+        ["layer", "attention", "ffn"].map(table).concat()
+    );
 }
 
 #[test]
 fn lim_tables_are_normalised_and_mark_inputs_without_a_shared_basis() {
     let tables = text(write_lim_scores, &Shape { layers: 2, ..TINY }.report());
-    let table =
-        |kind| tables.split("\n\n").find(|table| table.contains(&format!("Tensor: {kind}\n"))).unwrap();
+    let table = |kind| {
+        tables
+            .split("\n\n")
+            .find(|table| table.contains(&format!("Tensor: {kind}\n")))
+            .unwrap()
+    };
     assert!(table("attn_q").contains(" 0.0000 ") && table("attn_q").contains(" 1.0000 "));
-    assert!(table("ffn_down").contains("share no basis") && !table("attn_q").contains("share no basis"));
+    assert!(
+        table("ffn_down").contains("share no basis") && !table("attn_q").contains("share no basis")
+    );
 }
 
 #[test]
 fn the_page_has_a_cell_for_every_tensor_and_expert() {
     let mut report = Shape { experts: 4, ..TINY }.report();
-    report.layers.iter_mut().for_each(|layer| layer.expert_tokens.fill(9));
+    report
+        .layers
+        .iter_mut()
+        .for_each(|layer| layer.expert_tokens.fill(9));
     report.layers[2].expert_tokens[3] = 0;
     let page = text(write_html, &report);
     assert_eq!(page.matches("<rect").count(), 7 + 3 * 10 + 3 * 4);
     assert!(page.contains("1 of 12 experts saw no token") && page.contains("Predicted divergence"));
-    assert!(["<script", "http:", "https:", "src=", "url("].iter().all(|outside| !page.contains(outside)));
+    assert!(
+        ["<script", "http:", "https:", "src=", "url("]
+            .iter()
+            .all(|outside| !page.contains(outside))
+    );
 }
 
 #[test]
@@ -54,7 +70,12 @@ fn names_stay_text_on_the_page() {
     let markup = "<x y='\"'>&z;";
     let mut report = TINY.report();
     let model = &mut report.model;
-    for text in [&mut model.name, &mut model.file, &mut model.architecture, &mut report.generator] {
+    for text in [
+        &mut model.name,
+        &mut model.file,
+        &mut model.architecture,
+        &mut report.generator,
+    ] {
         *text = markup.into();
     }
     report.calibration.texts = vec![markup.into()];
@@ -62,7 +83,10 @@ fn names_stay_text_on_the_page() {
     report.tensors[2].name = format!("blk.0.{markup}.weight");
     let page = text(write_html, &report);
     assert!(!page.contains("<x") && !page.contains("&z"));
-    assert_eq!(page.matches("&#60;x y=&#39;&#34;&#39;&#62;&#38;z;").count(), 9);
+    assert_eq!(
+        page.matches("&#60;x y=&#39;&#34;&#39;&#62;&#38;z;").count(),
+        9
+    );
 }
 
 /// Leaves `target/tmp/24-layers.html` and `94-layers.html` to be looked at in a browser.
@@ -71,7 +95,14 @@ fn pages_of_large_models_stay_small() {
     for shape in [DENSE, HUGE] {
         let page = text(write_html, &shape.report());
         assert!(page.len() < 4 << 20, "{} bytes", page.len());
-        std::fs::write(format!("{}/{}-layers.html", env!("CARGO_TARGET_TMPDIR"), shape.layers), page)
-            .unwrap();
+        std::fs::write(
+            format!(
+                "{}/{}-layers.html",
+                env!("CARGO_TARGET_TMPDIR"),
+                shape.layers
+            ),
+            page,
+        )
+        .unwrap();
     }
 }

@@ -39,17 +39,37 @@ fn check(variable: &str, format: &str, cases: [&str; 4]) {
     let folder = tempfile::tempdir().unwrap();
     let mut report = TINY.report_with_per_layer_projection();
     report.model.file = "it's a model.gguf".into();
-    report.tensors.iter_mut().find(|t| t.name == "blk.1.attn_k.weight").unwrap().has_entry = false;
+    report
+        .tensors
+        .iter_mut()
+        .find(|t| t.name == "blk.1.attn_k.weight")
+        .unwrap()
+        .has_entry = false;
     write_inputs(&mut report, folder.path());
 
     for (flags, size) in cases.iter().zip([480_000, 680_000, 930_000, 360_000]) {
-        let (rules, notes) =
-            run(&[&report], &format!("recipe --size {size} --format {format} {flags}")).unwrap();
+        let (rules, notes) = run(
+            &[&report],
+            &format!("recipe --size {size} --format {format} {flags}"),
+        )
+        .unwrap();
         fs::write(folder.path().join("recipe.txt"), &rules).unwrap();
-        let command = notes.lines().last().unwrap().replacen("llama-quantize", "\"$0\"", 1);
-        let output =
-            Command::new("sh").args(["-c", &command]).arg(&program).current_dir(&folder).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let command = notes
+            .lines()
+            .last()
+            .unwrap()
+            .replacen("llama-quantize", "\"$0\"", 1);
+        let output = Command::new("sh")
+            .args(["-c", &command])
+            .arg(&program)
+            .current_dir(&folder)
+            .output()
+            .unwrap();
+        assert!(
+            output.status.success(),
+            "{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
 
         let built = Gguf::open(&folder.path().join("it's a model-recipe.gguf")).unwrap();
         for (name, ty) in apply(&rules, &report) {
@@ -80,20 +100,41 @@ fn write_inputs(report: &mut Report, folder: &Path) {
     ] {
         metadata.set(key, value as u32);
     }
-    let weights = |shape: &[usize]| (0..shape.iter().product()).map(|seed| noise(seed) as f32 - 0.5);
-    let tensors: Vec<_> =
-        report.tensors.iter().map(|t| TensorData::from_f32(&t.name, &t.shape, weights(&t.shape))).collect();
-    gguf::write(&mut File::create(folder.join(&report.model.file)).unwrap(), &metadata, &tensors).unwrap();
-    let records = tensors.iter().map(|tensor| (tensor.name.as_str(), &tensor.shape[..]));
+    let weights =
+        |shape: &[usize]| (0..shape.iter().product()).map(|seed| noise(seed) as f32 - 0.5);
+    let tensors: Vec<_> = report
+        .tensors
+        .iter()
+        .map(|t| TensorData::from_f32(&t.name, &t.shape, weights(&t.shape)))
+        .collect();
+    gguf::write(
+        &mut File::create(folder.join(&report.model.file)).unwrap(),
+        &metadata,
+        &tensors,
+    )
+    .unwrap();
+    let records = tensors
+        .iter()
+        .map(|tensor| (tensor.name.as_str(), &tensor.shape[..]));
     report.model.header_bytes = gguf::header_len(&metadata, records) as u64;
 
     // A .dat file: its entries, its count of chunks, and a text name long enough to fill the header's field.
     let count = |value: usize| (value as u32).to_le_bytes().to_vec();
-    let entries: Vec<_> = report.tensors.iter().filter(|tensor| tensor.has_entry).collect();
+    let entries: Vec<_> = report
+        .tensors
+        .iter()
+        .filter(|tensor| tensor.has_entry)
+        .collect();
     let mut parts = vec![count(entries.len())];
     for tensor in entries {
         let (name, len) = (tensor.name.clone().into_bytes(), tensor.shape[0]);
-        parts.extend([count(name.len()), name, count(1), count(len), 1f32.to_le_bytes().repeat(len)]);
+        parts.extend([
+            count(name.len()),
+            name,
+            count(1),
+            count(len),
+            1f32.to_le_bytes().repeat(len),
+        ]);
     }
     parts.extend([count(1), count(200), vec![b't'; 200]]);
     report.calibration.imatrix = "i".repeat(200);

@@ -11,11 +11,20 @@ pub type Entries = BTreeMap<String, Vec<f64>>;
 
 pub fn read(path: &Path) -> Entries {
     let bytes = fs::read(path).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
-    if bytes.starts_with(b"GGUF") { read_gguf(path) } else { Dat::parse(&bytes).entries }
+    if bytes.starts_with(b"GGUF") {
+        read_gguf(path)
+    } else {
+        Dat::parse(&bytes).entries
+    }
 }
 
 pub fn floats(bytes: &[u8]) -> Vec<f64> {
-    bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value).into()).collect()
+    bytes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|&value| f32::from_le_bytes(value).into())
+        .collect()
 }
 
 /// Tokens by tensor name, for each expert, from a GGUF imatrix.
@@ -25,7 +34,14 @@ pub fn counts(path: &Path) -> BTreeMap<String, Vec<f64>> {
 
 fn tensors_ending_in(suffix: &str, file: &Gguf) -> BTreeMap<String, Vec<f64>> {
     let tensors = file.tensors().iter();
-    tensors.filter_map(|t| Some((t.name.strip_suffix(suffix)?.to_owned(), floats(t.data.bytes())))).collect()
+    tensors
+        .filter_map(|t| {
+            Some((
+                t.name.strip_suffix(suffix)?.to_owned(),
+                floats(t.data.bytes()),
+            ))
+        })
+        .collect()
 }
 
 fn read_gguf(path: &Path) -> Entries {
@@ -35,7 +51,9 @@ fn read_gguf(path: &Path) -> Entries {
     for (name, sums) in &mut entries {
         let width = sums.len() / counts[name].len();
         for (block, &count) in sums.chunks_mut(width).zip(&counts[name]) {
-            block.iter_mut().for_each(|sum| *sum = if count > 0.0 { *sum / count } else { 1.0 });
+            block
+                .iter_mut()
+                .for_each(|sum| *sum = if count > 0.0 { *sum / count } else { 1.0 });
         }
     }
     entries
@@ -61,10 +79,20 @@ impl Dat {
         for _ in 0..number(&mut rest) {
             let (name, calls, len) = (string(&mut rest), number(&mut rest), number(&mut rest));
             let values = floats(rest.split_off(..4 * len).unwrap());
-            entries.insert(name, values.into_iter().map(|value| value / calls.max(1) as f64).collect());
+            entries.insert(
+                name,
+                values
+                    .into_iter()
+                    .map(|value| value / calls.max(1) as f64)
+                    .collect(),
+            );
         }
         let (chunks, dataset) = (number(&mut rest), string(&mut rest));
-        Self { entries, chunks, dataset }
+        Self {
+            entries,
+            chunks,
+            dataset,
+        }
     }
 }
 
@@ -80,14 +108,27 @@ pub struct Errors {
 pub fn errors(found: &Entries, reference: &Entries) -> Errors {
     let mut errors = vec![];
     for (name, expected) in reference {
-        let values = found.get(name).unwrap_or_else(|| panic!("there is no entry for {name}"));
+        let values = found
+            .get(name)
+            .unwrap_or_else(|| panic!("there is no entry for {name}"));
         assert_eq!(values.len(), expected.len(), "the length of {name}");
-        assert!(values.iter().all(|value| value.is_finite()), "{name} is not finite");
-        let distance: f64 = values.iter().zip(expected).map(|(a, b)| (a - b).abs()).sum();
+        assert!(
+            values.iter().all(|value| value.is_finite()),
+            "{name} is not finite"
+        );
+        let distance: f64 = values
+            .iter()
+            .zip(expected)
+            .map(|(a, b)| (a - b).abs())
+            .sum();
         errors.push((distance / expected.iter().sum::<f64>(), name));
     }
     errors.sort_by(|a, b| a.0.total_cmp(&b.0));
     let &(worst, worst_entry) = errors.last().expect("the reference is empty");
     let median = (errors[(errors.len() - 1) / 2].0 + errors[errors.len() / 2].0) / 2.0;
-    Errors { median, worst, worst_entry: worst_entry.clone() }
+    Errors {
+        median,
+        worst,
+        worst_entry: worst_entry.clone(),
+    }
 }

@@ -7,8 +7,10 @@ use xxhash_rust::xxh3::xxh3_64;
 pub const VERSIONS: [u32; 2] = [1, 2];
 
 pub fn stored(version: u32, name: &str) -> Vec<u8> {
-    std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/data/version-{version}/{name}")))
-        .unwrap()
+    std::fs::read(
+        Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/data/version-{version}/{name}")),
+    )
+    .unwrap()
 }
 
 /// The header and the arrays.
@@ -19,7 +21,16 @@ pub fn split_checkpoint(bytes: &[u8]) -> (&[u8], &[u8]) {
 
 pub fn join_checkpoint(header: &[u8], arrays: &[u8]) -> Vec<u8> {
     let header_len = (header.len() as u64).to_le_bytes();
-    sealed([b"LIMCKPT\n\x01\0\0\0", &header_len[..], header, arrays, &[0; 8]].concat())
+    sealed(
+        [
+            b"LIMCKPT\n\x01\0\0\0",
+            &header_len[..],
+            header,
+            arrays,
+            &[0; 8],
+        ]
+        .concat(),
+    )
 }
 
 /// Gives changed content a checksum that fits it.

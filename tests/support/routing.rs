@@ -18,21 +18,33 @@ pub struct Rerouting {
 
 impl Rerouting {
     /// From the counts of the two runs.
-    pub fn between(one: &BTreeMap<String, Vec<f64>>, other: &BTreeMap<String, Vec<f64>>) -> Option<Self> {
+    pub fn between(
+        one: &BTreeMap<String, Vec<f64>>,
+        other: &BTreeMap<String, Vec<f64>>,
+    ) -> Option<Self> {
         let mut by_layer = BTreeMap::new();
         for (name, counts) in one.iter().filter(|&(name, counts)| *counts != other[name]) {
-            let moved: f64 = counts.iter().zip(&other[name]).map(|(a, b)| (a - b).abs()).sum();
+            let moved: f64 = counts
+                .iter()
+                .zip(&other[name])
+                .map(|(a, b)| (a - b).abs())
+                .sum();
             by_layer.insert(layer_of(name).unwrap(), moved / 2.0);
         }
         let (&layer, &tokens) = by_layer.first_key_value()?;
-        Some(Self { layer, tokens, tokens_in_all_layers: by_layer.values().sum() })
+        Some(Self {
+            layer,
+            tokens,
+            tokens_in_all_layers: by_layer.values().sum(),
+        })
     }
 
     /// The entries whose inputs come before the first changed choice.
     pub fn unaffected(&self, entries: &Entries) -> Entries {
         let is_before = |name: &str| {
-            layer_of(name)
-                .is_some_and(|layer| layer < self.layer || (layer == self.layer && !name.contains("_exps")))
+            layer_of(name).is_some_and(|layer| {
+                layer < self.layer || (layer == self.layer && !name.contains("_exps"))
+            })
         };
         entries
             .iter()

@@ -1,18 +1,26 @@
 //! How the ids are cut into chunks.
 
-use lim_imatrix::tokenizer::{ChunkOptions, Text, TextSource, chunks};
+use lim_imatrix::text::{ChunkOptions, Text, TextSource, chunks};
 
 use crate::samples::{PROSE, jumble};
 use crate::text::files;
 use crate::vocabularies::{BOS, bpe, bpe_with, byte_id, gemma4, load, spm};
 
-const FOUR: ChunkOptions =
-    ChunkOptions { chunk_size: 4, skip: 0, limit: None, parse_special: false, split_on: None };
+const FOUR: ChunkOptions = ChunkOptions {
+    chunk_size: 4,
+    skip: 0,
+    limit: None,
+    parse_special: false,
+    split_on: None,
+};
 const WITH_BOS: &str = "llama-bpe";
 const NO_BOS: &str = "gpt-2";
 
 fn split_on(separator: &str) -> ChunkOptions {
-    ChunkOptions { split_on: Some(separator.to_owned()), ..FOUR }
+    ChunkOptions {
+        split_on: Some(separator.to_owned()),
+        ..FOUR
+    }
 }
 
 /// With a token for each byte: the chunks (`^` is BOS, `?` another special token) and warnings, or the error.
@@ -25,8 +33,14 @@ fn cut(pre: &str, text: &str, options: ChunkOptions) -> String {
     };
     match chunks(&load(&bpe_with(pre, &[], &[])), &text, &options) {
         Ok(result) => {
-            let shown = result.chunks.iter().map(|chunk| chunk.iter().map(show).collect());
-            shown.chain(result.warnings).collect::<Vec<String>>().join("|")
+            let shown = result
+                .chunks
+                .iter()
+                .map(|chunk| chunk.iter().map(show).collect());
+            shown
+                .chain(result.warnings)
+                .collect::<Vec<String>>()
+                .join("|")
         }
         Err(error) => format!("error: {error:#}"),
     }
@@ -40,44 +54,115 @@ fn bos_overwrites_the_first_token_and_the_tail_is_dropped() {
 
 #[test]
 fn chunks_are_skipped_and_then_limited() {
-    let options = |limit| ChunkOptions { skip: 1, limit: Some(limit), ..FOUR };
+    let options = |limit| ChunkOptions {
+        skip: 1,
+        limit: Some(limit),
+        ..FOUR
+    };
     assert_eq!(cut(NO_BOS, "abcdefghijklm", options(1)), "efgh");
     assert_eq!(
         cut(NO_BOS, "abcdefghijklm", options(usize::MAX)),
-        format!("efgh|ijkl|--chunks asks for {} chunks, but the text gives only 2", usize::MAX)
+        format!(
+            "efgh|ijkl|--chunks asks for {} chunks, but the text gives only 2",
+            usize::MAX
+        )
     );
 }
 
 #[test]
 fn too_little_text_and_impossible_options_are_errors() {
     for (text, options, cause) in [
-        ("abcdef", ChunkOptions { limit: Some(1), ..FOUR }, "has 7 tokens, but 8 are needed"),
-        ("abcdefghijk", ChunkOptions { skip: 1, ..FOUR }, "has 12 tokens, but 13 are needed"),
-        ("abc", ChunkOptions { skip: usize::MAX, chunk_size: usize::MAX, ..FOUR }, "has 4 tokens"),
-        ("abc", ChunkOptions { chunk_size: 0, ..FOUR }, "at least 1"),
-        ("abc", ChunkOptions { limit: Some(0), ..FOUR }, "at least 1"),
-        ("abc", ChunkOptions { chunk_size: 1, ..split_on("#") }, "at least 2"),
+        (
+            "abcdef",
+            ChunkOptions {
+                limit: Some(1),
+                ..FOUR
+            },
+            "has 7 tokens, but 8 are needed",
+        ),
+        (
+            "abcdefghijk",
+            ChunkOptions { skip: 1, ..FOUR },
+            "has 12 tokens, but 13 are needed",
+        ),
+        (
+            "abc",
+            ChunkOptions {
+                skip: usize::MAX,
+                chunk_size: usize::MAX,
+                ..FOUR
+            },
+            "has 4 tokens",
+        ),
+        (
+            "abc",
+            ChunkOptions {
+                chunk_size: 0,
+                ..FOUR
+            },
+            "at least 1",
+        ),
+        (
+            "abc",
+            ChunkOptions {
+                limit: Some(0),
+                ..FOUR
+            },
+            "at least 1",
+        ),
+        (
+            "abc",
+            ChunkOptions {
+                chunk_size: 1,
+                ..split_on("#")
+            },
+            "at least 2",
+        ),
         ("abc", split_on(""), "not empty"),
         ("# #\n", split_on("#"), "has 0 tokens"),
-        ("a#b", ChunkOptions { skip: 2, ..split_on("#") }, "gives 2 chunks"),
+        (
+            "a#b",
+            ChunkOptions {
+                skip: 2,
+                ..split_on("#")
+            },
+            "gives 2 chunks",
+        ),
     ] {
         let result = cut(WITH_BOS, text, options);
-        assert!(result.starts_with("error") && result.contains(cause), "{result}");
+        assert!(
+            result.starts_with("error") && result.contains(cause),
+            "{result}"
+        );
     }
 }
 
 #[test]
 fn each_document_starts_a_chunk_and_loses_no_token() {
     assert_eq!(cut(NO_BOS, "a#bcdef##g", split_on("#")), "a|#bcd|ef|#g");
-    assert_eq!(cut(WITH_BOS, "a#bcdef##g", split_on("#")), "^a|^#bc|^def|^#g");
+    assert_eq!(
+        cut(WITH_BOS, "a#bcdef##g", split_on("#")),
+        "^a|^#bc|^def|^#g"
+    );
     assert_eq!(cut(NO_BOS, "a\n\nb\n\n\n\nc", split_on("\n\n")), "a|b|c");
-    assert_eq!(cut(WITH_BOS, "<s>a<s>b", ChunkOptions { parse_special: true, ..split_on("<s>") }), "^a|^b");
+    assert_eq!(
+        cut(
+            WITH_BOS,
+            "<s>a<s>b",
+            ChunkOptions {
+                parse_special: true,
+                ..split_on("<s>")
+            }
+        ),
+        "^a|^b"
+    );
 }
 
 #[test]
 fn a_separator_that_cannot_work_as_meant_gets_a_warning() {
     assert!(
-        cut(NO_BOS, "a\nb", split_on(r"\n")).contains("does not occur in the text that is used; escapes")
+        cut(NO_BOS, "a\nb", split_on(r"\n"))
+            .contains("does not occur in the text that is used; escapes")
     );
     assert!(cut(NO_BOS, "a<s>b", split_on("<s>")).contains("plain text without --parse-special"));
 }
@@ -91,10 +176,19 @@ fn a_limit_gives_the_first_chunks_of_the_whole_text() {
     for tokenizer in [bpe("deepseek-v3"), spm(), gemma4()].iter().map(load) {
         for split_on in [None, Some("<|im_start|>"), Some("\n\n")] {
             let split_on = split_on.map(String::from);
-            let options = ChunkOptions { chunk_size: 64, parse_special: true, split_on, ..FOUR };
+            let options = ChunkOptions {
+                chunk_size: 64,
+                parse_special: true,
+                split_on,
+                ..FOUR
+            };
             let all = chunks(&tokenizer, &text, &options).unwrap().chunks;
             for limit in [1, 13, 30, 70, all.len() - 2] {
-                let options = ChunkOptions { skip: 2, limit: Some(limit), ..options.clone() };
+                let options = ChunkOptions {
+                    skip: 2,
+                    limit: Some(limit),
+                    ..options.clone()
+                };
                 assert!(
                     chunks(&tokenizer, &text, &options).unwrap().chunks == all[2..2 + limit],
                     "{options:?}"
@@ -110,7 +204,21 @@ fn a_limit_leaves_the_rest_of_a_long_file_unread() {
     let (_folder, text) = files(&[&flawed_at_the_end], false);
     let (text, tokenizer) = (text.unwrap(), load(&bpe_with(NO_BOS, &[], &[])));
     let warnings = |limit| {
-        chunks(&tokenizer, &text, &ChunkOptions { chunk_size: 512, limit, ..FOUR }).unwrap().warnings.len()
+        chunks(
+            &tokenizer,
+            &text,
+            &ChunkOptions {
+                chunk_size: 512,
+                limit,
+                ..FOUR
+            },
+        )
+        .unwrap()
+        .warnings
+        .len()
     };
-    assert_eq!((text.warnings.len(), warnings(Some(8)), warnings(None)), (0, 0, 1));
+    assert_eq!(
+        (text.warnings.len(), warnings(Some(8)), warnings(None)),
+        (0, 0, 1)
+    );
 }

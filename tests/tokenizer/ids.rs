@@ -1,31 +1,54 @@
 //! The rules of each kind of vocabulary, on cases small enough to work out by hand.
 
 use lim_imatrix::gguf::{Metadata, Value};
-use lim_imatrix::tokenizer::Tokenizer;
+use lim_imatrix::text::Tokenizer;
 
 use crate::vocabularies::{BOS, bpe_with, gemma4, load, spm_with};
 
 /// The spellings of a text's tokens, with `|` between them.
 fn spell(metadata: &Metadata, text: impl AsRef<[u8]>, parse_special: bool) -> String {
-    let tokens: Vec<_> =
-        metadata.array("tokenizer.ggml.tokens").unwrap().unwrap().strings().unwrap().collect();
+    let tokens: Vec<_> = metadata
+        .array("tokenizer.ggml.tokens")
+        .unwrap()
+        .unwrap()
+        .strings()
+        .unwrap()
+        .collect();
     let ids = load(metadata).encode(text.as_ref(), parse_special);
-    let spellings: Vec<_> = ids.iter().map(|&id| String::from_utf8_lossy(tokens[id as usize])).collect();
+    let spellings: Vec<_> = ids
+        .iter()
+        .map(|&id| String::from_utf8_lossy(tokens[id as usize]))
+        .collect();
     spellings.join("|")
 }
 
 fn small_bpe(pre: &str) -> Metadata {
-    bpe_with(pre, &["b c", "a b", "a a", "Ġ a", "1 2"].map(String::from), &["abc"])
+    bpe_with(
+        pre,
+        &["b c", "a b", "a a", "Ġ a", "1 2"].map(String::from),
+        &["abc"],
+    )
 }
 
 fn small_spm() -> Metadata {
-    let scored = [("▁", 0.), ("a", 0.), ("b", 0.), ("c", 0.), ("ab", -2.), ("bc", -1.), ("aa", -3.)];
+    let scored = [
+        ("▁", 0.),
+        ("a", 0.),
+        ("b", 0.),
+        ("c", 0.),
+        ("ab", -2.),
+        ("bc", -1.),
+        ("aa", -3.),
+    ];
     spm_with(&scored.map(|(token, score)| (token.to_owned(), score)))
 }
 
 #[test]
 fn bpe_takes_the_earliest_merge_and_the_leftmost_on_a_tie() {
-    assert_eq!(spell(&small_bpe("gpt-2"), "abc aaa a12", false), "a|bc|Ġ|aa|a|Ġa|12");
+    assert_eq!(
+        spell(&small_bpe("gpt-2"), "abc aaa a12", false),
+        "a|bc|Ġ|aa|a|Ġa|12"
+    );
     assert_eq!(spell(&small_bpe("smollm"), "12", false), "1|2");
 }
 
@@ -38,12 +61,18 @@ fn llama3_takes_a_whole_word_that_no_merge_makes() {
 #[test]
 fn bpe_replaces_each_invalid_byte() {
     let metadata = small_bpe("gpt-2");
-    assert_eq!(spell(&metadata, b"a\xE4\xB8", false), spell(&metadata, "a\u{FFFD}\u{FFFD}", false));
+    assert_eq!(
+        spell(&metadata, b"a\xE4\xB8", false),
+        spell(&metadata, "a\u{FFFD}\u{FFFD}", false)
+    );
 }
 
 #[test]
 fn sentencepiece_takes_the_highest_score_and_falls_back_on_bytes() {
-    assert_eq!(spell(&small_spm(), "abc aaaé", false), "▁|a|bc|▁|aa|a|<0xC3>|<0xA9>");
+    assert_eq!(
+        spell(&small_spm(), "abc aaaé", false),
+        "▁|a|bc|▁|aa|a|<0xC3>|<0xA9>"
+    );
     assert_eq!(spell(&small_spm(), "", false), "");
 }
 
@@ -52,7 +81,10 @@ fn sentencepiece_puts_a_space_after_each_special_token() {
     let mut metadata = small_spm();
     assert_eq!(spell(&metadata, "</s> a<s>b", true), "</s>|▁|▁|a|<s>|▁|b");
     metadata.set("general.name", "Phi-3 mini");
-    assert_eq!(spell(&metadata, "</s> \na<s> b", true), "</s>|▁|a|<s>|▁|▁|b");
+    assert_eq!(
+        spell(&metadata, "</s> \na<s> b", true),
+        "</s>|▁|a|<s>|▁|▁|b"
+    );
     metadata.set("tokenizer.ggml.add_space_prefix", false);
     assert_eq!(spell(&metadata, "a<s>b", true), "a|<s>|b");
 }
@@ -61,7 +93,10 @@ fn sentencepiece_puts_a_space_after_each_special_token() {
 fn gemma4_keeps_a_run_of_line_ends_whole_and_always_adds_bos() {
     let mut metadata = gemma4();
     metadata.set("tokenizer.ggml.add_bos_token", false);
-    assert_eq!(spell(&metadata, "a\n\n\n 🚢", false), "a|\n\n\n|▁|<0xF0>|<0x9F>|<0x9A>|<0xA2>");
+    assert_eq!(
+        spell(&metadata, "a\n\n\n 🚢", false),
+        "a|\n\n\n|▁|<0xF0>|<0x9F>|<0x9A>|<0xA2>"
+    );
     assert_eq!(load(&metadata).bos(), Some(BOS));
 }
 
@@ -76,14 +111,19 @@ fn control_tokens_are_read_on_request_and_user_defined_ones_always() {
 
 #[test]
 fn a_longer_special_token_wins_over_an_earlier_one() {
-    assert_eq!(spell(&small_bpe("gpt-2"), "k><think>>k><", false), "k|>|<think>>|k><");
+    assert_eq!(
+        spell(&small_bpe("gpt-2"), "k><think>>k><", false),
+        "k|>|<think>>|k><"
+    );
 }
 
 #[test]
 fn the_file_overrides_whether_bos_is_added() {
-    for (mut metadata, by_default) in
-        [(small_bpe("gpt-2"), false), (small_bpe("llama-bpe"), true), (small_spm(), true)]
-    {
+    for (mut metadata, by_default) in [
+        (small_bpe("gpt-2"), false),
+        (small_bpe("llama-bpe"), true),
+        (small_spm(), true),
+    ] {
         assert_eq!(load(&metadata).bos(), by_default.then_some(BOS));
         metadata.set("tokenizer.ggml.add_bos_token", !by_default);
         assert_eq!(load(&metadata).bos(), (!by_default).then_some(BOS));
@@ -94,13 +134,33 @@ fn the_file_overrides_whether_bos_is_added() {
 fn an_unusable_vocabulary_is_refused_with_its_cause() {
     for (key, value, cause) in [
         ("model", None, "has no vocabulary"),
-        ("model", Some(Value::from("bert")), "tokenizer \"bert\" is not supported"),
-        ("pre", Some("novel".into()), "pre-tokenizer \"novel\" is not supported"),
+        (
+            "model",
+            Some(Value::from("bert")),
+            "tokenizer \"bert\" is not supported",
+        ),
+        (
+            "pre",
+            Some("novel".into()),
+            "pre-tokenizer \"novel\" is not supported",
+        ),
         ("tokens", None, "has no tokens"),
-        ("tokens", Some(Value::from_iter([1, 2])), "not an array of strings"),
+        (
+            "tokens",
+            Some(Value::from_iter([1, 2])),
+            "not an array of strings",
+        ),
         ("merges", None, "has no merges"),
-        ("token_type", Some(Value::from_iter([1, 1])), "has 2 values for 271 tokens"),
-        ("bos_token_id", Some(271u32.into()), "is 271, but there are only 271 tokens"),
+        (
+            "token_type",
+            Some(Value::from_iter([1, 1])),
+            "has 2 values for 271 tokens",
+        ),
+        (
+            "bos_token_id",
+            Some(271u32.into()),
+            "is 271, but there are only 271 tokens",
+        ),
     ] {
         let (mut metadata, key) = (small_bpe("llama-bpe"), format!("tokenizer.ggml.{key}"));
         match value {

@@ -5,11 +5,13 @@ use std::process::Command;
 use std::{env, fs};
 
 use lim_imatrix::gguf::{Gguf, Metadata};
-use lim_imatrix::tokenizer::Tokenizer;
+use lim_imatrix::text::Tokenizer;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::samples::{PROSE, jumble};
-use crate::vocabularies::{PRE_TOKENIZERS, bpe, bpe_with, byte_id, every_kind, load, save, with_pre};
+use crate::vocabularies::{
+    PRE_TOKENIZERS, bpe, bpe_with, byte_id, every_kind, load, save, with_pre,
+};
 
 /// Digests of the ids that `llama-tokenize` b9222 gives for `hard_text` with each of `every_kind`. Where a rule
 /// has been corrected since, they are those of its former version.
@@ -25,7 +27,8 @@ fn digest(ids: &[u32]) -> String {
 }
 
 fn llama_tokenize(model: &Path, text: &[u8], parse_special: bool) -> Vec<u32> {
-    let folder = env::var_os("LLAMA_CPP_BIN").expect("LLAMA_CPP_BIN names the folder of llama-tokenize");
+    let folder =
+        env::var_os("LLAMA_CPP_BIN").expect("LLAMA_CPP_BIN names the folder of llama-tokenize");
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, text).unwrap();
     let output = Command::new(Path::new(&folder).join("llama-tokenize"))
@@ -34,7 +37,11 @@ fn llama_tokenize(model: &Path, text: &[u8], parse_special: bool) -> Vec<u32> {
         .args([Path::new("-m"), model, Path::new("-f"), file.path()])
         .output()
         .unwrap();
-    assert!(output.status.success(), "{model:?}: {}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{model:?}: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
@@ -43,15 +50,28 @@ fn compare(model: &Path, parse_special: bool) -> Option<String> {
     let metadata = Gguf::open(model).unwrap().metadata;
     let tokenizer = load(&metadata);
     let text = &hard_text_for(&metadata);
-    let ours: Vec<_> = tokenizer.bos().into_iter().chain(tokenizer.encode(text, parse_special)).collect();
+    let ours: Vec<_> = tokenizer
+        .bos()
+        .into_iter()
+        .chain(tokenizer.encode(text, parse_special))
+        .collect();
     let theirs = llama_tokenize(model, text, parse_special);
     let at = (0..ours.len().max(theirs.len())).find(|&at| ours.get(at) != theirs.get(at))?;
-    let tokens: Vec<_> = metadata.array("tokenizer.ggml.tokens").ok()??.strings()?.collect();
+    let tokens: Vec<_> = metadata
+        .array("tokenizer.ggml.tokens")
+        .ok()??
+        .strings()?
+        .collect();
     let show = |ids: &[u32]| -> Vec<_> {
         let near = ids.iter().skip(at.saturating_sub(4)).take(10);
-        near.map(|&id| String::from_utf8_lossy(tokens[id as usize])).collect()
+        near.map(|&id| String::from_utf8_lossy(tokens[id as usize]))
+            .collect()
     };
-    Some(format!("{model:?}, token {at}: {:?}, but llama.cpp has {:?}", show(&ours), show(&theirs)))
+    Some(format!(
+        "{model:?}, token {at}: {:?}, but llama.cpp has {:?}",
+        show(&ours),
+        show(&theirs)
+    ))
 }
 
 fn hard_text() -> Vec<u8> {
@@ -74,8 +94,12 @@ fn hard_text_for(metadata: &Metadata) -> Vec<u8> {
 
 fn assert_same_ids(models: &[PathBuf], modes: &[bool]) {
     assert!(!models.is_empty(), "there is no vocabulary to compare");
-    let runs = models.iter().flat_map(|model| modes.iter().map(move |&mode| (model, mode)));
-    let differences: Vec<_> = runs.filter_map(|(model, mode)| compare(model, mode)).collect();
+    let runs = models
+        .iter()
+        .flat_map(|model| modes.iter().map(move |&mode| (model, mode)));
+    let differences: Vec<_> = runs
+        .filter_map(|(model, mode)| compare(model, mode))
+        .collect();
     assert!(differences.is_empty(), "{}", differences.join("\n"));
 }
 
@@ -83,8 +107,14 @@ fn assert_same_ids(models: &[PathBuf], modes: &[bool]) {
 fn ids_are_the_recorded_ones() {
     let text = hard_text();
     let digests = every_kind().into_iter().map(|(name, metadata)| {
-        let tokenizer = Tokenizer::former(&metadata).unwrap().unwrap_or_else(|| load(&metadata));
-        let ids: Vec<_> = tokenizer.bos().into_iter().chain(tokenizer.encode(&text, true)).collect();
+        let tokenizer = Tokenizer::former(&metadata)
+            .unwrap()
+            .unwrap_or_else(|| load(&metadata));
+        let ids: Vec<_> = tokenizer
+            .bos()
+            .into_iter()
+            .chain(tokenizer.encode(&text, true))
+            .collect();
         format!("{name}:{}", digest(&ids))
     });
     assert_eq!(digests.collect::<Vec<_>>().join(" "), RECORDED);
@@ -94,9 +124,16 @@ fn ids_are_the_recorded_ones() {
 fn a_tilde_is_a_symbol_as_in_llama_cpp_since_afd439df1() {
     for name in ["deepseek-v3", "hunyuan-dense", "joyai-llm"] {
         // This digest is of the ids from `llama-tokenize` 3af988fab.
-        assert_eq!(digest(&load(&bpe(name)).encode(&hard_text(), true)), "61c45b80", "{name}");
+        assert_eq!(
+            digest(&load(&bpe(name)).encode(&hard_text(), true)),
+            "61c45b80",
+            "{name}"
+        );
         let spaced = load(&bpe_with(name, &["Ġ ~".into()], &[]));
-        assert_eq!(spaced.encode(b"a ~5", false), [byte_id(b'a'), byte_id(255) + 1, byte_id(b'5')]);
+        assert_eq!(
+            spaced.encode(b"a ~5", false),
+            [byte_id(b'a'), byte_id(255) + 1, byte_id(b'5')]
+        );
     }
 }
 
@@ -106,7 +143,10 @@ fn the_recorded_ids_are_those_of_llama_cpp() {
     let (text, model) = (hard_text(), tempfile::NamedTempFile::new().unwrap());
     let digests = every_kind().into_iter().map(|(name, metadata)| {
         save(&metadata, model.path());
-        format!("{name}:{}", digest(&llama_tokenize(model.path(), &text, true)))
+        format!(
+            "{name}:{}",
+            digest(&llama_tokenize(model.path(), &text, true))
+        )
     });
     assert_eq!(digests.collect::<Vec<_>>().join(" "), RECORDED);
 }
@@ -120,23 +160,36 @@ fn every_kind_and_pre_tokenizer_name_gives_the_same_ids() {
         save(&metadata, &path);
         path
     };
-    assert_same_ids(&every_kind().into_iter().map(write).collect::<Vec<_>>(), &[false, true]);
+    assert_same_ids(
+        &every_kind().into_iter().map(write).collect::<Vec<_>>(),
+        &[false, true],
+    );
     let base = bpe("default");
-    let aliases = PRE_TOKENIZERS.iter().flat_map(|names| names.split(' ').skip(1));
-    assert_same_ids(&aliases.map(|name| write((name, with_pre(&base, name)))).collect::<Vec<_>>(), &[false]);
+    let aliases = PRE_TOKENIZERS
+        .iter()
+        .flat_map(|names| names.split(' ').skip(1));
+    assert_same_ids(
+        &aliases
+            .map(|name| write((name, with_pre(&base, name))))
+            .collect::<Vec<_>>(),
+        &[false],
+    );
 }
 
 #[test]
 #[ignore = "needs LLAMA_CPP_BIN and LIM_TEST_VOCABS"]
 fn real_vocabularies_give_the_same_ids() {
-    let list = env::var_os("LIM_TEST_VOCABS").expect("LIM_TEST_VOCABS lists GGUF files or their folders");
+    let list =
+        env::var_os("LIM_TEST_VOCABS").expect("LIM_TEST_VOCABS lists GGUF files or their folders");
     let mut models = vec![];
     for path in env::split_paths(&list) {
         match fs::read_dir(&path) {
-            Ok(entries) => models.extend(
-                (entries.map(|entry| entry.unwrap().path()))
-                    .filter(|path| path.extension().is_some_and(|extension| extension == "gguf")),
-            ),
+            Ok(entries) => {
+                models.extend((entries.map(|entry| entry.unwrap().path())).filter(|path| {
+                    path.extension()
+                        .is_some_and(|extension| extension == "gguf")
+                }))
+            }
             Err(_) => models.push(path),
         }
     }

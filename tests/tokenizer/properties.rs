@@ -1,7 +1,7 @@
 //! What holds for any text and any vocabulary. The seeds are fixed.
 
 use lim_imatrix::gguf::{self, Gguf};
-use lim_imatrix::tokenizer::Tokenizer;
+use lim_imatrix::text::Tokenizer;
 
 use crate::samples::{PROSE, atoms, dice, jumble};
 use crate::vocabularies::{PRE_TOKENIZERS, bpe_with, byte_id, every_kind, gemma4, load, spm};
@@ -23,15 +23,26 @@ fn the_start_of_a_text_gives_the_first_ids_of_the_whole() {
         for case in 0..6 {
             let (text, parse_special) = (damaged_text(seed * 6 + case), case % 2 == 0);
             let whole = tokenizer.encode(&text, parse_special);
-            assert!(whole.iter().all(|&id| (id as usize) < tokenizer.vocab_len()));
+            assert!(
+                whole
+                    .iter()
+                    .all(|&id| (id as usize) < tokenizer.vocab_len())
+            );
             for len in 0..=text.len() {
                 let start = tokenizer.encode_start(&text[..len], parse_special);
-                assert!(whole.starts_with(&start), "{name}: {len} bytes of {}", text.escape_ascii());
+                assert!(
+                    whole.starts_with(&start),
+                    "{name}: {len} bytes of {}",
+                    text.escape_ascii()
+                );
             }
         }
         let text = PROSE.repeat(50);
         let settled = tokenizer.encode_start(text.as_bytes(), false).len();
-        assert!(settled * 10 > tokenizer.encode(text.as_bytes(), false).len() * 9, "{name}");
+        assert!(
+            settled * 10 > tokenizer.encode(text.as_bytes(), false).len() * 9,
+            "{name}"
+        );
     }
 }
 
@@ -39,8 +50,14 @@ fn the_start_of_a_text_gives_the_first_ids_of_the_whole() {
 fn no_pre_tokenizer_loses_a_byte() {
     let text = jumble(5, 2000).replace("k>", "");
     let expected: Vec<_> = text.bytes().map(byte_id).collect();
-    for name in PRE_TOKENIZERS.iter().filter_map(|names| names.split(' ').next()) {
-        assert!(load(&bpe_with(name, &[], &[])).encode(text.as_bytes(), false) == expected, "{name}");
+    for name in PRE_TOKENIZERS
+        .iter()
+        .filter_map(|names| names.split(' ').next())
+    {
+        assert!(
+            load(&bpe_with(name, &[], &[])).encode(text.as_bytes(), false) == expected,
+            "{name}"
+        );
     }
 }
 
@@ -53,7 +70,10 @@ fn long_runs_of_one_character_are_tokenized() {
         for run in ["a", " ", atoms[index * 5]] {
             let text = run.repeat(100_000 / run.len());
             let count = tokenizer.encode(text.as_bytes(), true).len();
-            assert!((text.len() / 16..=text.len() + 3).contains(&count), "{name}: {count} of {run:?}");
+            assert!(
+                (text.len() / 16..=text.len() + 3).contains(&count),
+                "{name}: {count} of {run:?}"
+            );
         }
     }
 }
@@ -69,7 +89,8 @@ fn a_damaged_vocabulary_is_refused_or_gives_ids_in_range() {
         for seed in 0..150 {
             let mut bytes = intact.clone();
             bytes[roll(intact.len())] = roll(256) as u8;
-            let mut damaged = Gguf::from_bytes(bytes).map_or_else(|_| metadata.clone(), |file| file.metadata);
+            let mut damaged =
+                Gguf::from_bytes(bytes).map_or_else(|_| metadata.clone(), |file| file.metadata);
             let (key, other) = (values[roll(values.len())].0, values[roll(values.len())].1);
             match roll(4) {
                 0 => damaged.remove(key),
@@ -81,8 +102,10 @@ fn a_damaged_vocabulary_is_refused_or_gives_ids_in_range() {
                 refused += 1;
                 continue;
             };
-            let mut ids =
-                tokenizer.encode(&damaged_text(seed), seed % 2 == 0).into_iter().chain(tokenizer.bos());
+            let mut ids = tokenizer
+                .encode(&damaged_text(seed), seed % 2 == 0)
+                .into_iter()
+                .chain(tokenizer.bos());
             assert!(ids.all(|id| (id as usize) < tokenizer.vocab_len()));
             used += 1;
         }

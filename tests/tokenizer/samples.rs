@@ -20,7 +20,9 @@ pub fn atoms() -> Vec<&'static str> {
 /// Numbers below a bound, the same on every run.
 pub fn dice(mut state: u64) -> impl FnMut(usize) -> usize {
     move |bound| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        state = state
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1_442_695_040_888_963_407);
         (state >> 33) as usize % bound
     }
 }

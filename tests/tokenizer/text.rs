@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::Result;
 use clap::Parser;
 use lim_imatrix::cli::tokenize::{self, TokenizeArgs};
-use lim_imatrix::tokenizer::{Text, TextSource};
+use lim_imatrix::text::{Text, TextSource};
 use tempfile::TempDir;
 
 use crate::samples::{PROSE, dice};
@@ -40,8 +40,20 @@ fn saved_forms(clean: &str) -> Vec<Vec<u8>> {
             forms.push(text.encode_utf16().flat_map(u16::to_le_bytes).collect());
             forms.push(text.encode_utf16().flat_map(u16::to_be_bytes).collect());
         }
-        forms.push(marked.chars().map(u32::from).flat_map(u32::to_le_bytes).collect());
-        forms.push(marked.chars().map(u32::from).flat_map(u32::to_be_bytes).collect());
+        forms.push(
+            marked
+                .chars()
+                .map(u32::from)
+                .flat_map(u32::to_le_bytes)
+                .collect(),
+        );
+        forms.push(
+            marked
+                .chars()
+                .map(u32::from)
+                .flat_map(u32::to_be_bytes)
+                .collect(),
+        );
     }
     forms
 }
@@ -50,7 +62,11 @@ fn saved_forms(clean: &str) -> Vec<Vec<u8>> {
 fn the_way_a_file_was_saved_makes_no_difference() {
     let expected = PROSE.strip_suffix('\n').unwrap().as_bytes();
     for (index, form) in saved_forms(PROSE).iter().enumerate() {
-        assert_eq!(read(&[form], false), (expected.to_vec(), vec![]), "form {index}");
+        assert_eq!(
+            read(&[form], false),
+            (expected.to_vec(), vec![]),
+            "form {index}"
+        );
     }
 }
 
@@ -61,9 +77,15 @@ fn every_prefix_starts_the_whole_text_and_warns_of_nothing() {
         let (_folder, text) = files(&[&form, &form], true);
         let text = text.unwrap();
         let whole = text.prefix(usize::MAX).unwrap().bytes;
-        for len in (0..20).map(|_| roll(2 * form.len())).chain(form.len() - 2..form.len() + 3) {
+        for len in (0..20)
+            .map(|_| roll(2 * form.len()))
+            .chain(form.len() - 2..form.len() + 3)
+        {
             let prefix = text.prefix(len).unwrap();
-            assert!(whole.starts_with(&prefix.bytes) && prefix.warnings.is_empty(), "{len} bytes");
+            assert!(
+                whole.starts_with(&prefix.bytes) && prefix.warnings.is_empty(),
+                "{len} bytes"
+            );
             assert_eq!(prefix.is_whole, prefix.bytes == whole);
         }
     }
@@ -72,24 +94,49 @@ fn every_prefix_starts_the_whole_text_and_warns_of_nothing() {
 #[test]
 fn a_flawed_file_is_used_with_one_warning() {
     let cases: [(&[u8], &[u8], &str); 6] = [
-        (b"one\ncaf\xE9 two", b"one\ncaf\xE9 two", "invalid UTF-8, first in line 2"),
-        (b"one \xE4\xB8", b"one \xE4\xB8", "ends in the middle of a character"),
-        (b"\xFF\xFEa\0\x3D\xD8", b"a", "ends in the middle of a character"),
-        (b"\xFF\xFE\x3D\xD8a\0", b"\xEF\xBF\xBDa", "invalid UTF-16, first in line 1"),
+        (
+            b"one\ncaf\xE9 two",
+            b"one\ncaf\xE9 two",
+            "invalid UTF-8, first in line 2",
+        ),
+        (
+            b"one \xE4\xB8",
+            b"one \xE4\xB8",
+            "ends in the middle of a character",
+        ),
+        (
+            b"\xFF\xFEa\0\x3D\xD8",
+            b"a",
+            "ends in the middle of a character",
+        ),
+        (
+            b"\xFF\xFE\x3D\xD8a\0",
+            b"\xEF\xBF\xBDa",
+            "invalid UTF-16, first in line 1",
+        ),
         (b"one\0two", b"one\0two", "holds NUL characters"),
         (b"", b"", "is empty"),
     ];
     for (file, expected, warning) in cases {
         let (bytes, warnings) = read(&[file], false);
         assert_eq!(bytes, expected);
-        assert!(matches!(&warnings[..], [only] if only.contains(warning)), "{warnings:?}");
+        assert!(
+            matches!(&warnings[..], [only] if only.contains(warning)),
+            "{warnings:?}"
+        );
     }
 }
 
 #[test]
 fn files_are_joined_by_a_line_end_and_named_without_their_folder() {
-    assert_eq!(read(&[b"a\n", b"\xEF\xBB\xBFb", b"c\n\n"], false).0, b"a\nb\nc\n");
-    assert_eq!(files(&[b"a", b"b"], false).1.unwrap().names, ["0.txt", "1.txt"]);
+    assert_eq!(
+        read(&[b"a\n", b"\xEF\xBB\xBFb", b"c\n\n"], false).0,
+        b"a\nb\nc\n"
+    );
+    assert_eq!(
+        files(&[b"a", b"b"], false).1.unwrap().names,
+        ["0.txt", "1.txt"]
+    );
 }
 
 #[test]
@@ -102,7 +149,10 @@ fn escapes_are_read_on_request() {
 #[test]
 fn a_file_that_is_not_text_is_named() {
     let cases: [(&[u8], &str); 5] = [
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS pointer"),
+        (
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n",
+            "Git LFS pointer",
+        ),
         (b"\x02\0\0\0\0\0\0\0{}", "safetensors"),
         (b"PAR1\x15\x04", "Parquet"),
         (b"\x1F\x8B\x08\0", "gzip"),
@@ -123,7 +173,8 @@ fn the_tokenize_command_prints_a_list_of_ids() {
         args: TokenizeArgs,
     }
     let folder = tempfile::tempdir().unwrap();
-    let [model, text] = ["model", "text"].map(|name| folder.path().join(name).display().to_string());
+    let [model, text] =
+        ["model", "text"].map(|name| folder.path().join(name).display().to_string());
     save(&bpe_with("llama-bpe", &[], &[]), model.as_ref());
     fs::write(&text, "a\r\n").unwrap();
     let run = |words: &[&str]| {
@@ -134,5 +185,8 @@ fn the_tokenize_command_prints_a_list_of_ids() {
     };
     assert_eq!(run(&["-f", &text]), "[1, 106]\n");
     assert_eq!(run(&["--binary-file", &text]), "[1, 106, 22, 19]\n");
-    assert_eq!(run(&["-p", r"</s>\n", "-e", "--parse-special", "--no-bos"]), "[2, 19]\n");
+    assert_eq!(
+        run(&["-p", r"</s>\n", "-e", "--parse-special", "--no-bos"]),
+        "[2, 19]\n"
+    );
 }

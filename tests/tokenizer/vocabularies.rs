@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use lim_imatrix::gguf::{self, Metadata, Value};
-use lim_imatrix::tokenizer::Tokenizer;
+use lim_imatrix::text::Tokenizer;
 
 use super::samples::{PROSE, dice, jumble};
 
@@ -49,8 +49,18 @@ pub fn byte_id(byte: u8) -> u32 {
 
 fn spell_bytes(bytes: &[u8]) -> String {
     let is_kept = |byte: &u8| matches!(byte, 0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF);
-    let moved = |byte| char::from_u32(0x100 + (0..byte).filter(|lower| !is_kept(lower)).count() as u32);
-    bytes.iter().map(|&byte| if is_kept(&byte) { char::from(byte) } else { moved(byte).unwrap() }).collect()
+    let moved =
+        |byte| char::from_u32(0x100 + (0..byte).filter(|lower| !is_kept(lower)).count() as u32);
+    bytes
+        .iter()
+        .map(|&byte| {
+            if is_kept(&byte) {
+                char::from(byte)
+            } else {
+                moved(byte).unwrap()
+            }
+        })
+        .collect()
 }
 
 fn vocabulary(model: &str, ordinary: &[String]) -> Metadata {
@@ -65,8 +75,14 @@ fn vocabulary(model: &str, ordinary: &[String]) -> Metadata {
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", "llama");
     metadata.set("tokenizer.ggml.model", model);
-    metadata.set("tokenizer.ggml.tokens", Value::from_iter(tokens.iter().map(|token| token.0.as_str())));
-    metadata.set("tokenizer.ggml.token_type", Value::from_iter(tokens.iter().map(|token| token.1)));
+    metadata.set(
+        "tokenizer.ggml.tokens",
+        Value::from_iter(tokens.iter().map(|token| token.0.as_str())),
+    );
+    metadata.set(
+        "tokenizer.ggml.token_type",
+        Value::from_iter(tokens.iter().map(|token| token.1)),
+    );
     metadata.set("tokenizer.ggml.bos_token_id", BOS);
     metadata.set("tokenizer.ggml.eos_token_id", 2u32);
     metadata
@@ -75,10 +91,15 @@ fn vocabulary(model: &str, ordinary: &[String]) -> Metadata {
 /// Byte-level BPE. Each merge, `left right`, makes one token; then come `unmerged` tokens that none makes.
 pub fn bpe_with(pre: &str, merges: &[String], unmerged: &[&str]) -> Metadata {
     let merged = merges.iter().map(|merge| merge.replace(' ', ""));
-    let tokens: Vec<_> = merged.chain(unmerged.iter().map(|&token| token.to_owned())).collect();
+    let tokens: Vec<_> = merged
+        .chain(unmerged.iter().map(|&token| token.to_owned()))
+        .collect();
     let mut metadata = vocabulary("gpt2", &tokens);
     metadata.set("tokenizer.ggml.pre", pre);
-    metadata.set("tokenizer.ggml.merges", Value::from_iter(merges.iter().map(String::as_str)));
+    metadata.set(
+        "tokenizer.ggml.merges",
+        Value::from_iter(merges.iter().map(String::as_str)),
+    );
     metadata
 }
 
@@ -86,7 +107,9 @@ pub fn bpe_with(pre: &str, merges: &[String], unmerged: &[&str]) -> Metadata {
 pub fn bpe(pre: &str) -> Metadata {
     let bytes: BTreeSet<u8> = (jumble(0, 2000) + PROSE).bytes().collect();
     let spelled: Vec<_> = bytes.iter().map(|&byte| spell_bytes(&[byte])).collect();
-    let pairs = spelled.iter().flat_map(|left| spelled.iter().map(move |right| format!("{left} {right}")));
+    let pairs = spelled
+        .iter()
+        .flat_map(|left| spelled.iter().map(move |right| format!("{left} {right}")));
     let longer = ["ĠĠ ĠĠ", "ĠĠĠĠ ĠĠĠĠ", "aa aa", "th e"].map(String::from);
     let mut merges = shuffled(pairs.collect());
     merges.extend(longer);
@@ -94,8 +117,16 @@ pub fn bpe(pre: &str) -> Metadata {
 }
 
 pub fn spm_with(scored: &[(String, f32)]) -> Metadata {
-    let mut metadata = vocabulary("llama", &scored.iter().map(|token| token.0.clone()).collect::<Vec<_>>());
-    let scores = (0..=byte_id(255)).map(|_| 0.0).chain(scored.iter().map(|token| token.1));
+    let mut metadata = vocabulary(
+        "llama",
+        &scored
+            .iter()
+            .map(|token| token.0.clone())
+            .collect::<Vec<_>>(),
+    );
+    let scores = (0..=byte_id(255))
+        .map(|_| 0.0)
+        .chain(scored.iter().map(|token| token.1));
     metadata.set("tokenizer.ggml.scores", Value::from_iter(scores));
     metadata
 }
@@ -103,15 +134,26 @@ pub fn spm_with(scored: &[(String, f32)]) -> Metadata {
 /// Has many ties among its scores.
 pub fn spm() -> Metadata {
     let mut roll = dice(2);
-    spm_with(&fragments().into_iter().map(|token| (token, -(roll(50) as f32))).collect::<Vec<_>>())
+    spm_with(
+        &fragments()
+            .into_iter()
+            .map(|token| (token, -(roll(50) as f32)))
+            .collect::<Vec<_>>(),
+    )
 }
 
 pub fn gemma4() -> Metadata {
     let tokens = fragments();
     let known: BTreeSet<_> = tokens.iter().map(String::as_str).collect();
-    let halves = tokens.iter().flat_map(|token| token.char_indices().map(|(at, _)| token.split_at(at)));
+    let halves = tokens
+        .iter()
+        .flat_map(|token| token.char_indices().map(|(at, _)| token.split_at(at)));
     let merges = halves.filter(|(left, right)| known.contains(left) && known.contains(right));
-    let merges = shuffled(merges.map(|(left, right)| format!("{left} {right}")).collect());
+    let merges = shuffled(
+        merges
+            .map(|(left, right)| format!("{left} {right}"))
+            .collect(),
+    );
     let mut metadata = vocabulary("gemma4", &tokens);
     metadata.set("tokenizer.ggml.merges", Value::from_iter(merges));
     metadata
@@ -123,9 +165,17 @@ pub fn every_kind() -> Vec<(&'static str, Metadata)> {
     phi3.set("general.name", "Phi3");
     let mut unprefixed = spm();
     unprefixed.set("tokenizer.ggml.add_space_prefix", false);
-    let mut all = vec![("spm", spm()), ("phi3", phi3), ("unprefixed", unprefixed), ("gemma4", gemma4())];
+    let mut all = vec![
+        ("spm", spm()),
+        ("phi3", phi3),
+        ("unprefixed", unprefixed),
+        ("gemma4", gemma4()),
+    ];
     let base = bpe("default");
-    for name in PRE_TOKENIZERS.iter().filter_map(|names| names.split(' ').next()) {
+    for name in PRE_TOKENIZERS
+        .iter()
+        .filter_map(|names| names.split(' ').next())
+    {
         all.push((name, with_pre(&base, name)));
     }
     all
@@ -140,9 +190,16 @@ pub fn with_pre(base: &Metadata, pre: &str) -> Metadata {
 /// Runs of up to four characters from the samples. Emoji are left to the byte tokens.
 fn fragments() -> Vec<String> {
     let text = format!("{PROSE}{} aaaa     \n\n\n\n", jumble(1, 600)).replace(' ', "▁");
-    let characters: Vec<char> = text.chars().filter(|&character| character < '\u{1F000}').collect();
-    let runs = (1..=4).flat_map(|len| characters.windows(len)).map(String::from_iter);
-    let runs: BTreeSet<_> = runs.filter(|run| SPECIAL.iter().all(|special| special.0 != run)).collect();
+    let characters: Vec<char> = text
+        .chars()
+        .filter(|&character| character < '\u{1F000}')
+        .collect();
+    let runs = (1..=4)
+        .flat_map(|len| characters.windows(len))
+        .map(String::from_iter);
+    let runs: BTreeSet<_> = runs
+        .filter(|run| SPECIAL.iter().all(|special| special.0 != run))
+        .collect();
     runs.into_iter().collect()
 }
 

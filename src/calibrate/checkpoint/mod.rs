@@ -40,7 +40,14 @@ pub struct Checkpoints {
 
 impl Checkpoints {
     pub fn beside(output: &Path, identity: Identity, interval: Option<Duration>) -> Self {
-        Self { output: output.to_owned(), identity, own: None, interval, last: Instant::now(), timed: None }
+        Self {
+            output: output.to_owned(),
+            identity,
+            own: None,
+            interval,
+            last: Instant::now(),
+            timed: None,
+        }
     }
 
     /// The checkpoints beside the output: this job's, and the others.
@@ -53,8 +60,11 @@ impl Checkpoints {
     /// Loads the checkpoint of this job that got furthest. Fails if there are only those of other jobs.
     pub fn resume(&mut self, job: &Job, plan: &Plan) -> Result<Option<Resumed>> {
         let (own, others) = self.stored();
-        let furthest = own.into_iter().max_by(|a, b| a.progress.total_cmp(&b.progress));
-        let Some(StoredCheckpoint { path, identity, .. }) = furthest.or(others.into_iter().next()) else {
+        let furthest = own
+            .into_iter()
+            .max_by(|a, b| a.progress.total_cmp(&b.progress));
+        let Some(StoredCheckpoint { path, identity, .. }) = furthest.or(others.into_iter().next())
+        else {
             return Ok(None);
         };
         let (state, has_lost_wave) = format::read(&path, &self.identity, job, plan.max_rows)
@@ -63,7 +73,12 @@ impl Checkpoints {
         self.own = Some(path.clone());
         let stored_time = identity.and_then(|mut identity| identity.remove(MODEL_TIME));
         let is_model_rewritten = stored_time.is_some_and(|time| time != model_time(job));
-        Ok(Some(Resumed { path, state, has_lost_wave, is_model_rewritten }))
+        Ok(Some(Resumed {
+            path,
+            state,
+            has_lost_wave,
+            is_model_rewritten,
+        }))
     }
 
     /// Returns the file's name.
@@ -80,23 +95,42 @@ impl Checkpoints {
     }
 
     /// Writes one if enough work has been done since the last.
-    pub(super) fn offer(&mut self, job: &Job, state: &State, flight: Option<&Flight>) -> Result<()> {
+    pub(super) fn offer(
+        &mut self,
+        job: &Job,
+        state: &State,
+        flight: Option<&Flight>,
+    ) -> Result<()> {
         let bytes = Self::bytes(job, flight) as f64;
-        let seconds = self.timed.map_or(bytes * SECONDS_PER_BYTE, |(timed_bytes, seconds)| {
-            seconds
-                + (bytes - timed_bytes as f64).max(0.0) * SECONDS_PER_BYTE.min(seconds / timed_bytes as f64)
-        });
+        let seconds = self
+            .timed
+            .map_or(bytes * SECONDS_PER_BYTE, |(timed_bytes, seconds)| {
+                seconds
+                    + (bytes - timed_bytes as f64).max(0.0)
+                        * SECONDS_PER_BYTE.min(seconds / timed_bytes as f64)
+            });
         let by_cost = Duration::from_secs_f64(WORK_PER_WRITE * seconds);
-        let interval =
-            self.interval.unwrap_or(if flight.is_some() { by_cost.max(SHORT_WAVE) } else { by_cost });
-        if self.last.elapsed() < interval { Ok(()) } else { self.write(job, state, flight).map(drop) }
+        let interval = self.interval.unwrap_or(if flight.is_some() {
+            by_cost.max(SHORT_WAVE)
+        } else {
+            by_cost
+        });
+        if self.last.elapsed() < interval {
+            Ok(())
+        } else {
+            self.write(job, state, flight).map(drop)
+        }
     }
 
     fn bytes(job: &Job, flight: Option<&Flight>) -> usize {
-        let matrices =
-            flight.into_iter().flat_map(|flight| flight.stream.matrices().chain(flight.traces.values()));
+        let matrices = flight
+            .into_iter()
+            .flat_map(|flight| flight.stream.matrices().chain(flight.traces.values()));
         let totals = Totals::bytes(job.model) * (1 + usize::from(flight.is_some()));
-        totals + matrices.map(|matrix| matrix.rows() * matrix.columns() * size_of::<f32>()).sum::<usize>()
+        totals
+            + matrices
+                .map(|matrix| matrix.rows() * matrix.columns() * size_of::<f32>())
+                .sum::<usize>()
     }
 
     fn write(&mut self, job: &Job, state: &State, flight: Option<&Flight>) -> Result<PathBuf> {
@@ -104,7 +138,9 @@ impl Checkpoints {
         let path = self.path_to_write();
         let mut identity = self.identity.clone();
         identity.insert(MODEL_TIME.into(), model_time(job));
-        let written = atomic::replace(&path, |out| format::write(out, &identity, job, state, flight));
+        let written = atomic::replace(&path, |out| {
+            format::write(out, &identity, job, state, flight)
+        });
         self.last = Instant::now();
         self.timed = Some((Self::bytes(job, flight), start.elapsed().as_secs_f64()));
         written?;
@@ -112,8 +148,11 @@ impl Checkpoints {
 
         let in_flight = flight.map(|flight| (flight.count, flight.layer));
         let progress = format::progress(&state.totals, &state.probes, in_flight);
-        for overtaken in
-            self.stored().0.iter().filter(|stored| stored.path != path && stored.progress <= progress)
+        for overtaken in self
+            .stored()
+            .0
+            .iter()
+            .filter(|stored| stored.path != path && stored.progress <= progress)
         {
             let _ = fs::remove_file(&overtaken.path);
         }
@@ -122,19 +161,34 @@ impl Checkpoints {
 
     /// This run's own file, unless another job has taken that name since. Otherwise the first free name.
     fn path_to_write(&self) -> PathBuf {
-        if let Some(own) = self.own.clone().map(StoredCheckpoint::at).filter(|own| own.is_of(&self.identity))
+        if let Some(own) = self
+            .own
+            .clone()
+            .map(StoredCheckpoint::at)
+            .filter(|own| own.is_of(&self.identity))
         {
             return own.path;
         }
         let mut names = (1..).map(|number| StoredCheckpoint::path_beside(&self.output, number));
-        names.find(|path| !path.exists()).expect("the numbers do not end")
+        names
+            .find(|path| !path.exists())
+            .expect("the numbers do not end")
     }
 }
 
 /// The last time that any of the model's files was written to, in nanoseconds.
 fn model_time(job: &Job) -> String {
-    let latest = job.model.gguf.mappings().filter_map(|mapping| mapping.modified()).max();
-    latest.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default().as_nanos().to_string()
+    let latest = job
+        .model
+        .gguf
+        .mappings()
+        .filter_map(|mapping| mapping.modified())
+        .max();
+    latest
+        .and_then(|time| time.duration_since(UNIX_EPOCH).ok())
+        .unwrap_or_default()
+        .as_nanos()
+        .to_string()
 }
 
 pub struct Resumed {

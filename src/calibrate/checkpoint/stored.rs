@@ -28,19 +28,29 @@ impl StoredCheckpoint {
 
     /// In the order of their numbers.
     pub fn all_beside(output: &Path) -> Vec<Self> {
-        let files = fs::read_dir(folder_of(output)).into_iter().flatten().flatten();
-        let mut numbers: Vec<usize> =
-            files.filter_map(|file| file.path().extension()?.to_str()?.parse().ok()).collect();
+        let files = fs::read_dir(folder_of(output))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let mut numbers: Vec<usize> = files
+            .filter_map(|file| file.path().extension()?.to_str()?.parse().ok())
+            .collect();
         numbers.push(1);
         numbers.sort_unstable();
         numbers.dedup();
-        let paths = numbers.into_iter().map(|number| Self::path_beside(output, number));
+        let paths = numbers
+            .into_iter()
+            .map(|number| Self::path_beside(output, number));
         paths.filter(|path| path.exists()).map(Self::at).collect()
     }
 
     pub fn at(path: PathBuf) -> Self {
         let (identity, progress) = format::peek(&path).unzip();
-        Self { path, identity, progress: progress.unwrap_or(0.0) }
+        Self {
+            path,
+            identity,
+            progress: progress.unwrap_or(0.0),
+        }
     }
 
     pub fn is_start_of_one(start: &[u8]) -> bool {
@@ -49,7 +59,11 @@ impl StoredCheckpoint {
 
     /// Whether it agrees with everything that `identity` names.
     pub fn is_of(&self, identity: &Identity) -> bool {
-        let agrees = |own: &Identity| identity.iter().all(|(name, value)| own.get(name) == Some(value));
+        let agrees = |own: &Identity| {
+            identity
+                .iter()
+                .all(|(name, value)| own.get(name) == Some(value))
+        };
         self.identity.as_ref().is_some_and(agrees)
     }
 }

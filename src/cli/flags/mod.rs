@@ -60,7 +60,12 @@ pub struct ModelFlags {
     #[arg(long, value_name = "REPO[:QUANT]")]
     pub hf_repo: Option<String>,
     /// The file to fetch from that repository, in place of QUANT
-    #[arg(long, value_name = "FILE", requires = "hf_repo", hide_short_help = true)]
+    #[arg(
+        long,
+        value_name = "FILE",
+        requires = "hf_repo",
+        hide_short_help = true
+    )]
     pub hf_file: Option<String>,
     /// Take the repository's model from the cache, without the network
     #[arg(long, hide_short_help = true)]
@@ -73,10 +78,20 @@ pub struct ModelFlags {
 #[derive(Args, Clone, Debug)]
 pub struct OutputFlags {
     /// Where to write the imatrix [default: imatrix.dat]
-    #[arg(id = "output", short, long = "output", alias = "output-file", value_name = "FILE")]
+    #[arg(
+        id = "output",
+        short,
+        long = "output",
+        alias = "output-file",
+        value_name = "FILE"
+    )]
     named: Option<PathBuf>,
     /// Its format [default: gguf if the name ends in .gguf, else dat]
-    #[arg(long = "output-format", value_name = "FORMAT", hide_possible_values = true)]
+    #[arg(
+        long = "output-format",
+        value_name = "FORMAT",
+        hide_possible_values = true
+    )]
     pub format: Option<Format>,
     /// Rewrite the output once N more chunks are done; 0 writes it only at the end
     #[arg(long, value_name = "N", default_value_t = USUAL_OUTPUT_FREQUENCY, hide_short_help = true)]

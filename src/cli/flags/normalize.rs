@@ -33,8 +33,12 @@ pub(super) fn normalize_with(
     // Building adds --help and settles how many values each flag takes.
     let mut root = command.clone();
     root.build();
-    let mut pass =
-        Pass { command: &root, rest: args.into_iter().peekable(), seen: vec![], out: Normalized::default() };
+    let mut pass = Pass {
+        command: &root,
+        rest: args.into_iter().peekable(),
+        seen: vec![],
+        out: Normalized::default(),
+    };
     pass.out.args.extend(pass.rest.next());
     while let Some(arg) = pass.rest.next() {
         if arg == "--" {
@@ -64,15 +68,24 @@ struct Pass<'a> {
 impl<'a> Pass<'a> {
     fn flag(&mut self, arg: &OsStr) -> Result<()> {
         let text = arg.to_string_lossy();
-        let (typed, value) = text.split_once('=').map_or((&*text, None), |(name, value)| (name, Some(value)));
-        let name = if typed.starts_with("--") { typed.replace('_', "-") } else { typed.to_owned() };
+        let (typed, value) = text
+            .split_once('=')
+            .map_or((&*text, None), |(name, value)| (name, Some(value)));
+        let name = if typed.starts_with("--") {
+            typed.replace('_', "-")
+        } else {
+            typed.to_owned()
+        };
         if name == table::DRY_RUN_OR_DOCKER && self.rest.peek().is_some_and(|next| !is_flag(next)) {
             return refuse_if_unsupported("--docker-repo", &name);
         }
         if let Some(flag) = self.own_flag(&name) {
             // Without a `=`, or with the exact name before it, no byte of the value needs to be touched.
             let is_exact = arg.to_str().is_some() || spelling(flag) == typed;
-            ensure!(is_exact, "the value of {name} is not UTF-8: pass it as an argument of its own");
+            ensure!(
+                is_exact,
+                "the value of {name} is not UTF-8: pass it as an argument of its own"
+            );
             self.keep(flag, &name, value.map(|value| (arg, value)));
             return Ok(());
         }
@@ -95,7 +108,9 @@ impl<'a> Pass<'a> {
     fn keep(&mut self, flag: &Arg, name: &str, attached: Option<(&OsStr, &str)>) {
         let long = spelling(flag);
         self.seen.push(long.clone());
-        let needs_value = flag.get_num_args().is_some_and(|count| count.min_values() > 0);
+        let needs_value = flag
+            .get_num_args()
+            .is_some_and(|count| count.min_values() > 0);
         match attached {
             Some((arg, _)) if arg.to_str().is_none() => self.out.args.push(arg.to_owned()),
             Some((_, value)) => self.out.args.push(joined(&long, value.as_ref())),
@@ -114,13 +129,21 @@ impl<'a> Pass<'a> {
         match values {
             Values::Zero => {}
             Values::Switch => {
-                self.rest.next_if(|next| table::SWITCH_WORDS.iter().any(|word| next == word));
+                self.rest
+                    .next_if(|next| table::SWITCH_WORDS.iter().any(|word| next == word));
             }
             Values::One => {
                 // `-ngl $UNSET --process-output` must not lose the flag that matters.
-                let value = self.rest.next().map(|value| value.to_string_lossy().replace('_', "-"));
-                let is_known = |value: &str| self.own_flag(value).is_some() || table::find(value).is_some();
-                ensure!(value.is_some_and(|value| !is_known(&value)), "{name} needs a value");
+                let value = self
+                    .rest
+                    .next()
+                    .map(|value| value.to_string_lossy().replace('_', "-"));
+                let is_known =
+                    |value: &str| self.own_flag(value).is_some() || table::find(value).is_some();
+                ensure!(
+                    value.is_some_and(|value| !is_known(&value)),
+                    "{name} needs a value"
+                );
             }
         }
         Ok(())
@@ -129,19 +152,36 @@ impl<'a> Pass<'a> {
     /// Adds the flags that llama.cpp's variables stand for, unless the command line settles the matter.
     fn inherit(&mut self, environment: &dyn Fn(&str) -> Option<OsString>) -> Result<()> {
         const RIVALS: [&[&str]; 2] = [
-            &["--model", "--hf-repo", "--hf-file", "--model-url", "--docker-repo"],
+            &[
+                "--model",
+                "--hf-repo",
+                "--hf-file",
+                "--model-url",
+                "--docker-repo",
+            ],
             &["--rope-scale", "--rope-freq-scale"],
         ];
         for &(variable, name) in table::VARIABLES {
-            let Some(value) = environment(variable).filter(|value| !value.is_empty()) else { continue };
-            if self.saw(&[name]) || RIVALS.iter().any(|rivals| rivals.contains(&name) && self.saw(rivals)) {
+            let Some(value) = environment(variable).filter(|value| !value.is_empty()) else {
+                continue;
+            };
+            if self.saw(&[name])
+                || RIVALS
+                    .iter()
+                    .any(|rivals| rivals.contains(&name) && self.saw(rivals))
+            {
                 continue;
             }
             refuse_if_unsupported(name, variable)?;
-            let Some(flag) = self.own_flag(name) else { continue };
+            let Some(flag) = self.own_flag(name) else {
+                continue;
+            };
             if flag.get_action().takes_values() {
                 self.out.args.push(joined(name, &value));
-            } else if ["1", "true", "on", "enabled"].iter().any(|word| value == *word) {
+            } else if ["1", "true", "on", "enabled"]
+                .iter()
+                .any(|word| value == *word)
+            {
                 self.out.args.push(name.into());
             } else {
                 continue;
@@ -162,7 +202,9 @@ impl<'a> Pass<'a> {
 
     fn own_flag(&self, name: &str) -> Option<&'a Arg> {
         let named = |name: &str| {
-            self.command.get_arguments().find(|flag| clap_names(flag).any(|known| known == name))
+            self.command
+                .get_arguments()
+                .find(|flag| clap_names(flag).any(|known| known == name))
         };
         named(name).or_else(|| match table::find(name)? {
             (spellings, Meaning::Spelling) => named(spellings.rsplit('|').next()?),
@@ -175,12 +217,17 @@ impl<'a> Pass<'a> {
         let spellings = table::flags().filter(|(_, meaning)| matches!(meaning, Meaning::Spelling));
         let from_table = spellings.flat_map(|(spellings, _)| spellings.split('|'));
         let from_table = from_table.filter(|spelling| self.own_flag(spelling).is_some());
-        let known = self.command.get_arguments().flat_map(clap_names).chain(from_table.map(str::to_owned));
+        let known = self
+            .command
+            .get_arguments()
+            .flat_map(clap_names)
+            .chain(from_table.map(str::to_owned));
         let flag_before_digits = name.trim_end_matches(|c: char| c.is_ascii_digit());
         let meant = match self.own_flag(flag_before_digits) {
-            Some(flag) if flag.get_action().takes_values() => {
-                Some(format!("{flag_before_digits} {}", &name[flag_before_digits.len()..]))
-            }
+            Some(flag) if flag.get_action().takes_values() => Some(format!(
+                "{flag_before_digits} {}",
+                &name[flag_before_digits.len()..]
+            )),
             _ => suggest::nearest(name, known),
         };
         let name = name.escape_debug();
@@ -205,9 +252,17 @@ fn is_flag(arg: &OsStr) -> bool {
 
 /// The names that clap knows a flag by, with their dashes, the main long one first.
 fn clap_names(flag: &Arg) -> impl Iterator<Item = String> {
-    let longs = flag.get_long().into_iter().chain(flag.get_all_aliases().unwrap_or_default());
-    let shorts = flag.get_short().into_iter().chain(flag.get_all_short_aliases().unwrap_or_default());
-    longs.map(|long| format!("--{long}")).chain(shorts.map(|short| format!("-{short}")))
+    let longs = flag
+        .get_long()
+        .into_iter()
+        .chain(flag.get_all_aliases().unwrap_or_default());
+    let shorts = flag
+        .get_short()
+        .into_iter()
+        .chain(flag.get_all_short_aliases().unwrap_or_default());
+    longs
+        .map(|long| format!("--{long}"))
+        .chain(shorts.map(|short| format!("-{short}")))
 }
 
 fn spelling(flag: &Arg) -> String {

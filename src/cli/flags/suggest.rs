@@ -12,9 +12,19 @@ pub fn nearest(typo: &str, candidates: impl Iterator<Item = String>) -> Option<S
         let name = candidate.trim_start_matches('-').as_bytes();
         let edits = distance(typed, name);
         let is_abbreviated = typed.len() >= 3 && name.starts_with(typed);
-        (if is_abbreviated { edits.min(allowed) } else { edits }, candidate)
+        (
+            if is_abbreviated {
+                edits.min(allowed)
+            } else {
+                edits
+            },
+            candidate,
+        )
     });
-    scored.filter(|&(edits, _)| edits <= allowed).min_by_key(|&(edits, _)| edits).map(|(_, name)| name)
+    scored
+        .filter(|&(edits, _)| edits <= allowed)
+        .min_by_key(|&(edits, _)| edits)
+        .map(|(_, name)| name)
 }
 
 /// The fewest insertions, deletions, replacements and swaps of neighbours that turn `a` into `b`.

@@ -35,8 +35,9 @@ pub enum Values {
     Switch,
 }
 
-pub const SWITCH_WORDS: &[&str] =
-    &["on", "off", "auto", "1", "0", "-1", "true", "false", "enabled", "disabled"];
+pub const SWITCH_WORDS: &[&str] = &[
+    "on", "off", "auto", "1", "0", "-1", "true", "false", "enabled", "disabled",
+];
 
 /// `--dry-run` in ik_llama.cpp, and with a value `--docker-repo` in llama.cpp.
 pub const DRY_RUN_OR_DOCKER: &str = "-dr";
@@ -64,11 +65,17 @@ pub const VARIABLES: &[(&str, &str)] = &[
 ];
 
 const fn ignored(topic: Topic, values: Values, flags: &'static str) -> Group {
-    Group { flags, meaning: Meaning::Ignored(topic, values) }
+    Group {
+        flags,
+        meaning: Meaning::Ignored(topic, values),
+    }
 }
 
 const fn refused(flags: &'static str, reason: &'static str) -> Group {
-    Group { flags, meaning: Meaning::Refused(reason) }
+    Group {
+        flags,
+        meaning: Meaning::Refused(reason),
+    }
 }
 
 pub const GROUPS: &[Group] = &[
@@ -115,7 +122,11 @@ pub const GROUPS: &[Group] = &[
     ),
     ignored(Topic::Batching, Values::Switch, "--context-shift"),
     ignored(Topic::Fusion, Values::Switch, "-fa|--flash-attn"),
-    ignored(Topic::Fusion, Values::One, "-mla|--mla-use -fdn|--fused-delta-net -gap|--graph-attn-precision"),
+    ignored(
+        Topic::Fusion,
+        Values::One,
+        "-mla|--mla-use -fdn|--fused-delta-net -gap|--graph-attn-precision",
+    ),
     ignored(
         Topic::Fusion,
         Values::Zero,
@@ -133,8 +144,16 @@ pub const GROUPS: &[Group] = &[
          --adaptive-target --adaptive-decay --dynatemp-range --dynatemp-exp --mirostat --mirostat-lr \
          --mirostat-ent -l|--logit-bias --grammar --grammar-file -j|--json-schema -jf|--json-schema-file",
     ),
-    ignored(Topic::Sampling, Values::Zero, "--ignore-eos --penalize-nl -bs|--backend-sampling"),
-    ignored(Topic::Logging, Values::One, "-lv|--verbosity|--log-verbosity --log-file --log-format"),
+    ignored(
+        Topic::Sampling,
+        Values::Zero,
+        "--ignore-eos --penalize-nl -bs|--backend-sampling",
+    ),
+    ignored(
+        Topic::Logging,
+        Values::One,
+        "-lv|--verbosity|--log-verbosity --log-file --log-format",
+    ),
     ignored(Topic::Logging, Values::Switch, "--log-colors -co|--color"),
     ignored(
         Topic::Logging,
@@ -201,7 +220,10 @@ pub const GROUPS: &[Group] = &[
          -mtprot|--mtp-requantize-output-tensor",
         "draft models and next-token-prediction layers are not run",
     ),
-    refused("-mu|--model-url --docker-repo", "download the file and name it with -m, or use -hf"),
+    refused(
+        "-mu|--model-url --docker-repo",
+        "download the file and name it with -m, or use -hf",
+    ),
     refused(
         "-hfv|-hfrv|--hf-repo-v -hffv|--hf-file-v --mmproj --mmproj-url --image|--audio",
         "only text models are run",
@@ -210,18 +232,38 @@ pub const GROUPS: &[Group] = &[
         "--chat-template --chat-template-file --chat-template-kwargs",
         "no template is applied to the text; write the chats in it, and give --parse-special",
     ),
-    refused("--chunk-size --chunk-separator", "chunks are set with -c and --split-on"),
-    refused("--kl-divergence --save-all-logits|--kl-divergence-base", "use `lim-imatrix evaluate`"),
-    refused("-hft|--hf-token", "set HF_TOKEN instead, which keeps the token out of the process list"),
+    refused(
+        "--chunk-size --chunk-separator",
+        "chunks are set with -c and --split-on",
+    ),
+    refused(
+        "--kl-divergence --save-all-logits|--kl-divergence-base",
+        "use `lim-imatrix evaluate`",
+    ),
+    refused(
+        "-hft|--hf-token",
+        "set HF_TOKEN instead, which keeps the token out of the process list",
+    ),
     refused("--completion-bash", "use `lim-imatrix completions bash`"),
-    refused("--list-devices", "only the CPU is used, and --version names its kernel"),
-    refused("-cl|--cache-list", "use `hf cache ls`, or llama.cpp's own --cache-list"),
+    refused(
+        "--list-devices",
+        "only the CPU is used, and --version names its kernel",
+    ),
+    refused(
+        "-cl|--cache-list",
+        "use `hf cache ls`, or llama.cpp's own --cache-list",
+    ),
     refused("--license", "the license is MIT, in the file LICENSE"),
 ];
 
 /// Every flag in the table, as its spellings and its meaning.
 pub fn flags() -> impl Iterator<Item = (&'static str, Meaning)> {
-    GROUPS.iter().flat_map(|group| group.flags.split_whitespace().map(|flag| (flag, group.meaning)))
+    GROUPS.iter().flat_map(|group| {
+        group
+            .flags
+            .split_whitespace()
+            .map(|flag| (flag, group.meaning))
+    })
 }
 
 pub fn find(name: &str) -> Option<(&'static str, Meaning)> {
@@ -231,8 +273,12 @@ pub fn find(name: &str) -> Option<(&'static str, Meaning)> {
 /// Names a flag's single-dash spellings in its help, since clap cannot hold them as aliases.
 pub fn add_spellings_to_help(flag: Arg) -> Arg {
     let found = flag.get_long().and_then(|long| find(&format!("--{long}")));
-    let (Some((spellings, Meaning::Spelling)), Some(help)) = (found, flag.get_help()) else { return flag };
-    let others = spellings.rsplit_once('|').map_or(spellings, |(others, _)| others);
+    let (Some((spellings, Meaning::Spelling)), Some(help)) = (found, flag.get_help()) else {
+        return flag;
+    };
+    let others = spellings
+        .rsplit_once('|')
+        .map_or(spellings, |(others, _)| others);
     let help = format!("{help} [also: {}]", others.replace('|', ", "));
     flag.help(help)
 }
@@ -241,7 +287,10 @@ pub fn add_spellings_to_help(flag: Arg) -> Arg {
 pub fn long_help() -> String {
     let list = |wanted: &dyn Fn(Meaning) -> bool| {
         let chosen = flags().filter(|&(_, meaning)| wanted(meaning));
-        chosen.map(|(spellings, _)| spellings.replace('|', "/")).collect::<Vec<_>>().join(", ")
+        chosen
+            .map(|(spellings, _)| spellings.replace('|', "/"))
+            .collect::<Vec<_>>()
+            .join(", ")
     };
     let mut help = "Flags of llama-imatrix that are accepted and have no effect:\n\n".to_owned();
     for (topic, title) in [
@@ -256,7 +305,11 @@ pub fn long_help() -> String {
         help += &format!("{title}: {flags}\n\n");
     }
     let refused = list(&|meaning| matches!(meaning, Meaning::Refused(_)));
-    let variables = VARIABLES.iter().map(|&(variable, _)| variable).collect::<Vec<_>>().join(", ");
+    let variables = VARIABLES
+        .iter()
+        .map(|&(variable, _)| variable)
+        .collect::<Vec<_>>()
+        .join(", ");
     help + &format!(
         "Flags of llama-imatrix that are refused: {refused}\n\n\
          Variables that stand for a flag, as in llama.cpp: {variables}"

@@ -6,7 +6,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::normalize::normalize_with;
 use super::*;
-use crate::tokenizer::TextSource;
+use crate::text::TextSource;
 
 /// A summary.
 #[derive(Debug, Parser)]
@@ -33,8 +33,17 @@ enum Tool {
 }
 
 fn parse_in(environment: &[(&str, &str)], line: &str) -> Result<(Cli, Normalized)> {
-    let args = ["lim-imatrix"].into_iter().chain(line.split_whitespace()).map(Into::into).collect();
-    let lookup = |name: &str| environment.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into());
+    let args = ["lim-imatrix"]
+        .into_iter()
+        .chain(line.split_whitespace())
+        .map(Into::into)
+        .collect();
+    let lookup = |name: &str| {
+        environment
+            .iter()
+            .find(|(key, _)| *key == name)
+            .map(|(_, value)| value.into())
+    };
     let normalized = normalize_with(args, &Cli::command(), &lookup)?;
     Ok((Cli::try_parse_from(&normalized.args)?, normalized))
 }
@@ -53,27 +62,51 @@ fn error(line: &str) -> String {
 
 #[test]
 fn defaults_are_those_of_the_peers() {
-    let JobFlags { text, output, scores, run, rope, .. } = job("");
-    assert_eq!((text.ctx_size, text.chunks, text.from_chunk, text.escape), (Some(512), None, 0, false));
-    assert_eq!((output.path(), output.format, output.output_frequency), ("imatrix.dat".as_ref(), None, 10));
+    let JobFlags {
+        text,
+        output,
+        scores,
+        run,
+        rope,
+        ..
+    } = job("");
+    assert_eq!(
+        (text.ctx_size, text.chunks, text.from_chunk, text.escape),
+        (Some(512), None, 0, false)
+    );
+    assert_eq!(
+        (output.path(), output.format, output.output_frequency),
+        ("imatrix.dat".as_ref(), None, 10)
+    );
     assert_eq!((scores.no_ppl, scores.probe_effort), (false, 1));
-    assert_eq!((run.compute.threads(), run.compute.precision), (0, Precision::I16));
-    assert_eq!((rope.freq_scale(), rope.rope_freq_base, rope.yarn_ext_factor), (None, None, None));
+    assert_eq!(
+        (run.compute.threads(), run.compute.precision),
+        (0, Precision::I16)
+    );
+    assert_eq!(
+        (rope.freq_scale(), rope.rope_freq_base, rope.yarn_ext_factor),
+        (None, None, None)
+    );
 }
 
 #[test]
 fn reads_single_dash_long_flags_and_underscores() {
-    let flags = job("-hf a/b:Q8_0 -hff x.gguf -lsim -ofreq 5 -tb 3 -t 7 --ctx_size=64 --from_chunk 2 -dr");
+    let flags =
+        job("-hf a/b:Q8_0 -hff x.gguf -lsim -ofreq 5 -tb 3 -t 7 --ctx_size=64 --from_chunk 2 -dr");
     assert_eq!(flags.model.hf_repo.as_deref(), Some("a/b:Q8_0"));
     assert_eq!(flags.model.hf_file.as_deref(), Some("x.gguf"));
     assert!(flags.scores.layer_similarity && flags.run.dry_run);
-    assert_eq!((flags.output.output_frequency, flags.run.compute.threads()), (5, 3));
+    assert_eq!(
+        (flags.output.output_frequency, flags.run.compute.threads()),
+        (5, 3)
+    );
     assert_eq!((flags.text.ctx_size, flags.text.from_chunk), (Some(64), 2));
 }
 
 #[test]
 fn values_stay_as_typed_and_texts_keep_their_order() {
-    let flags = job("-bf --a_b -p -ngl -f - -f rank --split-on -- --chunks -1 -t -1 --output_file=a_b=c");
+    let flags =
+        job("-bf --a_b -p -ngl -f - -f rank --split-on -- --chunks -1 -t -1 --output_file=a_b=c");
     let expected = [
         TextSource::Binary("--a_b".into()),
         TextSource::Prompt("-ngl".into()),
@@ -81,8 +114,14 @@ fn values_stay_as_typed_and_texts_keep_their_order() {
         TextSource::File("rank".into()),
     ];
     assert_eq!(flags.text.sources(), expected);
-    assert_eq!((flags.text.split_on.as_deref(), flags.text.chunks), (Some("--"), None));
-    assert_eq!((flags.run.compute.threads(), flags.output.path()), (0, "a_b=c".as_ref()));
+    assert_eq!(
+        (flags.text.split_on.as_deref(), flags.text.chunks),
+        (Some("--"), None)
+    );
+    assert_eq!(
+        (flags.run.compute.threads(), flags.output.path()),
+        (0, "a_b=c".as_ref())
+    );
 }
 
 #[cfg(unix)]
@@ -91,37 +130,89 @@ fn paths_need_not_be_utf8() {
     use std::ffi::OsString;
     use std::os::unix::ffi::OsStringExt;
     let os = |bytes: &[u8]| OsString::from_vec(bytes.to_vec());
-    let args = vec![os(b"lim-imatrix"), os(b"-m"), os(b"-\xff"), os(b"--output=\xfe")];
-    let flags = Cli::parse_from(normalize_with(args, &Cli::command(), &|_| None).unwrap().args).job;
-    assert_eq!((flags.model.path, flags.output.path()), (Some(os(b"-\xff").into()), os(b"\xfe").as_ref()));
+    let args = vec![
+        os(b"lim-imatrix"),
+        os(b"-m"),
+        os(b"-\xff"),
+        os(b"--output=\xfe"),
+    ];
+    let flags = Cli::parse_from(
+        normalize_with(args, &Cli::command(), &|_| None)
+            .unwrap()
+            .args,
+    )
+    .job;
+    assert_eq!(
+        (flags.model.path, flags.output.path()),
+        (Some(os(b"-\xff").into()), os(b"\xfe").as_ref())
+    );
 }
 
 #[test]
 fn the_last_of_a_repeated_flag_wins_and_lists_grow() {
-    let flags = job("-c 1 -c 2 -lsim -lsim -e --no-escape --no-ppl --ppl --in-file a,b --in-file c");
-    assert_eq!((flags.text.ctx_size, flags.text.escape, flags.scores.no_ppl), (Some(2), false, false));
+    let flags =
+        job("-c 1 -c 2 -lsim -lsim -e --no-escape --no-ppl --ppl --in-file a,b --in-file c");
+    assert_eq!(
+        (flags.text.ctx_size, flags.text.escape, flags.scores.no_ppl),
+        (Some(2), false, false)
+    );
     assert_eq!(flags.output.in_files, ["a", "b", "c"].map(PathBuf::from));
     let flags = job("--no-escape -e --ppl --no-ppl --rope-freq-scale 0.5 --rope-scale 4");
-    assert_eq!((flags.text.escape, flags.scores.no_ppl, flags.rope.freq_scale()), (true, true, Some(0.25)));
-    assert_eq!(job("--rope-scale 4 --rope-freq-scale 0.5").rope.freq_scale(), Some(0.5));
+    assert_eq!(
+        (
+            flags.text.escape,
+            flags.scores.no_ppl,
+            flags.rope.freq_scale()
+        ),
+        (true, true, Some(0.25))
+    );
+    assert_eq!(
+        job("--rope-scale 4 --rope-freq-scale 0.5")
+            .rope
+            .freq_scale(),
+        Some(0.5)
+    );
 }
 
 #[test]
 fn flags_without_effect_are_removed_with_their_values() {
-    assert_eq!(ignored("-ngl 99 -s -1 --n_cpu_moe=3 -ngl all -fmoe -m a"), "-ngl -s --n-cpu-moe -fmoe");
-    for line in ["-fa -lsim", "-fa on -lsim", "-lsim -fa", "--fit off -lsim", "--context-shift -lsim"] {
+    assert_eq!(
+        ignored("-ngl 99 -s -1 --n_cpu_moe=3 -ngl all -fmoe -m a"),
+        "-ngl -s --n-cpu-moe -fmoe"
+    );
+    for line in [
+        "-fa -lsim",
+        "-fa on -lsim",
+        "-lsim -fa",
+        "--fit off -lsim",
+        "--context-shift -lsim",
+    ] {
         assert!(job(line).scores.layer_similarity, "{line}");
     }
-    assert_eq!(ignored("-lm mmap --load-mode none --jinja --port 80"), "-lm --load-mode --jinja --port");
+    assert_eq!(
+        ignored("-lm mmap --load-mode none --jinja --port 80"),
+        "-lm --load-mode --jinja --port"
+    );
     assert_eq!(error("-ngl"), "-ngl needs a value");
     assert_eq!(error("-ngl --process_output"), "-ngl needs a value");
 }
 
 #[test]
 fn flags_that_would_change_the_result_are_refused() {
-    for line in ["--lora a", "--lora-scaled a 1", "-ser 7,1", "-ger", "-mu url", "-dr gemma3", "--nextn"] {
+    for line in [
+        "--lora a",
+        "--lora-scaled a 1",
+        "-ser 7,1",
+        "-ger",
+        "-mu url",
+        "-dr gemma3",
+        "--nextn",
+    ] {
         let flag = line.split(' ').next().unwrap();
-        assert!(error(line).starts_with(&format!("{flag} is not supported: ")), "{line}");
+        assert!(
+            error(line).starts_with(&format!("{flag} is not supported: ")),
+            "{line}"
+        );
     }
 }
 
@@ -135,9 +226,15 @@ fn a_typo_gets_a_suggestion() {
         ("--memory", "--memory-limit"),
         ("-t8", "-t 8"),
     ] {
-        assert_eq!(error(typo), format!("unknown flag {typo} (did you mean {meant}?)"));
+        assert_eq!(
+            error(typo),
+            format!("unknown flag {typo} (did you mean {meant}?)")
+        );
     }
-    assert_eq!(error("--zebra\u{1b}"), "unknown flag --zebra\\u{1b} (--help lists the flags)");
+    assert_eq!(
+        error("--zebra\u{1b}"),
+        "unknown flag --zebra\\u{1b} (--help lists the flags)"
+    );
 }
 
 #[test]
@@ -145,21 +242,37 @@ fn no_flag_is_suggested_that_is_refused_or_has_no_effect() {
     let is_useless = |name: &str| {
         table::find(name).is_some_and(|(_, meaning)| !matches!(meaning, table::Meaning::Spelling))
     };
-    let names =
-        table::flags().flat_map(|(spellings, _)| spellings.split('|')).filter(|name| is_useless(name));
+    let names = table::flags()
+        .flat_map(|(spellings, _)| spellings.split('|'))
+        .filter(|name| is_useless(name));
     for typo in names.flat_map(|name| [format!("-{name}"), format!("{name}q")]) {
-        let message = parse_in(&[], &typo).err().map(|error| error.to_string()).unwrap_or_default();
-        let meant = message.split_once("did you mean ").map_or("", |(_, rest)| rest.trim_end_matches("?)"));
+        let message = parse_in(&[], &typo)
+            .err()
+            .map(|error| error.to_string())
+            .unwrap_or_default();
+        let meant = message
+            .split_once("did you mean ")
+            .map_or("", |(_, rest)| rest.trim_end_matches("?)"));
         assert!(!is_useless(meant), "{message}");
     }
-    assert_eq!(error("--mtp"), "unknown flag --mtp (--help lists the flags)");
+    assert_eq!(
+        error("--mtp"),
+        "unknown flag --mtp (--help lists the flags)"
+    );
 }
 
 #[test]
 fn subcommands_get_only_their_own_flags() {
     let (cli, normalized) = parse_in(&[], "tokenize -m a -bf b -fa c -- -lsim").unwrap();
     let rest = vec!["c".into(), "-lsim".into()];
-    assert_eq!(cli.tool, Some(Tool::Tokenize { model: "a".into(), binary_file: "b".into(), rest }));
+    assert_eq!(
+        cli.tool,
+        Some(Tool::Tokenize {
+            model: "a".into(),
+            binary_file: "b".into(),
+            rest
+        })
+    );
     assert_eq!(normalized.ignored, ["-fa"]);
     assert!(error("rank -lsim").starts_with("unknown flag -lsim"));
     assert!(error("rank -ngl 1").starts_with("unknown flag -ngl"));
@@ -168,26 +281,66 @@ fn subcommands_get_only_their_own_flags() {
 
 #[test]
 fn variables_fill_in_what_the_command_line_leaves_open() {
-    let environment =
-        [("LLAMA_ARG_HF_REPO", "a/b"), ("LLAMA_ARG_CTX_SIZE", "64"), ("LLAMA_OFFLINE", "0")].as_slice();
+    let environment = [
+        ("LLAMA_ARG_HF_REPO", "a/b"),
+        ("LLAMA_ARG_CTX_SIZE", "64"),
+        ("LLAMA_OFFLINE", "0"),
+    ]
+    .as_slice();
     let (cli, normalized) = parse_in(environment, "").unwrap();
-    assert_eq!((cli.job.model.hf_repo.as_deref(), cli.job.text.ctx_size), (Some("a/b"), Some(64)));
-    assert_eq!(normalized.inherited, ["LLAMA_ARG_HF_REPO", "LLAMA_ARG_CTX_SIZE"]);
+    assert_eq!(
+        (cli.job.model.hf_repo.as_deref(), cli.job.text.ctx_size),
+        (Some("a/b"), Some(64))
+    );
+    assert_eq!(
+        normalized.inherited,
+        ["LLAMA_ARG_HF_REPO", "LLAMA_ARG_CTX_SIZE"]
+    );
     let (cli, _) = parse_in(environment, "-m a -c 32").unwrap();
-    assert_eq!((cli.job.model.hf_repo, cli.job.text.ctx_size), (None, Some(32)));
-    assert!(parse_in(environment, "rank --top 1").unwrap().1.inherited.is_empty());
+    assert_eq!(
+        (cli.job.model.hf_repo, cli.job.text.ctx_size),
+        (None, Some(32))
+    );
+    assert!(
+        parse_in(environment, "rank --top 1")
+            .unwrap()
+            .1
+            .inherited
+            .is_empty()
+    );
     let refused = parse_in(&[("LLAMA_ARG_MODEL_URL", "url")], "").unwrap_err();
-    assert!(refused.to_string().starts_with("LLAMA_ARG_MODEL_URL is not supported"));
+    assert!(
+        refused
+            .to_string()
+            .starts_with("LLAMA_ARG_MODEL_URL is not supported")
+    );
 }
 
 #[test]
 fn values_are_parsed_and_checked() {
     let flags = job("-okv a=int:-3,b=float:0.5 --override-kv c=bool:false,d=str:x=y:z --shard 2/3");
-    let values: Vec<_> = flags.model.override_kv.into_iter().map(|(_, value)| value).collect();
-    assert_eq!(values, [Value::I64(-3), Value::F32(0.5), Value::Bool(false), "x=y:z".into()]);
+    let values: Vec<_> = flags
+        .model
+        .override_kv
+        .into_iter()
+        .map(|(_, value)| value)
+        .collect();
+    assert_eq!(
+        values,
+        [
+            Value::I64(-3),
+            Value::F32(0.5),
+            Value::Bool(false),
+            "x=y:z".into()
+        ]
+    );
     assert_eq!(flags.run.shard, Some((2, 3)));
-    let rope = job("--yarn-ext-factor 0 --yarn-beta-fast -1 --rope-freq-base 0 --yarn-orig-ctx 32").rope;
-    assert_eq!((rope.yarn_ext_factor, rope.yarn_beta_fast), (Some(0.0), None));
+    let rope =
+        job("--yarn-ext-factor 0 --yarn-beta-fast -1 --rope-freq-base 0 --yarn-orig-ctx 32").rope;
+    assert_eq!(
+        (rope.yarn_ext_factor, rope.yarn_beta_fast),
+        (Some(0.0), None)
+    );
     assert_eq!((rope.rope_freq_base, rope.yarn_orig_ctx), (None, Some(32)));
     let bad = "-c -1;--chunks 0;--chunk -1;--shard 0/3;--shard 4/3;--shard 1;-okv a=1;-okv a=int:x;\
                -okv a=u8:1;--rope-scale nan;--rope-freq-base -5;--checkpoint-interval inf;--probe-effort 0;\
@@ -211,17 +364,25 @@ fn each_spelling_has_one_meaning() {
     command.build();
     let is_ours = |name: &str| {
         command.get_arguments().any(|flag| {
-            flag.get_long().is_some_and(|long| name == format!("--{long}"))
-                || flag.get_short().is_some_and(|short| name == format!("-{short}"))
+            flag.get_long()
+                .is_some_and(|long| name == format!("--{long}"))
+                || flag
+                    .get_short()
+                    .is_some_and(|short| name == format!("-{short}"))
         })
     };
     let mut seen = HashSet::new();
     for (spellings, meaning) in table::flags() {
         for name in spellings.split('|') {
             assert!(seen.insert(name), "{name}");
-            let is_target = matches!(meaning, table::Meaning::Spelling) && spellings.ends_with(name);
+            let is_target =
+                matches!(meaning, table::Meaning::Spelling) && spellings.ends_with(name);
             assert_eq!(is_ours(name), is_target, "{name}");
         }
     }
-    assert!(table::VARIABLES.iter().all(|&(_, name)| is_ours(name) || seen.contains(name)));
+    assert!(
+        table::VARIABLES
+            .iter()
+            .all(|&(_, name)| is_ours(name) || seen.contains(name))
+    );
 }

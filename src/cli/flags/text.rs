@@ -7,7 +7,7 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
 use super::{Unsettable, values};
-use crate::tokenizer::TextSource;
+use crate::text::TextSource;
 
 #[derive(Args, Clone, Debug)]
 pub struct TextFlags {
@@ -20,7 +20,12 @@ pub struct TextFlags {
     #[arg(long, value_name = "N", default_value = "-1", value_parser = values::chunk_limit)]
     pub chunks: Unsettable<usize>,
     /// Skip the first N chunks
-    #[arg(long = "chunk", alias = "from-chunk", value_name = "N", default_value_t = 0)]
+    #[arg(
+        long = "chunk",
+        alias = "from-chunk",
+        value_name = "N",
+        default_value_t = 0
+    )]
     pub from_chunk: usize,
     /// Start a new chunk at each document that STRING marks
     #[arg(long, value_name = "STRING", value_parser = NonEmptyStringValueParser::new())]
@@ -56,13 +61,24 @@ impl Args for TextSources {
     fn augment_args(command: Command) -> Command {
         let files = |name: &'static str| {
             let flag = Arg::new(name).long(name).value_name("FILE");
-            flag.value_parser(value_parser!(PathBuf)).action(ArgAction::Append)
+            flag.value_parser(value_parser!(PathBuf))
+                .action(ArgAction::Append)
         };
-        let prompt = Arg::new("prompt").short('p').long("prompt").value_name("TEXT");
+        let prompt = Arg::new("prompt")
+            .short('p')
+            .long("prompt")
+            .value_name("TEXT");
         command.args([
-            files("file").short('f').help("The text; - is standard input. Several are joined in order"),
-            files("binary-file").help("The same, with the bytes taken as they are").hide_short_help(true),
-            prompt.value_parser(value_parser!(OsString)).help("The text itself").hide_short_help(true),
+            files("file")
+                .short('f')
+                .help("The text; - is standard input. Several are joined in order"),
+            files("binary-file")
+                .help("The same, with the bytes taken as they are")
+                .hide_short_help(true),
+            prompt
+                .value_parser(value_parser!(OsString))
+                .help("The text itself")
+                .hide_short_help(true),
         ])
     }
 
@@ -79,14 +95,19 @@ impl FromArgMatches for TextSources {
         };
         let mut sources: Vec<_> = given("file")
             .map(|(place, path)| (place, TextSource::File(path.into())))
-            .chain(given("binary-file").map(|(place, path)| (place, TextSource::Binary(path.into()))))
             .chain(
-                given("prompt")
-                    .map(|(place, text)| (place, TextSource::Prompt(text.to_string_lossy().into()))),
+                given("binary-file").map(|(place, path)| (place, TextSource::Binary(path.into()))),
+            )
+            .chain(
+                given("prompt").map(|(place, text)| {
+                    (place, TextSource::Prompt(text.to_string_lossy().into()))
+                }),
             )
             .collect();
         sources.sort_by_key(|&(place, _)| place);
-        Ok(Self(sources.into_iter().map(|(_, source)| source).collect()))
+        Ok(Self(
+            sources.into_iter().map(|(_, source)| source).collect(),
+        ))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

@@ -13,7 +13,10 @@ fn whole_number(text: &str) -> Result<i64> {
 }
 
 fn finite_number(text: &str) -> Result<f32> {
-    text.parse().ok().filter(|number: &f32| number.is_finite()).context("expected a number")
+    text.parse()
+        .ok()
+        .filter(|number: &f32| number.is_finite())
+        .context("expected a number")
 }
 
 pub fn threads(text: &str) -> Result<usize> {
@@ -23,8 +26,11 @@ pub fn threads(text: &str) -> Result<usize> {
 }
 
 pub fn chunk_length(text: &str) -> Result<Option<usize>> {
-    let tokens = usize::try_from(whole_number(text)?).ok().filter(|&tokens| tokens <= MAX_CHUNK_LENGTH);
-    let tokens = tokens.with_context(|| format!("expected 0 to {MAX_CHUNK_LENGTH} tokens, such as 512"))?;
+    let tokens = usize::try_from(whole_number(text)?)
+        .ok()
+        .filter(|&tokens| tokens <= MAX_CHUNK_LENGTH);
+    let tokens =
+        tokens.with_context(|| format!("expected 0 to {MAX_CHUNK_LENGTH} tokens, such as 512"))?;
     Ok((tokens > 0).then_some(tokens))
 }
 
@@ -36,19 +42,27 @@ pub fn chunk_limit(text: &str) -> Result<Option<usize>> {
 
 pub fn probe_effort(text: &str) -> Result<usize> {
     let effort = whole_number(text)?;
-    ensure!((1..=MAX_PROBE_EFFORT).contains(&effort), "expected 1 to {MAX_PROBE_EFFORT}");
+    ensure!(
+        (1..=MAX_PROBE_EFFORT).contains(&effort),
+        "expected 1 to {MAX_PROBE_EFFORT}"
+    );
     Ok(effort as usize)
 }
 
 pub fn seconds(text: &str) -> Result<f64> {
     // The upper bound keeps the value within what a `Duration` holds.
-    text.parse().ok().filter(|seconds| (0.0..=1e9).contains(seconds)).context("expected 0 to 1e9 seconds")
+    text.parse()
+        .ok()
+        .filter(|seconds| (0.0..=1e9).contains(seconds))
+        .context("expected 0 to 1e9 seconds")
 }
 
 /// `I/N`, with `1 <= I <= N`.
 pub fn shard(text: &str) -> Result<(usize, usize)> {
     let number = |text: &str| text.parse::<u32>().ok().map(|number| number as usize);
-    let parts = text.split_once('/').and_then(|(index, count)| Some((number(index)?, number(count)?)));
+    let parts = text
+        .split_once('/')
+        .and_then(|(index, count)| Some((number(index)?, number(count)?)));
     let (index, count) = parts.context("expected I/N, such as 1/3")?;
     ensure!((1..=count).contains(&index), "shards count from 1 to N");
     Ok((index, count))
@@ -56,12 +70,17 @@ pub fn shard(text: &str) -> Result<(usize, usize)> {
 
 pub fn unset_if_zero(text: &str) -> Result<Option<f32>> {
     let number = finite_number(text)?;
-    ensure!(number == 0.0 || number >= f32::MIN_POSITIVE, "expected a positive number, or 0 for the model's");
+    ensure!(
+        number == 0.0 || number >= f32::MIN_POSITIVE,
+        "expected a positive number, or 0 for the model's"
+    );
     Ok((number != 0.0).then_some(number))
 }
 
 pub fn unset_if_zero_tokens(text: &str) -> Result<Option<usize>> {
-    let tokens: u32 = text.parse().context("expected a number of tokens, or 0 for the model's")?;
+    let tokens: u32 = text
+        .parse()
+        .context("expected a number of tokens, or 0 for the model's")?;
     Ok((tokens != 0).then_some(tokens as usize))
 }
 
@@ -71,7 +90,9 @@ pub fn unset_if_negative(text: &str) -> Result<Option<f32>> {
 
 /// `KEY=TYPE:VALUE`.
 pub fn key_override(text: &str) -> Result<(String, Value)> {
-    let parts = text.split_once('=').and_then(|(key, rest)| Some((key, rest.split_once(':')?)));
+    let parts = text
+        .split_once('=')
+        .and_then(|(key, rest)| Some((key, rest.split_once(':')?)));
     let (key, (kind, value)) = parts
         .filter(|(key, _)| !key.is_empty())
         .context("expected KEY=TYPE:VALUE, such as tokenizer.ggml.add_bos_token=bool:false")?;

@@ -8,18 +8,32 @@ use crate::cli::console;
 use crate::cli::flags::{JobFlags, OutputFlags};
 use crate::cli::outputs::{Claims, FileKind};
 use crate::imatrix::{Format, Imatrix, Kinship, ModelId};
-use crate::tokenizer::TextSource;
+use crate::text::TextSource;
 
 /// Refuses outputs that cannot be written, or that would replace an input or each other.
-pub fn claim_outputs<'a>(flags: &JobFlags, model_files: impl Iterator<Item = &'a Path>) -> Result<Claims> {
+pub fn claim_outputs<'a>(
+    flags: &JobFlags,
+    model_files: impl Iterator<Item = &'a Path>,
+) -> Result<Claims> {
     let mut claims = Claims::default();
-    claims.protect(flags.text.sources().iter().filter_map(TextSource::path), "the text");
+    claims.protect(
+        flags.text.sources().iter().filter_map(TextSource::path),
+        "the text",
+    );
     claims.protect(model_files, "the model");
     claims.add_output(flags.output.path(), FileKind::Imatrix)?;
     // Only the imatrix may replace a file that it adds to.
     claims.protect(&flags.output.in_files, "an --in-file");
-    flags.scores.report.iter().try_for_each(|path| claims.add_output(path, FileKind::Report))?;
-    flags.scores.html.iter().try_for_each(|path| claims.add_output(path, FileKind::Page))?;
+    flags
+        .scores
+        .report
+        .iter()
+        .try_for_each(|path| claims.add_output(path, FileKind::Report))?;
+    flags
+        .scores
+        .html
+        .iter()
+        .try_for_each(|path| claims.add_output(path, FileKind::Page))?;
     Ok(claims)
 }
 
@@ -28,20 +42,29 @@ pub fn warning_about_default_output(output: &OutputFlags, model: &ModelId) -> Op
     if output.is_named() || FileKind::of_existing(output.path()) != Some(FileKind::Imatrix) {
         return None;
     }
-    let whose = match Imatrix::read_model_id(output.path()).unwrap_or_default().kinship(model) {
+    let whose = match Imatrix::read_model_id(output.path())
+        .unwrap_or_default()
+        .kinship(model)
+    {
         Kinship::SameLayout | Kinship::OtherLayout => return None,
         Kinship::Different => "another model's imatrix",
         Kinship::Doubtful | Kinship::Unknown => "an imatrix that may be another model's",
     };
-    Some(format!("{} holds {whose}, and will be replaced; -o names another output", output.path().display()))
+    Some(format!(
+        "{} holds {whose}, and will be replaced; -o names another output",
+        output.path().display()
+    ))
 }
 
 /// Also prints what there is to say about the file.
 pub fn write_imatrix(imatrix: &Imatrix, output: &OutputFlags) -> Result<()> {
     let path = output.path();
-    imatrix.write(path, output.format())?.iter().for_each(|warning| console::warn(warning));
-    let asks_for_dat =
-        output.format.is_some() || (output.is_named() && path.extension().is_some_and(|end| end == "dat"));
+    imatrix
+        .write(path, output.format())?
+        .iter()
+        .for_each(|warning| console::warn(warning));
+    let asks_for_dat = output.format.is_some()
+        || (output.is_named() && path.extension().is_some_and(|end| end == "dat"));
     if output.format() == Format::Dat && !asks_for_dat {
         console::note(&format!(
             "{} is in the .dat format, where llama.cpp would write GGUF; for that, end the name in .gguf or give \

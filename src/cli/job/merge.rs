@@ -15,39 +15,67 @@ use crate::imatrix::{Imatrix, abridged};
 pub fn run(flags: &JobFlags, console: Console) -> Result<()> {
     let (output, scores) = (&flags.output, &flags.scores);
     if scores.needs_similarity() || scores.weight_scores || scores.sensitivity {
-        return Err(
-            Usage("scores and reports need a model and a text; merge-reports joins reports".into()).into()
-        );
+        return Err(Usage(
+            "scores and reports need a model and a text; merge-reports joins reports".into(),
+        )
+        .into());
     }
     let mut warnings = vec![];
     let gguf = open_model(flags).unwrap_or_else(|error| {
         // llama.cpp demands -m for a merge and never opens it, so scripts pass any name.
-        warnings.push(format!("the imatrix is not checked against the model: {error:#}"));
+        warnings.push(format!(
+            "the imatrix is not checked against the model: {error:#}"
+        ));
         None
     });
-    claim_outputs(flags, gguf.iter().flat_map(Gguf::paths).chain(flags.model.path.as_deref()))?;
-    let model =
-        gguf.as_ref().zip(flags.model.path.as_deref()).map(|(gguf, path)| TargetModel::new(gguf, path, true));
-    let files =
-        InFiles::read(&output.in_files, output.path(), flags.text.chunk_size_of_dat(), model.as_ref())?;
+    claim_outputs(
+        flags,
+        gguf.iter()
+            .flat_map(Gguf::paths)
+            .chain(flags.model.path.as_deref()),
+    )?;
+    let model = gguf
+        .as_ref()
+        .zip(flags.model.path.as_deref())
+        .map(|(gguf, path)| TargetModel::new(gguf, path, true));
+    let files = InFiles::read(
+        &output.in_files,
+        output.path(),
+        flags.text.chunk_size_of_dat(),
+        model.as_ref(),
+    )?;
     let imatrix = &files.merged;
     if files.output.is_none() {
         warnings.extend(check_default_output(output, imatrix)?);
     }
     warnings.extend(gguf.iter().filter_map(|gguf| uncovered(gguf, imatrix)));
     let path = output.path().display();
-    warnings.extend(imatrix.provenance.flaws().iter().map(|flaw| format!("{path} {flaw}")));
+    warnings.extend(
+        imatrix
+            .provenance
+            .flaws()
+            .iter()
+            .map(|flaw| format!("{path} {flaw}")),
+    );
     files.notes.iter().for_each(|note| console::note(note));
-    files.warnings.iter().chain(&warnings).for_each(|warning| console::warn(warning));
+    files
+        .warnings
+        .iter()
+        .chain(&warnings)
+        .for_each(|warning| console::warn(warning));
 
     let (entries, chunks) = (imatrix.entries.len(), imatrix.chunk_count);
     if files.left_out > 0 && files.added == 0 {
         console.say(&format!("left {path} as it is"));
     } else if flags.run.dry_run {
-        console.say(&format!("would write {entries} entries from {chunks} chunks to {path}"));
+        console.say(&format!(
+            "would write {entries} entries from {chunks} chunks to {path}"
+        ));
     } else {
         write_imatrix(imatrix, output)?;
-        console.say(&format!("wrote {entries} entries from {chunks} chunks to {path}"));
+        console.say(&format!(
+            "wrote {entries} entries from {chunks} chunks to {path}"
+        ));
     }
     Ok(())
 }
@@ -56,7 +84,9 @@ fn open_model(flags: &JobFlags) -> Result<Option<Gguf>> {
     if flags.model.hf_repo.is_some() {
         bail!("a merge downloads nothing; name the file with -m alone");
     }
-    let Some(path) = &flags.model.path else { return Ok(None) };
+    let Some(path) = &flags.model.path else {
+        return Ok(None);
+    };
     let gguf = Gguf::open(path)?;
     if gguf.tensors().is_empty() || FileKind::of_existing(path) != Some(FileKind::Model) {
         bail!("{} holds no weights", path.display());
@@ -80,12 +110,16 @@ fn check_default_output(output: &OutputFlags, new: &Imatrix) -> Result<Option<St
             );
         }
     }
-    Ok(Some(format!("there is no -o, so the imatrix in {name} is replaced")))
+    Ok(Some(format!(
+        "there is no -o, so the imatrix in {name} is replaced"
+    )))
 }
 
 fn uncovered(model: &Gguf, imatrix: &Imatrix) -> Option<String> {
-    let weights =
-        model.tensors().iter().filter(|tensor| is_quantizable(tensor) && layer_of(&tensor.name).is_some());
+    let weights = model
+        .tensors()
+        .iter()
+        .filter(|tensor| is_quantizable(tensor) && layer_of(&tensor.name).is_some());
     let names: Vec<_> = weights
         .map(|tensor| tensor.name.as_str())
         .filter(|&name| !imatrix.entries.contains_key(name))

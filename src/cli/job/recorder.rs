@@ -9,7 +9,7 @@ use crate::calibrate::{Listener, Setback, Totals};
 use crate::cli::console::{self, Stdout};
 use crate::cli::inputs::describe_halt;
 use crate::cli::progress::Progress;
-use crate::importance::Perplexity;
+use crate::stats::Perplexity;
 
 /// Healthy models stay far below this on any language that they know.
 const HIGH_PERPLEXITY: f64 = 200.0;
@@ -44,8 +44,9 @@ impl<'a> Recorder<'a> {
 
     fn print_perplexities(&mut self, totals: &Totals) {
         let losses = (1..).zip(&totals.running_losses).skip(self.printed);
-        let mut text: String =
-            losses.filter_map(|(chunk, loss)| Some(format!("[{chunk}]{:.4},", (*loss)?.exp()))).collect();
+        let mut text: String = losses
+            .filter_map(|(chunk, loss)| Some(format!("[{chunk}]{:.4},", (*loss)?.exp())))
+            .collect();
         self.printed = totals.running_losses.len();
         if text.is_empty() {
             return;
@@ -55,7 +56,9 @@ impl<'a> Recorder<'a> {
         text.extend((!self.is_in_line).then_some('\n'));
         self.print(&text);
         let perplexity = totals.loss.estimate().map_or(0.0, |loss| loss.mean.exp());
-        if perplexity > HIGH_PERPLEXITY && !std::mem::replace(&mut self.has_warned_of_perplexity, true) {
+        if perplexity > HIGH_PERPLEXITY
+            && !std::mem::replace(&mut self.has_warned_of_perplexity, true)
+        {
             self.warn(&format!(
                 "a perplexity of {perplexity:.0} is high; the model may be damaged, or tuned for chat and given plain text"
             ));
@@ -64,7 +67,11 @@ impl<'a> Recorder<'a> {
 
     fn print(&mut self, text: &str) {
         // `Stdout` keeps its failure for the end.
-        let _ = self.progress.suspend(|| self.out.write_all(text.as_bytes()).and_then(|()| self.out.flush()));
+        let _ = self.progress.suspend(|| {
+            self.out
+                .write_all(text.as_bytes())
+                .and_then(|()| self.out.flush())
+        });
     }
 
     pub fn end_chunks(&mut self, totals: &Totals, is_complete: bool) {
@@ -74,8 +81,13 @@ impl<'a> Recorder<'a> {
         match totals.loss.estimate() {
             _ if !is_complete || self.setup.flags.scores.no_ppl => {}
             Some(loss) => {
-                let Perplexity { value, standard_error } = Perplexity::from_loss(&loss);
-                self.print(&format!("Final estimate: PPL = {value:.4} +/- {standard_error:.5}\n"));
+                let Perplexity {
+                    value,
+                    standard_error,
+                } = Perplexity::from_loss(&loss);
+                self.print(&format!(
+                    "Final estimate: PPL = {value:.4} +/- {standard_error:.5}\n"
+                ));
             }
             None => self.warn("no chunk is long enough for a perplexity"),
         }
@@ -84,8 +96,10 @@ impl<'a> Recorder<'a> {
     pub fn save_on_the_way(&mut self, totals: &Totals) {
         if self.setup.saves_on_the_way() && totals.held().next().is_some() {
             let output = &self.setup.flags.output;
-            let saved =
-                self.setup.imatrix(totals).and_then(|imatrix| imatrix.write(output.path(), output.format()));
+            let saved = self
+                .setup
+                .imatrix(totals)
+                .and_then(|imatrix| imatrix.write(output.path(), output.format()));
             self.warn_of_failure(saved.map(drop));
             self.saved = totals.chunks;
         }
@@ -116,7 +130,10 @@ impl Listener for Recorder<'_> {
     fn wave_done(&mut self, totals: &Totals) {
         self.print_perplexities(totals);
         let (output, chunks) = (&self.setup.flags.output, totals.chunks);
-        if let Some(path) = output.snapshot_after(chunks).filter(|_| totals.held().next().is_some()) {
+        if let Some(path) = output
+            .snapshot_after(chunks)
+            .filter(|_| totals.held().next().is_some())
+        {
             self.warn_of_failure(self.setup.save_snapshot(totals, &path));
         }
         let is_due = output.output_frequency > 0 && chunks - self.saved >= output.output_frequency;
@@ -132,7 +149,9 @@ impl Listener for Recorder<'_> {
     fn setback(&self, setback: Setback) {
         let in_chunk = |halt| describe_halt(halt, |chunk| self.setup.chunk_name(chunk));
         match setback {
-            Setback::ChunkSkipped(halt) => self.warn(&format!("{}; that chunk is skipped", in_chunk(halt))),
+            Setback::ChunkSkipped(halt) => {
+                self.warn(&format!("{}; that chunk is skipped", in_chunk(halt)))
+            }
             Setback::ProbeSequenceSkipped(halt) => {
                 let cause = describe_halt(halt, |_| "a sequence of the probes".into());
                 self.warn(&format!("{cause}; the probes go on without it"));

@@ -11,11 +11,11 @@ use crate::atomic;
 use crate::calibrate::{self, State, WeightScores};
 use crate::cli::{NAME_AND_VERSION, console, inputs};
 use crate::gguf;
-use crate::importance::{Estimate, RunningMean};
 use crate::model::{Model, Site};
 use crate::report::{
     self, BlockScores, Calibration, LayerScores, Probe, Ranking, Report, Scope, TensorSummary,
 };
+use crate::stats::{Estimate, RunningMean};
 
 /// Prints the tables first, so that a failed write does not lose them. The imatrix comes last, because once it
 /// has been added to an `--in-file` of the same name, the job counts as done.
@@ -28,10 +28,14 @@ pub fn write(
     let output = &setup.flags.output;
     let written = write_scores(setup, state, weight_scores, out);
     if setup.is_in_output_already() && setup.in_files.added == 0 {
-        setup.console.say(&format!("left {} as it is", output.path().display()));
+        setup
+            .console
+            .say(&format!("left {} as it is", output.path().display()));
     } else if written.is_ok() || setup.saves_on_the_way() {
         files::write_imatrix(&setup.imatrix(&state.totals)?, output)?;
-        setup.console.say(&format!("wrote {}", output.path().display()));
+        setup
+            .console
+            .say(&format!("wrote {}", output.path().display()));
     }
     written
 }
@@ -44,8 +48,14 @@ pub fn write_unfinished(setup: &Setup, state: &State, out: &mut dyn Write) -> Re
     }
     // An output that is added to must stay as it is, or the resumed run would count these chunks twice.
     let is_added_to = setup.in_files.output.is_some();
-    let path = if is_added_to { output.snapshot_path(state.totals.chunks) } else { output.path().to_owned() };
-    setup.imatrix(&state.totals)?.write(&path, output.format())?;
+    let path = if is_added_to {
+        output.snapshot_path(state.totals.chunks)
+    } else {
+        output.path().to_owned()
+    };
+    setup
+        .imatrix(&state.totals)?
+        .write(&path, output.format())?;
     Ok(path)
 }
 
@@ -67,7 +77,10 @@ fn write_scores(
     if weight_scores.is_some() {
         report::write_weight_scores(&report, out)?;
     }
-    let is_probed = setup.probes.as_ref().is_some_and(|set| state.probes.len() == set.own.len());
+    let is_probed = setup
+        .probes
+        .as_ref()
+        .is_some_and(|set| state.probes.len() == set.own.len());
     if is_probed && report.calibration.shard_count == 1 {
         writeln!(out)?;
         report::write_ranking(
@@ -76,29 +89,47 @@ fn write_scores(
             out,
         )?;
     }
-    scores.report.iter().try_for_each(|path| report.write(path))?;
-    scores.html.iter().try_for_each(|path| atomic::replace(path, |out| report::write_html(&report, out)))
+    scores
+        .report
+        .iter()
+        .try_for_each(|path| report.write(path))?;
+    scores
+        .html
+        .iter()
+        .try_for_each(|path| atomic::replace(path, |out| report::write_html(&report, out)))
 }
 
 fn negated(estimate: Estimate) -> Estimate {
-    Estimate { mean: -estimate.mean, ..estimate }
+    Estimate {
+        mean: -estimate.mean,
+        ..estimate
+    }
 }
 
 fn block_scores(means: [RunningMean; 3], convert: fn(Estimate) -> Estimate) -> BlockScores {
     let [layer, attention, ffn] = means.map(|mean| convert(mean.estimate().unwrap_or_default()));
-    BlockScores { layer, attention, ffn }
+    BlockScores {
+        layer,
+        attention,
+        ffn,
+    }
 }
 
 fn build_report(setup: &Setup, state: &State, weight_scores: Option<&WeightScores>) -> Report {
     let (model, totals, job) = (&setup.model, &state.totals, setup.job());
     let (shard, shard_count) = setup.flags.run.shard.unwrap_or((1, 1));
     let layers = totals.layers.iter().enumerate().map(|(layer, means)| {
-        let experts = model.slots.iter().position(|slot| slot.layer == layer && slot.site == Site::Experts);
+        let experts = model
+            .slots
+            .iter()
+            .position(|slot| slot.layer == layer && slot.site == Site::Experts);
         LayerScores {
             similarity: block_scores(means.normed, |cosine| cosine),
             lim: block_scores(means.residual, negated),
             zd: weight_scores.map(|scores| scores.zd[layer]),
-            expert_tokens: experts.map(|slot| totals.squares[slot].counts.clone()).unwrap_or_default(),
+            expert_tokens: experts
+                .map(|slot| totals.squares[slot].counts.clone())
+                .unwrap_or_default(),
         }
     });
     let calibration = Calibration {
@@ -107,7 +138,10 @@ fn build_report(setup: &Setup, state: &State, weight_scores: Option<&WeightScore
         fingerprint: calibrate::chunks_fingerprint(&setup.corpus.chunks),
         chunk_size: setup.corpus.chunk_size as u64,
         chunks: totals.held().count() as u64,
-        tokens: totals.held().map(|chunk| job.chunks[chunk].len() as u64).sum(),
+        tokens: totals
+            .held()
+            .map(|chunk| job.chunks[chunk].len() as u64)
+            .sum(),
         missing_chunks: (job.chunks.len() - totals.held().count()) as u64,
         shards: vec![shard as u32],
         shard_count: shard_count as u32,
@@ -126,7 +160,11 @@ fn build_report(setup: &Setup, state: &State, weight_scores: Option<&WeightScore
     report
 }
 
-fn tensors(model: &Model, state: &State, weight_scores: Option<&WeightScores>) -> Vec<TensorSummary> {
+fn tensors(
+    model: &Model,
+    state: &State,
+    weight_scores: Option<&WeightScores>,
+) -> Vec<TensorSummary> {
     let summary = |(index, tensor): (usize, &gguf::Tensor)| TensorSummary {
         name: tensor.name.clone(),
         shape: tensor.shape.clone(),
@@ -134,9 +172,19 @@ fn tensors(model: &Model, state: &State, weight_scores: Option<&WeightScores>) -
         spectral_norm: weight_scores.and_then(|scores| scores.spectral_norms.get(&index).copied()),
         ..TensorSummary::default()
     };
-    let mut tensors: Vec<_> = model.gguf.tensors().iter().enumerate().map(summary).collect();
+    let mut tensors: Vec<_> = model
+        .gguf
+        .tensors()
+        .iter()
+        .enumerate()
+        .map(summary)
+        .collect();
     for slot in &model.slots {
-        let next = state.totals.layers.get(slot.layer + 1).and_then(|layer| layer.inputs.get(&slot.site));
+        let next = state
+            .totals
+            .layers
+            .get(slot.layer + 1)
+            .and_then(|layer| layer.inputs.get(&slot.site));
         for &index in &slot.tensors {
             let namesake = tensors[index].name.replacen(
                 &format!(".{}.", slot.layer),
@@ -144,24 +192,41 @@ fn tensors(model: &Model, state: &State, weight_scores: Option<&WeightScores>) -
                 1,
             );
             tensors[index].has_entry = true;
-            tensors[index].input_lim =
-                model.gguf.tensor(&namesake).and(next).and_then(RunningMean::estimate).map(negated);
+            tensors[index].input_lim = model
+                .gguf
+                .tensor(&namesake)
+                .and(next)
+                .and_then(RunningMean::estimate)
+                .map(negated);
         }
     }
     tensors
 }
 
 fn probes(setup: &Setup, state: &State) -> Vec<Probe> {
-    let Some(set) = &setup.probes else { return vec![] };
-    let names = |tensors: &[usize]| {
-        tensors.iter().map(|&index| setup.model.gguf.tensors()[index].name.clone()).collect()
+    let Some(set) = &setup.probes else {
+        return vec![];
     };
-    let mut probes: Vec<_> =
-        set.probes.iter().map(|probe| Probe { tensors: names(&probe.tensors), ..Probe::default() }).collect();
+    let names = |tensors: &[usize]| {
+        tensors
+            .iter()
+            .map(|&index| setup.model.gguf.tensors()[index].name.clone())
+            .collect()
+    };
+    let mut probes: Vec<_> = set
+        .probes
+        .iter()
+        .map(|probe| Probe {
+            tensors: names(&probe.tensors),
+            ..Probe::default()
+        })
+        .collect();
     for (&index, result) in set.own.iter().zip(&state.probes) {
         probes[index].divergence = result.divergence.estimate();
         probes[index].input_rounding = result.input_rounding;
-        probes[index].relative_errors.clone_from(&result.relative_errors);
+        probes[index]
+            .relative_errors
+            .clone_from(&result.relative_errors);
     }
     probes
 }

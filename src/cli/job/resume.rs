@@ -27,21 +27,37 @@ pub struct Start {
 impl Start {
     pub fn new(setup: &Setup, job: &Job, plan: &Plan) -> Result<Self> {
         let (output, flags) = (setup.flags.output.path(), &setup.flags.run);
-        let mut start = Self { checkpoints: None, state: State::new(job), line: None, warnings: vec![] };
+        let mut start = Self {
+            checkpoints: None,
+            state: State::new(job),
+            line: None,
+            warnings: vec![],
+        };
         if atomic::is_stream(output) {
             return Ok(start);
         }
         let interval = flags.checkpoint_interval.map(Duration::from_secs_f64);
         let checkpoints =
-            start.checkpoints.insert(Checkpoints::beside(output, identity(setup, job), interval));
+            start
+                .checkpoints
+                .insert(Checkpoints::beside(output, identity(setup, job), interval));
         if !flags.resume {
             start.warnings = kept_checkpoints(checkpoints);
             return Ok(start);
         }
         match checkpoints.resume(job, plan) {
             Ok(None) => {}
-            Ok(Some(Resumed { path, state, has_lost_wave, is_model_rewritten })) => {
-                start.line = Some(format!("resuming from {}: {}", path.display(), describe(&state, job)));
+            Ok(Some(Resumed {
+                path,
+                state,
+                has_lost_wave,
+                is_model_rewritten,
+            })) => {
+                start.line = Some(format!(
+                    "resuming from {}: {}",
+                    path.display(),
+                    describe(&state, job)
+                ));
                 start.state = state;
                 if has_lost_wave {
                     start.warnings.push(LOST_WAVE.into());
@@ -50,7 +66,9 @@ impl Start {
                     start.warnings.push(REWRITTEN_MODEL.into());
                 }
             }
-            Err(error) if flags.dry_run => start.warnings.push(format!("a run would fail: {error:#}")),
+            Err(error) if flags.dry_run => {
+                start.warnings.push(format!("a run would fail: {error:#}"))
+            }
             Err(error) => return Err(error),
         }
         Ok(start)
@@ -76,7 +94,11 @@ fn kept_checkpoints(checkpoints: &Checkpoints) -> Vec<String> {
 }
 
 fn describe(state: &State, job: &Job) -> String {
-    let mut words = format!("{} chunks of {} are done", state.totals.chunks, job.chunks.len());
+    let mut words = format!(
+        "{} chunks of {} are done",
+        state.totals.chunks,
+        job.chunks.len()
+    );
     let (done, total) = state.probe_work(job);
     if state.is_probing(job) && total > 0.0 {
         words += &format!(", and {:.0}% of the probing", 100.0 * done / total);
@@ -92,15 +114,34 @@ fn identity(setup: &Setup, job: &Job) -> Identity {
     let flags = setup.flags;
     let (shard, shards) = flags.run.shard.unwrap_or((1, 1));
     let switch = |is_on: bool| if is_on { "on" } else { "off" }.to_owned();
-    let sensitivity = job.probes.map_or(switch(false), |_| format!("effort {}", flags.scores.probe_effort));
+    let sensitivity = job.probes.map_or(switch(false), |_| {
+        format!("effort {}", flags.scores.probe_effort)
+    });
     let mut identity = vec![
         ("model", setup.summary.fingerprint.clone()),
         ("chunk size", setup.corpus.chunk_size.to_string()),
-        (CHUNKS_IN_IDENTITY, calibrate::chunks_fingerprint(&setup.corpus.chunks)),
+        (
+            CHUNKS_IN_IDENTITY,
+            calibrate::chunks_fingerprint(&setup.corpus.chunks),
+        ),
         ("shard", format!("{shard}/{shards}")),
-        ("precision", if setup.arithmetic == Arithmetic::F32 { "f32" } else { "i16" }.to_owned()),
-        ("RoPE setting", inputs::rope_overrides(&flags.rope).describe()),
-        ("setting of --process-output", switch(job.model.head.weight.slot.is_some())),
+        (
+            "precision",
+            if setup.arithmetic == Arithmetic::F32 {
+                "f32"
+            } else {
+                "i16"
+            }
+            .to_owned(),
+        ),
+        (
+            "RoPE setting",
+            inputs::rope_overrides(&flags.rope).describe(),
+        ),
+        (
+            "setting of --process-output",
+            switch(job.model.head.weight.slot.is_some()),
+        ),
         ("setting of perplexity", switch(job.perplexity)),
         ("setting of layer similarity", switch(job.similarity)),
         ("setting of LIM scores", switch(job.input_cosines)),
@@ -115,9 +156,15 @@ fn identity(setup: &Setup, job: &Job) -> Identity {
     let is_unrecorded = setup.in_files.merged.provenance.runs.is_empty();
     if let Some(output) = setup.in_files.output.as_ref().filter(|_| is_unrecorded) {
         let is_alone = setup.in_files.added == 0;
-        let fingerprint =
-            if is_alone { output.fingerprint.clone() } else { setup.in_files.merged.fingerprint() };
+        let fingerprint = if is_alone {
+            output.fingerprint.clone()
+        } else {
+            setup.in_files.merged.fingerprint()
+        };
         identity.push(("--in-file", fingerprint));
     }
-    identity.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    identity
+        .into_iter()
+        .map(|(name, value)| (name.to_owned(), value))
+        .collect()
 }

@@ -30,12 +30,18 @@ impl Setup<'_> {
         let mut warnings = vec![];
         let mut provenance = self.in_files.merged.provenance.clone();
         if self.is_in_output_already() {
-            warnings
-                .push(format!("{path} already holds the chunks of this run, so they are not added twice"));
+            warnings.push(format!(
+                "{path} already holds the chunks of this run, so they are not added twice"
+            ));
         } else {
             provenance.extend(&self.planned_provenance());
         }
-        warnings.extend(provenance.flaws().iter().map(|flaw| format!("with its --in-file, {path} {flaw}")));
+        warnings.extend(
+            provenance
+                .flaws()
+                .iter()
+                .map(|flaw| format!("with its --in-file, {path} {flaw}")),
+        );
         warnings
     }
 
@@ -47,8 +53,14 @@ impl Setup<'_> {
     /// Saves what a run of just this many chunks would give. A shard's copy stays a part of its job.
     pub fn save_snapshot(&self, totals: &Totals, path: &Path) -> Result<()> {
         let is_whole_job = self.share.len() == self.corpus.chunks.len();
-        let job_len = if is_whole_job { totals.chunks } else { self.corpus.chunks.len() };
-        self.imatrix_of_job(totals, job_len)?.write(path, self.flags.output.format()).map(drop)
+        let job_len = if is_whole_job {
+            totals.chunks
+        } else {
+            self.corpus.chunks.len()
+        };
+        self.imatrix_of_job(totals, job_len)?
+            .write(path, self.flags.output.format())
+            .map(drop)
     }
 
     /// The job is taken to be the first `job_len` chunks.
@@ -58,7 +70,9 @@ impl Setup<'_> {
             return Ok(merged);
         }
         let template = Imatrix {
-            datasets: self.corpus.names_in(totals.held().map(|chunk| self.share.start + chunk)),
+            datasets: self
+                .corpus
+                .names_in(totals.held().map(|chunk| self.share.start + chunk)),
             chunk_size: self.corpus.chunk_size as u32,
             model: self.model_id.clone(),
             provenance: self.provenance(totals, job_len),
@@ -68,19 +82,28 @@ impl Setup<'_> {
         if merged.entries.is_empty() {
             return Ok(own);
         }
-        merged
-            .merge(&own)
-            .with_context(|| format!("cannot merge --in-file with a run of {}", self.summary.file))?;
+        merged.merge(&own).with_context(|| {
+            format!("cannot merge --in-file with a run of {}", self.summary.file)
+        })?;
         Ok(merged)
     }
 
     fn planned_provenance(&self) -> Provenance {
-        self.provenance(&Totals { chunks: self.share.len(), ..Totals::default() }, self.corpus.chunks.len())
+        self.provenance(
+            &Totals {
+                chunks: self.share.len(),
+                ..Totals::default()
+            },
+            self.corpus.chunks.len(),
+        )
     }
 
     fn provenance(&self, totals: &Totals, job_len: usize) -> Provenance {
         let first = self.flags.text.from_chunk;
-        let reached = self.corpus.chunks[self.share.clone()].iter().take(totals.chunks).enumerate();
+        let reached = self.corpus.chunks[self.share.clone()]
+            .iter()
+            .take(totals.chunks)
+            .enumerate();
         let digest = |(index, chunk): (usize, &Vec<u32>)| {
             (!totals.skipped.contains(&index)).then(|| calibrate::chunk_digest(chunk))
         };
@@ -91,6 +114,9 @@ impl Setup<'_> {
             share: first + self.share.start..first + self.share.end.min(job_len),
             digests: reached.map(digest).collect(),
         };
-        Provenance { runs: vec![run], files: vec![] }
+        Provenance {
+            runs: vec![run],
+            files: vec![],
+        }
     }
 }

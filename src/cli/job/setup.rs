@@ -17,7 +17,7 @@ use crate::imatrix::ModelId;
 use crate::kernels::{Arithmetic, Kernel};
 use crate::model::{Model, ModelOptions};
 use crate::report::ModelSummary;
-use crate::tokenizer::{Text, Tokenizer};
+use crate::text::{Text, Tokenizer};
 
 /// The name under which a checkpoint holds the fingerprint of its chunks.
 pub const CHUNKS_IN_IDENTITY: &str = "text or choice of chunks";
@@ -50,10 +50,22 @@ impl<'a> Setup<'a> {
         let claims = files::claim_outputs(flags, gguf.paths())?;
         let header_bytes = quantized_header_bytes(&gguf);
         let mut warnings = inputs::override_keys(&mut gguf, &flags.model.override_kv);
-        let output_name = output.output_tensor_name.as_deref().unwrap_or("output.weight");
+        let output_name = output
+            .output_tensor_name
+            .as_deref()
+            .unwrap_or("output.weight");
         let recorded_output = output.process_output.then(|| output_name.to_owned());
-        let options = ModelOptions { context: 0, rope: inputs::rope_overrides(&flags.rope), recorded_output };
-        let corpus = Corpus::cut(&inputs::tokenizer_of(&gguf, &path)?, &gguf, &text, &flags.text)?;
+        let options = ModelOptions {
+            context: 0,
+            rope: inputs::rope_overrides(&flags.rope),
+            recorded_output,
+        };
+        let corpus = Corpus::cut(
+            &inputs::tokenizer_of(&gguf, &path)?,
+            &gguf,
+            &text,
+            &flags.text,
+        )?;
         let mut corpus = corpus_of_old_checkpoint(flags, &gguf, &text, &corpus)?.unwrap_or(corpus);
         let model = inputs::bind(gguf, &path, &mut corpus, options)?;
         warnings.append(&mut corpus.warnings);
@@ -65,12 +77,16 @@ impl<'a> Setup<'a> {
         }
         if scores.sensitivity && scores.report.is_none() && scores.html.is_none() {
             warnings.push(
-                "without --report the sensitivities are only printed, and `recipe` cannot use them".into(),
+                "without --report the sensitivities are only printed, and `recipe` cannot use them"
+                    .into(),
             );
         }
 
         let ((shard, shards), count) = (flags.run.shard.unwrap_or((1, 1)), corpus.chunks.len());
-        ensure!(shards <= count, "the text gives {count} chunks, too few for {shards} shards");
+        ensure!(
+            shards <= count,
+            "the text gives {count} chunks, too few for {shards} shards"
+        );
         let probes = scores.sensitivity.then(|| {
             ProbeSet::new(
                 &model,
@@ -85,15 +101,24 @@ impl<'a> Setup<'a> {
         for path in (1..=share.len()).filter_map(|chunks| output.snapshot_after(chunks)) {
             claims.check_replaceable(&path, FileKind::Imatrix)?;
         }
-        claims.check_replaceable(&StoredCheckpoint::path_beside(output.path(), 1), FileKind::Checkpoint)?;
+        claims.check_replaceable(
+            &StoredCheckpoint::path_beside(output.path(), 1),
+            FileKind::Checkpoint,
+        )?;
         if output.save_frequency > 0 && atomic::is_stream(output.path()) {
-            warnings
-                .push("--save-frequency keeps no copies, because the output is not a file of its own".into());
+            warnings.push(
+                "--save-frequency keeps no copies, because the output is not a file of its own"
+                    .into(),
+            );
         }
 
         let target = TargetModel::new(&model.gguf, &path, false);
-        let mut in_files =
-            InFiles::read(&output.in_files, output.path(), corpus.chunk_size as u32, Some(&target))?;
+        let mut in_files = InFiles::read(
+            &output.in_files,
+            output.path(),
+            corpus.chunk_size as u32,
+            Some(&target),
+        )?;
         warnings.append(&mut in_files.warnings);
         if in_files.output.is_none() {
             warnings.extend(files::warning_about_default_output(output, &target.id));
@@ -102,7 +127,14 @@ impl<'a> Setup<'a> {
             flags,
             console,
             summary: ModelSummary {
-                name: model.gguf.metadata.str("general.name").ok().flatten().unwrap_or_default().to_owned(),
+                name: model
+                    .gguf
+                    .metadata
+                    .str("general.name")
+                    .ok()
+                    .flatten()
+                    .unwrap_or_default()
+                    .to_owned(),
                 file: inputs::file_name(&path),
                 architecture: model.architecture.to_owned(),
                 fingerprint: calibrate::model_fingerprint(&model.gguf)?,
@@ -135,15 +167,27 @@ impl<'a> Setup<'a> {
 
     /// Names a chunk of this shard by its place in the text.
     pub fn chunk_name(&self, chunk: usize) -> String {
-        format!("chunk {}", self.flags.text.from_chunk + self.share.start + chunk + 1)
+        format!(
+            "chunk {}",
+            self.flags.text.from_chunk + self.share.start + chunk + 1
+        )
     }
 
     pub fn plan(&self, job: &Job, threads: usize) -> Result<Plan> {
         let entries = self.in_files.merged.entries.values();
         let needs = Needs::of_job(job, entries.map(|entry| size_of_val(&entry.sums[..])).sum());
-        let limit = self.flags.run.compute.memory_limit.map(|bytes| bytes as usize);
+        let limit = self
+            .flags
+            .run
+            .compute
+            .memory_limit
+            .map(|bytes| bytes as usize);
         let mut plan = Plan::new(&needs, limit, Memory::measure(), threads)?;
-        let OutputFlags { output_frequency, save_frequency, .. } = self.flags.output;
+        let OutputFlags {
+            output_frequency,
+            save_frequency,
+            ..
+        } = self.flags.output;
         plan.boundaries = (save_frequency > 0).then_some(save_frequency);
         plan.starts_small &= job.perplexity;
         // A user who asks for more frequent saves gets smaller waves, where those cost little.
@@ -163,15 +207,22 @@ fn corpus_of_old_checkpoint(
 ) -> Result<Option<Corpus>> {
     let stored = StoredCheckpoint::all_beside(flags.output.path());
     let is_stored = |corpus: &Corpus| {
-        let identity =
-            Identity::from([(CHUNKS_IN_IDENTITY.into(), calibrate::chunks_fingerprint(&corpus.chunks))]);
+        let identity = Identity::from([(
+            CHUNKS_IN_IDENTITY.into(),
+            calibrate::chunks_fingerprint(&corpus.chunks),
+        )]);
         stored.iter().any(|checkpoint| checkpoint.is_of(&identity))
     };
     if !flags.run.resume || stored.is_empty() || is_stored(current) {
         return Ok(None);
     }
-    let Some(tokenizer) = Tokenizer::former(&gguf.metadata)? else { return Ok(None) };
-    let Some(mut former) = Corpus::cut(&tokenizer, gguf, text, &flags.text).ok().filter(is_stored) else {
+    let Some(tokenizer) = Tokenizer::former(&gguf.metadata)? else {
+        return Ok(None);
+    };
+    let Some(mut former) = Corpus::cut(&tokenizer, gguf, text, &flags.text)
+        .ok()
+        .filter(is_stored)
+    else {
         return Ok(None);
     };
     former.warnings.push(
@@ -191,6 +242,10 @@ fn quantized_header_bytes(gguf: &Gguf) -> u64 {
     }
     keys.set("general.file_type", Value::U32(0));
     keys.set("general.quantization_version", Value::U32(0));
-    gguf::header_len(&keys, gguf.tensors().iter().map(|tensor| (tensor.name.as_str(), &tensor.shape[..])))
-        as u64
+    gguf::header_len(
+        &keys,
+        gguf.tensors()
+            .iter()
+            .map(|tensor| (tensor.name.as_str(), &tensor.shape[..])),
+    ) as u64
 }

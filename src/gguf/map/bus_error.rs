@@ -90,7 +90,16 @@ extern "C" fn on_bus_error(signal: c_int, details: *mut libc::siginfo_t, _contex
         let start = ptr::without_provenance_mut(region.start);
         // SAFETY: the range is exactly a live read-only map of ours, since a thread is reading it. Its readers
         // accept any bytes, and its owner unmaps the same range later.
-        let zeros = unsafe { libc::mmap(start, region.len.load(SeqCst), libc::PROT_READ, flags, -1, 0) };
+        let zeros = unsafe {
+            libc::mmap(
+                start,
+                region.len.load(SeqCst),
+                libc::PROT_READ,
+                flags,
+                -1,
+                0,
+            )
+        };
         if zeros != libc::MAP_FAILED {
             return;
         }

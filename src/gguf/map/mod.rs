@@ -44,7 +44,10 @@ impl Mapping {
         // Checked before opening, which would block on a named pipe.
         let status = path.metadata()?;
         ensure!(!status.is_dir(), "it is a directory");
-        ensure!(status.is_file(), "it is not a regular file, so it cannot be memory-mapped");
+        ensure!(
+            status.is_file(),
+            "it is not a regular file, so it cannot be memory-mapped"
+        );
         ensure!(status.len() > 0, "the file is empty");
         let file = File::open(path)?;
         let opened = file.metadata()?;
@@ -53,7 +56,10 @@ impl Mapping {
         // survive that, and readers call `check_unchanged` before they trust what they have read.
         let map = unsafe { Mmap::map(&file)? };
         let watch = Some(Watch::new(path, opened, &map));
-        Ok(Self { watch, ..Self::new(map.len(), Backing::File(map)) })
+        Ok(Self {
+            watch,
+            ..Self::new(map.len(), Backing::File(map))
+        })
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Self {
@@ -61,8 +67,15 @@ impl Mapping {
     }
 
     fn new(len: usize, backing: Backing) -> Self {
-        let last_read = (0..len.div_ceil(LARGE_PAGE)).map(|_| AtomicU32::new(0)).collect();
-        Self { watch: None, backing, period: AtomicU32::new(1), last_read }
+        let last_read = (0..len.div_ceil(LARGE_PAGE))
+            .map(|_| AtomicU32::new(0))
+            .collect();
+        Self {
+            watch: None,
+            backing,
+            period: AtomicU32::new(1),
+            last_read,
+        }
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -126,7 +139,11 @@ impl Mapping {
             // Linux reads no more for one request than its read-ahead size, which can be as small as this.
             const REQUEST: usize = 128 << 10;
             for start in page.clone().step_by(REQUEST) {
-                let _ = map.advise_range(memmap2::Advice::WillNeed, start, REQUEST.min(page.end - start));
+                let _ = map.advise_range(
+                    memmap2::Advice::WillNeed,
+                    start,
+                    REQUEST.min(page.end - start),
+                );
             }
         }
     }
@@ -147,8 +164,13 @@ pub struct Span {
 
 impl Span {
     pub(super) fn new(mapping: &Arc<Mapping>, start: usize, len: usize) -> Option<Self> {
-        let end = start.checked_add(len).filter(|&end| end <= mapping.bytes().len())?;
-        Some(Self { mapping: Arc::clone(mapping), range: start..end })
+        let end = start
+            .checked_add(len)
+            .filter(|&end| end <= mapping.bytes().len())?;
+        Some(Self {
+            mapping: Arc::clone(mapping),
+            range: start..end,
+        })
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -159,7 +181,10 @@ impl Span {
     pub fn slice(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.range.len());
         let range = self.range.start + range.start..self.range.start + range.end;
-        Self { mapping: Arc::clone(&self.mapping), range }
+        Self {
+            mapping: Arc::clone(&self.mapping),
+            range,
+        }
     }
 
     /// Takes the whole file out of the resident set; see [`Mapping::release`].
@@ -169,18 +194,23 @@ impl Span {
 
     /// Starts reading these bytes into the page cache.
     pub fn prefetch(&self) {
-        self.pages(0..self.range.len()).for_each(|index| self.mapping.prefetch(self.mapping.page(index)));
+        self.pages(0..self.range.len())
+            .for_each(|index| self.mapping.prefetch(self.mapping.page(index)));
     }
 
     /// Notes a read of `range`, and returns the most that it can have added to the resident set.
     pub fn note_read(&self, range: Range<usize>) -> usize {
         let (mapping, period) = (&self.mapping, self.mapping.period.load(Relaxed));
         let is_new = |&index: &usize| mapping.last_read[index].swap(period, Relaxed) != period;
-        self.pages(range).filter(is_new).map(|index| mapping.page(index).len()).sum()
+        self.pages(range)
+            .filter(is_new)
+            .map(|index| mapping.page(index).len())
+            .sum()
     }
 
     fn pages(&self, range: Range<usize>) -> Range<usize> {
-        (self.range.start + range.start) / LARGE_PAGE..(self.range.start + range.end).div_ceil(LARGE_PAGE)
+        (self.range.start + range.start) / LARGE_PAGE
+            ..(self.range.start + range.end).div_ceil(LARGE_PAGE)
     }
 }
 
@@ -199,10 +229,22 @@ mod tests {
 
         file.as_file().set_len(10).unwrap();
         assert_eq!(std::hint::black_box(mapping.bytes())[LARGE_PAGE / 2], 0);
-        assert!(mapping.check_unchanged().unwrap_err().to_string().contains("was truncated while"));
+        assert!(
+            mapping
+                .check_unchanged()
+                .unwrap_err()
+                .to_string()
+                .contains("was truncated while")
+        );
         file.as_file().set_len(LARGE_PAGE as u64).unwrap();
         file.as_file().set_modified(modified).unwrap();
-        assert!(mapping.check_unchanged().unwrap_err().to_string().contains("could no longer be read"));
+        assert!(
+            mapping
+                .check_unchanged()
+                .unwrap_err()
+                .to_string()
+                .contains("could no longer be read")
+        );
     }
 
     #[test]

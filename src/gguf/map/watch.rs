@@ -41,18 +41,27 @@ impl Watch {
 
     pub fn check(&self) -> Result<(), FileChanged> {
         // A file that was deleted, or replaced by a rename, lives on unchanged for as long as it is mapped.
-        let now = self.path.metadata().ok().filter(|now| is_same_file(now, &self.opened));
+        let now = self
+            .path
+            .metadata()
+            .ok()
+            .filter(|now| is_same_file(now, &self.opened));
         let now = now.as_ref().unwrap_or(&self.opened);
         let event = if now.len() < self.opened.len() {
             "was truncated while it was in use"
-        } else if now.len() > self.opened.len() || now.modified().ok() != self.modified_when_opened() {
+        } else if now.len() > self.opened.len()
+            || now.modified().ok() != self.modified_when_opened()
+        {
             "was changed while it was in use"
         } else if self.has_failed_to_read() {
             "could no longer be read: it was truncated, or its disk or network share failed"
         } else {
             return Ok(());
         };
-        Err(FileChanged { path: self.path.clone(), event })
+        Err(FileChanged {
+            path: self.path.clone(),
+            event,
+        })
     }
 
     fn has_failed_to_read(&self) -> bool {

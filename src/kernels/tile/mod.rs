@@ -24,7 +24,11 @@ pub enum Arithmetic {
 
 impl Arithmetic {
     pub fn words(self, values: usize) -> usize {
-        if self == Self::I16 { values.div_ceil(2) } else { values }
+        if self == Self::I16 {
+            values.div_ceil(2)
+        } else {
+            values
+        }
     }
 }
 
@@ -70,10 +74,19 @@ impl Kernel {
     /// The named kernel, or else the fastest, after checking it against the portable one.
     pub fn select(name: Option<&str>) -> Result<Self> {
         let available = Self::available();
-        let names = available.iter().map(|kernel| kernel.name).collect::<Vec<_>>().join(", ");
-        let kernel = available.into_iter().find(|kernel| name.is_none_or(|name| name == kernel.name));
+        let names = available
+            .iter()
+            .map(|kernel| kernel.name)
+            .collect::<Vec<_>>()
+            .join(", ");
+        let kernel = available
+            .into_iter()
+            .find(|kernel| name.is_none_or(|name| name == kernel.name));
         let kernel = kernel.with_context(|| {
-            format!("this CPU has no kernel {:?}; it can run {names}", name.unwrap_or_default())
+            format!(
+                "this CPU has no kernel {:?}; it can run {names}",
+                name.unwrap_or_default()
+            )
         })?;
         ensure!(
             kernel.agrees_with_portable(),
@@ -97,13 +110,22 @@ impl Kernel {
     pub fn multiply(self, arithmetic: Arithmetic, mut tile: Tile) {
         let depth = tile.rows[0].len();
         assert!(tile.strips > 0 && tile.rows.iter().all(|row| row.len() == depth));
-        let reach = |count: usize, stride: usize, last: usize| count.checked_mul(stride)?.checked_add(last);
+        let reach =
+            |count: usize, stride: usize, last: usize| count.checked_mul(stride)?.checked_add(last);
         assert!(
-            reach(tile.strips - 1, tile.strip_len, depth * STRIP).is_some_and(|end| end <= tile.panel.len())
+            reach(tile.strips - 1, tile.strip_len, depth * STRIP)
+                .is_some_and(|end| end <= tile.panel.len())
         );
         let columns = tile.strips.saturating_mul(STRIP);
-        assert!(reach(TILE_ROWS - 1, tile.sums_stride, columns).is_some_and(|end| end <= tile.sums.len()));
-        let routine = if arithmetic == Arithmetic::I16 { self.i16 } else { self.f32 };
+        assert!(
+            reach(TILE_ROWS - 1, tile.sums_stride, columns)
+                .is_some_and(|end| end <= tile.sums.len())
+        );
+        let routine = if arithmetic == Arithmetic::I16 {
+            self.i16
+        } else {
+            self.f32
+        };
         // SAFETY: a kernel exists only if the CPU has its instructions, and the sizes were just checked.
         unsafe { routine(&mut tile) }
     }
@@ -112,34 +134,40 @@ impl Kernel {
         // Seven strips reach every width of tile. Small whole numbers make `f32` sums exact in any order.
         const STRIPS: usize = 7;
         const DEPTH: usize = 13;
-        [Arithmetic::I16, Arithmetic::F32].into_iter().all(|arithmetic| {
-            let word = |index: u32| match (arithmetic, index.wrapping_mul(0x9E37_79B9)) {
-                (Arithmetic::I16, bits) => bits,
-                (Arithmetic::F32, bits) => ((bits >> 24) as f32 - 128.0).to_bits(),
-            };
-            let words: Vec<u32> = (1..).map(word).take((STRIPS * STRIP + TILE_ROWS) * DEPTH).collect();
-            let (rows, panel) = words.split_at(TILE_ROWS * DEPTH);
-            let [ours, portable] = [self, plain::PORTABLE].map(|kernel| {
-                let mut sums = vec![1; TILE_ROWS * STRIPS * STRIP];
-                for resume in [false, true] {
-                    let rows = std::array::from_fn(|row| &rows[row * DEPTH..][..DEPTH]);
-                    let (strip_len, sums_stride, sums) = (DEPTH * STRIP, STRIPS * STRIP, &mut sums[..]);
-                    let tile = Tile {
-                        rows,
-                        panel,
-                        strip_len,
-                        strips: STRIPS,
-                        sums,
-                        sums_stride,
-                        resume,
-                        upcoming: rows,
-                    };
-                    kernel.multiply(arithmetic, tile);
-                }
-                sums
-            });
-            ours == portable
-        })
+        [Arithmetic::I16, Arithmetic::F32]
+            .into_iter()
+            .all(|arithmetic| {
+                let word = |index: u32| match (arithmetic, index.wrapping_mul(0x9E37_79B9)) {
+                    (Arithmetic::I16, bits) => bits,
+                    (Arithmetic::F32, bits) => ((bits >> 24) as f32 - 128.0).to_bits(),
+                };
+                let words: Vec<u32> = (1..)
+                    .map(word)
+                    .take((STRIPS * STRIP + TILE_ROWS) * DEPTH)
+                    .collect();
+                let (rows, panel) = words.split_at(TILE_ROWS * DEPTH);
+                let [ours, portable] = [self, plain::PORTABLE].map(|kernel| {
+                    let mut sums = vec![1; TILE_ROWS * STRIPS * STRIP];
+                    for resume in [false, true] {
+                        let rows = std::array::from_fn(|row| &rows[row * DEPTH..][..DEPTH]);
+                        let (strip_len, sums_stride, sums) =
+                            (DEPTH * STRIP, STRIPS * STRIP, &mut sums[..]);
+                        let tile = Tile {
+                            rows,
+                            panel,
+                            strip_len,
+                            strips: STRIPS,
+                            sums,
+                            sums_stride,
+                            resume,
+                            upcoming: rows,
+                        };
+                        kernel.multiply(arithmetic, tile);
+                    }
+                    sums
+                });
+                ours == portable
+            })
     }
 }
 
@@ -152,11 +180,22 @@ mod tests {
         for kernel in Kernel::available().into_iter().chain(Kernel::twins()) {
             assert!(kernel.agrees_with_portable(), "{}", kernel.name);
         }
-        assert!(!Kernel { i16: plain::PORTABLE.f32, ..plain::PORTABLE }.agrees_with_portable());
+        assert!(
+            !Kernel {
+                i16: plain::PORTABLE.f32,
+                ..plain::PORTABLE
+            }
+            .agrees_with_portable()
+        );
     }
 
     #[test]
     fn an_unknown_name_lists_the_choices() {
-        assert!(Kernel::select(Some("mmx")).unwrap_err().to_string().ends_with("portable"));
+        assert!(
+            Kernel::select(Some("mmx"))
+                .unwrap_err()
+                .to_string()
+                .ends_with("portable")
+        );
     }
 }

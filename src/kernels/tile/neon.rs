@@ -5,7 +5,11 @@ use std::arch::aarch64::*;
 use super::Kernel;
 use super::sweep::{Lanes, sweep};
 
-pub const KERNEL: Kernel = Kernel { name: "neon", i16: sweep::<Pairs, 2>, f32: sweep::<Floats, 4> };
+pub const KERNEL: Kernel = Kernel {
+    name: "neon",
+    i16: sweep::<Pairs, 2>,
+    f32: sweep::<Floats, 4>,
+};
 
 /// NEON has no multiply-add of pairs, so each half of a pair gets a sum of its own until the store.
 struct Pairs;
@@ -45,7 +49,12 @@ impl Lanes for Pairs {
     #[inline(always)]
     unsafe fn multiply_add([low, high]: Self::Sum, a: int16x8_t, b: int16x8_t) -> Self::Sum {
         // SAFETY: NEON is present.
-        unsafe { [vmlal_s16(low, vget_low_s16(a), vget_low_s16(b)), vmlal_high_s16(high, a, b)] }
+        unsafe {
+            [
+                vmlal_s16(low, vget_low_s16(a), vget_low_s16(b)),
+                vmlal_high_s16(high, a, b),
+            ]
+        }
     }
 
     #[inline(always)]

@@ -6,11 +6,18 @@ use super::sweep::{Lanes, sweep};
 pub const PORTABLE: Kernel = shaped::<8, 1>("portable");
 
 #[cfg(test)]
-pub const TWINS: [Kernel; 3] =
-    [shaped::<16, 4>("avx512 twin"), shaped::<8, 2>("avx2 and avx-vnni twin"), shaped::<4, 2>("neon twin")];
+pub const TWINS: [Kernel; 3] = [
+    shaped::<16, 4>("avx512 twin"),
+    shaped::<8, 2>("avx2 and avx-vnni twin"),
+    shaped::<4, 2>("neon twin"),
+];
 
 const fn shaped<const WIDTH: usize, const ACROSS: usize>(name: &'static str) -> Kernel {
-    Kernel { name, i16: sweep::<Plain<WIDTH, true>, ACROSS>, f32: sweep::<Plain<WIDTH, false>, ACROSS> }
+    Kernel {
+        name,
+        i16: sweep::<Plain<WIDTH, true>, ACROSS>,
+        f32: sweep::<Plain<WIDTH, false>, ACROSS>,
+    }
 }
 
 struct Plain<const WIDTH: usize, const INTEGER: bool>;
@@ -46,7 +53,8 @@ impl<const WIDTH: usize, const INTEGER: bool> Lanes for Plain<WIDTH, INTEGER> {
     unsafe fn multiply_add(mut sum: Self::Sum, a: Self::Vector, b: Self::Vector) -> Self::Sum {
         for ((sum, a), b) in sum.iter_mut().zip(a).zip(b) {
             *sum = if INTEGER {
-                let product = |shift: u32| i32::from((a >> shift) as i16) * i32::from((b >> shift) as i16);
+                let product =
+                    |shift: u32| i32::from((a >> shift) as i16) * i32::from((b >> shift) as i16);
                 sum.wrapping_add_signed(product(0).wrapping_add(product(16)))
             } else {
                 (f32::from_bits(*sum) + f32::from_bits(a) * f32::from_bits(b)).to_bits()

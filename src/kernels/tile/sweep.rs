@@ -51,12 +51,18 @@ pub unsafe fn sweep<L: Lanes, const ACROSS: usize>(tile: &mut Tile) {
 /// # Safety
 /// As for [`sweep`], with `ACROSS` vectors from `column` lying inside the tile.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+#[expect(
+    clippy::needless_range_loop,
+    reason = "constant indices keep the sums in registers"
+)]
 unsafe fn step<L: Lanes, const ACROSS: usize>(tile: &mut Tile, column: usize) {
     // SAFETY: `Kernel::multiply` checked that the rows, strips and sums hold every word touched here.
     unsafe {
         let rows = tile.rows.map(<[u32]>::as_ptr);
-        let strip = tile.panel.as_ptr().add(column / STRIP * tile.strip_len + column % STRIP);
+        let strip = tile
+            .panel
+            .as_ptr()
+            .add(column / STRIP * tile.strip_len + column % STRIP);
         let mut weights = [strip; ACROSS];
         for vector in 0..ACROSS {
             let offset = vector * L::WIDTH;
@@ -68,7 +74,8 @@ unsafe fn step<L: Lanes, const ACROSS: usize>(tile: &mut Tile, column: usize) {
         if tile.resume {
             for row in 0..TILE_ROWS {
                 for vector in 0..ACROSS {
-                    sums[row][vector] = L::load_sum(out.add(row * tile.sums_stride + vector * L::WIDTH));
+                    sums[row][vector] =
+                        L::load_sum(out.add(row * tile.sums_stride + vector * L::WIDTH));
                 }
             }
         }
@@ -78,11 +85,14 @@ unsafe fn step<L: Lanes, const ACROSS: usize>(tile: &mut Tile, column: usize) {
         }
         // Each step fetches its share of the upcoming rows, a few words at a time.
         let share = const { (ACROSS * L::WIDTH).div_ceil(STRIP) };
-        let upcoming: [_; ACROSS] =
-            std::array::from_fn(|row| tile.upcoming[(column / STRIP + row).min(TILE_ROWS - 1)].as_ptr());
+        let upcoming: [_; ACROSS] = std::array::from_fn(|row| {
+            tile.upcoming[(column / STRIP + row).min(TILE_ROWS - 1)].as_ptr()
+        });
         let (depth, mut index) = (tile.rows[0].len(), 0);
         while index + UNROLL <= depth {
-            upcoming[..share].iter().for_each(|row| prefetch_line(row.wrapping_add(index)));
+            upcoming[..share]
+                .iter()
+                .for_each(|row| prefetch_line(row.wrapping_add(index)));
             for offset in 0..UNROLL {
                 add_line::<L, ACROSS>(&mut sums, rows, weights, index + offset);
             }
@@ -93,7 +103,10 @@ unsafe fn step<L: Lanes, const ACROSS: usize>(tile: &mut Tile, column: usize) {
         }
         for row in 0..TILE_ROWS {
             for vector in 0..ACROSS {
-                L::store(out.add(row * tile.sums_stride + vector * L::WIDTH), sums[row][vector]);
+                L::store(
+                    out.add(row * tile.sums_stride + vector * L::WIDTH),
+                    sums[row][vector],
+                );
             }
         }
     }

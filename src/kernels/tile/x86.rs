@@ -8,12 +8,43 @@ use super::{Kernel, STRIP, Tile};
 pub fn available() -> impl Iterator<Item = Kernel> {
     let avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
     let avx512 = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
-    let (vnni, wide_vnni) = (is_x86_feature_detected!("avxvnni"), is_x86_feature_detected!("avx512vnni"));
+    let (vnni, wide_vnni) = (
+        is_x86_feature_detected!("avxvnni"),
+        is_x86_feature_detected!("avx512vnni"),
+    );
     [
-        (avx512 && wide_vnni, Kernel { name: "avx512-vnni", i16: avx512_vnni::run, f32: avx512_f32::run }),
-        (avx512, Kernel { name: "avx512", i16: avx512_i16::run, f32: avx512_f32::run }),
-        (avx2 && vnni, Kernel { name: "avx-vnni", i16: avx_vnni::run, f32: avx2_f32::run }),
-        (avx2, Kernel { name: "avx2", i16: avx2_i16::run, f32: avx2_f32::run }),
+        (
+            avx512 && wide_vnni,
+            Kernel {
+                name: "avx512-vnni",
+                i16: avx512_vnni::run,
+                f32: avx512_f32::run,
+            },
+        ),
+        (
+            avx512,
+            Kernel {
+                name: "avx512",
+                i16: avx512_i16::run,
+                f32: avx512_f32::run,
+            },
+        ),
+        (
+            avx2 && vnni,
+            Kernel {
+                name: "avx-vnni",
+                i16: avx_vnni::run,
+                f32: avx2_f32::run,
+            },
+        ),
+        (
+            avx2,
+            Kernel {
+                name: "avx2",
+                i16: avx2_i16::run,
+                f32: avx2_f32::run,
+            },
+        ),
     ]
     .into_iter()
     .filter_map(|(supported, kernel)| supported.then_some(kernel))
@@ -90,7 +121,12 @@ routine!(avx512_f32, "avx512f", 4 x __m512, |sum, a, b| _mm512_fmadd_ps(a, b, su
 /// Transposes [`STRIP`] rows into `strip`, eight words of eight rows at a time.
 #[target_feature(enable = "avx2")]
 pub fn interleave(rows: &[u32], stride: usize, strip: &mut [u32]) {
-    for (group, lines) in strip.as_chunks_mut::<{ 8 * STRIP }>().0.iter_mut().enumerate() {
+    for (group, lines) in strip
+        .as_chunks_mut::<{ 8 * STRIP }>()
+        .0
+        .iter_mut()
+        .enumerate()
+    {
         for first_row in [0, 8] {
             let block = &rows[first_row * stride + group * 8..][..7 * stride + 8];
             for half in [0, 4] {
@@ -103,8 +139,14 @@ pub fn interleave(rows: &[u32], stride: usize, strip: &mut [u32]) {
                         _mm256_loadu2_m128i(low.add(4 * stride).cast(), low.cast())
                     };
                 }
-                let (a, b) = (_mm256_unpacklo_epi32(v[0], v[1]), _mm256_unpacklo_epi32(v[2], v[3]));
-                let (c, d) = (_mm256_unpackhi_epi32(v[0], v[1]), _mm256_unpackhi_epi32(v[2], v[3]));
+                let (a, b) = (
+                    _mm256_unpacklo_epi32(v[0], v[1]),
+                    _mm256_unpacklo_epi32(v[2], v[3]),
+                );
+                let (c, d) = (
+                    _mm256_unpackhi_epi32(v[0], v[1]),
+                    _mm256_unpackhi_epi32(v[2], v[3]),
+                );
                 let columns = [
                     _mm256_unpacklo_epi64(a, b),
                     _mm256_unpackhi_epi64(a, b),

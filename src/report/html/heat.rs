@@ -29,16 +29,28 @@ impl HeatMap {
         row_height: f64,
         out: &mut dyn Write,
     ) -> io::Result<Self> {
-        let (column_width, bottom) = ((RIGHT - LEFT) / layers.max(1) as f64, rows as f64 * row_height + 8.0);
+        let (column_width, bottom) = (
+            (RIGHT - LEFT) / layers.max(1) as f64,
+            rows as f64 * row_height + 8.0,
+        );
         open_figure(label, bottom, out)?;
         writeln!(out, r#"<g class="heat">"#)?;
-        Ok(Self { layers: Axis::slots(layers), column_width, row_height, bottom })
+        Ok(Self {
+            layers: Axis::slots(layers),
+            column_width,
+            row_height,
+            bottom,
+        })
     }
 
     /// The label must be escaped already.
     pub fn label_row(&self, row: usize, label: &str, out: &mut dyn Write) -> io::Result<()> {
         let y = self.top_of(row) + self.row_height / 2.0 + 4.0;
-        writeln!(out, r#"<text class="end" x="{}" y="{y:.1}">{label}</text>"#, LEFT - 8.0)
+        writeln!(
+            out,
+            r#"<text class="end" x="{}" y="{y:.1}">{label}</text>"#,
+            LEFT - 8.0
+        )
     }
 
     /// The tooltip must be escaped already.
@@ -61,8 +73,14 @@ impl HeatMap {
 
     /// Marks a cell with a ring that is visible however small the cell is.
     pub fn ring(&self, layer: usize, row: usize, out: &mut dyn Write) -> io::Result<()> {
-        let (x, y) = (self.layers.x(layer as f64), self.top_of(row) + self.row_height / 2.0);
-        writeln!(out, r#"<circle class="ring" cx="{x:.1}" cy="{y:.1}" r="4"/>"#)
+        let (x, y) = (
+            self.layers.x(layer as f64),
+            self.top_of(row) + self.row_height / 2.0,
+        );
+        writeln!(
+            out,
+            r#"<circle class="ring" cx="{x:.1}" cy="{y:.1}" r="4"/>"#
+        )
     }
 
     pub fn close(self, out: &mut dyn Write) -> io::Result<()> {
@@ -94,10 +112,17 @@ pub fn write_scale(
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let fractions = (0..KEY_SWATCHES).map(|swatch| swatch as f64 / (KEY_SWATCHES - 1) as f64);
-    let extra = extra.iter().map(|&(colour, meaning)| (colour.to_owned(), meaning.to_owned()));
+    let extra = extra
+        .iter()
+        .map(|&(colour, meaning)| (colour.to_owned(), meaning.to_owned()));
     write!(out, r#"<p class="key">"#)?;
-    for (colour, meaning) in extra.chain(fractions.map(|fraction| (colour(fraction), label(fraction)))) {
-        write!(out, r#"<span><i style="color:{colour}"></i>{meaning}</span>"#)?;
+    for (colour, meaning) in
+        extra.chain(fractions.map(|fraction| (colour(fraction), label(fraction))))
+    {
+        write!(
+            out,
+            r#"<span><i style="color:{colour}"></i>{meaning}</span>"#
+        )?;
     }
     writeln!(out, "</p>")
 }

@@ -12,11 +12,15 @@ use std::io::Write;
 use anyhow::Result;
 
 use super::Report;
-use crate::importance::Perplexity;
+use crate::stats::Perplexity;
 
 pub fn write_html(report: &Report, out: &mut dyn Write) -> Result<()> {
     let model = &report.model;
-    let title = Escaped(if model.name.is_empty() { &model.file } else { &model.name });
+    let title = Escaped(if model.name.is_empty() {
+        &model.file
+    } else {
+        &model.name
+    });
     writeln!(
         out,
         "<!DOCTYPE html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n\
@@ -29,7 +33,11 @@ pub fn write_html(report: &Report, out: &mut dyn Write) -> Result<()> {
     depth::write(report, out)?;
     sensitivity::write(report, out)?;
     experts::write(report, out)?;
-    writeln!(out, "<footer>Written by {}</footer>\n</body>\n</html>", Escaped(&report.generator))?;
+    writeln!(
+        out,
+        "<footer>Written by {}</footer>\n</body>\n</html>",
+        Escaped(&report.generator)
+    )?;
     Ok(())
 }
 
@@ -37,16 +45,31 @@ fn write_facts(report: &Report, out: &mut dyn Write) -> Result<()> {
     let job = &report.calibration;
     let mut facts = vec![
         ("File", report.model.file.clone()),
-        ("Architecture", format!("{}, {} layers", report.model.architecture, report.layers.len())),
+        (
+            "Architecture",
+            format!(
+                "{}, {} layers",
+                report.model.architecture,
+                report.layers.len()
+            ),
+        ),
         ("Text", job.texts.join(", ")),
         ("Tokens", format!("{} in {} chunks", job.tokens, job.chunks)),
     ];
-    if let Some(Perplexity { value, standard_error }) = report.loss.as_ref().map(Perplexity::from_loss) {
+    if let Some(Perplexity {
+        value,
+        standard_error,
+    }) = report.loss.as_ref().map(Perplexity::from_loss)
+    {
         facts.push(("Perplexity", format!("{value:.4} ± {standard_error:.4}")));
     }
     writeln!(out, "<dl>")?;
     for (term, value) in facts {
-        writeln!(out, "<div><dt>{term}</dt><dd>{}</dd></div>", Escaped(&value))?;
+        writeln!(
+            out,
+            "<div><dt>{term}</dt><dd>{}</dd></div>",
+            Escaped(&value)
+        )?;
     }
     writeln!(out, "</dl>")?;
     if let Some(warning) = report.incompleteness() {

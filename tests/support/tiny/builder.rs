@@ -32,7 +32,10 @@ pub struct Builder {
 impl Builder {
     pub fn new(tiny: Tiny) -> Self {
         let Tiny { width, layers, .. } = tiny;
-        let model = Model { metadata: vocabulary(0), tensors: vec![] };
+        let model = Model {
+            metadata: vocabulary(0),
+            tensors: vec![],
+        };
         let (ffn, head) = (width + 32, width / HEADS);
         Self {
             tiny,
@@ -61,7 +64,9 @@ impl Builder {
     /// The keys and tensors that every architecture has.
     pub fn start(&mut self, architecture: &'static str) {
         self.architecture = architecture;
-        self.model.metadata.set("general.architecture", architecture);
+        self.model
+            .metadata
+            .set("general.architecture", architecture);
         self.model.metadata.set("general.name", "tiny");
         self.sizes(&[
             ("context_length", 512),
@@ -77,20 +82,29 @@ impl Builder {
     }
 
     pub fn key(&mut self, key: &str, value: impl Into<Value>) {
-        self.model.metadata.set(format!("{}.{key}", self.architecture), value);
+        self.model
+            .metadata
+            .set(format!("{}.{key}", self.architecture), value);
     }
 
     pub fn sizes(&mut self, sizes: &[(&str, usize)]) {
-        sizes.iter().for_each(|&(key, size)| self.key(key, size as u32));
+        sizes
+            .iter()
+            .for_each(|&(key, size)| self.key(key, size as u32));
     }
 
     pub fn no_bos(&mut self) {
-        self.model.metadata.set("tokenizer.ggml.add_bos_token", false);
+        self.model
+            .metadata
+            .set("tokenizer.ggml.add_bos_token", false);
     }
 
     pub fn own_head_size(&mut self) {
         self.head = OWN_HEAD;
-        self.sizes(&[("attention.key_length", OWN_HEAD), ("attention.value_length", OWN_HEAD)]);
+        self.sizes(&[
+            ("attention.key_length", OWN_HEAD),
+            ("attention.value_length", OWN_HEAD),
+        ]);
     }
 
     pub fn yarn(&mut self, original_context: usize) {
@@ -113,7 +127,10 @@ impl Builder {
             describe(self, layer);
         }
         if predicts {
-            self.sizes(&[("block_count", self.layers + 1), ("nextn_predict_layers", 1)]);
+            self.sizes(&[
+                ("block_count", self.layers + 1),
+                ("nextn_predict_layers", 1),
+            ]);
             self.matrix("nextn.eh_proj", &[2 * self.width, self.width]);
             self.norms(&["nextn.enorm", "nextn.hnorm"]);
         }
@@ -126,7 +143,11 @@ impl Builder {
 
     /// Separate query, key, value and output matrices.
     pub fn attention(&mut self) {
-        for (name, heads) in [("attn_q", HEADS), ("attn_k", KV_HEADS), ("attn_v", KV_HEADS)] {
+        for (name, heads) in [
+            ("attn_q", HEADS),
+            ("attn_k", KV_HEADS),
+            ("attn_v", KV_HEADS),
+        ] {
             self.matrix(name, &[self.width, heads * self.head]);
         }
         self.attention_output();
@@ -138,7 +159,11 @@ impl Builder {
     }
 
     pub fn attention_biases(&mut self) {
-        for (name, heads) in [("attn_q", HEADS), ("attn_k", KV_HEADS), ("attn_v", KV_HEADS)] {
+        for (name, heads) in [
+            ("attn_q", HEADS),
+            ("attn_k", KV_HEADS),
+            ("attn_v", KV_HEADS),
+        ] {
             self.bias(name, &[heads * self.head]);
         }
     }
@@ -176,7 +201,10 @@ impl Builder {
     }
 
     pub fn fused_experts(&mut self) {
-        self.matrix("ffn_gate_up_exps", &[self.width, 2 * EXPERT_FFN, self.experts]);
+        self.matrix(
+            "ffn_gate_up_exps",
+            &[self.width, 2 * EXPERT_FFN, self.experts],
+        );
         self.router_and_down(EXPERT_FFN, 1.0);
     }
 
@@ -205,7 +233,9 @@ impl Builder {
     /// An F32 tensor. `name` includes its suffix.
     pub fn uniform(&mut self, name: &str, shape: &[usize], low: f32, high: f32) {
         let mut random = self.random(name);
-        let values: Vec<_> = (0..shape.iter().product()).map(|_| random.between(low, high)).collect();
+        let values: Vec<_> = (0..shape.iter().product())
+            .map(|_| random.between(low, high))
+            .collect();
         self.push(name, shape, GgmlType::F32, &values);
     }
 
@@ -219,23 +249,39 @@ impl Builder {
     }
 
     pub fn f32_matrix(&mut self, name: &str, shape: &[usize]) {
-        self.push(&format!("{name}.weight"), shape, GgmlType::F32, &self.matrix_values(name, shape, 1.0));
+        self.push(
+            &format!("{name}.weight"),
+            shape,
+            GgmlType::F32,
+            &self.matrix_values(name, shape, 1.0),
+        );
     }
 
     pub fn matrix_values(&self, name: &str, shape: &[usize], gain: f32) -> Vec<f32> {
         let (mut random, scale) = (self.random(name), gain / (shape[0] as f32).sqrt());
-        (0..shape.iter().product()).map(|_| scale * random.bell()).collect()
+        (0..shape.iter().product())
+            .map(|_| scale * random.bell())
+            .collect()
     }
 
     pub fn matrix_of(&mut self, name: &str, shape: &[usize], values: &[f32]) {
         let fits = self.tiny.weights.row_bytes(shape[0]).is_some();
-        let ty = if fits { self.tiny.weights } else { GgmlType::F16 };
+        let ty = if fits {
+            self.tiny.weights
+        } else {
+            GgmlType::F16
+        };
         self.push(&format!("{name}.weight"), shape, ty, values);
     }
 
     pub fn push(&mut self, name: &str, shape: &[usize], ty: GgmlType, values: &[f32]) {
         let (name, bytes) = (format!("{}{name}", self.prefix), encode(ty, values).into());
-        self.model.tensors.push(TensorData { name, shape: shape.to_vec(), ty, bytes });
+        self.model.tensors.push(TensorData {
+            name,
+            shape: shape.to_vec(),
+            ty,
+            bytes,
+        });
     }
 
     fn random(&self, name: &str) -> Random {
@@ -245,17 +291,31 @@ impl Builder {
 
 fn encode(ty: GgmlType, values: &[f32]) -> Vec<u8> {
     match ty {
-        GgmlType::F32 => values.iter().flat_map(|value| value.to_le_bytes()).collect(),
-        GgmlType::F16 => values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
-        GgmlType::BF16 => values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect(),
+        GgmlType::F32 => values
+            .iter()
+            .flat_map(|value| value.to_le_bytes())
+            .collect(),
+        GgmlType::F16 => values
+            .iter()
+            .flat_map(|&value| f16::from_f32(value).to_le_bytes())
+            .collect(),
+        GgmlType::BF16 => values
+            .iter()
+            .flat_map(|&value| bf16::from_f32(value).to_le_bytes())
+            .collect(),
         GgmlType::Q8_0 => values.chunks(32).flat_map(q8_0_block).collect(),
         other => panic!("tiny models are not written in {other}"),
     }
 }
 
 fn q8_0_block(values: &[f32]) -> impl Iterator<Item = u8> {
-    let step = values.iter().fold(0.0, |largest, value| value.abs().max(largest)) / 127.0;
-    let levels = values.iter().map(move |value| (value / step).round() as i8 as u8);
+    let step = values
+        .iter()
+        .fold(0.0, |largest, value| value.abs().max(largest))
+        / 127.0;
+    let levels = values
+        .iter()
+        .map(move |value| (value / step).round() as i8 as u8);
     f16::from_f32(step).to_le_bytes().into_iter().chain(levels)
 }
 
@@ -271,8 +331,17 @@ fn vocabulary(gap: usize) -> Metadata {
     metadata.set("tokenizer.ggml.model", "llama");
     metadata.set("tokenizer.ggml.add_bos_token", true);
     metadata.set("tokenizer.ggml.add_space_prefix", false);
-    metadata.set("tokenizer.ggml.scores", Value::from_iter(vec![0f32; tokens.len()]));
-    metadata.set("tokenizer.ggml.token_type", Value::from_iter(tokens.iter().map(|&(_, kind)| kind)));
-    metadata.set("tokenizer.ggml.tokens", Value::from_iter(tokens.into_iter().map(|(text, _)| text)));
+    metadata.set(
+        "tokenizer.ggml.scores",
+        Value::from_iter(vec![0f32; tokens.len()]),
+    );
+    metadata.set(
+        "tokenizer.ggml.token_type",
+        Value::from_iter(tokens.iter().map(|&(_, kind)| kind)),
+    );
+    metadata.set(
+        "tokenizer.ggml.tokens",
+        Value::from_iter(tokens.into_iter().map(|(text, _)| text)),
+    );
     metadata
 }

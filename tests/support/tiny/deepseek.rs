@@ -21,7 +21,11 @@ enum Layout {
 pub fn new_layout(b: &mut Builder) {
     start(b, QUERY_RANK, 8);
     per_head_keys(b, LATENT);
-    b.sizes(&[("expert_gating_func", 2), ("expert_group_count", 2), ("expert_group_used_count", 1)]);
+    b.sizes(&[
+        ("expert_gating_func", 2),
+        ("expert_group_count", 2),
+        ("expert_group_used_count", 1),
+    ]);
     b.key("rope.scaling.yarn_log_multiplier", 0.1);
     b.key("expert_weights_norm", true);
     b.key("expert_weights_scale", 2.5);
@@ -59,7 +63,10 @@ pub fn wide(b: &mut Builder) {
     b.spread_vocabulary(26);
     start(b, 0, 4);
     per_head_keys(b, LONG_LATENT);
-    b.sizes(&[("attention.head_count", MANY_HEADS), ("leading_dense_block_count", b.layers)]);
+    b.sizes(&[
+        ("attention.head_count", MANY_HEADS),
+        ("leading_dense_block_count", b.layers),
+    ]);
     b.each_layer(false, |b, _| {
         b.matrix("attn_q", &[b.width, MANY_HEADS * (UNROTATED + ROTATED)]);
         b.matrix("attn_kv_a_mqa", &[b.width, LONG_LATENT + ROTATED]);

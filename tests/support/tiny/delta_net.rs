@@ -91,7 +91,11 @@ fn mixer(b: &mut Builder, layer: usize, delta_inputs: impl Fn(&mut Builder)) {
         b.norm("ssm_norm", STATE);
         b.matrix("ssm_out", &[VALUES, b.width]);
     } else {
-        for (name, heads) in [("attn_q", 2 * HEADS), ("attn_k", KV_HEADS), ("attn_v", KV_HEADS)] {
+        for (name, heads) in [
+            ("attn_q", 2 * HEADS),
+            ("attn_k", KV_HEADS),
+            ("attn_v", KV_HEADS),
+        ] {
             b.matrix(name, &[b.width, heads * b.head]);
         }
         b.head_norms();

@@ -59,10 +59,21 @@ pub fn gemma4_moe(b: &mut Builder) {
 /// own unused matrix for keys.
 pub fn gemma4_per_layer(b: &mut Builder) {
     start_gemma4(b, PER_LAYER_INPUT);
-    let shared = if b.layers >= 4 { b.layers - (b.layers - 2) / 2 * 2 } else { 0 };
+    let shared = if b.layers >= 4 {
+        b.layers - (b.layers - 2) / 2 * 2
+    } else {
+        0
+    };
     b.sizes(&[("attention.shared_kv_layers", shared)]);
-    b.scaled_matrix("per_layer_token_embd", &[PER_LAYER_INPUT * b.layers, VOCABULARY_LEN], 2.0);
-    b.matrix("per_layer_model_proj", &[b.width, PER_LAYER_INPUT * b.layers]);
+    b.scaled_matrix(
+        "per_layer_token_embd",
+        &[PER_LAYER_INPUT * b.layers, VOCABULARY_LEN],
+        2.0,
+    );
+    b.matrix(
+        "per_layer_model_proj",
+        &[b.width, PER_LAYER_INPUT * b.layers],
+    );
     b.norm("per_layer_proj_norm", PER_LAYER_INPUT);
     b.each_layer(false, |b, layer| {
         gemma4_layer(b, layer, layer < b.layers - shared || layer == b.layers - 1);
@@ -90,16 +101,32 @@ fn start_gemma4(b: &mut Builder, per_layer_input: usize) {
     ]);
     b.key("rope.freq_base", 1e5);
     b.key("rope.freq_base_swa", 500.0);
-    b.key("attention.sliding_window_pattern", Value::from_iter((0..b.layers).map(is_windowed)));
-    b.key("attention.head_count_kv", Value::from_iter((0..b.layers).map(|layer| kv_heads(layer) as i32)));
-    let only_two_pairs_turn: Vec<_> =
-        (0..OWN_HEAD / 2).map(|pair| if pair < 2 { 1.0 } else { 1e30 }).collect();
-    b.push("rope_freqs.weight", &[OWN_HEAD / 2], GgmlType::F32, &only_two_pairs_turn);
+    b.key(
+        "attention.sliding_window_pattern",
+        Value::from_iter((0..b.layers).map(is_windowed)),
+    );
+    b.key(
+        "attention.head_count_kv",
+        Value::from_iter((0..b.layers).map(|layer| kv_heads(layer) as i32)),
+    );
+    let only_two_pairs_turn: Vec<_> = (0..OWN_HEAD / 2)
+        .map(|pair| if pair < 2 { 1.0 } else { 1e30 })
+        .collect();
+    b.push(
+        "rope_freqs.weight",
+        &[OWN_HEAD / 2],
+        GgmlType::F32,
+        &only_two_pairs_turn,
+    );
 }
 
 /// Layers without a window have no value matrix: their values start from the keys.
 fn gemma4_layer(b: &mut Builder, layer: usize, stores_keys: bool) {
-    b.head = if is_windowed(layer) { WINDOWED_HEAD } else { OWN_HEAD };
+    b.head = if is_windowed(layer) {
+        WINDOWED_HEAD
+    } else {
+        OWN_HEAD
+    };
     b.matrix("attn_q", &[b.width, HEADS * b.head]);
     // Small, since scores are not scaled and a softmax that picks one key magnifies every rounding.
     b.uniform("attn_q_norm.weight", &[b.head], 0.15, 0.6);

@@ -79,9 +79,18 @@ pub fn loaded_by_llama_cpp() -> impl Iterator<Item = &'static str> {
 
 /// Lines of random words. Each of the `len` characters is one token, and `<s>` goes in front.
 pub fn text(seed: u64, len: usize) -> String {
-    const INNER: &[u8] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.,       \n";
+    const INNER: &[u8] =
+        b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.,       \n";
     let mut random = Random::new(seed, "text");
-    (1..=len).map(|place| if place == len { '.' } else { INNER[random.below(INNER.len())].into() }).collect()
+    (1..=len)
+        .map(|place| {
+            if place == len {
+                '.'
+            } else {
+                INNER[random.below(INNER.len())].into()
+            }
+        })
+        .collect()
 }
 
 /// The choices for one model.
@@ -107,8 +116,15 @@ impl Tiny {
             };
         }
         let found = CASES.iter().find(|(name, ..)| *name == case);
-        let &(_, layers, describe) = found.unwrap_or_else(|| panic!("there is no tiny model named {case}"));
-        Self { describe, seed: 1, layers, width: 64, weights: GgmlType::F32 }
+        let &(_, layers, describe) =
+            found.unwrap_or_else(|| panic!("there is no tiny model named {case}"));
+        Self {
+            describe,
+            seed: 1,
+            layers,
+            width: 64,
+            weights: GgmlType::F32,
+        }
     }
 
     pub fn seed(self, seed: u64) -> Self {
@@ -154,18 +170,28 @@ impl Model {
     pub fn edit(&mut self, name: &str, change: impl FnOnce(&mut [f32])) {
         let tensor = self.tensor_mut(name);
         assert_eq!(tensor.ty, GgmlType::F32);
-        let mut values: Vec<_> = tensor.bytes.as_chunks().0.iter().map(|&b| f32::from_le_bytes(b)).collect();
+        let mut values: Vec<_> = tensor
+            .bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&b| f32::from_le_bytes(b))
+            .collect();
         change(&mut values);
         *tensor = TensorData::from_f32(name, &tensor.shape, values);
     }
 
     /// Byte-level BPE with DeepSeek-V3's rule, in which a space merges with a tilde and nothing else merges.
     pub fn with_deepseek_vocabulary(mut self) -> Self {
-        let tokens = ('!'..='~').map(String::from).chain(["Ġ", "Ġ~"].map(String::from));
+        let tokens = ('!'..='~')
+            .map(String::from)
+            .chain(["Ġ", "Ġ~"].map(String::from));
         self.metadata.set("tokenizer.ggml.model", "gpt2");
         self.metadata.set("tokenizer.ggml.pre", "deepseek-v3");
-        self.metadata.set("tokenizer.ggml.tokens", Value::from_iter(tokens));
-        self.metadata.set("tokenizer.ggml.merges", Value::from_iter(["Ġ ~"]));
+        self.metadata
+            .set("tokenizer.ggml.tokens", Value::from_iter(tokens));
+        self.metadata
+            .set("tokenizer.ggml.merges", Value::from_iter(["Ġ ~"]));
         self.metadata.remove("tokenizer.ggml.token_type");
         self
     }
@@ -182,14 +208,30 @@ impl Model {
 
     /// Writes `PREFIX-00001-of-0000N.gguf` and so on. The first shard holds the keys and no tensor.
     pub fn write_split(&self, prefix: &Path, tensors_per_shard: usize) -> Vec<PathBuf> {
-        let groups: Vec<_> = [&[][..]].into_iter().chain(self.tensors.chunks(tensors_per_shard)).collect();
+        let groups: Vec<_> = [&[][..]]
+            .into_iter()
+            .chain(self.tensors.chunks(tensors_per_shard))
+            .collect();
         let write_shard = |(index, tensors): (usize, &&[TensorData<'static>])| {
-            let mut metadata = if index == 0 { self.metadata.clone() } else { Metadata::default() };
+            let mut metadata = if index == 0 {
+                self.metadata.clone()
+            } else {
+                Metadata::default()
+            };
             metadata.set("split.no", index as u16);
             metadata.set("split.count", groups.len() as u16);
             metadata.set("split.tensors.count", self.tensors.len() as i32);
-            let name = format!("{}-{:05}-of-{:05}.gguf", prefix.display(), index + 1, groups.len());
-            Self { metadata, tensors: tensors.to_vec() }.write(name.as_ref());
+            let name = format!(
+                "{}-{:05}-of-{:05}.gguf",
+                prefix.display(),
+                index + 1,
+                groups.len()
+            );
+            Self {
+                metadata,
+                tensors: tensors.to_vec(),
+            }
+            .write(name.as_ref());
             name.into()
         };
         groups.iter().enumerate().map(write_shard).collect()

@@ -46,9 +46,12 @@ pub fn llama_tied(b: &mut Builder) {
     b.key("rope.freq_base", 500.0);
     dense_layers(b, |b| {
         b.attention_biases();
-        for (name, len) in
-            [("attn_output", b.width), ("ffn_gate", b.ffn), ("ffn_up", b.ffn), ("ffn_down", b.width)]
-        {
+        for (name, len) in [
+            ("attn_output", b.width),
+            ("ffn_gate", b.ffn),
+            ("ffn_up", b.ffn),
+            ("ffn_down", b.width),
+        ] {
             b.bias(name, &[len]);
         }
     });
@@ -130,7 +133,10 @@ pub fn granitemoe(b: &mut Builder) {
 /// Short chunks count as 256 tokens, so the long factors apply if `original_context` is less.
 pub fn phi3(b: &mut Builder, original_context: usize) {
     b.start("phi3");
-    b.sizes(&[("rope.dimension_count", 8), ("rope.scaling.original_context_length", original_context)]);
+    b.sizes(&[
+        ("rope.dimension_count", 8),
+        ("rope.scaling.original_context_length", original_context),
+    ]);
     b.sizes(&[("attention.sliding_window", WINDOW)]);
     b.key("rope.scaling.attn_factor", 1.2);
     b.uniform("rope_factors_short.weight", &[4], 1.0, 2.0);
@@ -149,7 +155,11 @@ pub fn glm4moe(b: &mut Builder) {
     b.start("glm4moe");
     b.own_head_size();
     b.route(4);
-    b.sizes(&[("rope.dimension_count", 8), ("expert_shared_count", 1), ("leading_dense_block_count", 1)]);
+    b.sizes(&[
+        ("rope.dimension_count", 8),
+        ("expert_shared_count", 1),
+        ("leading_dense_block_count", 1),
+    ]);
     b.key("expert_weights_norm", true);
     b.key("expert_weights_scale", 2.5);
     b.each_layer(true, |b, layer| {

@@ -36,7 +36,10 @@ const INFILL_MARKERS: [(&str, &str); 6] = [
         "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID> <|code_middle|> <|middle|>",
     ),
     ("fim_pad", "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]"),
-    ("fim_rep", "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>"),
+    (
+        "fim_rep",
+        "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
+    ),
     ("fim_sep", "<|file_sep|>"),
 ];
 
@@ -59,8 +62,12 @@ pub fn token_kinds(metadata: &Metadata, tokens: &StringTable) -> Result<Vec<Kind
             set(spelling, Kind::Control);
         }
     }
-    END_MARKERS.split(' ').for_each(|spelling| set(spelling, Kind::Control));
-    CHANNEL_MARKERS.split(' ').for_each(|spelling| set(spelling, Kind::UserDefined));
+    END_MARKERS
+        .split(' ')
+        .for_each(|spelling| set(spelling, Kind::Control));
+    CHANNEL_MARKERS
+        .split(' ')
+        .for_each(|spelling| set(spelling, Kind::UserDefined));
     if (has("<|call|>") || has("<|calls|>")) && (has("<|return|>") || has("<|flush|>")) {
         set("<|end|>", Kind::UserDefined);
     }
@@ -80,6 +87,9 @@ fn declared_kinds(metadata: &Metadata, tokens: &StringTable) -> Result<Vec<Kind>
         4 => Kind::UserDefined,
         _ => Kind::Ordinary,
     };
-    let kinds: Option<_> = types.values().map(|value| value.as_integer().map(kind)).collect();
+    let kinds: Option<_> = types
+        .values()
+        .map(|value| value.as_integer().map(kind))
+        .collect();
     kinds.with_context(|| format!("key {KEY} is not an array of integers"))
 }

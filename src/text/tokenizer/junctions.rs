@@ -39,7 +39,10 @@ impl Junctions {
     }
 
     fn locate(left: &[u8], right: &[u8]) -> (usize, u64) {
-        let pair = left.iter().chain(right).fold(0, |pair, &byte| pair << 8 | u64::from(byte));
+        let pair = left
+            .iter()
+            .chain(right)
+            .fold(0, |pair, &byte| pair << 8 | u64::from(byte));
         let hash = pair.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (64 - HASH_BITS);
         (hash as usize / 64, 1 << (hash % 64))
     }

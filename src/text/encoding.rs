@@ -30,7 +30,10 @@ pub fn decode(raw: Vec<u8>, whole: bool) -> (Vec<u8>, Vec<Flaw>) {
     if text.contains(&0) {
         flaws.push(Flaw::Nul);
     }
-    let marks = text.chunks(3).take_while(|&bytes| bytes == "\u{FEFF}".as_bytes()).count();
+    let marks = text
+        .chunks(3)
+        .take_while(|&bytes| bytes == "\u{FEFF}".as_bytes())
+        .count();
     text.drain(..3 * marks);
     (unify_line_ends(text, lone_cr_ends_lines), flaws)
 }
@@ -53,23 +56,40 @@ fn to_utf8(raw: Vec<u8>) -> Decoded {
 
 /// Spaces and ASCII letters have a zero high byte, which UTF-8 text never holds.
 fn is_unmarked_utf16(start: &[u8], high: usize) -> bool {
-    let zeros = |offset: usize| start.chunks_exact(2).filter(|unit| unit[offset] == 0).count();
+    let zeros = |offset: usize| {
+        start
+            .chunks_exact(2)
+            .filter(|unit| unit[offset] == 0)
+            .count()
+    };
     zeros(high) > (start.len() / 20).max(1) && zeros(high) > 8 * zeros(1 - high)
 }
 
 fn from_utf8(raw: Vec<u8>) -> Decoded {
     let error = str::from_utf8(&raw).err();
     let invalid = error.filter(|error| error.error_len().is_some());
-    (raw, invalid.map(|error| ("UTF-8", error.valid_up_to())), error.is_some() && invalid.is_none())
+    (
+        raw,
+        invalid.map(|error| ("UTF-8", error.valid_up_to())),
+        error.is_some() && invalid.is_none(),
+    )
 }
 
 fn from_utf16<Order: ByteOrder>(raw: &[u8]) -> Decoded {
     let mut units = &raw[..raw.len() & !1];
-    if units.rchunks(2).next().is_some_and(|last| (0xD800..0xDC00).contains(&Order::read_u16(last))) {
+    if units
+        .rchunks(2)
+        .next()
+        .is_some_and(|last| (0xD800..0xDC00).contains(&Order::read_u16(last)))
+    {
         units = &units[..units.len() - 2];
     }
     let characters = char::decode_utf16(units.chunks_exact(2).map(Order::read_u16));
-    collect("UTF-16", characters.map(Result::ok), units.len() < raw.len())
+    collect(
+        "UTF-16",
+        characters.map(Result::ok),
+        units.len() < raw.len(),
+    )
 }
 
 fn from_utf32<Order: ByteOrder>(raw: &[u8]) -> Decoded {

@@ -1,9 +1,6 @@
 //! Text files to token ids, the same ids as llama.cpp gives.
 
 mod bpe;
-mod chunking;
-mod encoding;
-mod escapes;
 mod junctions;
 mod kinds;
 mod matcher;
@@ -13,15 +10,11 @@ mod special;
 mod splitter;
 mod spm;
 mod table;
-mod text;
 
 use std::collections::VecDeque;
 use std::fmt;
 
 use anyhow::{Context, Result, bail, ensure};
-
-pub use chunking::{ChunkOptions, Chunks, chunks};
-pub use text::{Prefix, Text, TextSource};
 
 use crate::gguf::{Array, Metadata};
 use bpe::Bpe;
@@ -48,7 +41,7 @@ enum Model {
 
 /// Whether some bytes are a whole text, or the start of a longer one.
 #[derive(Clone, Copy, PartialEq)]
-enum Extent {
+pub(super) enum Extent {
     Whole,
     Start,
 }
@@ -69,22 +62,39 @@ impl Tokenizer {
             .context("the vocabulary has no tokens (key tokenizer.ggml.tokens)")?;
         let special = SpecialTokens::new(metadata, &tokens)?;
         let (model, bos) = if kind == "llama" {
-            (Model::Spm(Spm::new(metadata, &tokens)?), patterns::Bos::SENTENCEPIECE)
+            (
+                Model::Spm(Spm::new(metadata, &tokens)?),
+                patterns::Bos::SENTENCEPIECE,
+            )
         } else {
-            let name = if kind == "gemma4" { Some(kind) } else { metadata.str("tokenizer.ggml.pre")? };
+            let name = if kind == "gemma4" {
+                Some(kind)
+            } else {
+                metadata.str("tokenizer.ggml.pre")?
+            };
             let pre = patterns::lookup(name.unwrap_or_default())?;
             (Model::Bpe(Bpe::new(metadata, &pre)?), pre.bos)
         };
         let bos = added_bos(metadata, bos, tokens.len())?;
-        Ok(Self { tokens, special, model, bos })
+        Ok(Self {
+            tokens,
+            special,
+            model,
+            bos,
+        })
     }
 
     /// The tokenizer of version 0.1.0, if that cut some texts differently with this vocabulary.
     pub fn former(metadata: &Metadata) -> Result<Option<Self>> {
         let name = metadata.str("tokenizer.ggml.pre")?.unwrap_or_default();
         let is_bpe = metadata.str("tokenizer.ggml.model")? == Some("gpt2");
-        let Some(pre) = patterns::lookup_former(name).filter(|_| is_bpe) else { return Ok(None) };
-        Ok(Some(Self { model: Model::Bpe(Bpe::new(metadata, &pre)?), ..Self::from_metadata(metadata)? }))
+        let Some(pre) = patterns::lookup_former(name).filter(|_| is_bpe) else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
+            model: Model::Bpe(Bpe::new(metadata, &pre)?),
+            ..Self::from_metadata(metadata)?
+        }))
     }
 
     pub fn vocab_len(&self) -> usize {
@@ -110,9 +120,18 @@ impl Tokenizer {
         ids
     }
 
-    fn append(&self, text: &[u8], extent: Extent, parse_special: bool, ids: &mut Vec<u32>) {
+    pub(super) fn append(
+        &self,
+        text: &[u8],
+        extent: Extent,
+        parse_special: bool,
+        ids: &mut Vec<u32>,
+    ) {
         let mut merger = Merger::default();
-        for fragment in self.special.partition(&self.tokens, text, extent, parse_special) {
+        for fragment in self
+            .special
+            .partition(&self.tokens, text, extent, parse_special)
+        {
             match fragment {
                 Fragment::Token(id) => ids.push(id),
                 Fragment::Text(text, extent) => self.append_plain(text, extent, &mut merger, ids),
@@ -121,7 +140,11 @@ impl Tokenizer {
     }
 
     fn append_plain(&self, text: &[u8], extent: Extent, merger: &mut Merger, ids: &mut Vec<u32>) {
-        let held_back = if extent == Extent::Whole { 0 } else { UNSETTLED_PIECES };
+        let held_back = if extent == Extent::Whole {
+            0
+        } else {
+            UNSETTLED_PIECES
+        };
         let text = match &self.model {
             Model::Bpe(bpe) => bpe.normalize(text),
             Model::Spm(spm) => spm.normalize(text).into(),
@@ -152,22 +175,42 @@ impl fmt::Debug for Tokenizer {
     }
 }
 
-fn added_bos(metadata: &Metadata, defaults: patterns::Bos, vocab_len: usize) -> Result<Option<u32>> {
+fn added_bos(
+    metadata: &Metadata,
+    defaults: patterns::Bos,
+    vocab_len: usize,
+) -> Result<Option<u32>> {
     const KEY: &str = "tokenizer.ggml.bos_token_id";
-    if !(defaults.forced || metadata.bool("tokenizer.ggml.add_bos_token")?.unwrap_or(defaults.added)) {
+    if !(defaults.forced
+        || metadata
+            .bool("tokenizer.ggml.add_bos_token")?
+            .unwrap_or(defaults.added))
+    {
         return Ok(None);
     }
     let id = metadata.usize(KEY)?.or(defaults.id);
-    let id = id.with_context(|| format!("the vocabulary adds a BOS token, but key {KEY} is missing"))?;
-    ensure!(id < vocab_len, "the BOS token (key {KEY}) is {id}, but there are only {vocab_len} tokens");
+    let id =
+        id.with_context(|| format!("the vocabulary adds a BOS token, but key {KEY} is missing"))?;
+    ensure!(
+        id < vocab_len,
+        "the BOS token (key {KEY}) is {id}, but there are only {vocab_len} tokens"
+    );
     Ok(Some(id as u32))
 }
 
 /// An optional array with a value for each token.
-fn per_token<'a>(metadata: &'a Metadata, key: &str, tokens: &StringTable) -> Result<Option<&'a Array>> {
+fn per_token<'a>(
+    metadata: &'a Metadata,
+    key: &str,
+    tokens: &StringTable,
+) -> Result<Option<&'a Array>> {
     let array = metadata.array(key)?;
     let len = array.map_or(tokens.len(), Array::len);
-    ensure!(len >= tokens.len(), "key {key} has {len} values for {} tokens", tokens.len());
+    ensure!(
+        len >= tokens.len(),
+        "key {key} has {len} values for {} tokens",
+        tokens.len()
+    );
     Ok(array)
 }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::gguf::{Gguf, Mapping, Span};
+use super::map::{Mapping, Span};
 
 pub struct Pager {
     mappings: Vec<Arc<Mapping>>,
@@ -13,8 +13,12 @@ pub struct Pager {
 }
 
 impl Pager {
-    pub fn new(gguf: &Gguf) -> Self {
-        Self { mappings: gguf.mappings().cloned().collect(), window: usize::MAX.into(), touched: 0.into() }
+    pub fn new<'a>(mappings: impl Iterator<Item = &'a Arc<Mapping>>) -> Self {
+        Self {
+            mappings: mappings.cloned().collect(),
+            window: usize::MAX.into(),
+            touched: 0.into(),
+        }
     }
 
     /// From now on, lets go of all pages whenever `bytes` may have become resident.

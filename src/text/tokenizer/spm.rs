@@ -30,15 +30,32 @@ impl Spm {
         };
         let mut junctions = Junctions::new();
         for token in tokens.iter() {
-            characters(token).zip(characters(token).skip(1)).for_each(|(a, b)| junctions.insert(a, b));
+            characters(token)
+                .zip(characters(token).skip(1))
+                .for_each(|(a, b)| junctions.insert(a, b));
         }
-        let unknown = metadata.usize("tokenizer.ggml.unknown_token_id").ok().flatten().unwrap_or(0);
+        let unknown = metadata
+            .usize("tokenizer.ggml.unknown_token_id")
+            .ok()
+            .flatten()
+            .unwrap_or(0);
         let unknown = (unknown < tokens.len()).then_some(unknown as u32);
         let fallback = (0..=u8::MAX)
-            .map(|byte| byte_token(tokens, byte).or_else(|| tokens.find(&[byte])).or(unknown))
+            .map(|byte| {
+                byte_token(tokens, byte)
+                    .or_else(|| tokens.find(&[byte]))
+                    .or(unknown)
+            })
             .collect();
-        let space_prefix = metadata.bool("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-        Ok(Self { ranks, junctions, fallback, space_prefix })
+        let space_prefix = metadata
+            .bool("tokenizer.ggml.add_space_prefix")?
+            .unwrap_or(true);
+        Ok(Self {
+            ranks,
+            junctions,
+            fallback,
+            space_prefix,
+        })
     }
 
     pub fn normalize(&self, text: &[u8]) -> Vec<u8> {
@@ -54,11 +71,21 @@ impl Spm {
         self.junctions.split(text, on_piece);
     }
 
-    pub fn encode(&self, tokens: &StringTable, piece: &[u8], merger: &mut Merger, ids: &mut Vec<u32>) {
+    pub fn encode(
+        &self,
+        tokens: &StringTable,
+        piece: &[u8],
+        merger: &mut Merger,
+        ids: &mut Vec<u32>,
+    ) {
         let rank = |pair: &[u8], _| tokens.find(pair).map(|id| self.ranks[id as usize]);
         merger.run(piece, rank, |symbol| match tokens.find(symbol) {
             Some(id) => ids.push(id),
-            None => ids.extend(symbol.iter().filter_map(|&byte| self.fallback[usize::from(byte)])),
+            None => ids.extend(
+                symbol
+                    .iter()
+                    .filter_map(|&byte| self.fallback[usize::from(byte)]),
+            ),
         });
     }
 }
@@ -67,5 +94,9 @@ impl Spm {
 fn rank_of(score: f32) -> u32 {
     // Adding zero turns -0 into +0, with which it must tie.
     let bits = (score + 0.0).to_bits();
-    if bits >> 31 == 1 { bits } else { i32::MAX as u32 - bits }
+    if bits >> 31 == 1 {
+        bits
+    } else {
+        i32::MAX as u32 - bits
+    }
 }

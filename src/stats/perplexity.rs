@@ -12,6 +12,9 @@ impl Perplexity {
     /// From the mean loss in nats, with one sample per scored token.
     pub fn from_loss(loss: &Estimate) -> Self {
         let value = loss.mean.exp();
-        Self { value, standard_error: value * loss.standard_error }
+        Self {
+            value,
+            standard_error: value * loss.standard_error,
+        }
     }
 }

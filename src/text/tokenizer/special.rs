@@ -43,7 +43,12 @@ pub struct SpecialTokens {
 impl SpecialTokens {
     pub fn new(metadata: &Metadata, tokens: &StringTable) -> Result<Self> {
         let kinds = token_kinds(metadata, tokens)?;
-        let name = metadata.str("general.name").ok().flatten().unwrap_or_default().to_ascii_lowercase();
+        let name = metadata
+            .str("general.name")
+            .ok()
+            .flatten()
+            .unwrap_or_default()
+            .to_ascii_lowercase();
         let phi3 = name.contains("phi-3") || name.contains("phi3");
         let mut all: Vec<Special> = (0..)
             .zip(tokens.iter())
@@ -61,9 +66,18 @@ impl SpecialTokens {
             "the special tokens have {total} bytes; the limit is {MAX_TOTAL_BYTES}"
         );
         all.sort_by_key(|token| Reverse(token.len));
-        let user_defined = all.iter().copied().filter(|token| kinds[token.id as usize] == Kind::UserDefined);
-        let set = |tokens| Set { tokens, matcher: OnceLock::new() };
-        Ok(Self { user_defined: set(user_defined.collect()), all: set(all) })
+        let user_defined = all
+            .iter()
+            .copied()
+            .filter(|token| kinds[token.id as usize] == Kind::UserDefined);
+        let set = |tokens| Set {
+            tokens,
+            matcher: OnceLock::new(),
+        };
+        Ok(Self {
+            user_defined: set(user_defined.collect()),
+            all: set(all),
+        })
     }
 
     /// Cuts a text into special tokens and the non-empty runs between them. Of the start of a text, leaves
@@ -75,12 +89,25 @@ impl SpecialTokens {
         extent: Extent,
         parse_special: bool,
     ) -> Vec<Fragment<'t>> {
-        let set = if parse_special { &self.all } else { &self.user_defined };
+        let set = if parse_special {
+            &self.all
+        } else {
+            &self.user_defined
+        };
         let matcher = set.matcher.get_or_init(|| {
-            Matcher::new(&set.tokens.iter().map(|token| tokens.get(token.id)).collect::<Vec<_>>())
+            Matcher::new(
+                &set.tokens
+                    .iter()
+                    .map(|token| tokens.get(token.id))
+                    .collect::<Vec<_>>(),
+            )
         });
         let mut found: Vec<_> = matcher.find(text).collect();
-        let text = if extent == Extent::Whole { text } else { &text[..set.settled_len(text.len(), &found)] };
+        let text = if extent == Extent::Whole {
+            text
+        } else {
+            &text[..set.settled_len(text.len(), &found)]
+        };
         found.retain(|&(start, _)| start < text.len());
 
         let mut fragments = vec![];
@@ -103,17 +130,30 @@ impl Set {
     /// The last position that no occurrence crosses, however the text goes on.
     fn settled_len(&self, text_len: usize, found: &[(usize, u32)]) -> usize {
         let unseen = self.tokens.first().map_or(0, |longest| longest.len);
-        found.iter().fold(text_len.saturating_sub(unseen), |cut, &(start, token)| {
-            if start < cut && start + self.tokens[token as usize].len > cut { start } else { cut }
-        })
+        found
+            .iter()
+            .fold(text_len.saturating_sub(unseen), |cut, &(start, token)| {
+                if start < cut && start + self.tokens[token as usize].len > cut {
+                    start
+                } else {
+                    cut
+                }
+            })
     }
 
     /// Lets each token in turn take its occurrences in the text still free. Gives start, end and id, in
     /// the text's order.
-    fn claim(&self, matcher: &Matcher, text: &[u8], found: Vec<(usize, u32)>) -> Vec<(usize, usize, u32)> {
+    fn claim(
+        &self,
+        matcher: &Matcher,
+        text: &[u8],
+        found: Vec<(usize, u32)>,
+    ) -> Vec<(usize, usize, u32)> {
         let mut taken = vec![false; if found.is_empty() { 0 } else { text.len() }];
-        let mut queue: BinaryHeap<_> =
-            found.into_iter().map(|(start, token)| Reverse((token, start))).collect();
+        let mut queue: BinaryHeap<_> = found
+            .into_iter()
+            .map(|(start, token)| Reverse((token, start)))
+            .collect();
         let mut claims = vec![];
         while let Some(Reverse((token, start))) = queue.pop() {
             if taken[start] {
@@ -123,8 +163,13 @@ impl Set {
             let fits = |&token: &u32| !taken[start + self.tokens[token as usize].len - 1];
             match successors(Some(token), |&token| matcher.shorter(token)).find(fits) {
                 Some(fitting) if fitting == token => {
-                    let Special { id, len, swallows_whitespace } = self.tokens[token as usize];
-                    let is_free_space = |&at: &usize| !taken[at] && matches!(text[at], b' ' | b'\t'..=b'\r');
+                    let Special {
+                        id,
+                        len,
+                        swallows_whitespace,
+                    } = self.tokens[token as usize];
+                    let is_free_space =
+                        |&at: &usize| !taken[at] && matches!(text[at], b' ' | b'\t'..=b'\r');
                     let mut end = start + len;
                     if swallows_whitespace {
                         end += (end..text.len()).take_while(is_free_space).count();

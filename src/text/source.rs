@@ -63,11 +63,19 @@ struct Pipe {
 impl Text {
     pub fn load(sources: &[TextSource], escapes: bool) -> Result<Self> {
         let from_stdin = sources.iter().filter(|source| source.is_stdin()).count();
-        ensure!(from_stdin <= 1, "standard input (-) is given as a text {from_stdin} times");
+        ensure!(
+            from_stdin <= 1,
+            "standard input (-) is given as a text {from_stdin} times"
+        );
         let open = |source: &TextSource| Part::open(source).with_context(|| source.read_failure());
         let parts = sources.iter().map(open).collect::<Result<_>>()?;
         let names = sources.iter().map(TextSource::name).collect();
-        let mut text = Self { names, warnings: vec![], parts, escapes };
+        let mut text = Self {
+            names,
+            warnings: vec![],
+            parts,
+            escapes,
+        };
         text.warnings = text.prefix(CHECKED_BYTES)?.warnings;
         Ok(text)
     }
@@ -78,18 +86,32 @@ impl Text {
         let mut budget = raw_len;
         for (index, part) in self.parts.iter().enumerate() {
             let wanted = budget.max(SNIFFED_BYTES);
-            let raw = part.read(wanted).with_context(|| part.source.read_failure())?;
+            let raw = part
+                .read(wanted)
+                .with_context(|| part.source.read_failure())?;
             let whole = raw.len() < wanted;
             budget = budget.saturating_sub(raw.len());
             let (bytes, warnings) = part.source.decode(raw, whole);
-            let mut bytes = if self.escapes { unescape(&bytes) } else { bytes };
+            let mut bytes = if self.escapes {
+                unescape(&bytes)
+            } else {
+                bytes
+            };
             if !whole {
                 bytes.truncate(bytes.len().saturating_sub(UNSETTLED_BYTES));
             }
-            prefix.warnings.extend(warnings.into_iter().filter(|warning| !self.warnings.contains(warning)));
+            prefix.warnings.extend(
+                warnings
+                    .into_iter()
+                    .filter(|warning| !self.warnings.contains(warning)),
+            );
             prefix.source_starts.push(prefix.bytes.len());
             let is_last = index + 1 == self.parts.len();
-            if whole && !is_last && !bytes.is_empty() && !matches!(part.source, TextSource::Binary(_)) {
+            if whole
+                && !is_last
+                && !bytes.is_empty()
+                && !matches!(part.source, TextSource::Binary(_))
+            {
                 bytes.push(b'\n');
             }
             if prefix.bytes.is_empty() {
@@ -101,12 +123,19 @@ impl Text {
                 return Ok(prefix);
             }
         }
-        Ok(Prefix { is_whole: true, ..prefix })
+        Ok(Prefix {
+            is_whole: true,
+            ..prefix
+        })
     }
 
     /// A string from the command line, spelled as it would be in this text.
     pub(super) fn spell(&self, string: &str) -> Vec<u8> {
-        if self.escapes { unescape(string.as_bytes()) } else { string.into() }
+        if self.escapes {
+            unescape(string.as_bytes())
+        } else {
+            string.into()
+        }
     }
 }
 
@@ -135,7 +164,11 @@ impl TextSource {
             Some(path) if path.starts_with("/dev/fd") || path.starts_with("/proc/self/fd") => {
                 "pipe".to_owned()
             }
-            Some(path) => path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+            Some(path) => path
+                .file_name()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned(),
         }
     }
 
@@ -179,9 +212,19 @@ impl TextSource {
 
 impl Part {
     fn open(source: &TextSource) -> Result<Self> {
-        let mut part = Self { source: source.clone(), pipe: None };
-        let Some(path) = source.path() else { return Ok(part) };
-        let pipe = |reader| Some(Mutex::new(Pipe { seen: vec![], rest: Some(reader) }));
+        let mut part = Self {
+            source: source.clone(),
+            pipe: None,
+        };
+        let Some(path) = source.path() else {
+            return Ok(part);
+        };
+        let pipe = |reader| {
+            Some(Mutex::new(Pipe {
+                seen: vec![],
+                rest: Some(reader),
+            }))
+        };
         if source.is_stdin() {
             part.pipe = pipe(Box::new(io::stdin()));
         } else {

@@ -63,16 +63,19 @@ impl Bpe {
                 Some(_) => mark_spaces(run.valid().as_bytes(), &mut valid),
                 None => valid.extend(run.valid().as_bytes()),
             }
-            run.invalid().iter().for_each(|_| valid.extend("\u{FFFD}".as_bytes()));
+            run.invalid()
+                .iter()
+                .for_each(|_| valid.extend("\u{FFFD}".as_bytes()));
         }
         valid.into()
     }
 
     pub fn split<'t>(&self, text: &'t [u8], on_piece: &mut dyn FnMut(&'t [u8])) {
-        self.splitter.split(text, &mut |piece| match &self.junctions {
-            Some(junctions) if !piece.starts_with(b"\n") => junctions.split(piece, on_piece),
-            _ => on_piece(piece),
-        });
+        self.splitter
+            .split(text, &mut |piece| match &self.junctions {
+                Some(junctions) if !piece.starts_with(b"\n") => junctions.split(piece, on_piece),
+                _ => on_piece(piece),
+            });
     }
 
     /// Appends the ids of one piece. `scratch` only saves an allocation.
@@ -88,7 +91,11 @@ impl Bpe {
         let (spelling, try_whole) = if byte_level {
             scratch.clear();
             for &byte in piece {
-                scratch.extend(BYTE_CHARACTERS[usize::from(byte)].encode_utf8(&mut [0; 2]).as_bytes());
+                scratch.extend(
+                    BYTE_CHARACTERS[usize::from(byte)]
+                        .encode_utf8(&mut [0; 2])
+                        .as_bytes(),
+                );
             }
             (scratch.as_slice(), self.ignore_merges)
         } else {
@@ -107,7 +114,9 @@ impl Bpe {
         };
         merger.run(spelling, rank, |symbol| match tokens.find(symbol) {
             Some(id) => ids.push(id),
-            None if byte_level => ids.extend(symbol.iter().filter_map(|&byte| tokens.find(&[byte]))),
+            None if byte_level => {
+                ids.extend(symbol.iter().filter_map(|&byte| tokens.find(&[byte])))
+            }
             None => ids.extend(symbol.iter().filter_map(|&byte| byte_token(tokens, byte))),
         });
     }

@@ -11,7 +11,10 @@ pub struct Splitter(Vec<Regex>);
 
 impl Splitter {
     pub fn new(patterns: &[&str]) -> Result<Self> {
-        let config = Regex::config().which_captures(WhichCaptures::Implicit).onepass(false).dfa(false);
+        let config = Regex::config()
+            .which_captures(WhichCaptures::Implicit)
+            .onepass(false)
+            .dfa(false);
         let compile = |pattern: &&str| {
             // Automata have no lookahead. A run of spaces is a pattern of its own, so that a match tells
             // when to give back the last space.
@@ -19,9 +22,15 @@ impl Splitter {
                 Some(rest) => vec![expand(rest), r"\s+".to_owned()],
                 None => vec![expand(pattern)],
             };
-            Ok(Regex::builder().configure(config.clone()).build_many(&alternatives)?)
+            Ok(Regex::builder()
+                .configure(config.clone())
+                .build_many(&alternatives)?)
         };
-        patterns.iter().map(compile).collect::<Result<_>>().map(Self)
+        patterns
+            .iter()
+            .map(compile)
+            .collect::<Result<_>>()
+            .map(Self)
     }
 
     /// Passes on non-empty pieces that add up to `text`, which must be UTF-8.
@@ -34,19 +43,25 @@ fn split<'t>(stages: &[Regex], text: &'t [u8], on_piece: &mut dyn FnMut(&'t [u8]
     if text.is_empty() {
         return;
     }
-    let Some((regex, later)) = stages.split_first() else { return on_piece(text) };
+    let Some((regex, later)) = stages.split_first() else {
+        return on_piece(text);
+    };
     let mut done = 0;
     while done < text.len() {
         let rest = Input::new(text).range(done..);
         // Most matches start where the last one ended, and an anchored search needs no backward scan.
-        let Some(found) = regex.search(&rest.clone().anchored(Anchored::Yes)).or_else(|| regex.search(&rest))
+        let Some(found) = regex
+            .search(&rest.clone().anchored(Anchored::Yes))
+            .or_else(|| regex.search(&rest))
         else {
             break;
         };
         let mut end = found.end();
         if found.pattern().as_usize() == 1 && end < text.len() {
             let starts_character = |&at: &usize| text[at] & 0xC0 != 0x80;
-            end = (found.start() + 1..end).rfind(starts_character).unwrap_or(end);
+            end = (found.start() + 1..end)
+                .rfind(starts_character)
+                .unwrap_or(end);
         }
         split(later, &text[done..found.start()], on_piece);
         split(later, &text[found.start()..end], on_piece);

@@ -28,7 +28,11 @@ pub struct Bos {
 }
 
 impl Bos {
-    pub const SENTENCEPIECE: Self = Self { id: Some(1), added: true, forced: false };
+    pub const SENTENCEPIECE: Self = Self {
+        id: Some(1),
+        added: true,
+        forced: false,
+    };
 }
 
 pub fn lookup(name: &str) -> Result<PreTokenizer> {
@@ -37,43 +41,73 @@ pub fn lookup(name: &str) -> Result<PreTokenizer> {
         alphabet: Alphabet::Bytes,
         ignore_merges: false,
         merges_optional: false,
-        bos: Bos { id: Some(11), added: false, forced: false },
+        bos: Bos {
+            id: Some(11),
+            added: false,
+            forced: false,
+        },
     };
     let whole_words = |patterns| PreTokenizer {
         ignore_merges: true,
-        bos: Bos { id: Some(11), added: true, forced: false },
+        bos: Bos {
+            id: Some(11),
+            added: true,
+            forced: false,
+        },
         ..plain(patterns)
     };
     Ok(match name {
         "" | "default" => plain(&["[{P}$+<=>^~|]+", GPT2, "{N}+", "[0-9]{3}"]),
-        "gpt-2" | "phi-2" | "mpt" | "olmo" | "jais" | "exaone4" | "gigachat" | "mellum" | "a.x-4.0"
-        | "trillion" | "granite-docling" | "modern-bert" | "roberta-bpe" => plain(&[GPT2]),
+        "gpt-2" | "phi-2" | "mpt" | "olmo" | "jais" | "exaone4" | "gigachat" | "mellum"
+        | "a.x-4.0" | "trillion" | "granite-docling" | "modern-bert" | "roberta-bpe" => {
+            plain(&[GPT2])
+        }
         "smollm" | "refact" | "starcoder" | "command-r" | "codeshell" | "exaone" | "minerva-7b" => {
             plain(&["{N}", GPT2])
         }
         "falcon" => plain(&["[{P}$+<=>^~|`]+", GPT2, "[0-9]{3}"]),
-        "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "falcon-h1" | "pixtral" | "lfm2" | "midm-2.0" => {
-            whole_words(&[LLAMA3])
-        }
+        "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "falcon-h1" | "pixtral" | "lfm2"
+        | "midm-2.0" => whole_words(&[LLAMA3]),
         "dbrx" | "smaug-bpe" => plain(&[LLAMA3]),
-        "glm4" | "chatglm-bpe" => {
-            PreTokenizer { bos: Bos { id: None, added: false, forced: false }, ..plain(&[LLAMA3]) }
-        }
-        "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "hunyuan" | "solar-open" | "grok-2" | "megrez"
-        | "kormo" | "f2llmv2" | "bailingmoe" | "bailingmoe2" => plain(&[QWEN2]),
+        "glm4" | "chatglm-bpe" => PreTokenizer {
+            bos: Bos {
+                id: None,
+                added: false,
+                forced: false,
+            },
+            ..plain(&[LLAMA3])
+        },
+        "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "hunyuan" | "solar-open" | "grok-2"
+        | "megrez" | "kormo" | "f2llmv2" | "bailingmoe" | "bailingmoe2" => plain(&[QWEN2]),
         "seed-coder" => plain(&[SEED_CODER]),
         "bloom" | "poro-chat" | "gpt3-finnish" => plain(&[BLOOM]),
         "viking" => plain(&[BLOOM, "{N}"]),
         "qwen35" => plain(&[QWEN35]),
-        "deepseek-llm" => plain(&[r"[\r\n]", CASED_WORD, DEEPSEEK_PUNCTUATION, r"\s+$", CJK, "{N}+"]),
+        "deepseek-llm" => plain(&[
+            r"[\r\n]",
+            CASED_WORD,
+            DEEPSEEK_PUNCTUATION,
+            r"\s+$",
+            CJK,
+            "{N}+",
+        ]),
         "deepseek-coder" => plain(&[r"[\r\n]", r"\s?{L}+", r"\s?{P}+", CJK, "{N}"]),
-        "deepseek-v3" | "hunyuan-dense" | "joyai-llm" => plain(&["{N}{1,3}", HAN_AND_KANA, DEEPSEEK3]),
+        "deepseek-v3" | "hunyuan-dense" | "joyai-llm" => {
+            plain(&["{N}{1,3}", HAN_AND_KANA, DEEPSEEK3])
+        }
         "tekken" => whole_words(&[TEKKEN]),
         "gpt-4o" | "llama4" | "kanana2" | "minimax-m2" => plain(&[GPT4O]),
-        "kimi-k2" => PreTokenizer { merges_optional: true, ..plain(&[KIMI]) },
+        "kimi-k2" => PreTokenizer {
+            merges_optional: true,
+            ..plain(&[KIMI])
+        },
         "gemma4" => PreTokenizer {
             alphabet: Alphabet::Characters,
-            bos: Bos { id: None, added: true, forced: true },
+            bos: Bos {
+                id: None,
+                added: true,
+                forced: true,
+            },
             ..plain(&[r"\n+"])
         },
         _ => bail!(
@@ -85,8 +119,13 @@ pub fn lookup(name: &str) -> Result<PreTokenizer> {
 
 /// The rule that version 0.1.0 had for this name, where it was another. Its checkpoints still need it.
 pub fn lookup_former(name: &str) -> Option<PreTokenizer> {
-    let current = lookup(name).ok().filter(|current| current.patterns.contains(&DEEPSEEK3))?;
-    Some(PreTokenizer { patterns: &["{N}{1,3}", HAN_AND_KANA, FORMER_DEEPSEEK3], ..current })
+    let current = lookup(name)
+        .ok()
+        .filter(|current| current.patterns.contains(&DEEPSEEK3))?;
+    Some(PreTokenizer {
+        patterns: &["{N}{1,3}", HAN_AND_KANA, FORMER_DEEPSEEK3],
+        ..current
+    })
 }
 
 /// Ends a pattern whose last alternative is `\s+(?!\S)|\s+`, which [`super::splitter`] supplies.
@@ -94,7 +133,11 @@ pub const OR_SPACES: &str = "|{SPACES}";
 
 /// Replaces the names in braces.
 pub fn expand(pattern: &str) -> String {
-    DEFINITIONS.iter().fold(pattern.to_owned(), |pattern, (name, value)| pattern.replace(name, value))
+    DEFINITIONS
+        .iter()
+        .fold(pattern.to_owned(), |pattern, (name, value)| {
+            pattern.replace(name, value)
+        })
 }
 
 /// Each may use those below it. llama.cpp's tables are those of Unicode 15.1, so later characters belong
@@ -122,18 +165,24 @@ const DEFINITIONS: &[(&str, &str)] = &[
 const GPT2: &str = r"'(?:[stmd]|re|ve|ll)| ?{L}+| ?{N}+| ?{OTHER}+|{SPACES}";
 const LLAMA3: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}{1,3}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
 const QWEN2: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
-const QWEN35: &str = r"{CONTRACTION}|{LEAD}[{L}{M}]+|{N}| ?[^\s{L}{M}{N}]+[\r\n]*|\s*[\r\n]+|{SPACES}";
+const QWEN35: &str =
+    r"{CONTRACTION}|{LEAD}[{L}{M}]+|{N}| ?[^\s{L}{M}{N}]+[\r\n]*|\s*[\r\n]+|{SPACES}";
 const SEED_CODER: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}| ?{OTHER}+|\s*[\r\n]+|{SPACES}";
 const BLOOM: &str = r" ?[^\s()|.,!?\x{2026}\x{3001}\x{3002}\x{FF0C}\x{964}\x{6D4}\x{60C}]+";
-const TEKKEN: &str =
-    concat!(r"{LEAD}(?:{UPPER}*{LOWER}+|{UPPER}+{LOWER}*)", r"|{N}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}");
+const TEKKEN: &str = concat!(
+    r"{LEAD}(?:{UPPER}*{LOWER}+|{UPPER}+{LOWER}*)",
+    r"|{N}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}"
+);
 const GPT4O: &str = concat!(
     r"{LEAD}(?:{UPPER}*{LOWER}+|{UPPER}+{LOWER}*){CONTRACTION}?",
     r"|{N}{1,3}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}"
 );
-const KIMI: &str = r"{HAN}+|{LEAD}[{L}--{HAN}]+{CONTRACTION}?|{N}{1,3}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
-const DEEPSEEK3: &str =
-    concat!(r"[[:punct:]][A-Za-z]+|[^\r\n{L}{P}{S}]?[{L}{M}]+", r"| ?[{P}{S}]+[\r\n]*|\s*[\r\n]+|{SPACES}");
+const KIMI: &str =
+    r"{HAN}+|{LEAD}[{L}--{HAN}]+{CONTRACTION}?|{N}{1,3}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
+const DEEPSEEK3: &str = concat!(
+    r"[[:punct:]][A-Za-z]+|[^\r\n{L}{P}{S}]?[{L}{M}]+",
+    r"| ?[{P}{S}]+[\r\n]*|\s*[\r\n]+|{SPACES}"
+);
 /// Like llama.cpp before afd439df1, this does not count `~` as a symbol.
 const FORMER_DEEPSEEK3: &str = concat!(
     r"[[:punct:]][A-Za-z]+|[^\r\n{L}{P}[{S}--~]]?[{L}{M}]+",

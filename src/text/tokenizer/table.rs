@@ -24,8 +24,14 @@ pub struct StringTable {
 
 impl StringTable {
     pub fn from_key(metadata: &Metadata, key: &str) -> Result<Option<Self>> {
-        let Some(array) = metadata.array(key)? else { return Ok(None) };
-        let strings = || array.strings().with_context(|| format!("key {key} is not an array of strings"));
+        let Some(array) = metadata.array(key)? else {
+            return Ok(None);
+        };
+        let strings = || {
+            array
+                .strings()
+                .with_context(|| format!("key {key} is not an array of strings"))
+        };
         let total: usize = strings()?.map(<[u8]>::len).sum();
         ensure!(
             array.len() < POSITION_MASK as usize && u32::try_from(total).is_ok(),
@@ -47,7 +53,9 @@ impl StringTable {
     }
 
     pub fn get(&self, position: u32) -> &[u8] {
-        let start = position.checked_sub(1).map_or(0, |previous| self.ends[previous as usize]);
+        let start = position
+            .checked_sub(1)
+            .map_or(0, |previous| self.ends[previous as usize]);
         &self.bytes[start as usize..self.ends[position as usize] as usize]
     }
 
@@ -81,7 +89,9 @@ impl StringTable {
         let mut index = hash as usize & mask;
         loop {
             let slot = self.slots[index];
-            if slot == VACANT || (slot & !POSITION_MASK == tag && self.get(slot & POSITION_MASK) == string) {
+            if slot == VACANT
+                || (slot & !POSITION_MASK == tag && self.get(slot & POSITION_MASK) == string)
+            {
                 return (index, tag);
             }
             index = (index + 1) & mask;

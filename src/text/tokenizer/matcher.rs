@@ -29,7 +29,10 @@ impl Matcher {
     /// Takes non-empty strings, the longest first. Results are indices into this list.
     pub fn new(strings: &[&[u8]]) -> Self {
         let mut matcher = Self {
-            states: vec![State { fallback: ROOT, longest: None }],
+            states: vec![State {
+                fallback: ROOT,
+                longest: None,
+            }],
             from_root: [ROOT; 256],
             edges: HashMap::new(),
             shorter: vec![None; strings.len()],
@@ -37,11 +40,16 @@ impl Matcher {
         // All strings advance a byte at a time, so the shallower states that a new one links to are final.
         let mut reached = vec![ROOT; strings.len()];
         for depth in 1..=strings.first().map_or(0, |longest| longest.len()) {
-            for (index, string) in strings.iter().take_while(|string| string.len() >= depth).enumerate() {
+            for (index, string) in strings
+                .iter()
+                .take_while(|string| string.len() >= depth)
+                .enumerate()
+            {
                 reached[index] = matcher.extend(reached[index], string[string.len() - depth]);
                 if string.len() == depth {
                     let state = reached[index] as usize;
-                    matcher.shorter[index] = matcher.states[matcher.states[state].fallback as usize].longest;
+                    matcher.shorter[index] =
+                        matcher.states[matcher.states[state].fallback as usize].longest;
                     matcher.states[state].longest = Some(index as u32);
                 }
             }
@@ -52,10 +60,15 @@ impl Matcher {
     /// Each position where a string starts, with the longest such string; the last position first.
     pub fn find(&self, text: &[u8]) -> impl Iterator<Item = (usize, u32)> {
         let mut state = ROOT;
-        text.iter().enumerate().rev().filter_map(move |(start, &byte)| {
-            state = self.step(state, byte);
-            self.states[state as usize].longest.map(|string| (start, string))
-        })
+        text.iter()
+            .enumerate()
+            .rev()
+            .filter_map(move |(start, &byte)| {
+                state = self.step(state, byte);
+                self.states[state as usize]
+                    .longest
+                    .map(|string| (start, string))
+            })
     }
 
     pub fn shorter(&self, string: u32) -> Option<u32> {
@@ -72,7 +85,10 @@ impl Matcher {
             } else {
                 self.step(self.states[parent as usize].fallback, byte)
             };
-            self.states.push(State { fallback, longest: self.states[fallback as usize].longest });
+            self.states.push(State {
+                fallback,
+                longest: self.states[fallback as usize].longest,
+            });
         }
         child
     }

@@ -23,7 +23,12 @@ pub struct Estimate {
 
 impl RunningMean {
     pub fn add(&mut self, value: f64, weight: f64) {
-        self.merge(&Self { samples: 1, weight, mean: value, squared_deviations: 0.0 });
+        self.merge(&Self {
+            samples: 1,
+            weight,
+            mean: value,
+            squared_deviations: 0.0,
+        });
     }
 
     /// Chan's pairwise update, which stays accurate when the spread is tiny beside the mean.
@@ -41,16 +46,42 @@ impl RunningMean {
 
     /// `None` until a sample has been added.
     pub fn estimate(&self) -> Option<Estimate> {
-        let Self { samples, weight, mean, squared_deviations } = *self;
-        let variance = if samples > 1 { squared_deviations / weight / (samples - 1) as f64 } else { 0.0 };
-        (samples > 0).then(|| Estimate { mean, standard_error: variance.sqrt(), samples, weight })
+        let Self {
+            samples,
+            weight,
+            mean,
+            squared_deviations,
+        } = *self;
+        let variance = if samples > 1 {
+            squared_deviations / weight / (samples - 1) as f64
+        } else {
+            0.0
+        };
+        (samples > 0).then(|| Estimate {
+            mean,
+            standard_error: variance.sqrt(),
+            samples,
+            weight,
+        })
     }
 }
 
 impl From<Estimate> for RunningMean {
-    fn from(Estimate { mean, standard_error, samples, weight }: Estimate) -> Self {
+    fn from(
+        Estimate {
+            mean,
+            standard_error,
+            samples,
+            weight,
+        }: Estimate,
+    ) -> Self {
         let squared_deviations = standard_error.powi(2) * weight * samples.saturating_sub(1) as f64;
-        Self { samples, weight, mean, squared_deviations }
+        Self {
+            samples,
+            weight,
+            mean,
+            squared_deviations,
+        }
     }
 }
 
@@ -75,8 +106,10 @@ mod tests {
     fn merged_estimates_equal_one_pass() {
         let mut merged = RunningMean::from(mean_of(&[1.0]).estimate().unwrap());
         merged.merge(&mean_of(&[2.0, 3.0, 6.0]).estimate().unwrap().into());
-        let (merged, whole) =
-            (merged.estimate().unwrap(), mean_of(&[1.0, 2.0, 3.0, 6.0]).estimate().unwrap());
+        let (merged, whole) = (
+            merged.estimate().unwrap(),
+            mean_of(&[1.0, 2.0, 3.0, 6.0]).estimate().unwrap(),
+        );
         assert!((merged.mean - whole.mean).abs() < 1e-12);
         assert!((merged.standard_error - whole.standard_error).abs() < 1e-12);
     }

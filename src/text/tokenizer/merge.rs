@@ -66,7 +66,14 @@ impl Merger {
         let mut previous = 0;
         for character in characters(piece) {
             let (start, end) = (self.symbols.len(), self.symbols.len() + character.len());
-            self.symbols.resize(end, Symbol { previous, end: end as u32, rank: NO_PAIR });
+            self.symbols.resize(
+                end,
+                Symbol {
+                    previous,
+                    end: end as u32,
+                    rank: NO_PAIR,
+                },
+            );
             previous = start as u32;
         }
     }
@@ -85,13 +92,22 @@ impl Merger {
         }
     }
 
-    fn rank_pair(&mut self, piece: &[u8], left: usize, rank: &mut impl FnMut(&[u8], usize) -> Option<u32>) {
+    fn rank_pair(
+        &mut self,
+        piece: &[u8],
+        left: usize,
+        rank: &mut impl FnMut(&[u8], usize) -> Option<u32>,
+    ) {
         let right = self.end(left);
-        let found =
-            self.symbols.get(right).and_then(|next| rank(&piece[left..next.end as usize], right - left));
+        let found = self
+            .symbols
+            .get(right)
+            .and_then(|next| rank(&piece[left..next.end as usize], right - left));
         self.symbols[left].rank = found.unwrap_or(NO_PAIR);
         if self.symbols[left].rank != NO_PAIR {
-            self.queue.push(Reverse(u64::from(self.symbols[left].rank) << 32 | left as u64));
+            self.queue.push(Reverse(
+                u64::from(self.symbols[left].rank) << 32 | left as u64,
+            ));
         }
     }
 }
