@@ -1,13 +1,22 @@
 //! Parses one file's header, trusting none of its lengths.
+//!
+//! A file holds the magic, the version, the numbers of tensors and of keys, the keys, a record for
+//! each tensor, padding up to the alignment, and then the tensors' data.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::value::Cursor;
-use super::{DEFAULT_ALIGNMENT, MAGIC, Mapping, Metadata, Span, Tensor, Value};
+use super::encoding::HeaderReader;
+use super::map::{Mapping, Span};
+use super::metadata::Metadata;
+use super::tensor::Tensor;
+use super::value::Value;
 use crate::foreign;
 use crate::quant::GgmlType;
+
+pub const MAGIC: &[u8; 4] = b"GGUF";
+pub const DEFAULT_ALIGNMENT: usize = 32;
 
 const MAX_KEYS: u64 = 1 << 16;
 const MAX_TENSORS: u64 = 1 << 18;
@@ -22,7 +31,7 @@ pub(super) fn parse(mapping: &Arc<Mapping>) -> Result<(Metadata, Vec<Tensor>)> {
             None => bail!("it is not a GGUF file"),
         }
     };
-    let mut input = Cursor(after_magic);
+    let mut input = HeaderReader(after_magic);
     match input.u32()? {
         2 | 3 => {}
         version if (1..=3).contains(&version.swap_bytes()) => {
@@ -30,7 +39,8 @@ pub(super) fn parse(mapping: &Arc<Mapping>) -> Result<(Metadata, Vec<Tensor>)> {
         }
         version => bail!("GGUF version {version} is not supported (2 and 3 are)"),
     }
-    let (tensor_count, key_count) = (input.u64()?, input.u64()?);
+    let tensor_count = input.u64()?;
+    let key_count = input.u64()?;
     ensure!(
         key_count <= MAX_KEYS,
         "it claims {key_count} keys, and the limit is {MAX_KEYS}"
@@ -40,18 +50,9 @@ pub(super) fn parse(mapping: &Arc<Mapping>) -> Result<(Metadata, Vec<Tensor>)> {
         "it claims {tensor_count} tensors, and the limit is {MAX_TENSORS}"
     );
 
-    let mut metadata = Metadata::default();
-    for _ in 0..key_count {
-        let key = name(&mut input)?;
-        let value =
-            Value::decode(input.u32()?, &mut input).with_context(|| format!("key {key:?}"))?;
-        ensure!(
-            metadata.set(key, value).is_none(),
-            "key {key:?} appears twice"
-        );
-    }
+    let metadata = keys(&mut input, key_count)?;
     let records = (0..tensor_count)
-        .map(|_| Record::parse(&mut input))
+        .map(|_| TensorRecord::parse(&mut input))
         .collect::<Result<Vec<_>>>()?;
 
     let data_start = (file.len() - input.0.len()).next_multiple_of(alignment(&metadata)?);
@@ -70,6 +71,19 @@ pub(super) fn parse(mapping: &Arc<Mapping>) -> Result<(Metadata, Vec<Tensor>)> {
     Ok((metadata, tensors))
 }
 
+fn keys(input: &mut HeaderReader, count: u64) -> Result<Metadata> {
+    let mut metadata = Metadata::default();
+    for _ in 0..count {
+        let key = name(input)?;
+        let value = Value::decode(input.u32()?, input).with_context(|| format!("key {key:?}"))?;
+        ensure!(
+            metadata.set(key, value).is_none(),
+            "key {key:?} appears twice"
+        );
+    }
+    Ok(metadata)
+}
+
 pub(super) fn alignment(metadata: &Metadata) -> Result<usize> {
     let alignment = metadata
         .usize("general.alignment")?
@@ -81,7 +95,7 @@ pub(super) fn alignment(metadata: &Metadata) -> Result<usize> {
     Ok(alignment)
 }
 
-fn name<'a>(input: &mut Cursor<'a>) -> Result<&'a str> {
+fn name<'a>(input: &mut HeaderReader<'a>) -> Result<&'a str> {
     let bytes = input.string()?;
     ensure!(
         bytes.len() <= MAX_NAME_BYTES,
@@ -94,15 +108,16 @@ fn name<'a>(input: &mut Cursor<'a>) -> Result<&'a str> {
         .context("a name is not printable text, so the file is damaged")
 }
 
-struct Record<'a> {
+/// A tensor as the header describes it, with an offset from the start of the data.
+struct TensorRecord<'a> {
     name: &'a str,
     shape: Vec<usize>,
     ty: GgmlType,
     offset: u64,
 }
 
-impl<'a> Record<'a> {
-    fn parse(input: &mut Cursor<'a>) -> Result<Self> {
+impl<'a> TensorRecord<'a> {
+    fn parse(input: &mut HeaderReader<'a>) -> Result<Self> {
         let name = name(input)?;
         let rank = input.u32()?;
         ensure!(
@@ -138,13 +153,15 @@ impl<'a> Record<'a> {
                 shape[0]
             )
         })?;
-        let len = shape[1..]
-            .iter()
-            .try_fold(row_bytes, |bytes, &size| bytes.checked_mul(size));
-        let start = usize::try_from(offset)
-            .ok()
-            .and_then(|offset| offset.checked_add(data_start));
-        let data = start.zip(len).and_then(|(start, len)| Span::new(mapping, start, len)).with_context(|| {
+        let span = || {
+            let mut len = row_bytes;
+            for &size in &shape[1..] {
+                len = len.checked_mul(size)?;
+            }
+            let start = usize::try_from(offset).ok()?.checked_add(data_start)?;
+            Span::new(mapping, start, len)
+        };
+        let data = span().with_context(|| {
             format!("tensor {name} runs past the end of the file, which is truncated (an unfinished download?)")
         })?;
         Ok(Tensor {

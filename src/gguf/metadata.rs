@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 
-use super::{Array, Value};
+use super::value::{Array, Value};
 
 /// Lookups give `Ok(None)` for an absent key and an error for a value of the wrong kind.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -24,7 +24,7 @@ impl Metadata {
         self.0.get(key)
     }
 
-    /// Keys and values, sorted by key.
+    /// Yields the keys and values, sorted by key.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Value)> {
         self.0.iter().map(|(key, value)| (key.as_str(), value))
     }
@@ -57,8 +57,12 @@ impl Metadata {
         kind: &str,
         convert: fn(&'a Value) -> Option<T>,
     ) -> Result<Option<T>> {
-        self.get(key)
-            .map(|value| convert(value).with_context(|| format!("key {key} is not {kind}")))
-            .transpose()
+        let Some(value) = self.get(key) else {
+            return Ok(None);
+        };
+        match convert(value) {
+            Some(converted) => Ok(Some(converted)),
+            None => bail!("key {key} is not {kind}"),
+        }
     }
 }

@@ -1,10 +1,14 @@
 //! llama.cpp's names for the tensors of a layer: `blk.N.` and the rest.
 
-/// The layer, and all that follows `blk.N.`. Only if [`name_in_layer`] gives the name back from the two.
+/// Returns the layer and all that follows `blk.N.`, if [`name_in_layer`] gives the name back from
+/// the two.
 pub fn split_layer(name: &str) -> Option<(usize, &str)> {
     let (digits, rest) = name.strip_prefix("blk.")?.split_once('.')?;
     let layer: usize = digits.parse().ok()?;
-    (layer.to_string() == digits).then_some((layer, rest))
+    if layer.to_string() != digits {
+        return None;
+    }
+    Some((layer, rest))
 }
 
 pub fn name_in_layer(layer: usize, rest: &str) -> String {
@@ -15,9 +19,12 @@ pub fn layer_of(name: &str) -> Option<usize> {
     split_layer(name).map(|(layer, _)| layer)
 }
 
-/// A tensor's layer and kind: `blk.7.attn_q.weight` gives 7 and `attn_q`.
+/// Returns a tensor's layer and kind: `blk.7.attn_q.weight` gives 7 and `attn_q`.
 pub fn split_name(name: &str) -> (Option<usize>, &str) {
-    let (layer, rest) = split_layer(name).map_or((None, name), |(layer, rest)| (Some(layer), rest));
+    let (layer, rest) = match split_layer(name) {
+        Some((layer, rest)) => (Some(layer), rest),
+        None => (None, name),
+    };
     (layer, rest.strip_suffix(".weight").unwrap_or(rest))
 }
 

@@ -8,7 +8,9 @@ use super::map::{Mapping, Span};
 
 pub struct Pager {
     mappings: Vec<Arc<Mapping>>,
+    /// How many bytes may be resident. `usize::MAX` turns the counting off.
     window: AtomicUsize,
+    /// How many bytes may have become resident since the last release.
     touched: AtomicUsize,
 }
 
@@ -41,6 +43,8 @@ impl Pager {
     }
 
     fn release(&self) {
-        self.mappings.iter().for_each(|mapping| mapping.release());
+        for mapping in &self.mappings {
+            mapping.release();
+        }
     }
 }

@@ -1,46 +1,84 @@
-//! Finds and checks the other shards of a split model.
+//! Opens one file, and finds and checks the other shards of a split model.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Part;
+use super::header;
+use super::map::Mapping;
+use super::metadata::Metadata;
+use super::tensor::Tensor;
+
+/// One file on its own.
+pub struct ShardFile {
+    pub path: PathBuf,
+    pub mapping: Arc<Mapping>,
+    pub metadata: Metadata,
+    pub tensors: Vec<Tensor>,
+}
+
+impl ShardFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        Mapping::open(path)
+            .and_then(|mapping| Self::parse(path.to_owned(), mapping))
+            .with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn parse(path: PathBuf, mapping: Mapping) -> Result<Self> {
+        let mapping = Arc::new(mapping);
+        let parsed = header::parse(&mapping);
+        // A file that changed while it was read explains any other error, so that is reported
+        // first.
+        mapping.check_unchanged()?;
+        let (metadata, tensors) = parsed?;
+        // The header has been copied, and over a thousand shards its pages add up.
+        mapping.release();
+        Ok(Self {
+            path,
+            mapping,
+            metadata,
+            tensors,
+        })
+    }
+}
 
 /// The `split.*` keys of one shard.
 #[derive(Clone, Copy, PartialEq)]
-struct Split {
+struct SplitKeys {
     index: usize,
     count: usize,
     tensor_count: usize,
 }
 
-impl Split {
-    fn of(part: &Part) -> Result<Option<Self>> {
-        let read = || {
-            let Some(count) = part
-                .metadata
-                .usize("split.count")?
-                .filter(|&count| count > 1)
-            else {
-                return anyhow::Ok(None);
-            };
-            let required = |key| {
-                part.metadata
-                    .usize(key)?
-                    .with_context(|| format!("key {key} is missing"))
-            };
-            let (index, tensor_count) = (required("split.no")?, required("split.tensors.count")?);
-            ensure!(
-                index < count && count <= 99_999,
-                "it claims to be shard {index} of {count}, from 0"
-            );
-            Ok(Some(Self {
-                index,
-                count,
-                tensor_count,
-            }))
+impl SplitKeys {
+    /// Returns `None` for a file that is a whole model.
+    fn of(part: &ShardFile) -> Result<Option<Self>> {
+        Self::from_keys(&part.metadata)
+            .with_context(|| format!("cannot read {}", part.path.display()))
+    }
+
+    fn from_keys(metadata: &Metadata) -> Result<Option<Self>> {
+        let count = metadata.usize("split.count")?.unwrap_or(0);
+        if count <= 1 {
+            return Ok(None);
+        }
+        let required = |key| {
+            metadata
+                .usize(key)?
+                .with_context(|| format!("key {key} is missing"))
         };
-        read().with_context(|| format!("cannot read {}", part.path.display()))
+        let index = required("split.no")?;
+        let tensor_count = required("split.tensors.count")?;
+        ensure!(
+            index < count && count <= 99_999,
+            "it claims to be shard {index} of {count}, from 0"
+        );
+        Ok(Some(Self {
+            index,
+            count,
+            tensor_count,
+        }))
     }
 
     fn suffix(self) -> String {
@@ -48,15 +86,15 @@ impl Split {
     }
 }
 
-/// All shards in order, given any one of them.
-pub(super) fn with_siblings(named: Part) -> Result<Vec<Part>> {
-    let Some(split) = Split::of(&named)? else {
+/// Opens all shards in order, given any one of them.
+pub(super) fn with_siblings(named: ShardFile) -> Result<Vec<ShardFile>> {
+    let Some(split) = SplitKeys::of(&named)? else {
         return Ok(vec![named]);
     };
     let path = named.path;
     let mut parts = vec![];
     for index in 0..split.count {
-        let expected = Split { index, ..split };
+        let expected = SplitKeys { index, ..split };
         let sibling = sibling_path(&path, split, expected)?;
         ensure!(
             sibling.exists(),
@@ -65,9 +103,9 @@ pub(super) fn with_siblings(named: Part) -> Result<Vec<Part>> {
             split.count,
             sibling.display()
         );
-        let part = Part::open(&sibling)?;
+        let part = ShardFile::open(&sibling)?;
         ensure!(
-            Split::of(&part)? == Some(expected),
+            SplitKeys::of(&part)? == Some(expected),
             "{} is not shard {} of this model: its split keys do not match those of {}",
             sibling.display(),
             index + 1,
@@ -85,7 +123,7 @@ pub(super) fn with_siblings(named: Part) -> Result<Vec<Part>> {
     Ok(parts)
 }
 
-fn sibling_path(path: &Path, own: Split, sibling: Split) -> Result<PathBuf> {
+fn sibling_path(path: &Path, own: SplitKeys, sibling: SplitKeys) -> Result<PathBuf> {
     let name = path
         .file_name()
         .and_then(|name| name.to_str())

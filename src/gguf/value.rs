@@ -3,6 +3,8 @@
 use anyhow::{Result, bail, ensure};
 use byteorder::{ByteOrder, LittleEndian};
 
+use super::encoding::{HeaderReader, encode_string};
+
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
@@ -16,7 +18,7 @@ pub enum Value {
     I32(i32),
     F32(f32),
     Bool(bool),
-    /// Bytes, because vocabularies hold strings that are not UTF-8.
+    /// A string is kept as bytes, because vocabularies hold some that are not UTF-8.
     String(Vec<u8>),
     Array(Array),
     U64(u64),
@@ -30,40 +32,6 @@ pub struct Array {
     element_type: u32,
     len: usize,
     encoded: Vec<u8>,
-}
-
-/// The unread rest of a header. Every read checks the length first.
-pub(super) struct Cursor<'a>(pub &'a [u8]);
-
-impl<'a> Cursor<'a> {
-    pub fn take(&mut self, len: u64) -> Result<&'a [u8]> {
-        let Some((taken, rest)) = usize::try_from(len)
-            .ok()
-            .and_then(|len| self.0.split_at_checked(len))
-        else {
-            bail!("the header runs past the end of the file, which is truncated or damaged");
-        };
-        self.0 = rest;
-        Ok(taken)
-    }
-
-    pub fn u32(&mut self) -> Result<u32> {
-        self.take(4).map(LittleEndian::read_u32)
-    }
-
-    pub fn u64(&mut self) -> Result<u64> {
-        self.take(8).map(LittleEndian::read_u64)
-    }
-
-    pub fn string(&mut self) -> Result<&'a [u8]> {
-        let len = self.u64()?;
-        self.take(len)
-    }
-}
-
-pub(super) fn encode_string(text: &[u8], out: &mut Vec<u8>) {
-    out.extend((text.len() as u64).to_le_bytes());
-    out.extend(text);
 }
 
 impl Value {
@@ -85,7 +53,7 @@ impl Value {
         self.as_integer()?.try_into().ok()
     }
 
-    /// Any number, integers included.
+    /// Converts any number, integers included.
     pub fn as_f32(&self) -> Option<f32> {
         match *self {
             Self::F32(value) => Some(value),
@@ -94,7 +62,7 @@ impl Value {
         }
     }
 
-    /// A boolean, or an integer that stands for one.
+    /// Converts a boolean, or an integer that stands for one.
     pub fn as_bool(&self) -> Option<bool> {
         match *self {
             Self::Bool(value) => Some(value),
@@ -134,7 +102,7 @@ impl Value {
         }
     }
 
-    pub(super) fn decode(type_id: u32, input: &mut Cursor) -> Result<Self> {
+    pub(super) fn decode(type_id: u32, input: &mut HeaderReader) -> Result<Self> {
         Ok(match type_id {
             0 => Self::U8(input.take(1)?[0]),
             1 => Self::I8(input.take(1)?[0] as i8),
@@ -186,23 +154,32 @@ impl Array {
     }
 
     pub fn values(&self) -> impl Iterator<Item = Value> {
-        let mut input = Cursor(&self.encoded);
+        let mut input = HeaderReader(&self.encoded);
         (0..self.len).map_while(move |_| Value::decode(self.element_type, &mut input).ok())
     }
 
-    /// The elements without a copy, if they are strings.
+    /// Yields the elements without a copy, if they are strings.
     pub fn strings(&self) -> Option<impl Iterator<Item = &[u8]>> {
-        let mut input = Cursor(&self.encoded);
-        (self.element_type == STRING).then(|| (0..self.len).map_while(move |_| input.string().ok()))
+        if self.element_type != STRING {
+            return None;
+        }
+        let mut input = HeaderReader(&self.encoded);
+        Some((0..self.len).map_while(move |_| input.string().ok()))
     }
 
-    fn decode(input: &mut Cursor) -> Result<Self> {
-        let (element_type, len) = (input.u32()?, input.u64()?);
+    fn decode(input: &mut HeaderReader) -> Result<Self> {
+        let element_type = input.u32()?;
+        let len = input.u64()?;
         let start = input.0;
         match element_type {
             ARRAY => bail!("arrays of arrays are not supported, as in llama.cpp"),
-            STRING => (0..len).try_for_each(|_| input.string().map(drop))?,
+            STRING => {
+                for _ in 0..len {
+                    input.string()?;
+                }
+            }
             _ => {
+                // These are the sizes of the elements, by their type's id.
                 const WIDTHS: [u64; 13] = [1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8];
                 ensure!(element_type < 13, "unknown value type {element_type}");
                 input.take(len.saturating_mul(WIDTHS[element_type as usize]))?;

@@ -5,8 +5,9 @@ use std::io::{self, Read, Write};
 
 use anyhow::{Result, ensure};
 
-use super::value::encode_string;
-use super::{MAGIC, Metadata, header};
+use super::encoding::encode_string;
+use super::header::{self, MAGIC};
+use super::metadata::Metadata;
 use crate::quant::GgmlType;
 
 /// A tensor to write.
@@ -35,17 +36,18 @@ impl TensorData<'_> {
     }
 }
 
+/// Writes a whole file, with the header and each tensor padded to the alignment.
 pub fn write(out: &mut dyn Write, metadata: &Metadata, tensors: &[TensorData]) -> Result<()> {
     let alignment = header::alignment(metadata)?;
     let mut header = start_of_header(metadata, tensors.len());
     let mut offset = 0;
-    for TensorData {
-        name,
-        shape,
-        ty,
-        bytes,
-    } in tensors
-    {
+    for tensor in tensors {
+        let TensorData {
+            name,
+            shape,
+            ty,
+            bytes,
+        } = tensor;
         let expected = shape
             .split_first()
             .and_then(|(&len, rest)| Some(ty.row_bytes(len)? * rest.iter().product::<usize>()));
@@ -57,24 +59,29 @@ pub fn write(out: &mut dyn Write, metadata: &Metadata, tensors: &[TensorData]) -
         encode_record(name, shape, ty.id(), offset, &mut header);
         offset += bytes.len().next_multiple_of(alignment);
     }
-    for section in [&header[..]]
-        .into_iter()
-        .chain(tensors.iter().map(|tensor| &tensor.bytes[..]))
-    {
-        out.write_all(section)?;
-        let padding = section.len().next_multiple_of(alignment) - section.len();
-        io::copy(&mut io::repeat(0).take(padding as u64), out)?;
+    write_padded(out, &header, alignment)?;
+    for tensor in tensors {
+        write_padded(out, &tensor.bytes, alignment)?;
     }
     Ok(())
 }
 
-/// Bytes of a header with these keys and these tensor names and shapes, before padding.
+fn write_padded(out: &mut dyn Write, section: &[u8], alignment: usize) -> Result<()> {
+    out.write_all(section)?;
+    let padding = section.len().next_multiple_of(alignment) - section.len();
+    io::copy(&mut io::repeat(0).take(padding as u64), out)?;
+    Ok(())
+}
+
+/// Returns the size of a header with these keys and these tensor names and shapes, before padding.
 pub fn header_len<'a>(
     metadata: &Metadata,
     tensors: impl Iterator<Item = (&'a str, &'a [usize])>,
 ) -> usize {
     let mut header = start_of_header(metadata, 0);
-    tensors.for_each(|(name, shape)| encode_record(name, shape, 0, 0, &mut header));
+    for (name, shape) in tensors {
+        encode_record(name, shape, 0, 0, &mut header);
+    }
     header.len()
 }
 

@@ -1,8 +1,9 @@
 //! Keeps the process alive when a mapped file can no longer be read.
 //!
-//! Touching a page of a file that was truncated, or whose disk has failed, raises SIGBUS. The handler here puts
-//! zeros in the place of the whole map and notes that it did. The program then finds the note at its next check,
-//! throws away what it computed since the last one, and can still write a checkpoint.
+//! Touching a page of a file that was truncated, or whose disk has failed, raises SIGBUS. The
+//! handler here puts zeros in the place of the whole map and notes that it did. The program then
+//! finds the note at its next check, throws away what it computed since the last one, and can still
+//! write a checkpoint.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, null_mut};
@@ -10,26 +11,27 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
-/// An element of a list that only grows and is never freed, so that the handler can walk it without a lock.
-struct Region {
+/// An element of a list that only grows and is never freed, so that the handler can walk it without
+/// a lock.
+struct WatchedRegion {
     start: usize,
-    /// Zero once the map is gone.
+    /// This is zero once the map is gone.
     len: AtomicUsize,
     has_failed: AtomicBool,
-    next: AtomicPtr<Region>,
+    next: AtomicPtr<WatchedRegion>,
 }
 
-static REGIONS: AtomicPtr<Region> = AtomicPtr::new(null_mut());
+static REGIONS: AtomicPtr<WatchedRegion> = AtomicPtr::new(null_mut());
 /// The handler that was there before ours, which reports stack overflows.
 static EARLIER_ACTION: OnceLock<libc::sigaction> = OnceLock::new();
 
 /// Watches one map. It must be dropped before the map is.
-pub struct Guard(&'static Region);
+pub struct BusErrorGuard(&'static WatchedRegion);
 
-impl Guard {
+impl BusErrorGuard {
     pub fn new(map: &memmap2::Mmap) -> Self {
         EARLIER_ACTION.get_or_init(install_handler);
-        let region: &Region = Box::leak(Box::new(Region {
+        let region: &WatchedRegion = Box::leak(Box::new(WatchedRegion {
             start: map.as_ptr().addr(),
             len: map.len().into(),
             has_failed: false.into(),
@@ -49,15 +51,15 @@ impl Guard {
     }
 }
 
-impl Drop for Guard {
+impl Drop for BusErrorGuard {
     fn drop(&mut self) {
         self.0.len.store(0, SeqCst);
     }
 }
 
 fn install_handler() -> libc::sigaction {
-    // SAFETY: all zeros is a valid `sigaction`, with an empty mask, and the handler has the signature that
-    // `SA_SIGINFO` asks for.
+    // SAFETY: all zeros is a valid `sigaction`, with an empty mask, and the handler has the
+    // signature that `SA_SIGINFO` asks for.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         let mut earlier = action;
@@ -68,7 +70,7 @@ fn install_handler() -> libc::sigaction {
     }
 }
 
-fn region_at(address: usize) -> Option<&'static Region> {
+fn region_at(address: usize) -> Option<&'static WatchedRegion> {
     let mut link = &REGIONS;
     // SAFETY: every pointer in the list is null or comes from a leaked box.
     while let Some(region) = unsafe { link.load(SeqCst).as_ref() } {
@@ -88,8 +90,8 @@ extern "C" fn on_bus_error(signal: c_int, details: *mut libc::siginfo_t, _contex
         region.has_failed.store(true, SeqCst);
         let flags = libc::MAP_PRIVATE | libc::MAP_ANON | libc::MAP_FIXED;
         let start = ptr::without_provenance_mut(region.start);
-        // SAFETY: the range is exactly a live read-only map of ours, since a thread is reading it. Its readers
-        // accept any bytes, and its owner unmaps the same range later.
+        // SAFETY: the range is exactly a live read-only map of ours, since a thread is reading it.
+        // Its readers accept any bytes, and its owner unmaps the same range later.
         let zeros = unsafe {
             libc::mmap(
                 start,

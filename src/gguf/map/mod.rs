@@ -23,12 +23,12 @@ use watch::Watch;
 /// The page cache's largest page. Reading one byte of such a page makes all of it resident.
 pub const LARGE_PAGE: usize = 2 << 20;
 
-/// A file's bytes. Holds no descriptor, so any number can be open at once.
+/// A file's bytes. It holds no descriptor, so any number can be open at once.
 pub struct Mapping {
     /// This comes first so that it is dropped before the map that it watches.
     watch: Option<Watch>,
     backing: Backing,
-    /// Goes up with each release.
+    /// This goes up with each release.
     period: AtomicU32,
     /// For each large page, the period in which it was last read.
     last_read: Box<[AtomicU32]>,
@@ -51,9 +51,10 @@ impl Mapping {
         ensure!(status.len() > 0, "the file is empty");
         let file = File::open(path)?;
         let opened = file.metadata()?;
-        // SAFETY: the map is read-only, and every byte pattern is valid for what is read from it. Another process
-        // can still rewrite or truncate the file, which no mapping tool can rule out. The watch lets the process
-        // survive that, and readers call `check_unchanged` before they trust what they have read.
+        // SAFETY: the map is read-only, and every byte pattern is valid for what is read from it.
+        // Another process can still rewrite or truncate the file, which no mapping tool can rule
+        // out. The watch lets the process survive that, and readers call `check_unchanged` before
+        // they trust what they have read.
         let map = unsafe { Mmap::map(&file)? };
         let watch = Some(Watch::new(path, opened, &map));
         Ok(Self {
@@ -90,12 +91,13 @@ impl Mapping {
         self.watch.as_ref().map_or(Ok(()), Watch::check)
     }
 
-    /// When the file had last been written to, at the time that it was opened.
+    /// Returns when the file had last been written to, at the time that it was opened.
     pub fn modified(&self) -> Option<SystemTime> {
         self.watch.as_ref()?.modified_when_opened()
     }
 
-    /// Takes all pages out of this process's resident set. They stay in the page cache while there is room.
+    /// Takes all pages out of this process's resident set. They stay in the page cache while there
+    /// is room.
     pub fn release(&self) {
         self.period.fetch_add(1, Relaxed);
         self.release_range(0..self.bytes().len());
@@ -106,14 +108,16 @@ impl Mapping {
         #[cfg(unix)]
         if let Backing::File(map) = &self.backing {
             let advice = memmap2::UncheckedAdvice::DontNeed;
-            // SAFETY: the map is a shared, read-only view of a file, so a dropped page comes back with the
-            // same content on the next read, also under a live borrow. A failure only leaves pages resident.
+            // SAFETY: the map is a shared, read-only view of a file, so a dropped page comes back
+            // with the same content on the next read, also under a live borrow. A failure only
+            // leaves pages resident.
             let _ = unsafe { map.unchecked_advise_range(advice, range.start, range.len()) };
         }
     }
 
-    /// Reading ahead then takes an eighth of the CPU time, where the file system has large pages. Not for
-    /// scattered reads, each of which would fetch megabytes.
+    /// Asks for large pages, with which reading ahead takes an eighth of the CPU time, where the
+    /// file system has them. This does not suit scattered reads, each of which would fetch
+    /// megabytes.
     pub fn prefer_large_pages(&self) {
         #[cfg(target_os = "linux")]
         if let Backing::File(map) = &self.backing {
@@ -130,13 +134,15 @@ impl Mapping {
     fn prefetch(&self, page: Range<usize>) {
         #[cfg(target_os = "linux")]
         if let Backing::File(map) = &self.backing {
-            // Only a fault reads a large page; `WillNeed` alone would fill its place with small ones.
+            // Only a fault reads a large page; `WillNeed` alone would fill its place with small
+            // ones.
             let _ = map.advise_range(memmap2::Advice::PopulateRead, page.start, 1);
             self.release_range(page.clone());
         }
         #[cfg(unix)]
         if let Backing::File(map) = &self.backing {
-            // Linux reads no more for one request than its read-ahead size, which can be as small as this.
+            // Linux reads no more for one request than its read-ahead size, which can be as small
+            // as this.
             const REQUEST: usize = 128 << 10;
             for start in page.clone().step_by(REQUEST) {
                 let _ = map.advise_range(
@@ -177,7 +183,7 @@ impl Span {
         &self.mapping.bytes()[self.range.clone()]
     }
 
-    /// The bytes at `range`, counted from the start of this span.
+    /// Returns the bytes at `range`, counted from the start of this span.
     pub fn slice(&self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.range.len());
         let range = self.range.start + range.start..self.range.start + range.end;
@@ -194,20 +200,24 @@ impl Span {
 
     /// Starts reading these bytes into the page cache.
     pub fn prefetch(&self) {
-        self.pages(0..self.range.len())
-            .for_each(|index| self.mapping.prefetch(self.mapping.page(index)));
+        for index in self.pages(0..self.range.len()) {
+            self.mapping.prefetch(self.mapping.page(index));
+        }
     }
 
     /// Notes a read of `range`, and returns the most that it can have added to the resident set.
     pub fn note_read(&self, range: Range<usize>) -> usize {
-        let (mapping, period) = (&self.mapping, self.mapping.period.load(Relaxed));
-        let is_new = |&index: &usize| mapping.last_read[index].swap(period, Relaxed) != period;
-        self.pages(range)
-            .filter(is_new)
-            .map(|index| mapping.page(index).len())
-            .sum()
+        let period = self.mapping.period.load(Relaxed);
+        let mut bytes = 0;
+        for index in self.pages(range) {
+            if self.mapping.last_read[index].swap(period, Relaxed) != period {
+                bytes += self.mapping.page(index).len();
+            }
+        }
+        bytes
     }
 
+    /// Returns the indices of the file's large pages that `range` of this span touches.
     fn pages(&self, range: Range<usize>) -> Range<usize> {
         (self.range.start + range.start) / LARGE_PAGE
             ..(self.range.start + range.end).div_ceil(LARGE_PAGE)

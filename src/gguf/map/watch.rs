@@ -13,7 +13,7 @@ pub struct Watch {
     path: PathBuf,
     opened: Metadata,
     #[cfg(unix)]
-    guard: super::bus_error::Guard,
+    guard: super::bus_error::BusErrorGuard,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,7 +31,7 @@ impl Watch {
             path: path.to_owned(),
             opened,
             #[cfg(unix)]
-            guard: super::bus_error::Guard::new(map),
+            guard: super::bus_error::BusErrorGuard::new(map),
         }
     }
 
@@ -40,7 +40,8 @@ impl Watch {
     }
 
     pub fn check(&self) -> Result<(), FileChanged> {
-        // A file that was deleted, or replaced by a rename, lives on unchanged for as long as it is mapped.
+        // A file that was deleted, or replaced by a rename, lives on unchanged for as long as it is
+        // mapped.
         let now = self
             .path
             .metadata()
