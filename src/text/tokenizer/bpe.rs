@@ -7,15 +7,16 @@ use anyhow::{Result, bail};
 use super::junctions::Junctions;
 use super::merge::Merger;
 use super::patterns::{Alphabet, PreTokenizer};
+use super::spelling::{byte_token, characters, mark_spaces};
 use super::splitter::Splitter;
 use super::table::StringTable;
-use super::{byte_token, characters, mark_spaces};
 use crate::gguf::Metadata;
 
 /// The printable character that stands for each byte in a byte-level vocabulary.
 const BYTE_CHARACTERS: [char; 256] = {
     let mut table = ['\0'; 256];
-    let (mut byte, mut spare) = (0, 0x100);
+    let mut byte = 0;
+    let mut spare = 0x100;
     while byte < 256 {
         table[byte] = byte as u8 as char;
         if !matches!(byte, 0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) {
@@ -28,11 +29,13 @@ const BYTE_CHARACTERS: [char; 256] = {
 };
 
 pub struct Bpe {
-    /// Entries as the file has them, `left right`. No symbol holds a space, so that is a unique key.
+    /// The merges are kept as the file has them, `left right`. No symbol holds a space, so that is
+    /// a unique key.
     merges: StringTable,
     splitter: Splitter,
     ignore_merges: bool,
-    /// Present when symbols are raw characters: such vocabularies split the text into lines only.
+    /// This is present when symbols are raw characters, since such vocabularies split the text into
+    /// lines only.
     junctions: Option<Junctions>,
 }
 
@@ -43,7 +46,10 @@ impl Bpe {
             None if pre.merges_optional => StringTable::default(),
             None => bail!("the BPE vocabulary has no merges (key tokenizer.ggml.merges)"),
         };
-        let junctions = (pre.alphabet == Alphabet::Characters).then(|| junctions_of(&merges));
+        let junctions = match pre.alphabet {
+            Alphabet::Characters => Some(junctions_of(&merges)),
+            Alphabet::Bytes => None,
+        };
         Ok(Self {
             merges,
             splitter: Splitter::new(pre.patterns)?,
@@ -52,7 +58,7 @@ impl Bpe {
         })
     }
 
-    /// Valid UTF-8, with U+FFFD for each byte that was not.
+    /// Makes the text valid UTF-8, with U+FFFD for each byte that was not.
     pub fn normalize<'t>(&self, text: &'t [u8]) -> Cow<'t, [u8]> {
         if self.junctions.is_none() && str::from_utf8(text).is_ok() {
             return text.into();
@@ -63,9 +69,9 @@ impl Bpe {
                 Some(_) => mark_spaces(run.valid().as_bytes(), &mut valid),
                 None => valid.extend(run.valid().as_bytes()),
             }
-            run.invalid()
-                .iter()
-                .for_each(|_| valid.extend("\u{FFFD}".as_bytes()));
+            for _ in run.invalid() {
+                valid.extend("\u{FFFD}".as_bytes());
+            }
         }
         valid.into()
     }
@@ -91,18 +97,16 @@ impl Bpe {
         let (spelling, try_whole) = if byte_level {
             scratch.clear();
             for &byte in piece {
-                scratch.extend(
-                    BYTE_CHARACTERS[usize::from(byte)]
-                        .encode_utf8(&mut [0; 2])
-                        .as_bytes(),
-                );
+                let character = BYTE_CHARACTERS[usize::from(byte)];
+                scratch.extend(character.encode_utf8(&mut [0; 2]).as_bytes());
             }
             (scratch.as_slice(), self.ignore_merges)
         } else {
             (piece, piece.starts_with(b"\n"))
         };
         if try_whole && let Some(id) = tokens.find(spelling) {
-            return ids.push(id);
+            ids.push(id);
+            return;
         }
         let mut key = Vec::with_capacity(64);
         let rank = |pair: &[u8], left_len: usize| {
@@ -122,7 +126,7 @@ impl Bpe {
     }
 }
 
-/// The characters on either side of each merge's seam.
+/// Collects the characters on either side of each merge's seam.
 fn junctions_of(merges: &StringTable) -> Junctions {
     let mut junctions = Junctions::new();
     for merge in merges.iter() {

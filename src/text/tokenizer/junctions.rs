@@ -1,9 +1,10 @@
-//! Where a text can be cut without changing its tokens, for vocabularies that do not split it into words.
+//! Where a text can be cut without changing its tokens, for vocabularies that do not split it into
+//! words.
 //!
-//! No token spans two characters that are neighbours in none. Cutting there keeps the merge queue short,
-//! and lets the start of a text be tokenized without the rest.
+//! No token spans two characters that are neighbours in none. Cutting there keeps the merge queue
+//! short, and lets the start of a text be tokenized without the rest.
 
-use super::characters;
+use super::spelling::characters;
 
 const HASH_BITS: u32 = 22;
 
@@ -21,7 +22,8 @@ impl Junctions {
     }
 
     pub fn split<'t>(&self, text: &'t [u8], on_piece: &mut dyn FnMut(&'t [u8])) {
-        let (mut start, mut end) = (0, 0);
+        let mut start = 0;
+        let mut end = 0;
         let mut previous = None;
         for character in characters(text) {
             if let Some(previous) = previous.replace(character) {
@@ -38,6 +40,7 @@ impl Junctions {
         }
     }
 
+    /// Returns the index of a pair's word in the set, and a mask for its bit.
     fn locate(left: &[u8], right: &[u8]) -> (usize, u64) {
         let pair = left
             .iter()

@@ -2,16 +2,15 @@
 
 use anyhow::{Context, Result};
 
-use super::per_token;
-use super::table::StringTable;
+use super::table::{StringTable, per_token};
 use crate::gguf::Metadata;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum TokenKind {
     Ordinary,
-    /// Recognised in the text only on request.
+    /// The token is recognised in the text only on request.
     Control,
-    /// Always recognised.
+    /// The token is always recognised.
     UserDefined,
 }
 
@@ -21,7 +20,8 @@ const END_MARKERS: &str = "<|eot_id|> <|eom_id|> <|im_end|> <|end|> <|return|> <
 
 const CHANNEL_MARKERS: &str = "<|channel|> <|message|> <|start|> <|constrain|>";
 
-/// Fill-in-the-middle roles: the keys that can name the token, and the spellings tried if none does.
+/// Fill-in-the-middle roles: the keys that can name the token, and the spellings tried if none
+/// does.
 const INFILL_MARKERS: [(&str, &str); 6] = [
     (
         "fim_pre prefix",
@@ -43,7 +43,7 @@ const INFILL_MARKERS: [(&str, &str); 6] = [
     ("fim_sep", "<|file_sep|>"),
 ];
 
-pub fn token_kinds(metadata: &Metadata, tokens: &StringTable) -> Result<Vec<Kind>> {
+pub fn token_kinds(metadata: &Metadata, tokens: &StringTable) -> Result<Vec<TokenKind>> {
     let mut kinds = declared_kinds(metadata, tokens)?;
     let has = |spelling: &str| tokens.find(spelling.as_bytes()).is_some();
     let mut set = |spelling: &str, kind| {
@@ -59,33 +59,34 @@ pub fn token_kinds(metadata: &Metadata, tokens: &StringTable) -> Result<Vec<Kind
         if !roles.split(' ').any(is_named)
             && let Some(spelling) = spellings.split(' ').find(|spelling| has(spelling))
         {
-            set(spelling, Kind::Control);
+            set(spelling, TokenKind::Control);
         }
     }
-    END_MARKERS
-        .split(' ')
-        .for_each(|spelling| set(spelling, Kind::Control));
-    CHANNEL_MARKERS
-        .split(' ')
-        .for_each(|spelling| set(spelling, Kind::UserDefined));
+    for spelling in END_MARKERS.split(' ') {
+        set(spelling, TokenKind::Control);
+    }
+    for spelling in CHANNEL_MARKERS.split(' ') {
+        set(spelling, TokenKind::UserDefined);
+    }
     if (has("<|call|>") || has("<|calls|>")) && (has("<|return|>") || has("<|flush|>")) {
-        set("<|end|>", Kind::UserDefined);
+        set("<|end|>", TokenKind::UserDefined);
     }
     if has("<|tool_response>") {
-        set("</s>", Kind::Ordinary);
+        set("</s>", TokenKind::Ordinary);
     }
     Ok(kinds)
 }
 
-fn declared_kinds(metadata: &Metadata, tokens: &StringTable) -> Result<Vec<Kind>> {
+fn declared_kinds(metadata: &Metadata, tokens: &StringTable) -> Result<Vec<TokenKind>> {
     const KEY: &str = "tokenizer.ggml.token_type";
     let Some(types) = per_token(metadata, KEY, tokens)? else {
-        return Ok(vec![Kind::Ordinary; tokens.len()]);
+        return Ok(vec![TokenKind::Ordinary; tokens.len()]);
     };
+    // In llama.cpp's numbering, 2 is the unknown token, 3 a control token and 4 a user-defined one.
     let kind = |number| match number {
-        2 | 3 => Kind::Control,
-        4 => Kind::UserDefined,
-        _ => Kind::Ordinary,
+        2 | 3 => TokenKind::Control,
+        4 => TokenKind::UserDefined,
+        _ => TokenKind::Ordinary,
     };
     let kinds: Option<_> = types
         .values()

@@ -1,23 +1,24 @@
 //! Finds the longest of many strings that starts at each position of a text, in one pass.
 //!
-//! This is Aho and Corasick's automaton over the reversed strings, run from the text's end. The usual
-//! searches do not fit: leftmost matching skips overlaps, and listing all of them is not linear.
+//! This is Aho and Corasick's automaton over the reversed strings, run from the text's end. The
+//! usual searches do not fit: leftmost matching skips overlaps, and listing all of them is not
+//! linear.
 
 use std::collections::HashMap;
 
 const ROOT: u32 = 0;
 
-/// The last bytes of one or more strings.
+/// A state of the automaton, which stands for the last bytes of one or more strings.
 #[derive(Clone, Copy)]
-struct State {
-    /// The state of their longest proper prefix that has one.
+struct MatcherState {
+    /// The state of the longest proper prefix of those bytes that has one.
     fallback: u32,
-    /// The longest string that they start with.
+    /// The longest string that those bytes start with.
     longest: Option<u32>,
 }
 
 pub struct Matcher {
-    states: Vec<State>,
+    states: Vec<MatcherState>,
     /// Most bytes of a text meet the root, which therefore has a plain table.
     from_root: [u32; 256],
     edges: HashMap<(u32, u8), u32>,
@@ -29,7 +30,7 @@ impl Matcher {
     /// Takes non-empty strings, the longest first. Results are indices into this list.
     pub fn new(strings: &[&[u8]]) -> Self {
         let mut matcher = Self {
-            states: vec![State {
+            states: vec![MatcherState {
                 fallback: ROOT,
                 longest: None,
             }],
@@ -37,14 +38,12 @@ impl Matcher {
             edges: HashMap::new(),
             shorter: vec![None; strings.len()],
         };
-        // All strings advance a byte at a time, so the shallower states that a new one links to are final.
+        // All strings advance a byte at a time, so the shallower states that a new one links to are
+        // final.
         let mut reached = vec![ROOT; strings.len()];
         for depth in 1..=strings.first().map_or(0, |longest| longest.len()) {
-            for (index, string) in strings
-                .iter()
-                .take_while(|string| string.len() >= depth)
-                .enumerate()
-            {
+            let long_enough = strings.iter().take_while(|string| string.len() >= depth);
+            for (index, string) in long_enough.enumerate() {
                 reached[index] = matcher.extend(reached[index], string[string.len() - depth]);
                 if string.len() == depth {
                     let state = reached[index] as usize;
@@ -57,7 +56,8 @@ impl Matcher {
         matcher
     }
 
-    /// Each position where a string starts, with the longest such string; the last position first.
+    /// Yields each position where a string starts, with the longest such string. The last position
+    /// comes first.
     pub fn find(&self, text: &[u8]) -> impl Iterator<Item = (usize, u32)> {
         let mut state = ROOT;
         text.iter()
@@ -85,7 +85,7 @@ impl Matcher {
             } else {
                 self.step(self.states[parent as usize].fallback, byte)
             };
-            self.states.push(State {
+            self.states.push(MatcherState {
                 fallback,
                 longest: self.states[fallback as usize].longest,
             });

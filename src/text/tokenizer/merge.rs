@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::characters;
+use super::spelling::characters;
 
 const NO_PAIR: u32 = u32::MAX;
 /// Longer pieces are cut, so that offsets fit in 32 bits.
@@ -14,7 +14,7 @@ const LONGEST_PIECE: usize = 1 << 31;
 struct Symbol {
     previous: u32,
     end: u32,
-    /// Rank of the pair that it forms with the next symbol.
+    /// The rank of the pair that it forms with the next symbol.
     rank: u32,
 }
 
@@ -22,13 +22,14 @@ struct Symbol {
 #[derive(Default)]
 pub struct Merger {
     symbols: Vec<Symbol>,
-    /// Rank and offset of pairs. An entry is stale once its symbol has another rank.
+    /// Each entry is `rank << 32 | offset` of a pair. It is stale once its symbol has another rank.
     queue: BinaryHeap<Reverse<u64>>,
 }
 
 impl Merger {
-    /// Starts from characters and joins the pair of lowest rank, the leftmost on a tie, until none has a
-    /// rank. `rank` gets a pair's bytes and the length of its left half. `emit` gets the final symbols.
+    /// Starts from characters and joins the pair of lowest rank, the leftmost on a tie, until none
+    /// has a rank. `rank` gets a pair's bytes and the length of its left half. `emit` gets the
+    /// final symbols.
     pub fn run(
         &mut self,
         piece: &[u8],
@@ -65,15 +66,14 @@ impl Merger {
         self.symbols.reserve(piece.len());
         let mut previous = 0;
         for character in characters(piece) {
-            let (start, end) = (self.symbols.len(), self.symbols.len() + character.len());
-            self.symbols.resize(
-                end,
-                Symbol {
-                    previous,
-                    end: end as u32,
-                    rank: NO_PAIR,
-                },
-            );
+            let start = self.symbols.len();
+            let end = start + character.len();
+            let symbol = Symbol {
+                previous,
+                end: end as u32,
+                rank: NO_PAIR,
+            };
+            self.symbols.resize(end, symbol);
             previous = start as u32;
         }
     }
@@ -103,11 +103,11 @@ impl Merger {
             .symbols
             .get(right)
             .and_then(|next| rank(&piece[left..next.end as usize], right - left));
-        self.symbols[left].rank = found.unwrap_or(NO_PAIR);
-        if self.symbols[left].rank != NO_PAIR {
-            self.queue.push(Reverse(
-                u64::from(self.symbols[left].rank) << 32 | left as u64,
-            ));
+        let pair_rank = found.unwrap_or(NO_PAIR);
+        self.symbols[left].rank = pair_rank;
+        if pair_rank != NO_PAIR {
+            self.queue
+                .push(Reverse(u64::from(pair_rank) << 32 | left as u64));
         }
     }
 }

@@ -1,4 +1,5 @@
-//! What each value of `tokenizer.ggml.pre` means. These are llama.cpp's patterns, not Hugging Face's.
+//! What each value of `tokenizer.ggml.pre` means. These are llama.cpp's patterns, not Hugging
+//! Face's.
 
 use anyhow::{Result, bail};
 
@@ -19,7 +20,8 @@ pub enum Alphabet {
     Characters,
 }
 
-/// What holds where the file's keys are silent, or with `forced` whatever they say.
+/// How a vocabulary treats BOS where the file's keys are silent, or with `forced` whatever they
+/// say.
 #[derive(Clone, Copy)]
 pub struct Bos {
     pub id: Option<usize>,
@@ -35,27 +37,39 @@ impl Bos {
     };
 }
 
+impl PreTokenizer {
+    /// Most vocabularies merge from bytes, and add no BOS.
+    fn plain(patterns: &'static [&'static str]) -> Self {
+        Self {
+            patterns,
+            alphabet: Alphabet::Bytes,
+            ignore_merges: false,
+            merges_optional: false,
+            bos: Bos {
+                id: Some(11),
+                added: false,
+                forced: false,
+            },
+        }
+    }
+
+    /// Some vocabularies take a word that is in the vocabulary as it is, and add BOS.
+    fn whole_words(patterns: &'static [&'static str]) -> Self {
+        Self {
+            ignore_merges: true,
+            bos: Bos {
+                id: Some(11),
+                added: true,
+                forced: false,
+            },
+            ..Self::plain(patterns)
+        }
+    }
+}
+
 pub fn lookup(name: &str) -> Result<PreTokenizer> {
-    let plain = |patterns| PreTokenizer {
-        patterns,
-        alphabet: Alphabet::Bytes,
-        ignore_merges: false,
-        merges_optional: false,
-        bos: Bos {
-            id: Some(11),
-            added: false,
-            forced: false,
-        },
-    };
-    let whole_words = |patterns| PreTokenizer {
-        ignore_merges: true,
-        bos: Bos {
-            id: Some(11),
-            added: true,
-            forced: false,
-        },
-        ..plain(patterns)
-    };
+    let plain = PreTokenizer::plain;
+    let whole_words = PreTokenizer::whole_words;
     Ok(match name {
         "" | "default" => plain(&["[{P}$+<=>^~|]+", GPT2, "{N}+", "[0-9]{3}"]),
         "gpt-2" | "phi-2" | "mpt" | "olmo" | "jais" | "exaone4" | "gigachat" | "mellum"
@@ -117,7 +131,8 @@ pub fn lookup(name: &str) -> Result<PreTokenizer> {
     })
 }
 
-/// The rule that version 0.1.0 had for this name, where it was another. Its checkpoints still need it.
+/// Returns the rule that version 0.1.0 had for this name, where it was another. Its checkpoints
+/// still need it.
 pub fn lookup_former(name: &str) -> Option<PreTokenizer> {
     let current = lookup(name)
         .ok()
@@ -133,15 +148,15 @@ pub const OR_SPACES: &str = "|{SPACES}";
 
 /// Replaces the names in braces.
 pub fn expand(pattern: &str) -> String {
-    DEFINITIONS
-        .iter()
-        .fold(pattern.to_owned(), |pattern, (name, value)| {
-            pattern.replace(name, value)
-        })
+    let mut expanded = pattern.to_owned();
+    for (name, value) in DEFINITIONS {
+        expanded = expanded.replace(name, value);
+    }
+    expanded
 }
 
-/// Each may use those below it. llama.cpp's tables are those of Unicode 15.1, so later characters belong
-/// to no category. It knows the case of ASCII letters only.
+/// Each may use those below it. llama.cpp's tables are those of Unicode 15.1, so later characters
+/// belong to no category. It knows the case of ASCII letters only.
 const DEFINITIONS: &[(&str, &str)] = &[
     ("{CONTRACTION}", "(?:'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL]))"),
     ("{LEAD}", r"[^\r\n{L}{N}]?"),

@@ -7,14 +7,20 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, ensure};
 
-use super::Extent;
-use super::kinds::{Kind, token_kinds};
+use super::kinds::{TokenKind, token_kinds};
 use super::matcher::Matcher;
 use super::table::StringTable;
 use crate::gguf::Metadata;
 
 /// Bounds the matcher's memory. Vocabularies with 65,536 audio tokens stay under 1 MiB.
 const MAX_TOTAL_BYTES: usize = 8 << 20;
+
+/// Whether some bytes are a whole text, or the start of a longer one.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extent {
+    Whole,
+    Start,
+}
 
 pub enum Fragment<'t> {
     Token(u32),
@@ -28,16 +34,24 @@ struct Special {
     swallows_whitespace: bool,
 }
 
+/// The bytes `start..end` of a text, which the token `id` has taken.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct TokenSpan {
+    start: usize,
+    end: usize,
+    id: u32,
+}
+
 /// Tokens in the order in which they claim text: the longest first.
-struct Set {
+struct SpecialSet {
     tokens: Vec<Special>,
-    /// Built on first use, as a run needs only one of the sets.
+    /// This is built on first use, as a run needs only one of the sets.
     matcher: OnceLock<Matcher>,
 }
 
 pub struct SpecialTokens {
-    user_defined: Set,
-    all: Set,
+    user_defined: SpecialSet,
+    all: SpecialSet,
 }
 
 impl SpecialTokens {
@@ -50,16 +64,19 @@ impl SpecialTokens {
             .unwrap_or_default()
             .to_ascii_lowercase();
         let phi3 = name.contains("phi-3") || name.contains("phi3");
-        let mut all: Vec<Special> = (0..)
-            .zip(tokens.iter())
-            .filter(|&(id, text)| kinds[id as usize] != Kind::Ordinary && !text.is_empty())
-            .filter(|&(id, text)| tokens.find(text) == Some(id))
-            .map(|(id, text)| Special {
-                id,
-                len: text.len(),
-                swallows_whitespace: phi3 && !matches!(text, b"<unk>" | b"<s>" | b"<|endoftext|>"),
-            })
-            .collect();
+        let mut all = vec![];
+        for (id, text) in (0..).zip(tokens.iter()) {
+            let is_special = kinds[id as usize] != TokenKind::Ordinary && !text.is_empty();
+            // Of several tokens with one spelling, only the first can be found in a text.
+            if is_special && tokens.find(text) == Some(id) {
+                all.push(Special {
+                    id,
+                    len: text.len(),
+                    swallows_whitespace: phi3
+                        && !matches!(text, b"<unk>" | b"<s>" | b"<|endoftext|>"),
+                });
+            }
+        }
         let total: usize = all.iter().map(|token| token.len).sum();
         ensure!(
             total <= MAX_TOTAL_BYTES,
@@ -69,8 +86,8 @@ impl SpecialTokens {
         let user_defined = all
             .iter()
             .copied()
-            .filter(|token| kinds[token.id as usize] == Kind::UserDefined);
-        let set = |tokens| Set {
+            .filter(|token| kinds[token.id as usize] == TokenKind::UserDefined);
+        let set = |tokens| SpecialSet {
             tokens,
             matcher: OnceLock::new(),
         };
@@ -80,8 +97,8 @@ impl SpecialTokens {
         })
     }
 
-    /// Cuts a text into special tokens and the non-empty runs between them. Of the start of a text, leaves
-    /// out whatever the rest could change.
+    /// Cuts a text into special tokens and the non-empty runs between them. Of the start of a text,
+    /// leaves out whatever the rest could change.
     pub fn partition<'t>(
         &self,
         tokens: &StringTable,
@@ -95,12 +112,12 @@ impl SpecialTokens {
             &self.user_defined
         };
         let matcher = set.matcher.get_or_init(|| {
-            Matcher::new(
-                &set.tokens
-                    .iter()
-                    .map(|token| tokens.get(token.id))
-                    .collect::<Vec<_>>(),
-            )
+            let spellings: Vec<_> = set
+                .tokens
+                .iter()
+                .map(|token| tokens.get(token.id))
+                .collect();
+            Matcher::new(&spellings)
         });
         let mut found: Vec<_> = matcher.find(text).collect();
         let text = if extent == Extent::Whole {
@@ -112,7 +129,7 @@ impl SpecialTokens {
 
         let mut fragments = vec![];
         let mut done = 0;
-        for (start, end, id) in set.claim(matcher, text, found) {
+        for TokenSpan { start, end, id } in set.claim(matcher, text, found) {
             if done < start {
                 fragments.push(Fragment::Text(&text[done..start], Extent::Whole));
             }
@@ -126,29 +143,22 @@ impl SpecialTokens {
     }
 }
 
-impl Set {
-    /// The last position that no occurrence crosses, however the text goes on.
+impl SpecialSet {
+    /// Returns the last position that no occurrence crosses, however the text goes on.
     fn settled_len(&self, text_len: usize, found: &[(usize, u32)]) -> usize {
         let unseen = self.tokens.first().map_or(0, |longest| longest.len);
-        found
-            .iter()
-            .fold(text_len.saturating_sub(unseen), |cut, &(start, token)| {
-                if start < cut && start + self.tokens[token as usize].len > cut {
-                    start
-                } else {
-                    cut
-                }
-            })
+        let mut cut = text_len.saturating_sub(unseen);
+        for &(start, token) in found {
+            if start < cut && start + self.tokens[token as usize].len > cut {
+                cut = start;
+            }
+        }
+        cut
     }
 
-    /// Lets each token in turn take its occurrences in the text still free. Gives start, end and id, in
-    /// the text's order.
-    fn claim(
-        &self,
-        matcher: &Matcher,
-        text: &[u8],
-        found: Vec<(usize, u32)>,
-    ) -> Vec<(usize, usize, u32)> {
+    /// Lets each token in turn take its occurrences in the text still free. The result is in the
+    /// text's order.
+    fn claim(&self, matcher: &Matcher, text: &[u8], found: Vec<(usize, u32)>) -> Vec<TokenSpan> {
         let mut taken = vec![false; if found.is_empty() { 0 } else { text.len() }];
         let mut queue: BinaryHeap<_> = found
             .into_iter()
@@ -159,7 +169,8 @@ impl Set {
             if taken[start] {
                 continue;
             }
-            // Earlier claims are at least as long, so one that overlaps covers the first or the last byte.
+            // Earlier claims are at least as long, so one that overlaps covers the first or the
+            // last byte.
             let fits = |&token: &u32| !taken[start + self.tokens[token as usize].len - 1];
             match successors(Some(token), |&token| matcher.shorter(token)).find(fits) {
                 Some(fitting) if fitting == token => {
@@ -175,7 +186,7 @@ impl Set {
                         end += (end..text.len()).take_while(is_free_space).count();
                     }
                     taken[start..end].fill(true);
-                    claims.push((start, end, id));
+                    claims.push(TokenSpan { start, end, id });
                 }
                 Some(shorter) => queue.push(Reverse((shorter, start))),
                 None => {}

@@ -15,22 +15,20 @@ impl Splitter {
             .which_captures(WhichCaptures::Implicit)
             .onepass(false)
             .dfa(false);
-        let compile = |pattern: &&str| {
-            // Automata have no lookahead. A run of spaces is a pattern of its own, so that a match tells
-            // when to give back the last space.
+        let mut stages = vec![];
+        for pattern in patterns {
+            // Automata have no lookahead. A run of spaces is a pattern of its own, so that a match
+            // tells when to give back the last space.
             let alternatives = match pattern.strip_suffix(OR_SPACES) {
                 Some(rest) => vec![expand(rest), r"\s+".to_owned()],
                 None => vec![expand(pattern)],
             };
-            Ok(Regex::builder()
+            let regex = Regex::builder()
                 .configure(config.clone())
-                .build_many(&alternatives)?)
-        };
-        patterns
-            .iter()
-            .map(compile)
-            .collect::<Result<_>>()
-            .map(Self)
+                .build_many(&alternatives)?;
+            stages.push(regex);
+        }
+        Ok(Self(stages))
     }
 
     /// Passes on non-empty pieces that add up to `text`, which must be UTF-8.
@@ -44,12 +42,14 @@ fn split<'t>(stages: &[Regex], text: &'t [u8], on_piece: &mut dyn FnMut(&'t [u8]
         return;
     }
     let Some((regex, later)) = stages.split_first() else {
-        return on_piece(text);
+        on_piece(text);
+        return;
     };
     let mut done = 0;
     while done < text.len() {
         let rest = Input::new(text).range(done..);
-        // Most matches start where the last one ended, and an anchored search needs no backward scan.
+        // Most matches start where the last one ended, and an anchored search needs no backward
+        // scan.
         let Some(found) = regex
             .search(&rest.clone().anchored(Anchored::Yes))
             .or_else(|| regex.search(&rest))
@@ -57,6 +57,7 @@ fn split<'t>(stages: &[Regex], text: &'t [u8], on_piece: &mut dyn FnMut(&'t [u8]
             break;
         };
         let mut end = found.end();
+        // A run of spaces before more text leaves its last one to the next piece.
         if found.pattern().as_usize() == 1 && end < text.len() {
             let starts_character = |&at: &usize| text[at] & 0xC0 != 0x80;
             end = (found.start() + 1..end)

@@ -4,12 +4,12 @@ use anyhow::{Context, Result};
 
 use super::junctions::Junctions;
 use super::merge::Merger;
-use super::table::StringTable;
-use super::{byte_token, characters, mark_spaces, per_token};
+use super::spelling::{byte_token, characters, mark_spaces};
+use super::table::{StringTable, per_token};
 use crate::gguf::Metadata;
 
 pub struct Spm {
-    /// For each token; lower is better.
+    /// Each token has a rank, and the pair that spells the lowest one is joined first.
     ranks: Vec<u32>,
     junctions: Junctions,
     /// What each byte of a character outside the vocabulary becomes.
@@ -30,16 +30,20 @@ impl Spm {
         };
         let mut junctions = Junctions::new();
         for token in tokens.iter() {
-            characters(token)
-                .zip(characters(token).skip(1))
-                .for_each(|(a, b)| junctions.insert(a, b));
+            for (left, right) in characters(token).zip(characters(token).skip(1)) {
+                junctions.insert(left, right);
+            }
         }
         let unknown = metadata
             .usize("tokenizer.ggml.unknown_token_id")
             .ok()
             .flatten()
             .unwrap_or(0);
-        let unknown = (unknown < tokens.len()).then_some(unknown as u32);
+        let unknown = if unknown < tokens.len() {
+            Some(unknown as u32)
+        } else {
+            None
+        };
         let fallback = (0..=u8::MAX)
             .map(|byte| {
                 byte_token(tokens, byte)
@@ -90,7 +94,7 @@ impl Spm {
     }
 }
 
-/// An integer that falls as the score rises.
+/// Maps a score to an integer that falls as the score rises.
 fn rank_of(score: f32) -> u32 {
     // Adding zero turns -0 into +0, with which it must tie.
     let bits = (score + 0.0).to_bits();

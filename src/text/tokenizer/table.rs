@@ -1,13 +1,15 @@
-//! A list of strings with a reverse index, in three allocations: vocabularies have up to half a million.
+//! A list of strings with a reverse index, in three allocations: vocabularies have up to half a
+//! million.
 
 use std::hash::{BuildHasher, RandomState};
 
 use anyhow::{Context, Result, ensure};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::gguf::Metadata;
+use crate::gguf::{Array, Metadata};
 
-/// Positions take the low bits of a slot. The rest holds hash bits, which spare most string comparisons.
+/// Positions take the low bits of a slot. The rest holds hash bits, which spare most string
+/// comparisons.
 const POSITION_BITS: u32 = 24;
 const POSITION_MASK: u32 = (1 << POSITION_BITS) - 1;
 const VACANT: u32 = u32::MAX;
@@ -16,9 +18,10 @@ const VACANT: u32 = u32::MAX;
 pub struct StringTable {
     bytes: Vec<u8>,
     ends: Vec<u32>,
-    /// Open addressing with linear probing; a power of two in length and never full.
+    /// The index uses open addressing with linear probing. Its length is a power of two, and it is
+    /// never full.
     slots: Vec<u32>,
-    /// Random, so that no file can be made to collide.
+    /// The seed is random, so that no file can be made to collide.
     seed: u64,
 }
 
@@ -44,7 +47,9 @@ impl StringTable {
             slots: vec![VACANT; (array.len() * 3 / 2 + 1).next_power_of_two()],
             seed: RandomState::new().hash_one(0),
         };
-        strings()?.for_each(|string| table.push(string));
+        for string in strings()? {
+            table.push(string);
+        }
         Ok(Some(table))
     }
 
@@ -63,13 +68,16 @@ impl StringTable {
         (0..self.len() as u32).map(|position| self.get(position))
     }
 
-    /// The first position that holds `string`.
+    /// Returns the first position that holds `string`.
     pub fn find(&self, string: &[u8]) -> Option<u32> {
         if self.slots.is_empty() {
             return None;
         }
-        let slot = self.slots[self.probe(string).0];
-        (slot != VACANT).then_some(slot & POSITION_MASK)
+        let (index, _) = self.probe(string);
+        match self.slots[index] {
+            VACANT => None,
+            slot => Some(slot & POSITION_MASK),
+        }
     }
 
     fn push(&mut self, string: &[u8]) {
@@ -81,7 +89,7 @@ impl StringTable {
         self.ends.push(self.bytes.len() as u32);
     }
 
-    /// The slot where `string` is or would go, and its hash bits.
+    /// Returns the index of the slot where `string` is or would go, and its hash bits.
     fn probe(&self, string: &[u8]) -> (usize, u32) {
         let hash = xxh3_64_with_seed(string, self.seed);
         let tag = (hash >> 32) as u32 & !POSITION_MASK;
@@ -97,4 +105,20 @@ impl StringTable {
             index = (index + 1) & mask;
         }
     }
+}
+
+/// Looks up an optional array that must have a value for each token.
+pub fn per_token<'a>(
+    metadata: &'a Metadata,
+    key: &str,
+    tokens: &StringTable,
+) -> Result<Option<&'a Array>> {
+    let array = metadata.array(key)?;
+    let len = array.map_or(tokens.len(), Array::len);
+    ensure!(
+        len >= tokens.len(),
+        "key {key} has {len} values for {} tokens",
+        tokens.len()
+    );
+    Ok(array)
 }
