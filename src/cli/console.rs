@@ -20,13 +20,12 @@ impl Stdout {
     /// A reader that has gone away is no error.
     pub fn finish(&mut self) -> Result<()> {
         self.flush()?;
-        let failure = self
-            .failure
-            .take()
-            .filter(|failure| failure.kind() != ErrorKind::BrokenPipe);
-        failure
-            .map_or(Ok(()), Err)
-            .context("cannot write to stdout")
+        match self.failure.take() {
+            Some(failure) if failure.kind() != ErrorKind::BrokenPipe => {
+                Err(failure).context("cannot write to stdout")
+            }
+            _ => Ok(()),
+        }
     }
 }
 
@@ -34,43 +33,46 @@ impl Write for Stdout {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.is_diverted {
             let _ = io::stderr().write_all(bytes);
-        } else {
-            self.failure = self
-                .failure
-                .take()
-                .or_else(|| io::stdout().write_all(bytes).err());
+        } else if self.failure.is_none() {
+            self.failure = io::stdout().write_all(bytes).err();
         }
         Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.failure = self.failure.take().or_else(|| io::stdout().flush().err());
+        if self.failure.is_none() {
+            self.failure = io::stdout().flush().err();
+        }
         Ok(())
     }
 }
 
-/// Writes one line to stderr. Control characters, which names from a file may hold, are shown as escapes.
+/// Writes one line to stderr. Control characters, which names from a file may hold, are shown as
+/// escapes.
 pub fn line(text: &str) {
-    let shown = |c: char| {
-        if c.is_control() {
-            c.escape_default().to_string()
+    let mut shown = String::new();
+    for character in text.chars() {
+        if character.is_control() {
+            shown.extend(character.escape_default());
         } else {
-            c.to_string()
+            shown.push(character);
         }
-    };
-    let _ = io::stderr().write_all((text.chars().map(shown).collect::<String>() + "\n").as_bytes());
+    }
+    shown.push('\n');
+    let _ = io::stderr().write_all(shown.as_bytes());
 }
 
-/// Shown even under `--quiet`.
+/// Writes a warning, even under `--quiet`.
 pub fn warn(warning: &str) {
     line(&format!("warning: {warning}"));
 }
 
-/// Also shown under `--quiet`.
+/// Writes a note, even under `--quiet`.
 pub fn note(note: &str) {
     line(&format!("note: {note}"));
 }
 
+/// Writes the lines that `--quiet` suppresses.
 #[derive(Clone, Copy)]
 pub struct Console {
     pub is_quiet: bool,

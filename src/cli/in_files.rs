@@ -2,19 +2,20 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
 use super::outputs::resolved;
 use crate::calibrate;
 use crate::gguf::Gguf;
-use crate::imatrix::{Imatrix, Kinship, ModelId, Provenance, Unchecked, abridged};
+use crate::imatrix::{Imatrix, ModelId, Provenance, Unchecked, abridged};
 
 /// The model that `-m` names.
 pub struct TargetModel<'a> {
     gguf: &'a Gguf,
     path: &'a Path,
     pub id: ModelId,
-    /// Whether an old imatrix with another fingerprint is taken to be of another layout of this model.
+    /// Whether an old imatrix with another fingerprint is taken to be of another layout of this
+    /// model.
     is_trusted: bool,
 }
 
@@ -32,7 +33,7 @@ impl<'a> TargetModel<'a> {
 #[derive(Default)]
 pub struct InFiles {
     pub merged: Imatrix,
-    /// Set if the output is one of the files.
+    /// This is set if the output is one of the files.
     pub output: Option<OwnOutput>,
     /// How many of the other files were added.
     pub added: usize,
@@ -56,60 +57,44 @@ impl InFiles {
         model: Option<&TargetModel>,
     ) -> Result<Self> {
         let mut files = Self::default();
-        // The output is read first, because a command that is run again must not add anything to it twice.
+        // The output is read first, because a command that is run again must not add anything to it
+        // twice.
         let output_index = paths
             .iter()
             .position(|path| resolved(path) == resolved(output));
-        let mut own = output_index
-            .map(|index| files.read_one(&paths[index], chunk_size_of_dat))
-            .transpose()?;
-        files.output = own.as_ref().map(|own| OwnOutput {
-            provenance: own.provenance.clone(),
-            fingerprint: own.fingerprint(),
-        });
+        let mut own = None;
+        if let Some(index) = output_index {
+            let imatrix = files.read_one(&paths[index], chunk_size_of_dat)?;
+            files.output = Some(OwnOutput {
+                provenance: imatrix.provenance.clone(),
+                fingerprint: imatrix.fingerprint(),
+            });
+            own = Some(imatrix);
+        }
 
         for (index, path) in paths.iter().enumerate() {
-            let mut imatrix = match own.take_if(|_| Some(index) == output_index) {
-                Some(own) => own,
-                None => {
-                    let other = files.read_one(path, chunk_size_of_dat)?;
-                    if files.output_holds(&other.provenance) {
-                        files.left_out += 1;
-                        files.warnings.push(format!(
-                            "{} already holds {}, so that is not added twice",
-                            output.display(),
-                            path.display()
-                        ));
-                        continue;
-                    }
-                    files.added += 1;
-                    other
+            let mut imatrix = if Some(index) == output_index
+                && let Some(own) = own.take()
+            {
+                own
+            } else {
+                let other = files.read_one(path, chunk_size_of_dat)?;
+                if files.output_holds(&other.provenance) {
+                    files.left_out += 1;
+                    files.warnings.push(format!(
+                        "{} already holds {}, so that is not added twice",
+                        output.display(),
+                        path.display()
+                    ));
+                    continue;
                 }
+                files.added += 1;
+                other
             };
             if let Some(model) = model {
-                files.fit(&mut imatrix, path, model).with_context(|| {
-                    format!(
-                        "--in-file {} does not fit {}",
-                        path.display(),
-                        model.path.display()
-                    )
-                })?;
+                files.fit(&mut imatrix, path, model)?;
             }
-            if files.merged.entries.is_empty() {
-                files.merged = imatrix;
-                continue;
-            }
-            files.merged.merge(&imatrix).with_context(|| match index {
-                1 => format!(
-                    "cannot merge {} with {}",
-                    path.display(),
-                    paths[0].display()
-                ),
-                _ => format!(
-                    "cannot merge {} with the {index} files before it",
-                    path.display()
-                ),
-            })?;
+            files.add(imatrix, path, &paths[..index])?;
         }
         Ok(files)
     }
@@ -118,6 +103,22 @@ impl InFiles {
         self.output
             .as_ref()
             .is_some_and(|output| output.provenance.contains(provenance))
+    }
+
+    /// Adds the file at `path` to the sum of the `earlier` ones.
+    fn add(&mut self, imatrix: Imatrix, path: &Path, earlier: &[PathBuf]) -> Result<()> {
+        if self.merged.entries.is_empty() {
+            self.merged = imatrix;
+            return Ok(());
+        }
+        let name = path.display();
+        self.merged.merge(&imatrix).with_context(|| match earlier {
+            [only] => format!("cannot merge {name} with {}", only.display()),
+            _ => format!(
+                "cannot merge {name} with the {} files before it",
+                earlier.len()
+            ),
+        })
     }
 
     fn read_one(&mut self, path: &Path, chunk_size_of_dat: u32) -> Result<Imatrix> {
@@ -143,29 +144,20 @@ impl InFiles {
     }
 
     fn fit(&mut self, imatrix: &mut Imatrix, path: &Path, model: &TargetModel) -> Result<()> {
-        const DIFFERENT_MODELS: &str = "they come from different models";
-        let (name, model_name) = (path.display(), model.path.display());
-        let kinship = imatrix.model.kinship(&model.id);
-        match kinship {
-            Kinship::Different => bail!("{DIFFERENT_MODELS} (their fingerprints differ)"),
-            Kinship::Doubtful if !model.is_trusted => bail!(
-                "{DIFFERENT_MODELS}, or from two layouts of one (their fingerprints differ); if it is one model, \
-                 first convert the file with -m and no text"
-            ),
-            Kinship::Doubtful => self.warnings.push(format!(
+        let name = path.display();
+        let model_name = model.path.display();
+        let fitting = imatrix
+            .adapt_to(model.gguf, &model.id, model.is_trusted)
+            .with_context(|| format!("--in-file {name} does not fit {model_name}"))?;
+        if fitting.is_taken_on_trust {
+            self.warnings.push(format!(
                 "{name} was made from another layout of {model_name} or from another model of its shape, and is too \
                  old to tell which; it is taken to be of this model"
-            )),
-            Kinship::SameLayout | Kinship::OtherLayout | Kinship::Unknown => {}
+            ));
         }
-        let changes = imatrix.fit_to(model.gguf).context(DIFFERENT_MODELS)?;
-        self.notes.extend(
-            changes
-                .iter()
-                .map(|change| format!("to fit {name} to {model_name}, {change}")),
-        );
-        if kinship != Kinship::Unknown {
-            imatrix.model = model.id.clone();
+        for change in fitting.changes {
+            self.notes
+                .push(format!("to fit {name} to {model_name}, {change}"));
         }
         Ok(())
     }

@@ -22,23 +22,16 @@ pub fn write(command: Command, source: &str, out: &mut dyn Write) -> Result<()> 
     page.render_options_section(out)?;
     for subcommand in command.get_subcommands() {
         let mut roff = Roff::new();
-        roff.control(
-            "SH",
-            [format!("SUBCOMMAND {}", subcommand.get_name()).as_str()],
-        );
-        roff.text([roman(
-            subcommand.get_about().unwrap_or_default().to_string(),
-        )])
-        .control("PP", []);
+        let heading = format!("SUBCOMMAND {}", subcommand.get_name());
+        let about = subcommand.get_about().unwrap_or_default().to_string();
+        roff.control("SH", [heading.as_str()]);
+        roff.text([roman(about)]).control("PP", []);
         write_usage(&mut roff, subcommand, out)?;
         // The flags belong under the subcommand's own heading.
         let mut options = vec![];
         Man::new(subcommand.clone()).render_options_section(&mut options)?;
-        out.write_all(
-            String::from_utf8(options)?
-                .replace(".SH OPTIONS\n", "")
-                .as_bytes(),
-        )?;
+        let options = String::from_utf8(options)?.replace(".SH OPTIONS\n", "");
+        out.write_all(options.as_bytes())?;
     }
     Ok(page.render_extra_section(out)?)
 }

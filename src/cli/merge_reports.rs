@@ -22,27 +22,26 @@ pub struct MergeReportsArgs {
     html: Option<PathBuf>,
 }
 
-pub fn run(
-    MergeReportsArgs {
-        reports,
-        output,
-        html,
-    }: &MergeReportsArgs,
-) -> Result<()> {
+pub fn run(args: &MergeReportsArgs) -> Result<()> {
     let mut claims = Claims::default();
-    output
-        .iter()
-        .try_for_each(|path| claims.add_output(path, FileKind::Report))?;
+    if let Some(path) = &args.output {
+        claims.add_output(path, FileKind::Report)?;
+    }
     // Only the joined report may replace one that it holds.
-    claims.protect(reports, "a report to read");
-    html.iter()
-        .try_for_each(|path| claims.add_output(path, FileKind::Page))?;
+    claims.protect(&args.reports, "a report to read");
+    if let Some(path) = &args.html {
+        claims.add_output(path, FileKind::Page)?;
+    }
 
-    let report = Report::read_all(reports)?;
-    report
-        .incompleteness()
-        .inspect(|warning| console::warn(warning));
-    output.iter().try_for_each(|path| report.write(path))?;
-    html.iter()
-        .try_for_each(|path| atomic::replace(path, |out| write_html(&report, out)))
+    let report = Report::read_all(&args.reports)?;
+    if let Some(warning) = report.incompleteness() {
+        console::warn(&warning);
+    }
+    if let Some(path) = &args.output {
+        report.write(path)?;
+    }
+    if let Some(path) = &args.html {
+        atomic::replace(path, |out| write_html(&report, out))?;
+    }
+    Ok(())
 }

@@ -9,12 +9,14 @@ mod job;
 mod manual;
 mod merge_reports;
 mod outputs;
+mod program;
 mod progress;
 pub mod rank;
 pub mod recipe;
 mod signals;
 pub mod statistics;
 pub mod tokenize;
+mod usage;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -25,11 +27,10 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::console::Stdout;
 use self::flags::{JobFlags, Normalized, normalize};
+use self::program::{NAME, NAME_AND_VERSION};
 use self::signals::Interrupted;
+use self::usage::Usage;
 use crate::kernels::Kernel;
-
-const NAME: &str = env!("CARGO_PKG_NAME");
-const NAME_AND_VERSION: &str = concat!(env!("CARGO_PKG_NAME"), " ", env!("CARGO_PKG_VERSION"));
 
 #[derive(Parser)]
 #[command(name = NAME, bin_name = NAME, about = env!("CARGO_PKG_DESCRIPTION"), long_about = None)]
@@ -59,18 +60,6 @@ enum Command {
     /// Print the manual page
     Man,
 }
-
-/// A command line that lacks something or asks for the impossible.
-#[derive(Debug)]
-struct Usage(String);
-
-impl std::fmt::Display for Usage {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Usage {}
 
 /// Runs a command line, which starts with the program's name.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {

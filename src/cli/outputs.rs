@@ -1,4 +1,5 @@
-//! Keeps a command's outputs from replacing its inputs, each other, or valuable files of another kind.
+//! Keeps a command's outputs from replacing its inputs, each other, or valuable files of another
+//! kind.
 
 use std::fs::File;
 use std::io::Read;
@@ -12,7 +13,7 @@ use crate::foreign;
 use crate::imatrix::Imatrix;
 use crate::report::Report;
 
-/// Enough of a file to tell its kind.
+/// This much of a file is enough to tell its kind.
 const START_BYTES: u64 = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -36,16 +37,17 @@ impl FileKind {
             .take(START_BYTES)
             .read_to_end(&mut start)
             .ok()?;
-        let kinds = [
-            (Imatrix::is_start_of_one(&start), Self::Imatrix),
-            (foreign::may_be_model(&start), Self::Model),
-            (StoredCheckpoint::is_start_of_one(&start), Self::Checkpoint),
-            (Report::is_start_of_one(&start), Self::Report),
-        ];
-        kinds
-            .into_iter()
-            .find(|&(is_it, _)| is_it)
-            .map(|(_, kind)| kind)
+        if Imatrix::is_start_of_one(&start) {
+            Some(Self::Imatrix)
+        } else if foreign::may_be_model(&start) {
+            Some(Self::Model)
+        } else if StoredCheckpoint::is_start_of_one(&start) {
+            Some(Self::Checkpoint)
+        } else if Report::is_start_of_one(&start) {
+            Some(Self::Report)
+        } else {
+            None
+        }
     }
 
     fn words(self) -> &'static str {
@@ -69,11 +71,9 @@ impl Claims {
         paths: impl IntoIterator<Item = impl AsRef<Path>>,
         role: &'static str,
     ) {
-        self.0.extend(
-            paths
-                .into_iter()
-                .map(|path| (resolved(path.as_ref()), role)),
-        );
+        for path in paths {
+            self.0.push((resolved(path.as_ref()), role));
+        }
     }
 
     /// Refuses an output that cannot be written or must not be, and protects it from later ones.
@@ -92,15 +92,16 @@ impl Claims {
     pub fn check_replaceable(&self, path: &Path, kind: FileKind) -> Result<()> {
         let name = path.display();
         let target = resolved(path);
-        if let Some((_, role)) = self
-            .0
-            .iter()
-            .find(|(other, _)| *other == target && !atomic::is_device(path))
-        {
-            bail!("cannot write {name}: it is also {role}");
+        for (other, role) in &self.0 {
+            if *other == target && !atomic::is_device(path) {
+                bail!("cannot write {name}: it is also {role}");
+            }
         }
-        if let Some(found) = FileKind::of_existing(path).filter(|&found| found != kind) {
-            let (found, kind) = (found.words(), kind.words());
+        if let Some(found) = FileKind::of_existing(path)
+            && found != kind
+        {
+            let found = found.words();
+            let kind = kind.words();
             bail!(
                 "cannot write {name}: it is {found}, which {kind} would replace; remove it or choose another name"
             );
@@ -109,18 +110,21 @@ impl Claims {
     }
 }
 
-/// The same for any way to spell a path, also of a file that does not exist yet.
+/// Gives the same result for any way to spell a path, also of a file that does not exist yet.
 pub fn resolved(path: &Path) -> PathBuf {
     let path = atomic::follow_links(path);
-    let in_folder = atomic::folder_of(&path)
-        .canonicalize()
-        .ok()
-        .zip(path.file_name());
-    let in_folder = in_folder.map(|(folder, name)| folder.join(name));
-    path.canonicalize().ok().or(in_folder).unwrap_or(path)
+    if let Ok(existing) = path.canonicalize() {
+        return existing;
+    }
+    if let Ok(folder) = atomic::folder_of(&path).canonicalize()
+        && let Some(name) = path.file_name()
+    {
+        return folder.join(name);
+    }
+    path
 }
 
-/// Whether text on this stream would get mixed into an output at `path`.
+/// Tells whether text on this stream would get mixed into an output at `path`.
 pub fn is_shared_with(stream: Standard, path: &Path) -> bool {
     stream.is_at(path) && !atomic::is_device(path)
 }

@@ -24,8 +24,13 @@ pub struct Progress {
     label: String,
     unit: Unit,
     start: Instant,
-    /// The amounts, and the time of the last plain line.
-    state: Mutex<(Amounts, Instant)>,
+    state: Mutex<ProgressState>,
+}
+
+struct ProgressState {
+    amounts: Amounts,
+    /// When the last plain line was printed.
+    last_line: Instant,
 }
 
 #[derive(Clone, Copy)]
@@ -69,13 +74,17 @@ impl Amounts {
 
 impl Progress {
     pub fn new(console: Console, label: &str, unit: Unit, inherited: f64, total: f64) -> Self {
-        let bar = (!console.is_quiet && stderr().is_terminal()).then(|| {
+        let mut bar = None;
+        if !console.is_quiet && stderr().is_terminal() {
             let style = ProgressStyle::with_template("{prefix} {wide_bar} {msg}")
                 .expect("the template is valid");
-            ProgressBar::new(BAR_STEPS)
-                .with_style(style)
-                .with_prefix(label.escape_debug().to_string())
-        });
+            let prefix = label.escape_debug().to_string();
+            bar = Some(
+                ProgressBar::new(BAR_STEPS)
+                    .with_style(style)
+                    .with_prefix(prefix),
+            );
+        }
         let start = Instant::now();
         let amounts = Amounts {
             inherited,
@@ -89,7 +98,10 @@ impl Progress {
             label: label.to_owned(),
             unit,
             start,
-            state: Mutex::new((amounts, start)),
+            state: Mutex::new(ProgressState {
+                amounts,
+                last_line: start,
+            }),
         };
         // A resumed run shows where it stands at once.
         progress.advance(0.0);
@@ -98,26 +110,26 @@ impl Progress {
 
     /// Counts the `work` of the probes in the time left.
     pub fn before_probes(self, work: f64) -> Self {
-        self.state().0.later = work;
+        self.state().amounts.later = work;
         self
     }
 
-    fn state(&self) -> MutexGuard<'_, (Amounts, Instant)> {
+    fn state(&self) -> MutexGuard<'_, ProgressState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn done(&self) -> f64 {
-        self.state().0.done
+        self.state().amounts.done
     }
 
     /// Corrects the work that is left, after some has been lost.
     pub fn expect(&self, left: f64) {
-        let amounts = &mut self.state().0;
+        let amounts = &mut self.state().amounts;
         amounts.total = amounts.done + left;
     }
 
     pub fn advance(&self, amount: f64) {
-        let (amounts, last_line) = &mut *self.state();
+        let ProgressState { amounts, last_line } = &mut *self.state();
         amounts.done = (amounts.done + amount).min(amounts.total);
         let status = amounts.status(self.unit, self.start.elapsed());
         if let Some(bar) = &self.bar {
@@ -143,11 +155,10 @@ impl Progress {
 
     /// Ends with a line on the speed, unless all was inherited.
     pub fn finish(&self) {
-        self.bar.iter().for_each(ProgressBar::finish_and_clear);
-        let Amounts {
-            done, inherited, ..
-        } = self.state().0;
-        let (tokens, seconds) = (done - inherited, self.start.elapsed().as_secs_f64());
+        self.clear_bar();
+        let amounts = self.state().amounts;
+        let tokens = amounts.done - amounts.inherited;
+        let seconds = self.start.elapsed().as_secs_f64();
         let line = format!(
             "{}: {tokens:.0} tokens in {seconds:.1} s, {:.1} tokens/s",
             self.label,
@@ -157,11 +168,17 @@ impl Progress {
             self.console.say(&line);
         }
     }
+
+    fn clear_bar(&self) {
+        if let Some(bar) = &self.bar {
+            bar.finish_and_clear();
+        }
+    }
 }
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+        self.clear_bar();
     }
 }
 

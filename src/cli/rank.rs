@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::console;
+use super::flags::enums;
 use crate::report::{Ranking, Report, Scope, write_ranking};
 
 /// Print the layers in order of importance
@@ -17,7 +18,7 @@ pub struct RankArgs {
     pub reports: Vec<PathBuf>,
 
     /// The score to rank by
-    #[arg(long, value_name = "SCORE", default_value = "layer")]
+    #[arg(long, value_name = "SCORE", default_value = "layer", value_parser = enums::ranking())]
     pub by: Ranking,
 
     /// Keep only the N most important layers
@@ -39,27 +40,27 @@ pub struct RankArgs {
 
 pub fn run(args: &RankArgs, out: &mut dyn Write) -> Result<()> {
     let report = Report::read_all(&args.reports)?;
-    let mut ranked = report.rank(
-        args.by,
-        if args.experts {
-            Scope::Experts
-        } else {
-            Scope::AllLayers
-        },
-    )?;
-    report
-        .incompleteness()
-        .inspect(|warning| console::warn(warning));
-    ranked.truncate(args.top.map_or(usize::MAX, NonZeroUsize::get));
+    let scope = if args.experts {
+        Scope::Experts
+    } else {
+        Scope::AllLayers
+    };
+    let mut ranked = report.rank(args.by, scope)?;
+    if let Some(warning) = report.incompleteness() {
+        console::warn(&warning);
+    }
+    if let Some(top) = args.top {
+        ranked.truncate(top.get());
+    }
 
     if args.regex {
         ranked.sort_by_key(|row| row.layer);
         let layers: Vec<_> = ranked.iter().map(|row| row.layer.to_string()).collect();
         writeln!(out, "({})", layers.join("|"))?;
     } else if args.list {
-        ranked
-            .iter()
-            .try_for_each(|row| writeln!(out, "{}", row.layer))?;
+        for row in &ranked {
+            writeln!(out, "{}", row.layer)?;
+        }
     } else {
         write_ranking(args.by, &ranked, out)?;
     }

@@ -46,8 +46,9 @@ impl Signals {
     }
 }
 
-/// A terminal sends SIGHUP and SIGQUIT. Schedulers warn of a limit with SIGUSR1, SIGUSR2 or SIGXCPU, and SIGALRM
-/// ends a job that has set a timer on itself. Any that the parent has us ignore, as `nohup` does, stays ignored.
+/// A terminal sends SIGHUP and SIGQUIT. Schedulers warn of a limit with SIGUSR1, SIGUSR2 or
+/// SIGXCPU, and SIGALRM ends a job that has set a timer on itself. Any that the parent has us
+/// ignore, as `nohup` does, stays ignored.
 #[cfg(unix)]
 fn other_signals() -> Vec<c_int> {
     [SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGXCPU, SIGALRM]
@@ -70,7 +71,8 @@ fn is_ignored(signal: c_int) -> bool {
         .find_map(|line| u128::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
     match mask {
         Some(mask) => mask >> (signal - 1) & 1 == 1,
-        // Only Linux tells. Elsewhere a terminal on stdout rules out `nohup`, which would have redirected it.
+        // Only Linux tells. Elsewhere a terminal on stdout rules out `nohup`, which would have
+        // redirected it.
         None => signal == SIGHUP && !std::io::stdout().is_terminal(),
     }
 }

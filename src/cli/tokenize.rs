@@ -1,4 +1,4 @@
-//! The `tokenize` part of the command line.
+//! `lim-imatrix tokenize`: the token ids of a text.
 
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
@@ -60,20 +60,21 @@ pub fn run(args: &TokenizeArgs, out: &mut dyn Write) -> Result<()> {
     let tokenizer = Tokenizer::from_metadata(&Gguf::open(&args.model)?.metadata)
         .with_context(|| format!("cannot use the vocabulary of {}", args.model.display()))?;
     let whole = text.prefix(usize::MAX)?;
-    text.warnings
-        .iter()
-        .chain(&whole.warnings)
-        .for_each(|warning| console::warn(warning));
+    for warning in text.warnings.iter().chain(&whole.warnings) {
+        console::warn(warning);
+    }
 
-    let bos = tokenizer.bos().filter(|_| !args.no_bos);
+    let mut ids = tokenizer.encode(&whole.bytes, args.parse_special);
+    if !args.no_bos
+        && let Some(bos) = tokenizer.bos()
+    {
+        ids.insert(0, bos);
+    }
     let mut out = BufWriter::new(out);
     write!(out, "[")?;
-    for (index, id) in bos
-        .into_iter()
-        .chain(tokenizer.encode(&whole.bytes, args.parse_special))
-        .enumerate()
-    {
-        write!(out, "{}{id}", if index == 0 { "" } else { ", " })?;
+    for (index, id) in ids.iter().enumerate() {
+        let separator = if index == 0 { "" } else { ", " };
+        write!(out, "{separator}{id}")?;
     }
     writeln!(out, "]")?;
     Ok(out.flush()?)

@@ -1,4 +1,13 @@
 //! The `.dat` format, and the extension after its trailer that makes merging exact.
+//!
+//! ```text
+//! entries    their number; for each its name, its calls and its values (mean × calls, as f32)
+//! trailer    the number of chunks, the last dataset
+//! extension  LIMIMATX, its version, the chunk size, two fingerprints, the provenance, all datasets;
+//!            for each entry its true counts as u64
+//! ```
+//!
+//! Other integers have 32 bits, all are little-endian, and a text or a list starts with its length.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -6,9 +15,12 @@ use std::io::Write;
 use anyhow::{Context, Result, bail, ensure};
 use byteorder::{ByteOrder, LittleEndian, WriteBytesExt};
 
-use super::{
-    EXTENSION_VERSION, Entry, Imatrix, ModelId, Provenance, check_extension_version, stored,
-};
+use super::entry::Entry;
+use super::format::{EXTENSION_VERSION, check_extension_version};
+use super::matrix::Imatrix;
+use super::model_id::ModelId;
+use super::provenance::Provenance;
+use super::stored;
 use crate::foreign;
 use crate::gguf::Mapping;
 
@@ -22,11 +34,8 @@ pub fn write(imatrix: &Imatrix, out: &mut dyn Write) -> Result<()> {
     let chunk_size = imatrix.chunk_size.max(1);
     write_len(imatrix.entries.len(), out)?;
     for (name, entry) in &imatrix.entries {
-        let calls = entry
-            .counts
-            .iter()
-            .max()
-            .map_or(1, |count| count.div_ceil(chunk_size.into()));
+        let most_tokens = entry.counts.iter().max();
+        let calls = most_tokens.map_or(1, |count| count.div_ceil(chunk_size.into()));
         // The quantizers divide in `f32`, which holds whole numbers up to 2^24.
         let calls = calls.clamp(1, stored::multiplier_limit(entry).min(1 << 24)) as u32;
         write_text(name, out)?;
@@ -49,13 +58,14 @@ pub fn write(imatrix: &Imatrix, out: &mut dyn Write) -> Result<()> {
     write_text(imatrix.model.norms.as_deref().unwrap_or_default(), out)?;
     write_text(&imatrix.provenance.to_json()?, out)?;
     write_len(datasets.len(), out)?;
-    datasets.iter().try_for_each(|name| write_text(name, out))?;
+    for name in datasets {
+        write_text(name, out)?;
+    }
     for entry in imatrix.entries.values() {
         write_len(entry.counts.len(), out)?;
-        entry
-            .counts
-            .iter()
-            .try_for_each(|&count| out.write_u64::<LittleEndian>(count))?;
+        for &count in &entry.counts {
+            out.write_u64::<LittleEndian>(count)?;
+        }
     }
     Ok(())
 }
@@ -71,15 +81,34 @@ fn write_text(text: &str, out: &mut dyn Write) -> Result<()> {
 }
 
 /// An entry as the file has it.
-struct Record<'a> {
+struct DatEntry<'a> {
     name: &'a str,
     calls: u32,
     values: &'a [u8],
 }
 
-/// The format has no signature, so a file is known by a count of entries that is followed by a name.
+impl DatEntry<'_> {
+    /// Turns the stored values back into sums over `counts` tokens.
+    fn decode(&self, counts: Vec<u64>) -> Result<Entry> {
+        let (values, _) = self.values.as_chunks();
+        let sums = values
+            .iter()
+            .map(|&bytes| f32::from_le_bytes(bytes).into())
+            .collect();
+        let mut entry = Entry { sums, counts };
+        entry.check_shape(self.name)?;
+        let width = entry.width();
+        for (values, &count) in entry.sums.chunks_exact_mut(width).zip(&entry.counts) {
+            stored::decode(values, count, self.calls.into());
+        }
+        Ok(entry)
+    }
+}
+
+/// The format has no signature, so a file is known by a count of entries that is followed by a
+/// name.
 pub fn is_start_of_one(start: &[u8]) -> bool {
-    let mut input = Cursor(start);
+    let mut input = DatReader(start);
     input
         .u32()
         .is_ok_and(|entry_count| (1..=MAX_ENTRIES).contains(&entry_count))
@@ -87,7 +116,7 @@ pub fn is_start_of_one(start: &[u8]) -> bool {
 }
 
 pub fn model_id(file: &Mapping) -> Result<ModelId> {
-    let mut input = Cursor(file.bytes());
+    let mut input = DatReader(file.bytes());
     for _ in 0..input.u32()? {
         input.record()?;
         // Each name brings in a large page, and together they would count against the memory limit.
@@ -100,7 +129,7 @@ pub fn model_id(file: &Mapping) -> Result<ModelId> {
 }
 
 pub fn read(file: &[u8], assumed_chunk_size: u32) -> Result<Imatrix> {
-    let mut input = Cursor(file);
+    let mut input = DatReader(file);
     if let Some(kind) = foreign::identify(file) {
         bail!("it is {kind}, not an importance matrix");
     }
@@ -124,30 +153,15 @@ pub fn read(file: &[u8], assumed_chunk_size: u32) -> Result<Imatrix> {
     let extended = read_start_of_extension(&mut input, &mut imatrix)?;
 
     let mut entries = BTreeMap::new();
-    for Record {
-        name,
-        calls,
-        values,
-    } in records
-    {
-        let counts = match extended {
-            true => input
-                .counted(8)?
-                .chunks_exact(8)
-                .map(LittleEndian::read_u64)
-                .collect(),
-            false => vec![u64::from(calls) * u64::from(assumed_chunk_size)],
+    for record in records {
+        let counts = if extended {
+            let (counts, _) = input.counted(8)?.as_chunks();
+            counts.iter().copied().map(u64::from_le_bytes).collect()
+        } else {
+            vec![u64::from(record.calls) * u64::from(assumed_chunk_size)]
         };
-        let sums = values
-            .chunks_exact(4)
-            .map(|bytes| LittleEndian::read_f32(bytes).into())
-            .collect();
-        let mut entry = Entry { sums, counts };
-        entry.check_shape(name)?;
-        let width = entry.width();
-        for (values, &count) in entry.sums.chunks_exact_mut(width).zip(&entry.counts) {
-            stored::decode(values, count, calls.into());
-        }
+        let name = record.name;
+        let entry = record.decode(counts)?;
         ensure!(
             entries.insert(name.to_owned(), entry).is_none(),
             "entry {name} appears twice"
@@ -156,7 +170,7 @@ pub fn read(file: &[u8], assumed_chunk_size: u32) -> Result<Imatrix> {
     Ok(Imatrix { entries, ..imatrix })
 }
 
-fn read_trailer(input: &mut Cursor, imatrix: &mut Imatrix) -> Result<()> {
+fn read_trailer(input: &mut DatReader, imatrix: &mut Imatrix) -> Result<()> {
     if !input.0.is_empty() {
         imatrix.chunk_count = input.u32()?;
         imatrix.datasets.extend(input.text()?);
@@ -164,8 +178,9 @@ fn read_trailer(input: &mut Cursor, imatrix: &mut Imatrix) -> Result<()> {
     Ok(())
 }
 
-/// Reads up to the counts and tells whether there is an extension. Other programs' additions are ignored.
-fn read_start_of_extension(input: &mut Cursor, imatrix: &mut Imatrix) -> Result<bool> {
+/// Reads up to the counts and tells whether there is an extension. Other programs' additions are
+/// ignored.
+fn read_start_of_extension(input: &mut DatReader, imatrix: &mut Imatrix) -> Result<bool> {
     let start = &input.0[..input.0.len().min(EXTENSION_MAGIC.len())];
     if start.is_empty() || !EXTENSION_MAGIC.starts_with(start) {
         return Ok(false);
@@ -191,9 +206,9 @@ fn read_start_of_extension(input: &mut Cursor, imatrix: &mut Imatrix) -> Result<
 }
 
 /// The unread rest of a file. Every read checks the length first.
-struct Cursor<'a>(&'a [u8]);
+struct DatReader<'a>(&'a [u8]);
 
-impl<'a> Cursor<'a> {
+impl<'a> DatReader<'a> {
     fn take(&mut self, len: u64) -> Result<&'a [u8]> {
         let taken = usize::try_from(len)
             .ok()
@@ -205,15 +220,19 @@ impl<'a> Cursor<'a> {
         self.take(4).map(LittleEndian::read_u32)
     }
 
-    /// A number of items, then the items.
+    /// Reads a number of items, and then that many items.
     fn counted(&mut self, item_bytes: u64) -> Result<&'a [u8]> {
         let items = self.u32()?;
         self.take(u64::from(items) * item_bytes)
     }
 
+    /// Reads a text, of which an empty one stands for none.
     fn text(&mut self) -> Result<Option<String>> {
         let bytes = self.counted(1)?;
-        Ok((!bytes.is_empty()).then(|| String::from_utf8_lossy(bytes).into_owned()))
+        if bytes.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(String::from_utf8_lossy(bytes).into_owned()))
     }
 
     fn name(&mut self) -> Result<&'a str> {
@@ -226,11 +245,11 @@ impl<'a> Cursor<'a> {
             .context("an entry's name is not printable text, so the file is damaged")
     }
 
-    fn record(&mut self) -> Result<Record<'a>> {
+    fn record(&mut self) -> Result<DatEntry<'a>> {
         let name = self.name()?;
         // Without a positive number of calls, the quantizers take the values as means.
         let calls = (self.u32()? as i32).max(1) as u32;
-        Ok(Record {
+        Ok(DatEntry {
             name,
             calls,
             values: self.counted(4)?,

@@ -4,17 +4,28 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::entry::Entry;
 use super::layout::{self, LATENT_KINDS, VIEW_SUFFIX};
-use super::{Entry, Imatrix, abridged};
+use super::matrix::Imatrix;
+use super::messages::{DIFFERENT_MODELS, abridged};
+use super::model_id::{Kinship, ModelId};
 use crate::gguf::{Gguf, Tensor, layer_of, split_name};
+
+/// What it took to adapt an importance matrix to a model.
+pub struct Fitting {
+    /// This is set if the fingerprints could not rule out another model.
+    pub is_taken_on_trust: bool,
+    /// There is one note for each kind of change.
+    pub changes: Vec<String>,
+}
 
 /// The quantizers want one value per column of each expert or head.
 fn wanted_len(tensor: &Tensor) -> usize {
     tensor.shape.first().unwrap_or(&1) * tensor.shape.get(2).unwrap_or(&1)
 }
 
-/// Whether all attention and FFN matrices in the layer of this entry have their own. It is then only a further
-/// name that some program had for one of them.
+/// Tells whether all attention and FFN matrices in the layer of this entry have their own. It is
+/// then only a further name that some program had for one of them.
 fn is_in_full_layer(name: &str, fitted: &BTreeMap<String, Entry>, model: &Gguf) -> bool {
     let is_beside_it = |tensor: &&Tensor| {
         let (layer, kind) = split_name(&tensor.name);
@@ -30,17 +41,59 @@ fn is_in_full_layer(name: &str, fitted: &BTreeMap<String, Entry>, model: &Gguf) 
             .all(|tensor| fitted.contains_key(&tensor.name))
 }
 
+/// Fails unless each layer that runs has an entry.
+fn check_layers_covered(fitted: &BTreeMap<String, Entry>, model: &Gguf) -> Result<()> {
+    ensure!(
+        !fitted.is_empty(),
+        "it has no entry for any of the model's weights"
+    );
+    let covered: BTreeSet<_> = fitted.keys().filter_map(|name| layer_of(name)).collect();
+    for tensor in model.tensors() {
+        if let Some(layer) = layer_of(&tensor.name)
+            && !model.is_for_prediction(&tensor.name)
+        {
+            ensure!(
+                covered.contains(&layer),
+                "it has no entry for layer {layer}"
+            );
+        }
+    }
+    Ok(())
+}
+
 impl Imatrix {
-    /// Fails if the entries are not those of this model in any layout. Returns a note on each kind of change.
+    /// Checks the fingerprints against `id`, which is that of `model`, and fits the entries to it.
+    /// With `is_trusted`, an old file with another fingerprint is taken to be of another layout of
+    /// this model.
+    pub fn adapt_to(&mut self, model: &Gguf, id: &ModelId, is_trusted: bool) -> Result<Fitting> {
+        let kinship = self.model.kinship(id);
+        match kinship {
+            Kinship::Different => bail!("{DIFFERENT_MODELS} (their fingerprints differ)"),
+            Kinship::Doubtful if !is_trusted => bail!(
+                "{DIFFERENT_MODELS}, or from two layouts of one (their fingerprints differ); if it is one model, \
+                 first convert the file with -m and no text"
+            ),
+            Kinship::Doubtful | Kinship::SameLayout | Kinship::OtherLayout | Kinship::Unknown => {}
+        }
+        let changes = self.fit_to(model).context(DIFFERENT_MODELS)?;
+        if kinship != Kinship::Unknown {
+            self.model = id.clone();
+        }
+        Ok(Fitting {
+            is_taken_on_trust: kinship == Kinship::Doubtful,
+            changes,
+        })
+    }
+
+    /// Fails if the entries are not those of this model in any layout. Returns a note on each kind
+    /// of change.
     pub fn fit_to(&mut self, model: &Gguf) -> Result<Vec<String>> {
         let mut fitted = BTreeMap::new();
         let mut changes = BTreeMap::<_, Vec<_>>::new();
-        for tensor in model
-            .tensors()
-            .iter()
-            .filter(|tensor| wanted_len(tensor) > 0)
-        {
-            if let Some((entry, change)) = self.entry_for(tensor)? {
+        for tensor in model.tensors() {
+            if wanted_len(tensor) > 0
+                && let Some((entry, change)) = self.entry_for(tensor)?
+            {
                 fitted.insert(tensor.name.clone(), entry);
                 changes
                     .entry(change)
@@ -48,80 +101,74 @@ impl Imatrix {
                     .push(tensor.name.as_str());
             }
         }
-        ensure!(
-            !fitted.is_empty(),
-            "it has no entry for any of the model's weights"
-        );
-        let covered: BTreeSet<_> = fitted.keys().filter_map(|name| layer_of(name)).collect();
-        let layers = model
-            .tensors()
-            .iter()
-            .filter(|tensor| !model.is_for_prediction(&tensor.name));
-        if let Some(layer) = layers
-            .filter_map(|tensor| layer_of(&tensor.name))
-            .find(|layer| !covered.contains(layer))
-        {
-            bail!("it has no entry for layer {layer}");
-        }
+        check_layers_covered(&fitted, model)?;
 
-        for (name, entry) in self
-            .entries
-            .iter()
-            .filter(|(name, _)| model.tensor(name).is_none())
-        {
+        for (name, entry) in &self.entries {
+            if model.tensor(name).is_some() {
+                continue;
+            }
             if layer_of(name).is_none() {
-                // The output's entry has another name where the embedding is tied, and does no harm.
+                // The output's entry has another name where the embedding is tied, and does no
+                // harm.
                 fitted.insert(name.clone(), entry.clone());
             } else {
                 let is_spare = self.is_of_another_layout(name, model)
                     || is_in_full_layer(name, &fitted, model);
                 ensure!(is_spare, "the model has no tensor {name}");
-                changes.entry(Change::Dropped).or_default().push(name);
+                changes.entry(FitChange::Dropped).or_default().push(name);
             }
         }
-        let describe = |(change, names): (Change, Vec<&str>)| {
-            Some(format!("{} {}", change.words()?, abridged(&names)))
-        };
-        let notes = changes.into_iter().filter_map(describe).collect();
+        let mut notes = vec![];
+        for (change, names) in changes {
+            if let Some(words) = change.words() {
+                notes.push(format!("{words} {}", abridged(&names)));
+            }
+        }
         self.entries = fitted;
         Ok(notes)
     }
 
-    fn entry_for(&self, tensor: &Tensor) -> Result<Option<(Entry, Change)>> {
-        let (name, len) = (&tensor.name, wanted_len(tensor));
-        if let Some(entry) = self
+    /// Finds or makes the entry for one of the model's tensors, from the best source that there is.
+    fn entry_for(&self, tensor: &Tensor) -> Result<Option<(Entry, FitChange)>> {
+        let name = &tensor.name;
+        let len = wanted_len(tensor);
+        let own = self
             .entries
             .get(name)
-            .or_else(|| self.entries.get(&format!("{name}{VIEW_SUFFIX}")))
-        {
-            let own_len = entry.sums.len();
-            if own_len == len {
-                return Ok(Some((entry.clone(), Change::None)));
-            }
-            let fitted = self
-                .with_heads_fitted(name, entry, len)
-                .filter(|_| layout::is_per_head(name));
-            let fitted = fitted.with_context(|| {
-                format!("{name} has {own_len} values, and the model needs {len}")
-            })?;
-            return Ok(Some((
-                fitted,
-                if own_len > len {
-                    Change::Pooled
-                } else {
-                    Change::Repeated
-                },
-            )));
-        }
-        let found = (self
-            .twin_of(name, len)
-            .map(|twin| (twin.clone(), Change::Copied)))
-        .or_else(|| Some((self.stacked_experts(tensor)?, Change::Stacked)))
-        .or_else(|| Some((self.latent_stand_in(name, len)?, Change::Approximated)));
-        Ok(found)
+            .or_else(|| self.entries.get(&format!("{name}{VIEW_SUFFIX}")));
+        Ok(if let Some(entry) = own {
+            Some(self.resized(name, entry, len)?)
+        } else if let Some(twin) = self.twin_of(name, len) {
+            Some((twin.clone(), FitChange::Copied))
+        } else if let Some(stacked) = self.stacked_experts(tensor) {
+            Some((stacked, FitChange::Stacked))
+        } else {
+            self.latent_stand_in(name, len)
+                .map(|entry| (entry, FitChange::Approximated))
+        })
     }
 
-    /// Old files have an entry per expert, such as `blk.0.ffn_up.3.weight`, and none for an unseen one.
+    /// Gives a tensor's own entry `len` values. Only the number of heads in it may differ.
+    fn resized(&self, name: &str, entry: &Entry, len: usize) -> Result<(Entry, FitChange)> {
+        let own_len = entry.sums.len();
+        if own_len == len {
+            return Ok((entry.clone(), FitChange::None));
+        }
+        if layout::is_per_head(name)
+            && let Some(fitted) = self.with_heads_fitted(name, entry, len)
+        {
+            let change = if own_len > len {
+                FitChange::Pooled
+            } else {
+                FitChange::Repeated
+            };
+            return Ok((fitted, change));
+        }
+        bail!("{name} has {own_len} values, and the model needs {len}")
+    }
+
+    /// Old files have an entry per expert, such as `blk.0.ffn_up.3.weight`, and none for an unseen
+    /// one.
     fn stacked_experts(&self, tensor: &Tensor) -> Option<Entry> {
         let stem = tensor.name.strip_suffix("_exps.weight")?;
         let &[width, _, experts] = &tensor.shape[..] else {
@@ -131,33 +178,37 @@ impl Imatrix {
             let entry = self.entries.get(&format!("{stem}.{expert}.weight"));
             entry.filter(|entry| entry.sums.len() == width && entry.counts.len() == 1)
         };
-        (0..experts).find_map(of_expert)?;
+        if (0..experts).all(|expert| of_expert(expert).is_none()) {
+            return None;
+        }
         let unseen = Entry {
             sums: vec![0.0; width],
             counts: vec![0],
         };
         let mut stacked = Entry::default();
-        for entry in (0..experts).map(|expert| of_expert(expert).unwrap_or(&unseen)) {
+        for expert in 0..experts {
+            let entry = of_expert(expert).unwrap_or(&unseen);
             stacked.sums.extend(&entry.sums);
             stacked.counts.extend(&entry.counts);
         }
         Some(stacked)
     }
 
-    /// `attn_kv_b` reads the latent vectors, and `attn_v_b` reads averages of them. ik_llama.cpp's quantizer
-    /// also lets either stand in for the other.
+    /// `attn_kv_b` reads the latent vectors, and `attn_v_b` reads averages of them. ik_llama.cpp's
+    /// quantizer also lets either stand in for the other.
     fn latent_stand_in(&self, name: &str, len: usize) -> Option<Entry> {
         let other = match split_name(name).1 {
             "attn_kv_b" => "attn_v_b",
             "attn_v_b" => "attn_kv_b",
             _ => return None,
         };
-        let fitted =
-            self.with_heads_fitted(name, self.entries.get(&layout::sibling(name, other)?)?, len)?;
+        let stand_in = self.entries.get(&layout::sibling(name, other)?)?;
+        let fitted = self.with_heads_fitted(name, stand_in, len)?;
         Some(fitted.recounted(self.latent_tokens(name)))
     }
 
-    /// Whether the model has the weights of this entry under other names, or may do without them.
+    /// Tells whether the model has the weights of this entry under other names, or may do without
+    /// them.
     fn is_of_another_layout(&self, name: &str, model: &Gguf) -> bool {
         let name = name.trim_end_matches(VIEW_SUFFIX);
         let (layer, kind) = split_name(name);
@@ -175,7 +226,7 @@ impl Imatrix {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Change {
+enum FitChange {
     None,
     Pooled,
     Repeated,
@@ -185,8 +236,8 @@ enum Change {
     Dropped,
 }
 
-impl Change {
-    /// The start of a note that ends with the names of the entries.
+impl FitChange {
+    /// Returns the start of a note that ends with the names of the entries.
     fn words(self) -> Option<&'static str> {
         match self {
             Self::None => None,

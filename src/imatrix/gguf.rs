@@ -5,11 +5,13 @@ use std::io::Write;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{
-    EXTENSION_VERSION, Entry, Imatrix, ModelId, Provenance, Unchecked, check_extension_version,
-    stored,
-};
-use crate::gguf::{self, Gguf, Metadata, Tensor, TensorData, Value};
+use super::entry::{Entry, check_values};
+use super::format::{EXTENSION_VERSION, check_extension_version};
+use super::matrix::{Imatrix, Unchecked};
+use super::model_id::ModelId;
+use super::provenance::Provenance;
+use super::stored;
+use crate::gguf::{self, Array, Gguf, Metadata, Tensor, TensorData, Value};
 use crate::quant::GgmlType;
 
 const SUMS: &str = ".in_sum2";
@@ -21,11 +23,53 @@ const VERSION_KEY: &str = "lim_imatrix.version";
 const LINEAGE_KEY: &str = "lim_imatrix.model";
 const NORMS_KEY: &str = "lim_imatrix.model_norms";
 const PROVENANCE_KEY: &str = "lim_imatrix.provenance";
-/// Followed by an entry's name: its true counts, where the `f32` tensor cannot hold them.
+/// With an entry's name after it, this key holds its true counts, where the `f32` tensor cannot.
 const TRUE_COUNTS_PREFIX: &str = "lim_imatrix.counts.";
 const MAX_TENSOR_NAME_BYTES: usize = 63;
 
 pub fn write(imatrix: &Imatrix, out: &mut dyn Write) -> Result<()> {
+    let mut metadata = keys(imatrix)?;
+    let mut tensors = vec![];
+    for (name, entry) in &imatrix.entries {
+        ensure!(
+            name.len() + SUMS.len() <= MAX_TENSOR_NAME_BYTES,
+            "the name {name} is too long for llama.cpp's GGUF reader; use the .dat format"
+        );
+        let limit = stored::multiplier_limit(entry);
+        let stated: Vec<f32> = entry
+            .counts
+            .iter()
+            .map(|&count| count.min(limit) as f32)
+            .collect();
+        let mut pairs = stated.iter().zip(&entry.counts);
+        if pairs.any(|(&stated, &count)| stated as u64 != count) {
+            metadata.set(
+                format!("{TRUE_COUNTS_PREFIX}{name}"),
+                Value::from_iter(entry.counts.iter().copied()),
+            );
+        }
+        let floor = stored::floor(entry);
+        let blocks = entry.blocks().zip(&stated);
+        let values = blocks
+            .flat_map(|((sums, count), &stated)| stored::encode(sums, count, stated.into(), floor));
+        let rank = if stated.len() == 1 { 1 } else { 2 };
+        let shape = |width| [width, entry.counts.len()];
+        tensors.push(TensorData::from_f32(
+            format!("{name}{SUMS}"),
+            &shape(entry.width())[..rank],
+            values,
+        ));
+        tensors.push(TensorData::from_f32(
+            format!("{name}{COUNTS}"),
+            &shape(1)[..rank],
+            stated,
+        ));
+    }
+    gguf::write(out, &metadata, &tensors)
+}
+
+/// Returns the keys that describe the file as a whole.
+fn keys(imatrix: &Imatrix) -> Result<Metadata> {
     let mut datasets = imatrix.dataset_names();
     if datasets.is_empty() {
         // llama-quantize reads the first one without a check.
@@ -46,51 +90,13 @@ pub fn write(imatrix: &Imatrix, out: &mut dyn Write) -> Result<()> {
         }
     }
     metadata.set(PROVENANCE_KEY, imatrix.provenance.to_json()?.as_str());
-
-    let mut tensors = vec![];
-    for (name, entry) in &imatrix.entries {
-        ensure!(
-            name.len() + SUMS.len() <= MAX_TENSOR_NAME_BYTES,
-            "the name {name} is too long for llama.cpp's GGUF reader; use the .dat format"
-        );
-        let (limit, floor) = (stored::multiplier_limit(entry), stored::floor(entry));
-        let stated: Vec<f32> = entry
-            .counts
-            .iter()
-            .map(|&count| count.min(limit) as f32)
-            .collect();
-        if stated
-            .iter()
-            .zip(&entry.counts)
-            .any(|(&stated, &count)| stated as u64 != count)
-        {
-            metadata.set(
-                format!("{TRUE_COUNTS_PREFIX}{name}"),
-                Value::from_iter(entry.counts.iter().copied()),
-            );
-        }
-        let blocks = entry.blocks().zip(&stated);
-        let values = blocks
-            .flat_map(|((sums, count), &stated)| stored::encode(sums, count, stated.into(), floor));
-        let rank = if stated.len() == 1 { 1 } else { 2 };
-        let shape = |width| [width, entry.counts.len()];
-        tensors.push(TensorData::from_f32(
-            format!("{name}{SUMS}"),
-            &shape(entry.width())[..rank],
-            values,
-        ));
-        tensors.push(TensorData::from_f32(
-            format!("{name}{COUNTS}"),
-            &shape(1)[..rank],
-            stated,
-        ));
-    }
-    gguf::write(out, &metadata, &tensors)
+    Ok(metadata)
 }
 
-/// Every writer puts `general.type` among the first keys, so even a truncated file can be told from a model.
+/// Every writer puts `general.type` among the first keys, so even a truncated file can be told from
+/// a model.
 pub fn is_start_of_one(start: &[u8]) -> bool {
-    // The key, the code for a string, its length and its text.
+    // These are the key, the code for a string, its length and its text.
     const TYPE: &[u8] = b"general.type\x08\0\0\0\x07\0\0\0\0\0\0\0imatrix";
     start.windows(TYPE.len()).any(|window| window == TYPE)
 }
@@ -127,54 +133,49 @@ pub fn read(file: &Gguf, assumed_chunk_size: u32) -> Result<Unchecked> {
         "it is a GGUF file without an importance matrix (a model goes after -m)"
     );
 
-    let number = |key| {
-        let number = metadata.usize(key)?.map(u32::try_from).transpose();
-        number
-            .ok()
-            .with_context(|| format!("key {key} is too large"))
-    };
-    let datasets = metadata
-        .array(DATASETS_KEY)?
-        .and_then(|array| array.strings())
-        .into_iter()
-        .flatten();
-    let datasets = datasets
-        .filter(|name| !name.is_empty())
-        .map(|name| String::from_utf8_lossy(name).into());
     let imatrix = Imatrix {
         entries,
-        datasets: datasets.collect(),
-        chunk_size: number(CHUNK_SIZE_KEY)?
-            .filter(|&size| size > 0)
-            .unwrap_or(assumed_chunk_size),
-        chunk_count: number(CHUNK_COUNT_KEY)?.unwrap_or(0),
+        datasets: datasets(metadata)?,
+        chunk_size: match number(metadata, CHUNK_SIZE_KEY)? {
+            0 => assumed_chunk_size,
+            size => size,
+        },
+        chunk_count: number(metadata, CHUNK_COUNT_KEY)?,
         model: model_id(metadata)?,
-        provenance: metadata
-            .str(PROVENANCE_KEY)?
-            .map(Provenance::from_json)
-            .transpose()?
-            .unwrap_or_default(),
+        provenance: match metadata.str(PROVENANCE_KEY)? {
+            Some(json) => Provenance::from_json(json)?,
+            None => Provenance::default(),
+        },
     };
     Ok(Unchecked { imatrix, unread })
+}
+
+/// An absent key counts as 0.
+fn number(metadata: &Metadata, key: &str) -> Result<u32> {
+    let number = metadata.usize(key)?.unwrap_or(0);
+    u32::try_from(number)
+        .ok()
+        .with_context(|| format!("key {key} is too large"))
+}
+
+fn datasets(metadata: &Metadata) -> Result<Vec<String>> {
+    let Some(names) = metadata.array(DATASETS_KEY)?.and_then(Array::strings) else {
+        return Ok(vec![]);
+    };
+    let names = names.filter(|name| !name.is_empty());
+    Ok(names
+        .map(|name| String::from_utf8_lossy(name).into())
+        .collect())
 }
 
 fn read_entry(file: &Gguf, name: &str, sums: &Tensor) -> Result<Entry> {
     let stated = file.tensor(&format!("{name}{COUNTS}"));
     let stated = values(stated.with_context(|| format!("entry {name} has sums but no counts"))?)?;
-    stored::check_values(name, &stated)?;
-    let counts = match file
-        .metadata
-        .array(&format!("{TRUE_COUNTS_PREFIX}{name}"))?
-    {
-        Some(counts) => Some(counts)
-            .filter(|counts| counts.len() == stated.len())
-            .and_then(|counts| {
-                counts
-                    .values()
-                    .map(|count| count.as_integer()?.try_into().ok())
-                    .collect()
-            })
-            .with_context(|| format!("key {TRUE_COUNTS_PREFIX}{name} does not fit its entry"))?,
+    check_values(name, &stated)?;
+    let key = format!("{TRUE_COUNTS_PREFIX}{name}");
+    let counts = match file.metadata.array(&key)? {
+        Some(array) => true_counts(array, stated.len())
+            .with_context(|| format!("key {key} does not fit its entry"))?,
         None => stated.iter().map(|count| count.ceil() as u64).collect(),
     };
     let mut entry = Entry {
@@ -183,15 +184,21 @@ fn read_entry(file: &Gguf, name: &str, sums: &Tensor) -> Result<Entry> {
     };
     entry.check_shape(name)?;
     let width = entry.width();
-    for ((values, &count), stated) in entry
-        .sums
-        .chunks_exact_mut(width)
-        .zip(&entry.counts)
-        .zip(stated)
-    {
-        stored::decode(values, count, stated);
+    for (block, values) in entry.sums.chunks_exact_mut(width).enumerate() {
+        stored::decode(values, entry.counts[block], stated[block]);
     }
     Ok(entry)
+}
+
+/// Returns `None` unless the array holds exactly `len` counts.
+fn true_counts(array: &Array, len: usize) -> Option<Vec<u64>> {
+    if array.len() != len {
+        return None;
+    }
+    array
+        .values()
+        .map(|count| count.as_integer()?.try_into().ok())
+        .collect()
 }
 
 fn values(tensor: &Tensor) -> Result<Vec<f64>> {

@@ -1,6 +1,7 @@
 //! The ways in which converters and programs name and shape the entries of one and the same model.
 
-use super::{Entry, Imatrix};
+use super::entry::Entry;
+use super::matrix::Imatrix;
 use crate::gguf::{layer_of, name_in_layer, split_name};
 
 /// The kinds in each list read the same input, and a layout has some of them.
@@ -24,12 +25,12 @@ pub const LATENT_KINDS: [&str; 3] = ["attn_kv_b", "attn_k_b", "attn_v_b"];
 /// ik_llama.cpp names an entry after the view of a tensor that it multiplied.
 pub const VIEW_SUFFIX: &str = " (reshaped)";
 
-/// The name of the weight of another `kind` in the same layer.
+/// Returns the name of the weight of another `kind` in the same layer.
 pub fn sibling(name: &str, kind: &str) -> Option<String> {
     Some(name_in_layer(layer_of(name)?, &format!("{kind}.weight")))
 }
 
-/// The names of the other weights that may read the same input.
+/// Returns the names of the other weights that may read the same input.
 pub fn twins(name: &str) -> impl Iterator<Item = String> {
     let kind = split_name(name).1;
     let kinds = SAME_INPUT
@@ -41,20 +42,22 @@ pub fn twins(name: &str) -> impl Iterator<Item = String> {
         .filter_map(|other| sibling(name, other))
 }
 
-/// Whether the entry has a block of columns per head in some layouts, and one block for all heads in others.
+/// Tells whether the entry has a block of columns per head in some layouts, and one block for all
+/// heads in others.
 pub fn is_per_head(name: &str) -> bool {
     matches!(split_name(name).1, "attn_k_b" | "attn_v_b")
 }
 
 impl Imatrix {
-    /// An entry of `len` values that has seen the same input as the weight `name`.
+    /// Finds an entry of `len` values that has seen the same input as the weight `name`.
     pub(super) fn twin_of(&self, name: &str, len: usize) -> Option<&Entry> {
         twins(name)
             .filter_map(|twin| self.entries.get(&twin))
             .find(|entry| entry.sums.len() == len)
     }
 
-    /// Whether the entries of `layer` are those of a next-token-prediction layer, which a file may leave out.
+    /// Tells whether the entries of `layer` are those of a next-token-prediction layer, which a
+    /// file may leave out.
     pub(super) fn is_prediction_layer(&self, layer: usize) -> bool {
         let prefix = name_in_layer(layer, "nextn.");
         self.entries
@@ -63,14 +66,14 @@ impl Imatrix {
             .is_some_and(|(name, _)| name.starts_with(&prefix))
     }
 
-    /// The tokens that went through the latent attention of this weight's layer.
+    /// Counts the tokens that went through the latent attention of this weight's layer.
     pub(super) fn latent_tokens(&self, name: &str) -> Option<u64> {
         let latent = self.entries.get(&sibling(name, "attn_kv_a_mqa")?)?;
         latent.counts.first().copied().filter(|&tokens| tokens > 0)
     }
 
-    /// Gives an entry of latent attention `len` values, by pooling its heads or by repeating it for each head.
-    /// `name` places it in a layer. `None` if neither gives that length.
+    /// Gives an entry of latent attention `len` values, by pooling its heads or by repeating it for
+    /// each head. `name` places it in a layer. Returns `None` if neither gives that length.
     pub(super) fn with_heads_fitted(&self, name: &str, entry: &Entry, len: usize) -> Option<Entry> {
         let own_len = entry.sums.len();
         let count = entry
@@ -99,14 +102,18 @@ impl Imatrix {
 }
 
 impl Entry {
-    /// The same means, with the weight of `count` rows in a merge. An entry that pools its heads needs this, since
-    /// it counts each token once per head in our files, and once in ik_llama.cpp's.
+    /// Keeps the means, but gives them the weight of `count` rows in a merge. An entry that pools
+    /// its heads needs this, since it counts each token once per head in our files, and once in
+    /// ik_llama.cpp's.
     pub(super) fn recounted(mut self, count: Option<u64>) -> Self {
-        if let (Some(count), [own]) = (count, &mut self.counts[..])
+        if let Some(count) = count
+            && let [own] = &mut self.counts[..]
             && *own > 0
         {
             let factor = count as f64 / *own as f64;
-            self.sums.iter_mut().for_each(|sum| *sum *= factor);
+            for sum in &mut self.sums {
+                *sum *= factor;
+            }
             *own = count;
         }
         self

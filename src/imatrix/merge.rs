@@ -5,22 +5,51 @@ use std::collections::{BTreeSet, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::entry::Entry;
 use super::layout::{self, LATENT_KINDS, VIEW_SUFFIX};
+use super::matrix::Imatrix;
+use super::messages::DIFFERENT_MODELS;
+use super::model_id::Kinship;
 use super::stored::NEUTRAL;
-use super::{Entry, Imatrix, Kinship};
 use crate::gguf::{layer_of, name_in_layer, split_name};
 
-/// Kinds of entry that one file of a model may have and another lack, since ik_llama.cpp fuses the gate with the
-/// up projection. It also drops experts with little data, and latent attention has several layouts.
+/// Kinds of entry that one file of a model may have and another lack, since ik_llama.cpp fuses the
+/// gate with the up projection. It also drops experts with little data, and latent attention has
+/// several layouts.
 const OPTIONAL_KINDS: &[&str] = &["ffn_gate", "ffn_gate_shexp"];
-const DIFFERENT_MODELS: &str = "they come from different models";
 
 impl Imatrix {
-    /// Adds sums and counts. Where the layouts differ, the result has the entries of both, in the shapes of this
-    /// one. On an error nothing has changed.
+    /// Adds sums and counts. Where the layouts differ, the result has the entries of both, in the
+    /// shapes of this one. On an error nothing has changed.
     pub fn merge(&mut self, other: &Self) -> Result<()> {
         self.check_same_model(other)?;
         let additions = other.in_shapes_of(self)?;
+        self.merge_descriptions(other);
+
+        // A weight that only the other file names starts from what its twin has seen here.
+        let mut twins = vec![];
+        for (name, added) in &additions {
+            if !self.entries.contains_key(name)
+                && let Some(twin) = self.twin_of(name, added.sums.len())
+            {
+                twins.push((name.clone(), twin.clone()));
+            }
+        }
+        self.entries.extend(twins);
+
+        for (name, added) in additions {
+            let experts = other.experts_by_router(&name, added.sums.len());
+            if let Some(entry) = self.entries.get_mut(&name) {
+                entry.add(&added, experts);
+            } else {
+                self.entries.insert(name, added.into_owned());
+            }
+        }
+        Ok(())
+    }
+
+    /// Merges all but the entries. The other file's chunks are counted in this one's chunk size.
+    fn merge_descriptions(&mut self, other: &Self) {
         if self.chunk_size == 0 {
             self.chunk_size = other.chunk_size;
         }
@@ -29,38 +58,20 @@ impl Imatrix {
         self.chunk_count = self
             .chunk_count
             .saturating_add(chunks.try_into().unwrap_or(u32::MAX));
-        self.model.lineage = self
-            .model
-            .lineage
-            .take()
-            .or_else(|| other.model.lineage.clone());
-        self.model.norms = self
-            .model
-            .norms
-            .take()
-            .or_else(|| other.model.norms.clone());
+        if self.model.lineage.is_none() {
+            self.model.lineage.clone_from(&other.model.lineage);
+        }
+        if self.model.norms.is_none() {
+            self.model.norms.clone_from(&other.model.norms);
+        }
         self.provenance.extend(&other.provenance);
         self.datasets.extend(other.datasets.iter().cloned());
         let mut seen = HashSet::new();
         self.datasets.retain(|name| seen.insert(name.clone()));
-
-        // A weight that only the other file names starts from what its twin has seen here.
-        let is_new = |(name, _): &&(String, Cow<Entry>)| !self.entries.contains_key(name);
-        let twins = additions.iter().filter(is_new).filter_map(|(name, added)| {
-            Some((name.clone(), self.twin_of(name, added.sums.len())?.clone()))
-        });
-        self.entries.extend(twins.collect::<Vec<_>>());
-        for (name, added) in additions {
-            let experts = other.experts_by_router(&name, added.sums.len());
-            match self.entries.get_mut(&name) {
-                Some(entry) => entry.add(&added, experts),
-                None => drop(self.entries.insert(name, added.into_owned())),
-            }
-        }
-        Ok(())
     }
 
-    /// What this file adds to each of its own entries and of `target`'s, in the size that `target` has for it.
+    /// Returns what this file adds to each of its own entries and of `target`'s, in the size that
+    /// `target` has for it.
     fn in_shapes_of<'a>(&'a self, target: &Self) -> Result<Vec<(String, Cow<'a, Entry>)>> {
         let mut additions = vec![];
         for (name, theirs) in &target.entries {
@@ -70,37 +81,40 @@ impl Imatrix {
             };
             let own_len = ours.sums.len();
             let ours = if layout::is_per_head(name) {
-                // Both sides must count a token equally often, or one would drown the other.
-                let rows_per_token = target
-                    .latent_tokens(name)
-                    .map(|tokens| (theirs.counts[0] / tokens).max(1));
-                let count = self
-                    .latent_tokens(name)
-                    .zip(rows_per_token)
-                    .map(|(a, b)| a.saturating_mul(b));
+                let count = self.count_like(target, name, theirs);
                 self.with_heads_fitted(name, ours, len)
                     .map(|fitted| Cow::Owned(fitted.recounted(count)))
+            } else if own_len == len {
+                Some(Cow::Borrowed(ours))
             } else {
-                (own_len == len).then_some(Cow::Borrowed(ours))
+                None
             };
             let ours = ours.with_context(|| {
                 format!(
                     "{DIFFERENT_MODELS} ({name} has {len} values in one and {own_len} in the other)"
                 )
             })?;
-            let (a, b) = (theirs.counts.len(), ours.counts.len());
+            let a = theirs.counts.len();
+            let b = ours.counts.len();
             ensure!(
                 a == b || a == 1 || b == 1,
                 "{DIFFERENT_MODELS} ({name} has {a} experts in one and {b} in the other)"
             );
             additions.push((name.clone(), ours));
         }
-        let own = self
-            .entries
-            .iter()
-            .filter(|(name, _)| !target.entries.contains_key(*name));
-        additions.extend(own.map(|(name, entry)| (name.clone(), Cow::Borrowed(entry))));
+        for (name, entry) in &self.entries {
+            if !target.entries.contains_key(name) {
+                additions.push((name.clone(), Cow::Borrowed(entry)));
+            }
+        }
         Ok(additions)
+    }
+
+    /// Counts this file's tokens in a per-head entry as often as `target` counts its own in
+    /// `theirs`. Otherwise one side would drown the other.
+    fn count_like(&self, target: &Self, name: &str, theirs: &Entry) -> Option<u64> {
+        let rows_per_token = (theirs.counts[0] / target.latent_tokens(name)?).max(1);
+        Some(self.latent_tokens(name)?.saturating_mul(rows_per_token))
     }
 
     fn check_same_model(&self, other: &Self) -> Result<()> {
@@ -126,11 +140,10 @@ impl Imatrix {
                 .keys()
                 .filter_map(|name| layer_of(name))
                 .collect();
-            for name in one
-                .entries
-                .keys()
-                .filter(|&name| !another.entries.contains_key(name))
-            {
+            for name in one.entries.keys() {
+                if another.entries.contains_key(name) {
+                    continue;
+                }
                 // Entries outside the blocks depend on `--process-output`.
                 let (Some(block), kind) = split_name(name) else {
                     continue;
@@ -154,55 +167,60 @@ impl Imatrix {
         Ok(())
     }
 
-    /// The number of experts in an entry, for files that do not say: they take the same input as the router.
+    /// Guesses the number of experts in an entry, for files that do not say: they take the same
+    /// input as the router.
     fn experts_by_router(&self, name: &str, entry_len: usize) -> Option<usize> {
-        let block = layer_of(name).filter(|_| split_name(name).1.ends_with("_exps"))?;
-        let len = |kind| {
-            Some(
-                self.entries
-                    .get(&name_in_layer(block, &format!("{kind}.weight")))?
-                    .sums
-                    .len(),
-            )
+        let (Some(block), kind) = split_name(name) else {
+            return None;
         };
-        let (all, one) = (
-            len("ffn_up_exps").or_else(|| len("ffn_gate_up_exps"))?,
-            len("ffn_gate_inp")?,
-        );
-        let experts = all.is_multiple_of(one).then_some(all / one)?;
-        entry_len.is_multiple_of(experts).then_some(experts)
+        if !kind.ends_with("_exps") {
+            return None;
+        }
+        let len = |kind| {
+            let entry = self
+                .entries
+                .get(&name_in_layer(block, &format!("{kind}.weight")))?;
+            Some(entry.sums.len())
+        };
+        let all = len("ffn_up_exps").or_else(|| len("ffn_gate_up_exps"))?;
+        let one = len("ffn_gate_inp")?;
+        if all.is_multiple_of(one) && entry_len.is_multiple_of(all / one) {
+            Some(all / one)
+        } else {
+            None
+        }
     }
 }
 
 impl Entry {
     fn add(&mut self, other: &Self, experts_by_router: Option<usize>) {
-        let blocks = match self.counts.len().max(other.counts.len()) {
-            // The router's number is a guess, so it is used only to keep neutral values out.
-            1 => experts_by_router
-                .filter(|&experts| {
-                    [&*self, other]
-                        .iter()
-                        .any(|entry| entry.split(experts).counts.contains(&0))
-                })
-                .unwrap_or(1),
-            stated => stated,
-        };
+        let mut blocks = self.counts.len().max(other.counts.len());
+        // The router's number is a guess, so it is used only to keep neutral values out.
+        if blocks == 1
+            && let Some(experts) = experts_by_router
+            && (self.has_unseen(experts) || other.has_unseen(experts))
+        {
+            blocks = experts;
+        }
         if let Cow::Owned(split) = self.split(blocks) {
             *self = split;
         }
         let other = other.split(blocks);
-        self.sums
-            .iter_mut()
-            .zip(&other.sums)
-            .for_each(|(sum, added)| *sum += added);
-        self.counts
-            .iter_mut()
-            .zip(&other.counts)
-            .for_each(|(count, &added)| *count = count.saturating_add(added));
+        for (sum, added) in self.sums.iter_mut().zip(&other.sums) {
+            *sum += added;
+        }
+        for (count, &added) in self.counts.iter_mut().zip(&other.counts) {
+            *count = count.saturating_add(added);
+        }
     }
 
-    /// Gives each expert the single count that another program's `.dat` file has for them all, except for
-    /// those that hold only the neutral value.
+    /// Tells whether one of the experts has seen no token, if the entry holds this many.
+    fn has_unseen(&self, experts: usize) -> bool {
+        self.split(experts).counts.contains(&0)
+    }
+
+    /// Gives each expert the single count that another program's `.dat` file has for them all,
+    /// except for those that hold only the neutral value.
     fn split(&self, blocks: usize) -> Cow<'_, Self> {
         if self.counts.len() == blocks {
             return Cow::Borrowed(self);

@@ -9,9 +9,11 @@ pub struct ModelId {
     pub norms: Option<String>,
 }
 
+/// What the fingerprints say of two models.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kinship {
     SameLayout,
+    /// They are one model, whose tensors were fused, split or left out differently.
     OtherLayout,
     Different,
     /// The lineages differ, and one side is too old to tell another layout from another model.

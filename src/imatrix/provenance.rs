@@ -1,4 +1,5 @@
-//! Which chunks of which jobs an importance matrix holds, so that a merge can tell gaps and overlaps.
+//! Which chunks of which jobs an importance matrix holds, so that a merge can tell gaps and
+//! overlaps.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
@@ -26,7 +27,8 @@ pub struct RunRecord {
     pub job_chunks: Range<usize>,
     /// The chunks that this run was to do: those of its shard, or all of the job's.
     pub share: Range<usize>,
-    /// A digest of each chunk of the share that the run got to, or `None` for one that it skipped as bad.
+    /// A digest of each chunk of the share that the run got to, or `None` for one that it skipped
+    /// as bad.
     pub digests: Vec<Option<u64>>,
 }
 
@@ -39,7 +41,7 @@ impl RunRecord {
         self.digests.len() == self.share.len()
     }
 
-    /// Each chunk's position and digest.
+    /// Yields each chunk's position and digest.
     fn chunks(&self) -> impl Iterator<Item = (usize, Option<u64>)> {
         self.reached().zip(self.digests.iter().copied())
     }
@@ -79,7 +81,7 @@ impl Provenance {
         self.files.extend(other.files.iter().cloned());
     }
 
-    /// Whether everything in `other` has been added to this already.
+    /// Tells whether everything in `other` has been added to this already.
     pub fn contains(&self, other: &Self) -> bool {
         let has_run = |run: &RunRecord| {
             let covers = |own: &RunRecord| own.digests.len() >= run.digests.len();
@@ -92,7 +94,8 @@ impl Provenance {
             && other.files.iter().all(|file| self.files.contains(file))
     }
 
-    /// Says which chunks are missing or counted twice. Each flaw is a phrase that follows "the imatrix".
+    /// Says which chunks are missing or counted twice. Each flaw is a phrase that follows "the
+    /// imatrix".
     pub fn flaws(&self) -> Vec<String> {
         let mut by_text = BTreeMap::<_, Vec<_>>::new();
         for run in &self.runs {
@@ -108,8 +111,8 @@ impl Provenance {
         flaws
     }
 
-    /// Chunks are compared by content, which also finds an overlap between different jobs. A text may repeat
-    /// itself, so equal chunks of one job count only if they are at the same position.
+    /// Chunks are compared by content, which also finds an overlap between different jobs. A text
+    /// may repeat itself, so equal chunks of one job count only if they are at the same position.
     fn overlap(&self) -> Option<String> {
         let mut first_seen = BTreeMap::new();
         let mut positions = HashSet::new();
@@ -128,7 +131,7 @@ impl Provenance {
     }
 }
 
-/// The flaws in the coverage of one text.
+/// Finds the flaws in the coverage of one text.
 fn gaps(runs: &[&RunRecord]) -> Vec<String> {
     let start = runs
         .iter()
@@ -154,11 +157,8 @@ fn gaps(runs: &[&RunRecord]) -> Vec<String> {
         .iter()
         .flat_map(|run| run.chunks())
         .filter(|(_, digest)| digest.is_none());
-    if let Some(chunks) = describe(
-        skipped
-            .map(|(position, _)| position..position + 1)
-            .collect(),
-    ) {
+    let skipped = skipped.map(|(position, _)| position..position + 1);
+    if let Some(chunks) = describe(skipped.collect()) {
         flaws.push(format!(
             "lacks {chunks} of {end}, skipped for NaN or infinity"
         ));
@@ -166,16 +166,16 @@ fn gaps(runs: &[&RunRecord]) -> Vec<String> {
     let is_rival = |one: &RunRecord, other: &RunRecord| {
         one.job_chunks == other.job_chunks && one.job != other.job
     };
-    if runs
-        .iter()
-        .any(|one| one.share != one.job_chunks && runs.iter().any(|other| is_rival(one, other)))
-    {
+    let is_shard_with_rival = |one: &&RunRecord| {
+        one.share != one.job_chunks && runs.iter().any(|other| is_rival(one, other))
+    };
+    if runs.iter().any(is_shard_with_rival) {
         flaws.push("holds shards of different jobs, whose texts only begin alike".into());
     }
     flaws
 }
 
-/// What is left of `wanted` when the `part` of each run is taken away.
+/// Returns what is left of `wanted` when the `part` of each run is taken away.
 fn without(
     wanted: Range<usize>,
     runs: &[&RunRecord],
@@ -195,17 +195,18 @@ fn without(
 fn joined(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
     ranges.retain(|range| !range.is_empty());
     ranges.sort_by_key(|range| range.start);
-    ranges.dedup_by(|next, kept| {
-        let touches = next.start <= kept.end;
-        if touches {
-            kept.end = kept.end.max(next.end);
+    let mut joined: Vec<Range<usize>> = vec![];
+    for range in ranges {
+        match joined.last_mut() {
+            Some(last) if range.start <= last.end => last.end = last.end.max(range.end),
+            _ => joined.push(range),
         }
-        touches
-    });
-    ranges
+    }
+    joined
 }
 
-/// Such as "chunks 3, 7 to 9", counted from 1 as everywhere on the command line. `None` if there are none.
+/// Gives words such as "chunks 3, 7 to 9", counted from 1 as everywhere on the command line.
+/// Returns `None` if the ranges hold no chunk.
 fn describe(ranges: Vec<Range<usize>>) -> Option<String> {
     let ranges = joined(ranges);
     let noun = if ranges.first()?.len() == 1 && ranges.len() == 1 {
@@ -230,7 +231,7 @@ fn describe(ranges: Vec<Range<usize>>) -> Option<String> {
 mod tests {
     use super::*;
 
-    /// A run that reached `done` chunks, in a text whose chunks all differ.
+    /// Makes a run that reached `done` chunks, in a text whose chunks all differ.
     fn run(job_chunks: Range<usize>, share: Range<usize>, done: usize) -> RunRecord {
         let digests = share
             .clone()

@@ -1,10 +1,13 @@
 //! The figures of llama.cpp's `--show-statistics`.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
+use super::entry::Entry;
+use super::format::Format;
+use super::matrix::Imatrix;
 use super::stored::NEUTRAL;
-use super::{Entry, Format, Imatrix};
-use crate::gguf::{name_in_layer, split_layer};
+use crate::gguf::{layer_of, name_in_layer, split_layer};
 
 const ACTIVE_THRESHOLD: f64 = 1e-5;
 
@@ -21,11 +24,11 @@ pub struct Statistics<'a> {
     pub deviation: f64,
     /// The share of values above 1e-5.
     pub active: f64,
-    /// In bits, of the values as shares of their total.
+    /// The entropy in bits of the values, taken as shares of their total.
     pub entropy: f64,
     /// The share of values more than one deviation above the mean.
     pub zd: f64,
-    /// With the same entry of the layer before, or 0 if there is none.
+    /// The cosine with the same entry of the layer before, or 0 if there is none.
     pub cosine: f64,
     /// See [`Entry::defect`]. The other figures of such an entry mean little.
     pub defect: Option<&'static str>,
@@ -41,31 +44,67 @@ impl Statistics<'_> {
     }
 }
 
+/// The means of some of a layer's [`Statistics`], in which each entry counts by its length.
+pub struct LayerAverages {
+    pub total: f64,
+    pub zd: f64,
+    pub cosine: f64,
+}
+
+/// Averages the rows of each layer, leaving out those with a defect.
+pub fn layer_averages(rows: &[Statistics]) -> BTreeMap<usize, LayerAverages> {
+    let mut by_layer = BTreeMap::<usize, Vec<&Statistics>>::new();
+    for row in rows {
+        if let Some(layer) = row.layer
+            && row.defect.is_none()
+        {
+            by_layer.entry(layer).or_default().push(row);
+        }
+    }
+    let mut averages = BTreeMap::new();
+    for (layer, rows) in by_layer {
+        let len: usize = rows.iter().map(|row| row.len).sum();
+        let average = |value: fn(&Statistics) -> f64| {
+            let sum: f64 = rows.iter().map(|row| row.len as f64 * value(row)).sum();
+            sum / len as f64
+        };
+        let of_layer = LayerAverages {
+            total: average(|row| row.total),
+            zd: average(|row| row.zd),
+            cosine: average(|row| row.cosine),
+        };
+        averages.insert(layer, of_layer);
+    }
+    averages
+}
+
 impl Imatrix {
     /// Describes each entry that has data, as llama.cpp sees it in a file of this format.
     pub fn statistics(&self, format: Format) -> Vec<Statistics<'_>> {
-        let rows = self.entries.iter().filter_map(|(name, entry)| {
-            let defect = entry.defect();
-            let entry = as_stored_in(format, entry);
-            let block = split_layer(name);
-            let previous = block.and_then(|(layer, rest)| {
-                self.entries
-                    .get(&name_in_layer(layer.checked_sub(1)?, rest))
-            });
-            Some(Statistics {
-                layer: block.map(|(layer, _)| layer),
-                kind: name
-                    .strip_suffix(".weight")
-                    .and_then(|stem| stem.rsplit('.').next())
-                    .unwrap_or(name),
-                cosine: previous.map_or(0.0, |previous| {
-                    cosine(&entry.sums, &as_stored_in(format, previous).sums)
-                }),
-                defect,
-                ..describe(&entry)?
-            })
-        });
-        rows.collect()
+        let mut rows = vec![];
+        for (name, entry) in &self.entries {
+            let stored = as_stored_in(format, entry);
+            let Some(mut row) = describe(&stored) else {
+                continue;
+            };
+            row.layer = layer_of(name);
+            let stem = name.strip_suffix(".weight");
+            row.kind = stem
+                .and_then(|stem| stem.rsplit('.').next())
+                .unwrap_or(name);
+            row.defect = entry.defect();
+            if let Some(previous) = self.in_layer_before(name) {
+                row.cosine = cosine(&stored.sums, &as_stored_in(format, previous).sums);
+            }
+            rows.push(row);
+        }
+        rows
+    }
+
+    fn in_layer_before(&self, name: &str) -> Option<&Entry> {
+        let (layer, rest) = split_layer(name)?;
+        self.entries
+            .get(&name_in_layer(layer.checked_sub(1)?, rest))
     }
 }
 
@@ -89,6 +128,8 @@ fn as_stored_in(format: Format, entry: &Entry) -> Cow<'_, Entry> {
     })
 }
 
+/// Fills in the figures that need only the entry's own values. Returns `None` if it has seen no
+/// token.
 fn describe(entry: &Entry) -> Option<Statistics<'static>> {
     let seen = entry.blocks().filter(|&(_, count)| count > 0);
     let means: Vec<f64> = seen
@@ -124,7 +165,8 @@ fn describe(entry: &Entry) -> Option<Statistics<'static>> {
     })
 }
 
-/// 0 where it is undefined: for a zero or infinite vector, or where the width changes between layers.
+/// Returns 0 where the cosine is undefined: for a zero or infinite vector, or where the widths
+/// differ.
 fn cosine(a: &[f64], b: &[f64]) -> f64 {
     let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
     let norms = dot(a, a).sqrt() * dot(b, b).sqrt();

@@ -1,34 +1,22 @@
 //! The step between true sums and the `f32` values in a file, which must be safe for a quantizer.
 //!
-//! Both formats store a mean times a multiplier: the token count in GGUF, the number of calls in `.dat`.
+//! Both formats store a mean times a multiplier: the token count in GGUF, the number of calls in
+//! `.dat`.
 
-use anyhow::{Result, bail};
-
-use super::{Entry, Imatrix, abridged};
+use super::entry::Entry;
+use super::matrix::Imatrix;
+use super::messages::abridged;
 
 /// The mean that the quantizers themselves give to an expert without tokens.
 pub const NEUTRAL: f64 = 1.0;
-/// 2^-40. Its square is still a normal `f32`, and as a power of two it is recognised exactly when read.
+/// The square of 2^-40 is still a normal `f32`, and as a power of two it is recognised exactly when
+/// read.
 const FLOOR: f64 = 1.0 / (1u64 << 40) as f64;
 /// The fewest columns that share a scale in any quantized type.
 const SCALE_GROUP: usize = 16;
 const LARGEST: f64 = f32::MAX as f64;
 
-pub fn defect(values: &[f64]) -> Option<&'static str> {
-    if values.iter().any(|value| !value.is_finite()) {
-        Some("NaN or infinity")
-    } else if values.iter().any(|&value| value < 0.0) {
-        Some("a negative value")
-    } else {
-        None
-    }
-}
-
-pub fn check_values(name: &str, values: &[f64]) -> Result<()> {
-    defect(values).map_or(Ok(()), |defect| bail!("entry {name} holds {defect}"))
-}
-
-/// The least mean to write: a quantizer loses a group of weights whose importance is zero.
+/// Returns the least mean to write: a quantizer loses a group of weights whose importance is zero.
 pub fn floor(entry: &Entry) -> f64 {
     let has_dead_group = entry.blocks().any(|(sums, count)| {
         sums.chunks(SCALE_GROUP)
@@ -43,12 +31,13 @@ fn largest_mean(entry: &Entry) -> f64 {
         .fold(0.0, f64::max)
 }
 
-/// The largest multiplier that keeps all of an entry's values finite.
+/// Returns the largest multiplier that keeps all of an entry's values finite.
 pub fn multiplier_limit(entry: &Entry) -> u64 {
-    // Halved, to leave room for rounding the multiplier to `f32`.
+    // The limit is halved, to leave room for rounding the multiplier to `f32`.
     ((LARGEST / 2.0 / largest_mean(entry)) as u64).max(1)
 }
 
+/// Turns a block of sums into `mean × multiplier`, with each mean at least `floor`.
 pub fn encode(sums: &[f64], count: u64, multiplier: f64, floor: f64) -> impl Iterator<Item = f32> {
     let scale = multiplier / count as f64;
     sums.iter().map(move |sum| match count {
@@ -66,41 +55,45 @@ pub fn decode(values: &mut [f64], count: u64, multiplier: f64) {
             stored if !(0.0..=LARGEST).contains(&stored) => stored,
             _ if count == 0 || multiplier == 0.0 => 0.0,
             stored if stored == floor => 0.0,
-            // Exact, so that a neutral value from another program stays recognisable.
+            // This case is exact, so that a neutral value from another program stays recognisable.
             stored if stored == multiplier => count as f64,
             stored => stored * (count as f64 / multiplier),
         };
     }
 }
 
+/// Says which values had to be made up for a file.
 pub fn warnings(imatrix: &Imatrix) -> Vec<String> {
-    let names_where = |test: fn(&Entry) -> bool| {
-        let found = imatrix.entries.iter().filter(|(_, entry)| test(entry));
-        let names: Vec<_> = found.map(|(name, _)| name.as_str()).collect();
-        (!names.is_empty()).then_some(names)
-    };
-    let unseen = names_where(|entry| entry.counts.contains(&0)).map(|names| {
-        let counts = || names.iter().flat_map(|&name| &imatrix.entries[name].counts);
-        format!(
+    let mut warnings = vec![];
+    let unseen = imatrix.names_where(|entry| entry.counts.contains(&0));
+    if !unseen.is_empty() {
+        let counts = || {
+            unseen
+                .iter()
+                .flat_map(|&name| &imatrix.entries[name].counts)
+        };
+        warnings.push(format!(
             "{} of the {} expert matrices in {} saw no token and get a neutral importance; a longer or more \
              varied text would reach them",
             counts().filter(|&&count| count == 0).count(),
             counts().count(),
-            abridged(&names)
-        )
-    });
-    let floored = names_where(|entry| floor(entry) > 0.0).map(|names| {
-        format!(
+            abridged(&unseen)
+        ));
+    }
+    let floored = imatrix.names_where(|entry| floor(entry) > 0.0);
+    if !floored.is_empty() {
+        warnings.push(format!(
             "the importance is zero over a block of columns in {}; a floor of {FLOOR:.0e} is written there, \
              because the quantizers would turn those weights into zeros or NaN",
-            names.join(", ")
-        )
-    });
-    let capped = names_where(|entry| largest_mean(entry) > LARGEST).map(|names| {
-        format!(
+            floored.join(", ")
+        ));
+    }
+    let capped = imatrix.names_where(|entry| largest_mean(entry) > LARGEST);
+    if !capped.is_empty() {
+        warnings.push(format!(
             "the importance in {} exceeds the range of f32 and is capped at {LARGEST:.1e}",
-            abridged(&names)
-        )
-    });
-    [unseen, floored, capped].into_iter().flatten().collect()
+            abridged(&capped)
+        ));
+    }
+    warnings
 }

@@ -1,9 +1,11 @@
 use std::fs;
 
+use anyhow::Result;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::gguf::{Gguf, MAGIC};
 
 const FORMATS: [Format; 2] = [Format::Dat, Format::Gguf];
 const ROUTER: &str = "blk.0.ffn_gate_inp.weight";
@@ -37,7 +39,7 @@ fn model(name: &str) -> ModelId {
     }
 }
 
-/// Three experts of width two, the second unseen.
+/// Makes three experts of width two, the second unseen.
 fn mixture() -> Imatrix {
     let experts = entry(&[12., 3., 0., 0., 5., 1.], &[6, 0, 2]);
     let digests = vec![Some(u64::MAX), None];
@@ -73,7 +75,7 @@ fn parsed(bytes: &[u8]) -> Result<Imatrix> {
     imatrix.check_entries().map(|()| imatrix)
 }
 
-/// A `.dat` file as the other programs write it, from names, calls and means.
+/// Makes a `.dat` file as the other programs write it, from names, calls and means.
 fn peer_dat(entries: &[(&str, i32, &[f32])]) -> Vec<u8> {
     let mut bytes = (entries.len() as i32).to_le_bytes().to_vec();
     for &(name, calls, means) in entries {
@@ -97,7 +99,7 @@ fn peer_dat(entries: &[(&str, i32, &[f32])]) -> Vec<u8> {
     [&bytes[..], b"\x02\0\0\0\x05\0\0\0a.txt"].concat()
 }
 
-/// The means that a quantizer takes from our file.
+/// Returns the means that a quantizer takes from our file.
 fn quantizer_means(imatrix: &Imatrix, format: Format, name: &str) -> Vec<f32> {
     let bytes = encoded(imatrix, format);
     let floats = |bytes: &[u8]| {

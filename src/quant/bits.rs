@@ -1,4 +1,5 @@
-//! Field access shared by the decoders. All is inlined, so that constant sizes remove the bounds checks.
+//! Field access shared by the decoders. All is inlined, so that constant sizes remove the bounds
+//! checks.
 
 use std::array;
 
@@ -19,19 +20,19 @@ pub fn u32_at(block: &[u8], at: usize) -> u32 {
     u32::from_le_bytes(bytes_at(block, at))
 }
 
-/// In software, because for one value the hardware path costs a feature test and a call.
+/// Converts in software, because for one value the hardware path costs a feature test and a call.
 #[inline(always)]
 pub fn f16_at(block: &[u8], at: usize) -> f32 {
     half::f16::from_bits(u16_at(block, at)).to_f32_const()
 }
 
-/// Field `index` of a run of `BITS`-bit fields that starts in the low bits of the first byte.
+/// Reads field `index` of a run of `BITS`-bit fields that starts in the low bits of the first byte.
 #[inline(always)]
 pub fn field<const BITS: usize>(bytes: &[u8], index: usize) -> u8 {
     (bytes[index * BITS / 8] >> (index * BITS % 8)) & ((1 << BITS) - 1)
 }
 
-/// Field `index` of each of the `N` bytes at `at`.
+/// Reads the `BITS`-bit field `index` of each of the `N` bytes at `at`.
 #[inline(always)]
 pub fn plane<const BITS: usize, const N: usize>(block: &[u8], at: usize, index: usize) -> [u8; N] {
     let mut fields = bytes_at::<N>(block, at);
@@ -41,7 +42,8 @@ pub fn plane<const BITS: usize, const N: usize>(block: &[u8], at: usize, index: 
     fields
 }
 
-/// The bits of a byte, lowest first. A table, because SSE2 cannot shift each lane by its own amount.
+/// Returns the bits of a byte, lowest first. It uses a table, because SSE2 cannot shift each lane
+/// by its own amount.
 #[inline(always)]
 pub fn spread(byte: u8) -> [u8; 8] {
     static BITS: [u64; 256] = {
@@ -64,7 +66,7 @@ pub fn fill<const N: usize>(out: &mut [f32; N], value: impl Fn(usize) -> f32) {
     }
 }
 
-/// The runs of `N` values in `out`, numbered.
+/// Cuts `out` into runs of `N` values, and numbers them.
 #[inline(always)]
 pub fn groups<const N: usize>(out: &mut [f32]) -> impl Iterator<Item = (usize, &mut [f32; N])> {
     out.as_chunks_mut().0.iter_mut().enumerate()

@@ -2,18 +2,20 @@
 
 use anyhow::{Result, bail};
 
-use super::{Dialect, GgmlType, i_quants, k_quants, simple};
+use super::types::{Dialect, GgmlType};
+use super::{i_quants, k_quants, simple};
 
 /// Decodes one weight type.
 #[derive(Clone, Copy, Debug)]
 pub struct Decoder {
     ty: GgmlType,
-    routine: Routine,
+    routine: DecodeRoutine,
 }
 
-/// The commonest types are named, so that their loops are inlined and get the caller's instruction set.
+/// The commonest types are named, so that their loops are inlined and get the caller's instruction
+/// set.
 #[derive(Clone, Copy, Debug)]
-enum Routine {
+enum DecodeRoutine {
     F32,
     F16,
     Bf16,
@@ -24,7 +26,7 @@ enum Routine {
 /// Applies a one-block decoder to every block. The sizes come from its signature.
 macro_rules! each_block {
     ($decode:path) => {
-        Routine::Call(|bytes, out| {
+        DecodeRoutine::Call(|bytes, out| {
             for (block, out) in bytes.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
                 $decode(block, out);
             }
@@ -36,10 +38,10 @@ impl Decoder {
     pub fn new(ty: GgmlType) -> Result<Self> {
         const ADVICE: &str = "use the model's BF16, F16 or Q8_0 file instead";
         let routine = match ty {
-            GgmlType::F32 => Routine::F32,
-            GgmlType::BF16 => Routine::Bf16,
-            GgmlType::Q8_0 => Routine::Q8_0,
-            GgmlType::F16 => Routine::F16,
+            GgmlType::F32 => DecodeRoutine::F32,
+            GgmlType::BF16 => DecodeRoutine::Bf16,
+            GgmlType::Q8_0 => DecodeRoutine::Q8_0,
+            GgmlType::F16 => DecodeRoutine::F16,
             GgmlType::Q1_0 => each_block!(simple::q1_0),
             GgmlType::Q2_0 => each_block!(simple::q2_0),
             GgmlType::Q4_0 => each_block!(simple::q4_0),
@@ -72,7 +74,8 @@ impl Decoder {
         Ok(Self { ty, routine })
     }
 
-    /// Decodes whole blocks at any alignment. Panics unless `out` holds exactly the values in `bytes`.
+    /// Decodes whole blocks at any alignment. Panics unless `out` holds exactly the values in
+    /// `bytes`.
     #[inline(always)]
     pub fn decode(self, bytes: &[u8], out: &mut [f32]) {
         assert_eq!(
@@ -82,11 +85,11 @@ impl Decoder {
             self.ty
         );
         match self.routine {
-            Routine::F32 => simple::f32(bytes, out),
-            Routine::F16 => simple::f16(bytes, out),
-            Routine::Bf16 => simple::bf16(bytes, out),
-            Routine::Q8_0 => simple::q8_0(bytes, out),
-            Routine::Call(decode) => decode(bytes, out),
+            DecodeRoutine::F32 => simple::f32(bytes, out),
+            DecodeRoutine::F16 => simple::f16(bytes, out),
+            DecodeRoutine::Bf16 => simple::bf16(bytes, out),
+            DecodeRoutine::Q8_0 => simple::q8_0(bytes, out),
+            DecodeRoutine::Call(decode) => decode(bytes, out),
         }
     }
 }

@@ -14,10 +14,11 @@ const fn unpack<const WIDTH: usize, const POINTS: usize>(
     assert!(hex.len() == 4 * POINTS);
     let bits = 16 / WIDTH;
     let mut grid = [[0; WIDTH]; POINTS];
-    let (mut point, mut rest) = (0, hex);
+    let mut point = 0;
+    let mut rest = hex;
     while point < POINTS {
-        let digits;
-        (digits, rest) = rest.split_at(4);
+        let (digits, after) = rest.split_at(4);
+        rest = after;
         let Ok(code) = usize::from_str_radix(digits, 16) else {
             panic!("not hexadecimal")
         };

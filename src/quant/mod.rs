@@ -1,12 +1,14 @@
-//! ggml tensor types: their sizes and their decoders.
+//! ggml tensor types: their sizes, their decoders, and which tensors get quantized.
 
 mod bits;
 mod decoder;
 mod grids;
 mod i_quants;
 mod k_quants;
+mod quantizable;
 mod simple;
 mod types;
 
 pub use decoder::Decoder;
+pub use quantizable::{is_quantizable, is_quantizable_by_ik};
 pub use types::{Dialect, GgmlType};

@@ -21,7 +21,8 @@ pub fn bf16(bytes: &[u8], out: &mut [f32]) {
     }
 }
 
-/// Selects instead of branching, so that the loop vectorises, and never computes on a subnormal `f32`.
+/// Selects instead of branching, so that the loop vectorises, and never computes on a subnormal
+/// `f32`.
 #[inline(always)]
 pub fn f16(bytes: &[u8], out: &mut [f32]) {
     const BIAS_DIFFERENCE: i32 = (127 - 15) << 23;
@@ -47,12 +48,9 @@ pub fn f16(bytes: &[u8], out: &mut [f32]) {
 
 #[inline(always)]
 pub fn q8_0(bytes: &[u8], out: &mut [f32]) {
-    for (block, out) in bytes
-        .as_chunks::<34>()
-        .0
-        .iter()
-        .zip(out.as_chunks_mut::<32>().0)
-    {
+    let (blocks, _) = bytes.as_chunks::<34>();
+    let (outs, _) = out.as_chunks_mut::<32>();
+    for (block, out) in blocks.iter().zip(outs) {
         let scale = f16_at(block, 0);
         for (out, code) in out.iter_mut().zip(bytes_at::<32>(block, 2)) {
             *out = scale * f32::from(code as i8);
@@ -78,22 +76,28 @@ pub fn q2_0(block: &[u8; 18], out: &mut [f32; 64]) {
 }
 
 pub fn q4_0(block: &[u8; 18], out: &mut [f32; 32]) {
-    let (scale, codes) = (f16_at(block, 0), four_bit_codes(block, 2));
+    let scale = f16_at(block, 0);
+    let codes = four_bit_codes(block, 2);
     fill(out, |i| scale * (f32::from(codes[i]) - 8.));
 }
 
 pub fn q4_1(block: &[u8; 20], out: &mut [f32; 32]) {
-    let (scale, min, codes) = (f16_at(block, 0), f16_at(block, 2), four_bit_codes(block, 4));
+    let scale = f16_at(block, 0);
+    let min = f16_at(block, 2);
+    let codes = four_bit_codes(block, 4);
     fill(out, |i| scale * f32::from(codes[i]) + min);
 }
 
 pub fn q5_0(block: &[u8; 22], out: &mut [f32; 32]) {
-    let (scale, codes) = (f16_at(block, 0), five_bit_codes(block, 2));
+    let scale = f16_at(block, 0);
+    let codes = five_bit_codes(block, 2);
     fill(out, |i| scale * (f32::from(codes[i]) - 16.));
 }
 
 pub fn q5_1(block: &[u8; 24], out: &mut [f32; 32]) {
-    let (scale, min, codes) = (f16_at(block, 0), f16_at(block, 2), five_bit_codes(block, 4));
+    let scale = f16_at(block, 0);
+    let min = f16_at(block, 2);
+    let codes = five_bit_codes(block, 4);
     fill(out, |i| scale * f32::from(codes[i]) + min);
 }
 
@@ -102,7 +106,7 @@ fn four_bit_codes(block: &[u8], at: usize) -> [u8; 32] {
     bytemuck::cast([plane::<4, 16>(block, at, 0), plane::<4, 16>(block, at, 1)])
 }
 
-/// Four bytes of fifth bits, then the nibbles.
+/// Reads four bytes of fifth bits, then the nibbles.
 #[inline(always)]
 fn five_bit_codes(block: &[u8], at: usize) -> [u8; 32] {
     let high: [u8; 32] = bytemuck::cast(bytes_at::<4>(block, at).map(spread));
@@ -113,6 +117,7 @@ fn five_bit_codes(block: &[u8], at: usize) -> [u8; 32] {
     codes
 }
 
+/// A block holds 48 bytes of five ternary codes each, 4 bytes of four each, then the scale.
 pub fn tq1_0(block: &[u8; 54], out: &mut [f32; 256]) {
     let scale = f16_at(block, 52);
     base_three::<32>(bytes_at(block, 0), scale, &mut out[..160]);
@@ -140,7 +145,7 @@ pub fn tq2_0(block: &[u8; 66], out: &mut [f32; 256]) {
 }
 
 pub fn mxfp4(block: &[u8; 17], out: &mut [f32; 32]) {
-    // 2^(exponent - 128), which is subnormal for the two smallest exponents.
+    // The scale is 2^(exponent - 128), which is subnormal for the two smallest exponents.
     let exponent = u32::from(block[0]);
     let scale = f32::from_bits(if exponent < 2 {
         1 << (21 + exponent)
@@ -150,6 +155,7 @@ pub fn mxfp4(block: &[u8; 17], out: &mut [f32; 32]) {
     look_up_nibbles(&block[1..], &FP4_DOUBLED, scale, out);
 }
 
+/// A block holds an 8-bit scale for each of four groups, then their 4-bit floats.
 pub fn nvfp4(block: &[u8; 36], out: &mut [f32; 64]) {
     for (group, out) in groups::<16>(out) {
         let codes = bytes_at::<8>(block, 4 + 8 * group);
@@ -157,7 +163,7 @@ pub fn nvfp4(block: &[u8; 36], out: &mut [f32; 64]) {
     }
 }
 
-/// An 8-bit float with a bias of 7. ggml reads its NaN as zero.
+/// Reads an 8-bit float with a bias of 7. ggml reads its NaN as zero.
 #[inline(always)]
 fn unsigned_e4m3(byte: u8) -> f32 {
     match ((byte >> 3) & 15, byte & 7) {

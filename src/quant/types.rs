@@ -10,11 +10,12 @@ pub enum Dialect {
     Ik,
 }
 
-struct Layout {
+struct TypeLayout {
     id: u32,
     name: &'static str,
     block_len: usize,
     block_bytes: usize,
+    /// Some of ik_llama.cpp's types store a scale per row, besides the blocks.
     row_extra_bytes: usize,
     dialect: Dialect,
 }
@@ -29,9 +30,9 @@ macro_rules! ggml_types {
         impl GgmlType {
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
-            const fn layout(self) -> Layout {
+            const fn layout(self) -> TypeLayout {
                 match self {
-                    $(Self::$variant => Layout {
+                    $(Self::$variant => TypeLayout {
                         id: $id,
                         name: $name,
                         block_len: $len,
@@ -45,7 +46,8 @@ macro_rules! ggml_types {
     };
 }
 
-// id, name, values per block, bytes per block, extra bytes per row, dialect
+// The columns are the id, the name, values per block, bytes per block, extra bytes per row and the
+// dialect.
 ggml_types! {
     F32 = 0, "f32", 1, 4, 0, Both;
     F16 = 1, "f16", 1, 2, 0, Both;
@@ -152,7 +154,7 @@ impl GgmlType {
         self.layout().id
     }
 
-    /// The spelling that both quantizers accept.
+    /// Returns the spelling that both quantizers accept.
     pub const fn name(self) -> &'static str {
         self.layout().name
     }
@@ -169,7 +171,8 @@ impl GgmlType {
         self.layout().dialect
     }
 
-    /// Bytes of a row of `len` values, or `None` if the row is no whole number of blocks.
+    /// Returns the size of a row of `len` values, or `None` if the row is no whole number of
+    /// blocks.
     pub fn row_bytes(self, len: usize) -> Option<usize> {
         let layout = self.layout();
         if !len.is_multiple_of(layout.block_len) {

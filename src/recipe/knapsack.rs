@@ -1,4 +1,5 @@
-//! The multiple-choice knapsack: one offer from each menu, at the least cost within a number of bytes.
+//! The multiple-choice knapsack: one offer from each menu, at the least cost within a number of
+//! bytes.
 
 use std::ops::RangeInclusive;
 
@@ -11,7 +12,7 @@ pub struct Offer {
     pub cost: f64,
 }
 
-/// One to 256 offers, with rising bytes and falling cost.
+/// A menu holds 1 to 256 offers, with rising bytes and falling cost.
 pub type Menu = Vec<Offer>;
 
 impl Offer {
@@ -22,27 +23,42 @@ impl Offer {
         }
     }
 
-    /// The cost saved per byte by taking `larger` instead.
+    /// Returns the cost saved per byte by taking `larger` instead.
     fn gain(self, larger: Self) -> f64 {
         (self.cost - larger.cost) / (larger.bytes - self.bytes) as f64
     }
 }
 
-/// The totals from all-smallest to all-largest, always taking the upgrade that gains most per byte. No
-/// selection lies below the line through them.
+/// A step from one offer of a menu to a larger one.
+struct Upgrade {
+    from: Offer,
+    to: Offer,
+}
+
+impl Upgrade {
+    fn gain(&self) -> f64 {
+        self.from.gain(self.to)
+    }
+}
+
+/// Returns the totals from all-smallest to all-largest, always taking the upgrade that gains most
+/// per byte. No selection lies below the line through them.
 pub fn frontier(menus: &[Menu]) -> Vec<Offer> {
     let mut upgrades = vec![];
     for menu in menus {
-        upgrades.extend(convex_hull(menu).windows(2).map(|pair| (pair[0], pair[1])));
+        for &[from, to] in convex_hull(menu).array_windows() {
+            upgrades.push(Upgrade { from, to });
+        }
     }
-    upgrades.sort_by(|a, b| b.0.gain(b.1).total_cmp(&a.0.gain(a.1)));
-    // Summed from the largest end, so that small costs are not the difference of large ones.
+    upgrades.sort_by(|a, b| b.gain().total_cmp(&a.gain()));
+    // The sums start from the largest end, so that small costs are not the difference of large
+    // ones.
     let mut total = menus
         .iter()
         .filter_map(|menu| menu.last().copied())
         .fold(Offer::default(), Offer::plus);
     let mut totals = vec![total];
-    for (from, to) in upgrades.into_iter().rev() {
+    for Upgrade { from, to } in upgrades.into_iter().rev() {
         total = Offer {
             bytes: total.bytes - (to.bytes - from.bytes),
             cost: total.cost + (from.cost - to.cost),
@@ -53,10 +69,13 @@ pub fn frontier(menus: &[Menu]) -> Vec<Offer> {
     totals
 }
 
+/// Leaves out each offer that gains less per byte than the step after it.
 fn convex_hull(menu: &[Offer]) -> Vec<Offer> {
     let mut hull: Vec<Offer> = vec![];
     for &offer in menu {
-        while matches!(hull[..], [.., before, last] if before.gain(last) < last.gain(offer)) {
+        while let [.., before, last] = hull[..]
+            && before.gain(last) < last.gain(offer)
+        {
             hull.pop();
         }
         hull.push(offer);
@@ -64,27 +83,35 @@ fn convex_hull(menu: &[Offer]) -> Vec<Offer> {
     hull
 }
 
-/// An index into each menu. The total never passes the window's end, and lies inside the window unless the
-/// search finds no such selection. `None` if even the smallest offers are too large.
+/// Returns what one more byte would save, once the frontier has reached `limit` bytes.
+fn marginal_price(menus: &[Menu], limit: u64) -> f64 {
+    for &[fitting, next] in frontier(menus).array_windows() {
+        if next.bytes > limit {
+            return fitting.gain(next);
+        }
+    }
+    0.0
+}
+
+/// Returns an index into each menu, or `None` if even the smallest offers are too large. The total
+/// never passes the window's end, and lies inside the window unless the search finds no such
+/// selection.
 pub fn solve(menus: &[Menu], window: RangeInclusive<u64>) -> Option<Vec<usize>> {
     let smallest: u64 = menus.iter().map(|menu| menu[0].bytes).sum();
     let spare = window.end().checked_sub(smallest)?;
-    let totals = frontier(menus);
-    let price = totals
-        .windows(2)
-        .find(|pair| pair[1].bytes > *window.end())
-        .map_or(0.0, |p| p[0].gain(p[1]));
+    let price = marginal_price(menus, *window.end());
 
-    // Dynamic programming over bands of spare bytes. A band keeps one selection with its exact bytes, so nothing
-    // is lost to rounding. Rivals for a band are compared with their bytes charged at the marginal price.
+    // This is dynamic programming over bands of spare bytes. A band keeps one selection with its
+    // exact bytes, so nothing is lost to rounding. Rivals for a band are compared with their bytes
+    // charged at the marginal price.
     let most_bands = (TABLE_CELLS / menus.len().max(1)).clamp(64, 1 << 13) as u64;
     let shift = (spare / most_bands + 1).next_power_of_two().ilog2();
     let band = |bytes: u64| (bytes >> shift) as usize;
     let bands = band(spare) + 1;
     let charged = |total: Offer| total.cost + price * total.bytes as f64;
 
-    let mut picks = vec![0u8; menus.len() * bands];
-    let mut best = vec![None; bands];
+    let mut picks = vec![0u8; menus.len() * bands]; // [menu][band]
+    let mut best = vec![None; bands]; // [band], over the menus so far
     best[0] = Some(Offer::default());
     for (menu, picks) in menus.iter().zip(picks.chunks_mut(bands)) {
         let mut next: Vec<Option<Offer>> = vec![None; bands];
@@ -99,7 +126,8 @@ pub fn solve(menus: &[Menu], window: RangeInclusive<u64>) -> Option<Vec<usize>> 
                 }
                 let band = band(total.bytes);
                 if next[band].is_none_or(|rival| charged(total) < charged(rival)) {
-                    (next[band], picks[band]) = (Some(total), pick as u8);
+                    next[band] = Some(total);
+                    picks[band] = pick as u8;
                 }
             }
         }
@@ -113,6 +141,7 @@ pub fn solve(menus: &[Menu], window: RangeInclusive<u64>) -> Option<Vec<usize>> 
             .then(a.cost.total_cmp(&b.cost))
     };
     let mut bytes = best.into_iter().flatten().min_by(order)?.bytes;
+    // Walking back through the menus recovers the picks that led to the best total.
     let mut selection = vec![0; menus.len()];
     for (index, menu) in menus.iter().enumerate().rev() {
         selection[index] = picks[index * bands + band(bytes)].into();

@@ -1,9 +1,11 @@
-//! The stock mix whose name suits a recipe. `llama-quantize` stores that name, and model hubs show it.
+//! The stock mix whose name suits a recipe. `llama-quantize` stores that name, and model hubs show
+//! it.
 
-use super::Choice;
+use super::subject::TypeChoice;
 
-/// The mixes that both quantizers know, with the bits per weight that llama.cpp's manual gives for Llama-3.1-8B.
-/// Q2_K_S is left out, because it makes the quantizers demand an entry for each q2_K tensor.
+/// The mixes that both quantizers know, with the bits per weight that llama.cpp's manual gives for
+/// Llama-3.1-8B. Q2_K_S is left out, because it makes the quantizers demand an entry for each q2_K
+/// tensor.
 const MIXES: [(&str, f64); 21] = [
     ("IQ1_S", 2.00),
     ("IQ1_M", 2.15),
@@ -28,8 +30,9 @@ const MIXES: [(&str, f64); 21] = [
     ("Q8_0", 8.50),
 ];
 
-/// The mix that is nearest in size. A name with `IQ` is given only to a file that has such types.
-pub fn nearest_label(choices: &[Choice], bits_per_weight: f64) -> &'static str {
+/// Returns the mix that is nearest in size. A name with `IQ` is given only to a file that has such
+/// types.
+pub fn nearest_label(choices: &[TypeChoice], bits_per_weight: f64) -> &'static str {
     let has_i_quants = choices
         .iter()
         .any(|choice| choice.ty.name().starts_with("iq"));
@@ -37,8 +40,7 @@ pub fn nearest_label(choices: &[Choice], bits_per_weight: f64) -> &'static str {
         .into_iter()
         .filter(|(name, _)| has_i_quants || !name.starts_with("IQ"));
     let distance = |bits: f64| (bits - bits_per_weight).abs();
-    mixes
-        .min_by(|a, b| distance(a.1).total_cmp(&distance(b.1)))
-        .expect("there are mixes")
-        .0
+    let nearest = mixes.min_by(|a, b| distance(a.1).total_cmp(&distance(b.1)));
+    let (name, _) = nearest.expect("there are mixes");
+    name
 }

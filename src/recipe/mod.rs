@@ -3,15 +3,18 @@
 mod errors;
 mod knapsack;
 mod label;
+mod menu;
 mod palette;
 mod plan;
-mod quantizable;
 mod rules;
+mod stakes;
+mod subject;
 mod ties;
 
 pub use label::nearest_label;
 pub use palette::{Palette, Quantizer};
-pub use plan::{Choice, Planner, Recipe, Subject};
-pub use quantizable::is_quantizable;
+pub use plan::{Planner, Recipe};
 pub use rules::{quantize_command, rules};
+pub use stakes::{measured_stakes, ranked_stakes};
+pub use subject::{Subject, TypeChoice};
 pub use ties::Ties;

@@ -1,17 +1,17 @@
 //! The types that a recipe may use, and which of them suit a tensor.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::errors::{measured_types, relative_error};
 use crate::quant::Dialect;
 use crate::quant::GgmlType::{self, *};
 
 /// Whose `llama-quantize` will read the recipe.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantizer {
-    /// llama.cpp: the content of a --tensor-type-file
+    /// llama.cpp reads the rules from a `--tensor-type-file`.
     Llama,
-    /// ik_llama.cpp: the value of --custom-q
+    /// ik_llama.cpp reads them from the value of `--custom-q`.
     Ik,
 }
 
@@ -20,7 +20,7 @@ const ONLY_ON_REQUEST: &[GgmlType] = &[F16, BF16, IQ1_KT, IQ2_KT, IQ3_KT, IQ4_KT
 
 #[derive(Clone, Debug)]
 pub struct Palette {
-    pub(super) quantizer: Quantizer,
+    quantizer: Quantizer,
     types: Vec<GgmlType>,
 }
 
@@ -32,7 +32,23 @@ impl Quantizer {
         )
     }
 
-    /// The type with blocks of 32 that this quantizer takes when rows do not fit `ty`.
+    fn type_named(self, name: &str) -> Result<GgmlType> {
+        let Some(ty) = measured_types().find(|ty| ty.name().eq_ignore_ascii_case(name)) else {
+            let known = measured_types().filter(|&ty| self.knows(ty));
+            let names: Vec<_> = known.map(GgmlType::name).collect();
+            bail!(
+                "a recipe cannot use type {name:?}; it can use {}",
+                names.join(", ")
+            );
+        };
+        ensure!(
+            self.knows(ty),
+            "only ik_llama.cpp has type {ty}: add --format ik"
+        );
+        Ok(ty)
+    }
+
+    /// Returns the type with blocks of 32 that this quantizer takes when rows do not fit `ty`.
     fn fallback(self, ty: GgmlType) -> GgmlType {
         match (self, ty) {
             (Self::Llama, Q2_K | Q3_K) => Q4_0,
@@ -55,43 +71,34 @@ impl Palette {
         }
     }
 
-    /// The named types, in any case.
+    /// Makes a palette of the named types. The case of the names does not matter.
     pub fn of(quantizer: Quantizer, names: &[impl AsRef<str>]) -> Result<Self> {
-        let known = || measured_types().filter(|&ty| quantizer.knows(ty));
-        let parse = |name: &str| {
-            let ty = measured_types()
-                .find(|ty| ty.name().eq_ignore_ascii_case(name))
-                .with_context(|| {
-                    let names: Vec<_> = known().map(GgmlType::name).collect();
-                    format!(
-                        "a recipe cannot use type {name:?}; it can use {}",
-                        names.join(", ")
-                    )
-                })?;
-            ensure!(
-                quantizer.knows(ty),
-                "only ik_llama.cpp has type {ty}: add --format ik"
-            );
-            Ok(ty)
-        };
-        let types = names
-            .iter()
-            .map(|name| parse(name.as_ref().trim()))
-            .collect::<Result<Vec<_>>>()?;
+        let mut types = vec![];
+        for name in names {
+            types.push(quantizer.type_named(name.as_ref().trim())?);
+        }
         ensure!(!types.is_empty(), "a recipe needs at least one type");
         Ok(Self { quantizer, types })
+    }
+
+    pub fn quantizer(&self) -> Quantizer {
+        self.quantizer
     }
 
     pub fn contains(&self, ty: GgmlType) -> bool {
         self.types.contains(&ty)
     }
 
-    /// The types for one tensor, with their relative errors. Never empty: where none of the palette will do,
-    /// these are their nearest relatives that will.
+    /// Returns the types for one tensor, with their relative errors. The list is never empty: where
+    /// none of the palette will do, it holds their nearest relatives that will.
     pub(super) fn for_tensor(&self, row_len: usize, has_entry: bool) -> Vec<(GgmlType, f64)> {
         let fits = |ty: &GgmlType| ty.row_bytes(row_len).is_some();
-        let usable =
-            |ty: GgmlType| Some((ty, relative_error(ty, has_entry)?)).filter(|_| fits(&ty));
+        let usable = |ty: GgmlType| {
+            if !fits(&ty) {
+                return None;
+            }
+            Some((ty, relative_error(ty, has_entry)?))
+        };
         let own: Vec<_> = self.types.iter().copied().filter_map(usable).collect();
         if !own.is_empty() {
             return own;

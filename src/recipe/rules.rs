@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use super::{Choice, Quantizer};
+use super::palette::Quantizer;
+use super::subject::TypeChoice;
 use crate::gguf::split_layer;
 
-/// Anchored `REGEX=TYPE` rules, of which exactly one matches each tensor, so their order never matters.
-pub fn rules(choices: &[Choice], quantizer: Quantizer) -> String {
+/// Writes anchored `REGEX=TYPE` rules, of which exactly one matches each tensor, so their order
+/// never matters.
+pub fn rules(choices: &[TypeChoice], quantizer: Quantizer) -> String {
     let mut rules = vec![];
     let mut layers_of = BTreeMap::<_, Vec<_>>::new();
-    for &Choice { name, ty, .. } in choices {
+    for &TypeChoice { name, ty, .. } in choices {
         match split_layer(name) {
             Some((layer, rest)) => layers_of.entry((rest, ty)).or_default().push(layer),
             None => rules.push(format!("^{}$={ty}", literal(name))),
@@ -24,15 +26,14 @@ pub fn rules(choices: &[Choice], quantizer: Quantizer) -> String {
             literal(rest)
         ));
     }
-    rules.join(if quantizer == Quantizer::Ik {
-        ","
-    } else {
-        "\n"
-    })
+    match quantizer {
+        Quantizer::Llama => rules.join("\n"),
+        Quantizer::Ik => rules.join(","),
+    }
 }
 
-/// A regex for this text alone. It survives the quantizers' lower-casing, and their splitting at spaces,
-/// commas and equals signs.
+/// Returns a regex for this text alone. It survives the quantizers' lower-casing, and their
+/// splitting at spaces, commas and equals signs.
 fn literal(text: &str) -> String {
     let escape = |byte: u8| match byte {
         b'a'..=b'z' | b'0'..=b'9' | b'_' => char::from(byte).to_string(),
@@ -42,7 +43,7 @@ fn literal(text: &str) -> String {
     text.bytes().map(escape).collect()
 }
 
-/// The shell command that applies the rules saved in `recipe.txt`.
+/// Returns the shell command that applies the rules saved in `recipe.txt`.
 pub fn quantize_command(
     quantizer: Quantizer,
     imatrix: &str,
@@ -61,24 +62,23 @@ pub fn quantize_command(
     };
     // ik_llama.cpp cannot read an imatrix in the GGUF format.
     let needs_dat = quantizer == Quantizer::Ik && imatrix.ends_with(".gguf");
-    let output = format!("{}-recipe.gguf", stem(model));
-    let [converted, imatrix, model, output] =
-        [&format!("{imatrix}.dat"), imatrix, model, &output].map(shell_path);
-    let (conversion, imatrix) = if needs_dat {
-        (
-            format!("lim-imatrix --in-file {imatrix} -o {converted} && "),
-            converted,
-        )
-    } else {
-        (String::new(), imatrix)
-    };
-    // The rules cover every tensor. The base type only labels the file, but a float type would turn them off.
+    let output = shell_path(&format!("{}-recipe.gguf", stem(model)));
+    let model = shell_path(model);
+    let converted = shell_path(&format!("{imatrix}.dat"));
+    let mut imatrix = shell_path(imatrix);
+    let mut conversion = String::new();
+    if needs_dat {
+        conversion = format!("lim-imatrix --in-file {imatrix} -o {converted} && ");
+        imatrix = converted;
+    }
+    // The rules cover every tensor. The base type only labels the file, but a float type would turn
+    // them off.
     format!(
         "{conversion}llama-quantize{requantize} --imatrix {imatrix} {rules} {model} {output} {label}"
     )
 }
 
-/// A model's file name without `.gguf` and without a shard's `-00001-of-00009`.
+/// Returns a model's file name without `.gguf` and without a shard's `-00001-of-00009`.
 fn stem(file: &str) -> &str {
     let stem = file.strip_suffix(".gguf").unwrap_or(file);
     let is_count = |text: &str| text.len() == 5 && text.bytes().all(|byte| byte.is_ascii_digit());
@@ -88,18 +88,16 @@ fn stem(file: &str) -> &str {
     }
 }
 
-/// One shell word that no program takes for an option and no terminal for a command.
+/// Quotes a path as one shell word, which no program takes for an option and no terminal for a
+/// command.
 fn shell_path(path: &str) -> String {
     let path = if path.starts_with('-') {
         format!("./{path}")
     } else {
         path.to_owned()
     };
-    if !path.is_empty()
-        && path
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "._-/+".contains(c))
-    {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-/+".contains(c);
+    if !path.is_empty() && path.chars().all(is_plain) {
         path
     } else if path.chars().any(char::is_control) {
         format!("$'{}'", path.as_bytes().escape_ascii())
@@ -120,7 +118,7 @@ mod tests {
             ("blk.2.a.weight", Q3_K),
             ("A b,=(.weight", Q6_K),
         ]
-        .map(|(name, ty)| Choice {
+        .map(|(name, ty)| TypeChoice {
             name,
             ty,
             bytes: 0,

@@ -1,19 +1,21 @@
-//! Which tensors must share a type, because a runtime multiplies them in one fused kernel only if they do.
+//! Which tensors must share a type, because a runtime multiplies them in one fused kernel only if
+//! they do.
 
 use crate::gguf::split_name;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ties {
-    /// Each tensor gets its own type
+    /// Each tensor gets its own type.
     None,
-    /// The gate and up matrices of each FFN, which llama.cpp and ik_llama.cpp fuse
+    /// The gate and up matrices of each FFN share a type, since llama.cpp and ik_llama.cpp fuse
+    /// them.
     GateUp,
-    /// Also queries, keys and values, which ik_llama.cpp fuses with -mqkv
+    /// Queries, keys and values also share one, since ik_llama.cpp fuses them with `-mqkv`.
     All,
 }
 
 impl Ties {
-    /// A key that the tensors of one tie share. `None` for a tensor that stands alone.
+    /// Returns a key that the tensors of one tie share, or `None` for a tensor that stands alone.
     pub(super) fn key(self, name: &str) -> Option<(usize, &'static str)> {
         let (layer, kind) = split_name(name);
         let group = match kind {

@@ -7,10 +7,10 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-use super::{Report, SCHEMA_VERSION};
+use super::schema::{Report, SCHEMA_VERSION};
 use crate::{atomic, foreign};
 
-/// DeepSeek-V3's report is about 1 MiB.
+/// This leaves ample room, since DeepSeek-V3's report is about 1 MiB.
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
 impl Report {
@@ -28,18 +28,17 @@ impl Report {
 
     /// Reads one report, or merges those of several shards.
     pub fn read_all(paths: &[impl AsRef<Path>]) -> Result<Self> {
-        match paths {
-            [only] => Self::read(only.as_ref()),
-            _ => Self::merge(
-                paths
-                    .iter()
-                    .map(|path| Self::read(path.as_ref()))
-                    .collect::<Result<_>>()?,
-            ),
+        if let [only] = paths {
+            return Self::read(only.as_ref());
         }
+        let mut reports = vec![];
+        for path in paths {
+            reports.push(Self::read(path.as_ref())?);
+        }
+        Self::merge(reports)
     }
 
-    /// Whether a file that starts with these bytes is a report as we write them.
+    /// Tells whether a file that starts with these bytes is a report as we write them.
     pub fn is_start_of_one(start: &[u8]) -> bool {
         start
             .strip_prefix(b"{")
@@ -87,7 +86,8 @@ impl Report {
             serde_json::to_writer_pretty(&mut *out, self)?;
             Ok(writeln!(out)?)
         })?;
-        // Checked last, so that one bad number does not cost the rest of a long run's results.
+        // The check comes last, so that one bad number does not cost the rest of a long run's
+        // results.
         self.validate()
             .with_context(|| format!("{} was written, but cannot be read back", path.display()))
     }

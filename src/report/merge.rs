@@ -2,11 +2,12 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{BlockScores, Report};
-use crate::stats::{Estimate, RunningMean};
+use super::schema::Report;
+use crate::stats::{BlockScores, Estimate, RunningMean};
 
 impl Report {
-    /// The order of the reports does not matter. Some shards may be missing: see [`Self::incompleteness`].
+    /// Joins reports that are given in any order. Some shards may be missing: see
+    /// [`Self::incompleteness`].
     pub fn merge(mut reports: Vec<Self>) -> Result<Self> {
         reports.sort_by(|a, b| a.calibration.shards.cmp(&b.calibration.shards));
         let mut reports = reports.into_iter();
@@ -18,7 +19,8 @@ impl Report {
             merged.absorb(report);
         }
         if merged.missing_shards().next().is_none() {
-            (merged.calibration.shards, merged.calibration.shard_count) = (vec![1], 1);
+            merged.calibration.shards = vec![1];
+            merged.calibration.shard_count = 1;
         }
         merged.schema_version = merged.calibration.schema_version();
         merged.derive_sensitivity();
@@ -31,18 +33,20 @@ impl Report {
         (1..=job.shard_count).filter(|shard| job.shards.binary_search(shard).is_err())
     }
 
-    /// A warning about the shards and chunks that are missing, if there are any.
+    /// Returns a warning about the shards and chunks that are missing, if there are any.
     pub fn incompleteness(&self) -> Option<String> {
+        let mut parts = Vec::from_iter(self.describe_missing_shards());
         let missing = self.calibration.missing_chunks;
-        let all = self.calibration.chunks.saturating_add(missing);
-        let chunks = (missing > 0)
-            .then(|| format!("{missing} of {all} chunks, which were bad or never run"));
-        let parts: Vec<_> = self
-            .describe_missing_shards()
-            .into_iter()
-            .chain(chunks)
-            .collect();
-        (!parts.is_empty()).then(|| format!("the report lacks {}", parts.join(", and ")))
+        if missing > 0 {
+            let all = self.calibration.chunks.saturating_add(missing);
+            parts.push(format!(
+                "{missing} of {all} chunks, which were bad or never run"
+            ));
+        }
+        if parts.is_empty() {
+            return None;
+        }
+        Some(format!("the report lacks {}", parts.join(", and ")))
     }
 
     fn describe_missing_shards(&self) -> Option<String> {
@@ -53,7 +57,8 @@ impl Report {
             .take(NAMED)
             .map(|shard| shard.to_string())
             .collect();
-        let (named, count) = (named.join(", "), self.calibration.shard_count);
+        let named = named.join(", ");
+        let count = self.calibration.shard_count;
         match missing {
             0 => None,
             1 => Some(format!("shard {named} of {count}")),
@@ -73,12 +78,10 @@ impl Report {
                 .map(|layer| layer.expert_tokens.len())
                 .collect()
         };
+        let our_tensors = self.tensors.iter().map(|t| (&t.name, &t.shape));
+        let their_tensors = other.tensors.iter().map(|t| (&t.name, &t.shape));
         let same_model = self.model.fingerprint == other.model.fingerprint
-            && self
-                .tensors
-                .iter()
-                .map(|t| (&t.name, &t.shape))
-                .eq(other.tensors.iter().map(|t| (&t.name, &t.shape)))
+            && our_tensors.eq(their_tensors)
             && experts(self) == experts(other);
         ensure!(
             same_model,
@@ -87,7 +90,8 @@ impl Report {
             other.model.file
         );
 
-        let (ours, theirs) = (&self.calibration, &other.calibration);
+        let ours = &self.calibration;
+        let theirs = &other.calibration;
         ensure!(
             ours.fingerprint == theirs.fingerprint && ours.chunk_size == theirs.chunk_size,
             "they are of different jobs: the text or its chunks differ"
@@ -98,18 +102,15 @@ impl Report {
             ours.shard_count,
             theirs.shard_count
         );
-        if let Some(shard) = theirs
-            .shards
-            .iter()
-            .find(|shard| ours.shards.binary_search(shard).is_ok())
-        {
-            bail!("shard {shard} of {} is given twice", ours.shard_count);
+        for shard in &theirs.shards {
+            if ours.shards.binary_search(shard).is_ok() {
+                bail!("shard {shard} of {} is given twice", ours.shard_count);
+            }
         }
+        let our_probes = self.probes.iter().map(|probe| &probe.tensors);
+        let their_probes = other.probes.iter().map(|probe| &probe.tensors);
         ensure!(
-            self.probes
-                .iter()
-                .map(|probe| &probe.tensors)
-                .eq(other.probes.iter().map(|probe| &probe.tensors)),
+            our_probes.eq(their_probes),
             "they were made with different sensitivity settings"
         );
         Ok(())
@@ -153,6 +154,7 @@ impl Report {
     }
 }
 
+/// Makes `ours` the estimate that one pass over the samples of both would give.
 fn pool(ours: &mut Estimate, theirs: Estimate) {
     let mut mean = RunningMean::from(*ours);
     mean.merge(&theirs.into());

@@ -1,17 +1,20 @@
 //! What a run found, as JSON, tables and HTML.
 
 mod html;
+mod imatrix_tables;
 mod json;
 mod merge;
 mod number;
 mod planning;
 mod ranking;
+mod recipe_summary;
 mod schema;
-mod sensitivity;
 mod tables;
 mod validate;
 
 pub use html::write_html;
+pub use imatrix_tables::write_imatrix_statistics;
 pub use ranking::{Ranked, Ranking, Scope};
+pub use recipe_summary::RecipeSummary;
 pub use schema::*;
 pub use tables::{write_lim_scores, write_ranking, write_similarity, write_weight_scores};

@@ -1,21 +1,18 @@
 //! Numbers as C prints them.
 
-/// C's `%.*g`: this many significant digits, without trailing zeros. Plain `%g` has 6.
+/// Formats as C's `%.*g` does: with this many significant digits, and no trailing zeros. Plain `%g`
+/// has 6.
 pub(super) fn significant(value: f64, digits: usize) -> String {
     let scientific = format!("{value:.0$e}", digits - 1);
     // The exponent after rounding decides the form: 999999.5 is 1e+06.
-    let parts = scientific
-        .split_once('e')
-        .and_then(|(mantissa, power)| Some((mantissa, power.parse().ok()?)));
-    let Some((mantissa, power)): Option<(&str, i32)> = parts else {
+    let Some((mantissa, power)) = scientific.split_once('e') else {
+        // NaN and infinity have no exponent.
         return scientific.to_lowercase();
     };
+    let power: i32 = power.parse().expect("an exponent is an integer");
     if (-4..digits as i32).contains(&power) {
-        without_trailing_zeros(&format!(
-            "{value:.0$}",
-            (digits as i32 - 1 - power) as usize
-        ))
-        .to_owned()
+        let decimals = (digits as i32 - 1 - power) as usize;
+        without_trailing_zeros(&format!("{value:.decimals$}")).to_owned()
     } else {
         format!("{}e{power:+03}", without_trailing_zeros(mantissa))
     }

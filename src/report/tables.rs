@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use super::number::significant;
-use super::{Ranked, Ranking, Report, Scope, TensorSummary};
+use super::schema::Report;
 use crate::gguf::split_name;
-use crate::stats::Estimate;
+use crate::stats::{Estimate, Ranked, Ranking, Scope, TensorSummary};
 
-/// These read a space that belongs to their own layer (heads, hidden units, latents), not the residual stream.
+/// These read a space that belongs to their own layer (heads, hidden units, latents), not the
+/// residual stream.
 const KINDS_WITHOUT_SHARED_BASIS: &[&str] = &[
     "attn_output",
     "attn_q_b",
@@ -22,19 +23,18 @@ const KINDS_WITHOUT_SHARED_BASIS: &[&str] = &[
     "proj",
 ];
 
-/// The tables of `--layer-similarity`, exactly as ik_llama.cpp prints them.
+/// Prints the tables of `--layer-similarity`, exactly as ik_llama.cpp does.
 pub fn write_similarity(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     for (title, by) in [
         ("layer", Ranking::Layer),
         ("attention", Ranking::Attention),
         ("ffn", Ranking::Ffn),
     ] {
-        for (rank, Ranked { layer, score, .. }) in
-            report.sorted(by, Scope::AllLayers).into_iter().enumerate()
-        {
-            if rank == 0 {
-                writeln!(out, "\n======================== sorted {title} importances")?;
-            }
+        let ranked = report.records().by_importance(by, Scope::AllLayers);
+        if !ranked.is_empty() {
+            writeln!(out, "\n======================== sorted {title} importances")?;
+        }
+        for (rank, Ranked { layer, score, .. }) in ranked.into_iter().enumerate() {
             writeln!(
                 out,
                 "{rank:3}: Layer {layer:3}, <cos_sim> = {}",
@@ -45,44 +45,51 @@ pub fn write_similarity(report: &Report, out: &mut dyn Write) -> io::Result<()> 
     Ok(())
 }
 
-/// The tables of `--lim-scores`: one per kind of tensor, then one for the residual stream.
+/// Prints the tables of `--lim-scores`: one per kind of tensor, then one for the residual stream.
 pub fn write_lim_scores(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     for (kind, rows) in by_kind(report, |tensor| tensor.input_lim) {
-        writeln!(out, "\nTensor: {}", kind.escape_debug())?;
+        write_input_lim(kind, &rows, out)?;
+    }
+    write_residual_lim(report, out)
+}
+
+/// Prints the scores of one kind of tensor, which `rows` holds with their layers.
+fn write_input_lim(kind: &str, rows: &[(usize, Estimate)], out: &mut dyn Write) -> io::Result<()> {
+    writeln!(out, "\nTensor: {}", kind.escape_debug())?;
+    writeln!(
+        out,
+        "{:>5}  {:>10}  {:>10}  {:>10}",
+        "Layer", "LIM Score", "Normalised", "Std. error"
+    )?;
+    let mut low = f64::INFINITY;
+    let mut high = f64::NEG_INFINITY;
+    for (_, lim) in rows {
+        low = low.min(lim.mean);
+        high = high.max(lim.mean);
+    }
+    for (layer, lim) in rows {
+        let normalised = if high > low {
+            (lim.mean - low) / (high - low)
+        } else {
+            0.0
+        };
         writeln!(
             out,
-            "{:>5}  {:>10}  {:>10}  {:>10}",
-            "Layer", "LIM Score", "Normalised", "Std. error"
+            "{layer:5}  {:10.6}  {normalised:10.4}  {:>10}",
+            lim.mean,
+            error_text(lim)
         )?;
-        let low = rows
-            .iter()
-            .map(|(_, lim)| lim.mean)
-            .fold(f64::INFINITY, f64::min);
-        let high = rows
-            .iter()
-            .map(|(_, lim)| lim.mean)
-            .fold(f64::NEG_INFINITY, f64::max);
-        for (layer, lim) in &rows {
-            let normalised = if high > low {
-                (lim.mean - low) / (high - low)
-            } else {
-                0.0
-            };
-            writeln!(
-                out,
-                "{layer:5}  {:10.6}  {normalised:10.4}  {:>10}",
-                lim.mean,
-                error_text(lim)
-            )?;
-        }
-        if KINDS_WITHOUT_SHARED_BASIS.contains(&kind) {
-            writeln!(
-                out,
-                "Note: these inputs share no basis across layers, so they score near zero by construction."
-            )?;
-        }
     }
+    if KINDS_WITHOUT_SHARED_BASIS.contains(&kind) {
+        writeln!(
+            out,
+            "Note: these inputs share no basis across layers, so they score near zero by construction."
+        )?;
+    }
+    Ok(())
+}
 
+fn write_residual_lim(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     writeln!(
         out,
         "\nLIM on the residual stream (higher is more important)"
@@ -107,7 +114,7 @@ pub fn write_lim_scores(report: &Report, out: &mut dyn Write) -> io::Result<()> 
     Ok(())
 }
 
-/// The tables of `--weight-scores`: ZD per layer, then each matrix's spectral norm.
+/// Prints the tables of `--weight-scores`: ZD per layer, then each matrix's spectral norm.
 pub fn write_weight_scores(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     writeln!(
         out,
@@ -135,42 +142,48 @@ pub fn write_weight_scores(report: &Report, out: &mut dyn Write) -> io::Result<(
     Ok(())
 }
 
-/// The table of `rank`.
+/// Prints the table of `rank`.
 pub fn write_ranking(by: Ranking, ranked: &[Ranked], out: &mut dyn Write) -> io::Result<()> {
-    writeln!(out, "Rank  Layer  {:>13}  Std. error", by.heading())?;
-    for (
-        rank,
-        Ranked {
-            layer,
-            score,
-            standard_error,
-        },
-    ) in (1..).zip(ranked)
-    {
-        let error = standard_error.map_or_else(|| "-".to_owned(), |error| significant(error, 2));
-        writeln!(
-            out,
-            "{rank:4}  {layer:5}  {:>13}  {error:>10}",
-            significant(*score, 6)
-        )?;
+    writeln!(out, "Rank  Layer  {:>13}  Std. error", heading(by))?;
+    for (rank, row) in (1..).zip(ranked) {
+        let score = significant(row.score, 6);
+        let error = match row.standard_error {
+            Some(error) => significant(error, 2),
+            None => "-".to_owned(),
+        };
+        writeln!(out, "{rank:4}  {:5}  {score:>13}  {error:>10}", row.layer)?;
     }
     Ok(())
 }
 
-/// The values that tensors inside the layers have, by kind and then by layer.
+fn heading(by: Ranking) -> &'static str {
+    match by {
+        Ranking::Sensitivity => "KL at q3_K",
+        Ranking::Layer | Ranking::Attention | Ranking::Ffn => "Cosine",
+        Ranking::Lim | Ranking::LimAttention | Ranking::LimFfn => "LIM",
+        Ranking::Zd => "ZD",
+        Ranking::SpectralNorm => "Spectral norm",
+        Ranking::FirstLayers => "Depth",
+    }
+}
+
+/// Groups a value of the tensors inside the layers by their kind. Each group holds layers and
+/// values, by depth.
 pub(super) fn by_kind<T>(
     report: &Report,
     value: impl Fn(&TensorSummary) -> Option<T>,
 ) -> BTreeMap<&str, Vec<(usize, T)>> {
     let mut kinds = BTreeMap::<_, Vec<_>>::new();
     for tensor in &report.tensors {
-        if let ((Some(layer), kind), Some(value)) = (split_name(&tensor.name), value(tensor)) {
+        if let (Some(layer), kind) = split_name(&tensor.name)
+            && let Some(value) = value(tensor)
+        {
             kinds.entry(kind).or_default().push((layer, value));
         }
     }
-    kinds
-        .values_mut()
-        .for_each(|rows| rows.sort_by_key(|&(layer, _)| layer));
+    for rows in kinds.values_mut() {
+        rows.sort_by_key(|&(layer, _)| layer);
+    }
     kinds
 }
 

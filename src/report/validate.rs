@@ -4,17 +4,18 @@ use std::collections::HashSet;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{BlockScores, LayerScores, Probe, Report, TensorSummary};
+use super::schema::Report;
 use crate::quant::GgmlType;
-use crate::stats::Estimate;
+use crate::stats::{Estimate, LayerScores, Probe, TensorSummary};
 
 const MAX_LAYERS: usize = 1 << 12;
 const MAX_TENSORS: usize = 1 << 15;
 const MAX_NAME_BYTES: usize = 1024;
 const MAX_SHARDS: u32 = 1 << 20;
-/// For weights, bytes and tokens. Their sums, in bits, stay far inside 64 bits.
+/// This bounds counts of weights, bytes and tokens, so that their sums, in bits, stay far inside 64
+/// bits.
 const MAX_COUNT: u64 = 1 << 50;
-/// Squares and sums of scores stay finite.
+/// Below this, squares and sums of scores stay finite.
 const MAX_SCORE: f64 = 1e50;
 
 impl Report {
@@ -33,10 +34,9 @@ impl Report {
             "its header size is out of range"
         );
         self.check_calibration()?;
-        self.loss
-            .iter()
-            .try_for_each(check_estimate)
-            .context("loss")?;
+        if let Some(loss) = &self.loss {
+            check_estimate(loss).context("loss")?;
+        }
         for (index, layer) in self.layers.iter().enumerate() {
             check_layer(layer).with_context(|| format!("layer {index}"))?;
         }
@@ -89,15 +89,10 @@ impl Report {
 }
 
 fn check_layer(layer: &LayerScores) -> Result<()> {
-    for BlockScores {
-        layer,
-        attention,
-        ffn,
-    } in [&layer.similarity, &layer.lim]
-    {
-        [layer, attention, ffn]
-            .into_iter()
-            .try_for_each(check_estimate)?;
+    for scores in [&layer.similarity, &layer.lim] {
+        check_estimate(&scores.layer)?;
+        check_estimate(&scores.attention)?;
+        check_estimate(&scores.ffn)?;
     }
     ensure!(
         layer.zd.is_none_or(|zd| (0.0..=1.0).contains(&zd)),
@@ -136,15 +131,20 @@ fn check_tensor(tensor: &TensorSummary) -> Result<u64> {
         "rows of {} do not fit type {ty}",
         shape[0]
     );
-    tensor.input_lim.iter().try_for_each(check_estimate)?;
-    tensor
-        .spectral_norm
-        .into_iter()
-        .chain(tensor.sensitivity)
-        .try_for_each(check_magnitude)?;
+    if let Some(lim) = &tensor.input_lim {
+        check_estimate(lim)?;
+    }
+    if let Some(norm) = tensor.spectral_norm {
+        check_magnitude(norm)?;
+    }
+    if let Some(sensitivity) = tensor.sensitivity {
+        check_magnitude(sensitivity)?;
+    }
     Ok(weights)
 }
 
+/// Checks a probe, and takes its tensors out of `unprobed`, so that a second probe of one is
+/// noticed.
 fn check_probe(probe: &Probe, unprobed: &mut HashSet<&str>) -> Result<()> {
     ensure!(!probe.tensors.is_empty(), "it has no tensors");
     for name in &probe.tensors {
@@ -160,13 +160,17 @@ fn check_probe(probe: &Probe, unprobed: &mut HashSet<&str>) -> Result<()> {
         probe.relative_errors.len(),
         probe.tensors.len()
     );
-    probe.divergence.iter().try_for_each(check_estimate)?;
-    probe
-        .relative_errors
-        .iter()
-        .copied()
-        .chain(probe.input_rounding.into_iter().flatten())
-        .try_for_each(check_magnitude)
+    if let Some(divergence) = &probe.divergence {
+        check_estimate(divergence)?;
+    }
+    for &error in &probe.relative_errors {
+        check_magnitude(error)?;
+    }
+    if let Some([short_blocks, long_blocks]) = probe.input_rounding {
+        check_magnitude(short_blocks)?;
+        check_magnitude(long_blocks)?;
+    }
+    Ok(())
 }
 
 fn check_estimate(estimate: &Estimate) -> Result<()> {
@@ -179,9 +183,8 @@ fn check_estimate(estimate: &Estimate) -> Result<()> {
         estimate.samples <= MAX_COUNT,
         "a count of samples is out of range"
     );
-    [estimate.standard_error, estimate.weight]
-        .into_iter()
-        .try_for_each(check_magnitude)
+    check_magnitude(estimate.standard_error)?;
+    check_magnitude(estimate.weight)
 }
 
 fn check_magnitude(value: f64) -> Result<()> {

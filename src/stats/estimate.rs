@@ -11,11 +11,12 @@ pub struct RunningMean {
     squared_deviations: f64,
 }
 
-/// A finished [`RunningMean`], as reports store it. It converts back, so that reports can be merged.
+/// A finished [`RunningMean`], as reports store it. It converts back, so that reports can be
+/// merged.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Estimate {
     pub mean: f64,
-    /// Zero with fewer than two samples.
+    /// This is zero with fewer than two samples.
     pub standard_error: f64,
     pub samples: u64,
     pub weight: f64,
@@ -31,12 +32,13 @@ impl RunningMean {
         });
     }
 
-    /// Chan's pairwise update, which stays accurate when the spread is tiny beside the mean.
+    /// Uses Chan's pairwise update, which stays accurate when the spread is tiny beside the mean.
     pub fn merge(&mut self, other: &Self) {
         if other.weight <= 0.0 {
             return;
         }
-        let (weight, shift) = (self.weight + other.weight, other.mean - self.mean);
+        let weight = self.weight + other.weight;
+        let shift = other.mean - self.mean;
         self.squared_deviations +=
             other.squared_deviations + shift * shift * self.weight * other.weight / weight;
         self.mean += shift * (other.weight / weight);
@@ -44,43 +46,32 @@ impl RunningMean {
         self.samples = self.samples.saturating_add(other.samples);
     }
 
-    /// `None` until a sample has been added.
+    /// Returns `None` until a sample has been added.
     pub fn estimate(&self) -> Option<Estimate> {
-        let Self {
-            samples,
-            weight,
-            mean,
-            squared_deviations,
-        } = *self;
-        let variance = if samples > 1 {
-            squared_deviations / weight / (samples - 1) as f64
-        } else {
-            0.0
+        let variance_of_mean = match self.samples {
+            0 => return None,
+            1 => 0.0,
+            samples => self.squared_deviations / self.weight / (samples - 1) as f64,
         };
-        (samples > 0).then(|| Estimate {
-            mean,
-            standard_error: variance.sqrt(),
-            samples,
-            weight,
+        Some(Estimate {
+            mean: self.mean,
+            standard_error: variance_of_mean.sqrt(),
+            samples: self.samples,
+            weight: self.weight,
         })
     }
 }
 
 impl From<Estimate> for RunningMean {
-    fn from(
-        Estimate {
-            mean,
-            standard_error,
-            samples,
-            weight,
-        }: Estimate,
-    ) -> Self {
-        let squared_deviations = standard_error.powi(2) * weight * samples.saturating_sub(1) as f64;
+    fn from(estimate: Estimate) -> Self {
+        let degrees_of_freedom = estimate.samples.saturating_sub(1) as f64;
         Self {
-            samples,
-            weight,
-            mean,
-            squared_deviations,
+            samples: estimate.samples,
+            weight: estimate.weight,
+            mean: estimate.mean,
+            squared_deviations: estimate.standard_error.powi(2)
+                * estimate.weight
+                * degrees_of_freedom,
         }
     }
 }
@@ -106,10 +97,8 @@ mod tests {
     fn merged_estimates_equal_one_pass() {
         let mut merged = RunningMean::from(mean_of(&[1.0]).estimate().unwrap());
         merged.merge(&mean_of(&[2.0, 3.0, 6.0]).estimate().unwrap().into());
-        let (merged, whole) = (
-            merged.estimate().unwrap(),
-            mean_of(&[1.0, 2.0, 3.0, 6.0]).estimate().unwrap(),
-        );
+        let merged = merged.estimate().unwrap();
+        let whole = mean_of(&[1.0, 2.0, 3.0, 6.0]).estimate().unwrap();
         assert!((merged.mean - whole.mean).abs() < 1e-12);
         assert!((merged.standard_error - whole.standard_error).abs() < 1e-12);
     }

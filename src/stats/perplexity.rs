@@ -1,6 +1,6 @@
 //! Perplexity and its error, as llama.cpp defines them.
 
-use super::Estimate;
+use super::estimate::Estimate;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Perplexity {
@@ -9,7 +9,7 @@ pub struct Perplexity {
 }
 
 impl Perplexity {
-    /// From the mean loss in nats, with one sample per scored token.
+    /// Computes `exp(loss)` from the mean loss in nats, which has one sample per scored token.
     pub fn from_loss(loss: &Estimate) -> Self {
         let value = loss.mean.exp();
         Self {

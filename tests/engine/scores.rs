@@ -1,7 +1,6 @@
 //! LIM, scores from the weights, probes and `evaluate`, on models built so that the answer is known.
 
-use lim_imatrix::quant::GgmlType;
-use lim_imatrix::recipe::is_quantizable;
+use lim_imatrix::quant::{GgmlType, is_quantizable};
 use lim_imatrix::report::{Report, TensorSummary};
 
 use crate::harness::{Folder, check_each};

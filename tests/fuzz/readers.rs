@@ -15,13 +15,13 @@ use std::sync::LazyLock;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use clap::ValueEnum;
 use lim_imatrix::calibrate::*;
 use lim_imatrix::gguf::Gguf;
 use lim_imatrix::imatrix::{Format, Imatrix};
 use lim_imatrix::kernels::{Arithmetic, Kernel};
 use lim_imatrix::model::{Engine, Model, ModelOptions};
-use lim_imatrix::recipe::{Palette, Quantizer, Ties, is_quantizable, rules};
+use lim_imatrix::quant::is_quantizable;
+use lim_imatrix::recipe::{Palette, Quantizer, Ties, rules};
 use lim_imatrix::report::{self, Ranking, Report, Scope};
 use lim_imatrix::text::{ChunkOptions, Text, TextSource, Tokenizer, chunks};
 use tempfile::TempDir;
@@ -96,7 +96,7 @@ fn report(json: &[u8]) -> Result<()> {
     report::write_similarity(&report, &mut sink())?;
     report::write_lim_scores(&report, &mut sink())?;
     report::write_weight_scores(&report, &mut sink())?;
-    for &by in Ranking::value_variants() {
+    for &by in Ranking::ALL {
         report::write_ranking(
             by,
             &report.rank(by, Scope::Experts).unwrap_or_default(),

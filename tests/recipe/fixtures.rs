@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use clap::Parser;
 use lim_imatrix::cli::{rank, recipe};
-use lim_imatrix::recipe::is_quantizable;
+use lim_imatrix::quant::is_quantizable;
 use lim_imatrix::report::*;
 use lim_imatrix::stats::{Estimate, RunningMean};
 

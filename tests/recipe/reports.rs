@@ -2,7 +2,6 @@
 
 use std::io::sink;
 
-use clap::ValueEnum;
 use lim_imatrix::recipe::{Palette, Quantizer, Ties, rules};
 use lim_imatrix::report::*;
 use proptest::prelude::*;
@@ -136,7 +135,7 @@ fn exercise(bytes: &[u8]) {
     let mut page = vec![];
     write_html(&report, &mut page).unwrap();
     assert!(!String::from_utf8(page).unwrap().contains("\"NaN"));
-    for &by in Ranking::value_variants() {
+    for &by in Ranking::ALL {
         let ranked = report.rank(by, Scope::Experts).unwrap_or_default();
         assert!(ranked.iter().all(|row| row.score.is_finite()));
     }

@@ -1,5 +1,6 @@
 //! The main job's flags as typed, and the pass that lets clap read `llama-imatrix` command lines.
 
+pub(super) mod enums;
 mod normalize;
 mod rope;
 mod suggest;
@@ -17,7 +18,7 @@ pub use normalize::{Normalized, normalize};
 pub use rope::{RopeFlags, RopeScaling};
 pub use table::long_help;
 pub use text::{TextFlags, TextSources};
-pub use values::MAX_CHUNK_LENGTH;
+pub use values::{MAX_CHUNK_LENGTH, Unsettable};
 
 use crate::atomic;
 use crate::gguf::Value;
@@ -25,10 +26,6 @@ use crate::imatrix::Format;
 use crate::units::parse_bytes;
 
 pub const USUAL_OUTPUT_FREQUENCY: usize = 10;
-
-/// An `Option` that a value parser fills, for flags where llama.cpp writes "not set" as 0 or -1. The alias
-/// keeps clap from reading it as "the flag is absent".
-pub type Unsettable<T> = Option<T>;
 
 #[derive(Args, Clone, Debug)]
 #[command(args_override_self = true, disable_version_flag = true)]
@@ -90,7 +87,8 @@ pub struct OutputFlags {
     #[arg(
         long = "output-format",
         value_name = "FORMAT",
-        hide_possible_values = true
+        hide_possible_values = true,
+        value_parser = enums::output_format()
     )]
     pub format: Option<Format>,
     /// Rewrite the output once N more chunks are done; 0 writes it only at the end
@@ -105,7 +103,8 @@ pub struct OutputFlags {
     /// The name of the output tensor: token_embd.weight for a model with tied embeddings
     #[arg(long, value_name = "NAME", hide_short_help = true)]
     pub output_tensor_name: Option<String>,
-    /// Add an imatrix of either format; with no text, merge or convert. Repeat it or use commas for several
+    /// Add an imatrix of either format; with no text, merge or convert. Repeat it or use commas for
+    /// several
     #[arg(long = "in-file", value_name = "FILE", value_delimiter = ',')]
     pub in_files: Vec<PathBuf>,
     /// Print the statistics of one --in-file and stop
@@ -200,10 +199,14 @@ impl OutputFlags {
         self.format.unwrap_or_else(|| Format::for_path(self.path()))
     }
 
-    /// The copy that `--save-frequency` keeps at this many chunks.
+    /// Returns the name of the copy that `--save-frequency` keeps at this many chunks, if it keeps
+    /// one.
     pub fn snapshot_after(&self, chunks: usize) -> Option<PathBuf> {
         let is_due = self.save_frequency > 0 && chunks.is_multiple_of(self.save_frequency);
-        (is_due && !atomic::is_stream(self.path())).then(|| self.snapshot_path(chunks))
+        if !is_due || atomic::is_stream(self.path()) {
+            return None;
+        }
+        Some(self.snapshot_path(chunks))
     }
 
     pub fn snapshot_path(&self, chunks: usize) -> PathBuf {
@@ -218,7 +221,7 @@ impl ScoreFlags {
 }
 
 impl ComputeFlags {
-    /// The number of threads asked for. As in rayon, 0 is all cores.
+    /// Returns the number of threads asked for. As in rayon, 0 is all cores.
     pub fn threads(&self) -> usize {
         self.threads_batch.unwrap_or(self.threads)
     }

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use clap::{Arg, Command};
 
 use super::suggest;
-use super::table::{self, Meaning, Values};
+use super::table::{self, Meaning, ValueCount};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Normalized {
@@ -33,31 +33,22 @@ pub(super) fn normalize_with(
     // Building adds --help and settles how many values each flag takes.
     let mut root = command.clone();
     root.build();
-    let mut pass = Pass {
+    let mut normalizer = Normalizer {
         command: &root,
         rest: args.into_iter().peekable(),
         seen: vec![],
         out: Normalized::default(),
     };
-    pass.out.args.extend(pass.rest.next());
-    while let Some(arg) = pass.rest.next() {
-        if arg == "--" {
-            pass.out.args.push(arg);
-            pass.out.args.extend(&mut pass.rest);
-        } else if is_flag(&arg) {
-            pass.flag(&arg)?;
-        } else {
-            pass.command = pass.command.find_subcommand(&arg).unwrap_or(pass.command);
-            pass.out.args.push(arg);
-        }
+    normalizer.read_arguments()?;
+    let is_main_job = std::ptr::eq(normalizer.command, &root);
+    if is_main_job && !normalizer.saw(&["--help", "--version"]) {
+        normalizer.inherit(environment)?;
     }
-    if std::ptr::eq(pass.command, &root) && !pass.saw(&["--help", "--version"]) {
-        pass.inherit(environment)?;
-    }
-    Ok(pass.out)
+    Ok(normalizer.out)
 }
 
-struct Pass<'a> {
+struct Normalizer<'a> {
+    /// The command or subcommand that the next argument belongs to.
     command: &'a Command,
     rest: Peekable<vec::IntoIter<OsString>>,
     /// The long names of our own flags so far.
@@ -65,12 +56,30 @@ struct Pass<'a> {
     out: Normalized,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> Normalizer<'a> {
+    fn read_arguments(&mut self) -> Result<()> {
+        let program = self.rest.next();
+        self.out.args.extend(program);
+        while let Some(arg) = self.rest.next() {
+            if arg == "--" {
+                self.out.args.push(arg);
+                self.out.args.extend(&mut self.rest);
+            } else if is_flag(&arg) {
+                self.flag(&arg)?;
+            } else {
+                self.command = self.command.find_subcommand(&arg).unwrap_or(self.command);
+                self.out.args.push(arg);
+            }
+        }
+        Ok(())
+    }
+
     fn flag(&mut self, arg: &OsStr) -> Result<()> {
         let text = arg.to_string_lossy();
-        let (typed, value) = text
-            .split_once('=')
-            .map_or((&*text, None), |(name, value)| (name, Some(value)));
+        let (typed, value) = match text.split_once('=') {
+            Some((typed, value)) => (typed, Some(value)),
+            None => (&*text, None),
+        };
         let name = if typed.starts_with("--") {
             typed.replace('_', "-")
         } else {
@@ -80,7 +89,8 @@ impl<'a> Pass<'a> {
             return refuse_if_unsupported("--docker-repo", &name);
         }
         if let Some(flag) = self.own_flag(&name) {
-            // Without a `=`, or with the exact name before it, no byte of the value needs to be touched.
+            // Without a `=`, or with the exact name before it, no byte of the value needs to be
+            // touched.
             let is_exact = arg.to_str().is_some() || spelling(flag) == typed;
             ensure!(
                 is_exact,
@@ -104,7 +114,8 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Passes on one of our own flags. `attached` is the whole argument and its value, if it has a `=`.
+    /// Passes on one of our own flags. `attached` is the whole argument and its value, if it has a
+    /// `=`.
     fn keep(&mut self, flag: &Arg, name: &str, attached: Option<(&OsStr, &str)>) {
         let long = spelling(flag);
         self.seen.push(long.clone());
@@ -115,7 +126,7 @@ impl<'a> Pass<'a> {
             Some((arg, _)) if arg.to_str().is_none() => self.out.args.push(arg.to_owned()),
             Some((_, value)) => self.out.args.push(joined(&long, value.as_ref())),
             None => match self.rest.next_if(|_| needs_value) {
-                // Joined, so that clap cannot take the value for a flag.
+                // The two are joined, so that clap cannot take the value for a flag.
                 Some(value) if is_flag(&value) => self.out.args.push(joined(&long, &value)),
                 Some(value) => self.out.args.extend([long.into(), value]),
                 // `-h` and `--help` differ.
@@ -125,14 +136,14 @@ impl<'a> Pass<'a> {
         }
     }
 
-    fn skip_values(&mut self, name: &str, values: Values) -> Result<()> {
+    fn skip_values(&mut self, name: &str, values: ValueCount) -> Result<()> {
         match values {
-            Values::Zero => {}
-            Values::Switch => {
+            ValueCount::Zero => {}
+            ValueCount::Switch => {
                 self.rest
                     .next_if(|next| table::SWITCH_WORDS.iter().any(|word| next == word));
             }
-            Values::One => {
+            ValueCount::One => {
                 // `-ngl $UNSET --process-output` must not lose the flag that matters.
                 let value = self
                     .rest
@@ -149,8 +160,10 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// Adds the flags that llama.cpp's variables stand for, unless the command line settles the matter.
+    /// Adds the flags that llama.cpp's variables stand for, unless the command line settles the
+    /// matter.
     fn inherit(&mut self, environment: &dyn Fn(&str) -> Option<OsString>) -> Result<()> {
+        // Any flag of one list on the command line overrides the variables of all its flags.
         const RIVALS: [&[&str]; 2] = [
             &[
                 "--model",
@@ -165,11 +178,10 @@ impl<'a> Pass<'a> {
             let Some(value) = environment(variable).filter(|value| !value.is_empty()) else {
                 continue;
             };
-            if self.saw(&[name])
-                || RIVALS
-                    .iter()
-                    .any(|rivals| rivals.contains(&name) && self.saw(rivals))
-            {
+            let has_rival = RIVALS
+                .iter()
+                .any(|rivals| rivals.contains(&name) && self.saw(rivals));
+            if self.saw(&[name]) || has_rival {
                 continue;
             }
             refuse_if_unsupported(name, variable)?;
@@ -206,22 +218,33 @@ impl<'a> Pass<'a> {
                 .get_arguments()
                 .find(|flag| clap_names(flag).any(|known| known == name))
         };
-        named(name).or_else(|| match table::find(name)? {
+        if let Some(flag) = named(name) {
+            return Some(flag);
+        }
+        match table::find(name)? {
+            // The last spelling is the one that clap knows.
             (spellings, Meaning::Spelling) => named(spellings.rsplit('|').next()?),
             _ => None,
-        })
+        }
+    }
+
+    /// Lists every spelling of our own flags. A flag that is refused or has no effect is never
+    /// worth suggesting.
+    fn suggestible_names(&self) -> Vec<String> {
+        let mut names: Vec<_> = self.command.get_arguments().flat_map(clap_names).collect();
+        for (spellings, meaning) in table::flags() {
+            if matches!(meaning, Meaning::Spelling) {
+                let own = spellings
+                    .split('|')
+                    .filter(|spelling| self.own_flag(spelling).is_some());
+                names.extend(own.map(str::to_owned));
+            }
+        }
+        names
     }
 
     fn unknown(&self, name: &str) -> anyhow::Error {
-        // A flag that is refused or has no effect is never worth suggesting.
-        let spellings = table::flags().filter(|(_, meaning)| matches!(meaning, Meaning::Spelling));
-        let from_table = spellings.flat_map(|(spellings, _)| spellings.split('|'));
-        let from_table = from_table.filter(|spelling| self.own_flag(spelling).is_some());
-        let known = self
-            .command
-            .get_arguments()
-            .flat_map(clap_names)
-            .chain(from_table.map(str::to_owned));
+        let known = self.suggestible_names().into_iter();
         let flag_before_digits = name.trim_end_matches(|c: char| c.is_ascii_digit());
         let meant = match self.own_flag(flag_before_digits) {
             Some(flag) if flag.get_action().takes_values() => Some(format!(
@@ -250,7 +273,7 @@ fn is_flag(arg: &OsStr) -> bool {
     matches!(arg.as_encoded_bytes(), [b'-', _, ..])
 }
 
-/// The names that clap knows a flag by, with their dashes, the main long one first.
+/// Returns the names that clap knows a flag by, with their dashes, the main long one first.
 fn clap_names(flag: &Arg) -> impl Iterator<Item = String> {
     let longs = flag
         .get_long()

@@ -2,8 +2,7 @@
 
 use clap::{Args, ValueEnum};
 
-use super::Unsettable;
-use super::values::{unset_if_negative, unset_if_zero, unset_if_zero_tokens};
+use super::values::{Unsettable, unset_if_negative, unset_if_zero, unset_if_zero_tokens};
 
 #[derive(Args, Clone, Debug)]
 pub struct RopeFlags {
@@ -43,7 +42,8 @@ pub struct RopeFlags {
 }
 
 impl RopeFlags {
-    /// The factor on frequencies, from whichever of `--rope-scale` and `--rope-freq-scale` came last.
+    /// Returns the factor on frequencies, from whichever of `--rope-scale` and `--rope-freq-scale`
+    /// came last.
     pub fn freq_scale(&self) -> Option<f32> {
         self.rope_freq_scale.or(self.rope_scale.map(f32::recip))
     }

@@ -1,22 +1,25 @@
-//! What llama.cpp and ik_llama.cpp accept beyond what clap knows. Parsing, help and suggestions all read it.
+//! What llama.cpp and ik_llama.cpp accept beyond what clap knows. Parsing, help and suggestions all
+//! read it.
 
 use clap::Arg;
 
 /// Flags that are treated alike. Spaces separate flags, and `|` the spellings of one.
-pub struct Group {
+pub struct FlagGroup {
     pub flags: &'static str,
     pub meaning: Meaning,
 }
 
 #[derive(Clone, Copy)]
 pub enum Meaning {
-    /// Further spellings of our own flags, each of which comes last.
+    /// These are further spellings of our own flags. The one that clap knows comes last.
     Spelling,
-    Ignored(Topic, Values),
-    /// With the reason.
+    /// These are accepted and have no effect.
+    Ignored(Topic, ValueCount),
+    /// These are an error, for the reason given.
     Refused(&'static str),
 }
 
+/// The heading under which `--help` lists a flag that has no effect.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Topic {
     Placement,
@@ -27,11 +30,12 @@ pub enum Topic {
     OtherTools,
 }
 
+/// How many values follow a flag.
 #[derive(Clone, Copy)]
-pub enum Values {
+pub enum ValueCount {
     Zero,
     One,
-    /// One of [`SWITCH_WORDS`] in some peers and versions, and nothing in others.
+    /// The flag takes one of [`SWITCH_WORDS`] in some peers and versions, and nothing in others.
     Switch,
 }
 
@@ -39,7 +43,7 @@ pub const SWITCH_WORDS: &[&str] = &[
     "on", "off", "auto", "1", "0", "-1", "true", "false", "enabled", "disabled",
 ];
 
-/// `--dry-run` in ik_llama.cpp, and with a value `--docker-repo` in llama.cpp.
+/// This means `--dry-run` in ik_llama.cpp, and with a value `--docker-repo` in llama.cpp.
 pub const DRY_RUN_OR_DOCKER: &str = "-dr";
 
 /// The variables of llama.cpp that stand for a flag that we act on or refuse.
@@ -64,29 +68,29 @@ pub const VARIABLES: &[(&str, &str)] = &[
     ("LLAMA_ARG_YARN_BETA_FAST", "--yarn-beta-fast"),
 ];
 
-const fn ignored(topic: Topic, values: Values, flags: &'static str) -> Group {
-    Group {
+const fn ignored(topic: Topic, values: ValueCount, flags: &'static str) -> FlagGroup {
+    FlagGroup {
         flags,
         meaning: Meaning::Ignored(topic, values),
     }
 }
 
-const fn refused(flags: &'static str, reason: &'static str) -> Group {
-    Group {
+const fn refused(flags: &'static str, reason: &'static str) -> FlagGroup {
+    FlagGroup {
         flags,
         meaning: Meaning::Refused(reason),
     }
 }
 
-pub const GROUPS: &[Group] = &[
-    Group {
+pub const GROUPS: &[FlagGroup] = &[
+    FlagGroup {
         flags: "-bf|--binary-file -hf|-hfr|--hf-repo -hff|--hf-file -okv|--override-kv -tb|--threads-batch \
                 -ofreq|--output-frequency -lsim|--layer-similarity -dr|--dry-run --usage|--help",
         meaning: Meaning::Spelling,
     },
     ignored(
         Topic::Placement,
-        Values::One,
+        ValueCount::One,
         "-ngl|--gpu-layers|--n-gpu-layers -ot|--override-tensor -ts|--tensor-split -sm|--split-mode \
          -mg|--main-gpu -dev|--device -ncmoe|--n-cpu-moe --numa --rpc -fitt|--fit-target -fitc|--fit-ctx \
          --fit-margin -gfm|--gpu-fit-margin --max-gpu -op|--offload-policy -cuda|--cuda-params \
@@ -97,17 +101,17 @@ pub const GROUPS: &[Group] = &[
     ),
     ignored(
         Topic::Placement,
-        Values::Zero,
+        ValueCount::Zero,
         "-cmoe|--cpu-moe --mlock --mmap --no-mmap -dio|--direct-io -ndio|--no-direct-io --no-host \
          -kvo|--kv-offload -nkvo|--no-kv-offload --op-offload --no-op-offload --repack -nr|--no-repack \
          -rtr|--run-time-repack -thp|--transparent-huge-pages --defer-experts --prefetch-experts \
          -no-ooae|--no-offload-only-active-experts -smgs|--split-mode-graph-scheduling \
          -sas|--scheduler-async -smf16|--split-mode-f16 -smf32|--split-mode-f32 --no-mmproj",
     ),
-    ignored(Topic::Placement, Values::Switch, "-fit|--fit"),
+    ignored(Topic::Placement, ValueCount::Switch, "-fit|--fit"),
     ignored(
         Topic::Batching,
-        Values::One,
+        ValueCount::One,
         "-b|--batch-size -ub|--ubatch-size -np|--parallel -amb|--attention-max-batch --keep \
          -dt|--defrag-thold -ctk|--cache-type-k -ctv|--cache-type-v -ictk|--indexer-cache-type-k \
          -ctk-first|--cache-type-k-first -ctk-last|--cache-type-k-last -ctv-first|--cache-type-v-first \
@@ -116,27 +120,27 @@ pub const GROUPS: &[Group] = &[
     ),
     ignored(
         Topic::Batching,
-        Values::Zero,
+        ValueCount::Zero,
         "--no-context-shift --swa-full --swa-compress -cb|--cont-batching -nocb|--no-cont-batching \
          -khad|--k-cache-hadamard -vhad|--v-cache-hadamard --warmup --no-warmup -wb|--warmup-batch",
     ),
-    ignored(Topic::Batching, Values::Switch, "--context-shift"),
-    ignored(Topic::Fusion, Values::Switch, "-fa|--flash-attn"),
+    ignored(Topic::Batching, ValueCount::Switch, "--context-shift"),
+    ignored(Topic::Fusion, ValueCount::Switch, "-fa|--flash-attn"),
     ignored(
         Topic::Fusion,
-        Values::One,
+        ValueCount::One,
         "-mla|--mla-use -fdn|--fused-delta-net -gap|--graph-attn-precision",
     ),
     ignored(
         Topic::Fusion,
-        Values::Zero,
+        ValueCount::Zero,
         "-no-fa|--no-flash-attn -fmoe|--fused-moe -no-fmoe|--no-fused-moe -no-fug|--no-fused-up-gate \
          -no-mmad|--no-fused-mul-multiadd -mqkv|--merge-qkv -muge|--merge-up-gate-experts \
          -gr|--graph-reuse -no-gr|--no-graph-reuse -rcache|--rope-cache -fidx|--fused-indexer-topk",
     ),
     ignored(
         Topic::Sampling,
-        Values::One,
+        ValueCount::One,
         "-s|--seed -n|--predict|--n-predict --temp|--temperature --samplers --sampler-seq|--sampling-seq \
          --top-k --top-p --min-p --tfs --top-nsigma|--top-n-sigma --xtc-probability --xtc-threshold \
          --typical|--typical-p --repeat-last-n --repeat-penalty --presence-penalty --frequency-penalty \
@@ -146,18 +150,22 @@ pub const GROUPS: &[Group] = &[
     ),
     ignored(
         Topic::Sampling,
-        Values::Zero,
+        ValueCount::Zero,
         "--ignore-eos --penalize-nl -bs|--backend-sampling",
     ),
     ignored(
         Topic::Logging,
-        Values::One,
+        ValueCount::One,
         "-lv|--verbosity|--log-verbosity --log-file --log-format",
     ),
-    ignored(Topic::Logging, Values::Switch, "--log-colors -co|--color"),
     ignored(
         Topic::Logging,
-        Values::Zero,
+        ValueCount::Switch,
+        "--log-colors -co|--color",
+    ),
+    ignored(
+        Topic::Logging,
+        ValueCount::Zero,
         "-v|--verbose|--log-verbose --verbose-prompt --log-enable --log-prefix --no-log-prefix \
          --log-timestamps --no-log-timestamps --perf --no-perf --check-tensors -vq|--validate-quants \
          --log-new --log-append --minilog -dkvc|--dump-kv-cache",
@@ -165,7 +173,7 @@ pub const GROUPS: &[Group] = &[
     // ik_llama.cpp has one parser for all its tools.
     ignored(
         Topic::OtherTools,
-        Values::One,
+        ValueCount::One,
         "-tm|--threads-mtmd -td|--threads-draft -tbd|--threads-batch-draft -cd|--ctx-size-draft \
          -ngld|--gpu-layers-draft|--n-gpu-layers-draft -devd|--device-draft -ps|--p-split \
          -ns|--sequences -nrep|--n-repetitions --prompt-cache --cfg-negative-prompt \
@@ -186,7 +194,7 @@ pub const GROUPS: &[Group] = &[
     ),
     ignored(
         Topic::OtherTools,
-        Values::Zero,
+        ValueCount::Zero,
         "--prompt-cache-all --prompt-cache-ro --adaptive-updt-w-cur --spec-autotune --no-mmproj-offload \
          -i|--interactive -if|--interactive-first -cnv|--conversation -mli|--multiline-input --simple-io \
          -sp|--special --no-display-prompt --infill --spm-infill --in-prefix-bos --perplexity|--all-logits \
@@ -256,7 +264,7 @@ pub const GROUPS: &[Group] = &[
     refused("--license", "the license is MIT, in the file LICENSE"),
 ];
 
-/// Every flag in the table, as its spellings and its meaning.
+/// Yields every flag in the table, as its spellings and its meaning.
 pub fn flags() -> impl Iterator<Item = (&'static str, Meaning)> {
     GROUPS.iter().flat_map(|group| {
         group
@@ -273,7 +281,10 @@ pub fn find(name: &str) -> Option<(&'static str, Meaning)> {
 /// Names a flag's single-dash spellings in its help, since clap cannot hold them as aliases.
 pub fn add_spellings_to_help(flag: Arg) -> Arg {
     let found = flag.get_long().and_then(|long| find(&format!("--{long}")));
-    let (Some((spellings, Meaning::Spelling)), Some(help)) = (found, flag.get_help()) else {
+    let Some((spellings, Meaning::Spelling)) = found else {
+        return flag;
+    };
+    let Some(help) = flag.get_help() else {
         return flag;
     };
     let others = spellings
@@ -283,7 +294,8 @@ pub fn add_spellings_to_help(flag: Arg) -> Arg {
     flag.help(help)
 }
 
-/// The end of `--help`: the flags that have no effect, those that are refused, and the variables.
+/// Returns the end of `--help`: the flags that have no effect, those that are refused, and the
+/// variables.
 pub fn long_help() -> String {
     let list = |wanted: &dyn Fn(Meaning) -> bool| {
         let chosen = flags().filter(|&(_, meaning)| wanted(meaning));

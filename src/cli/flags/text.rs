@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
-use super::{Unsettable, values};
+use super::values::{self, Unsettable};
 use crate::text::TextSource;
 
 #[derive(Args, Clone, Debug)]
@@ -42,18 +42,20 @@ pub struct TextFlags {
 }
 
 impl TextFlags {
-    /// The chunk size that another program's `.dat` file is taken to have, where no model settles `-c 0`.
+    /// Returns the chunk size that another program's `.dat` file is taken to have, where no model
+    /// settles `-c 0`.
     pub fn chunk_size_of_dat(&self) -> u32 {
         self.ctx_size.unwrap_or(512) as u32
     }
 
-    /// The parts of the text, in the order of the command line.
+    /// Returns the parts of the text, in the order of the command line.
     pub fn sources(&self) -> &[TextSource] {
         &self.sources.0
     }
 }
 
-/// `-f`, `-bf` and `-p`. Not derived, because the derived form loses the order between different flags.
+/// This holds `-f`, `-bf` and `-p`. It is not derived, because the derived form loses the order
+/// between different flags.
 #[derive(Clone, Debug)]
 pub struct TextSources(pub Vec<TextSource>);
 
@@ -93,17 +95,16 @@ impl FromArgMatches for TextSources {
             let places = matches.indices_of(id).into_iter().flatten();
             places.zip(matches.get_raw(id).into_iter().flatten())
         };
-        let mut sources: Vec<_> = given("file")
-            .map(|(place, path)| (place, TextSource::File(path.into())))
-            .chain(
-                given("binary-file").map(|(place, path)| (place, TextSource::Binary(path.into()))),
-            )
-            .chain(
-                given("prompt").map(|(place, text)| {
-                    (place, TextSource::Prompt(text.to_string_lossy().into()))
-                }),
-            )
-            .collect();
+        let mut sources = vec![];
+        for (place, path) in given("file") {
+            sources.push((place, TextSource::File(path.into())));
+        }
+        for (place, path) in given("binary-file") {
+            sources.push((place, TextSource::Binary(path.into())));
+        }
+        for (place, text) in given("prompt") {
+            sources.push((place, TextSource::Prompt(text.to_string_lossy().into())));
+        }
         sources.sort_by_key(|&(place, _)| place);
         Ok(Self(
             sources.into_iter().map(|(_, source)| source).collect(),

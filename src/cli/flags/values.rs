@@ -8,6 +8,10 @@ const MAX_THREADS: i64 = 4096;
 pub const MAX_CHUNK_LENGTH: usize = 1 << 24;
 const MAX_PROBE_EFFORT: i64 = 1000;
 
+/// An `Option` that a value parser fills, for flags where llama.cpp writes "not set" as 0 or -1.
+/// The alias keeps clap from reading it as "the flag is absent".
+pub type Unsettable<T> = Option<T>;
+
 fn whole_number(text: &str) -> Result<i64> {
     text.parse().context("expected a whole number")
 }
@@ -26,12 +30,11 @@ pub fn threads(text: &str) -> Result<usize> {
 }
 
 pub fn chunk_length(text: &str) -> Result<Option<usize>> {
-    let tokens = usize::try_from(whole_number(text)?)
-        .ok()
-        .filter(|&tokens| tokens <= MAX_CHUNK_LENGTH);
-    let tokens =
-        tokens.with_context(|| format!("expected 0 to {MAX_CHUNK_LENGTH} tokens, such as 512"))?;
-    Ok((tokens > 0).then_some(tokens))
+    match usize::try_from(whole_number(text)?) {
+        Ok(0) => Ok(None),
+        Ok(tokens @ ..=MAX_CHUNK_LENGTH) => Ok(Some(tokens)),
+        _ => bail!("expected 0 to {MAX_CHUNK_LENGTH} tokens, such as 512"),
+    }
 }
 
 pub fn chunk_limit(text: &str) -> Result<Option<usize>> {
@@ -57,13 +60,13 @@ pub fn seconds(text: &str) -> Result<f64> {
         .context("expected 0 to 1e9 seconds")
 }
 
-/// `I/N`, with `1 <= I <= N`.
+/// Parses `I/N`, with `1 <= I <= N`.
 pub fn shard(text: &str) -> Result<(usize, usize)> {
-    let number = |text: &str| text.parse::<u32>().ok().map(|number| number as usize);
-    let parts = text
-        .split_once('/')
-        .and_then(|(index, count)| Some((number(index)?, number(count)?)));
-    let (index, count) = parts.context("expected I/N, such as 1/3")?;
+    const EXPECTED: &str = "expected I/N, such as 1/3";
+    let number = |text: &str| text.parse::<u32>().ok().context(EXPECTED);
+    let (index, count) = text.split_once('/').context(EXPECTED)?;
+    let index = number(index)? as usize;
+    let count = number(count)? as usize;
     ensure!((1..=count).contains(&index), "shards count from 1 to N");
     Ok((index, count))
 }
@@ -74,28 +77,32 @@ pub fn unset_if_zero(text: &str) -> Result<Option<f32>> {
         number == 0.0 || number >= f32::MIN_POSITIVE,
         "expected a positive number, or 0 for the model's"
     );
-    Ok((number != 0.0).then_some(number))
+    Ok(if number == 0.0 { None } else { Some(number) })
 }
 
 pub fn unset_if_zero_tokens(text: &str) -> Result<Option<usize>> {
     let tokens: u32 = text
         .parse()
         .context("expected a number of tokens, or 0 for the model's")?;
-    Ok((tokens != 0).then_some(tokens as usize))
+    Ok(if tokens == 0 {
+        None
+    } else {
+        Some(tokens as usize)
+    })
 }
 
 pub fn unset_if_negative(text: &str) -> Result<Option<f32>> {
-    finite_number(text).map(|number| (number >= 0.0).then_some(number))
+    let number = finite_number(text)?;
+    Ok(if number < 0.0 { None } else { Some(number) })
 }
 
-/// `KEY=TYPE:VALUE`.
+/// Parses `KEY=TYPE:VALUE`.
 pub fn key_override(text: &str) -> Result<(String, Value)> {
-    let parts = text
-        .split_once('=')
-        .and_then(|(key, rest)| Some((key, rest.split_once(':')?)));
-    let (key, (kind, value)) = parts
-        .filter(|(key, _)| !key.is_empty())
-        .context("expected KEY=TYPE:VALUE, such as tokenizer.ggml.add_bos_token=bool:false")?;
+    const EXPECTED: &str =
+        "expected KEY=TYPE:VALUE, such as tokenizer.ggml.add_bos_token=bool:false";
+    let (key, rest) = text.split_once('=').context(EXPECTED)?;
+    let (kind, value) = rest.split_once(':').context(EXPECTED)?;
+    ensure!(!key.is_empty(), EXPECTED);
     let value = match kind {
         "int" => Value::I64(whole_number(value)?),
         "float" => Value::F32(finite_number(value)?),

@@ -25,7 +25,7 @@ use crate::atomic::Standard;
 use crate::calibrate::{Checkpoints, Job, Plan, Runner, State, WeightScores};
 use crate::gguf::Tensor;
 use crate::model::{Engine, Halt};
-use crate::recipe;
+use crate::quant;
 
 pub fn run(flags: &JobFlags, out: &mut Stdout) -> Result<()> {
     let (console, output) = (Console::new(flags.run.compute.quiet), &flags.output);
@@ -98,7 +98,7 @@ pub fn run(flags: &JobFlags, out: &mut Stdout) -> Result<()> {
 }
 
 fn is_quantizable(tensor: &Tensor) -> bool {
-    recipe::is_quantizable(&tensor.name, &tensor.shape)
+    quant::is_quantizable(&tensor.name, &tensor.shape)
 }
 
 struct Run<'a> {

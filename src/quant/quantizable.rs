@@ -7,7 +7,8 @@ const NEVER_QUANTIZED: &[&str] = &[
     "ssm_conv1d",
     "attn_rel_b.weight",
 ];
-/// llama.cpp also copies these. ik_llama.cpp converts them, unless a rule names the type that they have.
+/// llama.cpp also copies these. ik_llama.cpp converts them, unless a rule names the type that they
+/// have.
 const COPIED_BY_LLAMA_CPP: &[&str] = &[
     "altup",
     "laurel",
@@ -15,12 +16,13 @@ const COPIED_BY_LLAMA_CPP: &[&str] = &[
     "shortconv.conv.weight",
 ];
 
-/// Whether llama.cpp's `llama-quantize` would convert this tensor, rather than copy it.
+/// Tells whether llama.cpp's `llama-quantize` would convert this tensor, rather than copy it.
 pub fn is_quantizable(name: &str, shape: &[usize]) -> bool {
     is_quantizable_by_ik(name, shape) && !COPIED_BY_LLAMA_CPP.iter().any(|part| name.contains(part))
 }
 
-pub(super) fn is_quantizable_by_ik(name: &str, shape: &[usize]) -> bool {
+/// Tells whether ik_llama.cpp's quantizer would convert this tensor. It converts a few more.
+pub fn is_quantizable_by_ik(name: &str, shape: &[usize]) -> bool {
     // ggml does not count trailing dimensions of 1.
     let is_matrix = shape.iter().skip(1).any(|&size| size > 1);
     is_matrix

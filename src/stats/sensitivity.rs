@@ -1,48 +1,62 @@
-//! From probes to one sensitivity per tensor.
+//! Turns probes into one sensitivity per tensor:
+//!
+//! ```text
+//! sensitivity = its probe's divergence × smoothing factor × its share of the probe's errors
+//! ```
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Probe, Report};
+use super::records::Probe;
 use crate::gguf::split_name;
 
 /// A probe's divergence per tensor, on the log scale, where noise is about as large up as down.
 #[derive(Clone, Copy)]
-struct Level {
+struct ProbeLevel {
+    /// The probe's position in the list of all probes.
     probe: usize,
     layer: usize,
     log_divergence: f64,
+    /// The variance of `log_divergence`, which is about the square of the relative standard error.
     variance: f64,
 }
 
-impl Report {
-    /// Sets every tensor's `sensitivity` from the probes, or clears it if none has measured the tensor.
-    pub fn derive_sensitivity(&mut self) {
-        let mut by_name = HashMap::new();
-        for (probe, factor) in self.probes.iter().zip(smoothing_factors(&self.probes)) {
-            let Some(divergence) = probe.divergence else {
-                continue;
-            };
-            // Rounding can leave a tiny divergence below zero.
-            let total = divergence.mean.max(0.0) * factor;
-            by_name.extend(
-                probe
-                    .tensors
-                    .iter()
-                    .zip(shares(probe))
-                    .map(|(name, share)| (name, total * share)),
-            );
-        }
-        for tensor in &mut self.tensors {
-            tensor.sensitivity = by_name.get(&tensor.name).copied();
+/// Returns the sensitivity of each tensor that a probe has measured, by the tensor's name.
+pub fn sensitivities(probes: &[Probe]) -> HashMap<&str, f64> {
+    let mut by_name = HashMap::new();
+    for (probe, factor) in probes.iter().zip(smoothing_factors(probes)) {
+        let Some(divergence) = probe.divergence else {
+            continue;
+        };
+        // Rounding can leave a tiny divergence below zero.
+        let total = divergence.mean.max(0.0) * factor;
+        for (name, share) in probe.tensors.iter().zip(shares(probe)) {
+            by_name.insert(name.as_str(), total * share);
         }
     }
+    by_name
 }
 
+/// Returns, for each probed tensor, its probe's standard error over its mean.
+pub fn relative_noise(probes: &[Probe]) -> HashMap<&str, f64> {
+    let mut noise = HashMap::new();
+    for probe in probes {
+        if let Some(found) = probe.divergence
+            && found.samples > 1
+            && found.mean > 0.0
+        {
+            let ratio = (found.standard_error / found.mean).min(1.0);
+            for name in &probe.tensors {
+                noise.insert(name.as_str(), ratio);
+            }
+        }
+    }
+    noise
+}
+
+/// Splits a probe among its tensors by their relative errors, or evenly if it has none.
 fn shares(probe: &Probe) -> Vec<f64> {
-    let (count, total) = (
-        probe.tensors.len(),
-        probe.relative_errors.iter().sum::<f64>(),
-    );
+    let count = probe.tensors.len();
+    let total: f64 = probe.relative_errors.iter().sum();
     if total > 0.0 && probe.relative_errors.len() == count {
         probe
             .relative_errors
@@ -54,25 +68,24 @@ fn shares(probe: &Probe) -> Vec<f64> {
     }
 }
 
-/// For each probe, the factor that moves it towards the probes of its kind before and after it.
+/// Returns, for each probe, the factor that moves it towards the probes of its kind before and
+/// after it.
 fn smoothing_factors(probes: &[Probe]) -> Vec<f64> {
     let mut by_kind = BTreeMap::<_, Vec<_>>::new();
-    for (kind, level) in probes
-        .iter()
-        .enumerate()
-        .filter_map(|(index, probe)| level(index, probe))
-    {
-        by_kind.entry(kind).or_default().push(level);
+    for (index, probe) in probes.iter().enumerate() {
+        if let Some((kind, level)) = level(index, probe) {
+            by_kind.entry(kind).or_default().push(level);
+        }
     }
     let mut factors = vec![1.0; probes.len()];
     for levels in by_kind.values_mut() {
         levels.sort_by_key(|level| level.layer);
-        // The first and last stay as measured: they have one neighbour, and are often truly unlike it.
-        for window in levels.windows(3) {
-            let (before, own, after) = (window[0], window[1], window[2]);
+        // The first and last stay as measured: they have one neighbour, and are often truly unlike
+        // it.
+        for [before, own, after] in levels.array_windows() {
             let gap = (before.log_divergence + after.log_divergence) / 2.0 - own.log_divergence;
-            // The gap itself stands in for the true spread. So a gap within the noise closes, a wide one
-            // stays, and no value moves by more than half its standard error.
+            // The gap itself stands in for the true spread. So a gap within the noise closes, a
+            // wide one stays, and no value moves by more than half its standard error.
             let pull = own.variance / (own.variance + gap * gap);
             if pull.is_finite() {
                 factors[own.probe] = (pull * gap).exp();
@@ -82,13 +95,17 @@ fn smoothing_factors(probes: &[Probe]) -> Vec<f64> {
     factors
 }
 
-/// `None` unless the probe has measured something, on one kind of tensor inside the layers.
-fn level(index: usize, probe: &Probe) -> Option<(&str, Level)> {
+/// Returns the probe's kind of tensor and its level, if it has measured something on one kind
+/// inside the layers.
+fn level(index: usize, probe: &Probe) -> Option<(&str, ProbeLevel)> {
     let divergence = probe
         .divergence
         .filter(|divergence| divergence.mean > 0.0)?;
     let (layer, kind) = split_name(probe.tensors.first()?);
-    let level = Level {
+    if probe.tensors.iter().any(|name| split_name(name).1 != kind) {
+        return None;
+    }
+    let level = ProbeLevel {
         probe: index,
         layer: layer?,
         log_divergence: divergence.mean.ln() - (probe.tensors.len() as f64).ln(),
@@ -97,51 +114,39 @@ fn level(index: usize, probe: &Probe) -> Option<(&str, Level)> {
             .min(1.0)
             .powi(2),
     };
-    probe
-        .tensors
-        .iter()
-        .all(|name| split_name(name).1 == kind)
-        .then_some((kind, level))
+    Some((kind, level))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::TensorSummary;
     use crate::stats::Estimate;
 
     /// Each probe is its divergence, its relative standard error, and its tensors' relative errors.
     fn derived(probes: &[(f64, f64, &[f64])]) -> Vec<f64> {
-        let mut report = Report::default();
+        let mut names = vec![];
+        let mut measured = vec![];
         for &(mean, noise, errors) in probes {
-            let layers = report.tensors.len()..report.tensors.len() + errors.len();
+            let layers = names.len()..names.len() + errors.len();
             let tensors: Vec<_> = layers
                 .map(|layer| format!("blk.{layer}.attn_v.weight"))
                 .collect();
-            let summaries = tensors.iter().map(|name| TensorSummary {
-                name: name.clone(),
-                ..Default::default()
-            });
-            report.tensors.extend(summaries);
+            names.extend(tensors.clone());
             let divergence = Some(Estimate {
                 mean,
                 standard_error: mean * noise,
                 samples: 4,
                 weight: 4.0,
             });
-            report.probes.push(Probe {
+            measured.push(Probe {
                 tensors,
                 divergence,
                 relative_errors: errors.to_vec(),
                 input_rounding: None,
             });
         }
-        report.derive_sensitivity();
-        report
-            .tensors
-            .iter()
-            .map(|tensor| tensor.sensitivity.unwrap())
-            .collect()
+        let by_name = sensitivities(&measured);
+        names.iter().map(|name| by_name[name.as_str()]).collect()
     }
 
     #[test]

@@ -1,0 +1,58 @@
+//! What an importance matrix holds for one weight: `sums[c] = Σ x[c]²` over the inputs `x` that it
+//! has seen.
+
+use anyhow::{Result, bail, ensure};
+
+/// The statistics of one weight's input.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Entry {
+    /// The sums of squares, shaped `[expert][column]`, with one block of columns for each count.
+    pub sums: Vec<f64>,
+    /// The number of tokens for each expert. Dense and per-head weights have one count.
+    pub counts: Vec<u64>,
+}
+
+impl Entry {
+    pub fn width(&self) -> usize {
+        self.sums.len() / self.counts.len()
+    }
+
+    /// Yields each expert's sums and count.
+    pub fn blocks(&self) -> impl Iterator<Item = (&[f64], u64)> {
+        self.sums
+            .chunks_exact(self.width())
+            .zip(self.counts.iter().copied())
+    }
+
+    /// Says what makes these values unfit for a quantizer, in words that follow "holds".
+    pub fn defect(&self) -> Option<&'static str> {
+        defect(&self.sums)
+    }
+
+    pub(super) fn check_shape(&self, name: &str) -> Result<()> {
+        let sums = self.sums.len();
+        let counts = self.counts.len();
+        ensure!(
+            sums > 0 && sums.is_multiple_of(counts),
+            "entry {name} has {sums} values for {counts} counts"
+        );
+        Ok(())
+    }
+}
+
+fn defect(values: &[f64]) -> Option<&'static str> {
+    if values.iter().any(|value| !value.is_finite()) {
+        Some("NaN or infinity")
+    } else if values.iter().any(|&value| value < 0.0) {
+        Some("a negative value")
+    } else {
+        None
+    }
+}
+
+pub fn check_values(name: &str, values: &[f64]) -> Result<()> {
+    match defect(values) {
+        Some(defect) => bail!("entry {name} holds {defect}"),
+        None => Ok(()),
+    }
+}
