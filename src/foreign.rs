@@ -6,38 +6,38 @@ const SAFETENSORS: &str =
     "a safetensors file (llama.cpp's convert_hf_to_gguf.py makes a GGUF from it)";
 const ZIP: &str = "a zip archive or a PyTorch checkpoint";
 
+const SIGNATURES: &[(&[u8], &str)] = &[
+    (
+        b"version https://git-lfs.github.com/spec",
+        "a Git LFS pointer (fetch the real file with `git lfs pull`)",
+    ),
+    (b"\x1f\x8b\x08", "a gzip file (unpack it with `gunzip`)"),
+    (b"\x28\xb5\x2f\xfd", "a zstd file (unpack it with `unzstd`)"),
+    (b"\xfd7zXZ\x00", "an xz file (unpack it with `unxz`)"),
+    (b"PK\x03\x04", ZIP),
+    (
+        b"PAR1\x15",
+        "a Parquet file (export its text column to a text file)",
+    ),
+    (b"tjgg", GGML),
+    (b"lmgg", GGML),
+];
+
 /// Whether a file that starts with these bytes has one of the formats that models come in.
 pub fn may_be_model(start: &[u8]) -> bool {
     identify(start).is_some_and(|kind| [GGML, GGUF, SAFETENSORS, ZIP].contains(&kind))
 }
 
-/// What a file is, judged by its first bytes, as a phrase that fits "it is ...".
+/// Judges a file by its first bytes, and names it in a phrase that fits "it is ...".
 pub fn identify(start: &[u8]) -> Option<&'static str> {
-    const SIGNATURES: &[(&[u8], &str)] = &[
-        (
-            b"version https://git-lfs.github.com/spec",
-            "a Git LFS pointer (fetch the real file with `git lfs pull`)",
-        ),
-        (b"\x1f\x8b\x08", "a gzip file (unpack it with `gunzip`)"),
-        (b"\x28\xb5\x2f\xfd", "a zstd file (unpack it with `unzstd`)"),
-        (b"\xfd7zXZ\x00", "an xz file (unpack it with `unxz`)"),
-        (b"PK\x03\x04", ZIP),
-        (
-            b"PAR1\x15",
-            "a Parquet file (export its text column to a text file)",
-        ),
-        (b"tjgg", GGML),
-        (b"lmgg", GGML),
-    ];
-    if let Some((_, kind)) = SIGNATURES
-        .iter()
-        .find(|(signature, _)| start.starts_with(signature))
-    {
-        return Some(kind);
+    for (signature, kind) in SIGNATURES {
+        if start.starts_with(signature) {
+            return Some(kind);
+        }
     }
     match start {
         [b'G', b'G', b'U', b'F', 1..=3, 0, 0, 0, ..] => Some(GGUF),
-        // A header length far below 4 GiB, then a JSON object.
+        // Safetensors has no signature. It starts with a length far below 4 GiB and a JSON object.
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Some(SAFETENSORS),
         _ => None,
     }

@@ -2,38 +2,39 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result, bail, ensure};
-use regex::bytes::Regex;
+use anyhow::{Result, bail, ensure};
 
-use super::source::{Prefix, Text};
+use super::joined::{Prefix, Text};
+use super::separator::Separator;
 use super::tokenizer::{Extent, Tokenizer};
 
-/// A first guess at how much text to read. Prose has about four bytes per token.
+/// Prose has about four bytes per token, so the first read is usually enough.
 const BYTES_PER_TOKEN: usize = 5;
-/// How far back the end of one source can change the tokens of the next.
+/// The end of one source can change the tokens of the next from at most this far back.
 const SEAM_BYTES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ChunkOptions {
     pub chunk_size: usize,
-    /// `--chunk`: how many chunks to discard at the start.
+    /// `--chunk` discards this many chunks at the start.
     pub skip: usize,
-    /// `--chunks`: how many to keep at most.
+    /// `--chunks` keeps at most this many.
     pub limit: Option<usize>,
     pub parse_special: bool,
-    /// `--split-on`: what starts a document.
+    /// `--split-on` starts a document wherever this occurs.
     pub split_on: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chunks {
-    /// At least one, and none is empty. Only with `split_on` can one be shorter than the chunk size.
+    /// There is at least one, and none is empty. Only with `split_on` can one be shorter than the
+    /// chunk size.
     pub chunks: Vec<Vec<u32>>,
-    /// The text's first chunk, even if it is skipped.
+    /// This is the text's first chunk, even if it is skipped.
     pub opening: Vec<u32>,
-    /// For each source, the chunks that hold some of its tokens.
+    /// Each source has the range of chunks that hold some of its tokens.
     pub chunks_by_source: Vec<Range<usize>>,
-    /// Those that are not in [`Text::warnings`].
+    /// The warnings in [`Text::warnings`] are not repeated here.
     pub warnings: Vec<String>,
 }
 
@@ -48,15 +49,15 @@ pub fn chunks(tokenizer: &Tokenizer, text: &Text, options: &ChunkOptions) -> Res
     );
     let mut result = match &options.split_on {
         None => consecutive(tokenizer, text, options)?,
-        Some(separator) => by_document(
-            tokenizer,
-            text,
-            options,
-            &Separator::new(text.spell(separator))?,
-        )?,
+        Some(separator) => {
+            let separator = Separator::new(text.spell(separator))?;
+            by_document(tokenizer, text, options, &separator)?
+        }
     };
     let count = result.chunks.len();
-    if let Some(limit) = options.limit.filter(|&limit| count < limit) {
+    if let Some(limit) = options.limit
+        && count < limit
+    {
         result.warnings.push(format!(
             "--chunks asks for {limit} chunks, but the text gives only {count}"
         ));
@@ -82,20 +83,10 @@ pub fn chunks(tokenizer: &Tokenizer, text: &Text, options: &ChunkOptions) -> Res
 }
 
 impl ChunkOptions {
-    /// How many chunks matter, the skipped ones included.
+    /// Counts the chunks that must be cut, which includes the skipped ones.
     fn wanted(&self) -> usize {
         self.limit
             .map_or(usize::MAX, |limit| limit.saturating_add(self.skip))
-    }
-}
-
-impl Prefix {
-    fn extent(&self) -> Extent {
-        if self.is_whole {
-            Extent::Whole
-        } else {
-            Extent::Start
-        }
     }
 }
 
@@ -117,11 +108,11 @@ fn read_enough<T>(
     }
 }
 
-/// llama.cpp's way: equal runs of tokens, with BOS written over the first of each.
+/// Cuts as llama.cpp does, into equal runs of tokens with BOS written over the first of each.
 fn consecutive(tokenizer: &Tokenizer, text: &Text, options: &ChunkOptions) -> Result<Chunks> {
-    let &ChunkOptions {
-        chunk_size, skip, ..
-    } = options;
+    let chunk_size = options.chunk_size;
+    let skip = options.skip;
+    // llama.cpp asks for two chunks, and for one token more if any are skipped.
     let needed = skip
         .saturating_add(2)
         .saturating_mul(chunk_size)
@@ -129,12 +120,12 @@ fn consecutive(tokenizer: &Tokenizer, text: &Text, options: &ChunkOptions) -> Re
     let enough = options.wanted().saturating_mul(chunk_size).max(needed);
     let (ids, prefix) = read_enough(text, enough, enough, |prefix| {
         let mut ids = Vec::from_iter(tokenizer.bos());
-        tokenizer.append(
-            &prefix.bytes,
-            prefix.extent(),
-            options.parse_special,
-            &mut ids,
-        );
+        let extent = if prefix.is_whole {
+            Extent::Whole
+        } else {
+            Extent::Start
+        };
+        tokenizer.append(&prefix.bytes, extent, options.parse_special, &mut ids);
         ids
     })?;
     let count = ids.len();
@@ -149,16 +140,25 @@ fn consecutive(tokenizer: &Tokenizer, text: &Text, options: &ChunkOptions) -> Re
         "the text has {count} tokens, but {needed} are needed (over two chunks of {chunk_size} after \
          the {skip} skipped); give more text, or a smaller --chunk or -c"
     );
-    let with_bos = |run: &[u32]| [&[tokenizer.bos().unwrap_or(run[0])], &run[1..]].concat();
+    let with_bos = |run: &[u32]| {
+        let mut chunk = run.to_vec();
+        if let Some(bos) = tokenizer.bos() {
+            chunk[0] = bos;
+        }
+        chunk
+    };
     let chunks = ids
         .chunks_exact(chunk_size)
         .take(options.wanted())
         .skip(skip)
         .map(with_bos)
         .collect();
-    let chunks_of = |tokens: Range<usize>| match tokens.is_empty() {
-        true => 0..0,
-        false => tokens.start / chunk_size..tokens.end.div_ceil(chunk_size),
+    let chunks_of = |tokens: Range<usize>| {
+        if tokens.is_empty() {
+            0..0
+        } else {
+            tokens.start / chunk_size..tokens.end.div_ceil(chunk_size)
+        }
     };
     let chunks_by_source = tokens_by_source(tokenizer, &prefix, options, count)
         .into_iter()
@@ -172,8 +172,8 @@ fn consecutive(tokenizer: &Tokenizer, text: &Text, options: &ChunkOptions) -> Re
     })
 }
 
-/// Where each source lies among the `count` tokens of the prefix. The sources are tokenized as one text, so each
-/// is counted again here, behind the end of the one before it.
+/// Finds where each source lies among the `count` tokens of the prefix. The sources are tokenized
+/// as one text, so each is counted again here, behind the end of the one before it.
 fn tokens_by_source(
     tokenizer: &Tokenizer,
     prefix: &Prefix,
@@ -213,26 +213,29 @@ fn by_document(
     let wanted = options.wanted();
     let (chunks, prefix) = read_enough(text, wanted.saturating_mul(room), wanted, |prefix| {
         let mut chunks = vec![];
-        for (source, document, extent) in separator.documents(prefix) {
+        for document in separator.documents(prefix) {
             let mut ids = vec![];
-            tokenizer.append(document, extent, options.parse_special, &mut ids);
-            let runs = ids
-                .strip_prefix(bos.as_slice())
-                .unwrap_or(&ids)
-                .chunks(room);
-            let finished = runs.filter(|run| extent == Extent::Whole || run.len() == room);
-            chunks.extend(
-                finished
-                    .map(|run| (source, [&bos, run].concat()))
-                    .take(wanted - chunks.len()),
+            tokenizer.append(
+                document.bytes,
+                document.extent,
+                options.parse_special,
+                &mut ids,
             );
-            if chunks.len() == wanted {
-                break;
+            let without_bos = ids.strip_prefix(bos.as_slice()).unwrap_or(&ids);
+            for run in without_bos.chunks(room) {
+                // A short run of a partly read document would grow with more text.
+                if document.extent == Extent::Whole || run.len() == room {
+                    chunks.push((document.source, [&bos, run].concat()));
+                }
+                if chunks.len() == wanted {
+                    return chunks;
+                }
             }
         }
         chunks
     })?;
-    let (count, skip) = (chunks.len(), options.skip);
+    let count = chunks.len();
+    let skip = options.skip;
     ensure!(
         count > 0,
         "the text has 0 tokens outside its separators; give a text with at least one document"
@@ -250,23 +253,12 @@ fn by_document(
     chunks.drain(..skip);
 
     let mut warnings = prefix.warnings;
-    let shown = String::from_utf8_lossy(&separator.bytes);
-    if !separator.regex.is_match(&prefix.bytes) {
-        let hint = if shown.contains('\\') {
-            "; escapes such as \\n need -e"
-        } else {
-            ""
-        };
-        warnings.push(format!(
-            "--split-on {shown:?} does not occur in the text that is used{hint}"
-        ));
-    } else if !options.parse_special
-        && tokenizer.encode(&separator.bytes, true) != tokenizer.encode(&separator.bytes, false)
-    {
-        warnings.push(format!(
-            "{shown:?} holds a control token, which is plain text without --parse-special"
-        ));
-    }
+    warnings.extend(separator_warning(
+        tokenizer,
+        separator,
+        &prefix.bytes,
+        options,
+    ));
     Ok(Chunks {
         chunks,
         opening,
@@ -275,58 +267,27 @@ fn by_document(
     })
 }
 
-struct Separator {
-    bytes: Vec<u8>,
-    regex: Regex,
-}
-
-impl Separator {
-    fn new(bytes: Vec<u8>) -> Result<Self> {
-        ensure!(
-            !bytes.is_empty(),
-            "--split-on needs a string that is not empty"
-        );
-        let literal: String = bytes.iter().map(|byte| format!(r"\x{byte:02X}")).collect();
-        let regex = Regex::new(&format!("(?-u){literal}"))
-            .ok()
-            .context("the --split-on string is too long")?;
-        Ok(Self { bytes, regex })
-    }
-
-    /// Each source and each separator starts a document. The separator is part of it unless it is blank.
-    /// Documents with nothing else in them are left out. Each comes after the index of its source.
-    fn documents<'t>(&self, prefix: &'t Prefix) -> Vec<(usize, &'t [u8], Extent)> {
-        let is_blank = |bytes: &[u8]| bytes.trim_ascii_start().is_empty();
-        let dropped = if is_blank(&self.bytes) {
-            self.bytes.len()
-        } else {
-            0
-        };
-        let mut documents = vec![];
-        let mut add = |source: usize, document: &'t [u8], extent| match document
-            .strip_prefix(self.bytes.as_slice())
-        {
-            Some(body) if !is_blank(body) => documents.push((source, &document[dropped..], extent)),
-            None if !is_blank(document) => documents.push((source, document, extent)),
-            _ => {}
-        };
-        for (index, &source_start) in prefix.source_starts.iter().enumerate() {
-            let next = prefix.source_starts.get(index + 1);
-            let source = &prefix.bytes[source_start..*next.unwrap_or(&prefix.bytes.len())];
-            let mut start = 0;
-            for found in self.regex.find_iter(source) {
-                add(index, &source[start..found.start()], Extent::Whole);
-                start = found.start();
-            }
-            if next.is_some() || prefix.is_whole {
-                add(index, &source[start..], Extent::Whole);
-            } else if let Some(settled) = source[start..].len().checked_sub(self.bytes.len())
-                && settled >= self.bytes.len()
-            {
-                // The last bytes may be the first of a separator.
-                add(index, &source[start..][..settled], Extent::Start);
-            }
+/// Notices a separator that lacks the flag that would make it mean what the user meant.
+fn separator_warning(
+    tokenizer: &Tokenizer,
+    separator: &Separator,
+    text: &[u8],
+    options: &ChunkOptions,
+) -> Option<String> {
+    let shown = String::from_utf8_lossy(&separator.bytes);
+    if !separator.occurs_in(text) {
+        let mut warning = format!("--split-on {shown:?} does not occur in the text that is used");
+        if shown.contains('\\') {
+            warning.push_str("; escapes such as \\n need -e");
         }
-        documents
+        return Some(warning);
     }
+    let as_special = tokenizer.encode(&separator.bytes, true);
+    let as_given = tokenizer.encode(&separator.bytes, options.parse_special);
+    if as_special != as_given {
+        return Some(format!(
+            "{shown:?} holds a control token, which is plain text without --parse-special"
+        ));
+    }
+    None
 }

@@ -1,130 +1,109 @@
-//! Undoes how a text file was saved: byte order mark, UTF-16 or UTF-32, line ends.
+//! Turns a text file's bytes into UTF-8 with `\n` line ends, and finds what is wrong with them.
 
-use byteorder::{BigEndian, ByteOrder, LittleEndian};
+use std::io::Read;
 
-/// How much of a file decides its encoding, so that every longer prefix is read in the same way.
-pub const SNIFFED_BYTES: usize = 4096;
+use anyhow::{Result, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
-/// Something wrong with a file that does not keep it from being used.
-pub enum Flaw {
-    Invalid { encoding: &'static str, line: usize },
-    CutShort,
-    Nul,
+use super::line_ends;
+
+/// Every read covers at least this much of a file. What is decided for the whole file is decided
+/// from these bytes, so that every prefix of it is read in the same way.
+pub const START_BYTES: usize = 4096;
+
+const BYTE_ORDER_MARK: &[u8] = "\u{FEFF}".as_bytes();
+/// The decoder puts this in the place of invalid UTF-16.
+const REPLACEMENT: &[u8] = "\u{FFFD}".as_bytes();
+const NUL_ADVICE: &str = "if it is UTF-32, or UTF-16 without a byte order mark, convert it with \
+                          `iconv -f UTF-32 -t UTF-8` or `iconv -f UTF-16LE -t UTF-8`";
+
+pub struct DecodedText {
+    /// Invalid UTF-8 stays, for the tokenizer to treat as llama.cpp does.
+    pub bytes: Vec<u8>,
+    /// Each says what is wrong with a file that can still be used, in words that follow its name.
+    pub flaws: Vec<String>,
 }
 
-/// Gives UTF-8 with `\n` line ends. Invalid UTF-8 stays, for the tokenizer to treat as llama.cpp does.
-/// Unless `raw` is the `whole` file, the last few bytes of the result may be wrong.
-pub fn decode(raw: Vec<u8>, whole: bool) -> (Vec<u8>, Vec<Flaw>) {
-    let (start, ..) = to_utf8(raw[..raw.len().min(SNIFFED_BYTES)].to_vec());
-    let count = |wanted| start.iter().filter(|&&byte| byte == wanted).count();
-    let lone_cr_ends_lines = count(b'\n') == 0 && count(b'\r') > 1;
-    let (mut text, invalid, cut_short) = to_utf8(raw);
+/// Unless `raw` is the whole file, the last few bytes of the result may be wrong.
+pub fn decode(raw: &[u8], is_whole: bool) -> Result<DecodedText> {
+    let start = to_utf8(&raw[..raw.len().min(START_BYTES)])?;
+    let mut bytes = to_utf8(raw)?;
+    // Only UTF-16 is changed by the decoder, apart from losing its mark.
+    let was_utf16 = !raw.ends_with(&bytes);
+
+    drop_leading_marks(&mut bytes);
+    line_ends::unify(&mut bytes, line_ends::uses_lone_cr(&start));
+
     let mut flaws = vec![];
-    if let Some((encoding, offset)) = invalid {
-        let line = 1 + text[..offset].iter().filter(|&&byte| byte == b'\n').count();
-        flaws.push(Flaw::Invalid { encoding, line });
+    let mut is_cut_short = false;
+    // A final U+FFFD that the file does not spell out stands for half of a character.
+    if was_utf16 && bytes.ends_with(REPLACEMENT) && !spells_final_replacement(raw) {
+        bytes.truncate(bytes.len() - REPLACEMENT.len());
+        is_cut_short = true;
     }
-    if cut_short && whole {
-        flaws.push(Flaw::CutShort);
+    if bytes.contains(&0) {
+        // The wrong encoding would explain any other flaw too, so this one is reported alone.
+        flaws.push(format!("holds NUL characters; {NUL_ADVICE}"));
+        return Ok(DecodedText { bytes, flaws });
     }
-    if text.contains(&0) {
-        flaws.push(Flaw::Nul);
-    }
-    let marks = text
-        .chunks(3)
-        .take_while(|&bytes| bytes == "\u{FEFF}".as_bytes())
-        .count();
-    text.drain(..3 * marks);
-    (unify_line_ends(text, lone_cr_ends_lines), flaws)
-}
-
-/// The text, the encoding and offset of its first invalid character, and whether the last one is cut short.
-type Decoded = (Vec<u8>, Option<(&'static str, usize)>, bool);
-
-fn to_utf8(raw: Vec<u8>) -> Decoded {
-    let start = &raw[..raw.len().min(SNIFFED_BYTES)];
-    match start {
-        [0xFF, 0xFE, 0, 0, ..] => from_utf32::<LittleEndian>(&raw),
-        [0, 0, 0xFE, 0xFF, ..] => from_utf32::<BigEndian>(&raw),
-        [0xFF, 0xFE, ..] => from_utf16::<LittleEndian>(&raw),
-        [0xFE, 0xFF, ..] => from_utf16::<BigEndian>(&raw),
-        _ if is_unmarked_utf16(start, 1) => from_utf16::<LittleEndian>(&raw),
-        _ if is_unmarked_utf16(start, 0) => from_utf16::<BigEndian>(&raw),
-        _ => from_utf8(raw),
-    }
-}
-
-/// Spaces and ASCII letters have a zero high byte, which UTF-8 text never holds.
-fn is_unmarked_utf16(start: &[u8], high: usize) -> bool {
-    let zeros = |offset: usize| {
-        start
-            .chunks_exact(2)
-            .filter(|unit| unit[offset] == 0)
-            .count()
-    };
-    zeros(high) > (start.len() / 20).max(1) && zeros(high) > 8 * zeros(1 - high)
-}
-
-fn from_utf8(raw: Vec<u8>) -> Decoded {
-    let error = str::from_utf8(&raw).err();
-    let invalid = error.filter(|error| error.error_len().is_some());
-    (
-        raw,
-        invalid.map(|error| ("UTF-8", error.valid_up_to())),
-        error.is_some() && invalid.is_none(),
-    )
-}
-
-fn from_utf16<Order: ByteOrder>(raw: &[u8]) -> Decoded {
-    let mut units = &raw[..raw.len() & !1];
-    if units
-        .rchunks(2)
-        .next()
-        .is_some_and(|last| (0xD800..0xDC00).contains(&Order::read_u16(last)))
-    {
-        units = &units[..units.len() - 2];
-    }
-    let characters = char::decode_utf16(units.chunks_exact(2).map(Order::read_u16));
-    collect(
-        "UTF-16",
-        characters.map(Result::ok),
-        units.len() < raw.len(),
-    )
-}
-
-fn from_utf32<Order: ByteOrder>(raw: &[u8]) -> Decoded {
-    let characters = raw.chunks_exact(4).map(Order::read_u32).map(char::from_u32);
-    collect("UTF-32", characters, !raw.len().is_multiple_of(4))
-}
-
-fn collect(
-    encoding: &'static str,
-    characters: impl Iterator<Item = Option<char>>,
-    cut_short: bool,
-) -> Decoded {
-    let (mut text, mut invalid) = (String::new(), None);
-    for character in characters {
-        if character.is_none() {
-            invalid.get_or_insert((encoding, text.len()));
+    match str::from_utf8(&bytes) {
+        Ok(text) => {
+            if was_utf16 && let Some(offset) = text.find(char::REPLACEMENT_CHARACTER) {
+                flaws.push(invalid_after(&bytes[..offset], "U+FFFD or invalid UTF-16"));
+            }
         }
-        text.push(character.unwrap_or(char::REPLACEMENT_CHARACTER));
+        Err(error) if error.error_len().is_none() => is_cut_short = true,
+        Err(error) => {
+            let valid = &bytes[..error.valid_up_to()];
+            flaws.push(invalid_after(valid, "invalid UTF-8"));
+        }
     }
-    (text.into_bytes(), invalid, cut_short)
+    if is_cut_short && is_whole {
+        flaws.push("ends in the middle of a character; it may have been cut short".to_owned());
+    }
+    Ok(DecodedText { bytes, flaws })
 }
 
-fn unify_line_ends(mut text: Vec<u8>, lone_cr_ends_lines: bool) -> Vec<u8> {
-    if !text.contains(&b'\r') {
-        return text;
-    }
-    let mut kept = 0;
-    for at in 0..text.len() {
-        text[kept] = match text[at..] {
-            [b'\r', b'\n', ..] => continue,
-            [b'\r', ..] if lone_cr_ends_lines => b'\n',
-            _ => text[at],
-        };
-        kept += 1;
-    }
-    text.truncate(kept);
-    text
+/// Refuses a file whose start is full of NULs, because a run on it would waste hours on nonsense.
+pub fn check_start(raw_start: &[u8]) -> Result<()> {
+    let start = to_utf8(raw_start)?;
+    let nuls = start.iter().filter(|&&byte| byte == 0).count();
+    // In UTF-16 the spaces alone make more than one byte in twenty a NUL.
+    let tolerated = (start.len() / 20).max(1);
+    ensure!(nuls <= tolerated, "it is full of NUL bytes; {NUL_ADVICE}");
+    Ok(())
+}
+
+/// UTF-16 is known by its byte order mark. Everything else passes through, less a mark.
+fn to_utf8(raw: &[u8]) -> Result<Vec<u8>> {
+    let mut text = Vec::with_capacity(raw.len());
+    DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(raw)
+        .read_to_end(&mut text)?;
+    Ok(text)
+}
+
+/// A tool that adds a mark without looking for one leaves several, and the decoder drops only one.
+fn drop_leading_marks(text: &mut Vec<u8>) {
+    let marks = text
+        .chunks(BYTE_ORDER_MARK.len())
+        .take_while(|&character| character == BYTE_ORDER_MARK)
+        .count();
+    text.drain(..marks * BYTE_ORDER_MARK.len());
+}
+
+/// The first byte of the mark tells in which order the last two bytes would spell U+FFFD.
+fn spells_final_replacement(utf16: &[u8]) -> bool {
+    utf16.len().is_multiple_of(2)
+        && matches!(utf16, [0xFF, .., 0xFD, 0xFF] | [0xFE, .., 0xFF, 0xFD])
+}
+
+fn invalid_after(valid: &[u8], what: &str) -> String {
+    let line = 1 + valid.iter().filter(|&&byte| byte == b'\n').count();
+    format!(
+        "has {what}, first in line {line}; if it is in another encoding, convert it with \
+         `iconv -t UTF-8`"
+    )
 }

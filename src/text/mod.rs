@@ -3,9 +3,14 @@
 mod chunking;
 mod encoding;
 mod escapes;
+mod joined;
+mod line_ends;
+mod reader;
+mod separator;
 mod source;
 mod tokenizer;
 
 pub use chunking::{ChunkOptions, Chunks, chunks};
-pub use source::{Prefix, Text, TextSource};
+pub use joined::{Prefix, Text};
+pub use source::TextSource;
 pub use tokenizer::Tokenizer;

@@ -34,6 +34,17 @@ fn how_a_file_was_saved_makes_no_difference() {
 }
 
 #[test]
+fn utf16_without_a_mark_is_refused_before_any_work() {
+    let folder = Folder::new("llama");
+    let unmarked: Vec<u8> = Folder::text()
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
+    folder.write("text.txt", unmarked);
+    folder.refuses(JOB, &["text.txt", "full of NUL bytes", "iconv"]);
+}
+
+#[test]
 fn broken_utf8_works_with_a_warning() {
     let (folder, text) = (Folder::new("llama"), Folder::text());
     folder.write("text.txt", [b"caf\xe9 ", text.as_bytes()].concat());

@@ -30,30 +30,24 @@ fn read(contents: &[&[u8]], escapes: bool) -> (Vec<u8>, Vec<String>) {
     (whole.bytes, [text.warnings, whole.warnings].concat())
 }
 
-/// One text in each way of saving it.
+fn utf16(text: &str, byte_order: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(byte_order).collect()
+}
+
+fn utf32(text: &str, byte_order: fn(u32) -> [u8; 4]) -> Vec<u8> {
+    text.chars().map(u32::from).flat_map(byte_order).collect()
+}
+
+/// One text in each way of saving it that can be read.
 fn saved_forms(clean: &str) -> Vec<Vec<u8>> {
     let mut forms = vec![];
     for text in ["\n", "\r\n", "\r"].map(|line_end| clean.replace('\n', line_end)) {
         let marked = format!("\u{FEFF}{text}");
-        for text in [&text, &marked] {
-            forms.push(text.as_bytes().to_vec());
-            forms.push(text.encode_utf16().flat_map(u16::to_le_bytes).collect());
-            forms.push(text.encode_utf16().flat_map(u16::to_be_bytes).collect());
-        }
-        forms.push(
-            marked
-                .chars()
-                .map(u32::from)
-                .flat_map(u32::to_le_bytes)
-                .collect(),
-        );
-        forms.push(
-            marked
-                .chars()
-                .map(u32::from)
-                .flat_map(u32::to_be_bytes)
-                .collect(),
-        );
+        forms.push(text.into_bytes());
+        forms.push(marked.clone().into_bytes());
+        forms.push(format!("\u{FEFF}{marked}").into_bytes());
+        forms.push(utf16(&marked, u16::to_le_bytes));
+        forms.push(utf16(&marked, u16::to_be_bytes));
     }
     forms
 }
@@ -92,8 +86,79 @@ fn every_prefix_starts_the_whole_text_and_warns_of_nothing() {
 }
 
 #[test]
+fn marks_and_returns_inside_the_text_are_kept() {
+    let cases: [(&[u8], &[u8]); 6] = [
+        (b"10%\r20%\r30%\r\ndone\r\n", b"10%\r20%\r30%\ndone"),
+        (b"one\rreturn", b"one\rreturn"),
+        (b"a\xEF\xBB\xBFb", b"a\xEF\xBB\xBFb"),
+        (b"a\xEF\xBF\xBD", b"a\xEF\xBF\xBD"),
+        (b"\xEF\xBB\xBF", b""),
+        (b"\xFF\xFE", b""),
+    ];
+    for (file, expected) in cases {
+        assert_eq!(read(&[file], false), (expected.to_vec(), vec![]));
+    }
+}
+
+#[test]
+fn a_replacement_character_at_the_end_of_utf16_is_kept() {
+    for byte_order in [u16::to_le_bytes, u16::to_be_bytes] {
+        let (text, _) = read(&[&utf16("\u{FEFF}end\u{FFFD}", byte_order)], false);
+        assert_eq!(text, "end\u{FFFD}".as_bytes());
+    }
+}
+
+#[test]
+fn text_full_of_nuls_is_refused_with_the_way_to_convert_it() {
+    for text in [PROSE, "Съешь же ещё этих мягких булок, да выпей чаю.\n"]
+    {
+        let marked = format!("\u{FEFF}{text}");
+        for form in [
+            utf16(text, u16::to_le_bytes),
+            utf16(text, u16::to_be_bytes),
+            utf32(text, u32::to_le_bytes),
+            utf32(text, u32::to_be_bytes),
+            utf32(&marked, u32::to_le_bytes),
+            utf32(&marked, u32::to_be_bytes),
+        ] {
+            let (folder, text) = files(&[b"fine", &form], false);
+            let error = format!("{:#}", text.unwrap_err());
+            for words in [
+                "1.txt",
+                "NUL",
+                "UTF-32",
+                "UTF-16 without a byte order mark",
+                "iconv",
+            ] {
+                assert!(error.contains(words), "{error}");
+            }
+            let binary = TextSource::Binary(folder.path().join("1.txt"));
+            let raw = Text::load(&[binary], false).unwrap();
+            assert!(raw.warnings.is_empty());
+            assert_eq!(raw.prefix(usize::MAX).unwrap().bytes, form);
+        }
+    }
+}
+
+#[test]
+fn unmarked_utf16_with_few_nuls_gets_the_same_advice_in_one_warning() {
+    let japanese =
+        "吾輩は猫である。名前はまだ無い。どこで生れたかとんと見当がつかぬ。\n".repeat(50);
+    let (_, warnings) = read(&[&utf16(&japanese, u16::to_le_bytes)], false);
+    assert!(
+        matches!(&warnings[..], [only] if only.contains("iconv -f UTF-16LE")),
+        "{warnings:?}"
+    );
+}
+
+#[test]
 fn a_flawed_file_is_used_with_one_warning() {
-    let cases: [(&[u8], &[u8], &str); 6] = [
+    let cases: [(&[u8], &[u8], &str); 7] = [
+        (
+            b"\xEF\xBB\xBFcaf\xE9 two",
+            b"caf\xE9 two",
+            "invalid UTF-8, first in line 1",
+        ),
         (
             b"one\ncaf\xE9 two",
             b"one\ncaf\xE9 two",

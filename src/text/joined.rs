@@ -1,0 +1,165 @@
+//! The calibration text: its sources joined in order, and read no further than needed.
+
+use std::fmt;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::encoding::{self, DecodedText, START_BYTES};
+use super::escapes::unescape;
+use super::reader::SourceReader;
+use super::source::TextSource;
+use crate::{foreign, gguf};
+
+/// [`Text::load`] checks this much. Flaws further on are reported by whatever reads that far.
+const CHECKED_BYTES: usize = 1 << 20;
+/// A partly read source may end inside a character, a line end or an escape, so this much of its
+/// end is held back.
+const UNSETTLED_BYTES: usize = 16;
+
+/// Sources that have been checked. It holds no file's content, only what was read from pipes.
+pub struct Text {
+    /// Each source is named by its file without folders, or as `stdin`, `pipe` or `prompt`.
+    pub names: Vec<String>,
+    pub warnings: Vec<String>,
+    sources: Vec<(TextSource, SourceReader)>,
+    escapes: bool,
+}
+
+/// The start of a [`Text`], or all of it.
+#[derive(Debug, Default)]
+pub struct Prefix {
+    pub bytes: Vec<u8>,
+    pub is_whole: bool,
+    /// Each source that was reached starts at its offset in `bytes`.
+    pub source_starts: Vec<usize>,
+    /// The warnings in [`Text::warnings`] are not repeated here.
+    pub warnings: Vec<String>,
+}
+
+impl Text {
+    pub fn load(sources: &[TextSource], escapes: bool) -> Result<Self> {
+        let from_stdin = sources.iter().filter(|source| source.is_stdin()).count();
+        ensure!(
+            from_stdin <= 1,
+            "standard input (-) is given as a text {from_stdin} times"
+        );
+        let mut text = Self {
+            names: sources.iter().map(TextSource::name).collect(),
+            warnings: vec![],
+            sources: vec![],
+            escapes,
+        };
+        for source in sources {
+            let reader = open_checked(source).with_context(|| source.read_failure())?;
+            text.sources.push((source.clone(), reader));
+        }
+        text.warnings = text.prefix(CHECKED_BYTES)?.warnings;
+        Ok(text)
+    }
+
+    /// Returns the text that the sources' first `raw_len` bytes give. `usize::MAX` reads everything.
+    pub fn prefix(&self, raw_len: usize) -> Result<Prefix> {
+        let mut prefix = Prefix::default();
+        let mut budget = raw_len;
+        for (index, (source, reader)) in self.sources.iter().enumerate() {
+            let wanted = budget.max(START_BYTES);
+            let raw = reader
+                .read_start(wanted)
+                .with_context(|| source.read_failure())?;
+            let is_whole = raw.len() < wanted;
+            budget = budget.saturating_sub(raw.len());
+
+            let DecodedText { mut bytes, flaws } = decode(source, raw, is_whole)?;
+            for flaw in flaws {
+                let warning = format!("{} {flaw}", source.label());
+                if !self.warnings.contains(&warning) {
+                    prefix.warnings.push(warning);
+                }
+            }
+            if self.escapes {
+                bytes = unescape(&bytes);
+            }
+
+            let is_last = index + 1 == self.sources.len();
+            let is_binary = matches!(source, TextSource::Binary(_));
+            if !is_whole {
+                bytes.truncate(bytes.len().saturating_sub(UNSETTLED_BYTES));
+            } else if !is_last && !is_binary && !bytes.is_empty() {
+                bytes.push(b'\n');
+            }
+            prefix.push_source(bytes);
+            if !is_whole || (budget == 0 && !is_last) {
+                return Ok(prefix);
+            }
+        }
+        prefix.is_whole = true;
+        Ok(prefix)
+    }
+
+    /// Spells a string from the command line as it would be in this text.
+    pub(super) fn spell(&self, string: &str) -> Vec<u8> {
+        if self.escapes {
+            unescape(string.as_bytes())
+        } else {
+            string.into()
+        }
+    }
+}
+
+impl fmt::Debug for Text {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Text({:?})", self.names)
+    }
+}
+
+impl Prefix {
+    fn push_source(&mut self, bytes: Vec<u8>) {
+        self.source_starts.push(self.bytes.len());
+        // Most texts have one source, which can be large, so the first is moved rather than copied.
+        if self.bytes.is_empty() {
+            self.bytes = bytes;
+        } else {
+            self.bytes.extend(bytes);
+        }
+    }
+}
+
+/// Opens a source, unless its start shows that it is no text.
+fn open_checked(source: &TextSource) -> Result<SourceReader> {
+    let reader = SourceReader::open(source)?;
+    if matches!(source, TextSource::Prompt(_)) {
+        return Ok(reader);
+    }
+    let start = reader.read_start(START_BYTES)?;
+    if let Some(kind) = foreign::identify(&start) {
+        if start.starts_with(gguf::MAGIC) {
+            bail!("it is {kind} (the model goes after -m and the text after -f)");
+        }
+        bail!("it is {kind}");
+    }
+    if matches!(source, TextSource::File(_)) {
+        encoding::check_start(&start)?;
+    }
+    Ok(reader)
+}
+
+/// Only the files of `-f` are decoded. As in llama.cpp, they lose their final line end.
+fn decode(source: &TextSource, raw: Vec<u8>, is_whole: bool) -> Result<DecodedText> {
+    if raw.is_empty() {
+        return Ok(DecodedText {
+            bytes: raw,
+            flaws: vec!["is empty".to_owned()],
+        });
+    }
+    if !matches!(source, TextSource::File(_)) {
+        return Ok(DecodedText {
+            bytes: raw,
+            flaws: vec![],
+        });
+    }
+    let mut text = encoding::decode(&raw, is_whole)?;
+    if is_whole && text.bytes.ends_with(b"\n") {
+        text.bytes.pop();
+    }
+    Ok(text)
+}
