@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 
-use super::Choice;
+use super::choose::Chooser;
 use crate::atomic;
 
 pub struct Cache {
@@ -36,8 +36,11 @@ impl Cache {
     pub fn lock(&self, id: &str, on_wait: impl FnOnce()) -> Result<File> {
         let path = self.locks.join(format!("{id}.lock"));
         create_folder_of(&path)?;
-        let file = File::options().create(true).append(true).open(&path);
-        let file = file.with_context(|| format!("cannot write {}", path.display()))?;
+        let file = File::options()
+            .create(true)
+            .append(true)
+            .open(&path)
+            .with_context(|| format!("cannot write {}", path.display()))?;
         // Where the file system has no locks, the checksum still catches a clash.
         if let Err(TryLockError::WouldBlock) = file.try_lock() {
             on_wait();
@@ -53,6 +56,7 @@ impl Cache {
         // Whatever is there dangles or has the wrong size.
         let _ = fs::remove_file(&path);
         let target = format!("{}blobs/{id}", "../".repeat(1 + name.split('/').count()));
+        // Where there are no links, the blob itself moves into the snapshot.
         let linked = symlink(&target, &path).or_else(|_| fs::rename(self.blob(id), &path));
         linked.with_context(|| format!("cannot write {}", path.display()))
     }
@@ -66,16 +70,12 @@ impl Cache {
     }
 
     fn current(&self) -> Option<String> {
-        Some(
-            fs::read_to_string(self.folder.join("refs/main"))
-                .ok()?
-                .trim()
-                .to_owned(),
-        )
+        let commit = fs::read_to_string(self.folder.join("refs/main")).ok()?;
+        Some(commit.trim().to_owned())
     }
 
-    /// The chosen files from the current snapshot, or else from the newest that has them all.
-    pub fn find(&self, choose: Choice) -> Result<Vec<PathBuf>> {
+    /// Finds the chosen files in the current snapshot, or else in the newest that has them all.
+    pub fn find(&self, choose: Chooser) -> Result<Vec<PathBuf>> {
         let current = self.current().unwrap_or_default();
         let mut snapshots: Vec<_> = entries(&self.folder.join("snapshots")).collect();
         snapshots.sort_by_cached_key(|entry| {
@@ -86,12 +86,11 @@ impl Cache {
         for snapshot in snapshots.iter().map(fs::DirEntry::path) {
             let mut names = vec![];
             collect_names(&snapshot, "", &mut names);
-            match choose(&names.iter().map(String::as_str).collect::<Vec<_>>()) {
+            let names: Vec<_> = names.iter().map(String::as_str).collect();
+            match choose(&names) {
                 Ok(chosen) => {
-                    return Ok(chosen
-                        .iter()
-                        .map(|&index| snapshot.join(&names[index]))
-                        .collect());
+                    let paths = chosen.iter().map(|&index| snapshot.join(names[index]));
+                    return Ok(paths.collect());
                 }
                 Err(failure) => first_failure = first_failure.or(Some(failure)),
             }
@@ -105,6 +104,7 @@ pub fn create_folder_of(path: &Path) -> Result<()> {
     fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))
 }
 
+/// A folder or an entry that cannot be read counts as absent.
 fn entries(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten()
 }

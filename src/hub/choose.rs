@@ -4,13 +4,17 @@ use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result, bail};
 
-/// llama.cpp's order, so that the same command gets the same file.
+/// The order is llama.cpp's, so that the same command gets the same file.
 const DEFAULT_QUANTS: [&str; 2] = ["Q4_K_M", "Q8_0"];
-/// Parts of the names of GGUF files that go with a model but are none.
+/// A GGUF file with one of these in its name goes with a model but is none.
 const COMPANIONS: &[&str] = &["mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-"];
 const NAMES_IN_ERROR: usize = 40;
 
-/// The positions in `names` of the model's shards, in order. An empty `quant` asks for the default.
+/// Picks positions in a list of file names.
+pub type Chooser<'a> = &'a dyn Fn(&[&str]) -> Result<Vec<usize>>;
+
+/// Finds the positions in `names` of the model's shards, in order. An empty `quant` asks for the
+/// default.
 pub fn model(names: &[&str], quant: &str, file: Option<&str>) -> Result<Vec<usize>> {
     let chosen = match file {
         Some(file) => names[named(names, file)?],
@@ -37,7 +41,7 @@ pub fn named(names: &[&str], file: &str) -> Result<usize> {
 
 fn by_quant<'a>(names: &[&'a str], quant: &str) -> Result<&'a str> {
     let is_companion = |name: &str| {
-        let base = name.rsplit('/').next().unwrap_or(name);
+        let base = without_folders(name);
         COMPANIONS.iter().any(|part| base.contains(part))
     };
     let mut models: Vec<_> = names
@@ -45,16 +49,16 @@ fn by_quant<'a>(names: &[&'a str], quant: &str) -> Result<&'a str> {
         .copied()
         .filter(|name| name.ends_with(".gguf"))
         .collect();
-    // A model's own name may hold such a word too.
-    if !models.iter().all(|name| is_companion(name)) {
-        models.retain(|name| !is_companion(name));
-    } else {
+    if models.iter().all(|name| is_companion(name)) {
+        // A model's own name may hold such a word too.
         models.retain(|name| !name.contains("mmproj") && !name.ends_with("imatrix.gguf"));
+    } else {
+        models.retain(|name| !is_companion(name));
     }
     // The shortest name has no further label: `Q4_K_M` rather than `UD-Q4_K_M`.
     let find = |quant: &str| {
         let matching = models.iter().filter(|name| has_label(name, quant));
-        matching.min_by_key(|&&name| (stem(name).rsplit('/').next().map(str::len), name))
+        matching.min_by_key(|&&name| (without_folders(stem(name)).len(), name))
     };
     let found = match quant {
         "" | "latest" => DEFAULT_QUANTS
@@ -77,27 +81,37 @@ fn by_quant<'a>(names: &[&'a str], quant: &str) -> Result<&'a str> {
 
 /// Whether `label` stands on its own in `name`: `F16` is not in `BF16`, nor `Q4_K` in `Q4_K_M`.
 fn has_label(name: &str, label: &str) -> bool {
-    let (name, label) = (name.to_ascii_lowercase(), label.to_ascii_lowercase());
+    let name = name.to_ascii_lowercase();
+    let label = label.to_ascii_lowercase();
     name.match_indices(&label).any(|(at, _)| {
         !name[..at].ends_with(char::is_alphanumeric)
             && name[at + label.len()..].starts_with(['.', '-', '/'])
     })
 }
 
-/// The stem and the shard count in `stem-00002-of-00003.gguf`.
+/// Finds the stem and the shard count in `stem-00002-of-00003.gguf`.
 fn split_shard_name(name: &str) -> Option<(&str, u32)> {
     let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
     let (stem, number) = rest.rsplit_once('-')?;
     let is_number = |text: &str| text.len() == 5 && text.bytes().all(|byte| byte.is_ascii_digit());
-    Some((stem, count.parse().ok()?))
-        .filter(|&(_, total)| total > 0 && is_number(number) && is_number(count))
+    if !is_number(number) || !is_number(count) {
+        return None;
+    }
+    match count.parse().ok()? {
+        0 => None,
+        count => Some((stem, count)),
+    }
+}
+
+fn without_folders(name: &str) -> &str {
+    name.rsplit('/').next().unwrap_or(name)
 }
 
 fn stem(name: &str) -> &str {
     split_shard_name(name).map_or(name.trim_end_matches(".gguf"), |(stem, _)| stem)
 }
 
-/// The end of an error message: the GGUF files there are, one shard of each.
+/// Ends an error message with the GGUF files that there are, one shard of each.
 fn offer(names: &[&str]) -> String {
     let is_first = |name: &str| split_shard_name(name).is_none() || name.contains("-00001-of-");
     let models: BTreeSet<_> = names

@@ -3,16 +3,20 @@
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Seek, Write};
 use std::path::{Path, PathBuf};
+use std::thread;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
+use backon::BackoffBuilder;
 use sha2::{Digest, Sha256};
 
-use super::Event;
 use super::cache::{Cache, create_folder_of};
-use super::client::{Client, RemoteFile, Transient};
+use super::client::Client;
+use super::event::Event;
+use super::listing::RemoteFile;
+use super::retry::{self, Transient};
 
-/// Failures in a row that got no further than an earlier attempt.
-const MAX_FAILURES: u32 = 5;
+/// A download is given up after this many retries in a row that get no further than before.
+const RETRIES: usize = 4;
 const BUFFER_BYTES: usize = 1 << 18;
 
 pub fn fetch(
@@ -26,10 +30,8 @@ pub fn fetch(
         path.metadata()
             .is_ok_and(|status| status.len() == file.size)
     };
-    let (path, blob) = (
-        cache.snapshot_file(commit, &file.name),
-        cache.blob(file.id()),
-    );
+    let path = cache.snapshot_file(commit, &file.name);
+    let blob = cache.blob(file.id());
     if is_whole(&path) {
         return Ok(path);
     }
@@ -38,11 +40,12 @@ pub fn fetch(
         file.name
     );
     let _lock = cache.lock(file.id(), || progress(Event::Note(&waiting)))?;
+    // Whoever held the lock may have finished the file.
     if is_whole(&path) {
         return Ok(path);
     }
     if !is_whole(&blob) {
-        let mut partial = Partial::open(blob.with_extension("incomplete"), file, progress)?;
+        let mut partial = PartialFile::open(blob.with_extension("incomplete"), file, progress)?;
         let resumed = partial.len > 0;
         partial.complete(client, commit, progress)?;
         if resumed && !partial.is_intact() {
@@ -64,7 +67,7 @@ pub fn fetch(
 }
 
 /// The start of a file on disk, with its hash so far.
-struct Partial<'a> {
+struct PartialFile<'a> {
     remote: &'a RemoteFile,
     path: PathBuf,
     file: File,
@@ -72,7 +75,7 @@ struct Partial<'a> {
     hash: Sha256,
 }
 
-impl<'a> Partial<'a> {
+impl<'a> PartialFile<'a> {
     fn open(
         path: PathBuf,
         remote: &'a RemoteFile,
@@ -84,8 +87,8 @@ impl<'a> Partial<'a> {
             .write(true)
             .create(true)
             .truncate(false)
-            .open(&path);
-        let file = file.with_context(|| format!("cannot write {}", path.display()))?;
+            .open(&path)
+            .with_context(|| format!("cannot write {}", path.display()))?;
         let mut partial = Self {
             remote,
             path,
@@ -121,7 +124,8 @@ impl<'a> Partial<'a> {
     }
 
     fn clear(&mut self) -> Result<()> {
-        (self.len, self.hash) = (0, Sha256::new());
+        self.len = 0;
+        self.hash = Sha256::new();
         let cleared = self.file.set_len(0).and_then(|()| self.file.rewind());
         cleared.with_context(|| self.write_failure())
     }
@@ -132,23 +136,26 @@ impl<'a> Partial<'a> {
         commit: &str,
         progress: &mut dyn FnMut(Event),
     ) -> Result<()> {
-        let (mut failures, mut furthest) = (0, self.len);
+        let schedule = retry::pauses(client.settings.pause, RETRIES);
+        let mut pauses = schedule.build();
+        let mut furthest = self.len;
         while self.len < self.remote.size {
             let Err(failure) = self.receive(client, commit, progress) else {
                 continue;
             };
             let failure = failure.downcast::<Transient>()?;
-            failures = if self.len > furthest { 1 } else { failures + 1 };
-            furthest = furthest.max(self.len);
-            ensure!(
-                failures < MAX_FAILURES,
-                "{failure}; the same command goes on from here"
-            );
-            progress(Event::Note(&format!(
-                "{}: {failure}; trying again",
-                self.remote.name
-            )));
-            client.wait(&failure, failures, progress);
+            // A download of hours may break any number of times, so getting further renews the retries.
+            if self.len > furthest {
+                furthest = self.len;
+                pauses = schedule.build();
+            }
+            let Some(pause) = pauses.next() else {
+                bail!("{failure}; the same command goes on from here");
+            };
+            let note = format!("{}: {failure}; trying again", self.remote.name);
+            progress(Event::Note(&note));
+            failure.wait_as_requested(progress);
+            thread::sleep(pause);
         }
         Ok(())
     }
@@ -160,6 +167,7 @@ impl<'a> Partial<'a> {
         progress: &mut dyn FnMut(Event),
     ) -> Result<()> {
         let (piece, body) = client.open(commit, self.remote, self.len)?;
+        // A server that ignores ranges sends the file from its start.
         if piece.start != self.len {
             self.clear()?;
         }
@@ -181,16 +189,12 @@ impl<'a> Partial<'a> {
     }
 
     fn is_intact(&self) -> bool {
-        let found: String = self
-            .hash
-            .clone()
-            .finalize()
-            .iter()
-            .map(|byte| format!("{byte:02x}"))
-            .collect();
-        self.remote
-            .sha256()
-            .is_none_or(|expected| expected.eq_ignore_ascii_case(&found))
+        let Some(expected) = self.remote.sha256() else {
+            return true;
+        };
+        let digest = self.hash.clone().finalize();
+        let found: String = digest.iter().map(|byte| format!("{byte:02x}")).collect();
+        expected.eq_ignore_ascii_case(&found)
     }
 
     fn rename(self, blob: &Path) -> Result<()> {

@@ -7,20 +7,21 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
-/// Not `Debug`, because it holds the token.
+/// This is not `Debug`, because it holds the token.
 #[derive(Clone)]
 pub struct Settings {
     pub endpoint: String,
     pub token: Option<String>,
     pub cache: PathBuf,
-    /// A PEM file with the certificates to trust in place of the built-in ones.
+    /// This PEM file holds the certificates to trust in place of the built-in ones.
     pub certificates: Option<PathBuf>,
     pub offline: bool,
-    /// How long the server may be silent.
+    /// The server may be silent for this long.
     pub timeout: Duration,
-    /// The wait before the first retry. Each further one doubles it.
+    /// The first retry waits this long, and each further one twice as long as the one before.
     pub pause: Duration,
-    /// The most that one request asks for. The hub's storage refuses to send a very large file in one piece.
+    /// One request asks for at most this much, because the hub's storage refuses to send a very
+    /// large file in one piece.
     pub request_bytes: u64,
 }
 
@@ -41,37 +42,29 @@ impl Settings {
         let path = |name: &str| variable(name).filter(|value| !value.is_empty()).map(expand);
         let trimmed = |text: &str| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
         let text = |name: &str| trimmed(&variable(name)?.to_string_lossy());
-        let hf_home = path("HF_HOME").or_else(|| {
-            Some(
-                path("XDG_CACHE_HOME")
-                    .or_else(|| Some(home.as_ref()?.join(".cache")))?
-                    .join("huggingface"),
-            )
-        });
+
+        let user_cache = path("XDG_CACHE_HOME").or_else(|| Some(home.as_ref()?.join(".cache")));
+        let hf_home = path("HF_HOME").or_else(|| Some(user_cache?.join("huggingface")));
         let in_hf_home = |name| Some(hf_home.as_ref()?.join(name));
-        let cache = ["LLAMA_CACHE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]
-            .into_iter()
-            .find_map(path);
-        let endpoint = text("MODEL_ENDPOINT").or_else(|| text("HF_ENDPOINT"));
+        let cache = path("LLAMA_CACHE")
+            .or_else(|| path("HF_HUB_CACHE"))
+            .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
+            .or_else(|| in_hf_home("hub"))
+            .context("there is no home folder; set HF_HOME")?;
+        let endpoint = text("MODEL_ENDPOINT")
+            .or_else(|| text("HF_ENDPOINT"))
+            .unwrap_or_else(|| "https://huggingface.co".to_owned());
         let saved_token = || {
-            trimmed(
-                &fs::read_to_string(path("HF_TOKEN_PATH").or_else(|| in_hf_home("token"))?).ok()?,
-            )
+            let file = path("HF_TOKEN_PATH").or_else(|| in_hf_home("token"))?;
+            trimmed(&fs::read_to_string(file).ok()?)
         };
-        let is_true =
-            |value: String| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str());
+        let offline = text("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
         Ok(Self {
-            endpoint: endpoint
-                .as_deref()
-                .unwrap_or("https://huggingface.co")
-                .trim_end_matches('/')
-                .into(),
+            endpoint: endpoint.trim_end_matches('/').to_owned(),
             token: text("HF_TOKEN").or_else(saved_token),
-            cache: cache
-                .or_else(|| in_hf_home("hub"))
-                .context("there is no home folder; set HF_HOME")?,
+            cache,
             certificates: path("SSL_CERT_FILE"),
-            offline: text("HF_HUB_OFFLINE").is_some_and(is_true),
+            offline: matches!(offline.as_str(), "1" | "true" | "yes" | "on"),
             timeout: Duration::from_secs(60),
             pause: Duration::from_secs(1),
             request_bytes: 1 << 30,

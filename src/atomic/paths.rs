@@ -1,0 +1,36 @@
+//! Where a path leads, through links and to files that may not exist yet.
+
+use std::fs::Metadata;
+use std::path::{Path, PathBuf};
+
+/// Linux takes a longer chain of links for a loop.
+const MAX_LINKS: usize = 40;
+
+#[cfg(unix)]
+pub fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    (one.dev(), one.ino()) == (other.dev(), other.ino())
+}
+
+/// Windows has no stable way to tell, but it does not let an open file be replaced.
+#[cfg(not(unix))]
+pub fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
+    one.created().ok() == other.created().ok()
+}
+
+/// Yields the path, and then each one that the link before it names.
+pub fn links(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let next = |link: &PathBuf| Some(folder_of(link).join(link.read_link().ok()?));
+    std::iter::successors(Some(path.to_owned()), next).take(MAX_LINKS)
+}
+
+/// Unlike `canonicalize`, this also follows a link to a file that is yet to be written.
+pub fn follow_links(path: &Path) -> PathBuf {
+    links(path).last().unwrap_or_default()
+}
+
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
+}

@@ -1,0 +1,194 @@
+//! Writes an output to a temporary file beside it, which takes its place once it is whole.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use tempfile::NamedTempFile;
+
+use super::destination::Destination;
+use super::paths::folder_of;
+use super::streams::open_stream;
+
+const BUFFER_BYTES: usize = 1 << 18;
+
+/// Gives `path` the content that `write` produces, or leaves it as it was.
+pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    try_replace(path, write).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Fails now if [`replace`] could not start later. An existing file is left untouched.
+pub fn check_writable(path: &Path) -> Result<()> {
+    try_writing_beside(path).with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn try_replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    match Destination::of(path)? {
+        Destination::Stream => write_buffered(&open_stream(path)?, write),
+        Destination::Regular { path, permissions } => {
+            let folder = folder_of(&path);
+            let temporary = temporary_file_in(folder)?;
+            if let Some(permissions) = permissions {
+                // Not every file system has permissions.
+                let _ = temporary.as_file().set_permissions(permissions);
+            }
+            write_buffered(temporary.as_file(), write)?;
+            temporary.as_file().sync_all()?;
+            temporary.persist(&path).map_err(|failure| failure.error)?;
+            // This makes the rename durable where folders can be synced. The file is whole either way.
+            let _ = File::open(folder).and_then(|folder| folder.sync_all());
+            Ok(())
+        }
+    }
+}
+
+fn try_writing_beside(path: &Path) -> Result<()> {
+    // A stream is not tried: opening a named pipe would block, and closing it would end its reader.
+    if let Destination::Regular { path, .. } = Destination::of(path)? {
+        let temporary = temporary_file_in(folder_of(&path))?;
+        // One byte finds a disk that is already full.
+        temporary.as_file().write_all(&[0])?;
+    }
+    Ok(())
+}
+
+fn write_buffered(file: &File, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let mut out = BufWriter::with_capacity(BUFFER_BYTES, file);
+    write(&mut out)?;
+    Ok(out.flush()?)
+}
+
+/// The file is created as any other would be, since the crate's own are for their owner's eyes only.
+fn temporary_file_in(folder: &Path) -> io::Result<NamedTempFile> {
+    tempfile::Builder::new()
+        .prefix(".lim-imatrix-")
+        .suffix(".tmp")
+        .make_in(folder, |path| File::create_new(path))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::path::PathBuf;
+
+    use anyhow::bail;
+
+    use super::*;
+
+    fn put(path: &Path, text: &str) -> Result<()> {
+        replace(path, |out| Ok(out.write_all(text.as_bytes())?))
+    }
+
+    fn file_count(folder: &Path) -> usize {
+        fs::read_dir(folder).unwrap().count()
+    }
+
+    #[test]
+    fn a_failed_write_and_a_check_leave_the_old_file_and_nothing_else() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("n".repeat(255));
+        check_writable(&path).unwrap();
+        assert_eq!(file_count(folder.path()), 0);
+        put(&path, "old").unwrap();
+        check_writable(&path).unwrap();
+        let failure = replace(&path, |out| {
+            out.write_all(&vec![0; 1 << 20])?;
+            bail!("no space")
+        });
+        assert!(format!("{:#}", failure.unwrap_err()).ends_with("nnn: no space"));
+        assert_eq!(fs::read(&path).unwrap(), b"old");
+        assert_eq!(file_count(folder.path()), 1);
+    }
+
+    #[test]
+    fn the_check_names_the_cause() {
+        let folder = tempfile::tempdir().unwrap();
+        for (path, cause) in [
+            (folder.path().to_owned(), "it is a directory"),
+            (folder.path().join("missing/out"), "missing does not exist"),
+            (folder.path().join("missing/"), "not a file name"),
+            (PathBuf::new(), "not a file name"),
+        ] {
+            let message = format!("{:#}", check_writable(&path).unwrap_err());
+            assert!(message.ends_with(cause), "{message}");
+        }
+    }
+
+    #[test]
+    fn leaves_the_temporary_files_of_other_runs_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("out");
+        let other = folder.path().join(".lim-imatrix-other.tmp");
+        File::create(&other).unwrap();
+        replace(&path, |out| {
+            put(&path, "inner")?;
+            Ok(out.write_all(b"outer")?)
+        })
+        .unwrap();
+        assert_eq!(fs::read(&path).unwrap(), b"outer");
+        assert!(other.exists());
+        assert_eq!(file_count(folder.path()), 2);
+    }
+
+    #[test]
+    fn racing_writers_leave_one_whole_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = &folder.path().join("out");
+        std::thread::scope(|scope| {
+            for letter in ["a", "b", "c", "d"] {
+                scope.spawn(move || {
+                    for _ in 0..10 {
+                        put(path, &letter.repeat(300_000)).unwrap();
+                        let found = fs::read(path).unwrap();
+                        assert!(found == vec![found[0]; 300_000]);
+                    }
+                });
+            }
+        });
+        assert_eq!(file_count(folder.path()), 1);
+    }
+
+    #[cfg(unix)]
+    #[test]
+    fn keeps_links_and_permissions() {
+        use std::os::unix::fs::{PermissionsExt, symlink};
+        let folder = tempfile::tempdir().unwrap();
+        let link = folder.path().join("link");
+        let real = folder.path().join("real");
+        let plain = folder.path().join("plain");
+        let mode = |path: &Path| path.metadata().unwrap().permissions().mode() & 0o777;
+        symlink("real", &link).unwrap();
+        fs::write(&plain, "").unwrap();
+        put(&link, "first").unwrap();
+        assert_eq!(mode(&real), mode(&plain));
+        fs::set_permissions(&real, fs::Permissions::from_mode(0o640)).unwrap();
+        put(&link, "second").unwrap();
+        assert!(link.is_symlink());
+        assert_eq!(
+            (fs::read(&real).unwrap(), mode(&real)),
+            (b"second".to_vec(), 0o640)
+        );
+    }
+
+    #[cfg(unix)]
+    #[test]
+    fn writes_straight_to_a_pipe() {
+        let folder = tempfile::tempdir().unwrap();
+        let pipe = folder.path().join("pipe");
+        assert!(
+            std::process::Command::new("mkfifo")
+                .arg(&pipe)
+                .status()
+                .unwrap()
+                .success()
+        );
+        check_writable(&pipe).unwrap();
+        std::thread::scope(|scope| {
+            let reader = scope.spawn(|| fs::read(&pipe).unwrap());
+            put(&pipe, "through").unwrap();
+            assert_eq!(reader.join().unwrap(), b"through");
+        });
+        assert!(!pipe.is_file());
+    }
+}
