@@ -1,87 +1,72 @@
 //! Layer, attention and FFN importance by depth.
 
-use std::io::{self, Write};
+use maud::{Markup, html};
 
-use super::plot::{Axis, Plot, close_figure, write_key};
+use super::axis::Axis;
+use super::plot::{self, Plot};
 use crate::report::number::significant;
-use crate::report::{Ranked, Ranking, Report, Scope};
+use crate::report::ranking::{Ranked, Ranking, Scope};
+use crate::report::schema::Report;
 
+/// Each series has the class of its colour and a name.
 const SERIES: [(&str, &str); 3] = [
     ("first", "whole layer"),
     ("second", "attention"),
     ("third", "FFN"),
 ];
+/// A band reaches this many standard errors to each side of its line.
+const BAND_ERRORS: f64 = 2.0;
 
-pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
-    writeln!(
-        out,
-        "<h2>Importance by depth</h2>\n<p>How far each layer turns its input: above between normed inputs, as \
-         in <code>--layer-similarity</code>, and below on the residual stream. Higher is more important. \
-         Bands are two standard errors to each side.</p>"
-    )?;
-    write_key(&SERIES, out)?;
+pub fn section(report: &Report) -> Markup {
     let similarity = [Ranking::Layer, Ranking::Attention, Ranking::Ffn];
-    write_chart(
-        report,
-        "1 − |cosine|",
-        similarity,
-        |cosine| 1.0 - cosine.abs(),
-        out,
-    )?;
-    write_chart(
-        report,
-        "LIM",
-        [Ranking::Lim, Ranking::LimAttention, Ranking::LimFfn],
-        |lim| lim,
-        out,
-    )
+    let lim = [Ranking::Lim, Ranking::LimAttention, Ranking::LimFfn];
+    html! {
+        h2 { "Importance by depth" } "\n"
+        p {
+            "How far each layer turns its input: above between normed inputs, as in "
+            code { "--layer-similarity" }
+            ", and below on the residual stream. Higher is more important. "
+            "Bands are two standard errors to each side."
+        } "\n"
+        (plot::legend(&SERIES))
+        (chart(report, "1 − |cosine|", similarity, |cosine| 1.0 - cosine.abs()))
+        (chart(report, "LIM", lim, |score| score))
+    }
 }
 
-fn write_chart(
+fn chart(
     report: &Report,
     title: &str,
     rankings: [Ranking; 3],
     importance: fn(f64) -> f64,
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    let series = rankings.map(|by| report.scores(by, Scope::AllLayers));
-    let point = |row: &Ranked, errors: f64| {
-        (
-            row.layer as f64,
-            importance(row.score) + errors * row.standard_error.unwrap_or(0.0),
-        )
+) -> Markup {
+    let series = rankings.map(|ranking| report.scores(ranking, Scope::AllLayers));
+    let height = |row: &Ranked, errors: f64| {
+        importance(row.score) + errors * row.standard_error.unwrap_or(0.0)
     };
+    let point = |row: &Ranked, errors: f64| (row.layer as f64, height(row, errors));
     let heights = series
         .iter()
         .flatten()
-        .flat_map(|row| [point(row, -2.0).1, point(row, 2.0).1]);
+        .flat_map(|row| [height(row, -BAND_ERRORS), height(row, BAND_ERRORS)]);
     let plot = Plot {
         x: Axis::slots(report.layers.len()),
         y: Axis::linear(heights),
         bottom: 170.0,
     };
-    plot.open("layer", title, out)?;
-    // The whole layer is drawn last, on top of its halves.
-    for (rows, (class, name)) in series.iter().zip(SERIES).rev() {
-        let upper = rows.iter().map(|row| point(row, 2.0));
-        plot.polyline(
-            &format!("band {class}"),
-            upper.chain(rows.iter().rev().map(|row| point(row, -2.0))),
-            out,
-        )?;
-        plot.polyline(
-            &format!("line {class}"),
-            rows.iter().map(|row| point(row, 0.0)),
-            out,
-        )?;
-        for row in rows {
-            let tooltip = format!(
-                "layer {}, {name}: {}",
-                row.layer,
-                significant(importance(row.score), 4)
-            );
-            plot.dot(class, point(row, 0.0), &tooltip, out)?;
+    let marks = html! {
+        // The whole layer is drawn last, on top of its halves.
+        @for (rows, (class, name)) in series.iter().zip(SERIES).rev() {
+            @let upper = rows.iter().map(|row| point(row, BAND_ERRORS));
+            @let lower = rows.iter().map(|row| point(row, -BAND_ERRORS));
+            @let middle = rows.iter().map(|row| point(row, 0.0));
+            (plot.polyline(&format!("band {class}"), upper.chain(lower.rev())))
+            (plot.polyline(&format!("line {class}"), middle))
+            @for row in rows {
+                @let value = significant(importance(row.score), 4);
+                (plot.dot(class, point(row, 0.0), &format!("layer {}, {name}: {value}", row.layer)))
+            }
         }
-    }
-    close_figure(out)
+    };
+    plot.figure("layer", title, marks)
 }

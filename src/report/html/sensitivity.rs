@@ -1,172 +1,164 @@
 //! What quantizing costs: by tensor, and for the whole file by its size.
 
-use std::io::{self, Write};
+use maud::{Markup, html};
 
-use super::Escaped;
-use super::heat::{HeatMap, colour, write_scale};
-use super::plot::{Axis, Plot, close_figure, extent, write_key};
+use super::axis::{Axis, extent};
+use super::heat::{self, HeatMap};
+use super::name::ShownName;
+use super::plot::{self, Plot};
 use crate::gguf::split_name;
-use crate::quant::GgmlType::{Q2_K, Q3_K, Q4_K, Q5_K, Q6_K};
+use crate::quant::GgmlType::{self, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K};
 use crate::recipe::{Palette, Planner, Quantizer, Ties};
 use crate::report::number::significant;
+use crate::report::ranking::Ranking;
+use crate::report::schema::Report;
 use crate::report::tables::by_kind;
-use crate::report::{Ranking, Report};
 use crate::units::format_bytes;
 
 /// One tensor that costs next to nothing must not squeeze all others into one colour.
 const MOST_DECADES: f64 = 4.0;
-const MARKED_SIZES: usize = 24;
+/// About this many of the curve's points get a dot with a tooltip.
+const MARKED_SIZES: u64 = 24;
 
-pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
-    writeln!(out, "<h2>Sensitivity</h2>")?;
-    if report.probes.is_empty() {
-        return writeln!(
-            out,
-            "<p>Not measured. Run with <code>--sensitivity</code> to see what each tensor costs.</p>"
-        );
-    }
-    write_map(report, out)?;
-    // A shard's report lacks the other shards' probes, and the page says so at its top.
-    match report.planner(
-        Ranking::Sensitivity,
-        &Palette::standard(Quantizer::Llama),
-        Ties::GateUp,
-    ) {
-        Ok(planner) => write_curve(report, &planner, out),
-        Err(_) => Ok(()),
+/// A recipe comes to a file size in bytes and a predicted divergence.
+type SizeAndCost = (u64, f64);
+
+pub fn section(report: &Report) -> Markup {
+    html! {
+        h2 { "Sensitivity" } "\n"
+        @if report.probes.is_empty() {
+            p {
+                "Not measured. Run with " code { "--sensitivity" } " to see what each tensor costs."
+            } "\n"
+        } @else {
+            (introduction(report))
+            (tensor_map(report))
+            (size_section(report))
+        }
     }
 }
 
-fn write_map(report: &Report, out: &mut dyn Write) -> io::Result<()> {
-    write!(
-        out,
-        "<p>The KL divergence from storing one tensor as q3_K and all others exactly."
-    )?;
-    for tensor in &report.tensors {
-        if let ((None, kind), Some(value)) = (split_name(&tensor.name), tensor.sensitivity) {
-            write!(
-                out,
-                " <code>{}</code>: {}.",
-                Escaped(kind),
-                significant(value, 2)
-            )?;
-        }
+/// Tensors outside the layers have no place on the map, so their values are given here.
+fn introduction(report: &Report) -> Markup {
+    html! {
+        p {
+            "The KL divergence from storing one tensor as q3_K and all others exactly."
+            @for tensor in &report.tensors {
+                @if let (None, kind) = split_name(&tensor.name) {
+                    @if let Some(value) = tensor.sensitivity {
+                        " " code { (ShownName(kind)) } ": " (significant(value, 2)) "."
+                    }
+                }
+            }
+        } "\n"
     }
-    writeln!(out, "</p>")?;
+}
 
+fn tensor_map(report: &Report) -> Markup {
     let kinds = by_kind(report, |tensor| tensor.sensitivity);
     let values = kinds.values().flatten().map(|&(_, value)| value);
     let (low, high) = extent(values.filter(|&value| value > 0.0).map(f64::log10));
-    let span = (high - low).clamp(1.0, MOST_DECADES);
-    write_scale(
-        &[],
-        |fraction| format!("{:.1e}", 10f64.powf(high - span * (1.0 - fraction))),
-        out,
-    )?;
-    let map = HeatMap::open(
-        "sensitivity by layer and tensor",
-        report.layers.len(),
-        kinds.len(),
-        19.0,
-        out,
-    )?;
-    for (row, (kind, cells)) in kinds.iter().enumerate() {
-        map.label_row(row, &Escaped(kind).to_string(), out)?;
-        for &(layer, value) in cells
-            .iter()
-            .filter(|&&(layer, _)| layer < report.layers.len())
-        {
-            let tooltip = format!(
-                "layer {layer}, {}: {}",
-                Escaped(kind),
-                significant(value, 3)
-            );
-            map.cell(
-                layer,
-                row,
-                &colour(1.0 - (high - value.log10()) / span),
-                &tooltip,
-                out,
-            )?;
+    // The scale is logarithmic, and ends at the highest value.
+    let decades = (high - low).clamp(1.0, MOST_DECADES);
+    let colour_of = |value: f64| heat::colour(1.0 - (high - value.log10()) / decades);
+    let value_at = |fraction: f64| format!("{:.1e}", 10f64.powf(high - decades * (1.0 - fraction)));
+
+    let map = HeatMap::new(report.layers.len(), kinds.len(), 19.0);
+    let cells = html! {
+        @for (row, (kind, values)) in kinds.iter().enumerate() {
+            (map.row_label(row, ShownName(kind)))
+            @for &(layer, value) in values {
+                @if layer < report.layers.len() {
+                    @let tooltip = format!("layer {layer}, {kind}: {}", significant(value, 3));
+                    (map.cell(layer, row, &colour_of(value), ShownName(&tooltip)))
+                }
+            }
         }
+    };
+    html! {
+        (heat::legend(&[], value_at))
+        (map.figure("sensitivity by layer and tensor", cells))
     }
-    map.close(out)
 }
 
-fn write_curve(report: &Report, planner: &Planner, out: &mut dyn Write) -> io::Result<()> {
-    writeln!(
-        out,
-        "<h2>Predicted divergence against size</h2>\n<p>The sum of each tensor's sensitivity times its type's \
-         relative error. It compares recipes; below about 2.5 bits per weight the real divergence grows faster. \
-         <code>lim-imatrix evaluate</code> measures it.</p>"
-    )?;
-    write_key(
-        &[
-            ("first", "best recipe, llama.cpp's types"),
-            ("second", "one type for all tensors"),
-        ],
-        out,
-    )?;
-    let mut best = planner.frontier();
-    best.retain(|&(_, cost)| cost > 0.0);
-    let uniform = [Q2_K, Q3_K, Q4_K, Q5_K, Q6_K].map(|ty| {
-        let palette = Palette::of(Quantizer::Llama, &[ty.name()]).ok()?;
-        let total = *report
-            .planner(Ranking::Sensitivity, &palette, Ties::GateUp)
-            .ok()?
-            .frontier()
-            .first()?;
-        (total.1 > 0.0).then_some((ty, total))
-    });
+fn size_section(report: &Report) -> Markup {
+    let palette = Palette::standard(Quantizer::Llama);
+    // A shard's report lacks the other shards' probes, and the page says so at its top.
+    let Ok(planner) = report.planner(Ranking::Sensitivity, &palette, Ties::GateUp) else {
+        return Markup::default();
+    };
+    let series = [
+        ("first", "best recipe, llama.cpp's types"),
+        ("second", "one type for all tensors"),
+    ];
+    html! {
+        h2 { "Predicted divergence against size" } "\n"
+        p {
+            "The sum of each tensor's sensitivity times its type's relative error. It compares "
+            "recipes; below about 2.5 bits per weight the real divergence grows faster. "
+            code { "lim-imatrix evaluate" } " measures it."
+        } "\n"
+        (plot::legend(&series))
+        (size_curve(report, &planner))
+    }
+}
 
-    let (unit, unit_bytes) = if *planner.feasible().end() < 1 << 31 {
-        ("MiB", 1 << 20)
-    } else {
-        ("GiB", 1 << 30)
-    };
-    let point = |(bytes, cost): (u64, f64)| (bytes as f64 / f64::from(unit_bytes), cost.log10());
-    let points = || {
-        best.iter()
-            .chain(uniform.iter().flatten().map(|(_, total)| total))
-            .copied()
-            .map(point)
-    };
-    let plot = Plot {
-        x: Axis::linear(points().map(|p| p.0)),
-        y: Axis::powers_of_ten(points().map(|p| p.1)),
-        bottom: 260.0,
-    };
-    let describe = |(bytes, cost): (u64, f64)| {
+fn size_curve(report: &Report, planner: &Planner) -> Markup {
+    let mut best = planner.frontier();
+    // A cost of zero has no place on a logarithmic axis.
+    best.retain(|&(_, cost)| cost > 0.0);
+    let mut uniform = vec![];
+    for ty in [Q2_K, Q3_K, Q4_K, Q5_K, Q6_K] {
+        if let Some((bytes, cost)) = uniform_recipe(report, ty)
+            && cost > 0.0
+        {
+            uniform.push((ty, (bytes, cost)));
+        }
+    }
+
+    let sizes = planner.feasible();
+    let spacing = (sizes.end() - sizes.start()) / MARKED_SIZES;
+    let mut marked = best.clone();
+    marked.dedup_by(|(next_bytes, _), (kept_bytes, _)| *next_bytes - *kept_bytes < spacing);
+
+    let is_small = *sizes.end() < 2 << 30;
+    let unit = if is_small { "MiB" } else { "GiB" };
+    let unit_bytes = f64::from(if is_small { 1 << 20 } else { 1 << 30 });
+    let point = |(bytes, cost): SizeAndCost| (bytes as f64 / unit_bytes, cost.log10());
+    let describe = |(bytes, cost): SizeAndCost| {
+        let size = format_bytes(bytes);
         let bits = planner.bits_per_weight(bytes);
         format!(
-            "{}, {bits:.2} bits per weight: {}",
-            format_bytes(bytes),
+            "{size}, {bits:.2} bits per weight: {}",
             significant(cost, 3)
         )
     };
 
-    plot.open(&format!("file size, {unit}"), "KL divergence", out)?;
-    plot.polyline("line first", best.iter().copied().map(point), out)?;
-    let spacing = (planner.feasible().end() - planner.feasible().start()) / MARKED_SIZES as u64;
-    let mut marked = best.clone();
-    marked.dedup_by(|next, last| next.0 - last.0 < spacing);
-    marked
-        .into_iter()
-        .try_for_each(|total| plot.dot("first", point(total), &describe(total), out))?;
-    for &(ty, total) in uniform.iter().flatten() {
-        plot.dot(
-            "second",
-            point(total),
-            &format!("{ty}: {}", describe(total)),
-            out,
-        )?;
-        let (x, y) = plot.place(point(total));
-        writeln!(
-            out,
-            r#"<text x="{:.1}" y="{:.1}">{ty}</text>"#,
-            x + 6.0,
-            y - 3.0
-        )?;
-    }
-    close_figure(out)
+    let mut points: Vec<_> = best.iter().copied().map(point).collect();
+    points.extend(uniform.iter().map(|&(_, recipe)| point(recipe)));
+    let plot = Plot {
+        x: Axis::linear(points.iter().map(|&(x, _)| x)),
+        y: Axis::powers_of_ten(points.iter().map(|&(_, y)| y)),
+        bottom: 260.0,
+    };
+    let marks = html! {
+        (plot.polyline("line first", best.iter().copied().map(point)))
+        @for recipe in marked {
+            (plot.dot("first", point(recipe), &describe(recipe)))
+        }
+        @for (ty, recipe) in uniform {
+            (plot.dot("second", point(recipe), &format!("{ty}: {}", describe(recipe))))
+            (plot.label(point(recipe), &ty.to_string()))
+        }
+    };
+    plot.figure(&format!("file size, {unit}"), "KL divergence", marks)
+}
+
+/// Plans with a palette of one type, which gives that type to every tensor that can take it.
+fn uniform_recipe(report: &Report, ty: GgmlType) -> Option<SizeAndCost> {
+    let palette = Palette::of(Quantizer::Llama, &[ty.name()]).ok()?;
+    let planner = report
+        .planner(Ranking::Sensitivity, &palette, Ties::GateUp)
+        .ok()?;
+    planner.frontier().first().copied()
 }
