@@ -1,29 +1,27 @@
 //! Sizes in bytes, as people write and read them.
 
 use anyhow::{Context, Result, ensure};
+use parse_size::Config;
+
+const EXPECTED: &str = "expected a size such as 4GiB, 500MB or a number of bytes";
 
 /// Reads `123456`, `4GiB`, `1.5 GB` or `160M`. A bare letter is a binary unit, as in Slurm and Docker.
 pub fn parse_bytes(text: &str) -> Result<u64> {
-    let digits = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
-    let unit: f64 = match text[digits.len()..].to_ascii_lowercase().as_str() {
-        "" | "b" => 1.0,
-        "k" | "kib" => 1024.0,
-        "m" | "mib" => 1024f64.powi(2),
-        "g" | "gib" => 1024f64.powi(3),
-        "t" | "tib" => 1024f64.powi(4),
-        "kb" => 1e3,
-        "mb" => 1e6,
-        "gb" => 1e9,
-        "tb" => 1e12,
-        _ => f64::NAN,
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let unit = &text[number.len()..];
+    // `GiB` is binary in either system, so this only tells `GB` from `G`.
+    let system = if unit.ends_with(['b', 'B']) {
+        Config::new().with_decimal()
+    } else {
+        Config::new().with_binary()
     };
-    let bytes = digits
-        .trim()
-        .parse::<f64>()
+    let unit_bytes = system
+        .parse_size(format!("1{unit}"))
         .ok()
-        .map(|number| number * unit)
-        .filter(|bytes| !bytes.is_nan());
-    let bytes = bytes.context("expected a size such as 4GiB, 500MB or a number of bytes")?;
+        .context(EXPECTED)?;
+    // The crate refuses `.5G` and rounds up, where a limit must round down, so it reads only the unit.
+    let number: f64 = number.trim().parse().ok().context(EXPECTED)?;
+    let bytes = number * unit_bytes as f64;
     ensure!(
         (1.0..2f64.powi(60)).contains(&bytes),
         "a size must be between 1 byte and 1 EiB"
@@ -31,7 +29,7 @@ pub fn parse_bytes(text: &str) -> Result<u64> {
     Ok(bytes as u64)
 }
 
-/// A size in binary units, such as `3.72 GiB`.
+/// Writes a size in binary units, such as `3.72 GiB`.
 pub fn format_bytes(bytes: u64) -> String {
     indicatif::BinaryBytes(bytes).to_string()
 }
@@ -50,8 +48,46 @@ mod tests {
     }
 
     #[test]
+    fn reads_every_unit_in_any_case() {
+        for (letter, power) in ["k", "m", "g", "t"].into_iter().zip(1..) {
+            for (suffix, base) in [("", 1024u64), ("ib", 1024), ("b", 1000)] {
+                let text = format!("3{letter}{suffix}");
+                let expected = 3 * base.pow(power);
+                assert_eq!(parse_bytes(&text).unwrap(), expected);
+                assert_eq!(parse_bytes(&text.to_uppercase()).unwrap(), expected);
+            }
+        }
+    }
+
+    #[test]
+    fn reads_any_spelling_of_the_number_and_rounds_down() {
+        for (text, bytes) in [
+            (".5G", 1 << 29),
+            ("+2k", 2048),
+            (" 2. K", 2048),
+            ("1e9", 1_000_000_000),
+            ("1e3kB", 1_000_000),
+            ("7 B", 7),
+            ("1.2G", 1_288_490_188),
+        ] {
+            assert_eq!(parse_bytes(text).unwrap(), bytes, "{text}");
+        }
+    }
+
+    #[test]
     fn refuses_what_is_no_size() {
-        for text in ["", "GiB", "-1", "0", "4 parsecs", "nan", "inf", "1e30"] {
+        for text in [
+            "",
+            "GiB",
+            "-1",
+            "0",
+            "4 parsecs",
+            "nan",
+            "inf",
+            "1e30",
+            "1,5G",
+            "4GG",
+        ] {
             assert!(parse_bytes(text).is_err(), "{text}");
         }
     }

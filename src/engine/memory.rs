@@ -1,15 +1,15 @@
 //! How much memory this process has and may take.
 
-use std::fs;
 use std::path::Path;
+use std::{env, fs};
 
-/// Assumed where the system does not tell.
-const UNKNOWN_AVAILABLE: usize = 4 << 30;
-const UNKNOWN_RESIDENT: usize = 96 << 20;
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
+/// All amounts are in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Memory {
-    /// For this process and the page cache together, within the limits of its container and its Slurm job.
+    /// This process and the page cache together may take this much, within the limits of its
+    /// container and its Slurm job.
     pub available: usize,
     pub resident: usize,
     pub peak_resident: usize,
@@ -17,105 +17,128 @@ pub struct Memory {
 
 impl Memory {
     pub fn measure() -> Self {
-        Self::read(Path::new("/"), &|name| std::env::var(name).ok())
+        let mut system = System::new();
+        system.refresh_memory();
+        let resident = own_resident(&mut system).unwrap_or(0);
+        // On macOS, `available_memory` would count what other programs hold as available too.
+        let unused = system.total_memory().saturating_sub(system.used_memory());
+        let unlimited = Self {
+            available: (unused as usize).saturating_add(resident),
+            resident,
+            peak_resident: own_peak_resident().unwrap_or(0).max(resident),
+        };
+        unlimited.within_limits(Path::new("/"), &|name| env::var(name).ok())
     }
 
-    fn read(root: &Path, variable: &dyn Fn(&str) -> Option<String>) -> Self {
-        let text = |name: &str| fs::read_to_string(root.join(name)).unwrap_or_default();
-        let status = text("proc/self/status");
-        let resident = field(&status, "VmRSS:").map_or(UNKNOWN_RESIDENT, |kib| kib << 10);
-        let system =
-            field(&text("proc/meminfo"), "MemAvailable:").map(|kib| (kib << 10) + resident);
-        let system = system.or_else(bsd_available).unwrap_or(UNKNOWN_AVAILABLE);
-        let container = container_room(&root.join("sys/fs/cgroup"), &text("proc/self/cgroup"));
-        let limits = [
-            container.map(|room| room.saturating_add(resident)),
-            slurm_grant(variable),
-        ];
-        Self {
-            available: limits.into_iter().flatten().fold(system, usize::min),
-            resident,
-            peak_resident: field(&status, "VmHWM:").map_or(resident, |kib| kib << 10),
+    /// Lowers what is available to what the control groups under `root` and Slurm's variables allow.
+    fn within_limits(mut self, root: &Path, variable: &dyn Fn(&str) -> Option<String>) -> Self {
+        if let Some(room) = control_group_room(root) {
+            self.available = self.available.min(room.saturating_add(self.resident));
+        }
+        if let Some(grant) = slurm_grant(variable) {
+            self.available = self.available.min(grant);
+        }
+        self
+    }
+}
+
+fn own_resident(system: &mut System) -> Option<usize> {
+    let pid = sysinfo::get_current_pid().ok()?;
+    let memory_only = ProcessRefreshKind::nothing().without_tasks().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, memory_only);
+    Some(system.process(pid)?.memory() as usize)
+}
+
+/// `sysinfo` does not report the peak, so it is known on Linux only.
+fn own_peak_resident() -> Option<usize> {
+    let kib = read_field(Path::new("/proc/self/status"), "VmHWM:")?;
+    Some(kib << 10)
+}
+
+/// Reads the number that follows `name` at the start of a line.
+fn read_field(file: &Path, name: &str) -> Option<usize> {
+    for line in fs::read_to_string(file).ok()?.lines() {
+        let mut words = line.split_whitespace();
+        if words.next() == Some(name) {
+            return words.next()?.parse().ok();
         }
     }
+    None
 }
 
-/// The number after `name` at the start of a line.
-fn field(text: &str, name: &str) -> Option<usize> {
-    let mut lines = text.lines().map(str::split_whitespace);
-    lines.find_map(|mut words| (words.next() == Some(name)).then(|| words.next()?.parse().ok())?)
+/// The two versions of control groups keep the same figures under different names.
+struct ControlGroupFiles {
+    mount: &'static str,
+    limits: &'static [&'static str],
+    /// This field of `memory.stat` leaves out the page cache, which gives way when memory is short.
+    used: &'static str,
 }
 
-/// The least room in this process's control group and those above it, in either version of them.
-fn container_room(mount: &Path, groups: &str) -> Option<usize> {
+const CONTROL_GROUPS_V1: ControlGroupFiles = ControlGroupFiles {
+    mount: "sys/fs/cgroup/memory",
+    limits: &["memory.limit_in_bytes"],
+    used: "total_rss",
+};
+const CONTROL_GROUPS_V2: ControlGroupFiles = ControlGroupFiles {
+    mount: "sys/fs/cgroup",
+    limits: &["memory.max", "memory.high"],
+    used: "anon",
+};
+
+/// Finds the least room in this process's control group and those above it. Slurm and systemd set
+/// their limits on nested groups, and `sysinfo` reads only the group at the root of the mount.
+fn control_group_room(root: &Path) -> Option<usize> {
+    let memberships = fs::read_to_string(root.join("proc/self/cgroup")).ok()?;
     let mut rooms = vec![];
-    for line in groups.lines() {
-        let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else {
+    for line in memberships.lines() {
+        // A line is `ID:CONTROLLERS:PATH`, and the second version names no controllers.
+        let fields: Vec<_> = line.splitn(3, ':').collect();
+        let [_, controllers, path] = fields[..] else {
             continue;
         };
-        let (base, limits, used): (_, &[&str], _) = match controllers {
-            "" => (mount.to_owned(), &["memory.max", "memory.high"], "anon"),
-            _ if controllers.split(',').any(|name| name == "memory") => (
-                mount.join("memory"),
-                &["memory.limit_in_bytes"],
-                "total_rss",
-            ),
-            _ => continue,
+        let files = if controllers.is_empty() {
+            CONTROL_GROUPS_V2
+        } else if controllers.split(',').any(|name| name == "memory") {
+            CONTROL_GROUPS_V1
+        } else {
+            continue;
         };
         for group in Path::new(path.trim_start_matches('/')).ancestors() {
-            let text =
-                |name: &str| fs::read_to_string(base.join(group).join(name)).unwrap_or_default();
-            let used = field(&text("memory.stat"), used).unwrap_or(0);
-            let limits = limits
-                .iter()
-                .filter_map(|name| text(name).trim().parse::<usize>().ok());
-            rooms.extend(limits.map(|limit| limit.saturating_sub(used)));
+            let folder = root.join(files.mount).join(group);
+            let used = read_field(&folder.join("memory.stat"), files.used).unwrap_or(0);
+            for name in files.limits {
+                // A group without a limit has the word `max` there, or no such file.
+                let text = fs::read_to_string(folder.join(name)).unwrap_or_default();
+                if let Ok(limit) = text.trim().parse::<usize>() {
+                    rooms.push(limit.saturating_sub(used));
+                }
+            }
         }
     }
     rooms.into_iter().min()
 }
 
-/// What Slurm has granted, in bytes. Many clusters set no control group, and kill a job that they see above this.
+/// Finds the bytes that Slurm has granted. Many clusters set no control group, and kill a job that
+/// they see above its grant.
 fn slurm_grant(variable: &dyn Fn(&str) -> Option<String>) -> Option<usize> {
-    // A grant of 0 is all of the node's memory.
-    let number = |name: &str| {
-        variable(name)?
-            .trim()
-            .parse::<usize>()
-            .ok()
-            .filter(|&number| number > 0)
+    let number = |name: &str| match variable(name)?.trim().parse::<usize>() {
+        // A grant of 0 is all of the node's memory.
+        Ok(0) | Err(_) => None,
+        Ok(number) => Some(number),
     };
     let cpus = number("SLURM_CPUS_PER_TASK").or_else(|| number("SLURM_CPUS_ON_NODE"));
-    let grants = [
-        ("SLURM_MEM_PER_NODE", None),
-        ("SLURM_MEM_PER_CPU", cpus),
-        ("SLURM_MEM_PER_GPU", number("SLURM_GPUS_ON_NODE")),
-    ];
-    let mib = grants
-        .into_iter()
-        .filter_map(|(name, times)| Some(number(name)?.saturating_mul(times.unwrap_or(1))));
-    Some(mib.min()?.saturating_mul(1 << 20))
-}
-
-/// macOS and the BSDs tell only the total, of which two thirds are taken to be available.
-fn bsd_available() -> Option<usize> {
-    let key = if cfg!(target_os = "macos") {
-        "hw.memsize"
-    } else {
-        "hw.physmem"
-    };
-    let output = std::process::Command::new("sysctl")
-        .args(["-n", key])
-        .output()
-        .ok()?;
-    Some(
-        String::from_utf8_lossy(&output.stdout)
-            .trim()
-            .parse::<usize>()
-            .ok()?
-            / 3
-            * 2,
-    )
+    let gpus = number("SLURM_GPUS_ON_NODE");
+    let mut grants = vec![];
+    for (name, count) in [
+        ("SLURM_MEM_PER_NODE", 1),
+        ("SLURM_MEM_PER_CPU", cpus.unwrap_or(1)),
+        ("SLURM_MEM_PER_GPU", gpus.unwrap_or(1)),
+    ] {
+        if let Some(mib) = number(name) {
+            grants.push(mib.saturating_mul(count).saturating_mul(1 << 20));
+        }
+    }
+    grants.into_iter().min()
 }
 
 #[cfg(test)]
@@ -128,25 +151,34 @@ mod tests {
 
     fn available_mib_with(files: &[(&str, &str)], variables: &[(&str, &str)]) -> usize {
         let root = tempfile::tempdir().unwrap();
-        let system = [
-            ("proc/meminfo", "MemTotal: 9 kB\nMemAvailable: 8388608 kB\n"),
-            ("proc/self/status", "VmRSS:\t1024 kB"),
-        ];
-        for (name, text) in system.iter().chain(files) {
+        for (name, text) in files {
             let path = root.path().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
         let variable = |name: &str| {
-            Some(
-                variables
-                    .iter()
-                    .find(|(known, _)| *known == name)?
-                    .1
-                    .to_owned(),
-            )
+            let (_, value) = variables.iter().find(|(known, _)| *known == name)?;
+            Some(value.to_string())
         };
-        Memory::read(root.path(), &variable).available >> 20
+        let unlimited = Memory {
+            available: 8193 << 20,
+            resident: 1 << 20,
+            peak_resident: 1 << 20,
+        };
+        unlimited.within_limits(root.path(), &variable).available >> 20
+    }
+
+    #[test]
+    fn memory_that_is_in_use_is_measured() {
+        const HELD: usize = 64 << 20;
+        let held = std::hint::black_box(vec![1u8; HELD]);
+        let memory = Memory::measure();
+        assert!(memory.resident >= HELD, "{memory:?}");
+        assert!(memory.available > memory.resident, "{memory:?}");
+        drop(held);
+        if cfg!(target_os = "linux") {
+            assert!(Memory::measure().peak_resident >= HELD);
+        }
     }
 
     #[test]
