@@ -39,74 +39,102 @@ struct Args {
     bench: bool,
 }
 
+/// One program, and what its runs of one case gave.
+struct Contender<'a> {
+    program: &'a Path,
+    has_similarity: bool,
+    seconds: Vec<f64>,
+    perplexity: String,
+}
+
 fn main() -> Result<()> {
     let args = Args::parse();
     let Some(text) = args.file.as_ref().filter(|_| !args.case.is_empty()) else {
         eprintln!("skipped the side-by-side benchmark: it needs -f and --case");
         return Ok(());
     };
+    for case in &args.case {
+        let (model, chunks) = case.rsplit_once(':').context("a case is MODEL:CHUNKS")?;
+        let chunks = chunks.parse().context("a case is MODEL:CHUNKS")?;
+        run_case(&args, text, model, chunks)?;
+    }
+    Ok(())
+}
+
+/// Our own program comes first.
+fn contenders(args: &Args) -> Vec<Contender<'_>> {
     let mut programs = vec![(Path::new(env!("CARGO_BIN_EXE_lim-imatrix")), true)];
     programs.extend(args.peer.iter().map(|peer| (peer.as_path(), false)));
     programs.extend(args.ik_peer.iter().map(|peer| (peer.as_path(), true)));
+    programs
+        .into_iter()
+        .map(|(program, has_similarity)| Contender {
+            program,
+            has_similarity,
+            seconds: vec![],
+            perplexity: String::new(),
+        })
+        .collect()
+}
+
+fn run_case(args: &Args, text: &Path, model: &str, chunks: usize) -> Result<()> {
+    // The model is read once, so that the first program does not pay for filling the page cache.
+    let mut file = std::fs::File::open(model).with_context(|| model.to_owned())?;
+    std::io::copy(&mut file, &mut std::io::sink())?;
+
     let folder = tempfile::tempdir()?;
-    for case in &args.case {
-        let (model, chunks) = case.rsplit_once(':').context("a case is MODEL:CHUNKS")?;
-        let tokens = chunks.parse::<usize>().context("a case is MODEL:CHUNKS")? * CONTEXT;
-        // So that the first program does not pay for filling the page cache.
-        std::io::copy(
-            &mut std::fs::File::open(model).with_context(|| model.to_owned())?,
-            &mut std::io::sink(),
-        )?;
-        let mut runs = vec![(vec![], String::new()); programs.len()];
-        let mut limits = vec![];
-        for _ in 0..args.rounds {
-            limits.push(bare_loop_rate(args.threads)?);
-            for (index, (&(program, has_similarity), runs)) in
-                programs.iter().zip(&mut runs).enumerate()
-            {
-                let mut command = Command::new(program);
-                command.args(["-m", model, "--chunks", chunks, "-c", &CONTEXT.to_string()]);
-                command
-                    .args(["-t", &args.threads.to_string()])
-                    .args(has_similarity.then_some("--layer-similarity"));
-                let (seconds, perplexity) = time(
-                    command
-                        .arg("-f")
-                        .arg(text)
-                        .arg("-o")
-                        .arg(folder.path().join("out.dat")),
-                )?;
-                runs.0.push(seconds);
-                runs.1 = perplexity;
-                if index == 0 {
-                    limits.push(bare_loop_rate(args.threads)?);
-                }
+    let mut contenders = contenders(args);
+    let mut limits = vec![];
+    for _ in 0..args.rounds {
+        limits.push(bare_loop_rate(args.threads)?);
+        for (index, contender) in contenders.iter_mut().enumerate() {
+            let mut command = Command::new(contender.program);
+            command.args(["-m", model, "--chunks", &chunks.to_string()]);
+            command.args(["-c", &CONTEXT.to_string()]);
+            command.args(["-t", &args.threads.to_string()]);
+            if contender.has_similarity {
+                command.arg("--layer-similarity");
+            }
+            command.arg("-f").arg(text);
+            command.arg("-o").arg(folder.path().join("out.dat"));
+            let (seconds, perplexity) = time(&mut command)?;
+            contender.seconds.push(seconds);
+            contender.perplexity = perplexity;
+            if index == 0 {
+                limits.push(bare_loop_rate(args.threads)?);
             }
         }
-        println!("{model}, {chunks} chunks");
-        println!(
-            "{:8.1} GOP/s in the bare loop, the mean of {limits:.0?} around our runs",
-            mean(&limits)
-        );
-        for ((program, _), (seconds, perplexity)) in programs.iter().zip(&runs) {
-            let (rate, ratio) = (
-                tokens as f64 / mean(seconds),
-                mean(seconds) / mean(&runs[0].0),
-            );
-            println!(
-                "{rate:8.1} tokens/s {ratio:6.2}x our time  PPL {perplexity:<9} {seconds:.1?} s  {}",
-                program.display()
-            );
-        }
     }
+    println!("{model}, {chunks} chunks");
+    print_results(&contenders, &limits, chunks * CONTEXT);
     Ok(())
+}
+
+fn print_results(contenders: &[Contender], limits: &[f64], tokens: usize) {
+    println!(
+        "{:8.1} GOP/s in the bare loop, the mean of {limits:.0?} around our runs",
+        mean(limits)
+    );
+    for contender in contenders {
+        let Contender {
+            seconds,
+            perplexity,
+            ..
+        } = contender;
+        let rate = tokens as f64 / mean(seconds);
+        let ratio = mean(seconds) / mean(&contenders[0].seconds);
+        println!(
+            "{rate:8.1} tokens/s {ratio:6.2}x our time  PPL {perplexity:<9} {seconds:.1?} s  {}",
+            contender.program.display()
+        );
+    }
 }
 
 fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
 
-/// In GOP/s, with all threads at once.
+/// Measures the bare loop in GOP/s, with all threads running it at once.
 fn bare_loop_rate(threads: usize) -> Result<f64> {
     const ROUNDS: usize = 40;
     let kernel = Kernel::select(None)?;
@@ -119,11 +147,11 @@ fn bare_loop_rate(threads: usize) -> Result<f64> {
             scope.spawn(move || (0..ROUNDS).for_each(|_| run()));
         }
     });
-    let operations = 2 * threads * ROUNDS * bare_loop::multiply_adds(Arithmetic::I16);
+    let operations = 2 * threads * ROUNDS * bare_loop::multiply_adds(kernel, Arithmetic::I16);
     Ok(operations as f64 / 1e9 / start.elapsed().as_secs_f64())
 }
 
-/// Seconds and the final perplexity, which shows that the programs did the same work.
+/// Returns the seconds and the final perplexity, which shows that the programs did the same work.
 fn time(command: &mut Command) -> Result<(f64, String)> {
     let start = Instant::now();
     let output = command

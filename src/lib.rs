@@ -6,8 +6,6 @@
 #[doc(hidden)]
 pub mod atomic;
 #[doc(hidden)]
-pub mod calibrate;
-#[doc(hidden)]
 pub mod cli;
 #[doc(hidden)]
 pub mod engine;
@@ -19,6 +17,8 @@ pub mod gguf;
 pub mod hub;
 #[doc(hidden)]
 pub mod imatrix;
+#[doc(hidden)]
+pub mod jobs;
 #[doc(hidden)]
 pub mod kernels;
 #[doc(hidden)]

@@ -1,41 +1,45 @@
 //! The inner loop of the products with all operands in the L1 cache: the limit for everything else.
 
-use lim_imatrix::kernels::{Arithmetic, Kernel, Matrix, Tile};
+use lim_imatrix::kernels::{Arithmetic, Kernel, Tile, Workspace};
 
 const DEPTH: usize = 256;
-const STRIPS: usize = 8;
-/// About as long as one product takes.
+const COLUMNS: usize = 128;
+/// This many tiles take about as long as one product.
 const REPEATS: usize = 20_000;
 
-pub fn multiply_adds(arithmetic: Arithmetic) -> usize {
+pub fn multiply_adds(kernel: Kernel, arithmetic: Arithmetic) -> usize {
     let per_word = if arithmetic == Arithmetic::I16 { 2 } else { 1 };
-    REPEATS * 6 * 16 * STRIPS * DEPTH * per_word
+    REPEATS * kernel.tile_rows() * COLUMNS * DEPTH * per_word
 }
 
 /// Makes the operands, and returns the loop to be timed.
 pub fn prepare(kernel: Kernel, arithmetic: Arithmetic) -> impl FnMut() {
-    let mut values = Matrix::new(7, 16 * DEPTH);
-    for row in 0..7 {
-        // Varied bits, because a CPU's clock may depend on them.
-        (row * 16 * DEPTH..)
-            .zip(values.row_mut(row))
-            .for_each(|(index, value)| *value = (index as f32).sin());
+    let tile_rows = kernel.tile_rows();
+    let strip_words = DEPTH * kernel.strip_width();
+    // The first rows start with the activations, and the last is one strip of weights.
+    let mut values = Workspace::default().matrix::<u32>(tile_rows + 1, strip_words);
+    for row in 0..=tile_rows {
+        // The bits vary, because a CPU's clock may depend on them.
+        for (index, word) in (row * strip_words..).zip(values.row_mut(row)) {
+            *word = (index as f32).sin().to_bits();
+        }
     }
-    let mut sums = vec![0; 6 * 16 * STRIPS];
+    let mut sums = vec![0; tile_rows * COLUMNS]; // (tile_rows, COLUMNS)
     move || {
-        let words = |row| bytemuck::cast_slice::<_, u32>(values.row(row));
-        let rows = std::array::from_fn(|row| &words(row)[..DEPTH]);
+        let rows: Vec<_> = (0..tile_rows)
+            .map(|row| &values.row(row)[..DEPTH])
+            .collect();
         for _ in 0..REPEATS {
-            let (panel, sums, sums_stride) = (words(6), &mut sums[..], 16 * STRIPS);
             let tile = Tile {
-                rows,
-                panel,
+                rows: &rows,
+                panel: values.row(tile_rows),
+                // All strips are the same one, which therefore stays in the cache.
                 strip_len: 0,
-                strips: STRIPS,
-                sums,
-                sums_stride,
+                strips: COLUMNS / kernel.strip_width(),
+                sums: &mut sums,
+                sums_stride: COLUMNS,
                 resume: false,
-                upcoming: rows,
+                upcoming: &rows,
             };
             kernel.multiply(arithmetic, tile);
         }

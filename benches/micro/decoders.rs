@@ -1,4 +1,5 @@
-//! Decoding rate of each weight type, in values per second, with the build's baseline instruction set.
+//! Decoding rate of each weight type, in values per second, with the build's baseline instruction
+//! set.
 
 use divan::counter::ItemsCount;
 use divan::{Bencher, black_box};

@@ -3,6 +3,7 @@
 //! Items are operations (two per multiply-add), so the rates can be compared.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 use std::sync::atomic::AtomicBool;
 
 use divan::Bencher;
@@ -11,12 +12,15 @@ use lim_imatrix::kernels::*;
 
 use crate::bare_loop;
 
+static WORKSPACE: LazyLock<Workspace> = LazyLock::new(Workspace::default);
+static NEVER: AtomicBool = AtomicBool::new(false);
+
 fn noise(index: usize) -> f32 {
     (index as u32).wrapping_mul(0x9E37_79B9) as i32 as f32 / 2e9
 }
 
 fn random(rows: usize, columns: usize) -> Matrix {
-    Matrix::from_rows(rows, columns, |row, out| {
+    WORKSPACE.matrix_from_rows(rows, columns, |row, out| {
         out.iter_mut()
             .enumerate()
             .for_each(|(column, value)| *value = noise(row * columns + column));
@@ -37,26 +41,31 @@ fn on_one_thread<T: Send>(
         .bench_local(|| pool.install(&mut work));
 }
 
-fn kernel() -> Kernel {
-    Kernel::select(None).unwrap()
+fn compute() -> Compute<'static> {
+    Compute {
+        kernel: Kernel::select(None).unwrap(),
+        arithmetic: Arithmetic::I16,
+        workspace: &WORKSPACE,
+        stop: &NEVER,
+    }
 }
 
 #[divan::bench(args = [Arithmetic::I16, Arithmetic::F32], sample_count = 20)]
 fn bare_inner_loop(bencher: Bencher, arithmetic: Arithmetic) {
+    let kernel = compute().kernel;
     on_one_thread(
         bencher,
-        bare_loop::multiply_adds(arithmetic),
-        bare_loop::prepare(kernel(), arithmetic),
+        bare_loop::multiply_adds(kernel, arithmetic),
+        bare_loop::prepare(kernel, arithmetic),
     );
 }
 
-/// BF16 weights.
-struct Weights {
-    values: Vec<u16>,
+struct Bf16Weights {
+    values: Vec<u16>, // (rows, width)
     width: usize,
 }
 
-impl RowSource for Weights {
+impl RowSource for Bf16Weights {
     fn rows(&self) -> usize {
         self.values.len() / self.width
     }
@@ -71,18 +80,19 @@ impl RowSource for Weights {
     }
 }
 
-/// Tokens, inputs and outputs. Decoding and packing the weights is included.
+/// The arguments are tokens, inputs and outputs. Decoding and packing the weights is included.
 #[divan::bench(args = [(2048, 576, 1536), (2048, 2048, 2048), (2048, 2048, 8192), (2048, 8192, 2048), (256, 7168, 2048)], sample_count = 10)]
 fn product(bencher: Bencher, (rows, width, columns): (usize, usize, usize)) {
     let values = (0..width * columns)
         .map(|index| (noise(index).to_bits() >> 16) as u16)
         .collect();
-    let weights = Weights { values, width };
+    let weights = Bf16Weights { values, width };
     let blocks: Vec<_> = (0..rows)
         .step_by(SQUARES_BLOCK)
         .map(|row| row..row + SQUARES_BLOCK)
         .collect();
-    let operand = Operand::new(random(rows, width), &blocks, Arithmetic::I16).unwrap();
+    let compute = compute();
+    let operand = Operand::new(compute, random(rows, width), &blocks).unwrap();
     let routes: Vec<_> = (0..rows as u32)
         .map(|row| Route {
             input: row,
@@ -102,23 +112,22 @@ fn product(bencher: Bencher, (rows, width, columns): (usize, usize, usize)) {
         column: 0,
         exact: false,
     }];
-    let stop = AtomicBool::new(false);
     let product = Product {
-        kernel: kernel(),
+        compute,
         operand: &operand,
         parts: &parts,
         finish: Finish::Store,
-        stop: &stop,
     };
-    let mut result = Matrix::new(rows, columns);
+    let mut result = WORKSPACE.matrix(rows, columns);
     on_one_thread(bencher, rows * width * columns, || {
         product.run(&mut result).unwrap()
     });
 }
 
-struct Heads(Matrix);
+/// Every head has the same vectors, so that making them costs little.
+struct SameHeads(Matrix);
 
-impl HeadSource for Heads {
+impl HeadSource for SameHeads {
     fn query(&self, row: usize, _: usize, _: usize, out: &mut [f32]) {
         self.value(row, 0, out);
         math::scale(out, 0.1);
@@ -133,10 +142,10 @@ impl HeadSource for Heads {
     }
 }
 
-/// Tokens, KV heads for 16 heads, and the lengths of keys and values.
+/// The arguments are tokens, KV heads for 16 heads, and the lengths of keys and values.
 #[divan::bench(args = [(512, 16, 64, 64), (512, 4, 128, 128), (512, 1, 576, 512), (4096, 4, 128, 128)], sample_count = 10)]
 fn attention(bencher: Bencher, (len, kv_heads, key_len, value_len): (usize, usize, usize, usize)) {
-    let shape = Attention {
+    let shape = AttentionShape {
         heads: 16,
         kv_heads,
         key_len,
@@ -146,21 +155,24 @@ fn attention(bencher: Bencher, (len, kv_heads, key_len, value_len): (usize, usiz
         score_cap: None,
         sinks: None,
     };
-    let (heads, kernel, sequence) = (Heads(random(len, key_len)), kernel(), 0..len);
+    let heads = SameHeads(random(len, key_len));
+    let compute = compute();
+    let sequence = 0..len;
     on_one_thread(bencher, 16 * len * len / 2 * (key_len + value_len), || {
         shape.run(
-            kernel,
+            compute,
             std::slice::from_ref(&sequence),
             &heads,
             HeadLayout::SideBySide,
-            &AtomicBool::new(false),
         )
     });
 }
 
 #[divan::bench(sample_count = 10)]
 fn delta_rule(bencher: Bencher) {
-    let (mut vectors, sequence) = (random(512, 3 * 128), 0..512);
+    let compute = compute();
+    let sequence = 0..512;
+    let mut vectors = random(512, 3 * 128); // (tokens, query + key + value)
     vectors.update(sequence.clone(), |_, row| math::scale(row, 0.1));
     let step = |row, _| {
         let [query, key, value] = [0, 1, 2].map(|part| &vectors.row(row)[part * 128..][..128]);
@@ -169,7 +181,7 @@ fn delta_rule(bencher: Bencher) {
             key,
             value,
             decay: 0.9,
-            rate: 0.5,
+            beta: 0.5,
         }
     };
     let rule = DeltaRule {
@@ -177,10 +189,6 @@ fn delta_rule(bencher: Bencher) {
         head_len: 128,
     };
     on_one_thread(bencher, 512 * 32 * 3 * 128 * 128, || {
-        rule.run(
-            std::slice::from_ref(&sequence),
-            step,
-            &AtomicBool::new(false),
-        )
+        rule.run(compute, std::slice::from_ref(&sequence), step)
     });
 }

@@ -8,13 +8,15 @@ use anyhow::{Context, Result, ensure};
 
 use super::console::{self, Console};
 use super::flags::{ComputeFlags, TextFlags};
-use super::inputs::{self, Corpus};
+use super::inputs;
 use super::progress::{Progress, Unit};
-use crate::calibrate::{Evaluation, Memory, Needs, Plan, evaluate};
-use crate::gguf::{DEFAULT_ALIGNMENT, Gguf, Tensor};
-use crate::kernels::Kernel;
-use crate::model::{Engine, Model, ModelOptions};
-use crate::stats::Perplexity;
+use crate::engine::{Driver, Memory, Plan};
+use crate::gguf::Gguf;
+use crate::jobs::EvaluationJob;
+use crate::kernels::{Compute, Kernel};
+use crate::model::{Model, ModelOptions};
+use crate::report;
+use crate::text::{Corpus, Text};
 
 /// Compare quantized files with their base: size, perplexity, KL divergence and top-token agreement
 #[derive(Debug, clap::Args)]
@@ -32,47 +34,30 @@ pub struct EvaluateArgs {
 }
 
 pub fn run(args: &EvaluateArgs, out: &mut dyn Write) -> Result<()> {
-    let (console, compute) = (Console::new(args.compute.quiet), &args.compute);
     let text = inputs::load_text(&args.text)?;
-    let kernel = Kernel::select(compute.kernel.as_deref())?;
-    let gguf = Gguf::open(&args.model)?;
-    let mut corpus = Corpus::cut(
-        &inputs::tokenizer_of(&gguf, &args.model)?,
-        &gguf,
-        &text,
-        &args.text,
-    )?;
-    let base = inputs::bind(gguf, &args.model, &mut corpus, ModelOptions::default())?;
-    ensure!(
-        corpus.chunks.iter().any(|chunk| chunk.len() > 2),
-        "no chunk is long enough to score; raise -c"
-    );
-    let quants = args
-        .quants
-        .iter()
-        .map(|path| bind_like(&base, path))
-        .collect::<Result<Vec<_>>>()?;
-    let models: Vec<_> = [base].into_iter().chain(quants).collect();
+    let kernel = Kernel::select(args.compute.kernel.as_deref())?;
+    let (corpus, models) = bind_all(args, &text)?;
     let paths: Vec<_> = [&args.model].into_iter().chain(&args.quants).collect();
 
-    let (pool, tokens) = (
-        inputs::thread_pool(compute.threads())?,
-        corpus.chunks.iter().map(Vec::len).sum(),
-    );
-    let limit = compute.memory_limit.map(|bytes| bytes as usize);
-    let mut plan = Plan::new(
-        &Needs::of_evaluation(&models, tokens),
-        limit,
+    let pool = inputs::thread_pool(args.compute.threads())?;
+    let tokens = corpus.chunks.iter().map(Vec::len).sum();
+    let options = inputs::plan_options(&args.compute, &pool);
+    let plan = Plan::new(
+        &EvaluationJob::needs(&models, tokens),
+        &options,
         Memory::measure(),
-        pool.current_num_threads(),
     )?;
-    plan.starts_small = false;
-    plan.enforce(models.iter());
-    corpus
-        .warnings
-        .iter()
-        .for_each(|warning| console::warn(warning));
+    let compute = Compute {
+        kernel,
+        arithmetic: inputs::arithmetic(args.compute.precision),
+        workspace: &plan.enforce(&models),
+        stop: &AtomicBool::new(false),
+    };
+    for warning in &corpus.warnings {
+        console::warn(warning);
+    }
 
+    let console = Console::new(args.compute.quiet);
     let progress = Progress::new(
         console,
         "evaluating",
@@ -80,37 +65,53 @@ pub fn run(args: &EvaluateArgs, out: &mut dyn Write) -> Result<()> {
         0.0,
         (tokens * models.len()) as f64,
     );
-    let (arithmetic, stop) = (
-        inputs::arithmetic(compute.precision),
-        &AtomicBool::new(false),
-    );
-    let engine = Engine {
-        kernel,
-        arithmetic,
-        batch_rows: plan.batch_rows,
-        stop,
-    };
-    let results = pool.install(|| {
-        evaluate(&models, &corpus.chunks, &plan, engine, &|done| {
-            progress.advance(done)
-        })
+    let mut job = EvaluationJob::new(&models, &corpus.chunks, &plan);
+    let outcome = pool.install(|| {
+        Driver {
+            plan: &plan,
+            compute,
+            monitor: &progress,
+            checkpoints: None,
+        }
+        .run(&mut job, &mut None)
     });
-    let results = results.map_err(|(model, halt)| {
-        let chunk = |sequence| format!("chunk {}", args.text.from_chunk + sequence + 1);
-        inputs::describe_halt(&halt, chunk)
-            .context(format!("cannot evaluate {}", paths[model].display()))
-    })?;
+    if let Err(halt) = outcome {
+        let cause = inputs::describe_halt(&halt, |chunk| {
+            format!("chunk {}", corpus.skipped + chunk + 1)
+        });
+        return Err(cause.context(format!("cannot evaluate {}", paths[job.current].display())));
+    }
     progress.finish();
 
-    writeln!(
-        out,
-        "{:>14} {:>6} {:>23} {:>22} {:>18}  File",
-        "Bytes", "BPW", "Perplexity", "KL divergence", "Same top token %"
-    )?;
-    for (index, ((model, result), path)) in models.iter().zip(&results).zip(paths).enumerate() {
-        write_row(model, result, index == 0, path, out)?;
+    let rows = (0..models.len()).map(|index| {
+        (
+            paths[index].as_path(),
+            &models[index].gguf,
+            &job.results[index],
+        )
+    });
+    Ok(report::write_evaluations(rows, out)?)
+}
+
+/// Cuts the text with the base's vocabulary, and binds the base and then its copies.
+fn bind_all(args: &EvaluateArgs, text: &Text) -> Result<(Corpus, Vec<Model>)> {
+    let gguf = Gguf::open(&args.model)?;
+    let tokenizer = inputs::tokenizer_of(&gguf, &args.model)?;
+    let mut corpus = inputs::cut_text(&tokenizer, &gguf, text, &args.text)?;
+    let mut models = vec![inputs::bind(
+        gguf,
+        &args.model,
+        &mut corpus,
+        ModelOptions::default(),
+    )?];
+    ensure!(
+        corpus.chunks.iter().any(|chunk| chunk.len() > 2),
+        "no chunk is long enough to score; raise -c"
+    );
+    for path in &args.quants {
+        models.push(bind_like(&models[0], path)?);
     }
-    Ok(())
+    Ok((corpus, models))
 }
 
 fn bind_like(base: &Model, path: &Path) -> Result<Model> {
@@ -128,55 +129,4 @@ fn bind_like(base: &Model, path: &Path) -> Result<Model> {
         path.display()
     );
     Ok(model)
-}
-
-fn write_row(
-    model: &Model,
-    result: &Evaluation,
-    is_base: bool,
-    path: &Path,
-    out: &mut dyn Write,
-) -> Result<()> {
-    let weights: usize = model
-        .gguf
-        .tensors()
-        .iter()
-        .map(|tensor| tensor.shape.iter().product::<usize>())
-        .sum();
-    let bytes = model.gguf.file_bytes();
-    let [loss, divergence, agreement] = [result.loss, result.divergence, result.agreement]
-        .map(|mean| mean.estimate().unwrap_or_default());
-    let Perplexity {
-        value,
-        standard_error,
-    } = Perplexity::from_loss(&loss);
-    let perplexity = format!("{value:.4} +/- {standard_error:.5}");
-    let [divergence, agreement] = [
-        format!(
-            "{:.6} +/- {:.6}",
-            divergence.mean.max(0.0),
-            divergence.standard_error
-        ),
-        format!(
-            "{:.3} +/- {:.3}",
-            100.0 * agreement.mean,
-            100.0 * agreement.standard_error
-        ),
-    ]
-    .map(|text| if is_base { "-".to_owned() } else { text });
-    // As in `recipe` and llama.cpp, the header does not count.
-    let padded_bytes = |tensor: &Tensor| {
-        tensor
-            .data
-            .bytes()
-            .len()
-            .next_multiple_of(DEFAULT_ALIGNMENT)
-    };
-    let bits =
-        8.0 * model.gguf.tensors().iter().map(padded_bytes).sum::<usize>() as f64 / weights as f64;
-    Ok(writeln!(
-        out,
-        "{bytes:>14} {bits:>6.3} {perplexity:>23} {divergence:>22} {agreement:>18}  {}",
-        path.display()
-    )?)
 }

@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::outputs::resolved;
-use crate::calibrate;
 use crate::gguf::Gguf;
-use crate::imatrix::{Imatrix, ModelId, Provenance, Unchecked, abridged};
+use crate::imatrix::{Imatrix, ModelId, Provenance, Unchecked, abridged, model_id};
 
 /// The model that `-m` names.
 pub struct TargetModel<'a> {
@@ -24,7 +23,7 @@ impl<'a> TargetModel<'a> {
         Self {
             gguf,
             path,
-            id: calibrate::model_id(gguf),
+            id: model_id(gguf),
             is_trusted,
         }
     }

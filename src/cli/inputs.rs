@@ -1,78 +1,44 @@
 //! From flags to a model, chunks and threads, for the main job and for `evaluate`.
 
-use std::collections::BTreeSet;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::Usage;
 use super::console::{self, Console};
-use super::flags::{MAX_CHUNK_LENGTH, ModelFlags, Precision, RopeFlags, RopeScaling, TextFlags};
+use super::flags::{
+    ComputeFlags, MAX_CHUNK_LENGTH, ModelFlags, Precision, RopeFlags, RopeScaling, TextFlags,
+};
 use super::progress::{Progress, Unit};
+use super::usage::Usage;
+use crate::engine::PlanOptions;
 use crate::gguf::{Gguf, Value};
 use crate::hub;
 use crate::kernels::Arithmetic;
 use crate::model::{Halt, Model, ModelOptions, RopeOverrides, Scaling};
-use crate::text::{self, ChunkOptions, Text, Tokenizer};
+use crate::text::{ChunkOptions, Corpus, Text, Tokenizer};
 
-pub struct Corpus {
-    pub chunks: Vec<Vec<u32>>,
-    pub chunk_size: usize,
-    /// The text's first chunk, even if it is skipped.
-    pub opening: Vec<u32>,
-    /// Each source's name, and the chunks that hold some of its tokens.
-    sources: Vec<(String, Range<usize>)>,
-    pub bos: Option<u32>,
-    vocabulary_len: usize,
-    pub warnings: Vec<String>,
-}
-
-impl Corpus {
-    /// Cuts the text with a vocabulary of the model in `gguf`.
-    pub fn cut(tokenizer: &Tokenizer, gguf: &Gguf, text: &Text, flags: &TextFlags) -> Result<Self> {
-        let chunk_size = match flags.ctx_size {
-            Some(tokens) => tokens,
-            None => trained_context(gguf)?
-                .filter(|tokens| (1..=MAX_CHUNK_LENGTH).contains(tokens))
-                .context("-c 0 asks for the model's training length, but it gives no usable one")?,
-        };
-        let cutting = ChunkOptions {
-            chunk_size,
-            skip: flags.from_chunk,
-            limit: flags.chunks,
-            parse_special: flags.parse_special,
-            split_on: flags.split_on.clone(),
-        };
-        let cut = text::chunks(tokenizer, text, &cutting)?;
-        Ok(Self {
-            chunks: cut.chunks,
-            chunk_size,
-            opening: cut.opening,
-            sources: text
-                .names
-                .iter()
-                .cloned()
-                .zip(cut.chunks_by_source)
-                .collect(),
-            bos: tokenizer.bos(),
-            vocabulary_len: tokenizer.vocab_len(),
-            warnings: [&text.warnings[..], &cut.warnings].concat(),
-        })
-    }
-
-    /// The names of the sources that these chunks hold tokens of.
-    pub fn names_in(&self, chunks: impl Iterator<Item = usize>) -> Vec<String> {
-        let chunks: BTreeSet<_> = chunks.collect();
-        let overlaps =
-            |own: &Range<usize>| !own.is_empty() && chunks.range(own.clone()).next().is_some();
-        self.sources
-            .iter()
-            .filter(|(_, own)| overlaps(own))
-            .map(|(name, _)| name.clone())
-            .collect()
-    }
+/// Cuts the text with a vocabulary of the model in `gguf`.
+pub fn cut_text(
+    tokenizer: &Tokenizer,
+    gguf: &Gguf,
+    text: &Text,
+    flags: &TextFlags,
+) -> Result<Corpus> {
+    let chunk_size = match flags.ctx_size {
+        Some(tokens) => tokens,
+        None => trained_context(gguf)?
+            .filter(|tokens| (1..=MAX_CHUNK_LENGTH).contains(tokens))
+            .context("-c 0 asks for the model's training length, but it gives no usable one")?,
+    };
+    let options = ChunkOptions {
+        chunk_size,
+        skip: flags.from_chunk,
+        limit: flags.chunks,
+        parse_special: flags.parse_special,
+        split_on: flags.split_on.clone(),
+    };
+    Corpus::cut(tokenizer, text, &options)
 }
 
 pub fn load_text(flags: &TextFlags) -> Result<Text> {
@@ -83,10 +49,10 @@ pub fn load_text(flags: &TextFlags) -> Result<Text> {
 }
 
 pub fn check_model_is_named(flags: &ModelFlags) -> Result<()> {
-    let is_named = flags.path.is_some() || flags.hf_repo.is_some();
-    is_named
-        .then_some(())
-        .ok_or_else(|| Usage("there is no model; name one with -m or -hf".into()).into())
+    if flags.path.is_none() && flags.hf_repo.is_none() {
+        return Err(Usage("there is no model; name one with -m or -hf".into()).into());
+    }
+    Ok(())
 }
 
 /// Downloads the model if it has to.
@@ -115,13 +81,10 @@ pub fn model_path(flags: &ModelFlags, console: Console) -> Result<PathBuf> {
                 }
             };
             current.take_if(|(shown, _)| shown != name);
-            let start = || {
-                (
-                    name.to_owned(),
-                    Progress::new(console, name, Unit::Bytes, done as f64, total as f64),
-                )
-            };
-            let (_, progress) = current.get_or_insert_with(start);
+            let (_, progress) = current.get_or_insert_with(|| {
+                let progress = Progress::new(console, name, Unit::Bytes, done as f64, total as f64);
+                (name.to_owned(), progress)
+            });
             progress.advance(done as f64 - progress.done());
         },
     )
@@ -179,7 +142,8 @@ pub fn bind(gguf: Gguf, path: &Path, corpus: &mut Corpus, options: ModelOptions)
     let context = corpus.chunks.iter().map(Vec::len).max().unwrap_or(1);
     let model = Model::bind(gguf, &ModelOptions { context, ..options })
         .with_context(|| cannot_use(path))?;
-    let (tokens, rows) = (corpus.vocabulary_len, model.vocabulary());
+    let tokens = corpus.vocabulary_len;
+    let rows = model.vocabulary();
     ensure!(
         tokens <= rows,
         "{}: its vocabulary has {tokens} tokens, but token_embd.weight only {rows} rows",
@@ -199,6 +163,15 @@ pub fn bind(gguf: Gguf, path: &Path, corpus: &mut Corpus, options: ModelOptions)
     Ok(model)
 }
 
+/// Gives the options of a plan that every job takes from its flags.
+pub fn plan_options(flags: &ComputeFlags, pool: &ThreadPool) -> PlanOptions {
+    PlanOptions {
+        limit: flags.memory_limit.map(|bytes| bytes as usize),
+        threads: pool.current_num_threads(),
+        ..PlanOptions::default()
+    }
+}
+
 pub fn arithmetic(precision: Precision) -> Arithmetic {
     if precision == Precision::F32 {
         Arithmetic::F32
@@ -207,7 +180,7 @@ pub fn arithmetic(precision: Precision) -> Arithmetic {
     }
 }
 
-/// 0 is all cores.
+/// Zero threads means all cores.
 pub fn thread_pool(threads: usize) -> Result<ThreadPool> {
     ThreadPoolBuilder::new()
         .num_threads(threads)
@@ -215,7 +188,7 @@ pub fn thread_pool(threads: usize) -> Result<ThreadPool> {
         .context("cannot start the threads")
 }
 
-/// `place` names the sequence.
+/// Says why a pass ended. `place` names a sequence.
 pub fn describe_halt(halt: &Halt, place: impl Fn(usize) -> String) -> anyhow::Error {
     match halt {
         Halt::Stopped => anyhow!("the run was stopped"),

@@ -98,15 +98,7 @@ fn run(args: Vec<OsString>, out: &mut Stdout) -> Result<()> {
         ));
     }
     match cli.command {
-        None if cli.job.version => {
-            let available: Vec<_> = Kernel::available().into_iter().map(Kernel::name).collect();
-            let kernel = Kernel::select(cli.job.run.compute.kernel.as_deref())?.name();
-            writeln!(
-                out,
-                "{NAME_AND_VERSION}\nkernel: {kernel} (this CPU runs {})",
-                available.join(", ")
-            )?;
-        }
+        None if cli.job.version => write_version(cli.job.run.compute.kernel.as_deref(), out)?,
         None => job::run(&cli.job, out)?,
         Some(Command::Rank(args)) => rank::run(&args, out)?,
         Some(Command::Recipe(args)) => recipe::run(&args, out)?,
@@ -119,4 +111,19 @@ fn run(args: Vec<OsString>, out: &mut Stdout) -> Result<()> {
         Some(Command::Man) => manual::write(Cli::command(), NAME_AND_VERSION, out)?,
     }
     Ok(())
+}
+
+/// The version comes before the kernel's check, because a report of a failed check needs it.
+fn write_version(kernel: Option<&str>, out: &mut Stdout) -> Result<()> {
+    writeln!(out, "{NAME_AND_VERSION}")?;
+    let kernel = Kernel::named(kernel)?;
+    let available: Vec<_> = Kernel::available().into_iter().map(Kernel::name).collect();
+    writeln!(
+        out,
+        "kernel: {} (this CPU runs {})",
+        kernel.name(),
+        available.join(", ")
+    )?;
+    out.flush()?;
+    kernel.self_check()
 }

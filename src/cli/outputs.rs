@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 
 use crate::atomic::{self, Standard};
-use crate::calibrate::StoredCheckpoint;
+use crate::engine::StoredCheckpoint;
 use crate::foreign;
 use crate::imatrix::Imatrix;
 use crate::report::Report;

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
 
-use super::console::Console;
+use super::console::{self, Console};
+use crate::engine::Monitor;
 
 /// Plain lines come at least this far apart, and further as the run gets longer.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
@@ -122,12 +123,6 @@ impl Progress {
         self.state().amounts.done
     }
 
-    /// Corrects the work that is left, after some has been lost.
-    pub fn expect(&self, left: f64) {
-        let amounts = &mut self.state().amounts;
-        amounts.total = amounts.done + left;
-    }
-
     pub fn advance(&self, amount: f64) {
         let ProgressState { amounts, last_line } = &mut *self.state();
         amounts.done = (amounts.done + amount).min(amounts.total);
@@ -173,6 +168,21 @@ impl Progress {
         if let Some(bar) = &self.bar {
             bar.finish_and_clear();
         }
+    }
+}
+
+impl Monitor for Progress {
+    fn advance(&self, work: f64) {
+        Progress::advance(self, work);
+    }
+
+    fn expect(&self, left: f64) {
+        let amounts = &mut self.state().amounts;
+        amounts.total = amounts.done + left;
+    }
+
+    fn warn(&self, warning: &str) {
+        self.suspend(|| console::warn(warning));
     }
 }
 

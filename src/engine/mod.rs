@@ -1,5 +1,21 @@
-//! The one layer driver: waves, the memory plan, read-ahead and checkpoints.
+//! The one driver that takes waves of rows through a model's stages, with its memory plan, its reading
+//! ahead and its checkpoints. What the waves are for is up to a [`Job`].
 
+mod checkpoint;
+mod driver;
+mod job;
 mod memory;
+mod needs;
+mod plan;
+mod read_ahead;
+mod step;
 
+pub use checkpoint::container::{ArrayReader, DAMAGED, Identity, Snapshot};
+pub use checkpoint::keeper::{Checkpoints, OpenedCheckpoint};
+pub use checkpoint::stored::StoredCheckpoint;
+pub use driver::Driver;
+pub use job::{Job, Wave};
 pub use memory::Memory;
+pub use needs::Needs;
+pub use plan::{Plan, PlanOptions};
+pub use step::{Monitor, Seams, Step};

@@ -3,6 +3,7 @@
 mod dat;
 mod entry;
 mod files;
+mod fingerprint;
 mod fit;
 mod format;
 mod gguf;
@@ -18,6 +19,7 @@ mod stored;
 mod tests;
 
 pub use entry::Entry;
+pub use fingerprint::{chunk_digest, chunks_fingerprint, model_fingerprint, model_id};
 pub use fit::Fitting;
 pub use format::Format;
 pub use matrix::{Imatrix, Unchecked};

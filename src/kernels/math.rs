@@ -1,11 +1,12 @@
-//! Elementwise functions and reductions. Call them inside [`super::vectorized`].
+//! Elementwise functions and reductions. Call them inside [`super::simd::vectorized`].
 
 use super::simd::{fold_lanes, reduce};
 
-/// Adding this rounds a value below 2^22 to a whole number, which then stands in the sum's low bits.
+/// Adding this rounds a value below 2^22 to a whole number, which then stands in the sum's low
+/// bits.
 pub const ROUNDER: f32 = 12_582_912.0;
 
-/// Unlike `f32::max`, one instruction. Gives `a` if either is NaN.
+/// Unlike `f32::max`, this is one instruction. It gives `a` if either is NaN.
 #[inline(always)]
 pub fn larger(a: f32, b: f32) -> f32 {
     if b > a { b } else { a }
@@ -61,16 +62,18 @@ pub fn max_magnitude(values: &[f32]) -> f32 {
     )
 }
 
-/// e^x within a relative 3e-7. The argument is held within -60 and 80, so that neither the result nor its
-/// product with an ordinary value is subnormal or infinite. NaN stays NaN.
+/// e^x within a relative 3e-7. The argument is held within -60 and 80, so that neither the result
+/// nor its product with an ordinary value is subnormal or infinite. NaN stays NaN.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
-    // ln 2 in two parts, the first short enough for its product with a whole number to be exact.
-    const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
+    // e^x = 2^power * e^r, where power is whole and r = x - power * ln 2 is small. ln 2 is split so
+    // that the product of its first part with a whole number is exact.
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = -2.121_944_4e-4;
     let x = smaller(larger(x, -60.0), 80.0);
     let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
     let power = shifted - ROUNDER;
-    let r = x - power * LN_2.0 - power * LN_2.1;
+    let r = x - power * LN_2_HIGH - power * LN_2_LOW;
     let square = r * r;
     let high = (0.041_898_12 + 0.008_290_289 * r) * square + (0.499_991_48 + 0.166_676_37 * r);
     let near_one = (1.0 + 0.999_999_7 * r) + square * high;
@@ -87,7 +90,7 @@ pub fn silu(x: f32) -> f32 {
     x / (1.0 + exp(-x))
 }
 
-/// The tanh form, written with the logistic function.
+/// x/2 * (1 + tanh(sqrt(2/pi) * (x + 0.044715 x^3))), written with the logistic function.
 #[inline(always)]
 pub fn gelu(x: f32) -> f32 {
     const TWICE_ROOT_OF_2_OVER_PI: f32 = 1.595_769_2;
@@ -141,8 +144,8 @@ pub fn add_squares(total: &mut [f32], values: &[f32]) {
     }
 }
 
-/// The factor that gives `values` a root mean square of 1. NaN if the squares overflow, which would otherwise
-/// turn the row into zeros unnoticed.
+/// The factor that gives `values` a root mean square of 1. It is NaN if the squares overflow, which
+/// would otherwise turn the row into zeros unnoticed.
 #[inline(always)]
 pub fn inverse_rms(values: &[f32], epsilon: f32) -> f32 {
     let mean_square = sum_of_squares(values) / values.len() as f32;
@@ -157,7 +160,7 @@ pub fn inverse_rms(values: &[f32], epsilon: f32) -> f32 {
 pub enum Activation {
     Silu,
     Gelu,
-    /// gpt-oss's form, which also clamps and shifts the other factor.
+    /// This is gpt-oss's form, which also clamps and shifts the other factor.
     ClampedSwish,
 }
 

@@ -1,62 +1,55 @@
-//! Rows of `f32`, one per token.
+//! Rows of numbers, usually one row per token.
 
 use std::ops::Range;
 
+use bytemuck::Pod;
 use rayon::prelude::*;
 
-use super::buffer::Buffer;
+use super::pool::{self, Buffer, Pool};
+use super::simd::CACHE_LINE;
 
-/// Enough work to be worth a task of its own.
-const TASK_VALUES: usize = 1 << 13;
+/// Rows of this many bytes together are enough work to be worth a task of their own.
+const TASK_BYTES: usize = 32 << 10;
 
-pub struct Matrix {
-    values: Buffer,
+/// The distance between rows, in values. Rows start on cache lines, and not a power of two apart,
+/// which would crowd them into few cache sets.
+pub fn stride_for<T>(columns: usize) -> usize {
+    const { assert!(CACHE_LINE.is_multiple_of(size_of::<T>())) };
+    let per_line = CACHE_LINE / size_of::<T>();
+    let lines = columns.max(1).div_ceil(per_line);
+    if lines.is_multiple_of(8) {
+        (lines + 1) * per_line
+    } else {
+        lines * per_line
+    }
+}
+
+/// A matrix is made by a `Workspace`, and gives its memory back on drop.
+pub struct Matrix<T = f32> {
+    values: Buffer<T>, // (reserved_rows, stride)
     rows: usize,
+    reserved_rows: usize,
     columns: usize,
     stride: usize,
 }
 
-impl Matrix {
-    /// The content is unspecified until written.
-    pub fn new(rows: usize, columns: usize) -> Self {
-        Self::with_capacity(rows, columns, rows)
-    }
-
-    /// Takes memory for `capacity` rows, so that matrices of varying height reuse one buffer.
-    pub fn with_capacity(rows: usize, columns: usize, capacity: usize) -> Self {
-        let stride = Self::stride_for(columns);
+impl<T: Pod + Send + Sync> Matrix<T> {
+    pub(super) fn in_pool(pool: &Pool, rows: usize, columns: usize, reserved_rows: usize) -> Self {
+        assert!(rows <= reserved_rows);
+        let stride = stride_for::<T>(columns);
         Self {
-            values: Buffer::new(rows.max(capacity) * stride),
+            values: pool.take(reserved_rows * stride),
             rows,
+            reserved_rows,
             columns,
             stride,
         }
     }
 
-    pub(super) fn capacity(&self) -> usize {
-        self.values.len() / self.stride
-    }
-
-    /// Fills the rows in parallel.
-    pub fn from_rows(rows: usize, columns: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Self {
-        let mut matrix = Self::new(rows, columns);
-        matrix.update(0..rows, fill);
-        matrix
-    }
-
-    /// Rows start on cache lines, and not a power of two apart, which would crowd them into few cache sets.
-    pub(super) fn stride_for(columns: usize) -> usize {
-        let stride = columns.max(1).next_multiple_of(16);
-        if stride.is_multiple_of(128) {
-            stride + 16
-        } else {
-            stride
-        }
-    }
-
-    /// The memory that one row takes, with the pool's rounding.
+    /// The most that one reserved row takes from the workspace, with its padding and its share of
+    /// the pool's rounding. For small matrices, see `Workspace::MATRIX_SLACK_BYTES`.
     pub fn row_bytes(columns: usize) -> usize {
-        Self::stride_for(columns) * size_of::<f32>() * 17 / 16
+        pool::share_bound(stride_for::<T>(columns) * size_of::<T>())
     }
 
     #[inline(always)]
@@ -69,23 +62,28 @@ impl Matrix {
         self.columns
     }
 
+    /// The rows that the matrix's maker asked memory for, which are at least [`Self::rows`].
+    pub(super) fn reserved_rows(&self) -> usize {
+        self.reserved_rows
+    }
+
     #[inline(always)]
-    pub fn row(&self, row: usize) -> &[f32] {
+    pub fn row(&self, row: usize) -> &[T] {
         &self.values[row * self.stride..][..self.columns]
     }
 
     #[inline(always)]
-    pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
+    pub fn row_mut(&mut self, row: usize) -> &mut [T] {
         &mut self.values[row * self.stride..][..self.columns]
     }
 
     /// Changes `rows` in parallel. `change` gets each row's index within that range.
-    pub fn update(&mut self, rows: Range<usize>, change: impl Fn(usize, &mut [f32]) + Sync) {
+    pub fn update(&mut self, rows: Range<usize>, change: impl Fn(usize, &mut [T]) + Sync) {
         self.update_dyn(rows, &change);
     }
 
-    /// Not generic, so that rayon's machinery is compiled once for all callers.
-    fn update_dyn(&mut self, rows: Range<usize>, change: &(dyn Fn(usize, &mut [f32]) + Sync)) {
+    /// This takes a trait object, so that rayon's machinery is not compiled anew for each caller.
+    fn update_dyn(&mut self, rows: Range<usize>, change: &(dyn Fn(usize, &mut [T]) + Sync)) {
         self.par_rows_mut(rows)
             .enumerate()
             .for_each(|(index, row)| change(index, row));
@@ -94,15 +92,17 @@ impl Matrix {
     pub fn par_rows_mut(
         &mut self,
         rows: Range<usize>,
-    ) -> impl IndexedParallelIterator<Item = &mut [f32]> {
-        let (columns, stride) = (self.columns, self.stride);
-        let rows = self.values[rows.start * stride..rows.end * stride].par_chunks_exact_mut(stride);
-        rows.with_min_len(TASK_VALUES.div_ceil(stride))
+    ) -> impl IndexedParallelIterator<Item = &mut [T]> {
+        let columns = self.columns;
+        let stride = self.stride;
+        self.values[rows.start * stride..rows.end * stride]
+            .par_chunks_exact_mut(stride)
+            .with_min_len(TASK_BYTES.div_ceil(stride * size_of::<T>()))
             .map(move |row| &mut row[..columns])
     }
 
-    /// The values with their padding, and the distance between rows.
-    pub(super) fn padded_mut(&mut self) -> (&mut [f32], usize) {
+    /// Returns the values with their padding, and the distance between rows.
+    pub(super) fn padded_mut(&mut self) -> (&mut [T], usize) {
         (&mut self.values, self.stride)
     }
 }

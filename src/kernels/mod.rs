@@ -4,29 +4,31 @@
 #![allow(unsafe_code)]
 
 mod attention;
-mod buffer;
-mod delta;
+mod compute;
+mod gemm;
 pub mod math;
 mod matrix;
-mod operand;
-mod pack;
-mod panel;
-mod product;
-mod round;
+mod pool;
+mod scan;
+mod scratch;
+mod select;
+mod self_check;
 mod shared;
 mod simd;
-mod strassen;
 #[cfg(test)]
 mod tests;
 mod tile;
+mod workspace;
 
-pub use attention::{Attention, HeadLayout, HeadSource};
-pub use buffer::{Scratch, limit_pool};
-pub use delta::{DeltaRule, DeltaStep};
+pub use attention::{AttentionShape, HeadLayout, HeadSource};
+pub use compute::Compute;
+pub use gemm::driver::Product;
+pub use gemm::operand::{Operand, SQUARES_BLOCK};
+pub use gemm::part::{Factor, Finish, Part, ProductError, Route, RowSource};
+pub use gemm::round::round_row;
 pub use matrix::Matrix;
-pub use operand::{Operand, SQUARES_BLOCK};
-pub use pack::RowSource;
-pub use product::{Factor, Finish, Part, Product, ProductError, Route};
-pub use round::round_row;
+pub use scan::delta::{DeltaRule, DeltaStep};
+pub use scratch::Scratch;
 pub use simd::{prefetch, vectorized};
-pub use tile::{Arithmetic, Kernel, Tile};
+pub use tile::kernel::{Arithmetic, Kernel, Tile};
+pub use workspace::Workspace;

@@ -3,8 +3,8 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::Matrix;
-use super::simd::prefetch_line;
+use super::matrix::Matrix;
+use super::simd::{CACHE_LINE, prefetch_line};
 
 /// A matrix that tasks write at once. The rule: no two tasks running together touch the same value.
 pub struct SharedRows<'a> {
@@ -20,7 +20,8 @@ unsafe impl Sync for SharedRows<'_> {}
 
 impl<'a> SharedRows<'a> {
     pub fn new(matrix: &'a mut Matrix) -> Self {
-        let (rows, columns) = (matrix.rows(), matrix.columns());
+        let rows = matrix.rows();
+        let columns = matrix.columns();
         let (values, stride) = matrix.padded_mut();
         Self {
             start: values.as_mut_ptr(),
@@ -34,9 +35,9 @@ impl<'a> SharedRows<'a> {
     /// Starts to bring a part into the cache.
     #[inline(always)]
     pub fn prefetch(&self, row: usize, columns: Range<usize>) {
-        columns
-            .step_by(16)
-            .for_each(|column| prefetch_line(self.start.wrapping_add(row * self.stride + column)));
+        for column in columns.step_by(CACHE_LINE / size_of::<f32>()) {
+            prefetch_line(self.start.wrapping_add(row * self.stride + column));
+        }
     }
 
     /// # Safety
@@ -45,7 +46,8 @@ impl<'a> SharedRows<'a> {
     #[expect(clippy::mut_from_ref, reason = "the caller promises exclusive use")]
     pub unsafe fn part(&self, row: usize, columns: Range<usize>) -> &mut [f32] {
         assert!(row < self.rows && columns.start <= columns.end && columns.end <= self.columns);
-        // SAFETY: the range is inside the borrowed matrix, and the caller promises that it is not aliased.
+        // SAFETY: the range is inside the borrowed matrix, and the caller promises that it is not
+        // aliased.
         unsafe {
             std::slice::from_raw_parts_mut(
                 self.start.add(row * self.stride + columns.start),

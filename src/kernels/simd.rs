@@ -1,60 +1,148 @@
-//! Runs plain Rust loops with the widest vectors that this CPU has.
+//! Runs plain Rust loops with the vectors of the process's instruction set.
 //!
-//! Such loops keep [`LANES`] partial sums and use no fused multiply-add, so every CPU gives the same bits.
+//! Such loops keep [`LANES`] partial sums and use no fused multiply-add, so every instruction set
+//! gives the same bits.
+
+use std::sync::atomic::{AtomicU8, Ordering};
 
 pub const LANES: usize = 16;
+pub const CACHE_LINE: usize = 64;
 
-/// Compiles `work` once per instruction set and runs the best. Mark it, and all it calls, `#[inline(always)]`.
-#[inline(always)]
-pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
+const UNDECIDED: u8 = 0;
+const BASELINE: u8 = 1;
+#[cfg(target_arch = "x86_64")]
+const AVX2: u8 = 2;
+#[cfg(target_arch = "x86_64")]
+const AVX512: u8 = 3;
+
+/// This holds [`UNDECIDED`] or the content of an [`InstructionSet`].
+static CURRENT: AtomicU8 = AtomicU8::new(UNDECIDED);
+
+/// The instructions that a loop may be compiled with. Holding one proves that the CPU has them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct InstructionSet(u8);
+
+impl InstructionSet {
+    /// Every CPU of the target has these instructions. On Arm they include NEON.
+    pub const BASELINE: Self = Self(BASELINE);
+
     #[cfg(target_arch = "x86_64")]
-    {
-        #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
-        fn with_avx512<T>(work: impl FnOnce() -> T) -> T {
-            work()
+    pub fn avx2() -> Option<Self> {
+        is_x86_feature_detected!("avx2").then_some(Self(AVX2))
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub fn avx512() -> Option<Self> {
+        let is_present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl");
+        is_present.then_some(Self(AVX512))
+    }
+
+    fn widest() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(widest) = Self::avx512().or_else(Self::avx2) {
+            return widest;
         }
-        #[target_feature(enable = "avx2")]
-        fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
-            work()
-        }
-        if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl") {
-            // SAFETY: the CPU has these instructions; AVX-512BW implies AVX-512F.
-            return unsafe { with_avx512(work) };
-        }
-        if is_x86_feature_detected!("avx2") {
-            // SAFETY: the CPU has AVX2.
-            return unsafe { with_avx2(work) };
+        Self::BASELINE
+    }
+
+    /// Makes [`vectorized`] use this set from now on, on all threads.
+    pub fn make_current(self) {
+        CURRENT.store(self.0, Ordering::Relaxed);
+    }
+
+    #[inline(always)]
+    fn current() -> Self {
+        match CURRENT.load(Ordering::Relaxed) {
+            UNDECIDED => Self::default_to_widest(),
+            decided => Self(decided),
         }
     }
-    baseline(work)
+
+    #[cold]
+    fn default_to_widest() -> Self {
+        let widest = Self::widest();
+        // A choice that another thread has made meanwhile must stand.
+        match CURRENT.compare_exchange(UNDECIDED, widest.0, Ordering::Relaxed, Ordering::Relaxed) {
+            Ok(_) => widest,
+            Err(decided) => Self(decided),
+        }
+    }
+
+    /// Runs the copy of `work` that was compiled for this set.
+    #[inline(always)]
+    pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: only `Self::avx512` makes this value, after finding these instructions.
+            AVX512 => unsafe { with_avx512(work) },
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: only `Self::avx2` makes this value, after finding AVX2.
+            AVX2 => unsafe { with_avx2(work) },
+            _ => with_baseline(work),
+        }
+    }
 }
 
-/// Not inlined, so that the caller holds no third copy of the loop.
-#[inline(never)]
-fn baseline<T>(work: impl FnOnce() -> T) -> T {
+/// Compiles `work` once per instruction set, and runs the copy for the selected kernel. Before a
+/// kernel is selected, it runs the widest. Mark `work`, and all it calls, `#[inline(always)]`.
+#[inline(always)]
+pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
+    InstructionSet::current().run(work)
+}
+
+#[cfg(test)]
+thread_local! {
+    /// This names the copy of a loop that ran last. Results cannot tell, since all have the same
+    /// bits.
+    pub static LAST_COPY: std::cell::Cell<&'static str> = const { std::cell::Cell::new("none") };
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+fn with_avx512<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(test)]
+    LAST_COPY.set("avx512");
     work()
 }
 
-/// Folds three equally long slices, position by position, into one accumulator per lane. Loads that `step` does
-/// not use are optimised away.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(test)]
+    LAST_COPY.set("avx2");
+    work()
+}
+
+/// This is not inlined, so that the caller holds no third copy of the loop.
+#[inline(never)]
+fn with_baseline<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(test)]
+    LAST_COPY.set("baseline");
+    work()
+}
+
+/// Folds three equally long slices, position by position, into one accumulator per lane. Loads that
+/// `step` does not use are optimised away.
 #[inline(always)]
 pub fn fold_lanes(
     [a, b, c]: [&[f32]; 3],
     initial: f32,
     step: impl Fn(f32, [f32; 3]) -> f32,
 ) -> [f32; LANES] {
-    let ((a, a_rest), (b, b_rest), (c, c_rest)) = (
-        a.as_chunks::<LANES>(),
-        b[..a.len()].as_chunks::<LANES>(),
-        c[..a.len()].as_chunks::<LANES>(),
-    );
+    let (b, b_rest) = b[..a.len()].as_chunks::<LANES>();
+    let (c, c_rest) = c[..a.len()].as_chunks::<LANES>();
+    let (a, a_rest) = a.as_chunks::<LANES>();
     let mut lanes = [initial; LANES];
     for ((a, b), c) in a.iter().zip(b).zip(c) {
         for lane in 0..LANES {
             lanes[lane] = step(lanes[lane], [a[lane], b[lane], c[lane]]);
         }
     }
-    // Hides the reduction that follows from the optimiser, which would shape the loop's vectors after it.
+    // This hides the reduction that follows from the optimiser, which would shape the loop's
+    // vectors after it.
     let mut lanes = std::hint::black_box(lanes);
     for (((total, &a), &b), &c) in lanes.iter_mut().zip(a_rest).zip(b_rest).zip(c_rest) {
         *total = step(*total, [a, b, c]);
@@ -73,7 +161,11 @@ pub fn prefetch_line<T>(address: *const T) {
     #[cfg(target_arch = "aarch64")]
     // SAFETY: a prefetch reads nothing and never faults. It has no stable intrinsic.
     unsafe {
-        std::arch::asm!("prfm pldl2keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        std::arch::asm!(
+            "prfm pldl2keep, [{0}]",
+            in(reg) address,
+            options(nostack, readonly, preserves_flags),
+        );
     }
     let _ = address;
 }
@@ -82,7 +174,7 @@ pub fn prefetch_line<T>(address: *const T) {
 #[inline(always)]
 pub fn prefetch<T>(values: &[T]) {
     values
-        .chunks(64 / size_of::<T>())
+        .chunks(CACHE_LINE / size_of::<T>())
         .for_each(|line| prefetch_line(line.as_ptr()));
 }
 

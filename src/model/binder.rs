@@ -1,51 +1,114 @@
 //! Finds tensors by name, checks their shapes, and keeps track of those that nothing has asked for.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, bail, ensure};
 
-use super::architectures::Architecture;
-use super::keys::Keys;
-use super::norm::Norm;
-use super::rope::RopeTables;
+use super::layers::norm::Norm;
+use super::layers::rope::Rope;
+use super::site::{Site, Slot, Unused};
+use super::spec::{NormKind, NormSpec, RopeFactors, RopeSpec};
 use super::weight::Weight;
-use super::{Site, Slot, Unused};
-use crate::gguf::{Gguf, Tensor, layer_of, name_in_layer};
+use crate::gguf::{Gguf, Pager, Tensor, layer_of, name_in_layer};
 use crate::quant::Decoder;
 
-/// Towers for images and sound that some files carry beside the language model.
+/// Some files carry towers for images and sound beside the language model.
 const OTHER_MODALITIES: [&str; 3] = ["v.", "a.", "mm."];
 
-pub struct Binder<'a> {
-    pub gguf: &'a Gguf,
-    pub architecture: &'static Architecture,
-    pub keys: Keys<'a>,
-    /// The width of the residual stream.
+/// The shape that a weight must have.
+#[derive(Clone, Copy)]
+pub struct WeightShape {
     pub width: usize,
-    pub epsilon: f32,
-    /// False in some embedding models, whose tokens also attend to later ones.
-    pub is_causal: bool,
-    /// The layers that run.
+    /// `None` leaves the number of rows to the file.
+    pub rows: Option<usize>,
+    pub matrices: usize,
+}
+
+impl WeightShape {
+    pub fn new(width: usize, rows: usize) -> Self {
+        Self {
+            width,
+            rows: Some(rows),
+            matrices: 1,
+        }
+    }
+
+    pub fn with_any_rows(width: usize) -> Self {
+        Self {
+            width,
+            rows: None,
+            matrices: 1,
+        }
+    }
+
+    pub fn stacked(self, matrices: usize) -> Self {
+        Self { matrices, ..self }
+    }
+}
+
+pub struct Binder<'a> {
+    gguf: &'a Gguf,
+    pager: Arc<Pager>,
+    /// This is the width of the residual stream.
+    pub width: usize,
+    /// No sequence has more tokens than this.
+    pub context: usize,
+    /// This many layers run.
     pub layers: usize,
-    /// Whose tensors names refer to; `None` for the global ones.
-    pub layer: Option<usize>,
-    pub ropes: RopeTables,
+    /// Names refer to this layer's tensors, or else to the global ones.
+    layer: Option<usize>,
+    required_biases: &'static [&'static str],
+    /// Most layers share their tables of sines and cosines.
+    ropes: Vec<Arc<Rope>>,
+    /// This says for each tensor whether it has been explained.
+    claimed: Vec<bool>,
+    found: Bound,
+}
+
+/// What binding has found out about the model as a whole.
+#[derive(Default)]
+pub struct Bound {
     pub slots: Vec<Slot>,
-    /// For each tensor, whether it has been explained.
-    pub claimed: Vec<bool>,
     pub unused: Vec<(usize, Unused)>,
+    /// These are the widths of the matrices in `Stream::shared`.
+    pub shared_widths: Vec<usize>,
 }
 
 impl<'a> Binder<'a> {
-    fn full_name(&self, name: &str) -> String {
-        self.layer
-            .map_or(name.to_owned(), |layer| name_in_layer(layer, name))
+    pub fn new(
+        gguf: &'a Gguf,
+        pager: Arc<Pager>,
+        width: usize,
+        context: usize,
+        layers: usize,
+    ) -> Self {
+        Self {
+            gguf,
+            pager,
+            width,
+            context,
+            layers,
+            layer: None,
+            required_biases: &[],
+            ropes: vec![],
+            claimed: vec![false; gguf.tensors().len()],
+            found: Bound::default(),
+        }
     }
 
-    pub fn has(&self, name: &str) -> bool {
-        self.gguf.index_of(&self.full_name(name)).is_some()
-    }
-
-    pub fn has_weight(&self, kind: &str) -> bool {
-        self.has(&format!("{kind}.weight"))
+    /// Binds the tensors of one layer.
+    pub fn in_layer<T>(
+        &mut self,
+        layer: usize,
+        required_biases: &'static [&'static str],
+        bind: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        self.layer = Some(layer);
+        self.required_biases = required_biases;
+        let bound = bind(self);
+        self.layer = None;
+        self.required_biases = &[];
+        bound
     }
 
     /// Binds global tensors from within a layer.
@@ -56,48 +119,20 @@ impl<'a> Binder<'a> {
         bound
     }
 
-    fn claim(&mut self, name: &str) -> Result<(usize, &'a Tensor, Decoder)> {
-        let name = self.full_name(name);
-        let index = self
-            .gguf
-            .index_of(&name)
-            .with_context(|| self.explain_missing(&name))?;
-        let tensor = &self.gguf.tensors()[index];
-        self.claimed[index] = true;
-        Ok((
-            index,
-            tensor,
-            Decoder::new(tensor.ty).with_context(|| format!("cannot use tensor {name}"))?,
-        ))
+    /// Outside a layer this is the head, which follows the layers.
+    pub fn stage(&self) -> usize {
+        self.layer.unwrap_or(self.layers)
     }
 
-    fn explain_missing(&self, name: &str) -> String {
-        let first_expert = name.replace("_exps.", ".0.");
-        if self.gguf.index_of(&first_expert).is_none() {
-            return format!("tensor {name} is missing");
-        }
-        format!(
-            "it has the old layout with a tensor per expert, such as {first_expert}; convert the model again \
-             with a current convert_hf_to_gguf.py"
-        )
+    pub fn has_weight(&self, kind: &str) -> bool {
+        self.index_of(&format!("{kind}.weight")).is_some()
     }
 
-    /// Accepts the tensors of `kind`, if there are any, without using them.
-    pub fn leave(&mut self, kind: &str, reason: Unused) {
-        for suffix in ["weight", "bias", "scale", "input_scale"] {
-            if let Some(index) = self
-                .gguf
-                .index_of(&self.full_name(&format!("{kind}.{suffix}")))
-            {
-                self.claimed[index] = true;
-                self.unused.push((index, reason));
-            }
-        }
-    }
-
-    /// All values of a small tensor, whatever its shape.
+    /// Decodes all values of a small tensor, whatever its shape.
     pub fn vector(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
-        let (_, tensor, decoder) = self.claim(name)?;
+        let index = self.claim(name)?;
+        let tensor = &self.gguf.tensors()[index];
+        let decoder = decoder_of(tensor)?;
         let Tensor {
             name, shape, data, ..
         } = tensor;
@@ -117,31 +152,75 @@ impl<'a> Binder<'a> {
     }
 
     pub fn optional_vector(&mut self, name: &str, len: usize) -> Result<Option<Vec<f32>>> {
-        self.has(name).then(|| self.vector(name, len)).transpose()
+        match self.index_of(name) {
+            Some(_) => Ok(Some(self.vector(name, len)?)),
+            None => Ok(None),
+        }
     }
 
-    pub fn norm(&mut self, kind: &str, len: usize) -> Result<Norm> {
-        let weight = self.vector(&format!("{kind}.weight"), len)?;
-        let bias = self
-            .architecture
-            .layer_norm
-            .then(|| self.vector(&format!("{kind}.bias"), len));
+    pub fn norm(&mut self, spec: NormSpec, len: usize) -> Result<Norm> {
+        let NormSpec {
+            tensor,
+            kind,
+            epsilon,
+        } = spec;
+        let weight = self.vector(&format!("{tensor}.weight"), len)?;
+        let bias = match kind {
+            NormKind::Rms => None,
+            NormKind::Layer => Some(self.vector(&format!("{tensor}.bias"), len)?),
+        };
         Ok(Norm {
             weight,
-            bias: bias.transpose()?,
-            epsilon: self.epsilon,
+            bias,
+            epsilon,
         })
     }
 
-    /// A weight as it is stored. `rows` may be left to the file.
-    pub fn table(
-        &mut self,
-        kind: &str,
-        width: usize,
-        rows: Option<usize>,
-        matrices: usize,
-    ) -> Result<Weight> {
-        let (index, tensor, decoder) = self.claim(&format!("{kind}.weight"))?;
+    pub fn optional_norm(&mut self, spec: Option<NormSpec>, len: usize) -> Result<Option<Norm>> {
+        match spec {
+            Some(spec) => Ok(Some(self.norm(spec, len)?)),
+            None => Ok(None),
+        }
+    }
+
+    pub fn rope(&mut self, spec: &RopeSpec) -> Result<Arc<Rope>> {
+        let len = spec.rotated_len;
+        ensure!(
+            len.is_multiple_of(2),
+            "RoPE needs an even number of channels, not {len}"
+        );
+        let factors = self.globally(|binder| binder.rope_factors(spec.factors, len / 2))?;
+        let frequencies = Rope::frequencies(spec, factors.as_deref());
+        if let Some(known) = self
+            .ropes
+            .iter()
+            .find(|rope| rope.is_for(spec, &frequencies))
+        {
+            return Ok(Arc::clone(known));
+        }
+        let rope = Arc::new(Rope::new(spec, frequencies, self.context));
+        self.ropes.push(Arc::clone(&rope));
+        Ok(rope)
+    }
+
+    fn rope_factors(&mut self, factors: RopeFactors, pairs: usize) -> Result<Option<Vec<f32>>> {
+        match factors {
+            RopeFactors::None => Ok(None),
+            RopeFactors::Required => Ok(Some(self.vector("rope_freqs.weight", pairs)?)),
+            RopeFactors::IfPresent { is_long } => {
+                let long = self.optional_vector("rope_factors_long.weight", pairs)?;
+                let short = self.optional_vector("rope_factors_short.weight", pairs)?;
+                let general = self.optional_vector("rope_freqs.weight", pairs)?;
+                Ok(general.or(if is_long { long } else { short }))
+            }
+        }
+    }
+
+    /// Binds a weight as it is stored, with no site, bias or scale.
+    pub fn table(&mut self, kind: &str, wanted: WeightShape) -> Result<Weight> {
+        let index = self.claim(&format!("{kind}.weight"))?;
+        let tensor = &self.gguf.tensors()[index];
+        let decoder = decoder_of(tensor)?;
         let Tensor {
             name,
             shape,
@@ -149,142 +228,170 @@ impl<'a> Binder<'a> {
             data,
         } = tensor;
         let size = |axis: usize| shape.get(axis).copied().unwrap_or(1);
-        let wanted = [width, rows.unwrap_or(size(1).max(1)), matrices];
-        if [size(0), size(1), size(2)] != wanted || size(3) != 1 {
-            let wanted = &wanted[..if matrices > 1 { 3 } else { 2 }];
+        let rows = wanted.rows.unwrap_or(size(1).max(1));
+        let sizes = [wanted.width, rows, wanted.matrices];
+        if [size(0), size(1), size(2)] != sizes || size(3) != 1 {
+            let sizes = &sizes[..if wanted.matrices > 1 { 3 } else { 2 }];
             bail!(
-                "tensor {name} has shape {shape:?}, but the model's keys and other tensors imply {wanted:?}"
+                "tensor {name} has shape {shape:?}, but the model's keys and other tensors imply {sizes:?}"
             );
         }
-        let (rows, ty, data) = (size(1), *ty, data.clone());
         Ok(Weight {
             name: name.as_str().into(),
             tensor: index,
-            slot: None,
-            is_recorded: true,
-            width,
+            site: None,
+            width: wanted.width,
             rows,
-            matrices,
-            exact: false,
+            matrices: wanted.matrices,
             first_row: 0,
+            is_exact: false,
             matrix_rows: rows,
-            data,
-            ty,
+            data: data.clone(),
+            pager: Arc::clone(&self.pager),
+            ty: *ty,
             decoder,
             bias: None,
             scales: [1.0].into(),
         })
     }
 
-    /// A weight with its bias and scale, whose input is not recorded.
-    pub fn factor(
-        &mut self,
-        kind: &str,
-        width: usize,
-        rows: Option<usize>,
-        matrices: usize,
-    ) -> Result<Weight> {
-        let mut weight = self.table(kind, width, rows, matrices)?;
-        let (bias, scale) = (format!("{kind}.bias"), format!("{kind}.scale"));
-        if self.architecture.biased.contains(&kind) || self.has(&bias) {
-            weight.bias = Some(self.vector(&bias, weight.rows * matrices)?.into());
+    /// Binds a weight with its bias and scale, but with no site yet.
+    pub fn biased_table(&mut self, kind: &str, shape: WeightShape) -> Result<Weight> {
+        let mut weight = self.table(kind, shape)?;
+        let bias = format!("{kind}.bias");
+        if self.required_biases.contains(&kind) || self.index_of(&bias).is_some() {
+            weight.bias = Some(self.vector(&bias, weight.rows * weight.matrices)?.into());
         }
-        // gemma4's router has a vector of this name, which is bound before.
+        // A router's own norm has this name too, and is bound before it.
+        let scale = format!("{kind}.scale");
         if self
-            .gguf
-            .index_of(&self.full_name(&scale))
+            .index_of(&scale)
             .is_some_and(|index| !self.claimed[index])
         {
-            weight.scales = self.vector(&scale, matrices)?.into();
+            weight.scales = self.vector(&scale, weight.matrices)?.into();
         }
-        // Only for hardware that multiplies activations in four bits.
-        if let Some(index) = self
-            .gguf
-            .index_of(&self.full_name(&format!("{kind}.input_scale")))
-        {
+        // This one serves only hardware that multiplies activations in four bits.
+        if let Some(index) = self.index_of(&format!("{kind}.input_scale")) {
             self.claimed[index] = true;
         }
         Ok(weight)
     }
 
-    pub fn matrix(
-        &mut self,
-        kind: &str,
-        site: Site,
-        width: usize,
-        rows: Option<usize>,
-    ) -> Result<Weight> {
-        self.stack(kind, site, width, rows, 1)
+    /// Binds a weight that multiplies the input at `site`, and that gets an imatrix entry.
+    pub fn weight(&mut self, kind: &str, site: Site, shape: WeightShape) -> Result<Weight> {
+        let weight = self.biased_table(kind, shape)?;
+        Ok(self.give_entry(weight, site))
     }
 
-    /// One matrix per expert or head.
-    pub fn stack(
-        &mut self,
-        kind: &str,
-        site: Site,
-        width: usize,
-        rows: Option<usize>,
-        matrices: usize,
-    ) -> Result<Weight> {
-        let weight = self.factor(kind, width, rows, matrices)?;
-        Ok(self.record(weight, site))
-    }
-
-    /// Gives a weight a place for its squared inputs.
-    pub fn record(&mut self, weight: Weight, site: Site) -> Weight {
+    /// Adds a weight to the slot of `site` in this stage.
+    pub fn give_entry(&mut self, weight: Weight, site: Site) -> Weight {
         let Weight {
             tensor,
             width,
             matrices,
             ..
         } = weight;
-        let layer = self.layer.unwrap_or(self.layers);
-        self.slots.push(Slot {
-            tensors: vec![tensor],
-            layer,
-            site,
-            width,
-            matrices,
-        });
+        let stage = self.stage();
+        let slots = self.found.slots.iter_mut().rev();
+        match slots
+            .take_while(|slot| slot.stage == stage)
+            .find(|slot| slot.site == site)
+        {
+            Some(slot) => {
+                assert!(
+                    slot.width == width && slot.matrices == matrices,
+                    "a site is one input"
+                );
+                slot.tensors.push(tensor);
+            }
+            None => self.found.slots.push(Slot {
+                tensors: vec![tensor],
+                stage,
+                site,
+                width,
+                matrices,
+            }),
+        }
         Weight {
-            slot: Some(self.slots.len() - 1),
+            site: Some(site),
             ..weight
         }
     }
 
-    /// Lets a weight share the sums of one that always has the same input.
-    pub fn record_with(&mut self, weight: Weight, other: &Weight) -> Weight {
-        if let Some(slot) = other.slot {
-            self.slots[slot].tensors.push(weight.tensor);
-        }
-        Weight {
-            slot: other.slot,
-            ..weight
+    /// Adds a matrix of `width` columns to those that the stream carries.
+    pub fn share(&mut self, width: usize) {
+        self.found.shared_widths.push(width);
+    }
+
+    pub fn shared_width(&self, index: usize) -> Option<usize> {
+        self.found.shared_widths.get(index).copied()
+    }
+
+    /// Accepts the tensors of `kind`, if there are any, without using them.
+    pub fn leave(&mut self, kind: &str, reason: Unused) {
+        for suffix in ["weight", "bias", "scale", "input_scale"] {
+            if let Some(index) = self.index_of(&format!("{kind}.{suffix}")) {
+                self.claimed[index] = true;
+                self.found.unused.push((index, reason));
+            }
         }
     }
 
     /// Fails on a tensor that would have had a part in the result. `stored_layers` includes those not run.
-    pub fn explain_the_rest(&mut self, stored_layers: usize) -> Result<()> {
+    pub fn finish(mut self, architecture: &str, stored_layers: usize) -> Result<Bound> {
         for (index, Tensor { name, .. }) in self.gguf.tensors().iter().enumerate() {
             if self.claimed[index] {
                 continue;
-            } else if layer_of(name)
-                .is_some_and(|layer| (self.layers..stored_layers).contains(&layer))
-            {
-                self.unused.push((index, Unused::PredictionLayer));
+            }
+            if layer_of(name).is_some_and(|layer| (self.layers..stored_layers).contains(&layer)) {
+                self.found.unused.push((index, Unused::PredictionLayer));
             } else if OTHER_MODALITIES
                 .iter()
                 .any(|prefix| name.starts_with(prefix))
             {
-                self.unused.push((index, Unused::OtherModality));
+                self.found.unused.push((index, Unused::OtherModality));
             } else {
                 bail!(
-                    "tensor {name:?} has no place in architecture {} with these keys, and leaving it out would \
-                     give wrong results",
-                    self.architecture.name
+                    "tensor {name:?} has no place in architecture {architecture} with these keys, and \
+                     leaving it out would give wrong results"
                 );
             }
         }
-        Ok(())
+        Ok(self.found)
     }
+
+    fn full_name(&self, name: &str) -> String {
+        match self.layer {
+            Some(layer) => name_in_layer(layer, name),
+            None => name.to_owned(),
+        }
+    }
+
+    fn index_of(&self, name: &str) -> Option<usize> {
+        self.gguf.index_of(&self.full_name(name))
+    }
+
+    fn claim(&mut self, name: &str) -> Result<usize> {
+        let index = self
+            .index_of(name)
+            .with_context(|| self.explain_missing(name))?;
+        self.claimed[index] = true;
+        Ok(index)
+    }
+
+    fn explain_missing(&self, name: &str) -> String {
+        let name = self.full_name(name);
+        let first_expert = name.replace("_exps.", ".0.");
+        if self.gguf.index_of(&first_expert).is_none() {
+            return format!("tensor {name} is missing");
+        }
+        format!(
+            "it has the old layout with a tensor per expert, such as {first_expert}; convert the model \
+             again with a current convert_hf_to_gguf.py"
+        )
+    }
+}
+
+fn decoder_of(tensor: &Tensor) -> Result<Decoder> {
+    Decoder::new(tensor.ty).with_context(|| format!("cannot use tensor {}", tensor.name))
 }

@@ -1,34 +1,41 @@
-//! The rows that go through the layers together, and what they carry from one to the next.
+//! The rows that go through the stages together, and what they carry from one to the next.
 
+use std::iter::once;
 use std::ops::Range;
 
 use crate::kernels::Matrix;
 
-/// Independent token sequences, one after the other.
+/// Independent token sequences, one after the other. Each token is one row of the stream.
 #[derive(Clone, Default)]
 pub struct Sequences {
     pub tokens: Vec<u32>,
+    /// These are the rows of each sequence.
     pub ranges: Vec<Range<usize>>,
-    /// For each row, its sequence.
+    /// This is the sequence of each row.
     pub owners: Vec<u32>,
 }
 
-/// Some consecutive sequences.
+/// Some consecutive sequences, which go through a mixer or a dense FFN at once.
 pub struct Batch {
     pub rows: Range<usize>,
-    /// Counted from the batch's first row.
+    /// These count from the batch's first row.
     pub sequences: Vec<Range<usize>>,
+}
+
+/// All that one stage hands to the next.
+pub struct Stream {
+    pub residual: Matrix, // (rows, width)
+    /// Some layers keep their finished keys and values here for later ones.
+    pub shared: Vec<Matrix>, // each (rows, kv_heads · 2 · head_len)
 }
 
 impl Sequences {
     pub fn new(sequences: impl IntoIterator<Item = impl AsRef<[u32]>>) -> Self {
         let mut joined = Self::default();
-        for sequence in sequences {
+        for (index, sequence) in (0..).zip(sequences) {
             let start = joined.tokens.len();
             joined.tokens.extend_from_slice(sequence.as_ref());
-            joined
-                .owners
-                .resize(joined.tokens.len(), joined.ranges.len() as u32);
+            joined.owners.resize(joined.tokens.len(), index);
             joined.ranges.push(start..joined.tokens.len());
         }
         joined
@@ -38,27 +45,28 @@ impl Sequences {
         self.tokens.len()
     }
 
+    /// Counts the tokens before a row in its sequence.
     pub fn position(&self, row: usize) -> usize {
         row - self.ranges[self.owners[row] as usize].start
     }
 
-    /// Cuts the sequences into batches of at most `max_rows`, or of one sequence, and of similar size.
+    /// Cuts the sequences into batches of similar size. Each has at most `max_rows`, or just one sequence.
     pub fn batches(&self, max_rows: usize) -> Vec<Batch> {
-        let even_rows = self.rows().div_ceil(self.rows().div_ceil(max_rows).max(1));
+        let count = self.rows().div_ceil(max_rows).max(1);
+        let even_rows = self.rows().div_ceil(count);
         let mut batches: Vec<Batch> = vec![];
         for range in &self.ranges {
-            let has_room = |batch: &Batch| {
-                batch.rows.len() < even_rows && batch.rows.len() + range.len() <= max_rows
-            };
-            if !batches.last().is_some_and(has_room) {
-                batches.push(Batch {
-                    rows: range.start..range.start,
-                    sequences: vec![],
-                });
-            }
-            if let Some(Batch { rows, sequences }) = batches.last_mut() {
-                sequences.push(rows.len()..rows.len() + range.len());
-                rows.end = range.end;
+            match batches.last_mut() {
+                Some(Batch { rows, sequences })
+                    if rows.len() < even_rows && rows.len() + range.len() <= max_rows =>
+                {
+                    sequences.push(rows.len()..rows.len() + range.len());
+                    rows.end = range.end;
+                }
+                _ => batches.push(Batch {
+                    rows: range.clone(),
+                    sequences: once(0..range.len()).collect(),
+                }),
             }
         }
         batches
@@ -66,48 +74,23 @@ impl Sequences {
 }
 
 impl Batch {
+    /// Counts the tokens before a row of the batch in its sequence.
     pub fn position(&self, row: usize) -> usize {
-        row - self.sequences[self
-            .sequences
-            .partition_point(|sequence| sequence.end <= row)]
-        .start
+        let sequence = self.sequences.partition_point(|rows| rows.end <= row);
+        row - self.sequences[sequence].start
     }
-}
-
-/// All that one layer hands to the next.
-pub struct Stream {
-    pub residual: Matrix,
-    /// Finished keys and values that later layers reuse.
-    pub shared: Vec<Matrix>,
 }
 
 impl Stream {
+    pub fn rows(&self) -> usize {
+        self.residual.rows()
+    }
+
     pub fn matrices(&self) -> impl Iterator<Item = &Matrix> {
-        std::iter::once(&self.residual).chain(&self.shared)
+        once(&self.residual).chain(&self.shared)
     }
 
     pub fn matrices_mut(&mut self) -> impl Iterator<Item = &mut Matrix> {
-        std::iter::once(&mut self.residual).chain(&mut self.shared)
-    }
-
-    pub fn clear(&mut self, rows: Range<usize>) {
-        self.matrices_mut()
-            .for_each(|matrix| matrix.update(rows.clone(), |_, row| row.fill(0.0)));
-    }
-
-    /// Grows to `rows` with copies of the first `period` rows.
-    pub fn fork(&mut self, period: usize, rows: usize) {
-        for matrix in self.matrices_mut().filter(|matrix| matrix.rows() < rows) {
-            let source = |row| {
-                if row < matrix.rows() {
-                    row
-                } else {
-                    row % period
-                }
-            };
-            *matrix = Matrix::from_rows(rows, matrix.columns(), |row, out| {
-                out.copy_from_slice(matrix.row(source(row)))
-            });
-        }
+        once(&mut self.residual).chain(&mut self.shared)
     }
 }

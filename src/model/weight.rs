@@ -3,40 +3,41 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::gguf::Span;
+use super::site::Site;
+use crate::gguf::{Pager, Span};
 use crate::kernels::{prefetch, vectorized};
 use crate::quant::{Decoder, GgmlType};
 
+/// Its shape is (matrices, rows, width). A product with it takes `width` values and gives `rows`.
 #[derive(Clone)]
 pub struct Weight {
     pub name: Arc<str>,
-    /// The tensor's position in the file.
+    /// This is the position in the file's list of tensors.
     pub tensor: usize,
-    /// Where its squared inputs are summed, if they are.
-    pub slot: Option<usize>,
-    /// False in a view whose input has been recorded through another.
-    pub is_recorded: bool,
+    /// A table, whose rows are looked up and not multiplied, has no site.
+    pub site: Option<Site>,
     pub width: usize,
-    /// Rows of each matrix in this view.
     pub rows: usize,
-    /// Experts or heads; otherwise 1.
+    /// Each expert or head is a matrix, and a dense weight is one.
     pub matrices: usize,
-    /// Always multiplied in `f32`, because a near tie in the result has large effects.
-    pub exact: bool,
-    pub(super) first_row: usize,
-    /// Stored rows from one matrix to the next.
+    /// The view starts at this row of each stored matrix.
+    pub first_row: usize,
+    /// Whether it is always multiplied in `f32`, because a near tie in the result has large effects.
+    pub(super) is_exact: bool,
+    /// The stored matrices lie this many rows apart.
     pub(super) matrix_rows: usize,
     pub(super) data: Span,
+    pub(super) pager: Arc<Pager>,
     pub(super) ty: GgmlType,
     pub(super) decoder: Decoder,
-    /// One per stored row.
+    /// There is one value per stored row.
     pub(super) bias: Option<Arc<[f32]>>,
-    /// One, or one per matrix.
+    /// There is one for all matrices, or one for each.
     pub(super) scales: Arc<[f32]>,
 }
 
 impl Weight {
-    pub fn slice(&self, rows: Range<usize>) -> Self {
+    pub(super) fn slice(&self, rows: Range<usize>) -> Self {
         assert!(rows.end <= self.rows);
         Self {
             first_row: self.first_row + rows.start,
@@ -45,34 +46,21 @@ impl Weight {
         }
     }
 
-    pub fn halves(&self) -> (Self, Self) {
-        (
-            self.slice(0..self.rows / 2),
-            self.slice(self.rows / 2..self.rows),
-        )
+    pub(super) fn scaled(self, factor: f32) -> Self {
+        let scales = self.scales.iter().map(|scale| scale * factor).collect();
+        Self { scales, ..self }
     }
 
-    pub fn scaled(self, factor: f32) -> Self {
+    pub(super) fn exact(self) -> Self {
         Self {
-            scales: self.scales.iter().map(|scale| scale * factor).collect(),
+            is_exact: true,
             ..self
         }
     }
 
-    pub fn exact(self) -> Self {
-        Self {
-            exact: true,
-            ..self
-        }
-    }
-
-    /// Multiply-adds for one row of input through one matrix.
-    pub fn work(&self) -> f64 {
+    /// Counts the multiply-adds for one row of input through one matrix.
+    pub(super) fn work(&self) -> f64 {
         (self.width * self.rows) as f64
-    }
-
-    pub fn row_bytes(&self) -> usize {
-        self.width / self.ty.block_len() * self.ty.block_bytes()
     }
 
     pub(super) fn scale_of(&self, matrix: usize) -> f32 {
@@ -80,34 +68,42 @@ impl Weight {
     }
 
     pub(super) fn bias_of(&self, matrix: usize) -> Option<&[f32]> {
-        self.bias
-            .as_ref()
-            .map(|bias| &bias[self.stored_row(matrix, 0)..][..self.rows])
+        let bias = self.bias.as_ref()?;
+        Some(&bias[self.stored_row(matrix, 0)..][..self.rows])
+    }
+
+    /// Decodes a row from `first_column` on. That and the length of `out` must be whole blocks.
+    pub(super) fn decode(&self, matrix: usize, row: usize, first_column: usize, out: &mut [f32]) {
+        let start = self.row_start(matrix, row) + self.bytes_of(first_column);
+        let len = self.bytes_of(out.len());
+        let bytes = self.data.bytes();
+        // The hardware's own prefetching stops at the end of each page.
+        let next_start = start + self.bytes_of(self.width);
+        if let Some(next_row) = bytes.get(next_start..next_start + len) {
+            prefetch(next_row);
+        }
+        let stored = &bytes[start..start + len];
+        vectorized(
+            #[inline(always)]
+            || self.decoder.decode(stored, out),
+        );
+    }
+
+    /// Tells the pager that these rows have been decoded, so that it can let go of their pages.
+    pub(super) fn note_read(&self, matrix: usize, rows: Range<usize>) {
+        let bytes = self.row_start(matrix, rows.start)..self.row_start(matrix, rows.end);
+        self.pager.touched(&self.data, bytes);
     }
 
     fn stored_row(&self, matrix: usize, row: usize) -> usize {
         matrix * self.matrix_rows + self.first_row + row
     }
 
-    pub(super) fn byte_range(&self, matrix: usize, rows: Range<usize>) -> Range<usize> {
-        let start = |row| self.stored_row(matrix, row) * self.row_bytes();
-        start(rows.start)..start(rows.end)
+    fn row_start(&self, matrix: usize, row: usize) -> usize {
+        self.stored_row(matrix, row) * self.bytes_of(self.width)
     }
 
-    /// Decodes a row from column `start` on. That and the length of `out` must be whole blocks.
-    pub(super) fn decode(&self, matrix: usize, row: usize, start: usize, out: &mut [f32]) {
-        let bytes = |values: usize| values / self.ty.block_len() * self.ty.block_bytes();
-        let row = &self.data.bytes()[self.stored_row(matrix, row) * self.row_bytes()..];
-        let stored = &row[bytes(start)..][..bytes(out.len())];
-        // The hardware's own prefetching stops at the end of each page.
-        prefetch(
-            row.get(self.row_bytes() + bytes(start)..)
-                .and_then(|next| next.get(..stored.len()))
-                .unwrap_or_default(),
-        );
-        vectorized(
-            #[inline(always)]
-            || self.decoder.decode(stored, out),
-        );
+    fn bytes_of(&self, values: usize) -> usize {
+        values / self.ty.block_len() * self.ty.block_bytes()
     }
 }

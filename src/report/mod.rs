@@ -1,5 +1,7 @@
 //! What a run found, as JSON, tables and HTML.
 
+mod assemble;
+mod evaluation;
 mod html;
 mod imatrix_tables;
 mod json;
@@ -12,6 +14,8 @@ mod schema;
 mod tables;
 mod validate;
 
+pub use assemble::{ReportSources, quantized_header_bytes};
+pub use evaluation::write_evaluations;
 pub use html::write_html;
 pub use imatrix_tables::write_imatrix_statistics;
 pub use ranking::{Ranked, Ranking, Scope};

@@ -2,7 +2,11 @@
 
 use std::process::Stdio;
 
+use lim_imatrix::imatrix::Imatrix;
+use lim_imatrix::kernels::Kernel;
+
 use crate::harness::{BINARY, Folder, JOB, Run, check_each};
+use crate::support::tiny::Tiny;
 
 const SUBCOMMANDS: [&str; 7] = [
     "rank",
@@ -265,4 +269,40 @@ fn a_full_stdout_is_an_error() {
         folder.program(BINARY, args).stdout(full).output().unwrap(),
     )
     .failed(1, &["space"]);
+}
+
+#[test]
+fn the_version_is_printed_even_if_the_kernel_cannot_be_used() {
+    let run = Folder::with(&Tiny::new("llama").build()).run("--version --kernel abacus");
+    assert_eq!(run.code, Some(1), "{run}");
+    assert!(run.stdout.starts_with("lim-imatrix "), "{run}");
+    assert!(run.stderr.contains("no kernel \"abacus\""), "{run}");
+}
+
+#[test]
+fn every_kernel_of_this_cpu_can_be_chosen_and_gives_the_same_sums() {
+    let folder = Folder::with(&Tiny::new("qwen35").build());
+    let sums_with = |kernel: &str| {
+        let run = folder.job(&format!("--kernel {kernel}"));
+        assert!(run.stderr.contains(&format!("kernel {kernel}\n")), "{run}");
+        let imatrix = Imatrix::read(&folder.path("imatrix.dat"), 64).unwrap();
+        imatrix
+            .entries
+            .into_values()
+            .flat_map(|entry| entry.sums)
+            .collect::<Vec<_>>()
+    };
+    let portable = sums_with("portable");
+    for kernel in Kernel::available() {
+        let pairs = sums_with(kernel.name()).into_iter().zip(&portable);
+        let difference: f64 = pairs
+            .map(|(found, expected)| (found - expected).abs())
+            .sum();
+        // Only the portable kernel lacks a fused multiply-add.
+        assert!(
+            difference < 1e-4 * portable.iter().sum::<f64>(),
+            "{}",
+            kernel.name()
+        );
+    }
 }

@@ -19,6 +19,8 @@ mod shards;
 mod signals;
 #[cfg(unix)]
 mod stops;
+mod sublayers;
+mod workspace;
 
 use harness::Folder;
 use lim_imatrix::report::Report;

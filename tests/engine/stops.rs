@@ -87,8 +87,11 @@ fn any_pattern_of_stops_gives_the_same_bytes() {
             (run.code == Some(0)).then_some(run.stdout)
         });
             assert!(results(&folder, finished.expect("the run gets ahead")) == expected);
+            // A run that is killed while it writes cannot remove its temporary file.
+            let mut files = folder.files();
+            files.retain(|name| !name.starts_with(".lim-imatrix-"));
             assert_eq!(
-                folder.files(),
+                files,
                 ["imatrix.dat", "model.gguf", "report.json", "text.txt"]
             );
             let inside_waves = |is_probing| {

@@ -12,19 +12,20 @@ mod vocabularies;
 use std::io::sink;
 use std::path::PathBuf;
 use std::sync::LazyLock;
-use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use lim_imatrix::calibrate::*;
+use lim_imatrix::engine::{Checkpoints, Identity, Plan};
 use lim_imatrix::gguf::Gguf;
 use lim_imatrix::imatrix::{Format, Imatrix};
-use lim_imatrix::kernels::{Arithmetic, Kernel};
-use lim_imatrix::model::{Engine, Model, ModelOptions};
-use lim_imatrix::quant::is_quantizable;
+use lim_imatrix::jobs::{ProbeSet, Request, State, checkpoint_progress, restore};
+use lim_imatrix::kernels::Workspace;
+use lim_imatrix::model::Model;
 use lim_imatrix::recipe::{Palette, Quantizer, Ties, rules};
 use lim_imatrix::report::{self, Ranking, Report, Scope};
 use lim_imatrix::text::{ChunkOptions, Text, TextSource, Tokenizer, chunks};
 use tempfile::TempDir;
+
+use self::support::in_process;
 
 pub type Reader = fn(&[u8]) -> Result<()>;
 
@@ -38,15 +39,7 @@ pub const ALL: [(&str, Reader); 5] = [
 
 /// The model of the stored files.
 static MODEL: LazyLock<Model> = LazyLock::new(|| {
-    let gguf = Gguf::from_bytes(support::tiny::Tiny::new("mixtral").build().bytes()).unwrap();
-    Model::bind(
-        gguf,
-        &ModelOptions {
-            context: 16,
-            ..Default::default()
-        },
-    )
-    .unwrap()
+    in_process::bind(support::tiny::Tiny::new("mixtral").build().bytes(), 16).unwrap()
 });
 
 fn file_with(bytes: &[u8]) -> Result<(TempDir, PathBuf)> {
@@ -63,16 +56,10 @@ fn model(header: &[u8]) -> Result<()> {
     let tokenizer = Tokenizer::from_metadata(&gguf.metadata)?;
     let mut tokens = tokenizer.encode("a <s>é 12".as_bytes(), true);
     tokens.resize(4, 0);
-    let model = Model::bind(
-        gguf,
-        &ModelOptions {
-            context: tokens.len(),
-            ..Default::default()
-        },
-    )?;
+    let model = Model::bind(gguf, &in_process::options(tokens.len()))?;
     ensure!(tokenizer.vocab_len() <= model.vocabulary());
-    let job = job(&model, std::slice::from_ref(&tokens), None);
-    run(&job, &mut State::new(&job))
+    let request = in_process::request(&model, std::slice::from_ref(&tokens), None);
+    run(request, &mut State::new(&request))
 }
 
 fn imatrix(bytes: &[u8]) -> Result<()> {
@@ -129,17 +116,23 @@ fn checkpoint(content: &[u8]) -> Result<()> {
     let (_folder, path) = file_with(&support::released::join_checkpoint(header, arrays))?;
 
     let chunks = vec![vec![7; 16]; 2];
-    let probes = ProbeSet::new(&MODEL, &chunks, Some(1), 1, (0, 1), |tensor| {
-        is_quantizable(&tensor.name, &tensor.shape)
+    let probes = ProbeSet::new(&MODEL, &chunks, Some(1), 1)?;
+    let request = in_process::request(&MODEL, &chunks, Some(&probes));
+    let max_rows = plan(&request)?.max_rows;
+    let output = path.with_extension("");
+    let mut checkpoints = Checkpoints::beside(
+        &output,
+        Identity::new(),
+        &MODEL.gguf,
+        checkpoint_progress,
+        None,
+    );
+    let opened = checkpoints.resume(|content, arrays| {
+        restore(content, arrays, &request, &Workspace::default(), max_rows)
     })?;
-    let job = job(&MODEL, &chunks, Some(&probes));
-    let mut checkpoints = Checkpoints::beside(&path.with_extension(""), Identity::new(), None);
     run(
-        &job,
-        &mut checkpoints
-            .resume(&job, &plan(&job)?)?
-            .context("there is no checkpoint")?
-            .state,
+        request,
+        &mut opened.context("there is no checkpoint")?.content.state,
     )
 }
 
@@ -179,41 +172,12 @@ fn text(bytes: &[u8]) -> Result<()> {
     .map(drop)
 }
 
-fn job<'a>(model: &'a Model, chunks: &'a [Vec<u32>], probes: Option<&'a ProbeSet>) -> Job<'a> {
-    Job {
-        model,
-        chunks,
-        perplexity: true,
-        similarity: true,
-        input_cosines: true,
-        probes,
-        skips_bad_chunks: true,
-    }
-}
-
-fn plan(job: &Job) -> Result<Plan> {
-    Plan::new(
-        &Needs::of_job(job, 0),
-        None,
-        Memory {
-            available: 256 << 20,
-            resident: 0,
-            peak_resident: 0,
-        },
-        1,
-    )
+fn plan(request: &Request) -> Result<Plan> {
+    in_process::plan(&request.needs(0), 1, 256 << 20)
 }
 
 /// Runs the chunks that are left.
-fn run(job: &Job, state: &mut State) -> Result<()> {
-    struct Silent;
-    impl Listener for Silent {
-        fn advance(&self, _: f64) {}
-        fn wave_done(&mut self, _: &Totals) {}
-        fn warn(&self, _: &str) {}
-        fn setback(&self, _: Setback) {}
-        fn expect(&self, _: f64) {}
-    }
+fn run(request: Request, state: &mut State) -> Result<()> {
     // One thread makes the coverage of an input repeatable.
     static POOL: LazyLock<rayon::ThreadPool> = LazyLock::new(|| {
         rayon::ThreadPoolBuilder::new()
@@ -222,22 +186,10 @@ fn run(job: &Job, state: &mut State) -> Result<()> {
             .unwrap()
     });
 
-    let (plan, kernel, stop) = (&plan(job)?, Kernel::available()[0], &AtomicBool::new(false));
-    let engine = Engine {
-        kernel,
-        arithmetic: Arithmetic::I16,
-        batch_rows: plan.batch_rows,
-        stop,
-    };
+    let plan = plan(&request)?;
+    let workspace = Workspace::default();
     POOL.install(|| {
-        Runner {
-            job,
-            plan,
-            engine,
-            checkpoints: None,
-            listener: &mut Silent,
-        }
-        .run_chunks(state)
+        in_process::calibrate(&mut in_process::driver(&plan, &workspace), request, state)
     })
     .map_err(|halt| anyhow!("{halt:?}"))
 }

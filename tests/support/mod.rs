@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test binary uses a part")]
 
 pub mod entries;
+pub mod in_process;
 pub mod random;
 pub mod released;
 pub mod routing;

@@ -7,6 +7,7 @@ use anyhow::Result;
 use crate::cli::console;
 use crate::cli::flags::{JobFlags, OutputFlags};
 use crate::cli::outputs::{Claims, FileKind};
+use crate::engine::StoredCheckpoint;
 use crate::imatrix::{Format, Imatrix, Kinship, ModelId};
 use crate::text::TextSource;
 
@@ -24,17 +25,24 @@ pub fn claim_outputs<'a>(
     claims.add_output(flags.output.path(), FileKind::Imatrix)?;
     // Only the imatrix may replace a file that it adds to.
     claims.protect(&flags.output.in_files, "an --in-file");
-    flags
-        .scores
-        .report
-        .iter()
-        .try_for_each(|path| claims.add_output(path, FileKind::Report))?;
-    flags
-        .scores
-        .html
-        .iter()
-        .try_for_each(|path| claims.add_output(path, FileKind::Page))?;
+    if let Some(path) = &flags.scores.report {
+        claims.add_output(path, FileKind::Report)?;
+    }
+    if let Some(path) = &flags.scores.html {
+        claims.add_output(path, FileKind::Page)?;
+    }
     Ok(claims)
+}
+
+/// Refuses a run of so many `chunks` whose copies or checkpoint would replace something else.
+pub fn check_side_files(claims: &Claims, output: &OutputFlags, chunks: usize) -> Result<()> {
+    for path in (1..=chunks).filter_map(|done| output.snapshot_after(done)) {
+        claims.check_replaceable(&path, FileKind::Imatrix)?;
+    }
+    claims.check_replaceable(
+        &StoredCheckpoint::path_beside(output.path(), 1),
+        FileKind::Checkpoint,
+    )
 }
 
 /// Scripts that go from model to model rely on the default name, so a run only warns of what it replaces.
@@ -56,13 +64,12 @@ pub fn warning_about_default_output(output: &OutputFlags, model: &ModelId) -> Op
     ))
 }
 
-/// Also prints what there is to say about the file.
+/// Writes the imatrix, and prints what there is to say about the file.
 pub fn write_imatrix(imatrix: &Imatrix, output: &OutputFlags) -> Result<()> {
     let path = output.path();
-    imatrix
-        .write(path, output.format())?
-        .iter()
-        .for_each(|warning| console::warn(warning));
+    for warning in imatrix.write(path, output.format())? {
+        console::warn(&warning);
+    }
     let asks_for_dat = output.format.is_some()
         || (output.is_named() && path.extension().is_some_and(|end| end == "dat"));
     if output.format() == Format::Dat && !asks_for_dat {

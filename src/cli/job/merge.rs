@@ -3,17 +3,17 @@
 use anyhow::{Result, bail};
 
 use super::files::{claim_outputs, write_imatrix};
-use super::is_quantizable;
-use crate::cli::Usage;
 use crate::cli::console::{self, Console};
 use crate::cli::flags::{JobFlags, OutputFlags};
 use crate::cli::in_files::{InFiles, TargetModel};
 use crate::cli::outputs::FileKind;
+use crate::cli::usage::Usage;
 use crate::gguf::{Gguf, layer_of};
 use crate::imatrix::{Imatrix, abridged};
+use crate::quant::is_quantizable;
 
 pub fn run(flags: &JobFlags, console: Console) -> Result<()> {
-    let (output, scores) = (&flags.output, &flags.scores);
+    let JobFlags { output, scores, .. } = flags;
     if scores.needs_similarity() || scores.weight_scores || scores.sensitivity {
         return Err(Usage(
             "scores and reports need a model and a text; merge-reports joins reports".into(),
@@ -64,7 +64,8 @@ pub fn run(flags: &JobFlags, console: Console) -> Result<()> {
         .chain(&warnings)
         .for_each(|warning| console::warn(warning));
 
-    let (entries, chunks) = (imatrix.entries.len(), imatrix.chunk_count);
+    let entries = imatrix.entries.len();
+    let chunks = imatrix.chunk_count;
     if files.left_out > 0 && files.added == 0 {
         console.say(&format!("left {path} as it is"));
     } else if flags.run.dry_run {
@@ -97,7 +98,8 @@ fn open_model(flags: &JobFlags) -> Result<Option<Gguf>> {
 /// A command without `-o` may only have been meant to look at its input, so it spares another model's imatrix.
 /// Returns a warning if it replaces one of the same model.
 fn check_default_output(output: &OutputFlags, new: &Imatrix) -> Result<Option<String>> {
-    let (path, name) = (output.path(), output.path().display());
+    let path = output.path();
+    let name = path.display();
     if output.is_named() || FileKind::of_existing(path) != Some(FileKind::Imatrix) {
         return Ok(None);
     }
@@ -116,10 +118,9 @@ fn check_default_output(output: &OutputFlags, new: &Imatrix) -> Result<Option<St
 }
 
 fn uncovered(model: &Gguf, imatrix: &Imatrix) -> Option<String> {
-    let weights = model
-        .tensors()
-        .iter()
-        .filter(|tensor| is_quantizable(tensor) && layer_of(&tensor.name).is_some());
+    let weights = model.tensors().iter().filter(|tensor| {
+        is_quantizable(&tensor.name, &tensor.shape) && layer_of(&tensor.name).is_some()
+    });
     let names: Vec<_> = weights
         .map(|tensor| tensor.name.as_str())
         .filter(|&name| !imatrix.entries.contains_key(name))

@@ -1,43 +1,33 @@
 //! The plan in words, and the weights that will get no entry.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::is_quantizable;
 use super::resume::Start;
 use super::setup::Setup;
-use crate::calibrate::{Job, Plan, entry_names};
+use crate::engine::Plan;
 use crate::gguf::layer_of;
+use crate::jobs::{ProbeSet, Request, State, entry_names};
 use crate::model::{Model, Unused};
+use crate::quant::is_quantizable;
 use crate::units::format_bytes;
 
 /// The waves and the bytes to read are those that are left after the `start`.
-pub fn describe(
-    setup: &Setup,
-    job: &Job,
-    plan: &Plan,
-    start: &Start,
-    threads: usize,
-) -> Vec<String> {
-    let (model, bytes) = (job.model, |bytes: usize| format_bytes(bytes as u64));
-    let (file_bytes, layers) = (model.gguf.file_bytes() as usize, model.blocks.len());
-    let state = &start.state;
-    let unfinished = state.wave_len().filter(|_| !state.is_probing(job));
-    let later_waves = plan.waves(job.chunks, state.totals.chunks + unfinished.unwrap_or(0));
-    let waves: Vec<_> = unfinished
-        .into_iter()
-        .chain(later_waves.map(|wave| wave.len()))
-        .collect();
+pub fn describe(setup: &Setup, plan: &Plan, start: &Start, threads: usize) -> Vec<String> {
+    let request = setup.request();
+    let model = request.model;
+    let waves = chunk_waves_left(&request, plan, &start.state);
     let mut lines = vec![
         format!(
-            "model: {}, {}, {layers} layers, {}",
+            "model: {}, {}, {} layers, {}",
             setup.summary.file.escape_debug(),
             model.architecture,
-            bytes(file_bytes)
+            model.layers.len(),
+            format_bytes(model.gguf.file_bytes())
         ),
-        format!("tokens: {}", job.tokens(0..job.chunks.len())),
+        format!("tokens: {}", request.tokens(0..request.chunks.len())),
         format!(
             "chunks: {} of up to {} tokens",
-            job.chunks.len(),
+            request.chunks.len(),
             model.context
         ),
         format!(
@@ -47,64 +37,89 @@ pub fn describe(
         ),
     ];
     let mut trips = waves.len();
-    if let Some(set) = job.probes {
-        let (probes, rows) = (set.own.len(), set.rows());
-        let unfinished = state.wave_len().filter(|_| state.is_probing(job));
-        let later = probes - state.probes.len() - unfinished.unwrap_or(0);
-        trips +=
-            usize::from(unfinished.is_some()) + later.div_ceil(plan.probes_in_wave(later).max(1));
-        let (group, chunks) = (set.group_len, set.tokens(&set.own) / model.context as f64);
+    if let Some(set) = request.probes {
+        trips += probe_waves_left(set, plan, &start.state);
         lines.push(format!(
-            "probes: {probes} of {rows} tokens and up to {group} layers, as much work as {chunks:.0} chunks"
+            "probes: {} of {} tokens and up to {} layers, as much work as {:.0} chunks",
+            set.own.len(),
+            set.rows(),
+            set.group_len,
+            set.work_of(&set.own) / model.context as f64
         ));
     }
-    let reads = if plan.is_cached {
-        "once, then from the page cache"
-    } else {
-        "the model once per wave"
-    };
-    let trips = trips as f64 - state.layer().unwrap_or(0) as f64 / (layers + 1) as f64;
-    let bytes_to_read = file_bytes as f64
-        * if plan.is_cached {
-            trips.min(1.0)
-        } else {
-            trips
-        };
-    let covered: Vec<_> = entry_names(model).collect();
-    let in_layers = model
-        .gguf
-        .tensors()
-        .iter()
-        .filter(|tensor| is_quantizable(tensor) && layer_of(&tensor.name).is_some());
-    let (all, with_entry) = (
-        in_layers.clone().count(),
-        in_layers
-            .filter(|tensor| covered.contains(&tensor.name.as_str()))
-            .count(),
-    );
+    let share_done = start.state.stage().unwrap_or(0) as f64 / model.stage_count() as f64;
     lines.extend([
-        format!("bytes to read: {} ({reads})", bytes(bytes_to_read as usize)),
+        describe_reading(model, plan, trips as f64 - share_done),
         format!(
             "peak memory: at most {} (limit {})",
-            bytes(plan.peak_bytes),
-            bytes(plan.limit)
+            format_bytes(plan.peak_bytes as u64),
+            format_bytes(plan.limit as u64)
         ),
         format!("threads: {threads}, kernel {}", setup.kernel.name()),
-        format!(
-            "coverage: {} entries, for {with_entry} of the {all} quantizable weights in layers",
-            covered.len()
-        ),
+        describe_coverage(model),
     ]);
     lines.extend(start.line.clone());
     lines
 }
 
-/// One line for each reason why quantizable weights get no entry.
+/// Gives the number of chunks in each wave.
+fn chunk_waves_left(request: &Request, plan: &Plan, state: &State) -> Vec<usize> {
+    let unfinished = state
+        .chunk_wave
+        .as_ref()
+        .map(|wave| wave.cargo.chunks.clone());
+    let next = unfinished
+        .as_ref()
+        .map_or(state.findings.totals.chunks, |chunks| chunks.end);
+    let waves = unfinished
+        .into_iter()
+        .chain(plan.waves(request.chunks, next));
+    waves.map(|chunks| chunks.len()).collect()
+}
+
+fn probe_waves_left(set: &ProbeSet, plan: &Plan, state: &State) -> usize {
+    let unfinished = state.probe_wave.as_ref().map(|wave| wave.cargo.count);
+    let later = set.own.len() - state.findings.probes.len() - unfinished.unwrap_or(0);
+    usize::from(unfinished.is_some()) + later.div_ceil(plan.probes_in_wave(later).max(1))
+}
+
+fn describe_reading(model: &Model, plan: &Plan, trips: f64) -> String {
+    let bytes_in = |reads: f64| format_bytes((model.gguf.file_bytes() as f64 * reads) as u64);
+    if plan.is_cached {
+        format!(
+            "bytes to read: {} (once, then from the page cache)",
+            bytes_in(trips.min(1.0))
+        )
+    } else {
+        format!(
+            "bytes to read: {} (the model once per wave)",
+            bytes_in(trips)
+        )
+    }
+}
+
+fn describe_coverage(model: &Model) -> String {
+    let covered: BTreeSet<_> = entry_names(model).collect();
+    let mut quantizable = 0;
+    let mut with_entry = 0;
+    for tensor in model.gguf.tensors() {
+        if is_quantizable(&tensor.name, &tensor.shape) && layer_of(&tensor.name).is_some() {
+            quantizable += 1;
+            with_entry += usize::from(covered.contains(tensor.name.as_str()));
+        }
+    }
+    format!(
+        "coverage: {} entries, for {with_entry} of the {quantizable} quantizable weights in layers",
+        covered.len()
+    )
+}
+
+/// Gives one line for each reason why quantizable weights get no entry.
 pub fn uncovered(model: &Model) -> Vec<String> {
     let mut by_reason = BTreeMap::<_, Vec<_>>::new();
     for &(index, reason) in &model.unused {
         let tensor = &model.gguf.tensors()[index];
-        if is_quantizable(tensor) {
+        if is_quantizable(&tensor.name, &tensor.shape) {
             by_reason
                 .entry(reason)
                 .or_default()

@@ -1,14 +1,15 @@
-//! Which checkpoints belong to a job, and where it starts.
+//! Where a job starts: at the beginning, or at a checkpoint.
 
 use std::time::Duration;
 
 use anyhow::Result;
 
-use super::setup::{CHUNKS_IN_IDENTITY, Setup};
+use super::identity::identity;
+use super::setup::Setup;
 use crate::atomic;
-use crate::calibrate::{self, Checkpoints, Identity, Job, Plan, Resumed, State, StoredCheckpoint};
-use crate::cli::inputs;
-use crate::kernels::Arithmetic;
+use crate::engine::{Checkpoints, OpenedCheckpoint, Plan, StoredCheckpoint};
+use crate::jobs::{self, Request, Restored, State};
+use crate::kernels::Workspace;
 
 const LOST_WAVE: &str =
     "the unfinished wave in the checkpoint does not fit in this memory limit, so it starts again";
@@ -16,20 +17,22 @@ const REWRITTEN_MODEL: &str = "the model's file has been written or copied since
     samples of its weights are the same, but if any weight was changed, start again without --resume";
 
 pub struct Start {
-    /// `None` beside a stream.
+    /// An output that is a stream has none.
     pub checkpoints: Option<Checkpoints>,
     pub state: State,
-    /// Says how far the job has got, if it is resumed.
+    /// This says how far the job has got, if it is resumed.
     pub line: Option<String>,
     pub warnings: Vec<String>,
 }
 
 impl Start {
-    pub fn new(setup: &Setup, job: &Job, plan: &Plan) -> Result<Self> {
-        let (output, flags) = (setup.flags.output.path(), &setup.flags.run);
+    pub fn new(setup: &Setup, plan: &Plan, workspace: &Workspace) -> Result<Self> {
+        let request = setup.request();
+        let output = setup.flags.output.path();
+        let flags = &setup.flags.run;
         let mut start = Self {
             checkpoints: None,
-            state: State::new(job),
+            state: State::new(&request),
             line: None,
             warnings: vec![],
         };
@@ -37,41 +40,49 @@ impl Start {
             return Ok(start);
         }
         let interval = flags.checkpoint_interval.map(Duration::from_secs_f64);
-        let checkpoints =
-            start
-                .checkpoints
-                .insert(Checkpoints::beside(output, identity(setup, job), interval));
-        if !flags.resume {
-            start.warnings = kept_checkpoints(checkpoints);
-            return Ok(start);
-        }
-        match checkpoints.resume(job, plan) {
-            Ok(None) => {}
-            Ok(Some(Resumed {
-                path,
-                state,
-                has_lost_wave,
-                is_model_rewritten,
-            })) => {
-                start.line = Some(format!(
-                    "resuming from {}: {}",
-                    path.display(),
-                    describe(&state, job)
-                ));
-                start.state = state;
-                if has_lost_wave {
-                    start.warnings.push(LOST_WAVE.into());
+        let mut checkpoints = Checkpoints::beside(
+            output,
+            identity(setup),
+            &setup.model.gguf,
+            jobs::checkpoint_progress,
+            interval,
+        );
+        if flags.resume {
+            let restore = |content, arrays| {
+                jobs::restore(content, arrays, &request, workspace, plan.max_rows)
+            };
+            match checkpoints.resume(restore) {
+                Ok(None) => {}
+                Ok(Some(opened)) => start.resume(opened, &request),
+                Err(error) if flags.dry_run => {
+                    start.warnings.push(format!("a run would fail: {error:#}"))
                 }
-                if is_model_rewritten {
-                    start.warnings.push(REWRITTEN_MODEL.into());
-                }
+                Err(error) => return Err(error),
             }
-            Err(error) if flags.dry_run => {
-                start.warnings.push(format!("a run would fail: {error:#}"))
-            }
-            Err(error) => return Err(error),
+        } else {
+            start.warnings = kept_checkpoints(&checkpoints);
         }
+        start.checkpoints = Some(checkpoints);
         Ok(start)
+    }
+
+    fn resume(&mut self, opened: OpenedCheckpoint<Restored>, request: &Request) {
+        let Restored {
+            state,
+            has_lost_wave,
+        } = opened.content;
+        self.line = Some(format!(
+            "resuming from {}: {}",
+            opened.path.display(),
+            describe(&state, request)
+        ));
+        self.state = state;
+        if has_lost_wave {
+            self.warnings.push(LOST_WAVE.into());
+        }
+        if opened.is_model_rewritten {
+            self.warnings.push(REWRITTEN_MODEL.into());
+        }
     }
 }
 
@@ -93,78 +104,18 @@ fn kept_checkpoints(checkpoints: &Checkpoints) -> Vec<String> {
     own.chain(others).collect()
 }
 
-fn describe(state: &State, job: &Job) -> String {
+fn describe(state: &State, request: &Request) -> String {
     let mut words = format!(
         "{} chunks of {} are done",
-        state.totals.chunks,
-        job.chunks.len()
+        state.findings.totals.chunks,
+        request.chunks.len()
     );
-    let (done, total) = state.probe_work(job);
-    if state.is_probing(job) && total > 0.0 {
+    let (done, total) = state.probe_work(request);
+    if state.findings.is_probing(request) && total > 0.0 {
         words += &format!(", and {:.0}% of the probing", 100.0 * done / total);
     }
-    if let Some(layer) = state.layer() {
-        words += &format!(", with a wave at layer {layer}");
+    if let Some(stage) = state.stage() {
+        words += &format!(", with a wave at layer {stage}");
     }
     words
-}
-
-/// Checkpoints hold these names and values, so they must never change.
-fn identity(setup: &Setup, job: &Job) -> Identity {
-    let flags = setup.flags;
-    let (shard, shards) = flags.run.shard.unwrap_or((1, 1));
-    let switch = |is_on: bool| if is_on { "on" } else { "off" }.to_owned();
-    let sensitivity = job.probes.map_or(switch(false), |_| {
-        format!("effort {}", flags.scores.probe_effort)
-    });
-    let mut identity = vec![
-        ("model", setup.summary.fingerprint.clone()),
-        ("chunk size", setup.corpus.chunk_size.to_string()),
-        (
-            CHUNKS_IN_IDENTITY,
-            calibrate::chunks_fingerprint(&setup.corpus.chunks),
-        ),
-        ("shard", format!("{shard}/{shards}")),
-        (
-            "precision",
-            if setup.arithmetic == Arithmetic::F32 {
-                "f32"
-            } else {
-                "i16"
-            }
-            .to_owned(),
-        ),
-        (
-            "RoPE setting",
-            inputs::rope_overrides(&flags.rope).describe(),
-        ),
-        (
-            "setting of --process-output",
-            switch(job.model.head.weight.slot.is_some()),
-        ),
-        ("setting of perplexity", switch(job.perplexity)),
-        ("setting of layer similarity", switch(job.similarity)),
-        ("setting of LIM scores", switch(job.input_cosines)),
-        ("setting of --sensitivity", sensitivity),
-    ];
-    if !job.model.is_causal {
-        // Version 0.1.0 ran such a model as a causal one, so its sums must not be added to.
-        identity.push(("attention mask", "both ways".into()));
-    }
-    // An output without a record of its chunks may have been given this run's already, which only a change in
-    // its content shows.
-    let is_unrecorded = setup.in_files.merged.provenance.runs.is_empty();
-    if let Some(output) = setup.in_files.output.as_ref().filter(|_| is_unrecorded) {
-        let is_alone = setup.in_files.added == 0;
-        let fingerprint = if is_alone {
-            output.fingerprint.clone()
-        } else {
-            setup.in_files.merged.fingerprint()
-        };
-        identity.push(("--in-file", fingerprint));
-    }
-    identity
-        .into_iter()
-        .map(|(name, value)| (name.to_owned(), value))
-        .collect()
 }

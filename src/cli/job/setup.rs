@@ -1,25 +1,26 @@
 //! All that is read and checked before the long work starts.
 
-use std::ops::Range;
+use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use rayon::ThreadPool;
 
-use super::{files, is_quantizable};
+use super::files;
 use crate::atomic;
-use crate::calibrate::{self, Identity, Job, Memory, Needs, Plan, ProbeSet, StoredCheckpoint};
 use crate::cli::console::Console;
-use crate::cli::flags::{JobFlags, OutputFlags, USUAL_OUTPUT_FREQUENCY};
+use crate::cli::flags::{JobFlags, USUAL_OUTPUT_FREQUENCY};
 use crate::cli::in_files::{InFiles, TargetModel};
-use crate::cli::inputs::{self, Corpus};
-use crate::cli::outputs::FileKind;
-use crate::gguf::{self, Gguf, Metadata, Value};
-use crate::imatrix::ModelId;
+use crate::cli::inputs;
+use crate::engine::{Identity, Memory, Plan, PlanOptions, StoredCheckpoint};
+use crate::gguf::Gguf;
+use crate::imatrix::{ModelId, chunks_fingerprint, model_fingerprint};
+use crate::jobs::{ProbeSet, Request, Shard};
 use crate::kernels::{Arithmetic, Kernel};
 use crate::model::{Model, ModelOptions};
-use crate::report::ModelSummary;
-use crate::text::{Text, Tokenizer};
+use crate::report::{self, ModelSummary};
+use crate::text::{Corpus, Text, Tokenizer};
 
-/// The name under which a checkpoint holds the fingerprint of its chunks.
+/// A checkpoint holds the fingerprint of its chunks under this name.
 pub const CHUNKS_IN_IDENTITY: &str = "text or choice of chunks";
 
 pub struct Setup<'a> {
@@ -28,9 +29,7 @@ pub struct Setup<'a> {
     pub model: Model,
     pub model_id: ModelId,
     pub summary: ModelSummary,
-    pub corpus: Corpus,
-    /// This shard's chunks.
-    pub share: Range<usize>,
+    pub shard: Shard,
     pub probes: Option<ProbeSet>,
     pub kernel: Kernel,
     pub arithmetic: Arithmetic,
@@ -40,7 +39,7 @@ pub struct Setup<'a> {
 
 impl<'a> Setup<'a> {
     pub fn new(flags: &'a JobFlags, console: Console) -> Result<Self> {
-        let (output, scores) = (&flags.output, &flags.scores);
+        let output = &flags.output;
         inputs::check_model_is_named(&flags.model)?;
         // The text comes first, because its error is the one that explains swapped -m and -f.
         let text = inputs::load_text(&flags.text)?;
@@ -48,115 +47,53 @@ impl<'a> Setup<'a> {
         let path = inputs::model_path(&flags.model, console)?;
         let mut gguf = Gguf::open(&path)?;
         let claims = files::claim_outputs(flags, gguf.paths())?;
-        let header_bytes = quantized_header_bytes(&gguf);
+        // A quantizer copies the keys as they are stored, so they are measured before any is overridden.
+        let header_bytes = report::quantized_header_bytes(&gguf);
         let mut warnings = inputs::override_keys(&mut gguf, &flags.model.override_kv);
-        let output_name = output
-            .output_tensor_name
-            .as_deref()
-            .unwrap_or("output.weight");
-        let recorded_output = output.process_output.then(|| output_name.to_owned());
-        let options = ModelOptions {
-            context: 0,
-            rope: inputs::rope_overrides(&flags.rope),
-            recorded_output,
-        };
-        let corpus = Corpus::cut(
-            &inputs::tokenizer_of(&gguf, &path)?,
-            &gguf,
-            &text,
-            &flags.text,
-        )?;
-        let mut corpus = corpus_of_old_checkpoint(flags, &gguf, &text, &corpus)?.unwrap_or(corpus);
-        let model = inputs::bind(gguf, &path, &mut corpus, options)?;
-        warnings.append(&mut corpus.warnings);
-        if output.process_output && model.head.weight.slot.is_none() {
-            let name = &model.head.weight.name;
-            warnings.push(format!(
-                "the output tensor is {name}, which gets an entry only with --output-tensor-name {name}"
-            ));
-        }
-        if scores.sensitivity && scores.report.is_none() && scores.html.is_none() {
-            warnings.push(
-                "without --report the sensitivities are only printed, and `recipe` cannot use them"
-                    .into(),
-            );
-        }
 
-        let ((shard, shards), count) = (flags.run.shard.unwrap_or((1, 1)), corpus.chunks.len());
-        ensure!(
-            shards <= count,
-            "the text gives {count} chunks, too few for {shards} shards"
-        );
-        let probes = scores.sensitivity.then(|| {
-            ProbeSet::new(
-                &model,
-                &corpus.chunks,
-                corpus.bos,
-                scores.probe_effort,
-                (shard - 1, shards),
-                is_quantizable,
-            )
-        });
-        let share = (shard - 1) * count / shards..shard * count / shards;
-        for path in (1..=share.len()).filter_map(|chunks| output.snapshot_after(chunks)) {
-            claims.check_replaceable(&path, FileKind::Imatrix)?;
-        }
-        claims.check_replaceable(
-            &StoredCheckpoint::path_beside(output.path(), 1),
-            FileKind::Checkpoint,
-        )?;
-        if output.save_frequency > 0 && atomic::is_stream(output.path()) {
-            warnings.push(
-                "--save-frequency keeps no copies, because the output is not a file of its own"
-                    .into(),
-            );
-        }
+        let mut corpus = cut_text(flags, &gguf, &path, &text)?;
+        let model = inputs::bind(gguf, &path, &mut corpus, model_options(flags))?;
+        warnings.append(&mut corpus.warnings);
+        warnings.extend(warnings_about_flags(flags, &model));
+        let (number, count) = flags.run.shard.unwrap_or((1, 1));
+        let shard = Shard::new(corpus, number, count)?;
+        files::check_side_files(&claims, output, shard.chunks().len())?;
 
         let target = TargetModel::new(&model.gguf, &path, false);
-        let mut in_files = InFiles::read(
-            &output.in_files,
-            output.path(),
-            corpus.chunk_size as u32,
-            Some(&target),
-        )?;
+        let chunk_size = shard.corpus.chunk_size as u32;
+        let mut in_files =
+            InFiles::read(&output.in_files, output.path(), chunk_size, Some(&target))?;
         warnings.append(&mut in_files.warnings);
         if in_files.output.is_none() {
             warnings.extend(files::warning_about_default_output(output, &target.id));
         }
+        let mut probes = None;
+        if flags.scores.sensitivity {
+            let Corpus { chunks, bos, .. } = &shard.corpus;
+            probes = Some(
+                ProbeSet::new(&model, chunks, *bos, flags.scores.probe_effort)?.for_shard(&shard),
+            );
+        }
         Ok(Self {
             flags,
             console,
-            summary: ModelSummary {
-                name: model
-                    .gguf
-                    .metadata
-                    .str("general.name")
-                    .ok()
-                    .flatten()
-                    .unwrap_or_default()
-                    .to_owned(),
-                file: inputs::file_name(&path),
-                architecture: model.architecture.to_owned(),
-                fingerprint: calibrate::model_fingerprint(&model.gguf)?,
-                header_bytes,
-            },
             model_id: target.id,
-            share,
-            probes: probes.transpose()?,
+            summary: summarize(&model, &path, header_bytes)?,
+            model,
+            shard,
+            probes,
             kernel,
             arithmetic: inputs::arithmetic(flags.run.compute.precision),
             in_files,
             warnings,
-            model,
-            corpus,
         })
     }
 
-    pub fn job(&self) -> Job<'_> {
+    pub fn request(&self) -> Request<'_> {
         let scores = &self.flags.scores;
-        Job {
+        Request {
             model: &self.model,
-            chunks: &self.corpus.chunks[self.share.clone()],
+            chunks: self.shard.chunks(),
             perplexity: !scores.no_ppl,
             similarity: scores.needs_similarity(),
             input_cosines: scores.lim_scores || scores.report.is_some(),
@@ -167,85 +104,101 @@ impl<'a> Setup<'a> {
 
     /// Names a chunk of this shard by its place in the text.
     pub fn chunk_name(&self, chunk: usize) -> String {
-        format!(
-            "chunk {}",
-            self.flags.text.from_chunk + self.share.start + chunk + 1
-        )
+        format!("chunk {}", self.shard.place_in_text(chunk) + 1)
     }
 
-    pub fn plan(&self, job: &Job, threads: usize) -> Result<Plan> {
-        let entries = self.in_files.merged.entries.values();
-        let needs = Needs::of_job(job, entries.map(|entry| size_of_val(&entry.sums[..])).sum());
-        let limit = self
-            .flags
-            .run
-            .compute
-            .memory_limit
-            .map(|bytes| bytes as usize);
-        let mut plan = Plan::new(&needs, limit, Memory::measure(), threads)?;
-        let OutputFlags {
-            output_frequency,
-            save_frequency,
-            ..
-        } = self.flags.output;
-        plan.boundaries = (save_frequency > 0).then_some(save_frequency);
-        plan.starts_small &= job.perplexity;
-        // A user who asks for more frequent saves gets smaller waves, where those cost little.
-        if plan.is_cached && (1..USUAL_OUTPUT_FREQUENCY).contains(&output_frequency) {
-            plan.wave_rows = plan.wave_rows.min(output_frequency * self.model.context);
-        }
-        Ok(plan)
+    pub fn plan(&self, pool: &ThreadPool) -> Result<Plan> {
+        let request = self.request();
+        let merged_entries = self.in_files.merged.entries.values();
+        let needs = request.needs(
+            merged_entries
+                .map(|entry| size_of_val(&entry.sums[..]))
+                .sum(),
+        );
+        let output = &self.flags.output;
+        let wants_frequent_saves = (1..USUAL_OUTPUT_FREQUENCY).contains(&output.output_frequency);
+        let options = PlanOptions {
+            boundaries: (output.save_frequency > 0).then_some(output.save_frequency),
+            wants_early_result: request.perplexity,
+            preferred_wave_chunks: wants_frequent_saves.then_some(output.output_frequency),
+            ..inputs::plan_options(&self.flags.run.compute, pool)
+        };
+        Plan::new(&needs, &options, Memory::measure())
     }
 }
 
-/// The chunks as version 0.1.0 cut them, if those differ from `current` and a checkpoint holds them.
-fn corpus_of_old_checkpoint(
-    flags: &JobFlags,
-    gguf: &Gguf,
-    text: &Text,
-    current: &Corpus,
-) -> Result<Option<Corpus>> {
+fn model_options(flags: &JobFlags) -> ModelOptions {
+    let name = flags
+        .output
+        .output_tensor_name
+        .as_deref()
+        .unwrap_or("output.weight");
+    ModelOptions {
+        rope: inputs::rope_overrides(&flags.rope),
+        recorded_output: flags.output.process_output.then(|| name.to_owned()),
+        ..ModelOptions::default()
+    }
+}
+
+/// Warns of flags that will not do what their user may expect.
+fn warnings_about_flags(flags: &JobFlags, model: &Model) -> Vec<String> {
+    let JobFlags { output, scores, .. } = flags;
+    let mut warnings = vec![];
+    if output.process_output && !model.has_output_entry() {
+        let name = &model.head.weight.name;
+        warnings.push(format!(
+            "the output tensor is {name}, which gets an entry only with --output-tensor-name {name}"
+        ));
+    }
+    if scores.sensitivity && scores.report.is_none() && scores.html.is_none() {
+        warnings.push(
+            "without --report the sensitivities are only printed, and `recipe` cannot use them"
+                .into(),
+        );
+    }
+    if output.save_frequency > 0 && atomic::is_stream(output.path()) {
+        warnings.push(
+            "--save-frequency keeps no copies, because the output is not a file of its own".into(),
+        );
+    }
+    warnings
+}
+
+fn summarize(model: &Model, path: &Path, header_bytes: u64) -> Result<ModelSummary> {
+    let name = model.gguf.metadata.str("general.name").ok().flatten();
+    Ok(ModelSummary {
+        name: name.unwrap_or_default().to_owned(),
+        file: inputs::file_name(path),
+        architecture: model.architecture.to_owned(),
+        fingerprint: model_fingerprint(&model.gguf)?,
+        header_bytes,
+    })
+}
+
+/// Version 0.1.0 cut some texts differently. To resume one of its checkpoints, the text is cut as it did.
+fn cut_text(flags: &JobFlags, gguf: &Gguf, path: &Path, text: &Text) -> Result<Corpus> {
+    let current = inputs::cut_text(&inputs::tokenizer_of(gguf, path)?, gguf, text, &flags.text)?;
     let stored = StoredCheckpoint::all_beside(flags.output.path());
     let is_stored = |corpus: &Corpus| {
         let identity = Identity::from([(
             CHUNKS_IN_IDENTITY.into(),
-            calibrate::chunks_fingerprint(&corpus.chunks),
+            chunks_fingerprint(&corpus.chunks),
         )]);
         stored.iter().any(|checkpoint| checkpoint.is_of(&identity))
     };
-    if !flags.run.resume || stored.is_empty() || is_stored(current) {
-        return Ok(None);
+    if flags.run.resume
+        && !stored.is_empty()
+        && !is_stored(&current)
+        && let Some(tokenizer) = Tokenizer::former(&gguf.metadata)?
+        && let Ok(mut former) = inputs::cut_text(&tokenizer, gguf, text, &flags.text)
+        && is_stored(&former)
+    {
+        former.warnings.push(
+            "the checkpoint was begun by a version that did not tokenize `~` as the model does, and the run \
+             goes on in that way"
+                .into(),
+        );
+        return Ok(former);
     }
-    let Some(tokenizer) = Tokenizer::former(&gguf.metadata)? else {
-        return Ok(None);
-    };
-    let Some(mut former) = Corpus::cut(&tokenizer, gguf, text, &flags.text)
-        .ok()
-        .filter(is_stored)
-    else {
-        return Ok(None);
-    };
-    former.warnings.push(
-        "the checkpoint was begun by a version that did not tokenize `~` as the model does, and the run \
-         goes on in that way"
-            .into(),
-    );
-    Ok(Some(former))
-}
-
-/// The header that the quantizers write, but for the keys that name the imatrix.
-fn quantized_header_bytes(gguf: &Gguf) -> u64 {
-    let mut keys = Metadata::default();
-    let is_kept = |key: &str| !key.starts_with("split.") && !key.starts_with("quantize.imatrix.");
-    for (key, value) in gguf.metadata.iter().filter(|(key, _)| is_kept(key)) {
-        keys.set(key, value.clone());
-    }
-    keys.set("general.file_type", Value::U32(0));
-    keys.set("general.quantization_version", Value::U32(0));
-    gguf::header_len(
-        &keys,
-        gguf.tensors()
-            .iter()
-            .map(|tensor| (tensor.name.as_str(), &tensor.shape[..])),
-    ) as u64
+    Ok(current)
 }

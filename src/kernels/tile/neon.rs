@@ -2,19 +2,28 @@
 
 use std::arch::aarch64::*;
 
-use super::Kernel;
+use super::kernel::{Kernel, TileShape};
+use super::plain;
 use super::sweep::{Lanes, sweep};
+use crate::kernels::simd::InstructionSet;
+
+/// Six rows of four sums each leave 8 of the 32 registers for the operands.
+const ROWS: usize = 6;
+const STRIP: usize = 16;
 
 pub const KERNEL: Kernel = Kernel {
     name: "neon",
-    i16: sweep::<Pairs, 2>,
-    f32: sweep::<Floats, 4>,
+    instructions: InstructionSet::BASELINE,
+    shape: TileShape::new(ROWS, STRIP),
+    multiply_i16: sweep::<NeonIntegers, ROWS, STRIP, 2>,
+    multiply_f32: sweep::<NeonFloats, ROWS, STRIP, 4>,
+    interleave: plain::interleave::<STRIP>,
 };
 
 /// NEON has no multiply-add of pairs, so each half of a pair gets a sum of its own until the store.
-struct Pairs;
+struct NeonIntegers;
 
-impl Lanes for Pairs {
+impl Lanes for NeonIntegers {
     const WIDTH: usize = 4;
     type Vector = int16x8_t;
     type Sum = [int32x4_t; 2];
@@ -41,7 +50,8 @@ impl Lanes for Pairs {
     unsafe fn load_sum(words: *const u32) -> Self::Sum {
         // SAFETY: the trait requires a valid pointer.
         unsafe {
-            let (sums, zero) = (vld1q_s32(words.cast()), vdupq_n_s32(0));
+            let sums = vld1q_s32(words.cast());
+            let zero = vdupq_n_s32(0);
             [vzip1q_s32(sums, zero), vzip2q_s32(sums, zero)]
         }
     }
@@ -64,9 +74,9 @@ impl Lanes for Pairs {
     }
 }
 
-struct Floats;
+struct NeonFloats;
 
-impl Lanes for Floats {
+impl Lanes for NeonFloats {
     const WIDTH: usize = 4;
     type Vector = float32x4_t;
     type Sum = float32x4_t;

@@ -1,28 +1,52 @@
 //! Tiles in plain Rust: the portable kernel, and twins of the others.
 
-use super::Kernel;
+use super::kernel::{Kernel, TileShape};
 use super::sweep::{Lanes, sweep};
+use crate::kernels::simd::InstructionSet;
 
-pub const PORTABLE: Kernel = shaped::<8, 1>("portable");
+pub const PORTABLE: Kernel = shaped::<6, 16, 8, 1>("portable");
 
+/// These have the shapes of the other kernels, so that any CPU can test those.
 #[cfg(test)]
 pub const TWINS: [Kernel; 3] = [
-    shaped::<16, 4>("avx512 twin"),
-    shaped::<8, 2>("avx2 and avx-vnni twin"),
-    shaped::<4, 2>("neon twin"),
+    shaped::<6, 16, 16, 4>("avx512 twin"),
+    shaped::<6, 16, 8, 2>("avx2 and avx-vnni twin"),
+    shaped::<6, 16, 4, 2>("neon twin"),
 ];
 
-const fn shaped<const WIDTH: usize, const ACROSS: usize>(name: &'static str) -> Kernel {
+/// No real kernel has these shapes yet. They prove that nothing outside a kernel assumes one.
+#[cfg(test)]
+pub const OTHER_SHAPES: [Kernel; 2] = [
+    shaped::<5, 8, 4, 4>("5 x 8 twin"),
+    shaped::<16, 32, 16, 1>("16 x 32 twin"),
+];
+
+/// A kernel with tiles of `ROWS` rows and strips of `STRIP` columns, which it covers in steps of
+/// `ACROSS` vectors of `WIDTH` words.
+const fn shaped<const ROWS: usize, const STRIP: usize, const WIDTH: usize, const ACROSS: usize>(
+    name: &'static str,
+) -> Kernel {
     Kernel {
         name,
-        i16: sweep::<Plain<WIDTH, true>, ACROSS>,
-        f32: sweep::<Plain<WIDTH, false>, ACROSS>,
+        instructions: InstructionSet::BASELINE,
+        shape: TileShape::new(ROWS, STRIP),
+        multiply_i16: sweep::<PlainLanes<WIDTH, true>, ROWS, STRIP, ACROSS>,
+        multiply_f32: sweep::<PlainLanes<WIDTH, false>, ROWS, STRIP, ACROSS>,
+        interleave: interleave::<STRIP>,
     }
 }
 
-struct Plain<const WIDTH: usize, const INTEGER: bool>;
+/// Transposes `STRIP` rows into `strip`, one word at a time.
+pub fn interleave<const STRIP: usize>(rows: &[u32], stride: usize, strip: &mut [u32]) {
+    let (lines, _) = strip.as_chunks_mut::<STRIP>();
+    for (index, line) in lines.iter_mut().enumerate() {
+        *line = std::array::from_fn(|row| rows[row * stride + index]);
+    }
+}
 
-impl<const WIDTH: usize, const INTEGER: bool> Lanes for Plain<WIDTH, INTEGER> {
+struct PlainLanes<const WIDTH: usize, const INTEGER: bool>;
+
+impl<const WIDTH: usize, const INTEGER: bool> Lanes for PlainLanes<WIDTH, INTEGER> {
     const WIDTH: usize = WIDTH;
     type Vector = [u32; WIDTH];
     type Sum = [u32; WIDTH];

@@ -1,17 +1,20 @@
-//! The inner loop, written once for any kind of vector.
+//! The inner loop, written once for any kind of vector and any shape of tile.
+//!
+//! A *step* keeps `ROWS` x `ACROSS` vectors of sums in registers while it runs down the depth.
 
-use super::{STRIP, TILE_ROWS, Tile};
+use super::kernel::Tile;
 use crate::kernels::simd::prefetch_line;
 
-/// With more, the compiler spills the sums.
+/// With more lines in one turn of the loop, the compiler spills the sums.
 const UNROLL: usize = 2;
 
 /// One instruction set's operations on [`Self::WIDTH`] words.
 ///
 /// # Safety
-/// Every method requires that instruction set, and that its pointer be valid for the words it moves.
+/// Every method requires that instruction set, and that its pointer be valid for the words it
+/// moves.
 pub trait Lanes {
-    /// Divides [`STRIP`].
+    /// This must divide the width of a strip.
     const WIDTH: usize;
     type Vector: Copy;
     type Sum: Copy;
@@ -27,22 +30,33 @@ pub trait Lanes {
 /// Covers the tile in steps of `ACROSS` vectors, and what is left in narrower ones.
 ///
 /// # Safety
-/// The CPU must have the instructions of `L`, and the tile's sizes must have been checked.
+/// The CPU must have the instructions of `L`, and the tile's sizes must have been checked for
+/// `ROWS` rows and strips of `STRIP` columns.
 #[inline(always)]
-pub unsafe fn sweep<L: Lanes, const ACROSS: usize>(tile: &mut Tile) {
-    let (mut column, columns) = (0, tile.strips * STRIP);
-    // SAFETY: each step stays below `columns`; the rest is the caller's promise.
+pub unsafe fn sweep<L: Lanes, const ROWS: usize, const STRIP: usize, const ACROSS: usize>(
+    tile: &mut Tile,
+) {
+    // `step` finds its vectors by their offsets from the first, which holds only if no vector spans
+    // two strips, and if a step either stays within one strip or starts where a strip starts.
+    const {
+        let step_width = ACROSS * L::WIDTH;
+        assert!(step_width > 0 && STRIP.is_multiple_of(L::WIDTH));
+        assert!(STRIP.is_multiple_of(step_width) || step_width.is_multiple_of(STRIP));
+    }
+    let columns = tile.strips * STRIP;
+    let mut column = 0;
+    // SAFETY: each step stays below `columns`, and the caller promises the rest.
     unsafe {
         while column + ACROSS * L::WIDTH <= columns {
-            step::<L, ACROSS>(tile, column);
+            step::<L, ROWS, STRIP, ACROSS>(tile, column);
             column += ACROSS * L::WIDTH;
         }
         if ACROSS > 2 && column + 2 * L::WIDTH <= columns {
-            step::<L, 2>(tile, column);
+            step::<L, ROWS, STRIP, 2>(tile, column);
             column += 2 * L::WIDTH;
         }
         while ACROSS * L::WIDTH > STRIP && column < columns {
-            step::<L, 1>(tile, column);
+            step::<L, ROWS, STRIP, 1>(tile, column);
             column += L::WIDTH;
         }
     }
@@ -55,10 +69,14 @@ pub unsafe fn sweep<L: Lanes, const ACROSS: usize>(tile: &mut Tile) {
     clippy::needless_range_loop,
     reason = "constant indices keep the sums in registers"
 )]
-unsafe fn step<L: Lanes, const ACROSS: usize>(tile: &mut Tile, column: usize) {
-    // SAFETY: `Kernel::multiply` checked that the rows, strips and sums hold every word touched here.
+unsafe fn step<L: Lanes, const ROWS: usize, const STRIP: usize, const ACROSS: usize>(
+    tile: &mut Tile,
+    column: usize,
+) {
+    // SAFETY: `Kernel::multiply` checked that the rows, strips and sums hold every word touched
+    // here.
     unsafe {
-        let rows = tile.rows.map(<[u32]>::as_ptr);
+        let rows: [_; ROWS] = std::array::from_fn(|row| tile.rows.get_unchecked(row).as_ptr());
         let strip = tile
             .panel
             .as_ptr()
@@ -70,38 +88,40 @@ unsafe fn step<L: Lanes, const ACROSS: usize>(tile: &mut Tile, column: usize) {
         }
         let out = tile.sums.as_mut_ptr().add(column);
 
-        let mut sums = [[L::zero(); ACROSS]; TILE_ROWS];
+        let mut sums = [[L::zero(); ACROSS]; ROWS];
         if tile.resume {
-            for row in 0..TILE_ROWS {
+            for row in 0..ROWS {
                 for vector in 0..ACROSS {
                     sums[row][vector] =
                         L::load_sum(out.add(row * tile.sums_stride + vector * L::WIDTH));
                 }
             }
         }
-        for row in 0..TILE_ROWS {
-            // The next step's sums.
+        for row in 0..ROWS {
+            // The next step will need these sums.
             prefetch_line(out.wrapping_add(row * tile.sums_stride + STRIP.max(ACROSS * L::WIDTH)));
         }
         // Each step fetches its share of the upcoming rows, a few words at a time.
         let share = const { (ACROSS * L::WIDTH).div_ceil(STRIP) };
         let upcoming: [_; ACROSS] = std::array::from_fn(|row| {
-            tile.upcoming[(column / STRIP + row).min(TILE_ROWS - 1)].as_ptr()
+            let row = (column / STRIP + row).min(ROWS - 1);
+            tile.upcoming.get_unchecked(row).as_ptr()
         });
-        let (depth, mut index) = (tile.rows[0].len(), 0);
+        let depth = tile.rows.get_unchecked(0).len();
+        let mut index = 0;
         while index + UNROLL <= depth {
             upcoming[..share]
                 .iter()
                 .for_each(|row| prefetch_line(row.wrapping_add(index)));
             for offset in 0..UNROLL {
-                add_line::<L, ACROSS>(&mut sums, rows, weights, index + offset);
+                add_line::<L, ROWS, STRIP, ACROSS>(&mut sums, rows, weights, index + offset);
             }
             index += UNROLL;
         }
         for index in index..depth {
-            add_line::<L, ACROSS>(&mut sums, rows, weights, index);
+            add_line::<L, ROWS, STRIP, ACROSS>(&mut sums, rows, weights, index);
         }
-        for row in 0..TILE_ROWS {
+        for row in 0..ROWS {
             for vector in 0..ACROSS {
                 L::store(
                     out.add(row * tile.sums_stride + vector * L::WIDTH),
@@ -115,19 +135,19 @@ unsafe fn step<L: Lanes, const ACROSS: usize>(tile: &mut Tile, column: usize) {
 /// # Safety
 /// As for [`sweep`], with word `index` of each row and line `index` of each strip valid.
 #[inline(always)]
-unsafe fn add_line<L: Lanes, const ACROSS: usize>(
-    sums: &mut [[L::Sum; ACROSS]; TILE_ROWS],
-    rows: [*const u32; TILE_ROWS],
+unsafe fn add_line<L: Lanes, const ROWS: usize, const STRIP: usize, const ACROSS: usize>(
+    sums: &mut [[L::Sum; ACROSS]; ROWS],
+    rows: [*const u32; ROWS],
     weights: [*const u32; ACROSS],
     index: usize,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller promises the instructions, and that every word read here is valid.
     unsafe {
         let mut line = [L::splat(0); ACROSS];
         for vector in 0..ACROSS {
             line[vector] = L::load(weights[vector].add(index * STRIP));
         }
-        for row in 0..TILE_ROWS {
+        for row in 0..ROWS {
             let value = L::splat(*rows[row].add(index));
             for vector in 0..ACROSS {
                 sums[row][vector] = L::multiply_add(sums[row][vector], value, line[vector]);

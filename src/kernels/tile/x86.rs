@@ -2,52 +2,55 @@
 
 use std::arch::x86_64::*;
 
+use super::kernel::{Kernel, Tile, TileRoutine, TileShape};
 use super::sweep::{Lanes, sweep};
-use super::{Kernel, STRIP, Tile};
+use crate::kernels::simd::InstructionSet;
 
-pub fn available() -> impl Iterator<Item = Kernel> {
-    let avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
-    let avx512 = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
-    let (vnni, wide_vnni) = (
-        is_x86_feature_detected!("avxvnni"),
-        is_x86_feature_detected!("avx512vnni"),
-    );
-    [
-        (
-            avx512 && wide_vnni,
-            Kernel {
-                name: "avx512-vnni",
-                i16: avx512_vnni::run,
-                f32: avx512_f32::run,
-            },
-        ),
-        (
-            avx512,
-            Kernel {
-                name: "avx512",
-                i16: avx512_i16::run,
-                f32: avx512_f32::run,
-            },
-        ),
-        (
-            avx2 && vnni,
-            Kernel {
-                name: "avx-vnni",
-                i16: avx_vnni::run,
-                f32: avx2_f32::run,
-            },
-        ),
-        (
-            avx2,
-            Kernel {
-                name: "avx2",
-                i16: avx2_i16::run,
-                f32: avx2_f32::run,
-            },
-        ),
-    ]
-    .into_iter()
-    .filter_map(|(supported, kernel)| supported.then_some(kernel))
+/// Six rows of two sums each leave 4 of AVX2's 16 registers for the operands.
+const ROWS: usize = 6;
+/// A line of a strip is one cache line.
+const STRIP: usize = 16;
+
+/// The kernels that this CPU can run, the fastest first.
+pub fn available() -> Vec<Kernel> {
+    let mut kernels = vec![];
+    if let Some(avx512) = InstructionSet::avx512() {
+        if is_x86_feature_detected!("avx512vnni") {
+            kernels.push(kernel(
+                "avx512-vnni",
+                avx512,
+                avx512_vnni::run,
+                avx512_f32::run,
+            ));
+        }
+        kernels.push(kernel("avx512", avx512, avx512_i16::run, avx512_f32::run));
+    }
+    if let Some(avx2) = InstructionSet::avx2()
+        && is_x86_feature_detected!("fma")
+    {
+        if is_x86_feature_detected!("avxvnni") {
+            kernels.push(kernel("avx-vnni", avx2, avx_vnni::run, avx2_f32::run));
+        }
+        kernels.push(kernel("avx2", avx2, avx2_i16::run, avx2_f32::run));
+    }
+    kernels
+}
+
+/// The CPU must have the routines' instructions, and AVX2 for the packing that all of them share.
+fn kernel(
+    name: &'static str,
+    instructions: InstructionSet,
+    multiply_i16: TileRoutine,
+    multiply_f32: TileRoutine,
+) -> Kernel {
+    Kernel {
+        name,
+        instructions,
+        shape: const { TileShape::new(ROWS, STRIP) },
+        multiply_i16,
+        multiply_f32,
+        interleave,
+    }
 }
 
 /// Declares a module whose `run` sweeps a tile `$across` vectors at a time.
@@ -104,8 +107,8 @@ macro_rules! routine {
 
             #[target_feature(enable = $features)]
             pub(super) unsafe fn run(tile: &mut Tile) {
-                // SAFETY: a `Routine` has the same requirements.
-                unsafe { sweep::<Vectors, $across>(tile) }
+                // SAFETY: a `TileRoutine` has the same requirements.
+                unsafe { sweep::<Vectors, ROWS, STRIP, $across>(tile) }
             }
         }
     };
@@ -120,44 +123,42 @@ routine!(avx512_f32, "avx512f", 4 x __m512, |sum, a, b| _mm512_fmadd_ps(a, b, su
 
 /// Transposes [`STRIP`] rows into `strip`, eight words of eight rows at a time.
 #[target_feature(enable = "avx2")]
-pub fn interleave(rows: &[u32], stride: usize, strip: &mut [u32]) {
-    for (group, lines) in strip
-        .as_chunks_mut::<{ 8 * STRIP }>()
-        .0
-        .iter_mut()
-        .enumerate()
-    {
+fn interleave(rows: &[u32], stride: usize, strip: &mut [u32]) {
+    let (groups, _) = strip.as_chunks_mut::<{ 8 * STRIP }>();
+    for (group, lines) in groups.iter_mut().enumerate() {
         for first_row in [0, 8] {
             let block = &rows[first_row * stride + group * 8..][..7 * stride + 8];
             for half in [0, 4] {
                 // Loading by halves does the step that crosses the vector's middle.
-                let mut v = [_mm256_setzero_si256(); 4];
-                for (row, vector) in v.iter_mut().enumerate() {
+                let mut vectors = [_mm256_setzero_si256(); 4];
+                for (row, vector) in vectors.iter_mut().enumerate() {
                     // SAFETY: both loads end within `block`, at word 7 * stride + 8 at most.
                     *vector = unsafe {
                         let low = block.as_ptr().add(row * stride + half);
                         _mm256_loadu2_m128i(low.add(4 * stride).cast(), low.cast())
                     };
                 }
-                let (a, b) = (
-                    _mm256_unpacklo_epi32(v[0], v[1]),
-                    _mm256_unpacklo_epi32(v[2], v[3]),
-                );
-                let (c, d) = (
-                    _mm256_unpackhi_epi32(v[0], v[1]),
-                    _mm256_unpackhi_epi32(v[2], v[3]),
-                );
-                let columns = [
-                    _mm256_unpacklo_epi64(a, b),
-                    _mm256_unpackhi_epi64(a, b),
-                    _mm256_unpacklo_epi64(c, d),
-                    _mm256_unpackhi_epi64(c, d),
-                ];
-                for (index, column) in columns.into_iter().enumerate() {
+                for (index, column) in transpose_halves(vectors).into_iter().enumerate() {
                     let words: [u32; 8] = bytemuck::cast(column);
                     lines[(half + index) * STRIP + first_row..][..8].copy_from_slice(&words);
                 }
             }
         }
     }
+}
+
+/// Transposes the 4 x 4 words in the vectors' low halves, and likewise those in the high halves.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn transpose_halves([a, b, c, d]: [__m256i; 4]) -> [__m256i; 4] {
+    let front_ab = _mm256_unpacklo_epi32(a, b);
+    let front_cd = _mm256_unpacklo_epi32(c, d);
+    let back_ab = _mm256_unpackhi_epi32(a, b);
+    let back_cd = _mm256_unpackhi_epi32(c, d);
+    [
+        _mm256_unpacklo_epi64(front_ab, front_cd),
+        _mm256_unpackhi_epi64(front_ab, front_cd),
+        _mm256_unpacklo_epi64(back_ab, back_cd),
+        _mm256_unpackhi_epi64(back_ab, back_cd),
+    ]
 }

@@ -1,0 +1,219 @@
+//! When one job's checkpoints are written, which of them it resumes from, and when they are removed.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::Value;
+
+use super::container::{self, ArrayReader, CheckpointHeader, Identity, Snapshot};
+use super::stored::StoredCheckpoint;
+use crate::atomic;
+use crate::gguf::Gguf;
+
+/// Working for this many times as long as a checkpoint takes keeps their cost under 3%.
+const WORK_PER_WRITE: f64 = 40.0;
+/// A wave that takes less than this is short, and is saved only at its end.
+const SHORT_WAVE: Duration = Duration::from_secs(120);
+/// This is a cautious guess, until a checkpoint has been timed.
+const SECONDS_PER_BYTE: f64 = 1.0 / 400e6;
+/// This is stored with the identity, but a difference is no reason to refuse: a copy has another time too.
+const MODEL_TIME: &str = "time of the model's file";
+
+pub struct Checkpoints {
+    output: PathBuf,
+    identity: Identity,
+    model_time: String,
+    /// This takes a snapshot's content, and gives a number that rises as the job goes on.
+    progress_of: fn(&Value) -> f64,
+    /// This replaces the interval that follows from the cost.
+    interval: Option<Duration>,
+    /// This run was resumed from this file, or has last written it.
+    own: Option<PathBuf>,
+    last_write: Instant,
+    timed: Option<TimedWrite>,
+}
+
+#[derive(Clone, Copy)]
+struct TimedWrite {
+    bytes: f64,
+    seconds: f64,
+}
+
+/// What a job has read from a checkpoint.
+pub struct OpenedCheckpoint<T> {
+    pub path: PathBuf,
+    pub content: T,
+    /// Whether the model's file has another time now. Its fingerprint reads only samples, and may miss a change.
+    pub is_model_rewritten: bool,
+}
+
+impl Checkpoints {
+    pub fn beside(
+        output: &Path,
+        identity: Identity,
+        model: &Gguf,
+        progress_of: fn(&Value) -> f64,
+        interval: Option<Duration>,
+    ) -> Self {
+        let latest = model
+            .mappings()
+            .filter_map(|mapping| mapping.modified())
+            .max();
+        let since_epoch = latest.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        Self {
+            output: output.to_owned(),
+            identity,
+            model_time: since_epoch.unwrap_or_default().as_nanos().to_string(),
+            progress_of,
+            interval,
+            own: None,
+            last_write: Instant::now(),
+            timed: None,
+        }
+    }
+
+    /// Lists the checkpoints beside the output: this job's, and the others.
+    pub fn stored(&self) -> (Vec<StoredCheckpoint>, Vec<StoredCheckpoint>) {
+        StoredCheckpoint::all_beside(&self.output)
+            .into_iter()
+            .partition(|stored| stored.is_of(&self.identity))
+    }
+
+    /// Has the job `read` its checkpoint that got furthest. Fails if there are only those of other jobs.
+    pub fn resume<T>(
+        &mut self,
+        read: impl FnOnce(Value, ArrayReader) -> Result<T>,
+    ) -> Result<Option<OpenedCheckpoint<T>>> {
+        let (own, others) = self.stored();
+        let furthest = own
+            .into_iter()
+            .max_by(|a, b| self.progress(a).total_cmp(&self.progress(b)));
+        let Some(StoredCheckpoint { path, .. }) = furthest.or(others.into_iter().next()) else {
+            return Ok(None);
+        };
+        let opened = self
+            .open(&path, read)
+            .map_err(|error| anyhow!("{error:#}; remove it, or leave out --resume, to start again"))
+            .with_context(|| format!("cannot resume from {}", path.display()))?;
+        self.own = Some(path);
+        Ok(Some(opened))
+    }
+
+    fn open<T>(
+        &self,
+        path: &Path,
+        read: impl FnOnce(Value, ArrayReader) -> Result<T>,
+    ) -> Result<OpenedCheckpoint<T>> {
+        let (CheckpointHeader { identity, content }, arrays) = container::open(path)?;
+        for (name, ours) in &self.identity {
+            let theirs = identity.get(name).map_or("none", String::as_str);
+            ensure!(
+                ours == theirs,
+                "it was made with a different {name} ({theirs:?}, not {ours:?})"
+            );
+        }
+        Ok(OpenedCheckpoint {
+            path: path.to_owned(),
+            content: read(content, arrays)?,
+            is_model_rewritten: identity
+                .get(MODEL_TIME)
+                .is_some_and(|time| *time != self.model_time),
+        })
+    }
+
+    /// Writes one now, and returns its name.
+    pub fn save(&mut self, snapshot: &dyn Snapshot) -> Result<PathBuf> {
+        let start = Instant::now();
+        let path = self.path_to_write();
+        let mut header = CheckpointHeader {
+            identity: self.identity.clone(),
+            content: snapshot.content()?,
+        };
+        header
+            .identity
+            .insert(MODEL_TIME.into(), self.model_time.clone());
+        let written = atomic::replace(&path, |out| {
+            container::write(out, &header, snapshot.arrays())
+        });
+        // A write that has failed is not tried again any sooner than one that has worked.
+        self.last_write = Instant::now();
+        self.timed = Some(TimedWrite {
+            bytes: bytes_of(snapshot),
+            seconds: start.elapsed().as_secs_f64(),
+        });
+        written?;
+        self.own = Some(path.clone());
+
+        let progress = (self.progress_of)(&header.content);
+        self.remove_where(|stored| stored.path != path && self.progress(stored) <= progress);
+        Ok(path)
+    }
+
+    /// Removes the checkpoints of this job, which is finished.
+    pub fn remove(&self) {
+        self.remove_where(|_| true);
+    }
+
+    /// Writes one if enough work has been done since the last.
+    pub(in crate::engine) fn offer(
+        &mut self,
+        snapshot: &dyn Snapshot,
+        is_in_wave: bool,
+    ) -> Result<()> {
+        let elapsed = self.last_write.elapsed();
+        let is_due = match self.interval {
+            Some(interval) => elapsed >= interval,
+            None if is_in_wave && elapsed < SHORT_WAVE => false,
+            None => {
+                elapsed.as_secs_f64() >= WORK_PER_WRITE * self.seconds_to_write(bytes_of(snapshot))
+            }
+        };
+        if is_due {
+            self.save(snapshot)?;
+        }
+        Ok(())
+    }
+
+    /// Much of the time of a small write is latency, so further bytes cost at most the cautious guess.
+    fn seconds_to_write(&self, bytes: f64) -> f64 {
+        let Some(timed) = self.timed else {
+            return bytes * SECONDS_PER_BYTE;
+        };
+        let further_bytes = (bytes - timed.bytes).max(0.0);
+        timed.seconds + further_bytes * SECONDS_PER_BYTE.min(timed.seconds / timed.bytes)
+    }
+
+    fn progress(&self, stored: &StoredCheckpoint) -> f64 {
+        stored
+            .header
+            .as_ref()
+            .map_or(0.0, |header| (self.progress_of)(&header.content))
+    }
+
+    fn remove_where(&self, is_outdated: impl Fn(&StoredCheckpoint) -> bool) {
+        let (own, _) = self.stored();
+        for stored in own.into_iter().filter(is_outdated) {
+            // One that stays does no harm.
+            let _ = fs::remove_file(stored.path);
+        }
+    }
+
+    /// This is the run's own file, unless another job has taken that name since. Then it is the first free name.
+    fn path_to_write(&self) -> PathBuf {
+        if let Some(own) = &self.own
+            && StoredCheckpoint::at(own.clone()).is_of(&self.identity)
+        {
+            return own.clone();
+        }
+        let mut names = (1..).map(|number| StoredCheckpoint::path_beside(&self.output, number));
+        names
+            .find(|path| !path.exists())
+            .expect("the numbers do not end")
+    }
+}
+
+fn bytes_of(snapshot: &dyn Snapshot) -> f64 {
+    snapshot.arrays().map(<[u8]>::len).sum::<usize>() as f64
+}

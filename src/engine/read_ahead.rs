@@ -1,0 +1,148 @@
+//! Reads the next weights into the page cache while the current ones compute.
+//!
+//! The weights of one trip are laid end to end in the order of their use, and a position is a number of
+//! bytes along that line.
+
+use std::ops::Range;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread;
+
+use crate::gguf::{LARGE_PAGE, Span, Tensor};
+use crate::model::{Model, Site};
+
+/// This much is requested between two looks at the position.
+const REQUEST_BYTES: usize = 4 * LARGE_PAGE;
+
+/// How far ahead to read, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Distances {
+    /// This counts from the end of the weights in use.
+    pub lead: usize,
+    /// This counts from their start.
+    pub most: usize,
+}
+
+pub struct ReadAhead {
+    stages: Vec<StageBytes>,
+    total: usize,
+    in_use: Sender<Range<usize>>,
+}
+
+/// The positions of one stage's weights.
+struct StageBytes {
+    dense: Range<usize>,
+    experts: Range<usize>,
+}
+
+impl ReadAhead {
+    /// Reads one trip's weights from `first_stage` on, until it is dropped.
+    pub fn start(model: &Model, first_stage: usize, distances: Distances) -> Self {
+        let mut spans: Vec<Span> = vec![];
+        let mut total = 0;
+        let mut append = |more: Vec<Span>| {
+            let start = total;
+            total += more.iter().map(|span| span.bytes().len()).sum::<usize>();
+            spans.extend(more);
+            start..total
+        };
+        let mut stages = vec![];
+        for stage in 0..model.stage_count() {
+            let (dense, experts) = if stage < first_stage {
+                Default::default()
+            } else {
+                spans_of(model, stage)
+            };
+            stages.push(StageBytes {
+                dense: append(dense),
+                experts: append(experts),
+            });
+        }
+
+        for mapping in model.gguf.mappings() {
+            mapping.prefer_large_pages();
+        }
+        let (in_use, reached) = channel();
+        let reader = thread::Builder::new().name("read-ahead".into());
+        // Without the thread, weights are read when they are touched.
+        let _ = reader.spawn(move || read(&spans, &reached, distances));
+        Self {
+            stages,
+            total,
+            in_use,
+        }
+    }
+
+    pub fn reach_stage(&self, stage: usize) {
+        self.reach(self.stages[stage].dense.clone());
+    }
+
+    /// `shares` say which of the stage's experts run next, on a scale from 0 to 1.
+    pub fn reach_experts(&self, stage: usize, shares: Range<f64>) {
+        let experts = &self.stages[stage].experts;
+        let position = |share: f64| experts.start + (share * experts.len() as f64) as usize;
+        self.reach(position(shares.start)..position(shares.end));
+    }
+
+    fn reach(&self, weights: Range<usize>) {
+        // The reader may have finished.
+        let _ = self.in_use.send(weights);
+    }
+}
+
+impl Drop for ReadAhead {
+    fn drop(&mut self) {
+        self.reach(self.total..self.total);
+    }
+}
+
+/// Lists a stage's dense weights, and then the matrices of each of its experts in turn.
+fn spans_of(model: &Model, stage: usize) -> (Vec<Span>, Vec<Span>) {
+    let tensors = model.gguf.tensors();
+    if stage == model.head_stage() {
+        return (vec![tensors[model.head.weight.tensor].data.clone()], vec![]);
+    }
+    let mut dense = vec![];
+    let mut stacks: Vec<&Tensor> = vec![];
+    let mut expert_count = 0;
+    for slot in &model.slots[model.slots_of(stage)] {
+        let members = slot.tensors.iter().map(|&index| &tensors[index]);
+        if matches!(slot.site, Site::Experts | Site::ExpertHidden) {
+            stacks.extend(members);
+            expert_count = slot.matrices;
+        } else {
+            dense.extend(members.map(|tensor| tensor.data.clone()));
+        }
+    }
+    let mut experts = vec![];
+    for expert in 0..expert_count {
+        for stack in &stacks {
+            let len = stack.data.bytes().len() / expert_count;
+            experts.push(stack.data.slice(expert * len..(expert + 1) * len));
+        }
+    }
+    (dense, experts)
+}
+
+/// Requests the spans in order, and waits whenever it is too far ahead of the weights in use.
+fn read(spans: &[Span], reached: &Receiver<Range<usize>>, Distances { lead, most }: Distances) {
+    let mut in_use = 0..0;
+    let mut requested = 0;
+    for span in spans {
+        let len = span.bytes().len();
+        for start in (0..len).step_by(REQUEST_BYTES) {
+            in_use = reached.try_iter().last().unwrap_or(in_use);
+            while requested > in_use.end.saturating_add(lead).min(in_use.start + most) {
+                let Ok(next) = reached.recv() else {
+                    return;
+                };
+                in_use = next;
+            }
+            let end = len.min(start + REQUEST_BYTES);
+            requested += end - start;
+            // Weights that have had their turn are not worth reading.
+            if requested > in_use.start {
+                span.slice(start..end).prefetch();
+            }
+        }
+    }
+}

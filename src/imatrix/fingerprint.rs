@@ -1,0 +1,115 @@
+//! Digests that tell models and texts apart. Files of earlier releases hold them, so they must never change.
+
+use anyhow::Result;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use super::model_id::ModelId;
+use crate::gguf::{self, Gguf, Metadata, Tensor, layer_of};
+use crate::quant::GgmlType;
+
+/// Tensors up to this size are read whole, and of larger ones three samples.
+const WHOLE_BYTES: usize = 64 << 10;
+const SAMPLE_BYTES: usize = 4 << 10;
+
+/// Covers the keys, the tensor records and samples of all weights.
+pub fn model_fingerprint(gguf: &Gguf) -> Result<String> {
+    let mut keys = Metadata::default();
+    for (key, value) in gguf.metadata.iter() {
+        if !key.starts_with("split.") {
+            keys.set(key, value.clone());
+        }
+    }
+    let mut header = vec![];
+    gguf::write(&mut header, &keys, &[])?;
+    let mut hasher = Xxh3::new();
+    hasher.update(&header);
+    hash_tensors(gguf, &mut hasher, |_| true);
+    Ok(finish(&hasher))
+}
+
+pub fn model_id(gguf: &Gguf) -> ModelId {
+    ModelId {
+        lineage: Some(lineage_fingerprint(gguf)),
+        norms: norms_fingerprint(gguf),
+    }
+}
+
+pub fn chunk_digest(chunk: &[u32]) -> u64 {
+    xxh3_64(bytemuck::cast_slice(chunk))
+}
+
+pub fn chunks_fingerprint(chunks: &[Vec<u32>]) -> String {
+    let mut hasher = Xxh3::new();
+    for chunk in chunks {
+        hasher.update(&(chunk.len() as u64).to_le_bytes());
+        hasher.update(bytemuck::cast_slice(chunk));
+    }
+    finish(&hasher)
+}
+
+/// Covers the shapes and the `f32` vectors. Quantizers copy those, so all quantizations of a model share it.
+fn lineage_fingerprint(gguf: &Gguf) -> String {
+    let mut hasher = Xxh3::new();
+    hash_tensors(gguf, &mut hasher, |tensor| {
+        tensor.ty == GgmlType::F32 && tensor.shape.len() == 1
+    });
+    finish(&hasher)
+}
+
+/// Covers the architecture and the norms of the layers that run, if there are any. Converters fuse, split and
+/// leave out matrices, but keep these.
+fn norms_fingerprint(gguf: &Gguf) -> Option<String> {
+    let is_counted = |Tensor { name, ty, .. }: &Tensor| {
+        let runs = name == "output_norm.weight"
+            || (layer_of(name).is_some() && !gguf.is_for_prediction(name));
+        // Layers that reuse earlier keys may or may not store a norm for them.
+        let is_optional = name.ends_with("attn_k_norm.weight");
+        runs && !is_optional && name.ends_with("_norm.weight") && *ty == GgmlType::F32
+    };
+    let mut norms = sorted_tensors(gguf);
+    norms.retain(|tensor| is_counted(tensor));
+    if norms.is_empty() {
+        return None;
+    }
+    let mut hasher = Xxh3::new();
+    hasher.update(gguf.metadata.str("general.architecture").ok()??.as_bytes());
+    for tensor in norms {
+        hasher.update(tensor.name.as_bytes());
+        hasher.update(tensor.data.bytes());
+        tensor.data.release_mapping();
+    }
+    Some(finish(&hasher))
+}
+
+/// No split into several files changes the order of the names.
+fn sorted_tensors(gguf: &Gguf) -> Vec<&Tensor> {
+    let mut tensors: Vec<_> = gguf.tensors().iter().collect();
+    tensors.sort_by_key(|tensor| &tensor.name);
+    tensors
+}
+
+fn hash_tensors(gguf: &Gguf, hasher: &mut Xxh3, is_read: impl Fn(&Tensor) -> bool) {
+    for tensor in sorted_tensors(gguf) {
+        hasher.update(tensor.name.as_bytes());
+        for &size in tensor.shape.iter().filter(|&&size| size > 1) {
+            hasher.update(&(size as u64).to_le_bytes());
+        }
+        if !is_read(tensor) {
+            continue;
+        }
+        let bytes = tensor.data.bytes();
+        if bytes.len() <= WHOLE_BYTES {
+            hasher.update(bytes);
+        } else {
+            let last = bytes.len() - SAMPLE_BYTES;
+            for start in [0, last / 2, last] {
+                hasher.update(&bytes[start..][..SAMPLE_BYTES]);
+            }
+        }
+        tensor.data.release_mapping();
+    }
+}
+
+fn finish(hasher: &Xxh3) -> String {
+    format!("{:016x}", hasher.digest())
+}

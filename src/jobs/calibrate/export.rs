@@ -1,0 +1,64 @@
+//! From totals to the entries that quantizers expect.
+
+use std::collections::BTreeMap;
+
+use crate::gguf::Tensor;
+use crate::imatrix::{Entry, Imatrix, ModelId};
+use crate::jobs::shard::Shard;
+use crate::model::{Model, Slot};
+use crate::stats::{Squares, Totals};
+
+pub fn entry_names(model: &Model) -> impl Iterator<Item = &str> {
+    let indices = model.slots.iter().flat_map(|slot| &slot.tensors);
+    indices.map(|&index| model.gguf.tensors()[index].name.as_str())
+}
+
+/// The imatrix records its chunks as part of a job that is taken to be the first `job_len` chunks.
+pub fn to_imatrix(
+    model: &Model,
+    id: &ModelId,
+    shard: &Shard,
+    totals: &Totals,
+    job_len: usize,
+) -> Imatrix {
+    let mut entries = BTreeMap::new();
+    for (slot, squares) in model.slots.iter().zip(&totals.squares) {
+        for &index in &slot.tensors {
+            let tensor = &model.gguf.tensors()[index];
+            entries.insert(tensor.name.clone(), entry(tensor, slot, squares));
+        }
+    }
+    let first = shard.share().start;
+    Imatrix {
+        entries,
+        datasets: shard
+            .corpus
+            .names_in(totals.held().map(|chunk| first + chunk)),
+        chunk_size: shard.corpus.chunk_size as u32,
+        chunk_count: totals.held().count() as u32,
+        model: id.clone(),
+        provenance: shard.provenance(totals, job_len),
+    }
+}
+
+fn entry(tensor: &Tensor, slot: &Slot, Squares { sums, counts }: &Squares) -> Entry {
+    if !slot.site.is_per_head() {
+        return Entry {
+            sums: sums.clone(),
+            counts: counts.clone(),
+        };
+    }
+    if tensor.shape.get(2).is_some_and(|&heads| heads > 1) {
+        // All heads see the same tokens, and llama.cpp keeps one count for them.
+        return Entry {
+            sums: sums.clone(),
+            counts: vec![counts[0]],
+        };
+    }
+    // ik_llama.cpp stores all heads as one matrix, whose entry pools them.
+    let pooled = |column: usize| sums[column..].iter().step_by(slot.width).sum();
+    Entry {
+        sums: (0..slot.width).map(pooled).collect(),
+        counts: vec![counts.iter().sum()],
+    }
+}

@@ -1,0 +1,104 @@
+//! One stage of a wave of chunks. The wave's totals change only once the stage has succeeded.
+
+use crate::engine::{Seams, Step, Wave};
+use crate::jobs::request::Request;
+use crate::jobs::state::ChunkCargo;
+use crate::model::{Demand, Halt, Head, Layer, Observer};
+use crate::stats::{
+    InputCosineObserver, Predictions, SimilarityObserver, SquaresObserver, scored_rows,
+};
+
+pub fn run_layer(
+    request: &Request,
+    wave: &mut Wave<ChunkCargo>,
+    layer: &Layer,
+    step: Step,
+) -> Result<(), Halt> {
+    let model = request.model;
+    let Wave {
+        stage,
+        ref sequences,
+        ref mut stream,
+        ref mut cargo,
+    } = *wave;
+    let rows = sequences.rows();
+    let mut squares = SquaresObserver::adding_to(model, stage, &cargo.totals.squares, rows);
+    let mut similarity = request
+        .similarity
+        .then(|| SimilarityObserver::new(model, stage));
+    let mut input_cosines = request.input_cosines.then(|| {
+        InputCosineObserver::new(model, stage, rows, &cargo.traces, step.compute.workspace)
+    });
+
+    let mut observers: Vec<&mut dyn Observer> = vec![&mut squares];
+    if let Some(similarity) = &mut similarity {
+        observers.push(similarity);
+    }
+    if let Some(input_cosines) = &mut input_cosines {
+        observers.push(input_cosines);
+    }
+    step.run_layer(
+        layer,
+        sequences,
+        stream,
+        Seams::observed_by(observers),
+        demand(request, stage),
+    )?;
+
+    squares.finish(&mut cargo.totals.squares);
+    let layer_totals = &mut cargo.totals.layers[stage];
+    if let Some(similarity) = similarity {
+        similarity.finish(sequences, layer_totals);
+    }
+    if let Some(input_cosines) = input_cosines {
+        cargo.traces = input_cosines.finish(sequences, layer_totals);
+    }
+    Ok(())
+}
+
+/// For a plain imatrix, nothing reads the result of the last layer.
+fn demand(request: &Request, layer: usize) -> Demand {
+    let model = request.model;
+    let is_last = layer + 1 == model.layers.len();
+    let is_read = !is_last || request.perplexity || request.similarity || model.has_output_entry();
+    if is_read {
+        Demand::Result
+    } else {
+        Demand::InputsOnly
+    }
+}
+
+pub fn run_head(
+    request: &Request,
+    wave: &mut Wave<ChunkCargo>,
+    head: &Head,
+    step: Step,
+) -> Result<(), Halt> {
+    let model = request.model;
+    let Wave {
+        stage,
+        ref sequences,
+        ref stream,
+        ref mut cargo,
+    } = *wave;
+    let mut squares =
+        SquaresObserver::adding_to(model, stage, &cargo.totals.squares, sequences.rows());
+    let losses = step.run(sequences, Seams::observed_by(vec![&mut squares]), |pass| {
+        if model.has_output_entry() {
+            head.show_inputs(pass, &stream.residual)?;
+        }
+        if !request.perplexity {
+            return Ok(vec![]);
+        }
+        let mut predictions =
+            Predictions::in_batches(head, pass, &stream.residual, scored_rows(sequences))?;
+        predictions.add_all_tiles(pass)?;
+        Ok(predictions.means(sequences, |index| predictions.by_row[index].loss()))
+    })?;
+
+    squares.finish(&mut cargo.totals.squares);
+    for (&chunk, loss) in cargo.members.iter().zip(&losses) {
+        cargo.totals.add_loss(chunk, loss);
+    }
+    Ok(())
+}

@@ -1,0 +1,261 @@
+//! From a checkpoint to the state of a run. Nothing in the file is trusted to fit the request.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use bytemuck::Pod;
+use serde_json::Value;
+
+use super::header::{StateHeader, WaveHeader};
+use crate::engine::{ArrayReader, DAMAGED, Wave};
+use crate::jobs::probe::twins::Twins;
+use crate::jobs::request::Request;
+use crate::jobs::state::{ChunkCargo, Findings, ProbeCargo, State};
+use crate::kernels::{Matrix, Workspace};
+use crate::model::Stream;
+use crate::stats::{Totals, traced_sites};
+
+/// No run counts this many rows, and sums of smaller counts cannot overflow.
+const MOST_ROWS: u64 = 1 << 50;
+
+pub struct Restored {
+    pub state: State,
+    /// Whether an unfinished wave was left out, because it would have more than the rows that fit.
+    pub has_lost_wave: bool,
+}
+
+struct StateReader<'a> {
+    request: &'a Request<'a>,
+    workspace: &'a Workspace,
+    arrays: ArrayReader,
+    /// Each stored array of sums belongs to this slot of the model.
+    slots: Vec<usize>,
+    max_rows: usize,
+}
+
+pub fn restore(
+    content: Value,
+    arrays: ArrayReader,
+    request: &Request,
+    workspace: &Workspace,
+    max_rows: usize,
+) -> Result<Restored> {
+    let header: StateHeader = serde_json::from_value(content).context(DAMAGED)?;
+    ensure!(
+        fits_chunks(&header, request) && fits_probes(&header, request),
+        DAMAGED
+    );
+    let slots = slots_named(&header.slots, request).context(DAMAGED)?;
+    let mut reader = StateReader {
+        request,
+        workspace,
+        arrays,
+        slots,
+        max_rows,
+    };
+    let findings = Findings {
+        totals: reader.totals(header.totals)?,
+        probes: header.probes,
+        skipped_sequences: header.skipped_sequences,
+    };
+
+    let mut state = State {
+        findings,
+        chunk_wave: None,
+        probe_wave: None,
+    };
+    let has_wave = header.wave.is_some();
+    if let Some(wave) = header.wave {
+        ensure!(
+            wave.count > 0 && wave.stage < request.model.stage_count(),
+            DAMAGED
+        );
+        if state.findings.is_probing(request) {
+            state.probe_wave = reader.probe_wave(wave, &state.findings)?;
+        } else {
+            state.chunk_wave = reader.chunk_wave(wave, &state.findings.totals)?;
+        }
+    }
+    let has_lost_wave = has_wave && state.stage().is_none();
+    ensure!(has_lost_wave || reader.arrays.bytes_left() == 0, DAMAGED);
+    Ok(Restored {
+        state,
+        has_lost_wave,
+    })
+}
+
+fn fits_chunks(header: &StateHeader, request: &Request) -> bool {
+    let chunks = request.chunks.len();
+    header.totals.chunks <= chunks && header.totals.skipped.iter().all(|&chunk| chunk < chunks)
+}
+
+fn fits_probes(header: &StateHeader, request: &Request) -> bool {
+    let Some(set) = request.probes else {
+        return header.probes.is_empty() && header.skipped_sequences.is_empty();
+    };
+    let mut sequences_left = set.sequences.ranges.len();
+    for &index in &header.skipped_sequences {
+        if index >= sequences_left || sequences_left == 1 {
+            return false;
+        }
+        sequences_left -= 1;
+    }
+    let mut pairs = header.probes.iter().zip(&set.own);
+    header.probes.len() <= set.own.len()
+        && pairs
+            .all(|(result, &index)| result.relative_errors.len() == set.probes[index].tensors.len())
+}
+
+/// Finds the slot of each named tensor. Every slot must be among them.
+fn slots_named(names: &[String], request: &Request) -> Option<Vec<usize>> {
+    let model = request.model;
+    let mut slots = vec![];
+    for name in names {
+        let tensor = model.gguf.index_of(name)?;
+        slots.push(
+            model
+                .slots
+                .iter()
+                .position(|slot| slot.tensors.contains(&tensor))?,
+        );
+    }
+    (0..model.slots.len())
+        .all(|slot| slots.contains(&slot))
+        .then_some(slots)
+}
+
+impl StateReader<'_> {
+    /// Gives the `small` totals of the header their arrays.
+    fn totals(&mut self, small: Totals) -> Result<Totals> {
+        let model = self.request.model;
+        ensure!(small.layers.len() == model.layers.len(), DAMAGED);
+        let mut totals = Totals {
+            squares: Totals::empty(model).squares,
+            ..small
+        };
+        for &slot in &self.slots {
+            let squares = &mut totals.squares[slot];
+            self.arrays.fill(&mut squares.counts)?;
+            self.arrays.fill(&mut squares.sums)?;
+            ensure!(
+                squares.counts.iter().all(|&count| count < MOST_ROWS),
+                DAMAGED
+            );
+        }
+        Ok(totals)
+    }
+
+    /// Gives `None` for a wave that does not fit in memory.
+    fn chunk_wave(
+        &mut self,
+        header: WaveHeader,
+        finished: &Totals,
+    ) -> Result<Option<Wave<ChunkCargo>>> {
+        let request = self.request;
+        let WaveHeader {
+            count,
+            stage,
+            rows,
+            totals,
+            ..
+        } = header;
+        let totals = totals.context(DAMAGED)?;
+        ensure!(
+            count <= request.chunks.len() - finished.chunks && totals.skipped == finished.skipped,
+            DAMAGED
+        );
+        let mut cargo = ChunkCargo::new(finished.chunks..finished.chunks + count, totals);
+        let sequences = cargo.sequences(request);
+        ensure!(rows > 0 && rows == sequences.rows(), DAMAGED);
+        if rows > self.max_rows {
+            return Ok(None);
+        }
+
+        cargo.totals = self.totals(cargo.totals)?;
+        let stream = self.stream(rows)?;
+        if request.input_cosines && stage > 0 {
+            for (site, width) in traced_sites(request.model, stage - 1) {
+                cargo.traces.insert(site, self.matrix(rows, width)?);
+            }
+        }
+        Ok(Some(Wave {
+            stage,
+            sequences,
+            stream,
+            cargo,
+        }))
+    }
+
+    /// Gives `None` for a wave that would not fit in memory once all its probes have begun.
+    fn probe_wave(
+        &mut self,
+        header: WaveHeader,
+        findings: &Findings,
+    ) -> Result<Option<Wave<ProbeCargo>>> {
+        let model = self.request.model;
+        let WaveHeader {
+            count,
+            stage,
+            rows,
+            totals,
+            damage: named_damage,
+        } = header;
+        let set = self
+            .request
+            .probes
+            .context(DAMAGED)?
+            .without(&findings.skipped_sequences);
+        ensure!(
+            totals.is_none() && count <= set.own.len() - findings.probes.len(),
+            DAMAGED
+        );
+        let twins = Twins::new(&set, findings.probes.len(), count);
+        // The rows of this stage's probes may have been added already.
+        ensure!(
+            rows == twins.rows_in(stage.saturating_sub(1)) || rows == twins.rows_in(stage),
+            DAMAGED
+        );
+        if twins.rows_in(model.head_stage()) > self.max_rows {
+            return Ok(None);
+        }
+
+        let mut damage = BTreeMap::new();
+        for (name, tensor_damage) in named_damage {
+            damage.insert(model.gguf.index_of(&name).context(DAMAGED)?, tensor_damage);
+        }
+        let cargo = ProbeCargo {
+            count,
+            damage,
+            results: vec![],
+        };
+        Ok(Some(Wave {
+            stage,
+            sequences: twins.sequences(rows),
+            stream: self.stream(rows)?,
+            cargo,
+        }))
+    }
+
+    fn stream(&mut self, rows: usize) -> Result<Stream> {
+        let mut matrices = vec![];
+        for width in self.request.model.stream_widths() {
+            matrices.push(self.matrix(rows, width)?);
+        }
+        Ok(Stream {
+            residual: matrices.remove(0),
+            shared: matrices,
+        })
+    }
+
+    fn matrix<T: Pod + Send + Sync>(&mut self, rows: usize, columns: usize) -> Result<Matrix<T>> {
+        ensure!(
+            (rows * columns * size_of::<T>()) as u64 <= self.arrays.bytes_left(),
+            DAMAGED
+        );
+        let mut matrix = self.workspace.matrix(rows, columns);
+        for row in 0..rows {
+            self.arrays.fill(matrix.row_mut(row))?;
+        }
+        Ok(matrix)
+    }
+}

@@ -1,0 +1,170 @@
+//! Takes wave after wave of probes.
+
+use std::collections::BTreeMap;
+
+use super::measure::measure;
+use super::set::ProbeSet;
+use super::twins::Twins;
+use super::view::ProbeView;
+use crate::engine::{Job, Plan, Seams, Snapshot, Step, Wave};
+use crate::jobs::checkpoint::write::StateSnapshot;
+use crate::jobs::request::Request;
+use crate::jobs::state::{Findings, ProbeCargo};
+use crate::model::{Demand, Halt, Model, Stage};
+
+pub struct ProbeJob<'a> {
+    request: Request<'a>,
+    /// This lacks the sequences that have been skipped.
+    set: ProbeSet,
+    plan: &'a Plan,
+    findings: &'a mut Findings,
+    /// This hears of each sequence that is left out for giving NaN or infinity.
+    on_skip: &'a dyn Fn(&Halt),
+}
+
+impl<'a> ProbeJob<'a> {
+    pub fn new(
+        request: Request<'a>,
+        set: &ProbeSet,
+        plan: &'a Plan,
+        findings: &'a mut Findings,
+        on_skip: &'a dyn Fn(&Halt),
+    ) -> Self {
+        let set = set.without(&findings.skipped_sequences);
+        Self {
+            request,
+            set,
+            plan,
+            findings,
+            on_skip,
+        }
+    }
+
+    fn twins(&self, count: usize) -> Twins<'_> {
+        Twins::new(&self.set, self.findings.probes.len(), count)
+    }
+}
+
+impl<'a> Job<'a> for ProbeJob<'a> {
+    type Cargo = ProbeCargo;
+
+    fn model(&self) -> &'a Model {
+        self.request.model
+    }
+
+    fn next_wave(&mut self, step: Step) -> Result<Option<Wave<ProbeCargo>>, Halt> {
+        let count = self
+            .plan
+            .probes_in_wave(self.set.own.len() - self.findings.probes.len());
+        if count == 0 {
+            return Ok(None);
+        }
+        let twins = self.twins(count);
+        let sequences = twins.sequences(twins.rows_in(0));
+        let no_damage = BTreeMap::new();
+        let view = ProbeView::new(self.model(), 0, &twins, &no_damage);
+        let stream = step.embed(
+            &sequences,
+            Seams {
+                observers: vec![],
+                viewpoint: &view,
+            },
+        )?;
+        let cargo = ProbeCargo {
+            count,
+            damage: view.damage(),
+            results: vec![],
+        };
+        Ok(Some(Wave {
+            stage: 0,
+            sequences,
+            stream,
+            cargo,
+        }))
+    }
+
+    /// The clean rows are not counted, so the total does not depend on the number of waves.
+    fn stage_work(&self, wave: &Wave<ProbeCargo>) -> f64 {
+        let rows = self.twins(wave.cargo.count).rows_in(wave.stage) - self.set.rows();
+        rows as f64 * self.set.stage_work[wave.stage]
+    }
+
+    fn run_stage(
+        &mut self,
+        wave: &mut Wave<ProbeCargo>,
+        stage: Stage,
+        step: Step,
+    ) -> Result<(), Halt> {
+        let model = self.model();
+        let twins = self.twins(wave.cargo.count);
+        let rows = twins.rows_in(wave.stage);
+        twins.fork(&mut wave.stream, rows, step.compute.workspace);
+        wave.sequences = twins.sequences(rows);
+
+        let view = ProbeView::new(model, wave.stage, &twins, &wave.cargo.damage);
+        let mut observer = &view;
+        let seams = Seams {
+            observers: vec![&mut observer],
+            viewpoint: &view,
+        };
+        match stage {
+            Stage::Layer(layer) => {
+                step.run_layer(
+                    layer,
+                    &wave.sequences,
+                    &mut wave.stream,
+                    seams,
+                    Demand::Result,
+                )?;
+                wave.cargo.damage = view.damage();
+            }
+            Stage::Head(head) => {
+                wave.cargo.results = step.run(&wave.sequences, seams, |pass| {
+                    if model.has_output_entry() {
+                        head.show_inputs(pass, &wave.stream.residual)?;
+                    }
+                    measure(&twins, &view, head, pass, &wave.stream.residual)
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn finish_wave(&mut self, wave: Wave<ProbeCargo>) {
+        self.findings.probes.extend(wave.cargo.results);
+    }
+
+    fn recover(&mut self, wave: &mut Option<Wave<ProbeCargo>>, halt: Halt) -> Result<f64, Halt> {
+        let sequences = self.set.sequences.ranges.len();
+        let Halt::NotFinite {
+            in_weights: false,
+            sequence,
+            ..
+        } = halt
+        else {
+            return Err(halt);
+        };
+        if !self.request.skips_bad_chunks || sequences == 1 {
+            return Err(halt);
+        }
+        // Each probe has a copy of the same sequences.
+        let skipped = sequence % sequences;
+        self.findings.skipped_sequences.push(skipped);
+        self.set = self.set.without(&[skipped]);
+        *wave = None;
+        (self.on_skip)(&halt);
+        Ok(self.set.work_left(self.findings.probes.len(), None))
+    }
+
+    fn snapshot<'s>(
+        &'s self,
+        wave: Option<&'s Wave<ProbeCargo>>,
+    ) -> Option<Box<dyn Snapshot + 's>> {
+        Some(Box::new(StateSnapshot {
+            model: self.model(),
+            findings: self.findings,
+            chunk_wave: None,
+            probe_wave: wave,
+        }))
+    }
+}

@@ -1,0 +1,143 @@
+//! The probes' side of the model's two seams, for one stage.
+//!
+//! As an observer it sums the squares of the clean rows. As a viewpoint it shows each probe's rows their
+//! tensors coarsened, with those squares as the importance. The clean rows come first in the stream, so the
+//! squares are complete by the time that a probe's rows need them, and no probe depends on a shard's chunks.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use super::coarse::{Damage, coarsen};
+use super::twins::Twins;
+use crate::model::{Alteration, Input, Model, Observer, Viewpoint, Weight};
+use crate::stats::SquaresObserver;
+
+pub struct ProbeView<'a> {
+    twins: &'a Twins<'a>,
+    /// This is the damage of the stages before.
+    earlier: &'a BTreeMap<usize, Damage>,
+    squares: Mutex<SquaresObserver<'a>>,
+    /// These are in the order of their first use. Each counts once, however often it is read.
+    coarsened: Mutex<Vec<Arc<MatrixDamage>>>,
+}
+
+/// What coarsening has done to one matrix of a weight.
+struct MatrixDamage {
+    /// The tensor, the matrix and the weight's first row tell one from another.
+    key: [usize; 3],
+    is_table: bool,
+    /// Each row has its error and energy as two `f32`. They are kept apart so that their sum does not depend
+    /// on threads.
+    rows: Vec<AtomicU64>,
+}
+
+struct Coarsening {
+    stream_rows: Range<usize>,
+    /// There is one value per column, or none.
+    importance: Vec<f32>,
+    damage: Arc<MatrixDamage>,
+}
+
+impl<'a> ProbeView<'a> {
+    pub fn new(
+        model: &'a Model,
+        stage: usize,
+        twins: &'a Twins,
+        earlier: &'a BTreeMap<usize, Damage>,
+    ) -> Self {
+        let squares = SquaresObserver::of_first_rows(model, stage, twins.clean.rows());
+        Self {
+            twins,
+            earlier,
+            squares: Mutex::new(squares),
+            coarsened: Mutex::default(),
+        }
+    }
+
+    /// Gives each tensor's damage, with what this stage has done so far.
+    pub fn damage(&self) -> BTreeMap<usize, Damage> {
+        let mut by_tensor = self.earlier.clone();
+        for matrix in lock(&self.coarsened).iter() {
+            let [tensor, ..] = matrix.key;
+            // Many layers may look up the same tokens in one table.
+            if !(matrix.is_table && self.earlier.contains_key(&tensor)) {
+                *by_tensor.entry(tensor).or_default() += matrix.total();
+            }
+        }
+        by_tensor
+    }
+
+    fn damage_of(&self, weight: &Weight, matrix: usize) -> Arc<MatrixDamage> {
+        let key = [weight.tensor, matrix, weight.first_row];
+        let mut coarsened = lock(&self.coarsened);
+        if let Some(known) = coarsened.iter().find(|known| known.key == key) {
+            return Arc::clone(known);
+        }
+        let rows = (0..weight.rows).map(|_| AtomicU64::new(0)).collect();
+        let damage = Arc::new(MatrixDamage {
+            key,
+            is_table: weight.site.is_none(),
+            rows,
+        });
+        coarsened.push(Arc::clone(&damage));
+        damage
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("a panic ends the run")
+}
+
+impl Observer for &ProbeView<'_> {
+    fn input(&mut self, input: &Input) {
+        lock(&self.squares).input(input);
+    }
+}
+
+impl Viewpoint for ProbeView<'_> {
+    fn alteration(&self, weight: &Weight, matrix: usize) -> Option<Box<dyn Alteration + '_>> {
+        Some(Box::new(Coarsening {
+            stream_rows: self.twins.rows_probing(weight.tensor)?,
+            importance: lock(&self.squares)
+                .importance(weight, matrix)
+                .unwrap_or_default(),
+            damage: self.damage_of(weight, matrix),
+        }))
+    }
+
+    /// A flipped near tie would add noise that has nothing to do with the size of the probed error.
+    fn routed_like(&self, row: usize) -> usize {
+        self.twins.clean_twin(row)
+    }
+}
+
+impl Alteration for Coarsening {
+    fn stream_rows(&self) -> Range<usize> {
+        self.stream_rows.clone()
+    }
+
+    fn apply(&self, row: usize, first_column: usize, values: &mut [f32]) {
+        let importance = self.importance.get(first_column..).unwrap_or_default();
+        let Damage { error, energy } = coarsen(values, importance);
+        self.damage.rows[row].store(
+            bytemuck::cast([error as f32, energy as f32]),
+            Ordering::Relaxed,
+        );
+    }
+}
+
+impl MatrixDamage {
+    fn total(&self) -> Damage {
+        let mut total = Damage::default();
+        for row in &self.rows {
+            let [error, energy]: [f32; 2] = bytemuck::cast(row.load(Ordering::Relaxed));
+            total += Damage {
+                error: error.into(),
+                energy: energy.into(),
+            };
+        }
+        total
+    }
+}

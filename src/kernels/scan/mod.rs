@@ -1,0 +1,3 @@
+//! Mixers that carry a state from each token to the next.
+
+pub mod delta;

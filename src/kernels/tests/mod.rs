@@ -1,0 +1,10 @@
+//! Every kernel that this CPU has, and the twins of the others, against plain `f64` arithmetic.
+
+mod attention;
+mod delta;
+mod elementwise;
+mod memory;
+mod product;
+mod selection;
+mod strassen;
+mod support;

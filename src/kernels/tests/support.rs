@@ -1,0 +1,229 @@
+//! Inputs and shortcuts that the tests share.
+
+use std::env::consts::ARCH;
+use std::io::Write;
+use std::ops::Range;
+use std::sync::LazyLock;
+use std::sync::atomic::AtomicBool;
+
+use crate::kernels::attention::{AttentionShape, HeadSource};
+use crate::kernels::compute::Compute;
+use crate::kernels::gemm::driver::Product;
+use crate::kernels::gemm::operand::{Operand, SQUARES_BLOCK};
+use crate::kernels::gemm::part::{Factor, Finish, Part, ProductError, Route, RowSource};
+use crate::kernels::matrix::Matrix;
+use crate::kernels::tile::kernel::{Arithmetic, Kernel};
+use crate::kernels::tile::plain::{OTHER_SHAPES, TWINS};
+use crate::kernels::workspace::Workspace;
+
+/// The tests share this, so their buffers start with each other's stale values.
+pub static WORKSPACE: LazyLock<Workspace> = LazyLock::new(Workspace::default);
+static NEVER: AtomicBool = AtomicBool::new(false);
+
+pub fn compute(kernel: Kernel) -> Compute<'static> {
+    Compute {
+        kernel,
+        arithmetic: Arithmetic::I16,
+        workspace: &WORKSPACE,
+        stop: &NEVER,
+    }
+}
+
+pub fn fastest() -> Kernel {
+    Kernel::available()[0]
+}
+
+/// Repeatable values between -1 and 1.
+pub fn noise(seed: usize, index: usize) -> f32 {
+    let bits = xxhash_rust::xxh3::xxh3_64_with_seed(&index.to_le_bytes(), seed as u64);
+    (bits >> 40) as f32 / (1 << 23) as f32 - 1.0
+}
+
+pub fn matrix(rows: usize, columns: usize, value: impl Fn(usize, usize) -> f32 + Sync) -> Matrix {
+    WORKSPACE.matrix_from_rows(rows, columns, |row, out| {
+        out.iter_mut()
+            .enumerate()
+            .for_each(|(column, out)| *out = value(row, column));
+    })
+}
+
+pub fn random(seed: usize, rows: usize, columns: usize) -> Matrix {
+    matrix(rows, columns, |row, column| {
+        noise(seed, row * columns + column)
+    })
+}
+
+pub fn exact_dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter()
+        .zip(b)
+        .map(|(&a, &b)| f64::from(a) * f64::from(b))
+        .sum()
+}
+
+pub fn kernels() -> impl Iterator<Item = Kernel> {
+    let available = Kernel::available();
+    let names: &[&str] = if ARCH == "x86_64" {
+        &["avx512-vnni", "avx512", "avx-vnni", "avx2"]
+    } else {
+        &["neon"]
+    };
+    for &name in names {
+        if available.iter().all(|kernel| kernel.name() != name) {
+            // The harness would capture `eprintln!`, and `.ci/run` collects these lines.
+            let notice = format!("\nSKIPPED kernel {name} on {ARCH}: this CPU cannot run it\n");
+            std::io::stderr().write_all(notice.as_bytes()).unwrap();
+        }
+    }
+    available.into_iter().chain(TWINS).chain(OTHER_SHAPES)
+}
+
+impl RowSource for Matrix {
+    fn rows(&self) -> usize {
+        self.rows()
+    }
+
+    fn decode(&self, rows: Range<usize>, out: &mut [f32], stride: usize) {
+        for (index, row) in rows.enumerate() {
+            out[index * stride..][..self.columns()].copy_from_slice(self.row(row));
+        }
+    }
+}
+
+/// Tells apart what `==` would not, such as the two zeros.
+pub fn assert_same_bits(a: &Matrix, b: &Matrix, case: &str) {
+    assert_eq!((a.rows(), a.columns()), (b.rows(), b.columns()));
+    for row in 0..a.rows() {
+        let a: &[u32] = bytemuck::cast_slice(a.row(row));
+        let b: &[u32] = bytemuck::cast_slice(b.row(row));
+        assert!(a == b, "{case}, row {row}");
+    }
+}
+
+pub fn blocks(rows: usize, block_len: usize) -> Vec<Range<usize>> {
+    (0..rows)
+        .step_by(block_len)
+        .map(|row| row..rows.min(row + block_len))
+        .collect()
+}
+
+pub fn operand(values: Matrix, arithmetic: Arithmetic) -> Result<Operand, usize> {
+    let blocks = blocks(values.rows(), SQUARES_BLOCK);
+    Operand::new(
+        Compute {
+            arithmetic,
+            ..compute(fastest())
+        },
+        values,
+        &blocks,
+    )
+}
+
+/// Sends `inputs` to the first rows of the result, with a weight of a half.
+pub fn routes(inputs: Range<usize>) -> Vec<Route> {
+    inputs
+        .zip(0..)
+        .map(|(input, output)| Route {
+            input: input as u32,
+            output,
+            weight: 0.5,
+        })
+        .collect()
+}
+
+pub fn factor(weights: &dyn RowSource) -> Factor<'_> {
+    Factor {
+        weights,
+        scale: 1.0,
+        bias: None,
+    }
+}
+
+pub fn part<'a>(weights: &'a dyn RowSource, routes: &'a [Route]) -> Part<'a> {
+    Part {
+        factor: factor(weights),
+        up: None,
+        routes,
+        column: 0,
+        exact: false,
+    }
+}
+
+/// Multiplies all rows into a result that starts as ones.
+pub fn multiply(
+    kernel: Kernel,
+    operand: &Operand,
+    weights: (&Matrix, Option<&Matrix>),
+    finish: Finish,
+) -> Result<Matrix, ProductError> {
+    multiply_and_tell(compute(kernel), operand, weights, finish).map(|(result, _)| result)
+}
+
+/// Also tells whether the product took Strassen's scheme.
+pub fn multiply_and_tell(
+    compute: Compute,
+    operand: &Operand,
+    (weights, up): (&Matrix, Option<&Matrix>),
+    finish: Finish,
+) -> Result<(Matrix, bool), ProductError> {
+    let rows = operand.values().rows();
+    let routes = routes(0..rows);
+    let parts = [Part {
+        up: up.map(|up| factor(up)),
+        ..part(weights, &routes)
+    }];
+    let mut result = matrix(rows, weights.rows(), |_, _| 1.0);
+    let product = Product {
+        compute,
+        operand,
+        parts: &parts,
+        finish,
+    };
+    product.run(&mut result)?;
+    let took_strassen = !product.strassen_groups(&result).is_empty();
+    Ok((result, took_strassen))
+}
+
+pub fn on_threads<T: Send>(threads: usize, work: impl FnOnce() -> T + Send) -> T {
+    rayon::ThreadPoolBuilder::new()
+        .num_threads(threads)
+        .build()
+        .unwrap()
+        .install(work)
+}
+
+pub struct RandomHeads;
+
+impl RandomHeads {
+    pub fn vector(kind: usize, row: usize, head: usize, len: usize) -> Vec<f32> {
+        (0..len)
+            .map(|index| noise(kind + 3 * head, row * len + index))
+            .collect()
+    }
+}
+
+impl HeadSource for RandomHeads {
+    fn query(&self, row: usize, _: usize, head: usize, out: &mut [f32]) {
+        out.copy_from_slice(&Self::vector(0, row, head, out.len()));
+    }
+
+    fn key(&self, row: usize, _: usize, head: usize, out: &mut [f32]) {
+        out.copy_from_slice(&Self::vector(1, row, head, out.len()));
+    }
+
+    fn value(&self, row: usize, head: usize, out: &mut [f32]) {
+        out.copy_from_slice(&Self::vector(2, row, head, out.len()));
+    }
+}
+
+pub fn causal_attention(key_len: usize, value_len: usize) -> AttentionShape<'static> {
+    AttentionShape {
+        heads: 4,
+        kv_heads: 2,
+        key_len,
+        value_len,
+        is_causal: true,
+        window: None,
+        score_cap: None,
+        sinks: None,
+    }
+}

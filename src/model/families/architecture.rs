@@ -1,0 +1,85 @@
+//! An architecture: a name, and the functions that describe its models.
+
+use anyhow::{Context, Result, ensure};
+
+use super::file::{ModelFile, ModelOptions};
+use super::keys::Keys;
+use super::plain;
+use crate::gguf::Gguf;
+use crate::model::spec::{EndsSpec, LayerSpec, NormKind};
+
+#[derive(Clone, Copy)]
+pub struct Architecture {
+    /// This is the value of `general.architecture`, and the prefix of the model's keys.
+    pub name: &'static str,
+    pub layer: DescribeLayer,
+    pub ends: fn(&ModelFile) -> Result<EndsSpec>,
+    pub norm_kind: NormKind,
+    /// Whether a key can set the last layers apart for predicting further tokens. Those are not run.
+    pub has_prediction_layers: bool,
+}
+
+/// Describes the layer with this number.
+type DescribeLayer = fn(&ModelFile, usize) -> Result<LayerSpec>;
+
+impl Architecture {
+    /// Apart from its layers, it is like llama.
+    pub const fn new(name: &'static str, layer: DescribeLayer) -> Self {
+        Self {
+            name,
+            layer,
+            ends: plain::ends,
+            norm_kind: NormKind::Rms,
+            has_prediction_layers: false,
+        }
+    }
+
+    pub const fn with_ends(self, ends: fn(&ModelFile) -> Result<EndsSpec>) -> Self {
+        Self { ends, ..self }
+    }
+
+    pub const fn with_prediction_layers(self) -> Self {
+        Self {
+            has_prediction_layers: true,
+            ..self
+        }
+    }
+
+    /// Reads the keys that every architecture has.
+    pub(in crate::model) fn open<'a>(
+        &self,
+        gguf: &'a Gguf,
+        options: &'a ModelOptions,
+    ) -> Result<ModelFile<'a>> {
+        let keys = Keys {
+            metadata: &gguf.metadata,
+            prefix: self.name,
+        };
+        let stored_layers = keys.size("block_count")?;
+        let mut layers = stored_layers;
+        if self.has_prediction_layers {
+            layers = layers.saturating_sub(keys.count("nextn_predict_layers")?.unwrap_or(0));
+        }
+        ensure!(
+            layers > 0,
+            "all of its layers are for next-token prediction"
+        );
+        let epsilon_key = match self.norm_kind {
+            NormKind::Rms => "attention.layer_norm_rms_epsilon",
+            NormKind::Layer => "attention.layer_norm_epsilon",
+        };
+        Ok(ModelFile {
+            gguf,
+            keys,
+            options,
+            width: keys.size("embedding_length")?,
+            layers,
+            stored_layers,
+            norm_kind: self.norm_kind,
+            epsilon: keys
+                .number(epsilon_key)?
+                .with_context(|| keys.missing(epsilon_key))?,
+            is_causal: keys.flag("attention.causal")?.unwrap_or(true),
+        })
+    }
+}

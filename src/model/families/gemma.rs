@@ -1,0 +1,190 @@
+//! Gemma: windows in most layers, GELU, and a norm after each sublayer as well as before it.
+
+use anyhow::{Result, ensure};
+
+use super::architecture::Architecture;
+use super::file::ModelFile;
+use super::plain;
+use super::rope::{RopeKeys, USUAL_BASE};
+use crate::kernels::math::Activation;
+use crate::model::spec::{
+    AttentionSpec, DenseSpec, EndsSpec, ExpertsSpec, FeedForwardSpec, JoinSpec, KvSharing,
+    LayerInputSpec, LayerSpec, MixerSpec, OperatorSpec, Projections, Reads, RopeFactors,
+    SublayerSpec,
+};
+
+pub const ARCHITECTURES: &[Architecture] = &[
+    Architecture::new("gemma2", gemma2).with_ends(|file| ends(file, 30.0)),
+    Architecture::new("gemma3", gemma3).with_ends(|file| ends(file, 0.0)),
+    Architecture::new("gemma4", gemma4).with_ends(|file| ends(file, 30.0)),
+];
+
+/// The stream of gemma4 carries the keys and values of one layer with a window, and of one without.
+const SHARED_WINDOW_KV: usize = 0;
+const SHARED_FULL_KV: usize = 1;
+
+fn ends(file: &ModelFile, default_cap: f32) -> Result<EndsSpec> {
+    Ok(EndsSpec {
+        embedding_scale: (file.width as f32).sqrt(),
+        logit_cap: soft_cap(file, "final_logit_softcapping", default_cap)?,
+        ..plain::ends(file)?
+    })
+}
+
+/// A cap of 0 is none.
+fn soft_cap(file: &ModelFile, key: &str, default: f32) -> Result<Option<f32>> {
+    let cap = file.keys.number(key)?.unwrap_or(default);
+    Ok((cap > 0.0).then_some(cap))
+}
+
+fn gemma2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let window = plain::window(file, layer, 2, 4096)?;
+    let RopeKeys {
+        stored_base,
+        stored_stretch,
+        ..
+    } = RopeKeys::read(file)?;
+    let mut attention =
+        plain::windowed_attention(file, layer, window, stored_base, stored_stretch)?;
+    attention.score_cap = soft_cap(file, "attn_logit_softcapping", 50.0)?;
+    // No key says that the 27B model scales its scores differently, so it is known by its depth.
+    if file.layers == 46 {
+        scale_by_width_per_head(file, &mut attention);
+    }
+    Ok(with_post_norms(
+        file,
+        attention,
+        plain::feed_forward(file, layer)?,
+    ))
+}
+
+fn gemma3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let window = plain::window(file, layer, 6, 0)?;
+    let mut attention = plain::windowed_attention(file, layer, window, USUAL_BASE, 1.0)?;
+    attention.qk_norm = Some(plain::qk_norm(file));
+    // This is the 27B model again.
+    if file.layers == 62 {
+        scale_by_width_per_head(file, &mut attention);
+    }
+    Ok(with_post_norms(
+        file,
+        attention,
+        plain::feed_forward(file, layer)?,
+    ))
+}
+
+fn scale_by_width_per_head(file: &ModelFile, attention: &mut AttentionSpec) {
+    attention.score_scale = (attention.heads as f32 / file.width as f32).sqrt();
+}
+
+fn with_post_norms(file: &ModelFile, attention: AttentionSpec, ffn: FeedForwardSpec) -> LayerSpec {
+    let ffn = ffn.with_activation(Activation::Gelu);
+    let mut spec = plain::layer(file, MixerSpec::Attention(attention), "ffn_norm", ffn);
+    for (sublayer, norm) in spec
+        .sublayers
+        .iter_mut()
+        .zip(["post_attention_norm", "post_ffw_norm"])
+    {
+        sublayer.join.post_norm = Some(file.norm(norm));
+    }
+    spec
+}
+
+fn gemma4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    const OUTPUT_SCALE: &str = "layer_output_scale.weight";
+    let mut spec = with_post_norms(
+        file,
+        gemma4_attention(file, layer)?,
+        gemma4_feed_forward(file, layer)?,
+    );
+    if let Some(len @ 1..) = file.keys.count("embedding_length_per_layer_input")? {
+        spec.sublayers.push(SublayerSpec {
+            reads: Reads::Latest,
+            norm: None,
+            operator: OperatorSpec::LayerInput(LayerInputSpec {
+                len,
+                norm: file.norm("per_layer_proj_norm"),
+            }),
+            join: JoinSpec {
+                post_norm: Some(file.norm("post_norm")),
+                scale: 1.0,
+            },
+        });
+    }
+    if file.has(layer, OUTPUT_SCALE) {
+        spec.output_scale = Some(OUTPUT_SCALE);
+    }
+    Ok(spec)
+}
+
+/// Layers with a window have shorter heads, and only the others have RoPE factors.
+fn gemma4_attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {
+    let keys = file.keys;
+    let window = plain::window(file, layer, 6, 0)?;
+    let mut attention = plain::attention_without_positions(file, layer)?;
+    let mut rope;
+    if window.is_some() {
+        attention.head_len = keys.size("attention.key_length_swa")?;
+        rope = plain::window_rope(file, USUAL_BASE, 1.0, attention.head_len)?;
+        rope.rotated_len = keys
+            .count("rope.dimension_count_swa")?
+            .unwrap_or(rope.rotated_len);
+    } else {
+        rope = plain::rope(file, &RopeKeys::read(file)?, attention.head_len)?;
+        rope.factors = RopeFactors::Required;
+    }
+    if attention.projections == Projections::Separate && !file.has(layer, "attn_v.weight") {
+        attention.projections = Projections::KeysAsValues;
+    }
+    Ok(AttentionSpec {
+        qk_norm: Some(plain::qk_norm(file)),
+        value_norm_epsilon: Some(file.epsilon),
+        rope: Some(rope),
+        score_scale: 1.0,
+        window,
+        kv_sharing: kv_sharing(file, layer, window.is_some())?,
+        ..attention
+    })
+}
+
+/// The last layers reuse the keys and values of the two layers before them.
+fn kv_sharing(file: &ModelFile, layer: usize, has_window: bool) -> Result<KvSharing> {
+    const KEY: &str = "attention.shared_kv_layers";
+    let Some(reusing @ 1..) = file.keys.count(KEY)? else {
+        return Ok(KvSharing::None);
+    };
+    ensure!(
+        reusing + 2 <= file.layers,
+        "key {} leaves too few layers to share from",
+        file.keys.full(KEY)
+    );
+    let first_keeping = file.layers - reusing - 2;
+    Ok(match layer.checked_sub(first_keeping) {
+        None => KvSharing::None,
+        Some(0) => KvSharing::Keeps(SHARED_WINDOW_KV),
+        Some(1) => KvSharing::Keeps(SHARED_FULL_KV),
+        Some(_) if has_window => KvSharing::Reuses(SHARED_WINDOW_KV),
+        Some(_) => KvSharing::Reuses(SHARED_FULL_KV),
+    })
+}
+
+/// A layer with a router runs its dense FFN too, and each of the two branches has its own norms.
+fn gemma4_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
+    if !file.has(layer, "ffn_gate_inp.weight") {
+        return Ok(plain::dense_only());
+    }
+    let dense = DenseSpec {
+        post_norm: Some(file.norm("post_ffw_norm_1")),
+        ..plain::dense("")
+    };
+    let experts = ExpertsSpec {
+        norm: Some(file.norm("pre_ffw_norm_2")),
+        router_norm_epsilon: Some(file.epsilon),
+        post_norm: Some(file.norm("post_ffw_norm_2")),
+        ..plain::experts(file, layer, plain::router(file)?)
+    };
+    Ok(FeedForwardSpec {
+        dense: Some(dense),
+        experts: Some(experts),
+    })
+}

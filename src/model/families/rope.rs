@@ -1,0 +1,160 @@
+//! The keys of rotary positions, with the user's overrides on top.
+
+use anyhow::{Result, bail, ensure};
+
+use super::file::ModelFile;
+use super::keys::MAX_SIZE;
+use super::overrides::Scaling;
+use crate::gguf::Value;
+use crate::model::spec::{Pairing, RopeFactors, RopeSpec, Sections, Yarn};
+
+pub const USUAL_BASE: f32 = 10_000.0;
+
+/// The RoPE settings of a whole model. A family may change them before it asks for a layer's [`RopeSpec`].
+pub struct RopeKeys {
+    pub base: f32,
+    pub stretch: f64,
+    pub yarn: Yarn,
+    /// This leaves out the [`growth`] that YaRN adds for a layer's own stretch.
+    pub magnitude: f64,
+    /// These are the file's values, before the overrides.
+    pub stored_base: f32,
+    pub stored_stretch: f64,
+    pub stored_context: usize,
+    attention_factor: f64,
+}
+
+/// YaRN lets the rotated channels grow by this factor, to keep attention sharp in a stretched context.
+pub fn growth(stretch: f64, multiplier: f64) -> f64 {
+    1.0 + 0.1 * multiplier * stretch.ln()
+}
+
+impl RopeKeys {
+    pub fn read(file: &ModelFile) -> Result<Self> {
+        let keys = file.keys;
+        let overrides = file.options.rope;
+        let stored_scaling = match keys.text("rope.scaling.type")? {
+            None | Some("linear" | "longrope") => Scaling::Linear,
+            Some("none") => Scaling::None,
+            Some("yarn") => Scaling::Yarn,
+            Some(other) => bail!("RoPE scaling {other:?} is not supported"),
+        };
+        let scaling = overrides.scaling.unwrap_or(stored_scaling);
+
+        let stored_stretch = keys
+            .nonzero("rope.scaling.factor")?
+            .or(keys.nonzero("rope.scale_linear")?);
+        let stored_stretch = f64::from(stored_stretch.unwrap_or(1.0));
+        ensure!(
+            stored_stretch > 0.0,
+            "key {} is negative",
+            keys.full("rope.scaling.factor")
+        );
+        let stretch = match overrides.frequency_scale {
+            _ if scaling == Scaling::None => 1.0,
+            Some(scale) => 1.0 / f64::from(scale),
+            None => stored_stretch,
+        };
+
+        let original = keys
+            .tokens("rope.scaling.original_context_length")?
+            .filter(|&tokens| tokens > 0);
+        let stored_context = original
+            .or(keys.tokens("context_length")?)
+            .unwrap_or(file.options.context)
+            .max(1);
+        let stored_base = keys.nonzero("rope.freq_base")?.unwrap_or(USUAL_BASE);
+        let attention_factor = f64::from(keys.number("rope.scaling.attn_factor")?.unwrap_or(1.0));
+        let mut rope = Self {
+            base: overrides.base.unwrap_or(stored_base),
+            stretch,
+            yarn: Yarn {
+                extrapolation: overrides
+                    .extrapolation
+                    .map_or(f64::from(scaling == Scaling::Yarn), f64::from),
+                original_context: overrides.original_context.unwrap_or(stored_context),
+                beta_fast: overrides.beta_fast.unwrap_or(32.0).into(),
+                beta_slow: overrides.beta_slow.unwrap_or(1.0).into(),
+            },
+            magnitude: f64::from(overrides.magnitude.unwrap_or(1.0)) * attention_factor,
+            stored_base,
+            stored_stretch,
+            stored_context,
+            attention_factor,
+        };
+        rope.set_yarn_growth(growth(stretch.max(1.0), 1.0));
+        Ok(rope)
+    }
+
+    pub fn is_yarn(&self) -> bool {
+        self.yarn.extrapolation != 0.0
+    }
+
+    /// With YaRN, makes the rotated channels grow by `factor` in all, apart from the file's own factor.
+    pub fn set_yarn_growth(&mut self, factor: f64) {
+        if self.is_yarn() {
+            self.magnitude = factor / growth(self.stretch, 1.0) * self.attention_factor;
+        }
+    }
+
+    /// With YaRN, divides the usual growth by that with `multiplier`.
+    pub fn divide_yarn_growth(&mut self, multiplier: f64) {
+        let stretch = self.stretch.max(1.0);
+        self.set_yarn_growth(growth(stretch, 1.0) / growth(stretch, multiplier));
+    }
+
+    /// Describes RoPE with neither factors nor sections.
+    pub fn spec(&self, rotated_len: usize, pairing: Pairing) -> Result<RopeSpec> {
+        ensure!(self.base > 0.0, "the RoPE base is negative");
+        let growth = if self.is_yarn() {
+            growth(self.stretch, 1.0)
+        } else {
+            1.0
+        };
+        Ok(RopeSpec {
+            rotated_len,
+            pairing,
+            base: self.base.into(),
+            factors: RopeFactors::None,
+            stretch: self.stretch,
+            yarn: self.yarn,
+            magnitude: self.magnitude * growth,
+            sections: None,
+        })
+    }
+
+    /// Asks for whichever factors the file has.
+    pub fn factors_if_present(&self, file: &ModelFile) -> RopeFactors {
+        // llama.cpp decides by the size of its cache, which it rounds up.
+        let is_long = file.options.context.next_multiple_of(256) > self.stored_context;
+        RopeFactors::IfPresent { is_long }
+    }
+}
+
+/// Reads sections whose axes take the pairs in turn.
+pub fn interleaved_sections(file: &ModelFile) -> Option<Sections> {
+    let pairs = section_lens(file);
+    (pairs != [0; 4]).then_some(Sections {
+        pairs,
+        is_interleaved: true,
+    })
+}
+
+/// Reads sections whose axes take the pairs in runs.
+pub fn sections_in_runs(file: &ModelFile) -> Option<Sections> {
+    let pairs = section_lens(file);
+    (pairs[0] > 0 && pairs[1] > 0).then_some(Sections {
+        pairs,
+        is_interleaved: false,
+    })
+}
+
+/// Files may list fewer than four axes.
+fn section_lens(file: &ModelFile) -> [usize; 4] {
+    std::array::from_fn(|axis| {
+        let stored = file
+            .keys
+            .element("rope.dimension_sections", axis, Value::as_usize);
+        stored.ok().flatten().unwrap_or(0).min(MAX_SIZE)
+    })
+}

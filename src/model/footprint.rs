@@ -1,0 +1,20 @@
+//! The working memory that a part of the model takes, from which waves are planned.
+
+/// An upper bound, which a test compares with the workspace's high-water mark.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Footprint {
+    pub per_wave_row: usize,
+    pub per_batch_row: usize,
+    pub per_thread: usize,
+}
+
+impl Footprint {
+    /// This part is followed by another, which reuses its memory.
+    pub fn then(self, other: Self) -> Self {
+        Self {
+            per_wave_row: self.per_wave_row.max(other.per_wave_row),
+            per_batch_row: self.per_batch_row.max(other.per_batch_row),
+            per_thread: self.per_thread.max(other.per_thread),
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! A mixture of experts. Each expert takes its rows of the whole wave at once, so it is read only once.
+//!
+//! ```text
+//! y = post_norm(Σₑ weightₑ · mlpₑ(x))     over the experts e that the router chooses from ffn_gate_inp · x
+//! ```
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::mlp::Mlp;
+use super::router::Router;
+use crate::kernels::{Finish, Matrix, Operand, Route, math};
+use crate::model::binder::{Binder, WeightShape};
+use crate::model::footprint::Footprint;
+use crate::model::layers::norm::{Norm, Normed};
+use crate::model::pass::Pass;
+use crate::model::pass::halt::Halt;
+use crate::model::pass::input::{Arrangement, Assigned, Assignment, Input, RowRun};
+use crate::model::pass::multiplication::Multiplication;
+use crate::model::site::Site;
+use crate::model::spec::{ExpertsSpec, RouterSpec};
+use crate::model::weight::Weight;
+
+/// One choice of an expert stands in the assignment and in the routes to and from that expert.
+const BYTES_PER_CHOICE: usize = 64;
+
+pub struct Experts {
+    router: Router,
+    router_weight: Weight, // (experts, width)
+    /// With this norm, the router has another input than the experts.
+    router_norm: Option<Norm>,
+    /// This replaces the sublayer's norm.
+    norm: Option<Norm>,
+    mlp: Mlp,
+    post_norm: Option<Norm>,
+}
+
+impl Experts {
+    pub fn bind(binder: &mut Binder, spec: &ExpertsSpec) -> Result<Self> {
+        let width = binder.width;
+        let experts = spec.router.experts;
+        let router = Router::bind(binder, spec.router)?;
+        let mut router_norm = None;
+        if let Some(epsilon) = spec.router_norm_epsilon {
+            let scales = binder.vector("ffn_gate_inp.scale", width)?;
+            let weight = scales
+                .iter()
+                .map(|scale| scale / (width as f32).sqrt())
+                .collect();
+            router_norm = Some(Norm {
+                weight,
+                bias: None,
+                epsilon,
+            });
+        }
+        Ok(Self {
+            router,
+            router_weight: binder
+                .weight(
+                    "ffn_gate_inp",
+                    Site::Router,
+                    WeightShape::new(width, experts),
+                )?
+                .exact(),
+            router_norm,
+            norm: binder.optional_norm(spec.norm, width)?,
+            mlp: Mlp::bind_experts(binder, spec.mlp, experts)?,
+            post_norm: binder.optional_norm(spec.post_norm, width)?,
+        })
+    }
+
+    pub fn work(&self) -> f64 {
+        // The router's product is in `f32`.
+        self.mlp.work() * self.router.spec.used as f64 + 2.0 * self.router_weight.work()
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        let RouterSpec { experts, used, .. } = self.router.spec;
+        let Weight {
+            width: hidden,
+            rows: width,
+            ..
+        } = self.mlp.down;
+        let routing = Matrix::<f32>::row_bytes(experts) + used * BYTES_PER_CHOICE;
+        let own_sum = if self.post_norm.is_some() {
+            Matrix::<f32>::row_bytes(width)
+        } else {
+            0
+        };
+        Footprint {
+            // One expert may get every row of the wave.
+            per_wave_row: Operand::row_bytes(width)
+                + routing
+                + Operand::row_bytes(hidden)
+                + own_sum,
+            per_batch_row: Operand::row_bytes(width),
+            per_thread: self.mlp.footprint().per_thread,
+        }
+    }
+
+    /// Adds to `result`. Without one, it ends after the last input.
+    pub fn run(&self, pass: &mut Pass, x: Normed, result: Option<&mut Matrix>) -> Result<(), Halt> {
+        match (&self.post_norm, result) {
+            (Some(norm), Some(result)) => {
+                let rows = 0..result.rows();
+                let mut sum = pass.zeros(result.rows(), result.columns());
+                self.add_experts(pass, x, Some(&mut sum))?;
+                sum.update(rows.clone(), |_, y| norm.apply(y));
+                result.update(rows, |row, y| math::add_scaled(y, sum.row(row), 1.0));
+                Ok(())
+            }
+            (_, result) => self.add_experts(pass, x, result),
+        }
+    }
+
+    fn add_experts(
+        &self,
+        pass: &mut Pass,
+        x: Normed,
+        mut sum: Option<&mut Matrix>,
+    ) -> Result<(), Halt> {
+        let workspace = pass.compute.workspace;
+        let rows = 0..x.residual.rows();
+        let x = x.or_through(self.norm.as_ref());
+
+        let for_router = x
+            .or_through(self.router_norm.as_ref())
+            .copy(workspace, &rows);
+        let mut input = pass.input(&self.router_weight, for_router, &rows)?; // (rows, width)
+        let logits = pass.project(&input, [&self.router_weight])?; // (rows, experts)
+        let assignment = Arc::new(self.router.assign(&logits, pass.viewpoint));
+        drop(logits);
+
+        if self.router_norm.is_some() {
+            let origins = std::mem::take(&mut input.origins);
+            drop(input);
+            let arrangement = Arrangement::Routed(Arc::clone(&assignment));
+            input = pass.arranged_input(
+                &self.mlp.gate,
+                x.copy(workspace, &rows),
+                origins,
+                arrangement,
+            )?;
+        } else {
+            pass.route(&mut input, &self.mlp.gate, Arc::clone(&assignment));
+        }
+
+        let share = |expert: usize| expert as f64 / self.router.spec.experts as f64;
+        for group in groups(&assignment, rows.len()) {
+            pass.observer.experts(share(group.start)..share(group.end));
+            self.run_group(pass, &input, &assignment, group, sum.as_deref_mut())?;
+        }
+        Ok(())
+    }
+
+    fn run_group(
+        &self,
+        pass: &mut Pass,
+        input: &Input,
+        assignment: &Arc<Assignment>,
+        group: Range<usize>,
+        sum: Option<&mut Matrix>,
+    ) -> Result<(), Halt> {
+        let Mlp {
+            gate,
+            up,
+            down,
+            activation,
+        } = &self.mlp;
+        // The hidden values have one run of rows for each expert, and these say whose rows they are.
+        let mut runs = vec![];
+        let mut origins = vec![];
+        let mut inward = vec![];
+        let mut outward = vec![];
+        for expert in group.filter(|&expert| !assignment.by_expert[expert].is_empty()) {
+            let first_hidden_row = origins.len();
+            let mut there = vec![];
+            let mut back = vec![];
+            for &Assigned { row, weight } in &assignment.by_expert[expert] {
+                let hidden_row = origins.len() as u32;
+                there.push(Route {
+                    input: row,
+                    output: hidden_row,
+                    weight,
+                });
+                back.push(Route {
+                    input: hidden_row,
+                    output: row,
+                    weight,
+                });
+                origins.push(row);
+            }
+            runs.push(RowRun {
+                matrix: expert,
+                rows: first_hidden_row..origins.len(),
+            });
+            inward.push(Multiplication {
+                weight: gate,
+                up: up.as_ref(),
+                matrix: expert,
+                routes: there,
+                column: 0,
+            });
+            outward.push(Multiplication {
+                weight: down,
+                up: None,
+                matrix: expert,
+                routes: back,
+                column: 0,
+            });
+        }
+
+        // Every group takes room for the whole wave, so that all of them reuse one buffer.
+        let workspace = pass.compute.workspace;
+        let mut hidden = workspace.matrix_with_capacity(origins.len(), gate.rows, input.rows());
+        pass.multiply(input, &inward, Finish::Activate(*activation), &mut hidden)?;
+        let arrangement = Arrangement::Experts(runs, Arc::clone(assignment));
+        let hidden = pass.arranged_input(down, hidden, origins, arrangement)?;
+        match sum {
+            Some(sum) => pass.multiply(&hidden, &outward, Finish::Add, sum),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Cuts the experts into groups with at most `max_rows` in all, which is what one of them alone could get.
+fn groups(assignment: &Assignment, max_rows: usize) -> Vec<Range<usize>> {
+    let mut groups = vec![];
+    let mut first = 0;
+    let mut rows = 0;
+    for (expert, assigned) in assignment.by_expert.iter().enumerate() {
+        if rows + assigned.len() > max_rows {
+            groups.push(first..expert);
+            first = expert;
+            rows = 0;
+        }
+        rows += assigned.len();
+    }
+    groups.push(first..assignment.by_expert.len());
+    groups
+}

@@ -1,0 +1,162 @@
+//! Chooses each token's experts and their weights.
+//!
+//! ```text
+//! p = softmax(logits) or sigmoid(logits)
+//! chosen  = the `used` experts with the largest p + bias, within the best groups
+//! weights = scale · p[chosen] / Σ p[chosen]        where the division is optional
+//! ```
+
+use anyhow::{Result, ensure};
+use rayon::prelude::*;
+
+use crate::kernels::{Matrix, Scratch, math};
+use crate::model::binder::Binder;
+use crate::model::pass::input::{Assigned, Assignment};
+use crate::model::pass::viewpoint::Viewpoint;
+use crate::model::spec::{ExpertGroups, Gating, RouterSpec};
+
+/// The weights' sum counts as at least the smallest normal `f16`, as in llama.cpp.
+const LEAST_TOTAL: f32 = 1.0 / 16_384.0;
+
+pub struct Router {
+    pub spec: RouterSpec,
+    bias: Option<Vec<f32>>, // (experts)
+}
+
+impl Router {
+    pub fn bind(binder: &mut Binder, spec: RouterSpec) -> Result<Self> {
+        let RouterSpec { experts, used, .. } = spec;
+        let mut bias = None;
+        if let Some(tensor) = spec.bias {
+            bias = Some(binder.vector(tensor, experts)?);
+        }
+        let groups = spec.groups.unwrap_or(ExpertGroups { count: 1, used: 1 });
+        ensure!(
+            experts.is_multiple_of(groups.count) && groups.used <= groups.count,
+            "{experts} experts cannot form {} groups with {} in use",
+            groups.count,
+            groups.used
+        );
+        let open = experts / groups.count * groups.used;
+        ensure!(used <= open, "a token cannot use {used} of {open} experts");
+        Ok(Self { spec, bias })
+    }
+
+    /// `logits` has the shape (rows, experts). A row that takes another's experts still weighs them itself.
+    pub fn assign(&self, logits: &Matrix, viewpoint: &dyn Viewpoint) -> Assignment {
+        let RouterSpec { experts, used, .. } = self.spec;
+        let mut chosen = vec![0; logits.rows() * used]; // (rows, used)
+        chosen
+            .par_chunks_exact_mut(used)
+            .enumerate()
+            .for_each(|(row, chosen)| {
+                if viewpoint.routed_like(row) == row {
+                    self.choose(logits.row(row), chosen);
+                }
+            });
+        let chosen_by = |row: usize| &chosen[viewpoint.routed_like(row) * used..][..used];
+
+        let mut weights = vec![0.0; logits.rows() * used]; // (rows, used)
+        weights
+            .par_chunks_exact_mut(used)
+            .enumerate()
+            .for_each(|(row, weights)| {
+                self.weigh(logits.row(row), chosen_by(row), weights);
+            });
+
+        let mut by_expert = vec![vec![]; experts];
+        for (row, weights) in weights.chunks_exact(used).enumerate() {
+            for (&expert, &weight) in chosen_by(row).iter().zip(weights) {
+                by_expert[expert as usize].push(Assigned {
+                    row: row as u32,
+                    weight,
+                });
+            }
+        }
+        let first_choices = (0..logits.rows()).map(|row| chosen_by(row)[0]).collect();
+        Assignment {
+            by_expert,
+            first_choices,
+        }
+    }
+
+    fn probabilities(&self, logits: &[f32]) -> Scratch {
+        let mut values = Scratch::new(logits.len());
+        values.copy_from_slice(logits);
+        match self.spec.gating {
+            Gating::Softmax => softmax(&mut values),
+            Gating::Sigmoid => values
+                .iter_mut()
+                .for_each(|value| *value = math::sigmoid(*value)),
+            Gating::SoftmaxOfChosen => {}
+        }
+        values
+    }
+
+    /// Writes the best experts, the best first.
+    fn choose(&self, logits: &[f32], chosen: &mut [u32]) {
+        let mut scores = self.probabilities(logits);
+        if let Some(bias) = &self.bias {
+            math::add_scaled(&mut scores, bias, 1.0);
+        }
+        if let Some(groups) = self.spec.groups {
+            close_worse_groups(&mut scores, groups);
+        }
+        chosen.copy_from_slice(&best(&scores, self.spec.used));
+    }
+
+    fn weigh(&self, logits: &[f32], chosen: &[u32], weights: &mut [f32]) {
+        let probabilities = self.probabilities(logits);
+        for (weight, &expert) in weights.iter_mut().zip(chosen) {
+            *weight = probabilities[expert as usize];
+        }
+        if self.spec.gating == Gating::SoftmaxOfChosen {
+            softmax(weights);
+        }
+        let total = if self.spec.is_normalised {
+            math::larger(weights.iter().sum(), LEAST_TOTAL)
+        } else {
+            1.0
+        };
+        math::scale(weights, self.spec.scale / total);
+    }
+}
+
+/// A group's score is the sum of its two best experts'.
+fn close_worse_groups(scores: &mut [f32], groups: ExpertGroups) {
+    let group_len = scores.len() / groups.count;
+    let group_score = |group: &[f32]| {
+        best(group, 2)
+            .iter()
+            .map(|&index| group[index as usize])
+            .sum()
+    };
+    let group_scores: Vec<f32> = scores.chunks_exact(group_len).map(group_score).collect();
+    let open = best(&group_scores, groups.used);
+    for (group, scores) in (0..).zip(scores.chunks_exact_mut(group_len)) {
+        if !open.contains(&group) {
+            scores.fill(f32::NEG_INFINITY);
+        }
+    }
+}
+
+fn softmax(values: &mut [f32]) {
+    let total = math::exponentiate(values, math::max(values));
+    math::scale(values, 1.0 / total);
+}
+
+/// Finds the indices of the `count` largest scores, in falling order. Of equal scores, the first wins.
+fn best(scores: &[f32], count: usize) -> Vec<u32> {
+    let mut best: Vec<u32> = Vec::with_capacity(count + 1);
+    for (index, &score) in (0..).zip(scores) {
+        let last_as_good = best
+            .iter()
+            .rposition(|&other| scores[other as usize] >= score);
+        let place = last_as_good.map_or(0, |place| place + 1);
+        if place < count {
+            best.insert(place, index);
+            best.truncate(count);
+        }
+    }
+    best
+}

@@ -1,0 +1,122 @@
+//! The last norm and the logits, which are made one tile of the vocabulary at a time.
+//!
+//! ```text
+//! logits = cap · tanh(scale · output · norm(x) / cap)
+//! ```
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::norm::{Norm, Normed};
+use crate::kernels::{Matrix, Operand, Product, math, vectorized};
+use crate::model::binder::{Binder, WeightShape};
+use crate::model::footprint::Footprint;
+use crate::model::pass::Pass;
+use crate::model::pass::halt::Halt;
+use crate::model::pass::input::Input;
+use crate::model::site::Site;
+use crate::model::spec::EndsSpec;
+use crate::model::weight::Weight;
+
+/// This is fixed, because the rounding of a softmax that is taken in tiles depends on where they end.
+const TILE_TOKENS: usize = 1024;
+
+pub struct Head {
+    pub norm: Norm,
+    /// This is the embedding, if the model ties the two.
+    pub weight: Weight, // (vocabulary, width)
+    cap: Option<f32>,
+}
+
+impl Head {
+    /// The weight gets an entry if `recorded` is its name.
+    pub(in crate::model) fn bind(
+        binder: &mut Binder,
+        spec: &EndsSpec,
+        embedding: &Weight,
+        recorded: Option<&str>,
+    ) -> Result<Self> {
+        let stored = if binder.has_weight("output") {
+            binder.biased_table("output", WeightShape::new(binder.width, embedding.rows))?
+        } else {
+            embedding.clone()
+        };
+        let mut weight = Weight {
+            site: Some(Site::Global),
+            ..stored.scaled(spec.logit_scale)
+        };
+        if recorded == Some(&weight.name) {
+            weight = binder.give_entry(weight, Site::Global);
+        }
+        let norm = binder.norm(spec.output_norm, binder.width)?;
+        Ok(Self {
+            norm,
+            weight,
+            cap: spec.logit_cap,
+        })
+    }
+
+    /// Counts the multiply-adds for each row that is scored.
+    pub fn work(&self) -> f64 {
+        self.weight.work()
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        let width = self.weight.width;
+        Footprint {
+            per_wave_row: 0,
+            per_batch_row: Operand::row_bytes(width) + Matrix::<f32>::row_bytes(TILE_TOKENS),
+            per_thread: Product::thread_bytes(width),
+        }
+    }
+
+    /// Shows the observer the input of every row. Logits are made only for some rows, and unobserved.
+    pub fn show_inputs(&self, pass: &mut Pass, residual: &Matrix) -> Result<(), Halt> {
+        let normed = Normed {
+            residual,
+            norm: Some(&self.norm),
+        };
+        for batch in pass.batches() {
+            let values = normed.copy(pass.compute.workspace, &batch.rows);
+            pass.input(&self.weight, values, &batch.rows)?;
+        }
+        Ok(())
+    }
+
+    /// Makes some rows of the stream ready for [`Self::logits`]. `adjust` may change each after the norm.
+    pub fn input(
+        &self,
+        pass: &Pass,
+        residual: &Matrix,
+        rows: &[u32],
+        adjust: &(dyn Fn(&mut [f32]) + Sync),
+    ) -> Result<Input, Halt> {
+        let values = pass.matrix_from_rows(rows.len(), residual.columns(), |index, out| {
+            self.norm.write(residual.row(rows[index] as usize), out);
+            adjust(out);
+        });
+        pass.unobserved_input(&self.weight, values, rows.to_vec())
+    }
+
+    /// Lists the tokens of each tile.
+    pub fn tiles(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let vocabulary = self.weight.rows;
+        (0..vocabulary)
+            .step_by(TILE_TOKENS)
+            .map(move |start| start..vocabulary.min(start + TILE_TOKENS))
+    }
+
+    pub fn logits(&self, pass: &Pass, input: &Input, tile: Range<usize>) -> Result<Matrix, Halt> {
+        let mut logits = pass.project(input, [&self.weight.slice(tile)])?; // (rows, tile)
+        if let Some(cap) = self.cap {
+            logits.update(0..input.rows(), |_, logits| {
+                vectorized(
+                    #[inline(always)]
+                    || math::soft_cap(logits, cap),
+                );
+            });
+        }
+        Ok(logits)
+    }
+}

@@ -1,0 +1,119 @@
+//! A per-layer input: a short second embedding of the token, gated by the stream.
+//!
+//! ```text
+//! e = (norm(model_proj · embedding / √width) + √len · table[token]) / √2
+//! y = proj · (gelu(inp_gate · x) ⊙ e)
+//! ```
+//!
+//! Each layer makes its e anew from the tokens, which costs less than carrying those of all layers along.
+
+use std::f32::consts::FRAC_1_SQRT_2;
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::embedding::Embedding;
+use super::norm::Norm;
+use crate::kernels::math::{self, Activation};
+use crate::kernels::{Matrix, Operand, Product, vectorized};
+use crate::model::binder::{Binder, WeightShape};
+use crate::model::footprint::Footprint;
+use crate::model::pass::Pass;
+use crate::model::pass::halt::Halt;
+use crate::model::site::Site;
+use crate::model::spec::LayerInputSpec;
+use crate::model::weight::Weight;
+
+pub struct LayerInput {
+    embedding: Embedding,
+    table: Weight, // (vocabulary, layers · len)
+    /// These columns of the table are this layer's.
+    columns: Range<usize>,
+    from_embedding: Weight, // (len, width)
+    norm: Norm,
+    gate: Weight,       // (len, width)
+    projection: Weight, // (width, len)
+}
+
+impl LayerInput {
+    pub fn bind(binder: &mut Binder, spec: LayerInputSpec, embedding: &Embedding) -> Result<Self> {
+        let len = spec.len;
+        let width = binder.width;
+        let all_layers = binder.layers * len;
+        let columns = binder.stage() * len..(binder.stage() + 1) * len;
+
+        let table_shape = WeightShape::new(all_layers, embedding.tokens.rows);
+        let table = binder.globally(|binder| binder.table("per_layer_token_embd", table_shape))?;
+        let projection_shape = WeightShape::new(width, all_layers);
+        let for_all =
+            binder.globally(|binder| binder.table("per_layer_model_proj", projection_shape))?;
+        // llama.cpp gives this tensor no entry.
+        let for_all = Weight {
+            site: Some(Site::Global),
+            ..for_all
+        };
+        Ok(Self {
+            embedding: embedding.clone(),
+            table,
+            from_embedding: for_all
+                .slice(columns.clone())
+                .scaled((width as f32).sqrt().recip()),
+            columns,
+            norm: binder.globally(|binder| binder.norm(spec.norm, len))?,
+            gate: binder.weight("inp_gate", Site::Residual, WeightShape::new(width, len))?,
+            projection: binder.weight("proj", Site::LayerInput, WeightShape::new(len, width))?,
+        })
+    }
+
+    pub fn work(&self) -> f64 {
+        self.from_embedding.work() + self.gate.work() + self.projection.work()
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        let Weight {
+            width, rows: len, ..
+        } = self.gate;
+        Footprint {
+            per_wave_row: 0,
+            per_batch_row: Operand::row_bytes(width) + 3 * Operand::row_bytes(len),
+            per_thread: Product::thread_bytes(width.max(len)),
+        }
+    }
+
+    /// `x` holds the stream's `rows`.
+    pub fn run(&self, pass: &mut Pass, x: Matrix, rows: &Range<usize>) -> Result<Matrix, Halt> {
+        let x = pass.input(&self.gate, x, rows)?;
+        let mut gates = pass.project(&x, [&self.gate])?; // (rows, len)
+        drop(x);
+
+        let second_embedding = self.embed(pass, rows)?; // (rows, len)
+        gates.update(0..rows.len(), |row, gates| {
+            vectorized(
+                #[inline(always)]
+                || Activation::Gelu.gate(gates, second_embedding.row(row)),
+            );
+        });
+        let gated = pass.input(&self.projection, gates, rows)?;
+        pass.project(&gated, [&self.projection])
+    }
+
+    /// Computes the e of the formula.
+    fn embed(&self, pass: &mut Pass, rows: &Range<usize>) -> Result<Matrix, Halt> {
+        let embedded = self.embedding.run(pass, rows.clone()); // (rows, width)
+        let embedded = pass.input(&self.from_embedding, embedded, rows)?;
+        let mut result = pass.project(&embedded, [&self.from_embedding])?; // (rows, len)
+        drop(embedded);
+
+        let tokens = &pass.sequences.tokens;
+        let own = pass.look_up(&self.table, self.columns.clone(), rows.clone(), |row| {
+            tokens[row] as usize
+        });
+        let root_len = (self.columns.len() as f32).sqrt();
+        result.update(0..rows.len(), |row, values| {
+            self.norm.apply(values);
+            math::add_scaled(values, own.row(row), root_len);
+            math::scale(values, FRAC_1_SQRT_2);
+        });
+        Ok(result)
+    }
+}

@@ -1,0 +1,367 @@
+//! The gated delta net, a linear attention in which each value head keeps a state S of (head_len, head_len).
+//!
+//! ```text
+//! [q, k, v] = silu(conv(attn_qkv · x))     with q and k scaled to length 1, and q then by 1 / √head_len
+//! beta  = sigmoid(ssm_beta · x)
+//! decay = exp(ssm_a · softplus(ssm_alpha · x + dt_bias))
+//! S ← decay · S + beta · k · (v − decay · Sᵀ · k)ᵀ
+//! y = ssm_out · [norm(Sᵀ · q) ⊙ silu(z), for each head]      with z = attn_gate · x
+//! ```
+//!
+//! conv is a short causal convolution of each channel over the tokens.
+
+use anyhow::{Result, ensure};
+
+use super::interface::Mixer;
+use crate::kernels::math::{self, Activation};
+use crate::kernels::{DeltaRule, DeltaStep, Matrix, Operand, Product, Scratch, vectorized};
+use crate::model::binder::{Binder, WeightShape};
+use crate::model::footprint::Footprint;
+use crate::model::layers::norm::Norm;
+use crate::model::pass::Pass;
+use crate::model::pass::halt::Halt;
+use crate::model::site::Site;
+use crate::model::spec::{DeltaNetSpec, HeadOrder};
+use crate::model::stream::Batch;
+use crate::model::weight::Weight;
+
+/// Above this, softplus(x) is x in `f32`.
+const SOFTPLUS_LIMIT: f32 = 20.0;
+
+pub struct DeltaNet {
+    spec: DeltaNetSpec,
+    projections: Vec<Weight>,
+    /// Each convolved vector starts at this column of the projections' result: all q, all k, then all v.
+    conv_columns: Vec<usize>,
+    /// The first is for the token itself, and each next one for a token further back.
+    conv_taps: Vec<Vec<f32>>, // (conv_len, vectors · head_len)
+    value_heads: Vec<ValueHead>,
+    norm: Norm,
+    output: Weight, // (width, value_heads · head_len)
+}
+
+/// The columns are those of the projections' result.
+struct ValueHead {
+    key_head: usize,
+    z_column: usize,
+    beta_column: usize,
+    dt_column: usize,
+    dt_bias: f32,
+    /// This is the logarithm of the decay over a dt of 1.
+    a: f32,
+}
+
+/// Says where a file's layout puts things in a row of the projections' result.
+struct DeltaColumns<'a> {
+    spec: &'a DeltaNetSpec,
+    /// Old files have one tensor `ssm_in`, with each key head's q, k, run of v and run of z together.
+    is_grouped: bool,
+}
+
+impl DeltaNetSpec {
+    /// This many value heads share one key head.
+    fn run_len(&self) -> usize {
+        self.value_heads / self.key_heads
+    }
+
+    fn conv_vectors(&self) -> usize {
+        2 * self.key_heads + self.value_heads
+    }
+}
+
+impl DeltaColumns<'_> {
+    fn in_group(&self, key_head: usize, vector: usize) -> usize {
+        let group_vectors = 2 + 2 * self.spec.run_len();
+        (key_head * group_vectors + vector) * self.spec.head_len
+    }
+
+    fn of_conv_vector(&self, vector: usize) -> usize {
+        let DeltaNetSpec {
+            key_heads,
+            head_len,
+            ..
+        } = *self.spec;
+        if !self.is_grouped {
+            return vector * head_len;
+        }
+        match vector.checked_sub(2 * key_heads) {
+            None => self.in_group(vector % key_heads, vector / key_heads),
+            Some(head) => self.in_group(head / self.spec.run_len(), 2 + head % self.spec.run_len()),
+        }
+    }
+
+    fn value_head(&self, head: usize, dt_bias: f32, a: f32) -> ValueHead {
+        let DeltaNetSpec {
+            key_heads,
+            value_heads,
+            head_len,
+            ..
+        } = *self.spec;
+        let run_len = self.spec.run_len();
+        let z_column = if self.is_grouped {
+            self.in_group(head / run_len, 2 + run_len + head % run_len)
+        } else {
+            (self.spec.conv_vectors() + head) * head_len
+        };
+        // Beta and dt follow all q, k, v and z.
+        let first_scalar = (self.spec.conv_vectors() + value_heads) * head_len;
+        match self.spec.head_order {
+            // Each key head has its run of beta, and then its run of dt.
+            HeadOrder::InRuns => {
+                let key_head = head / run_len;
+                let beta_column = first_scalar + key_head * run_len + head;
+                ValueHead {
+                    key_head,
+                    z_column,
+                    beta_column,
+                    dt_column: beta_column + run_len,
+                    dt_bias,
+                    a,
+                }
+            }
+            HeadOrder::InTurn => {
+                let beta_column = first_scalar + head;
+                let dt_column = beta_column + value_heads;
+                ValueHead {
+                    key_head: head % key_heads,
+                    z_column,
+                    beta_column,
+                    dt_column,
+                    dt_bias,
+                    a,
+                }
+            }
+        }
+    }
+}
+
+impl DeltaNet {
+    pub fn bind(binder: &mut Binder, spec: &DeltaNetSpec) -> Result<Self> {
+        let DeltaNetSpec {
+            key_heads,
+            value_heads,
+            head_len,
+            conv_len,
+            ..
+        } = *spec;
+        ensure!(
+            value_heads.is_multiple_of(key_heads),
+            "{value_heads} value heads cannot share {key_heads} key heads evenly"
+        );
+        let columns = DeltaColumns {
+            spec,
+            is_grouped: binder.has_weight("ssm_in"),
+        };
+        let projections = bind_projections(binder, &columns)?;
+
+        let dt_biases = binder.vector("ssm_dt.bias", value_heads)?;
+        let a = binder.vector("ssm_a", value_heads)?;
+        let value_head = |head: usize| columns.value_head(head, dt_biases[head], a[head]);
+        // The file has the shape (channels, conv_len), with the oldest token first.
+        let conv = binder.vector(
+            "ssm_conv1d.weight",
+            spec.conv_vectors() * head_len * conv_len,
+        )?;
+        let tap = |index: usize| conv.iter().skip(index).step_by(conv_len).copied().collect();
+        let output_shape = WeightShape::new(value_heads * head_len, binder.width);
+        Ok(Self {
+            spec: spec.clone(),
+            projections,
+            conv_columns: (0..spec.conv_vectors())
+                .map(|vector| columns.of_conv_vector(vector))
+                .collect(),
+            conv_taps: (0..conv_len).rev().map(tap).collect(),
+            value_heads: (0..value_heads).map(value_head).collect(),
+            norm: binder.norm(spec.norm, head_len)?,
+            output: binder.weight("ssm_out", Site::Mixed, output_shape)?,
+        })
+    }
+
+    fn projected_len(&self) -> usize {
+        self.projections.iter().map(|weight| weight.rows).sum()
+    }
+
+    /// Computes one q, k or v of the token in `row`, which has `position` tokens before it.
+    fn convolve(
+        &self,
+        projected: &Matrix,
+        row: usize,
+        position: usize,
+        vector: usize,
+        out: &mut [f32],
+    ) {
+        let DeltaNetSpec {
+            key_heads,
+            head_len,
+            ..
+        } = self.spec;
+        vectorized(
+            #[inline(always)]
+            || {
+                out.fill(0.0);
+                for (row, tap) in (row - position..row + 1).rev().zip(&self.conv_taps) {
+                    let values = &projected.row(row)[self.conv_columns[vector]..];
+                    let weights = &tap[vector * head_len..];
+                    for (out, (value, weight)) in out.iter_mut().zip(values.iter().zip(weights)) {
+                        *out += value * weight;
+                    }
+                }
+                Activation::Silu.apply(out);
+                if vector < 2 * key_heads {
+                    let is_query = vector < key_heads;
+                    let scale = if is_query {
+                        (head_len as f32).sqrt().recip()
+                    } else {
+                        1.0
+                    };
+                    let length = math::larger(math::sum_of_squares(out).sqrt(), self.norm.epsilon);
+                    math::scale(out, scale / length);
+                }
+            },
+        );
+    }
+
+    /// Writes the decay and beta of each value head for one token.
+    fn decays_and_betas(&self, projected: &[f32], out: &mut [f32]) {
+        for (head, [decay, beta]) in self.value_heads.iter().zip(out.as_chunks_mut().0) {
+            let dt = projected[head.dt_column] + head.dt_bias;
+            let dt = if dt > SOFTPLUS_LIMIT {
+                dt
+            } else {
+                dt.exp().ln_1p()
+            };
+            *decay = (head.a * dt).exp();
+            *beta = math::sigmoid(projected[head.beta_column]);
+        }
+    }
+
+    /// Replaces each head's result of one token by norm(result) ⊙ silu(z).
+    fn norm_and_gate(&self, projected: &[f32], mixed: &mut [f32]) {
+        let head_len = self.spec.head_len;
+        let mut z = Scratch::new(head_len);
+        for (head, mixed) in self
+            .value_heads
+            .iter()
+            .zip(mixed.chunks_exact_mut(head_len))
+        {
+            self.norm.apply(mixed);
+            z.copy_from_slice(&projected[head.z_column..][..head_len]);
+            vectorized(
+                #[inline(always)]
+                || {
+                    Activation::Silu.apply(&mut z);
+                    math::multiply(mixed, &z);
+                },
+            );
+        }
+    }
+
+    /// Returns the results of all value heads, side by side.
+    fn mix(&self, pass: &Pass, projected: &Matrix, batch: &Batch) -> Result<Matrix, Halt> {
+        let DeltaNetSpec {
+            key_heads,
+            value_heads,
+            head_len,
+            ..
+        } = self.spec;
+        let rows = batch.rows.len();
+        // The shape is (vectors, rows, head_len), so that the recurrence reads each head's tokens in order.
+        let convolved =
+            pass.matrix_from_rows(self.conv_columns.len() * rows, head_len, |index, out| {
+                let row = index % rows;
+                self.convolve(projected, row, batch.position(row), index / rows, out);
+            });
+        // The shape is (rows, value_heads, 2).
+        let scalars = pass.matrix_from_rows(rows, 2 * value_heads, |row, out| {
+            self.decays_and_betas(projected.row(row), out);
+        });
+        let step = |row: usize, head: usize| {
+            let key_head = self.value_heads[head].key_head;
+            let vector = |index: usize| convolved.row(index * rows + row);
+            DeltaStep {
+                query: vector(key_head),
+                key: vector(key_heads + key_head),
+                value: vector(2 * key_heads + head),
+                decay: scalars.row(row)[2 * head],
+                beta: scalars.row(row)[2 * head + 1],
+            }
+        };
+        let rule = DeltaRule {
+            heads: value_heads,
+            head_len,
+        };
+        rule.run(pass.compute, &batch.sequences, step)
+            .ok_or(Halt::Stopped)
+    }
+}
+
+fn bind_projections(binder: &mut Binder, columns: &DeltaColumns) -> Result<Vec<Weight>> {
+    let DeltaNetSpec {
+        value_heads,
+        head_len,
+        head_order,
+        ..
+    } = *columns.spec;
+    let qkv_len = columns.spec.conv_vectors() * head_len;
+    let z_len = value_heads * head_len;
+    let vectors: &[(&str, usize)] = if columns.is_grouped {
+        &[("ssm_in", qkv_len + z_len)]
+    } else {
+        &[("attn_qkv", qkv_len), ("attn_gate", z_len)]
+    };
+    let scalars: &[(&str, usize)] = match head_order {
+        HeadOrder::InRuns => &[("ssm_ba", 2 * value_heads)],
+        HeadOrder::InTurn => &[("ssm_beta", value_heads), ("ssm_alpha", value_heads)],
+    };
+    let width = binder.width;
+    let bind = |&(kind, rows): &(&str, usize)| {
+        binder.weight(kind, Site::Mixer, WeightShape::new(width, rows))
+    };
+    vectors.iter().chain(scalars).map(bind).collect()
+}
+
+impl Mixer for DeltaNet {
+    fn work(&self, _: usize) -> f64 {
+        let Weight {
+            width: mixed_len,
+            rows: width,
+            ..
+        } = self.output;
+        let products = (self.projected_len() + mixed_len) * width;
+        // Each value of the state takes four multiply-adds in `f32`.
+        (products + 8 * mixed_len * self.spec.head_len) as f64
+    }
+
+    fn footprint(&self, _: usize) -> Footprint {
+        let widest_input = self.output.width.max(self.output.rows);
+        let projected = Matrix::<f32>::row_bytes(self.projected_len());
+        let convolved = self.conv_columns.len() * Matrix::<f32>::row_bytes(self.spec.head_len);
+        let scalars = Matrix::<f32>::row_bytes(2 * self.spec.value_heads);
+        Footprint {
+            per_wave_row: 0,
+            per_batch_row: projected + convolved + scalars + Operand::row_bytes(widest_input),
+            per_thread: Product::thread_bytes(widest_input),
+        }
+    }
+
+    fn run(
+        &self,
+        pass: &mut Pass,
+        x: Matrix,
+        batch: &Batch,
+        _: &mut [Matrix],
+    ) -> Result<Matrix, Halt> {
+        let x = pass.input(&self.projections[0], x, &batch.rows)?;
+        let projected = pass.project(&x, &self.projections)?; // (rows, q + k + v + z + beta + dt)
+        drop(x);
+
+        let mut mixed = self.mix(pass, &projected, batch)?; // (rows, value_heads · head_len)
+        mixed.update(0..batch.rows.len(), |row, mixed| {
+            self.norm_and_gate(projected.row(row), mixed)
+        });
+        drop(projected);
+
+        let mixed = pass.input(&self.output, mixed, &batch.rows)?;
+        pass.project(&mixed, [&self.output])
+    }
+}

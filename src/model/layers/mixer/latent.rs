@@ -1,0 +1,469 @@
+//! Multi-head latent attention (MLA), in which all heads take their keys and values from one short vector c.
+//!
+//! ```text
+//! [q_nope, q_rope] = attn_q_b · norm(attn_q_a · x)       for each head; small models have only attn_q
+//! [c, k_rope]      = attn_kv_a_mqa · x                   for all heads together, with c normed
+//! [k_nope, v]      = attn_kv_b · c                       for each head
+//! y = attn_output · [softmax(scale · (q_nope · k_nope + rope(q_rope) · rope(k_rope))) · v, for each head]
+//! ```
+//!
+//! Newer files split `attn_kv_b` into `attn_k_b` and `attn_v_b`, and never expand c. The first takes q_nope
+//! into the latent space, attention mixes the c themselves, and the second takes the mixture out again.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::interface::Mixer;
+use crate::kernels::{
+    AttentionShape, Finish, HeadLayout, HeadSource, Matrix, Operand, Product, math,
+};
+use crate::model::binder::{Binder, WeightShape};
+use crate::model::footprint::Footprint;
+use crate::model::layers::norm::Norm;
+use crate::model::layers::rope::{Rope, query_scale};
+use crate::model::pass::Pass;
+use crate::model::pass::halt::Halt;
+use crate::model::pass::input::{Arrangement, Input, RowRun};
+use crate::model::pass::multiplication::Multiplication;
+use crate::model::site::Site;
+use crate::model::spec::LatentSpec;
+use crate::model::stream::Batch;
+use crate::model::weight::Weight;
+
+/// Only this many heads are computed together, because each holds a whole latent vector per token.
+const HEAD_GROUP: usize = 16;
+
+pub struct LatentAttention {
+    spec: LatentSpec,
+    /// This gives the queries, or their compressed form if `query_up` follows.
+    query: Weight,
+    query_up: Option<QueryUp>,
+    kv_down: Weight, // (latent_len + rope_len, width)
+    latent_norm: Norm,
+    /// ik_llama.cpp's files have this beside `per_head`. It then gets an entry but is not multiplied.
+    kv_up: Option<Weight>, // (heads · (nope_len + value_len), latent_len)
+    per_head: Option<PerHead>,
+    output: Weight, // (width, heads · value_len)
+    rope: Arc<Rope>,
+}
+
+struct QueryUp {
+    norm: Norm,
+    weight: Weight, // (heads · key_len, query rank)
+}
+
+struct PerHead {
+    key: Weight,   // (heads, latent_len, nope_len)
+    value: Weight, // (heads, value_len, latent_len)
+}
+
+impl LatentSpec {
+    fn key_len(&self) -> usize {
+        self.nope_len + self.rope.rotated_len
+    }
+
+    fn expanded_len(&self) -> usize {
+        self.heads * (self.nope_len + self.value_len)
+    }
+}
+
+impl LatentAttention {
+    pub fn bind(binder: &mut Binder, spec: &LatentSpec) -> Result<Self> {
+        let LatentSpec {
+            heads,
+            latent_len,
+            nope_len,
+            value_len,
+            ..
+        } = *spec;
+        let width = binder.width;
+        let queries_len = heads * spec.key_len();
+
+        let query;
+        let mut query_up = None;
+        if binder.has_weight("attn_q") {
+            query = binder.weight("attn_q", Site::Mixer, WeightShape::new(width, queries_len))?;
+        } else {
+            query = binder.weight("attn_q_a", Site::Mixer, WeightShape::with_any_rows(width))?;
+            query_up = Some(QueryUp {
+                weight: binder.weight(
+                    "attn_q_b",
+                    Site::QueryLatent,
+                    WeightShape::new(query.rows, queries_len),
+                )?,
+                norm: binder.norm(spec.query_norm, query.rows)?,
+            });
+        }
+        let compressed_shape = WeightShape::new(width, latent_len + spec.rope.rotated_len);
+        let kv_down = binder.weight("attn_kv_a_mqa", Site::Mixer, compressed_shape)?;
+
+        let mut kv_up = None;
+        if !spec.has_stacked_heads || binder.has_weight("attn_kv_b") {
+            let shape = WeightShape::new(latent_len, spec.expanded_len());
+            kv_up = Some(binder.weight("attn_kv_b", Site::KvLatent, shape)?);
+        }
+        let mut per_head = None;
+        if kv_up.is_none() || binder.has_weight("attn_k_b") {
+            per_head = Some(PerHead {
+                key: bind_per_head(
+                    binder,
+                    spec,
+                    "attn_k_b",
+                    Site::HeadQuery,
+                    nope_len,
+                    latent_len,
+                )?,
+                value: bind_per_head(
+                    binder,
+                    spec,
+                    "attn_v_b",
+                    Site::HeadLatent,
+                    latent_len,
+                    value_len,
+                )?,
+            });
+        }
+        Ok(Self {
+            spec: spec.clone(),
+            query,
+            query_up,
+            kv_down,
+            latent_norm: binder.norm(spec.latent_norm, latent_len)?,
+            kv_up,
+            per_head,
+            output: binder.weight(
+                "attn_output",
+                Site::Mixed,
+                WeightShape::new(heads * value_len, width),
+            )?,
+            rope: binder.rope(&spec.rope)?,
+        })
+    }
+
+    fn shape(&self, heads: usize) -> AttentionShape<'_> {
+        let LatentSpec {
+            latent_len,
+            value_len,
+            is_causal,
+            ..
+        } = self.spec;
+        let expanded = AttentionShape {
+            heads,
+            kv_heads: heads,
+            key_len: self.spec.key_len(),
+            value_len,
+            is_causal,
+            window: None,
+            score_cap: None,
+            sinks: None,
+        };
+        if self.per_head.is_none() {
+            return expanded;
+        }
+        AttentionShape {
+            kv_heads: 1,
+            key_len: self.kv_down.rows,
+            value_len: latent_len,
+            ..expanded
+        }
+    }
+
+    /// Makes the normed c the input of `attn_kv_b`.
+    fn latent_input(
+        &self,
+        pass: &mut Pass,
+        kv_up: &Weight,
+        heads: LatentHeads,
+        batch: &Batch,
+    ) -> Result<Input, Halt> {
+        let latent_len = self.spec.latent_len;
+        let latents = pass.matrix_from_rows(batch.rows.len(), latent_len, |row, out| {
+            out.copy_from_slice(&heads.common.row(row)[..latent_len]);
+        });
+        pass.input(kv_up, latents, &batch.rows)
+    }
+
+    /// Returns the results of all heads, side by side.
+    fn mix(&self, pass: &mut Pass, heads: LatentHeads, batch: &Batch) -> Result<Matrix, Halt> {
+        if let Some(kv_up) = &self.kv_up {
+            let latents = self.latent_input(pass, kv_up, heads, batch)?;
+            if self.per_head.is_none() {
+                let keys_and_values = pass.project(&latents, [kv_up])?;
+                let source = ExpandedHeads {
+                    heads,
+                    keys_and_values: &keys_and_values,
+                };
+                return pass.attend(
+                    self.shape(self.spec.heads),
+                    batch,
+                    &source,
+                    HeadLayout::SideBySide,
+                );
+            }
+        }
+        let weights = self
+            .per_head
+            .as_ref()
+            .expect("one of the two layouts is bound");
+        let mut mixed = pass.matrix(batch.rows.len(), self.output.width);
+        for first in (0..self.spec.heads).step_by(HEAD_GROUP) {
+            let group = first..self.spec.heads.min(first + HEAD_GROUP);
+            self.mix_in_latent_space(pass, weights, heads, group, batch, &mut mixed)?;
+        }
+        Ok(mixed)
+    }
+
+    /// Writes the columns of `mixed` that belong to one group of heads.
+    fn mix_in_latent_space(
+        &self,
+        pass: &mut Pass,
+        PerHead { key, value }: &PerHead,
+        heads: LatentHeads,
+        group: Range<usize>,
+        batch: &Batch,
+        mixed: &mut Matrix,
+    ) -> Result<(), Halt> {
+        let LatentSpec {
+            nope_len,
+            latent_len,
+            value_len,
+            ..
+        } = self.spec;
+        let rows = batch.rows.len();
+        let mut runs = vec![];
+        let mut origins = vec![];
+        for head in group.clone() {
+            runs.push(RowRun {
+                matrix: head,
+                rows: origins.len()..origins.len() + rows,
+            });
+            origins.extend(batch.rows.start as u32..batch.rows.end as u32);
+        }
+
+        // The shape is (group, rows, nope_len).
+        let nope = pass.matrix_from_rows(origins.len(), nope_len, |index, out| {
+            out.copy_from_slice(&heads.query(index % rows, group.start + index / rows)[..nope_len]);
+        });
+        let nope =
+            pass.arranged_input(key, nope, origins.clone(), Arrangement::Heads(runs.clone()))?;
+        let into_latent = |run: &RowRun| Multiplication {
+            matrix: run.matrix,
+            ..Multiplication::of_rows(key, run.rows.clone(), run.rows.start)
+        };
+        let inward: Vec<_> = runs.iter().map(into_latent).collect();
+        let mut queries = pass.matrix(origins.len(), latent_len); // (group, rows, latent_len)
+        pass.multiply(&nope, &inward, Finish::Store, &mut queries)?;
+        drop(nope);
+
+        let source = AbsorbedHeads {
+            heads,
+            queries: &queries,
+            first_head: group.start,
+        };
+        let latents = pass.attend(self.shape(group.len()), batch, &source, HeadLayout::Stacked)?;
+        drop(queries);
+
+        let out_of_latent = |run: &RowRun| Multiplication {
+            matrix: run.matrix,
+            column: run.matrix * value_len,
+            ..Multiplication::of_rows(value, run.rows.clone(), 0)
+        };
+        let outward: Vec<_> = runs.iter().map(out_of_latent).collect();
+        let latents = pass.arranged_input(value, latents, origins, Arrangement::Heads(runs))?;
+        pass.multiply(&latents, &outward, Finish::Store, mixed)
+    }
+}
+
+fn bind_per_head(
+    binder: &mut Binder,
+    spec: &LatentSpec,
+    kind: &str,
+    site: Site,
+    width: usize,
+    rows: usize,
+) -> Result<Weight> {
+    if spec.has_stacked_heads {
+        return binder.weight(
+            kind,
+            site,
+            WeightShape::new(width, rows).stacked(spec.heads),
+        );
+    }
+    // ik_llama.cpp stores the rows of all heads as one matrix.
+    let flat = binder.biased_table(kind, WeightShape::new(width, spec.heads * rows))?;
+    let stacked = Weight {
+        rows,
+        matrix_rows: rows,
+        matrices: spec.heads,
+        ..flat
+    };
+    Ok(binder.give_entry(stacked, site))
+}
+
+impl Mixer for LatentAttention {
+    fn work(&self, context: usize) -> f64 {
+        let shape = self.shape(self.spec.heads);
+        let query_up = self.query_up.as_ref().map_or(0.0, |up| up.weight.work());
+        let expansion = self.spec.expanded_len() * self.spec.latent_len;
+        // A query sees half of the context on average, in `f32`.
+        let attention = shape.heads * (shape.key_len + shape.value_len) * context;
+        self.query.work()
+            + query_up
+            + self.kv_down.work()
+            + self.output.work()
+            + (expansion + attention) as f64
+    }
+
+    fn footprint(&self, context: usize) -> Footprint {
+        let LatentSpec {
+            heads,
+            latent_len,
+            nope_len,
+            ..
+        } = self.spec;
+        let widest_input = self.output.width.max(self.output.rows);
+        let compressed = 2 * Operand::row_bytes(self.query.rows + self.kv_down.rows);
+        let queries = Matrix::<f32>::row_bytes(heads * self.spec.key_len());
+        let expansion = match self.per_head {
+            None => Matrix::<f32>::row_bytes(self.spec.expanded_len()),
+            Some(_) => HEAD_GROUP.min(heads) * 2 * Operand::row_bytes(latent_len.max(nope_len)),
+        };
+        Footprint {
+            per_wave_row: 0,
+            per_batch_row: compressed + queries + expansion + Operand::row_bytes(widest_input),
+            per_thread: Product::thread_bytes(widest_input)
+                .max(self.shape(heads).thread_bytes(context)),
+        }
+    }
+
+    fn run(
+        &self,
+        pass: &mut Pass,
+        x: Matrix,
+        batch: &Batch,
+        _: &mut [Matrix],
+    ) -> Result<Matrix, Halt> {
+        let rows = batch.rows.len();
+        let query_len = self.query.rows;
+        let x = pass.input(&self.query, x, &batch.rows)?;
+        let compressed = pass.project(&x, [&self.query, &self.kv_down])?; // (rows, query_len + latent_len + rope_len)
+        drop(x);
+
+        let mut expanded_queries = None; // (rows, heads, key_len)
+        if let Some(QueryUp { norm, weight }) = &self.query_up {
+            let normed = pass.matrix_from_rows(rows, query_len, |row, out| {
+                norm.write(&compressed.row(row)[..query_len], out);
+            });
+            let normed = pass.input(weight, normed, &batch.rows)?;
+            expanded_queries = Some(pass.project(&normed, [weight])?);
+        }
+        let common = pass.matrix_from_rows(rows, self.kv_down.rows, |row, out| {
+            out.copy_from_slice(&compressed.row(row)[query_len..]);
+            let (latent, rope_key) = out.split_at_mut(self.spec.latent_len);
+            self.latent_norm.apply(latent);
+            self.rope.apply(rope_key, batch.position(row));
+        });
+
+        let queries = expanded_queries.as_ref().unwrap_or(&compressed);
+        let heads = LatentHeads {
+            attention: self,
+            queries,
+            common: &common,
+        };
+        let mixed = self.mix(pass, heads, batch)?; // (rows, heads · value_len)
+        drop(expanded_queries);
+
+        let mixed = pass.input(&self.output, mixed, &batch.rows)?;
+        pass.project(&mixed, [&self.output])
+    }
+}
+
+/// What both layouts make their heads from.
+#[derive(Clone, Copy)]
+struct LatentHeads<'a> {
+    attention: &'a LatentAttention,
+    queries: &'a Matrix, // (rows, heads, key_len)
+    /// Each row has the normed c, and then the rotated k_rope.
+    common: &'a Matrix, // (rows, latent_len + rope_len)
+}
+
+impl LatentHeads<'_> {
+    fn query(&self, row: usize, head: usize) -> &[f32] {
+        let len = self.attention.spec.key_len();
+        &self.queries.row(row)[head * len..][..len]
+    }
+
+    /// Joins `nope` to the head's rotated channels, and scales both.
+    fn write_query(&self, nope: &[f32], row: usize, position: usize, head: usize, out: &mut [f32]) {
+        let LatentAttention { spec, rope, .. } = self.attention;
+        let (front, rotated) = out.split_at_mut(nope.len());
+        front.copy_from_slice(nope);
+        rotated.copy_from_slice(&self.query(row, head)[spec.nope_len..]);
+        rope.apply(rotated, position);
+        math::scale(
+            out,
+            query_scale(spec.score_scale, spec.temperature, position),
+        );
+    }
+}
+
+/// Each head has keys and values of its own.
+struct ExpandedHeads<'a> {
+    heads: LatentHeads<'a>,
+    keys_and_values: &'a Matrix, // (rows, heads, nope_len + value_len)
+}
+
+impl ExpandedHeads<'_> {
+    fn key_and_value(&self, row: usize, head: usize) -> (&[f32], &[f32]) {
+        let LatentSpec {
+            nope_len,
+            value_len,
+            ..
+        } = self.heads.attention.spec;
+        let len = nope_len + value_len;
+        self.keys_and_values.row(row)[head * len..][..len].split_at(nope_len)
+    }
+}
+
+impl HeadSource for ExpandedHeads<'_> {
+    fn query(&self, row: usize, position: usize, head: usize, out: &mut [f32]) {
+        let nope = &self.heads.query(row, head)[..self.heads.attention.spec.nope_len];
+        self.heads.write_query(nope, row, position, head, out);
+    }
+
+    fn key(&self, row: usize, _: usize, head: usize, out: &mut [f32]) {
+        let spec = &self.heads.attention.spec;
+        let (nope, rotated) = out.split_at_mut(spec.nope_len);
+        nope.copy_from_slice(self.key_and_value(row, head).0);
+        rotated.copy_from_slice(&self.heads.common.row(row)[spec.latent_len..]);
+    }
+
+    fn value(&self, row: usize, head: usize, out: &mut [f32]) {
+        out.copy_from_slice(self.key_and_value(row, head).1);
+    }
+}
+
+/// All heads have [c, k_rope] as their key and c as their value.
+struct AbsorbedHeads<'a> {
+    heads: LatentHeads<'a>,
+    queries: &'a Matrix, // (group, rows, latent_len)
+    first_head: usize,
+}
+
+impl HeadSource for AbsorbedHeads<'_> {
+    fn query(&self, row: usize, position: usize, head: usize, out: &mut [f32]) {
+        let nope = self.queries.row(head * self.heads.common.rows() + row);
+        self.heads
+            .write_query(nope, row, position, self.first_head + head, out);
+    }
+
+    fn key(&self, row: usize, _: usize, _: usize, out: &mut [f32]) {
+        out.copy_from_slice(self.heads.common.row(row));
+    }
+
+    fn value(&self, row: usize, _: usize, out: &mut [f32]) {
+        out.copy_from_slice(&self.heads.common.row(row)[..out.len()]);
+    }
+}

@@ -1,0 +1,11 @@
+//! The operators that stages are made of. Each is bound from a plain description.
+
+pub mod embedding;
+mod ffn;
+pub mod head;
+pub mod layer;
+mod layer_input;
+mod mixer;
+pub mod norm;
+pub mod rope;
+mod sublayer;

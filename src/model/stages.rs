@@ -1,0 +1,217 @@
+//! A model as a list of stages, which a stream of embedded tokens goes through in order.
+
+use std::iter::once;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::binder::{Binder, Bound};
+use super::families;
+use super::families::architecture::Architecture;
+use super::families::file::{ModelFile, ModelOptions};
+use super::footprint::Footprint;
+use super::layers::embedding::Embedding;
+use super::layers::head::Head;
+use super::layers::layer::Layer;
+use super::layers::norm::Norm;
+use super::pass::Pass;
+use super::pass::halt::Halt;
+use super::site::{Slot, Unused};
+use super::stream::Stream;
+use crate::gguf::{Gguf, Pager, Tensor};
+use crate::kernels::Matrix;
+
+pub struct Model {
+    pub gguf: Gguf,
+    pub architecture: &'static str,
+    pub pager: Arc<Pager>,
+    /// No sequence has more tokens than this.
+    pub context: usize,
+    /// This is false in some embedding models, whose tokens also attend to later ones.
+    pub is_causal: bool,
+    /// These are in the order of their stages.
+    pub slots: Vec<Slot>,
+    /// Each is a position in the file's list of tensors, with a reason.
+    pub unused: Vec<(usize, Unused)>,
+    pub layers: Vec<Layer>,
+    pub head: Head,
+    embedding: Embedding,
+    shared_widths: Vec<usize>,
+}
+
+/// The work between two points at which a wave can be stopped, saved and resumed.
+#[derive(Clone, Copy)]
+pub enum Stage<'a> {
+    Layer(&'a Layer),
+    Head(&'a Head),
+}
+
+impl Model {
+    /// Fails early on a file that is no model, or of an unknown architecture.
+    pub fn check_kind(gguf: &Gguf) -> Result<()> {
+        families::architecture_of(gguf).map(drop)
+    }
+
+    /// Checks every key and tensor that the forward pass needs, and reads only the small ones.
+    pub fn bind(gguf: Gguf, options: &ModelOptions) -> Result<Self> {
+        let architecture = families::architecture_of(&gguf)?;
+        Self::bind_as(architecture, gguf, options)
+    }
+
+    /// Binds the file by this description, whichever architecture the file itself names.
+    pub fn bind_as(
+        architecture: &Architecture,
+        gguf: Gguf,
+        options: &ModelOptions,
+    ) -> Result<Self> {
+        let file = architecture.open(&gguf, options)?;
+        let ModelFile {
+            width,
+            stored_layers,
+            is_causal,
+            ..
+        } = file;
+        let pager = Arc::new(Pager::new(gguf.mappings()));
+        let mut binder = Binder::new(
+            &gguf,
+            Arc::clone(&pager),
+            width,
+            options.context,
+            file.layers,
+        );
+
+        let ends = (architecture.ends)(&file)?;
+        let embedding = Embedding::bind(&mut binder, &ends)?;
+        let mut layers = vec![];
+        for index in 0..file.layers {
+            let spec = (architecture.layer)(&file, index)?;
+            let bind = |binder: &mut Binder| Layer::bind(binder, &spec, &embedding);
+            layers.push(binder.in_layer(index, spec.required_biases, bind)?);
+        }
+        let recorded_output = options.recorded_output.as_deref();
+        let head = Head::bind(&mut binder, &ends, &embedding.tokens, recorded_output)?;
+        let Bound {
+            slots,
+            unused,
+            shared_widths,
+        } = binder.finish(architecture.name, stored_layers)?;
+        Ok(Self {
+            gguf,
+            architecture: architecture.name,
+            pager,
+            context: options.context,
+            is_causal,
+            slots,
+            unused,
+            layers,
+            head,
+            embedding,
+            shared_widths,
+        })
+    }
+
+    /// Lists the stages in the order in which they run. A layer's stage has the layer's own number.
+    pub fn stages(&self) -> impl Iterator<Item = Stage<'_>> {
+        self.layers
+            .iter()
+            .map(Stage::Layer)
+            .chain([Stage::Head(&self.head)])
+    }
+
+    pub fn stage_count(&self) -> usize {
+        self.stages().count()
+    }
+
+    pub fn head_stage(&self) -> usize {
+        self.layers.len()
+    }
+
+    /// Gives the positions in [`Self::slots`] of one stage's slots.
+    pub fn slots_of(&self, stage: usize) -> std::ops::Range<usize> {
+        let first_of = |stage: usize| self.slots.partition_point(|slot| slot.stage < stage);
+        first_of(stage)..first_of(stage + 1)
+    }
+
+    pub fn has_output_entry(&self) -> bool {
+        !self.slots_of(self.head_stage()).is_empty()
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.embedding.tokens.rows
+    }
+
+    /// Lists the tensors that take part in the forward pass, with their positions in the file.
+    pub fn used_tensors(&self) -> impl Iterator<Item = (usize, &Tensor)> {
+        let tensors = self.gguf.tensors().iter().enumerate();
+        tensors.filter(|(index, _)| self.unused.iter().all(|(unused, _)| unused != index))
+    }
+
+    /// Lists the widths of a stream's matrices, the residual first.
+    pub fn stream_widths(&self) -> impl Iterator<Item = usize> {
+        once(self.embedding.tokens.width).chain(self.shared_widths.iter().copied())
+    }
+
+    /// Makes the stream that enters the first stage.
+    pub fn embed(&self, pass: &Pass) -> Stream {
+        let rows = pass.sequences.rows();
+        Stream {
+            residual: self.embedding.run(pass, 0..rows),
+            shared: self
+                .shared_widths
+                .iter()
+                .map(|&width| pass.zeros(rows, width))
+                .collect(),
+        }
+    }
+
+    /// Finds the norm that the stream meets after the first `sublayers` of a layer.
+    pub fn norm_after(&self, layer: usize, sublayers: usize) -> Option<&Norm> {
+        if let Some(next) = self.layers[layer].sublayers.get(sublayers) {
+            return next.norm.as_ref();
+        }
+        if layer + 1 < self.layers.len() {
+            self.norm_after(layer + 1, 0)
+        } else {
+            Some(&self.head.norm)
+        }
+    }
+
+    /// Fails if the file is no longer what was opened. Work counts only once this has passed after it.
+    pub fn check_unchanged(&self) -> Result<(), Halt> {
+        self.gguf.check_unchanged().map_err(Halt::Changed)
+    }
+
+    /// Counts the multiply-adds for one token of a chunk. Those in `f32` count twice.
+    pub fn work(&self) -> f64 {
+        self.stages().map(|stage| self.work_in_chunk(stage)).sum()
+    }
+
+    /// Gives each stage's share of [`Self::work`].
+    pub fn shares_of_work(&self) -> Vec<f64> {
+        let total = self.work();
+        self.stages()
+            .map(|stage| self.work_in_chunk(stage) / total)
+            .collect()
+    }
+
+    fn work_in_chunk(&self, stage: Stage) -> f64 {
+        match stage {
+            Stage::Layer(layer) => layer.work(self.context),
+            // Only the second half of a chunk is scored.
+            Stage::Head(head) => head.work() / 2.0,
+        }
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        let layers = self
+            .layers
+            .iter()
+            .map(|layer| layer.footprint(self.context));
+        let mut footprint = layers.fold(self.head.footprint(), Footprint::then);
+        footprint.per_wave_row += self
+            .stream_widths()
+            .map(Matrix::<f32>::row_bytes)
+            .sum::<usize>();
+        footprint
+    }
+}

@@ -1,0 +1,76 @@
+//! From the findings of a run to its report.
+
+use super::schema::{Calibration, ModelSummary, Report};
+use crate::gguf::{self, Gguf, Metadata, Value};
+use crate::imatrix::chunks_fingerprint;
+use crate::jobs::{Findings, Request, Shard};
+use crate::stats::{WeightScores, layer_scores, tensor_scores};
+
+pub struct ReportSources<'a> {
+    pub generator: &'a str,
+    pub model: &'a ModelSummary,
+    /// This is the name of the imatrix file that is written beside the report.
+    pub imatrix: String,
+    pub shard: &'a Shard,
+    pub request: Request<'a>,
+    pub findings: &'a Findings,
+    pub weight_scores: Option<&'a WeightScores>,
+}
+
+impl ReportSources<'_> {
+    pub fn assemble(self) -> Report {
+        let model = self.request.model;
+        let totals = &self.findings.totals;
+        let calibration = self.calibration();
+        let probes = self
+            .request
+            .probes
+            .map(|set| set.records(model, &self.findings.probes));
+        let mut report = Report {
+            schema_version: calibration.schema_version(),
+            generator: self.generator.to_owned(),
+            model: self.model.clone(),
+            calibration,
+            loss: totals.loss.estimate(),
+            layers: layer_scores(model, totals, self.weight_scores),
+            tensors: tensor_scores(model, totals, self.weight_scores),
+            probes: probes.unwrap_or_default(),
+        };
+        report.derive_sensitivity();
+        report
+    }
+
+    fn calibration(&self) -> Calibration {
+        let corpus = &self.shard.corpus;
+        let chunks = self.request.chunks;
+        let held: Vec<_> = self.findings.totals.held().collect();
+        Calibration {
+            texts: corpus.names_in(0..corpus.chunks.len()),
+            imatrix: self.imatrix.clone(),
+            fingerprint: chunks_fingerprint(&corpus.chunks),
+            chunk_size: corpus.chunk_size as u64,
+            chunks: held.len() as u64,
+            tokens: held.iter().map(|&chunk| chunks[chunk].len() as u64).sum(),
+            missing_chunks: (chunks.len() - held.len()) as u64,
+            shards: vec![self.shard.number as u32],
+            shard_count: self.shard.count as u32,
+        }
+    }
+}
+
+/// Measures the header that the quantizers write, without the keys that name the imatrix.
+pub fn quantized_header_bytes(gguf: &Gguf) -> u64 {
+    let mut keys = Metadata::default();
+    for (key, value) in gguf.metadata.iter() {
+        if !key.starts_with("split.") && !key.starts_with("quantize.imatrix.") {
+            keys.set(key, value.clone());
+        }
+    }
+    keys.set("general.file_type", Value::U32(0));
+    keys.set("general.quantization_version", Value::U32(0));
+    let tensors = gguf
+        .tensors()
+        .iter()
+        .map(|tensor| (tensor.name.as_str(), &tensor.shape[..]));
+    gguf::header_len(&keys, tensors) as u64
+}

@@ -1,0 +1,246 @@
+//! Loss and divergence from logits that come one tile of the vocabulary at a time.
+//!
+//! ```text
+//! log_total  = ln Σ exp(logit)
+//! loss       = log_total − logit[next token]
+//! KL(p ‖ q)  = Σ p · (logit_p − logit_q) + log_total_q − log_total_p
+//! ```
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::estimate::RunningMean;
+use crate::kernels::{Matrix, math, vectorized};
+use crate::model::{Halt, Head, Input, Pass, Sequences};
+
+/// Lists the rows that llama.cpp scores: the second half of each sequence, without the last token.
+pub fn scored_rows(sequences: &Sequences) -> Vec<u32> {
+    let scored = |rows: &Range<usize>| (rows.start + rows.len() / 2) as u32..rows.end as u32 - 1;
+    sequences.ranges.iter().flat_map(scored).collect()
+}
+
+/// What is known of one row's distribution from the tiles so far.
+#[derive(Clone, Copy)]
+pub struct Prediction {
+    top_logit: f32,
+    pub top_token: u32,
+    /// This is Σ exp(logit − top_logit).
+    mass: f64,
+    next_token_logit: f32,
+    /// This is Σ p · (logit_p − logit_q) for the base p, times the base's mass.
+    excess: f64,
+}
+
+impl Prediction {
+    const EMPTY: Self = Self {
+        top_logit: f32::MIN,
+        top_token: 0,
+        mass: 0.0,
+        next_token_logit: 0.0,
+        excess: 0.0,
+    };
+
+    /// Leaves exp(logit − top_logit) in `logits`, and returns the factor by which the earlier mass shrank.
+    #[inline(always)]
+    fn add_tile(
+        &mut self,
+        logits: &mut [f32],
+        tile: &Range<usize>,
+        next_token: Option<usize>,
+    ) -> f64 {
+        if let Some(token) = next_token.filter(|token| tile.contains(token)) {
+            self.next_token_logit = logits[token - tile.start];
+        }
+        let top_logit = math::max(logits);
+        let mut shrink = 1.0;
+        if top_logit > self.top_logit {
+            let place = logits
+                .iter()
+                .position(|&logit| logit == top_logit)
+                .unwrap_or(0);
+            shrink = (f64::from(self.top_logit) - f64::from(top_logit)).exp();
+            self.top_token = (tile.start + place) as u32;
+            self.top_logit = top_logit;
+        }
+        self.mass = self.mass * shrink + f64::from(math::exponentiate(logits, self.top_logit));
+        shrink
+    }
+
+    fn log_total(&self) -> f64 {
+        f64::from(self.top_logit) + self.mass.ln()
+    }
+
+    pub fn loss(&self) -> f64 {
+        self.log_total() - f64::from(self.next_token_logit)
+    }
+
+    /// Gives KL(base ‖ self).
+    pub fn divergence(&self, base: &Self) -> f64 {
+        self.excess / base.mass + self.log_total() - base.log_total()
+    }
+}
+
+/// Some rows at the end of one model, with what its head has predicted for them so far.
+pub struct Predictions<'a> {
+    head: &'a Head,
+    /// These are rows of the stream.
+    rows: Vec<u32>,
+    batches: Vec<Input>,
+    /// There is one for each of the rows.
+    pub by_row: Vec<Prediction>,
+}
+
+/// One tile of the distributions that others are compared with.
+pub struct BaseTile {
+    logits: Matrix, // (rows, tile)
+    /// These are exp(logit − top_logit).
+    weights: Matrix, // (rows, tile)
+    shrinks: Vec<f64>, // (rows)
+}
+
+impl<'a> Predictions<'a> {
+    /// Makes the rows ready in batches of the pass's size.
+    pub fn in_batches(
+        head: &'a Head,
+        pass: &Pass,
+        residual: &Matrix,
+        rows: Vec<u32>,
+    ) -> Result<Self, Halt> {
+        let mut batches = vec![];
+        for batch in rows.chunks(pass.batch_rows) {
+            batches.push(head.input(pass, residual, batch, &|_| {})?);
+        }
+        Ok(Self {
+            head,
+            by_row: vec![Prediction::EMPTY; rows.len()],
+            rows,
+            batches,
+        })
+    }
+
+    /// Makes the rows ready in one batch, as a base must have them. `adjust` may change each after the norm.
+    pub fn at_once(
+        head: &'a Head,
+        pass: &Pass,
+        residual: &Matrix,
+        rows: Vec<u32>,
+        adjust: &(dyn Fn(&mut [f32]) + Sync),
+    ) -> Result<Self, Halt> {
+        let batches = vec![head.input(pass, residual, &rows, adjust)?];
+        Ok(Self {
+            head,
+            by_row: vec![Prediction::EMPTY; rows.len()],
+            rows,
+            batches,
+        })
+    }
+
+    /// Takes in the whole vocabulary, with no base to compare with.
+    pub fn add_all_tiles(&mut self, pass: &Pass) -> Result<(), Halt> {
+        for tile in self.head.tiles() {
+            self.add_tile(pass, &tile, None)?;
+        }
+        self.check_finite(pass.sequences)
+    }
+
+    /// Takes in one tile, and keeps it for others to compare with. The rows must form one batch.
+    pub fn add_base_tile(&mut self, pass: &Pass, tile: &Range<usize>) -> Result<BaseTile, Halt> {
+        let logits = self.head.logits(pass, &self.batches[0], tile.clone())?;
+        let mut weights = pass.matrix(logits.rows(), logits.columns());
+        let sequences = pass.sequences;
+        let targets = weights
+            .par_rows_mut(0..self.rows.len())
+            .zip(&mut self.by_row);
+        let shrinks = targets.enumerate().map(|(index, (weights, prediction))| {
+            weights.copy_from_slice(logits.row(index));
+            let next_token = next_token(sequences, self.rows[index]);
+            vectorized(
+                #[inline(always)]
+                || prediction.add_tile(weights, tile, next_token),
+            )
+        });
+        Ok(BaseTile {
+            shrinks: shrinks.collect(),
+            logits,
+            weights,
+        })
+    }
+
+    /// Takes in one tile. The rows repeat those of `base`, if there is one, any number of times.
+    pub fn add_tile(
+        &mut self,
+        pass: &Pass,
+        tile: &Range<usize>,
+        base: Option<&BaseTile>,
+    ) -> Result<(), Halt> {
+        let sequences = pass.sequences;
+        let mut first = 0;
+        for input in &self.batches {
+            let mut logits = self.head.logits(pass, input, tile.clone())?; // (batch rows, tile)
+            let indices = first..first + input.rows();
+            let targets = logits
+                .par_rows_mut(0..input.rows())
+                .zip(&mut self.by_row[indices.clone()]);
+            targets
+                .zip(indices)
+                .for_each(|((logits, prediction), index)| {
+                    let next_token = next_token(sequences, self.rows[index]);
+                    vectorized(
+                        #[inline(always)]
+                        || {
+                            if let Some(base) = base {
+                                prediction.excess =
+                                    base.add_excess(index, prediction.excess, logits);
+                            }
+                            prediction.add_tile(logits, tile, next_token);
+                        },
+                    );
+                });
+            first += input.rows();
+        }
+        Ok(())
+    }
+
+    /// Finite inputs and weights can still overflow in the logits.
+    pub fn check_finite(&self, sequences: &Sequences) -> Result<(), Halt> {
+        match self
+            .by_row
+            .iter()
+            .position(|prediction| !prediction.loss().is_finite())
+        {
+            None => Ok(()),
+            Some(index) => Err(Halt::NotFinite {
+                tensor: self.head.weight.name.to_string(),
+                in_weights: false,
+                sequence: sequences.owners[self.rows[index] as usize] as usize,
+            }),
+        }
+    }
+
+    /// Averages a value over the rows of each sequence. `value` takes an index into [`Self::by_row`].
+    pub fn means(&self, sequences: &Sequences, value: impl Fn(usize) -> f64) -> Vec<RunningMean> {
+        let mut means = vec![RunningMean::default(); sequences.ranges.len()];
+        for (index, &row) in self.rows.iter().enumerate() {
+            means[sequences.owners[row as usize] as usize].add(value(index), 1.0);
+        }
+        means
+    }
+}
+
+fn next_token(sequences: &Sequences, row: u32) -> Option<usize> {
+    sequences
+        .tokens
+        .get(row as usize + 1)
+        .map(|&token| token as usize)
+}
+
+impl BaseTile {
+    #[inline(always)]
+    fn add_excess(&self, index: usize, excess: f64, logits: &[f32]) -> f64 {
+        let row = index % self.shrinks.len();
+        let terms = [self.weights.row(row), self.logits.row(row), logits];
+        let in_tile = math::sum_of(terms, |[weight, base, own]| weight * (base - own));
+        excess * self.shrinks[row] + f64::from(in_tile)
+    }
+}

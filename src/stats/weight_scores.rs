@@ -1,0 +1,226 @@
+//! Scores from the weights alone.
+//!
+//! ```text
+//! ZD            = the share of a layer's weights w with w > mean + standard deviation
+//! spectral norm = √(largest eigenvalue of WᵀW)
+//! ```
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rayon::prelude::*;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::gguf::{Pager, Tensor, layer_of};
+use crate::kernels::{Scratch, math, vectorized};
+use crate::model::{Halt, Model};
+use crate::quant::{Decoder, is_quantizable};
+
+/// A matrix's rows are cut into this many parts, whatever the number of threads, so that sums repeat exactly.
+const PARTS: usize = 32;
+/// The pager is told, and the stop flag is read, after this many rows.
+const ROWS_AT_ONCE: usize = 128;
+const LANCZOS_STEPS: usize = 60;
+const TOLERANCE: f64 = 1e-5;
+
+pub struct WeightScores {
+    /// There is one for each layer.
+    pub zd: Vec<f64>,
+    /// The keys are positions in the file. A stack of experts or heads has the largest among them.
+    pub spectral_norms: HashMap<usize, f64>,
+}
+
+/// One stored matrix, decoded anew on each trip so that it takes no memory.
+struct StoredMatrix<'a> {
+    tensor: &'a Tensor,
+    decoder: Decoder,
+    rows: Range<usize>,
+    pager: &'a Pager,
+    /// Once this is set, trips end early and their results mean nothing.
+    stop: &'a AtomicBool,
+}
+
+/// One row of the symmetric tridiagonal matrix that Lanczos iteration builds.
+struct LanczosStep {
+    /// This lies on the diagonal.
+    alpha: f64,
+    /// This couples the row to the one before.
+    beta: f64,
+}
+
+impl WeightScores {
+    pub fn compute(model: &Model, stop: &AtomicBool) -> Result<Self, Halt> {
+        let mut by_layer: Vec<Vec<StoredMatrix>> = model.layers.iter().map(|_| vec![]).collect();
+        let mut spectral_norms = HashMap::new();
+        for (index, tensor) in model.used_tensors() {
+            let Ok(decoder) = Decoder::new(tensor.ty) else {
+                continue;
+            };
+            if !is_quantizable(&tensor.name, &tensor.shape) {
+                continue;
+            }
+            let matrix_rows = tensor.shape[1];
+            let mut largest = 0.0_f64;
+            for matrix in 0..tensor.shape[2..].iter().product() {
+                if stop.load(Ordering::Relaxed) {
+                    return Err(Halt::Stopped);
+                }
+                let rows = matrix * matrix_rows..(matrix + 1) * matrix_rows;
+                let stored = StoredMatrix {
+                    tensor,
+                    decoder,
+                    rows,
+                    pager: &model.pager,
+                    stop,
+                };
+                largest = largest.max(stored.spectral_norm());
+                if let Some(layer) = layer_of(&tensor.name) {
+                    by_layer[layer].push(stored);
+                }
+            }
+            spectral_norms.insert(index, largest);
+        }
+        let zd = by_layer.iter().map(|matrices| zd(matrices)).collect();
+        model.check_unchanged()?;
+        if stop.load(Ordering::Relaxed) {
+            return Err(Halt::Stopped);
+        }
+        Ok(Self { zd, spectral_norms })
+    }
+}
+
+fn zd(matrices: &[StoredMatrix]) -> f64 {
+    let sum = |of_row: &(dyn Fn(&[f32]) -> f32 + Sync)| -> f64 {
+        let add = |total: &mut f64, row: &[f32]| *total += f64::from(of_row(row));
+        matrices
+            .iter()
+            .flat_map(|matrix| matrix.fold(|| 0.0, add))
+            .sum()
+    };
+    let sizes = matrices
+        .iter()
+        .map(|matrix| matrix.rows.len() * matrix.width());
+    let count = sizes.sum::<usize>().max(1) as f64;
+    let mean = sum(&math::sum) / count;
+    let variance = sum(&math::sum_of_squares) / count - mean * mean;
+    let threshold = (mean + variance.max(0.0).sqrt()) as f32;
+    sum(&|row| row.iter().filter(|&&weight| weight > threshold).count() as f32) / count
+}
+
+impl StoredMatrix<'_> {
+    fn width(&self) -> usize {
+        self.tensor.shape[0]
+    }
+
+    /// Folds the decoded rows, with one result for each part of them.
+    fn fold<T: Send>(
+        &self,
+        start: impl Fn() -> T + Sync,
+        add: impl Fn(&mut T, &[f32]) + Sync,
+    ) -> Vec<T> {
+        let part_len = self.rows.len().div_ceil(PARTS);
+        let row_bytes = self
+            .tensor
+            .ty
+            .row_bytes(self.width())
+            .expect("the reader has checked the shape");
+        let fold_part = |part_start: usize| {
+            let part_end = self.rows.end.min(part_start + part_len);
+            let mut total = start();
+            let mut values = Scratch::new(self.width());
+            for first in (part_start..part_end).step_by(ROWS_AT_ONCE) {
+                if self.stop.load(Ordering::Relaxed) {
+                    break;
+                }
+                let bytes = first * row_bytes..part_end.min(first + ROWS_AT_ONCE) * row_bytes;
+                for row in self.tensor.data.bytes()[bytes.clone()].chunks_exact(row_bytes) {
+                    vectorized(
+                        #[inline(always)]
+                        || {
+                            self.decoder.decode(row, &mut values);
+                            add(&mut total, &values);
+                        },
+                    );
+                }
+                self.pager.touched(&self.tensor.data, bytes);
+            }
+            total
+        };
+        self.rows
+            .clone()
+            .into_par_iter()
+            .step_by(part_len)
+            .map(fold_part)
+            .collect()
+    }
+
+    /// Adds `WᵀW · vector` to `result`.
+    fn add_gram_product(&self, vector: &[f32], result: &mut [f32]) {
+        let parts = self.fold(
+            || vec![0.0; self.width()],
+            #[inline(always)]
+            |sum, row| math::add_scaled(sum, row, math::dot(row, vector)),
+        );
+        for part in parts {
+            math::add_scaled(result, &part, 1.0);
+        }
+    }
+
+    /// Runs Lanczos iteration on `WᵀW`, from a fixed vector of noise.
+    fn spectral_norm(&self) -> f64 {
+        let width = self.width();
+        let noise = |index: usize| xxh3_64(&(index as u64).to_le_bytes()) as i32 as f32 / 2e9;
+        let mut vector: Vec<f32> = (0..width).map(noise).collect();
+        let length = math::sum_of_squares(&vector).sqrt();
+        math::scale(&mut vector, length.recip());
+
+        let mut previous = vec![0.0; width];
+        let mut steps = vec![];
+        let mut beta = 0.0;
+        let mut eigenvalue = 0.0;
+        for _ in 0..LANCZOS_STEPS.min(width) {
+            // next = WᵀW · vector − beta · previous − alpha · vector
+            let mut next: Vec<f32> = previous.iter().map(|value| -beta * value).collect();
+            self.add_gram_product(&vector, &mut next);
+            let alpha = math::dot(&next, &vector);
+            math::add_scaled(&mut next, &vector, -alpha);
+            steps.push(LanczosStep {
+                alpha: alpha.into(),
+                beta: beta.into(),
+            });
+            beta = math::sum_of_squares(&next).sqrt();
+
+            let before = std::mem::replace(&mut eigenvalue, largest_eigenvalue(&steps));
+            if !eigenvalue.is_finite() {
+                return 0.0;
+            }
+            if (eigenvalue - before).min(beta.into()) <= TOLERANCE * eigenvalue {
+                break;
+            }
+            math::scale(&mut next, beta.recip());
+            previous = std::mem::replace(&mut vector, next);
+        }
+        eigenvalue.sqrt()
+    }
+}
+
+/// Bisects. A bound lies above all eigenvalues when every pivot of the matrix less that bound is negative.
+fn largest_eigenvalue(steps: &[LanczosStep]) -> f64 {
+    let mut low = 0.0;
+    let mut high: f64 = steps.iter().map(|step| step.alpha + 2.0 * step.beta).sum();
+    for _ in 0..60 {
+        let bound = (low + high) / 2.0;
+        let mut pivot = -1.0;
+        let is_above = steps.iter().all(|LanczosStep { alpha, beta }| {
+            pivot = alpha - bound - beta * beta / pivot;
+            pivot < 0.0
+        });
+        if is_above {
+            high = bound;
+        } else {
+            low = bound;
+        }
+    }
+    high
+}

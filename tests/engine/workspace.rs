@@ -1,0 +1,160 @@
+//! The memory plan is a true bound on what the workspace hands out, for every tiny model and every job.
+
+use lim_imatrix::engine::{Driver, Needs};
+use lim_imatrix::jobs::{EvaluationJob, ProbeSet, Request, State};
+use lim_imatrix::kernels::Workspace;
+use lim_imatrix::model::{AsStored, Demand, Footprint, Model, Pass, Sequences, Unobserved};
+
+use crate::harness::check_each;
+use crate::support::in_process::{self, bind, request};
+use crate::support::random::Random;
+use crate::support::tiny::{self, Tiny, VOCABULARY_LEN};
+
+const CONTEXT: usize = 64;
+const THREADS: usize = 2;
+/// Small matrices are rounded up to whole pages, which the plan covers by a margin outside the workspace.
+const SLACK_BYTES: usize = 16 * Workspace::MATRIX_SLACK_BYTES;
+
+fn chunks(count: usize, len: usize) -> Vec<Vec<u32>> {
+    let mut random = Random::new(1, "chunks");
+    let mut chunk = || {
+        (0..len)
+            .map(|_| random.below(VOCABULARY_LEN) as u32)
+            .collect()
+    };
+    (0..count).map(|_| chunk()).collect()
+}
+
+fn model(case: &str, context: usize) -> Model {
+    bind(Tiny::new(case).build().bytes(), context).unwrap()
+}
+
+/// Runs with one sequence in a batch, where the rows of the wave take most of the memory, and then with the
+/// whole wave in one batch. So an error in one term of the footprint cannot hide behind the other.
+fn check(needs: &Needs, run: impl Fn(&mut Driver) + Sync) {
+    let pool = rayon::ThreadPoolBuilder::new()
+        .num_threads(THREADS)
+        .build()
+        .unwrap();
+    let planned = in_process::plan(needs, THREADS, 4 << 30).unwrap();
+    for batch_rows in [needs.context, planned.batch_rows] {
+        let mut plan = planned.clone();
+        plan.workspace_bytes -= (plan.batch_rows - batch_rows) * needs.footprint.per_batch_row;
+        plan.batch_rows = batch_rows;
+        let workspace = Workspace::default();
+        pool.install(|| run(&mut in_process::driver(&plan, &workspace)));
+        let used = workspace.high_water_mark();
+        let bound = plan.workspace_bytes;
+        assert!(
+            used <= bound + SLACK_BYTES,
+            "{used} bytes of {bound}, in batches of {batch_rows}"
+        );
+    }
+}
+
+fn check_calibrating(request: Request) {
+    check(&request.needs(0), |driver| {
+        in_process::calibrate(driver, request, &mut State::new(&request)).unwrap();
+    });
+}
+
+#[test]
+fn calibrating_stays_within_the_plan() {
+    check_each(tiny::cases(), |case| {
+        let model = model(case, CONTEXT);
+        let chunks = chunks(32, CONTEXT);
+        let everything = request(&model, &chunks, None);
+        check_calibrating(everything);
+        check_calibrating(Request {
+            input_cosines: false,
+            perplexity: false,
+            ..everything
+        });
+    });
+}
+
+#[test]
+fn a_model_that_takes_the_paths_of_real_ones_stays_within_the_plan() {
+    let model = model(tiny::WIDE, tiny::WIDE_CHUNK);
+    check_calibrating(request(&model, &chunks(3, tiny::WIDE_CHUNK), None));
+}
+
+#[test]
+fn probing_stays_within_the_plan() {
+    check_each(tiny::cases(), |case| {
+        let model = model(case, CONTEXT);
+        let chunks = chunks(1, CONTEXT);
+        let probes = ProbeSet::new(&model, &chunks, None, 1).unwrap();
+        let request = Request {
+            input_cosines: false,
+            ..request(&model, &chunks, Some(&probes))
+        };
+        check(&request.needs(0), |driver| {
+            in_process::probe(driver, request, &mut State::new(&request)).unwrap();
+        });
+    });
+}
+
+#[test]
+fn evaluating_stays_within_the_plan() {
+    check_each(["llama", "gemma4-per-layer", "qwen35moe"], |case| {
+        let models = [case; 3].map(|case| model(case, CONTEXT));
+        let chunks = chunks(32, CONTEXT);
+        check(&EvaluationJob::needs(&models, 32 * CONTEXT), |driver| {
+            let mut job = EvaluationJob::new(&models, &chunks, driver.plan);
+            driver.run(&mut job, &mut None).unwrap();
+        });
+    });
+}
+
+/// In a tiny model the head's tile of logits is larger than any layer's buffers, and hides errors in those. So
+/// each layer is also held to its own footprint, on enough rows that the threads' share is small.
+#[test]
+fn each_layer_stays_within_its_own_footprint() {
+    let sequences = Sequences::new(chunks(256, CONTEXT));
+    let rows = sequences.rows();
+    let pool = rayon::ThreadPoolBuilder::new()
+        .num_threads(1)
+        .build()
+        .unwrap();
+    check_each(tiny::cases(), |case| {
+        let model = model(case, CONTEXT);
+        for batch_rows in [CONTEXT, rows] {
+            let run = |workspace: &Workspace, work: &mut (dyn FnMut(&mut Pass) + Send)| {
+                let compute = in_process::compute(workspace);
+                let sequences = &sequences;
+                pool.install(|| {
+                    work(&mut Pass {
+                        compute,
+                        batch_rows,
+                        sequences,
+                        observer: &mut Unobserved,
+                        viewpoint: &AsStored,
+                    })
+                });
+            };
+            let mut stream = None;
+            run(&Workspace::default(), &mut |pass| {
+                stream = Some(model.embed(pass))
+            });
+            let mut stream = stream.unwrap();
+            for layer in &model.layers {
+                let workspace = Workspace::default();
+                run(&workspace, &mut |pass| {
+                    drop(layer.run(pass, &mut stream, Demand::Result).unwrap())
+                });
+                let used = workspace.high_water_mark();
+                let Footprint {
+                    per_wave_row,
+                    per_batch_row,
+                    per_thread,
+                } = layer.footprint(CONTEXT);
+                let bound = rows * per_wave_row + batch_rows * per_batch_row + per_thread;
+                assert!(
+                    used <= bound + SLACK_BYTES,
+                    "{used} bytes of {bound}, in batches of {batch_rows}"
+                );
+            }
+        }
+    });
+}
