@@ -15,6 +15,7 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("qwen2moe", qwen2moe),
     Architecture::new("qwen3", qwen3),
     Architecture::new("qwen3moe", qwen3),
+    Architecture::new("qwen3vl", qwen3vl),
     Architecture::new("qwen3next", qwen3next).with_prediction_layers(),
     Architecture::new("qwen35", qwen35).with_prediction_layers(),
     Architecture::new("qwen35moe", qwen35).with_prediction_layers(),
@@ -47,6 +48,18 @@ fn qwen2moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn qwen3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = normed_attention(file, layer, None)?;
+    let ffn = plain::feed_forward(file, layer)?;
+    Ok(plain::layer(
+        file,
+        MixerSpec::Attention(attention),
+        "ffn_norm",
+        ffn,
+    ))
+}
+
+/// This is the language half of a model for images.
+fn qwen3vl(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let attention = normed_attention(file, layer, rope::interleaved_sections(file))?;
     let ffn = plain::feed_forward(file, layer)?;
     Ok(plain::layer(
         file,

@@ -32,6 +32,7 @@ const CASES: &[Case] = &[
     ("qwen2moe", 2, plain::qwen2moe),
     ("qwen3", 2, plain::qwen3),
     ("qwen3moe", 2, plain::qwen3moe),
+    ("qwen3vl", 2, plain::qwen3vl),
     ("granite", 2, plain::granite),
     ("granitemoe", 2, plain::granitemoe),
     ("phi3-short", 2, |b| plain::phi3(b, 256)),

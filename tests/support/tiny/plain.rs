@@ -1,5 +1,7 @@
 //! Architectures that are the plain block with a few changes.
 
+use lim_imatrix::gguf::Value;
+
 use super::builder::{Builder, EXPERT_FFN, HEADS, KV_HEADS, SHARED_FFN, WINDOW};
 
 fn dense_layers(b: &mut Builder, extras: fn(&mut Builder)) {
@@ -105,6 +107,19 @@ pub fn qwen3moe(b: &mut Builder) {
     b.start("qwen3moe");
     b.own_head_size();
     routed_layers(b, EXPERT_FFN, Builder::head_norms);
+    b.output();
+}
+
+pub fn qwen3vl(b: &mut Builder) {
+    b.start("qwen3vl");
+    b.own_head_size();
+    // The last three pairs belong to no axis of text, and stand still.
+    b.key(
+        "rope.dimension_sections",
+        Value::from_iter([3_i32, 3, 3, 3]),
+    );
+    b.key("rope.freq_base", 20.0);
+    dense_layers(b, Builder::head_norms);
     b.output();
 }
 
