@@ -153,6 +153,8 @@ fn attention(bencher: Bencher, (len, kv_heads, key_len, value_len): (usize, usiz
         is_causal: true,
         window: None,
         score_cap: None,
+        piece_len: None,
+        slopes: None,
         sinks: None,
     };
     let heads = SameHeads(random(len, key_len));

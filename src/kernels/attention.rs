@@ -3,7 +3,7 @@
 //! For each query, over the keys `j` that it sees:
 //!
 //! ```text
-//! score[j] = query . key[j], or cap * tanh(query . key[j] / cap)
+//! score[j] = query . key[j], or cap * tanh(query . key[j] / cap), less slope * distance
 //! out      = sum of exp(score[j]) * value[j] / (sum of exp(score[j]) + exp(sink))
 //! ```
 //!
@@ -58,7 +58,11 @@ pub struct AttentionShape<'a> {
     pub is_causal: bool,
     /// A query sees this many keys back, its own included.
     pub window: Option<usize>,
+    /// The sequence is cut into pieces of this length, and a query sees no key of an earlier piece.
+    pub piece_len: Option<usize>,
     pub score_cap: Option<f32>,
+    /// Each head's scores fall by its slope for every token of distance, as in ALiBi.
+    pub slopes: Option<&'a [f32]>,
     /// Each head has one more logit here, which has no value.
     pub sinks: Option<&'a [f32]>,
 }
@@ -126,17 +130,24 @@ impl AttentionShape<'_> {
             Some(window) => (positions.start + 1).saturating_sub(window),
             None => 0,
         };
+        let piece_start = self.piece_len.map_or(0, |len| positions.start / len * len);
         let end = if self.is_causal { positions.end } else { len };
-        start..end
+        start.max(piece_start)..end
     }
 
-    /// Turns one query's scores into weights, and returns what they must be divided by.
-    fn weigh(&self, scores: &mut [f32], head: usize) -> f32 {
+    /// Turns one query's scores into weights, and returns what they must be divided by. `own` is the
+    /// place of the query's own key among the scores.
+    fn weigh(&self, scores: &mut [f32], head: usize, own: usize) -> f32 {
         vectorized(
             #[inline(always)]
             || {
                 if let Some(cap) = self.score_cap {
                     math::soft_cap(scores, cap);
+                }
+                if let Some(slopes) = self.slopes {
+                    for (key, score) in scores.iter_mut().enumerate() {
+                        *score -= slopes[head] * key.abs_diff(own) as f32;
+                    }
                 }
                 let top = math::max(scores);
                 match self.sinks {
@@ -432,7 +443,8 @@ impl QueryBlock<'_> {
                 // The keys that only other rows of the tile see must get no weight from this one.
                 scores[tile_keys.start..own_keys.start].fill(0.0);
                 scores[own_keys.end..tile_keys.end].fill(0.0);
-                totals[row] = self.shape.weigh(&mut scores[own_keys], self.head);
+                let own = self.positions.start + row - own_keys.start;
+                totals[row] = self.shape.weigh(&mut scores[own_keys], self.head, own);
             }
         }
         totals

@@ -97,6 +97,13 @@ pub fn gelu(x: f32) -> f32 {
     x / (1.0 + exp(-TWICE_ROOT_OF_2_OVER_PI * x * (1.0 + 0.044_715 * x * x)))
 }
 
+/// Computes ln(1 + e^x). It is not vectorized.
+#[inline(always)]
+pub fn softplus(x: f32) -> f32 {
+    // Above this, the result is x in `f32`.
+    if x > 20.0 { x } else { x.exp().ln_1p() }
+}
+
 /// Replaces each value by `cap * tanh(value / cap)`.
 #[inline(always)]
 pub fn soft_cap(values: &mut [f32], cap: f32) {
@@ -153,46 +160,5 @@ pub fn inverse_rms(values: &[f32], epsilon: f32) -> f32 {
         1.0 / (mean_square + epsilon).sqrt()
     } else {
         f32::NAN
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activation {
-    Silu,
-    Gelu,
-    /// This is gpt-oss's form, which also clamps and shifts the other factor.
-    ClampedSwish,
-}
-
-impl Activation {
-    #[inline(always)]
-    pub fn apply(self, values: &mut [f32]) {
-        match self {
-            Self::Silu => map(values, silu),
-            Self::Gelu => map(values, gelu),
-            Self::ClampedSwish => map(values, |x| {
-                smaller(x, 7.0) * sigmoid(1.702 * smaller(x, 7.0))
-            }),
-        }
-    }
-
-    /// Replaces `gate` by its activation times `up`.
-    #[inline(always)]
-    pub fn gate(self, gate: &mut [f32], up: &[f32]) {
-        self.apply(gate);
-        if self == Self::ClampedSwish {
-            for (gate, &up) in gate.iter_mut().zip(up) {
-                *gate *= smaller(larger(up, -7.0), 7.0) + 1.0;
-            }
-        } else {
-            multiply(gate, up);
-        }
-    }
-}
-
-#[inline(always)]
-fn map(values: &mut [f32], function: impl Fn(f32) -> f32) {
-    for value in values {
-        *value = function(*value);
     }
 }

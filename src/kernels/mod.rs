@@ -3,6 +3,7 @@
 //! No result depends on the number of threads or on which rows are computed together.
 #![allow(unsafe_code)]
 
+mod activation;
 mod attention;
 mod compute;
 mod gemm;
@@ -20,14 +21,15 @@ mod tests;
 mod tile;
 mod workspace;
 
-pub use attention::{AttentionShape, HeadLayout, HeadSource};
+pub use activation::Activation;
+pub use attention::*;
 pub use compute::Compute;
 pub use gemm::driver::Product;
 pub use gemm::operand::{Operand, SQUARES_BLOCK};
 pub use gemm::part::{Factor, Finish, Part, ProductError, Route, RowSource};
 pub use gemm::round::round_row;
 pub use matrix::Matrix;
-pub use scan::delta::{DeltaRule, DeltaStep};
+pub use scan::*;
 pub use scratch::Scratch;
 pub use simd::{prefetch, vectorized};
 pub use tile::kernel::{Arithmetic, Kernel, Tile};

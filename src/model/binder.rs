@@ -4,13 +4,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::layers::norm::Norm;
 use super::layers::rope::Rope;
 use super::site::{Site, Slot, Unused};
-use super::spec::{NormKind, NormSpec, RopeFactors, RopeSpec};
+use super::spec::{RopeFactors, RopeSpec};
 use super::weight::Weight;
 use crate::gguf::{Gguf, Pager, Tensor, layer_of, name_in_layer};
-use crate::quant::Decoder;
+use crate::quant::{Decoder, GgmlType};
 
 /// Some files carry towers for images and sound beside the language model.
 const OTHER_MODALITIES: [&str; 3] = ["v.", "a.", "mm."];
@@ -51,6 +50,8 @@ pub struct Binder<'a> {
     pager: Arc<Pager>,
     /// This is the width of the residual stream.
     pub width: usize,
+    /// This counts the rows of the embedding, once that is bound.
+    pub vocabulary: usize,
     /// No sequence has more tokens than this.
     pub context: usize,
     /// This many layers run.
@@ -86,6 +87,7 @@ impl<'a> Binder<'a> {
             gguf,
             pager,
             width,
+            vocabulary: 0,
             context,
             layers,
             layer: None,
@@ -158,29 +160,29 @@ impl<'a> Binder<'a> {
         }
     }
 
-    pub fn norm(&mut self, spec: NormSpec, len: usize) -> Result<Norm> {
-        let NormSpec {
-            tensor,
-            kind,
-            epsilon,
-        } = spec;
-        let weight = self.vector(&format!("{tensor}.weight"), len)?;
-        let bias = match kind {
-            NormKind::Rms => None,
-            NormKind::Layer => Some(self.vector(&format!("{tensor}.bias"), len)?),
-        };
-        Ok(Norm {
-            weight,
-            bias,
-            epsilon,
-        })
-    }
-
-    pub fn optional_norm(&mut self, spec: Option<NormSpec>, len: usize) -> Result<Option<Norm>> {
-        match spec {
-            Some(spec) => Ok(Some(self.norm(spec, len)?)),
-            None => Ok(None),
-        }
+    /// Reads a table of `i32` with `width` values for each token, all of which must be below `limit`.
+    pub fn indices(&mut self, name: &str, width: usize, limit: usize) -> Result<Vec<u32>> {
+        let index = self.claim(name)?;
+        let Tensor {
+            name,
+            shape,
+            ty,
+            data,
+        } = &self.gguf.tensors()[index];
+        ensure!(
+            *ty == GgmlType::I32 && shape[..] == [width, self.vocabulary],
+            "tensor {name} is {} of shape {shape:?}, not i32 of shape {:?}",
+            ty.name(),
+            [width, self.vocabulary]
+        );
+        let (words, _) = data.bytes().as_chunks();
+        let values: Vec<_> = words.iter().map(|&word| u32::from_le_bytes(word)).collect();
+        data.release_mapping();
+        ensure!(
+            values.iter().all(|&value| (value as usize) < limit),
+            "tensor {name} holds an index that is not below {limit}"
+        );
+        Ok(values)
     }
 
     pub fn rope(&mut self, spec: &RopeSpec) -> Result<Arc<Rope>> {

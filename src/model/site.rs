@@ -36,12 +36,40 @@ pub enum Site {
     LayerInput,
     /// The input of a tensor whose name has no layer, such as the output matrix.
     Global,
+    /// The sum of the results of experts that work in a space of their own.
+    ExpertSum,
+    /// The normed stream that a recurrent mixer reads, in a layer that has attention too.
+    Recurrent,
+    /// The results of that mixer's heads, side by side.
+    RecurrentMixed,
+    /// The convolved channels from which a scan makes its steps and its B and C.
+    ScanInput,
+    /// The short vector from which a recurrent mixer makes its decays or steps.
+    DecayLatent,
+    /// The short vector from which a mixer makes the gate on its result.
+    GateLatent,
+    /// The heads of one group, on their way to that group's matrix.
+    HeadGroup,
+    /// All residual streams side by side, from which a mixer's blend of them is made.
+    MixerStreams,
+    /// The same for an FFN.
+    FfnStreams,
+    /// The same for the head.
+    HeadStreams,
+    /// The short vector from which a mixer's blend of the streams is made.
+    MixerStreamsLatent,
+    /// The same for an FFN.
+    FfnStreamsLatent,
+    /// The embeddings of the last few tokens taken together.
+    Ngram,
+    /// A token's embedding beside the model's result for the token before it.
+    Prediction,
 }
 
 impl Site {
     /// Whether each token has one row per head here, and not just one.
     pub fn is_per_head(self) -> bool {
-        matches!(self, Self::HeadQuery | Self::HeadLatent)
+        matches!(self, Self::HeadQuery | Self::HeadLatent | Self::HeadGroup)
     }
 }
 

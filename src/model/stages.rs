@@ -13,7 +13,6 @@ use super::footprint::Footprint;
 use super::layers::embedding::Embedding;
 use super::layers::head::Head;
 use super::layers::layer::Layer;
-use super::layers::norm::Norm;
 use super::pass::Pass;
 use super::pass::halt::Halt;
 use super::site::{Slot, Unused};
@@ -148,31 +147,19 @@ impl Model {
 
     /// Lists the widths of a stream's matrices, the residual first.
     pub fn stream_widths(&self) -> impl Iterator<Item = usize> {
-        once(self.embedding.tokens.width).chain(self.shared_widths.iter().copied())
+        once(self.embedding.residual_width()).chain(self.shared_widths.iter().copied())
     }
 
     /// Makes the stream that enters the first stage.
     pub fn embed(&self, pass: &Pass) -> Stream {
         let rows = pass.sequences.rows();
         Stream {
-            residual: self.embedding.run(pass, 0..rows),
+            residual: self.embedding.residual(pass),
             shared: self
                 .shared_widths
                 .iter()
                 .map(|&width| pass.zeros(rows, width))
                 .collect(),
-        }
-    }
-
-    /// Finds the norm that the stream meets after the first `sublayers` of a layer.
-    pub fn norm_after(&self, layer: usize, sublayers: usize) -> Option<&Norm> {
-        if let Some(next) = self.layers[layer].sublayers.get(sublayers) {
-            return next.norm.as_ref();
-        }
-        if layer + 1 < self.layers.len() {
-            self.norm_after(layer + 1, 0)
-        } else {
-            Some(&self.head.norm)
         }
     }
 

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use super::cosine::{add_by_sequence, cosine};
 use super::totals::LayerTotals;
 use crate::kernels::{Matrix, Scratch, math, vectorized};
-use crate::model::{Model, Norm, Observer, Sequences};
+use crate::model::{Layer, Model, Norm, Observer, Sequences};
 
 pub struct SimilarityObserver<'a> {
     model: &'a Model,
@@ -54,7 +54,7 @@ impl Observer for SimilarityObserver<'_> {
             self.model.layers[self.layer].leading_mixers(),
             states.len() - 1,
         ];
-        let norms = places.map(|place| self.model.norm_after(self.layer, place));
+        let norms = places.map(|place| norm_after(self.model, self.layer, place));
         let of_row = |row: usize| {
             let residuals = places.map(|place| states[place].row(row));
             let [start, middle, end] =
@@ -70,6 +70,12 @@ impl Observer for SimilarityObserver<'_> {
             .map(of_row)
             .collect();
     }
+}
+
+/// Finds the norm that the stream meets after the first `sublayers` of a layer.
+fn norm_after(model: &Model, layer: usize, sublayers: usize) -> Option<&Norm> {
+    let mut norms = model.layers[layer..].iter().flat_map(Layer::norms);
+    norms.nth(sublayers).unwrap_or(Some(&model.head.norm))
 }
 
 fn normed(residual: &[f32], norm: Option<&Norm>) -> Scratch {

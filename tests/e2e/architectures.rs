@@ -61,7 +61,7 @@ pub fn assert_agrees(folder: &Folder, flags: &str, reference: &Outcome) {
 
 #[test]
 fn each_architecture_agrees_with_llama_cpp() {
-    check_each(tiny::loaded_by_llama_cpp(), |case| {
+    check_each(tiny::with_stored_results(), |case| {
         let (folder, reference) = fixtures::load(case, GgmlType::F32);
         assert_agrees(&folder, "", &reference);
     });

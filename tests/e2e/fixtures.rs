@@ -1,8 +1,9 @@
 //! llama.cpp's results on the tiny models, stored as text in `fixtures/`.
 //!
-//! After a change to a tiny model or the text, write them again with llama.cpp b9222:
+//! After a change to a tiny model or the text, write them again with the build of llama.cpp that their
+//! `Reference` names:
 //!
-//!     LLAMA_CPP_BIN=DIR cargo test --test e2e -- --ignored fixtures::regenerate
+//!     CASES="llama qwen3" LLAMA_CPP_BIN=DIR cargo test --test e2e -- --ignored fixtures::regenerate
 
 use std::fs;
 use std::path::PathBuf;
@@ -84,12 +85,16 @@ fn four_digits(value: &f64) -> String {
 }
 
 #[test]
-#[ignore = "needs LLAMA_CPP_BIN, and rewrites the fixtures"]
+#[ignore = "needs CASES and LLAMA_CPP_BIN, and rewrites the fixtures"]
 fn regenerate() {
-    let cases = tiny::loaded_by_llama_cpp()
+    let wanted = std::env::var("CASES").expect("CASES names the fixtures to write");
+    let cases = tiny::with_stored_results()
         .chain([tiny::WIDE])
         .map(|case| (case, GgmlType::F32));
     for (case, weights) in cases.chain(WEIGHT_TYPES.map(|weights| ("llama", weights))) {
+        if !wanted.split(' ').any(|name| name == case) {
+            continue;
+        }
         let folder = folder(case, weights);
         let flags = if case == tiny::WIDE {
             format!("-c {0} -b {0}", tiny::WIDE_CHUNK)

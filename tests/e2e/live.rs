@@ -12,7 +12,8 @@ use crate::support::tiny::{self, Tiny};
 #[test]
 #[ignore = "needs LLAMA_CPP_BIN"]
 fn each_architecture_agrees_with_other_seeds() {
-    let runs = tiny::loaded_by_llama_cpp().flat_map(|case| [(case, 2, 3), (case, 3, 4)]);
+    let runs =
+        tiny::checked_by(tiny::Reference::B9222).flat_map(|case| [(case, 2, 3), (case, 3, 4)]);
     check_each(runs, |&(case, seed, layers)| {
         // llama.cpp rounds GELU to F16, which with this seed is enough to send a token to another expert.
         let seed = if (case, seed) == ("gemma4-moe", 2) {

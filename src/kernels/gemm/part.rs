@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::kernels::math::Activation;
+use crate::kernels::activation::Activation;
 
 /// A weight matrix in any storage. Row `r` gives column `r` of a product's result.
 pub trait RowSource: Sync {
@@ -51,7 +51,7 @@ impl Part<'_> {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Finish {
     Store,
     Activate(Activation),

@@ -1,3 +1,5 @@
 //! Mixers that carry a state from each token to the next.
 
-pub mod delta;
+mod delta;
+
+pub use delta::{DeltaRule, DeltaStep};

@@ -13,6 +13,8 @@ fn variants(plain: AttentionShape<'static>) -> [(AttentionShape<'static>, HeadLa
     let dressed = AttentionShape {
         window: Some(23),
         score_cap: Some(2.0),
+        piece_len: None,
+        slopes: None,
         sinks: Some(&[0.5, -1.0, 9.0, 0.0]),
         ..plain
     };

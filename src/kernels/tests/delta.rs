@@ -1,7 +1,7 @@
 //! The delta rule against its formula, one column of the state at a time.
 
 use super::support::{compute, fastest, matrix, noise};
-use crate::kernels::scan::delta::{DeltaRule, DeltaStep};
+use crate::kernels::scan::{DeltaRule, DeltaStep};
 
 #[test]
 fn the_delta_rule_matches_f64() {

@@ -7,11 +7,11 @@ use super::support::{
     assert_same_bits, compute, exact_dot, fastest, kernels, matrix, multiply, multiply_and_tell,
     noise, operand, part, random, routes,
 };
+use crate::kernels::activation::Activation;
 use crate::kernels::compute::Compute;
 use crate::kernels::gemm::driver::Product;
 use crate::kernels::gemm::part::{Finish, Part, ProductError, RowSource};
 use crate::kernels::gemm::round::{has_outlier_weights, round_row};
-use crate::kernels::math::Activation;
 use crate::kernels::matrix::Matrix;
 use crate::kernels::tile::kernel::Arithmetic;
 use crate::kernels::tile::plain::{OTHER_SHAPES, PORTABLE};

@@ -6,10 +6,10 @@ use super::support::{
     WORKSPACE, assert_same_bits, compute, fastest, matrix, multiply, multiply_and_tell, noise,
     on_threads, operand, part, random, routes,
 };
+use crate::kernels::activation::Activation;
 use crate::kernels::gemm::driver::Product;
 use crate::kernels::gemm::part::Finish;
 use crate::kernels::gemm::strassen::PairedRows;
-use crate::kernels::math::Activation;
 use crate::kernels::tile::kernel::Arithmetic;
 use crate::kernels::tile::plain::OTHER_SHAPES;
 

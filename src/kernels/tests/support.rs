@@ -224,6 +224,8 @@ pub fn causal_attention(key_len: usize, value_len: usize) -> AttentionShape<'sta
         is_causal: true,
         window: None,
         score_cap: None,
+        piece_len: None,
+        slopes: None,
         sinks: None,
     }
 }

@@ -6,7 +6,7 @@ use super::architecture::Architecture;
 use super::file::ModelFile;
 use super::plain;
 use super::rope::{RopeKeys, USUAL_BASE};
-use crate::kernels::math::Activation;
+use crate::kernels::Activation;
 use crate::model::spec::{
     AttentionSpec, DenseSpec, EndsSpec, ExpertsSpec, FeedForwardSpec, JoinSpec, KvSharing,
     LayerInputSpec, LayerSpec, MixerSpec, OperatorSpec, Projections, Reads, RopeFactors,

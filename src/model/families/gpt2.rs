@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::architecture::Architecture;
 use super::file::ModelFile;
 use super::plain;
-use crate::kernels::math::Activation;
+use crate::kernels::Activation;
 use crate::model::spec::{EndsSpec, Gate, LayerSpec, MixerSpec, NormKind, Projections};
 
 pub const ARCHITECTURES: &[Architecture] = &[Architecture {

@@ -6,7 +6,7 @@ use super::architecture::Architecture;
 use super::file::ModelFile;
 use super::plain;
 use super::rope::RopeKeys;
-use crate::kernels::math::Activation;
+use crate::kernels::Activation;
 use crate::model::spec::{Gating, LayerSpec, MixerSpec};
 
 pub const ARCHITECTURES: &[Architecture] = &[Architecture::new("gpt-oss", gpt_oss)];

@@ -10,12 +10,16 @@ mod plain;
 mod rope;
 
 mod deepseek;
+mod deepseek4;
 mod gemma;
 mod glm;
 mod gpt2;
 mod gpt_oss;
 mod granite;
+mod kimi;
+mod lfm;
 mod llama;
+mod mamba;
 mod minimax;
 mod phi;
 mod qwen;
@@ -30,6 +34,10 @@ const FAMILIES: &[&[Architecture]] = &[
     granite::ARCHITECTURES,
     qwen::ARCHITECTURES,
     deepseek::ARCHITECTURES,
+    deepseek4::ARCHITECTURES,
+    mamba::ARCHITECTURES,
+    lfm::ARCHITECTURES,
+    kimi::ARCHITECTURES,
     glm::ARCHITECTURES,
     gemma::ARCHITECTURES,
     phi::ARCHITECTURES,

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 
 use super::file::ModelFile;
 use super::rope::RopeKeys;
-use crate::kernels::math::Activation;
+use crate::kernels::Activation;
 use crate::model::spec::{
     AttentionSpec, DenseSpec, EndsSpec, ExpertGroups, ExpertsSpec, FeedForwardSpec, Gate, Gating,
     JoinSpec, KvSharing, LayerSpec, MixerSpec, MlpSpec, OperatorSpec, Pairing, Projections,
@@ -18,6 +18,7 @@ pub fn ends(file: &ModelFile) -> Result<EndsSpec> {
     Ok(EndsSpec {
         embedding_scale: 1.0,
         has_learned_positions: false,
+        embedding_norm: None,
         output_norm: file.norm("output_norm"),
         logit_scale: 1.0,
         logit_cap: None,
@@ -227,6 +228,7 @@ pub fn experts(file: &ModelFile, layer: usize, router: RouterSpec) -> ExpertsSpe
         router,
         norm: None,
         router_norm_epsilon: None,
+        space: None,
         post_norm: None,
     }
 }
@@ -239,6 +241,7 @@ pub fn router(file: &ModelFile) -> Result<RouterSpec> {
         used: keys.size("expert_used_count")?,
         gating: Gating::Softmax,
         bias: None,
+        table: None,
         groups: None,
         is_normalised: true,
         scale: 1.0,
@@ -258,6 +261,7 @@ pub fn stored_gating(file: &ModelFile) -> Result<Option<Gating>> {
         Some(1) => Ok(Some(Gating::Softmax)),
         Some(2) => Ok(Some(Gating::Sigmoid)),
         Some(3) => Ok(Some(Gating::SoftmaxOfChosen)),
+        Some(4) => Ok(Some(Gating::RootOfSoftplus)),
         Some(other) => bail!("expert gating function {other} is not supported"),
     }
 }

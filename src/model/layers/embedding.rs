@@ -1,13 +1,14 @@
 //! From tokens to the first residual stream.
 //!
 //! ```text
-//! x = scale · token_embd[token] + position_embd[position]
+//! x = norm(scale · token_embd[token] + position_embd[position])
 //! ```
 
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
+use super::norm::Norm;
 use crate::kernels::{Matrix, math};
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::pass::Pass;
@@ -19,12 +20,14 @@ pub struct Embedding {
     pub tokens: Weight,        // (vocabulary, width)
     positions: Option<Weight>, // (positions, width)
     scale: f32,
+    norm: Option<Norm>,
 }
 
 impl Embedding {
     pub fn bind(binder: &mut Binder, spec: &EndsSpec) -> Result<Self> {
         let shape = WeightShape::with_any_rows(binder.width);
         let tokens = binder.table("token_embd", shape)?;
+        binder.vocabulary = tokens.rows;
         let mut positions = None;
         if spec.has_learned_positions {
             let table = binder.table("position_embd", shape)?;
@@ -40,6 +43,7 @@ impl Embedding {
             tokens,
             positions,
             scale: spec.embedding_scale,
+            norm: Norm::bind_optional(binder, spec.embedding_norm, binder.width)?,
         })
     }
 
@@ -59,6 +63,18 @@ impl Embedding {
                 math::add_scaled(values, positions.row(row), 1.0)
             });
         }
+        if let Some(norm) = &self.norm {
+            result.update(0..rows.len(), |_, values| norm.apply(values));
+        }
         result
+    }
+
+    /// Makes the residual that enters the first layer.
+    pub fn residual(&self, pass: &Pass) -> Matrix {
+        self.run(pass, 0..pass.sequences.rows())
+    }
+
+    pub fn residual_width(&self) -> usize {
+        self.tokens.width
     }
 }

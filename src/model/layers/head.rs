@@ -49,7 +49,7 @@ impl Head {
         if recorded == Some(&weight.name) {
             weight = binder.give_entry(weight, Site::Global);
         }
-        let norm = binder.norm(spec.output_norm, binder.width)?;
+        let norm = Norm::bind(binder, spec.output_norm, binder.width)?;
         Ok(Self {
             norm,
             weight,

@@ -5,6 +5,7 @@ use std::iter::once;
 use anyhow::Result;
 
 use super::embedding::Embedding;
+use super::norm::Norm;
 use super::sublayer::Sublayer;
 use crate::kernels::{Matrix, math};
 use crate::model::binder::Binder;
@@ -15,7 +16,7 @@ use crate::model::spec::LayerSpec;
 use crate::model::stream::Stream;
 
 pub struct Layer {
-    pub(in crate::model) sublayers: Vec<Sublayer>,
+    sublayers: Vec<Sublayer>,
     output_scale: Option<f32>,
 }
 
@@ -45,6 +46,11 @@ impl Layer {
             .iter()
             .take_while(|sublayer| sublayer.is_mixer())
             .count()
+    }
+
+    /// Lists the norm in front of each sublayer.
+    pub fn norms(&self) -> impl Iterator<Item = Option<&Norm>> {
+        self.sublayers.iter().map(|sublayer| sublayer.norm.as_ref())
     }
 
     /// Counts the multiply-adds for one token in a sequence of `context`. Those in `f32` count twice.

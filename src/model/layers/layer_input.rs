@@ -14,7 +14,7 @@ use anyhow::Result;
 
 use super::embedding::Embedding;
 use super::norm::Norm;
-use crate::kernels::math::{self, Activation};
+use crate::kernels::{Activation, math};
 use crate::kernels::{Matrix, Operand, Product, vectorized};
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
@@ -59,7 +59,7 @@ impl LayerInput {
                 .slice(columns.clone())
                 .scaled((width as f32).sqrt().recip()),
             columns,
-            norm: binder.globally(|binder| binder.norm(spec.norm, len))?,
+            norm: binder.globally(|binder| Norm::bind(binder, spec.norm, len))?,
             gate: binder.weight("inp_gate", Site::Residual, WeightShape::new(width, len))?,
             projection: binder.weight("proj", Site::LayerInput, WeightShape::new(len, width))?,
         })

@@ -7,7 +7,11 @@
 
 use std::ops::Range;
 
+use anyhow::Result;
+
 use crate::kernels::{Matrix, Workspace, math, vectorized};
+use crate::model::binder::Binder;
+use crate::model::spec::{NormKind, NormSpec};
 
 #[derive(Clone)]
 pub struct Norm {
@@ -25,6 +29,32 @@ pub struct Normed<'a> {
 }
 
 impl Norm {
+    pub(in crate::model) fn bind(binder: &mut Binder, spec: NormSpec, len: usize) -> Result<Self> {
+        let NormSpec {
+            tensor,
+            kind,
+            epsilon,
+        } = spec;
+        let weight = binder.vector(&format!("{tensor}.weight"), len)?;
+        let bias = match kind {
+            NormKind::Rms => None,
+            NormKind::Layer => Some(binder.vector(&format!("{tensor}.bias"), len)?),
+        };
+        Ok(Self {
+            weight,
+            bias,
+            epsilon,
+        })
+    }
+
+    pub(in crate::model) fn bind_optional(
+        binder: &mut Binder,
+        spec: Option<NormSpec>,
+        len: usize,
+    ) -> Result<Option<Self>> {
+        spec.map(|spec| Self::bind(binder, spec, len)).transpose()
+    }
+
     pub fn apply(&self, values: &mut [f32]) {
         vectorized(
             #[inline(always)]

@@ -42,7 +42,7 @@ struct Join {
 impl Sublayer {
     pub fn bind(binder: &mut Binder, spec: &SublayerSpec, embedding: &Embedding) -> Result<Self> {
         let width = binder.width;
-        let norm = binder.optional_norm(spec.norm, width)?;
+        let norm = Norm::bind_optional(binder, spec.norm, width)?;
         let operator = match &spec.operator {
             OperatorSpec::Mixer(spec) => Operator::Mixer(mixer::bind(binder, spec)?),
             OperatorSpec::FeedForward(spec) => {
@@ -53,7 +53,7 @@ impl Sublayer {
             }
         };
         let join = Join {
-            post_norm: binder.optional_norm(spec.join.post_norm, width)?,
+            post_norm: Norm::bind_optional(binder, spec.join.post_norm, width)?,
             scale: spec.join.scale,
         };
         Ok(Self {

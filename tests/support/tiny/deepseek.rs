@@ -1,6 +1,15 @@
 //! deepseek2 in its three tensor layouts.
 
+use super::Case;
 use super::builder::{Builder, EXPERT_FFN, HEADS};
+
+pub const CASES: &[Case] = &[
+    Case::new("deepseek2", 2, new_layout),
+    Case::new("deepseek2-old", 2, old_layout),
+    Case::new("deepseek2-lite", 2, lite),
+    Case::new(super::IK_LAYOUT, 2, ik_layout).checked_by(super::Reference::None),
+    Case::new(super::PER_HEAD_LAYOUT, 2, per_head_layout),
+];
 
 const QUERY_RANK: usize = 40;
 const LATENT: usize = 32;

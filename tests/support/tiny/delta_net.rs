@@ -2,7 +2,15 @@
 
 use lim_imatrix::gguf::Value;
 
+use super::Case;
 use super::builder::{Builder, EXPERT_FFN, HEADS, KV_HEADS};
+
+pub const CASES: &[Case] = &[
+    Case::new("qwen3next", 2, qwen3next),
+    Case::new("qwen3next-old", 2, qwen3next_old),
+    Case::new("qwen35", 2, qwen35),
+    Case::new("qwen35moe", 2, qwen35moe),
+];
 
 const STATE: usize = 8;
 const KEY_HEADS: usize = 2;

@@ -3,8 +3,16 @@
 use lim_imatrix::gguf::Value;
 use lim_imatrix::quant::GgmlType;
 
+use super::Case;
 use super::VOCABULARY_LEN;
 use super::builder::{Builder, HEADS, KV_HEADS, OWN_HEAD, WINDOW};
+
+pub const CASES: &[Case] = &[
+    Case::new("gemma2", 2, gemma2),
+    Case::new("gemma3", 3, gemma3),
+    Case::new("gemma4-moe", 2, gemma4_moe),
+    Case::new("gemma4-per-layer", 4, gemma4_per_layer),
+];
 
 const WINDOWED_HEAD: usize = 8;
 const PER_LAYER_INPUT: usize = 6;

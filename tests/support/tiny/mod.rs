@@ -10,6 +10,8 @@ mod deepseek;
 mod delta_net;
 mod gemma;
 mod plain;
+mod recurrent;
+mod streams;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -20,41 +22,54 @@ use lim_imatrix::quant::GgmlType;
 use super::random::Random;
 use builder::Builder;
 
-/// A case's name, its usual number of layers, and what writes it.
-type Case = (&'static str, usize, fn(&mut Builder));
+/// One model. Each file of this folder lists its own.
+#[derive(Clone, Copy)]
+pub struct Case {
+    name: &'static str,
+    /// This is the usual number.
+    layers: usize,
+    describe: fn(&mut Builder),
+    reference: Reference,
+}
 
-const CASES: &[Case] = &[
-    ("llama", 2, plain::llama),
-    ("llama-tied", 2, plain::llama_tied),
-    ("mixtral", 2, plain::mixtral),
-    ("mistral3", 2, plain::mistral3),
-    ("qwen2", 2, plain::qwen2),
-    ("qwen2moe", 2, plain::qwen2moe),
-    ("qwen3", 2, plain::qwen3),
-    ("qwen3moe", 2, plain::qwen3moe),
-    ("qwen3vl", 2, plain::qwen3vl),
-    ("granite", 2, plain::granite),
-    ("granitemoe", 2, plain::granitemoe),
-    ("phi3-short", 2, |b| plain::phi3(b, 256)),
-    ("phi3-long", 2, |b| plain::phi3(b, 128)),
-    ("glm4moe", 2, plain::glm4moe),
-    ("gpt-oss", 2, plain::gpt_oss),
-    ("minimax-m2", 2, plain::minimax_m2),
-    ("gpt2", 2, plain::gpt2),
-    ("deepseek2", 2, deepseek::new_layout),
-    ("deepseek2-old", 2, deepseek::old_layout),
-    ("deepseek2-lite", 2, deepseek::lite),
-    (IK_LAYOUT, 2, deepseek::ik_layout),
-    (PER_HEAD_LAYOUT, 2, deepseek::per_head_layout),
-    ("gemma2", 2, gemma::gemma2),
-    ("gemma3", 3, gemma::gemma3),
-    ("gemma4-moe", 2, gemma::gemma4_moe),
-    ("gemma4-per-layer", 4, gemma::gemma4_per_layer),
-    ("qwen3next", 2, delta_net::qwen3next),
-    ("qwen3next-old", 2, delta_net::qwen3next_old),
-    ("qwen35", 2, delta_net::qwen35),
-    ("qwen35moe", 2, delta_net::qwen35moe),
-];
+/// What a case's stored result comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reference {
+    /// This build of llama.cpp is on conda-forge, so CI also runs it live.
+    B9222,
+    /// This build of llama.cpp has architectures and entries that b9222 lacks.
+    B10572,
+    /// There is no stored result, and a test of its own checks the case.
+    None,
+}
+
+impl Case {
+    const fn new(name: &'static str, layers: usize, describe: fn(&mut Builder)) -> Self {
+        Self {
+            name,
+            layers,
+            describe,
+            reference: Reference::B9222,
+        }
+    }
+
+    const fn checked_by(self, reference: Reference) -> Self {
+        Self { reference, ..self }
+    }
+}
+
+fn all_cases() -> impl Iterator<Item = &'static Case> {
+    [
+        plain::CASES,
+        deepseek::CASES,
+        gemma::CASES,
+        delta_net::CASES,
+        recurrent::CASES,
+        streams::CASES,
+    ]
+    .into_iter()
+    .flatten()
+}
 
 /// The one case that llama.cpp does not load. It computes the same function as `deepseek2-old`.
 pub const IK_LAYOUT: &str = "deepseek2-ik";
@@ -71,11 +86,17 @@ pub const WIDE_CHUNK: usize = 320;
 pub const VOCABULARY_LEN: usize = 261;
 
 pub fn cases() -> impl Iterator<Item = &'static str> {
-    CASES.iter().map(|&(name, ..)| name)
+    all_cases().map(|case| case.name)
 }
 
-pub fn loaded_by_llama_cpp() -> impl Iterator<Item = &'static str> {
-    cases().filter(|&case| case != IK_LAYOUT)
+pub fn checked_by(reference: Reference) -> impl Iterator<Item = &'static str> {
+    all_cases()
+        .filter(move |case| case.reference == reference)
+        .map(|case| case.name)
+}
+
+pub fn with_stored_results() -> impl Iterator<Item = &'static str> {
+    checked_by(Reference::B9222).chain(checked_by(Reference::B10572))
 }
 
 /// Lines of random words. Each of the `len` characters is one token, and `<s>` goes in front.
@@ -116,9 +137,10 @@ impl Tiny {
                 weights: GgmlType::F32,
             };
         }
-        let found = CASES.iter().find(|(name, ..)| *name == case);
-        let &(_, layers, describe) =
-            found.unwrap_or_else(|| panic!("there is no tiny model named {case}"));
+        let found = all_cases().find(|known| known.name == case);
+        let &Case {
+            layers, describe, ..
+        } = found.unwrap_or_else(|| panic!("there is no tiny model named {case}"));
         Self {
             describe,
             seed: 1,

@@ -2,7 +2,28 @@
 
 use lim_imatrix::gguf::Value;
 
+use super::Case;
 use super::builder::{Builder, EXPERT_FFN, HEADS, KV_HEADS, SHARED_FFN, WINDOW};
+
+pub const CASES: &[Case] = &[
+    Case::new("llama", 2, llama),
+    Case::new("llama-tied", 2, llama_tied),
+    Case::new("mixtral", 2, mixtral),
+    Case::new("mistral3", 2, mistral3),
+    Case::new("qwen2", 2, qwen2),
+    Case::new("qwen2moe", 2, qwen2moe),
+    Case::new("qwen3", 2, qwen3),
+    Case::new("qwen3moe", 2, qwen3moe),
+    Case::new("qwen3vl", 2, qwen3vl),
+    Case::new("granite", 2, granite),
+    Case::new("granitemoe", 2, granitemoe),
+    Case::new("phi3-short", 2, |b| phi3(b, 256)),
+    Case::new("phi3-long", 2, |b| phi3(b, 128)),
+    Case::new("glm4moe", 2, glm4moe),
+    Case::new("gpt-oss", 2, gpt_oss),
+    Case::new("minimax-m2", 2, minimax_m2),
+    Case::new("gpt2", 2, gpt2),
+];
 
 fn dense_layers(b: &mut Builder, extras: fn(&mut Builder)) {
     b.each_layer(false, |b, _| {

@@ -37,7 +37,7 @@ impl Dense {
                     .exact(),
             );
         }
-        let post_norm = binder.optional_norm(spec.post_norm, width)?;
+        let post_norm = Norm::bind_optional(binder, spec.post_norm, width)?;
         Ok(Self {
             mlp,
             output_gate,

@@ -11,7 +11,8 @@ use anyhow::Result;
 
 use super::mlp::Mlp;
 use super::router::Router;
-use crate::kernels::{Finish, Matrix, Operand, Route, math};
+use super::space::ExpertSpace;
+use crate::kernels::{Finish, Matrix, Operand, Product, Route, math};
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
 use crate::model::layers::norm::{Norm, Normed};
@@ -33,6 +34,7 @@ pub struct Experts {
     router_norm: Option<Norm>,
     /// This replaces the sublayer's norm.
     norm: Option<Norm>,
+    space: Option<ExpertSpace>,
     mlp: Mlp,
     post_norm: Option<Norm>,
 }
@@ -55,8 +57,14 @@ impl Experts {
                 epsilon,
             });
         }
+        let space = spec
+            .space
+            .map(|space| ExpertSpace::bind(binder, space))
+            .transpose()?;
+        let expert_width = space.as_ref().map_or(width, |space| space.down.rows);
         Ok(Self {
             router,
+            space,
             router_weight: binder
                 .weight(
                     "ffn_gate_inp",
@@ -65,15 +73,16 @@ impl Experts {
                 )?
                 .exact(),
             router_norm,
-            norm: binder.optional_norm(spec.norm, width)?,
-            mlp: Mlp::bind_experts(binder, spec.mlp, experts)?,
-            post_norm: binder.optional_norm(spec.post_norm, width)?,
+            norm: Norm::bind_optional(binder, spec.norm, width)?,
+            mlp: Mlp::bind_experts(binder, spec.mlp, expert_width, experts)?,
+            post_norm: Norm::bind_optional(binder, spec.post_norm, width)?,
         })
     }
 
     pub fn work(&self) -> f64 {
+        let space = self.space.as_ref().map_or(0.0, ExpertSpace::work);
         // The router's product is in `f32`.
-        self.mlp.work() * self.router.spec.used as f64 + 2.0 * self.router_weight.work()
+        space + self.mlp.work() * self.router.spec.used as f64 + 2.0 * self.router_weight.work()
     }
 
     pub fn footprint(&self) -> Footprint {
@@ -94,25 +103,36 @@ impl Experts {
             per_wave_row: Operand::row_bytes(width)
                 + routing
                 + Operand::row_bytes(hidden)
-                + own_sum,
+                + own_sum
+                + self.space.as_ref().map_or(0, ExpertSpace::row_bytes),
             per_batch_row: Operand::row_bytes(width),
-            per_thread: self.mlp.footprint().per_thread,
+            per_thread: self
+                .mlp
+                .footprint()
+                .per_thread
+                .max(Product::thread_bytes(self.router_weight.width)),
         }
     }
 
     /// Adds to `result`. Without one, it ends after the last input.
     pub fn run(&self, pass: &mut Pass, x: Normed, result: Option<&mut Matrix>) -> Result<(), Halt> {
-        match (&self.post_norm, result) {
-            (Some(norm), Some(result)) => {
-                let rows = 0..result.rows();
-                let mut sum = pass.zeros(result.rows(), result.columns());
-                self.add_experts(pass, x, Some(&mut sum))?;
-                sum.update(rows.clone(), |_, y| norm.apply(y));
-                result.update(rows, |row, y| math::add_scaled(y, sum.row(row), 1.0));
-                Ok(())
-            }
-            (_, result) => self.add_experts(pass, x, result),
+        let needs_own_sum = self.space.is_some() || (self.post_norm.is_some() && result.is_some());
+        if !needs_own_sum {
+            return self.add_experts(pass, x, result);
         }
+        let rows = 0..x.residual.rows();
+        let mut sum = pass.zeros(rows.len(), self.mlp.down.rows);
+        self.add_experts(pass, x, Some(&mut sum))?;
+        if let Some(space) = &self.space {
+            sum = space.leave(pass, sum)?;
+        }
+        if let Some(norm) = &self.post_norm {
+            sum.update(rows.clone(), |_, y| norm.apply(y));
+        }
+        if let Some(result) = result {
+            result.update(rows, |row, y| math::add_scaled(y, sum.row(row), 1.0));
+        }
+        Ok(())
     }
 
     fn add_experts(
@@ -130,19 +150,23 @@ impl Experts {
             .copy(workspace, &rows);
         let mut input = pass.input(&self.router_weight, for_router, &rows)?; // (rows, width)
         let logits = pass.project(&input, [&self.router_weight])?; // (rows, experts)
-        let assignment = Arc::new(self.router.assign(&logits, pass.viewpoint));
+        let assignment = Arc::new(self.router.assign(
+            &logits,
+            &pass.sequences.tokens,
+            pass.viewpoint,
+        ));
         drop(logits);
 
-        if self.router_norm.is_some() {
+        if self.space.is_some() || self.router_norm.is_some() {
+            let narrowed = match &self.space {
+                Some(space) => Some(pass.project(&input, [&space.down])?), // (rows, space)
+                None => None,
+            };
             let origins = std::mem::take(&mut input.origins);
             drop(input);
+            let values = narrowed.unwrap_or_else(|| x.copy(workspace, &rows));
             let arrangement = Arrangement::Routed(Arc::clone(&assignment));
-            input = pass.arranged_input(
-                &self.mlp.gate,
-                x.copy(workspace, &rows),
-                origins,
-                arrangement,
-            )?;
+            input = pass.arranged_input(&self.mlp.gate, values, origins, arrangement)?;
         } else {
             pass.route(&mut input, &self.mlp.gate, Arc::clone(&assignment));
         }

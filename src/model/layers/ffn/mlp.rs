@@ -6,7 +6,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::kernels::math::Activation;
+use crate::kernels::Activation;
 use crate::kernels::{Operand, Product};
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
@@ -24,28 +24,41 @@ pub struct Mlp {
 
 impl Mlp {
     pub fn bind_dense(binder: &mut Binder, spec: MlpSpec) -> Result<Self> {
-        Self::bind(binder, spec, 1, Site::Ffn, Site::Hidden)
+        Self::bind(
+            binder,
+            spec,
+            WeightShape::with_any_rows(binder.width),
+            Site::Ffn,
+            Site::Hidden,
+        )
     }
 
-    pub fn bind_experts(binder: &mut Binder, spec: MlpSpec, experts: usize) -> Result<Self> {
-        Self::bind(binder, spec, experts, Site::Experts, Site::ExpertHidden)
+    pub fn bind_experts(
+        binder: &mut Binder,
+        spec: MlpSpec,
+        width: usize,
+        experts: usize,
+    ) -> Result<Self> {
+        let shape = WeightShape::with_any_rows(width).stacked(experts);
+        Self::bind(binder, spec, shape, Site::Experts, Site::ExpertHidden)
     }
 
     fn bind(
         binder: &mut Binder,
         spec: MlpSpec,
-        matrices: usize,
+        first_shape: WeightShape,
         site: Site,
         hidden_site: Site,
     ) -> Result<Self> {
-        let width = binder.width;
+        let WeightShape {
+            width, matrices, ..
+        } = first_shape;
         let name = |kind: &str| format!("{kind}{}", spec.suffix);
         let first_kind = match spec.gate {
             Gate::Separate => "ffn_gate",
             Gate::Fused(kind) => kind,
             Gate::None => "ffn_up",
         };
-        let first_shape = WeightShape::with_any_rows(width).stacked(matrices);
         let mut gate = binder.weight(&name(first_kind), site, first_shape)?;
         let up = match spec.gate {
             Gate::Separate => {

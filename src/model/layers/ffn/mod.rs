@@ -4,6 +4,7 @@ mod dense;
 mod experts;
 mod mlp;
 mod router;
+mod space;
 
 use anyhow::Result;
 

@@ -1,8 +1,8 @@
 //! Chooses each token's experts and their weights.
 //!
 //! ```text
-//! p = softmax(logits) or sigmoid(logits)
-//! chosen  = the `used` experts with the largest p + bias, within the best groups
+//! p = softmax(logits), sigmoid(logits) or √softplus(logits)
+//! chosen  = the `used` experts with the largest p + bias, within the best groups, or the token's in a table
 //! weights = scale · p[chosen] / Σ p[chosen]        where the division is optional
 //! ```
 
@@ -20,7 +20,8 @@ const LEAST_TOTAL: f32 = 1.0 / 16_384.0;
 
 pub struct Router {
     pub spec: RouterSpec,
-    bias: Option<Vec<f32>>, // (experts)
+    bias: Option<Vec<f32>>,  // (experts)
+    table: Option<Vec<u32>>, // (vocabulary, used)
 }
 
 impl Router {
@@ -39,18 +40,24 @@ impl Router {
         );
         let open = experts / groups.count * groups.used;
         ensure!(used <= open, "a token cannot use {used} of {open} experts");
-        Ok(Self { spec, bias })
+        let mut table = None;
+        if let Some(tensor) = spec.table {
+            table = Some(binder.indices(tensor, used, experts)?);
+        }
+        Ok(Self { spec, bias, table })
     }
 
     /// `logits` has the shape (rows, experts). A row that takes another's experts still weighs them itself.
-    pub fn assign(&self, logits: &Matrix, viewpoint: &dyn Viewpoint) -> Assignment {
+    pub fn assign(&self, logits: &Matrix, tokens: &[u32], viewpoint: &dyn Viewpoint) -> Assignment {
         let RouterSpec { experts, used, .. } = self.spec;
         let mut chosen = vec![0; logits.rows() * used]; // (rows, used)
         chosen
             .par_chunks_exact_mut(used)
             .enumerate()
             .for_each(|(row, chosen)| {
-                if viewpoint.routed_like(row) == row {
+                if let Some(table) = &self.table {
+                    chosen.copy_from_slice(&table[tokens[row] as usize * used..][..used]);
+                } else if viewpoint.routed_like(row) == row {
                     self.choose(logits.row(row), chosen);
                 }
             });
@@ -64,13 +71,16 @@ impl Router {
                 self.weigh(logits.row(row), chosen_by(row), weights);
             });
 
-        let mut by_expert = vec![vec![]; experts];
+        let mut by_expert: Vec<Vec<Assigned>> = vec![vec![]; experts];
         for (row, weights) in weights.chunks_exact(used).enumerate() {
             for (&expert, &weight) in chosen_by(row).iter().zip(weights) {
-                by_expert[expert as usize].push(Assigned {
-                    row: row as u32,
-                    weight,
-                });
+                let row = row as u32;
+                let assigned = &mut by_expert[expert as usize];
+                match assigned.last_mut() {
+                    // A table may name an expert twice.
+                    Some(last) if last.row == row => last.weight += weight,
+                    _ => assigned.push(Assigned { row, weight }),
+                }
             }
         }
         let first_choices = (0..logits.rows()).map(|row| chosen_by(row)[0]).collect();
@@ -88,6 +98,9 @@ impl Router {
             Gating::Sigmoid => values
                 .iter_mut()
                 .for_each(|value| *value = math::sigmoid(*value)),
+            Gating::RootOfSoftplus => values
+                .iter_mut()
+                .for_each(|value| *value = math::softplus(*value).sqrt()),
             Gating::SoftmaxOfChosen => {}
         }
         values

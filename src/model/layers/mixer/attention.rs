@@ -102,9 +102,14 @@ impl Attention {
                     head_len
                 }
             };
-            attention.query_norm = Some(binder.norm(norms.query, norm_len(spec.queries_len()))?);
+            attention.query_norm = Some(Norm::bind(
+                binder,
+                norms.query,
+                norm_len(spec.queries_len()),
+            )?);
             if !spec.reuses_kv() {
-                attention.key_norm = Some(binder.norm(norms.key, norm_len(spec.keys_len()))?);
+                attention.key_norm =
+                    Some(Norm::bind(binder, norms.key, norm_len(spec.keys_len()))?);
             }
         }
         if let Some(rope) = &spec.rope {
@@ -140,6 +145,8 @@ impl Attention {
             is_causal,
             window,
             score_cap,
+            piece_len: None,
+            slopes: None,
             sinks: self.sinks.as_deref(),
         }
     }

@@ -13,7 +13,7 @@
 use anyhow::{Result, ensure};
 
 use super::interface::Mixer;
-use crate::kernels::math::{self, Activation};
+use crate::kernels::{Activation, math};
 use crate::kernels::{DeltaRule, DeltaStep, Matrix, Operand, Product, Scratch, vectorized};
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
@@ -172,7 +172,7 @@ impl DeltaNet {
                 .collect(),
             conv_taps: (0..conv_len).rev().map(tap).collect(),
             value_heads: (0..value_heads).map(value_head).collect(),
-            norm: binder.norm(spec.norm, head_len)?,
+            norm: Norm::bind(binder, spec.norm, head_len)?,
             output: binder.weight("ssm_out", Site::Mixed, output_shape)?,
         })
     }

@@ -93,7 +93,7 @@ impl LatentAttention {
                     Site::QueryLatent,
                     WeightShape::new(query.rows, queries_len),
                 )?,
-                norm: binder.norm(spec.query_norm, query.rows)?,
+                norm: Norm::bind(binder, spec.query_norm, query.rows)?,
             });
         }
         let compressed_shape = WeightShape::new(width, latent_len + spec.rope.rotated_len);
@@ -130,7 +130,7 @@ impl LatentAttention {
             query,
             query_up,
             kv_down,
-            latent_norm: binder.norm(spec.latent_norm, latent_len)?,
+            latent_norm: Norm::bind(binder, spec.latent_norm, latent_len)?,
             kv_up,
             per_head,
             output: binder.weight(
@@ -157,6 +157,8 @@ impl LatentAttention {
             is_causal,
             window: None,
             score_cap: None,
+            piece_len: None,
+            slopes: None,
             sinks: None,
         };
         if self.per_head.is_none() {

@@ -1,6 +1,7 @@
 //! Mixers: the operators that let the tokens of a sequence see each other.
 
 mod attention;
+mod compressed;
 mod delta_net;
 pub mod interface;
 mod latent;
@@ -18,6 +19,7 @@ pub fn bind(binder: &mut Binder, spec: &MixerSpec) -> Result<Box<dyn Mixer>> {
     Ok(match spec {
         MixerSpec::Attention(spec) => Box::new(Attention::bind(binder, spec)?),
         MixerSpec::Latent(spec) => Box::new(LatentAttention::bind(binder, spec)?),
+        MixerSpec::Compressed(spec) => compressed::bind(binder, spec)?,
         MixerSpec::DeltaNet(spec) => Box::new(DeltaNet::bind(binder, spec)?),
     })
 }

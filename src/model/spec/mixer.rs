@@ -1,0 +1,15 @@
+//! The kinds of mixer.
+
+use super::attention::AttentionSpec;
+use super::compressed::CompressedSpec;
+use super::latent::LatentSpec;
+use super::recurrent::DeltaNetSpec;
+
+/// An operator that lets the tokens of a sequence see each other.
+#[derive(Clone, Debug)]
+pub enum MixerSpec {
+    Attention(AttentionSpec),
+    Latent(LatentSpec),
+    Compressed(CompressedSpec),
+    DeltaNet(DeltaNetSpec),
+}

@@ -1,0 +1,16 @@
+//! Descriptions of norms.
+
+#[derive(Clone, Copy, Debug)]
+pub struct NormSpec {
+    /// The name lacks the layer in front and `.weight` at the end.
+    pub tensor: &'static str,
+    pub kind: NormKind,
+    pub epsilon: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormKind {
+    Rms,
+    /// LayerNorm also takes the mean away, and has a bias.
+    Layer,
+}

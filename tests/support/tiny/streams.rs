@@ -1,0 +1,5 @@
+//! Architectures with several residual streams.
+
+use super::Case;
+
+pub const CASES: &[Case] = &[];
