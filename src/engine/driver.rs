@@ -53,7 +53,7 @@ impl Driver<'_> {
         let model = job.model();
         let read_ahead =
             reads_ahead.then(|| ReadAhead::start(model, wave.stage, self.plan.read_ahead));
-        for stage in model.stages().skip(wave.stage) {
+        for stage in model.stages().take(job.stage_count()).skip(wave.stage) {
             if self.compute.is_stopped() {
                 return Err(Halt::Stopped);
             }
@@ -69,7 +69,7 @@ impl Driver<'_> {
             };
             job.run_stage(wave, stage, self.step(model, Some(pacer)))?;
             wave.stage += 1;
-            if wave.stage < model.stage_count() {
+            if wave.stage < job.stage_count() {
                 self.offer_checkpoint(job, Some(wave));
             }
         }

@@ -21,6 +21,11 @@ pub trait Job<'model> {
     /// Names the model of the current wave, or of the next if there is none.
     fn model(&self) -> &'model Model;
 
+    /// A wave goes through this many of the model's stages.
+    fn stage_count(&self) -> usize {
+        self.model().stage_count()
+    }
+
     /// Embeds the next wave, if there is one.
     fn next_wave(&mut self, step: Step) -> Result<Option<Wave<Self::Cargo>>, Halt>;
 

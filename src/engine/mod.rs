@@ -10,7 +10,7 @@ mod plan;
 mod read_ahead;
 mod step;
 
-pub use checkpoint::container::{ArrayReader, DAMAGED, Identity, Snapshot};
+pub use checkpoint::container::{ArrayReader, DAMAGED, Identity, Snapshot, UNSET};
 pub use checkpoint::keeper::{Checkpoints, OpenedCheckpoint};
 pub use checkpoint::stored::StoredCheckpoint;
 pub use driver::Driver;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::map::{FileChanged, Mapping};
 use super::metadata::Metadata;
@@ -71,6 +71,65 @@ impl Gguf {
 
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         self.index_of(name).map(|index| &self.tensors[index])
+    }
+
+    pub fn has_layer(&self, layer: usize) -> bool {
+        self.tensors
+            .iter()
+            .any(|tensor| layer_of(&tensor.name) == Some(layer))
+    }
+
+    /// Adds the prediction layers of a file that holds them apart, as if the two were one file. The tensors
+    /// that are here already keep their positions.
+    pub fn add_prediction_layers(&mut self, other: Self) -> Result<()> {
+        let ours = self
+            .metadata
+            .str("general.architecture")?
+            .unwrap_or_default()
+            .to_owned();
+        let theirs = other
+            .metadata
+            .str("general.architecture")?
+            .unwrap_or_default();
+        ensure!(
+            ours == theirs,
+            "it is of architecture {theirs:?}, and the model of {ours:?}"
+        );
+        let added: Vec<_> = other
+            .tensors
+            .iter()
+            .filter(|tensor| other.is_for_prediction(&tensor.name))
+            .collect();
+        let first = added
+            .iter()
+            .filter_map(|tensor| layer_of(&tensor.name))
+            .min();
+        let first = first.context("it holds no layers for next-token prediction")?;
+        ensure!(
+            !self.has_layer(first),
+            "the model has a layer {first} of its own"
+        );
+        ensure!(
+            first > 0 && self.has_layer(first - 1),
+            "it is for a model of {first} layers, and this one has fewer"
+        );
+
+        for tensor in added {
+            self.by_name.insert(tensor.name.clone(), self.tensors.len());
+            self.tensors.push(tensor.clone());
+        }
+        // Its keys count the added layers, and those with a value per layer cover them.
+        let prefix = format!("{ours}.");
+        for (key, value) in other.metadata.iter() {
+            if let Some(name) = key.strip_prefix(&prefix)
+                && (value.as_array().is_some()
+                    || ["block_count", "nextn_predict_layers"].contains(&name))
+            {
+                self.metadata.set(key, value.clone());
+            }
+        }
+        self.files.extend(other.files);
+        Ok(())
     }
 
     /// Tells whether a tensor belongs to one of the last layers that only predict further tokens.

@@ -134,6 +134,7 @@ impl<'a> Job<'a> for EvaluationJob<'a> {
             Stage::Layer(layer) => {
                 step.run_layer(layer, sequences, stream, Seams::none(), Demand::Result)
             }
+            Stage::Prediction(_) => Ok(()),
             Stage::Head(head) => step.run(sequences, Seams::none(), |pass| {
                 let rows = scored_rows(sequences);
                 self.waiting.push(match self.current {

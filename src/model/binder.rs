@@ -1,5 +1,6 @@
 //! Finds tensors by name, checks their shapes, and keeps track of those that nothing has asked for.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -121,9 +122,13 @@ impl<'a> Binder<'a> {
         bound
     }
 
-    /// Outside a layer this is the head, which follows the layers.
+    /// Outside a layer this is the head, which comes between the layers and the prediction layers.
     pub fn stage(&self) -> usize {
-        self.layer.unwrap_or(self.layers)
+        match self.layer {
+            Some(layer) if layer < self.layers => layer,
+            Some(layer) => layer + 1,
+            None => self.layers,
+        }
     }
 
     pub fn has_weight(&self, kind: &str) -> bool {
@@ -339,13 +344,13 @@ impl<'a> Binder<'a> {
         }
     }
 
-    /// Fails on a tensor that would have had a part in the result. `stored_layers` includes those not run.
-    pub fn finish(mut self, architecture: &str, stored_layers: usize) -> Result<Bound> {
+    /// Fails on a tensor that would have had a part in the result. `skipped_layers` are stored but not run.
+    pub fn finish(mut self, architecture: &str, skipped_layers: Range<usize>) -> Result<Bound> {
         for (index, Tensor { name, .. }) in self.gguf.tensors().iter().enumerate() {
             if self.claimed[index] {
                 continue;
             }
-            if layer_of(name).is_some_and(|layer| (self.layers..stored_layers).contains(&layer)) {
+            if layer_of(name).is_some_and(|layer| skipped_layers.contains(&layer)) {
                 self.found.unused.push((index, Unused::PredictionLayer));
             } else if OTHER_MODALITIES
                 .iter()

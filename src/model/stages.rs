@@ -3,7 +3,7 @@
 use std::iter::once;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::binder::{Binder, Bound};
 use super::families;
@@ -15,9 +15,10 @@ use super::layers::head::Head;
 use super::layers::layer::Layer;
 use super::pass::Pass;
 use super::pass::halt::Halt;
+use super::prediction::{PredictionLayer, Trunk};
 use super::site::{Slot, Unused};
 use super::stream::Stream;
-use crate::gguf::{Gguf, Pager, Tensor};
+use crate::gguf::{Gguf, Pager, Tensor, layer_of};
 use crate::kernels::Matrix;
 
 pub struct Model {
@@ -34,6 +35,8 @@ pub struct Model {
     pub unused: Vec<(usize, Unused)>,
     pub layers: Vec<Layer>,
     pub head: Head,
+    /// These are there only on request.
+    pub predictions: Vec<PredictionLayer>,
     embedding: Embedding,
     shared_widths: Vec<usize>,
 }
@@ -43,6 +46,7 @@ pub struct Model {
 pub enum Stage<'a> {
     Layer(&'a Layer),
     Head(&'a Head),
+    Prediction(&'a PredictionLayer),
 }
 
 impl Model {
@@ -89,11 +93,16 @@ impl Model {
         }
         let recorded_output = options.recorded_output.as_deref();
         let head = Head::bind(&mut binder, &ends, &embedding.tokens, recorded_output)?;
+        let mut predictions = vec![];
+        if options.runs_prediction_layers {
+            predictions = bind_predictions(architecture, &file, &mut binder, &embedding, &head)?;
+        }
+        let skipped_layers = file.layers + predictions.len()..stored_layers;
         let Bound {
             slots,
             unused,
             shared_widths,
-        } = binder.finish(architecture.name, stored_layers)?;
+        } = binder.finish(architecture.name, skipped_layers)?;
         Ok(Self {
             gguf,
             architecture: architecture.name,
@@ -104,6 +113,7 @@ impl Model {
             unused,
             layers,
             head,
+            predictions,
             embedding,
             shared_widths,
         })
@@ -115,6 +125,7 @@ impl Model {
             .iter()
             .map(Stage::Layer)
             .chain([Stage::Head(&self.head)])
+            .chain(self.predictions.iter().map(Stage::Prediction))
     }
 
     pub fn stage_count(&self) -> usize {
@@ -139,10 +150,13 @@ impl Model {
         self.embedding.tokens.rows
     }
 
-    /// Lists the tensors that take part in the forward pass, with their positions in the file.
+    /// Lists the tensors that the logits depend on, with their positions in the file.
     pub fn used_tensors(&self) -> impl Iterator<Item = (usize, &Tensor)> {
         let tensors = self.gguf.tensors().iter().enumerate();
-        tensors.filter(|(index, _)| self.unused.iter().all(|(unused, _)| unused != index))
+        tensors.filter(|(index, tensor)| {
+            let predicts = layer_of(&tensor.name).is_some_and(|layer| layer >= self.layers.len());
+            !predicts && self.unused.iter().all(|(unused, _)| unused != index)
+        })
     }
 
     /// Lists the widths of a stream's matrices, the residual first.
@@ -186,6 +200,7 @@ impl Model {
             Stage::Layer(layer) => layer.work(self.context),
             // Only the second half of a chunk is scored.
             Stage::Head(head) => head.work() / 2.0,
+            Stage::Prediction(layer) => layer.work(self.context),
         }
     }
 
@@ -194,11 +209,45 @@ impl Model {
             .layers
             .iter()
             .map(|layer| layer.footprint(self.context));
-        let mut footprint = layers.fold(self.head.footprint(), Footprint::then);
+        let predictions = self
+            .predictions
+            .iter()
+            .map(|layer| layer.footprint(self.context));
+        let mut footprint = layers
+            .chain(predictions)
+            .fold(self.head.footprint(), Footprint::then);
         footprint.per_wave_row += self
             .stream_widths()
             .map(Matrix::<f32>::row_bytes)
             .sum::<usize>();
         footprint
     }
+}
+
+/// Binds the prediction layers that the file holds. Its keys may count some that lie in a file of their own.
+fn bind_predictions(
+    architecture: &Architecture,
+    file: &ModelFile,
+    binder: &mut Binder,
+    embedding: &Embedding,
+    head: &Head,
+) -> Result<Vec<PredictionLayer>> {
+    let mut predictions = vec![];
+    for index in (file.layers..file.stored_layers).take_while(|&index| file.gguf.has_layer(index)) {
+        let describe = architecture.prediction.with_context(|| {
+            format!(
+                "the prediction layers of architecture {} cannot be run; leave out --nextn",
+                architecture.name
+            )
+        })?;
+        let spec = describe(file, index)?;
+        let trunk = Trunk {
+            embedding,
+            output_norm: &head.norm,
+            earlier_predictions: &predictions,
+        };
+        let bind = |binder: &mut Binder| PredictionLayer::bind(binder, &spec, trunk);
+        predictions.push(binder.in_layer(index, spec.layer.required_biases, bind)?);
+    }
+    Ok(predictions)
 }

@@ -11,6 +11,8 @@ pub struct ReportSources<'a> {
     pub model: &'a ModelSummary,
     /// This is the name of the imatrix file that is written beside the report.
     pub imatrix: String,
+    /// A report is for quantizing one file, so it lists only this many of the model's tensors.
+    pub own_tensors: usize,
     pub shard: &'a Shard,
     pub request: Request<'a>,
     pub findings: &'a Findings,
@@ -36,6 +38,7 @@ impl ReportSources<'_> {
             tensors: tensor_scores(model, totals, self.weight_scores),
             probes: probes.unwrap_or_default(),
         };
+        report.tensors.truncate(self.own_tensors);
         report.derive_sensitivity();
         report
     }

@@ -64,6 +64,9 @@ pub struct ModelFlags {
         hide_short_help = true
     )]
     pub hf_file: Option<String>,
+    /// A file that holds the model's prediction layers apart; implies --nextn
+    #[arg(long, value_name = "FILE", hide_short_help = true)]
+    pub model_draft: Option<PathBuf>,
     /// Take the repository's model from the cache, without the network
     #[arg(long, hide_short_help = true)]
     pub offline: bool,
@@ -97,6 +100,9 @@ pub struct OutputFlags {
     /// Keep a copy named OUTPUT.at_N every N chunks; 0 keeps none
     #[arg(long, value_name = "N", default_value_t = 0, hide_short_help = true)]
     pub save_frequency: usize,
+    /// Also write entries for the layers that predict further tokens (NextN, MTP)
+    #[arg(long)]
+    pub nextn: bool,
     /// Also write an entry for the output tensor
     #[arg(long)]
     pub process_output: bool,

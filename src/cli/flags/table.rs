@@ -85,7 +85,8 @@ const fn refused(flags: &'static str, reason: &'static str) -> FlagGroup {
 pub const GROUPS: &[FlagGroup] = &[
     FlagGroup {
         flags: "-bf|--binary-file -hf|-hfr|--hf-repo -hff|--hf-file -okv|--override-kv -tb|--threads-batch \
-                -ofreq|--output-frequency -lsim|--layer-similarity -dr|--dry-run --usage|--help",
+                -ofreq|--output-frequency -lsim|--layer-similarity -dr|--dry-run --usage|--help \
+                --mtp|--nextn -md|--spec-draft-model|--model-draft",
         meaning: Meaning::Spelling,
     },
     ignored(
@@ -223,10 +224,9 @@ pub const GROUPS: &[FlagGroup] = &[
         "it changes the model's attention or output, which always follow its metadata here",
     ),
     refused(
-        "--nextn -mtp|--multi-token-prediction -md|--model-draft \
-         --output-draft|--draft-output|--draft-output-file --spec-type --spec-replace -draft|--draft-params \
+        "-mtp|--multi-token-prediction --output-draft|--draft-output|--draft-output-file --spec-type --spec-replace -draft|--draft-params \
          -mtprot|--mtp-requantize-output-tensor",
-        "draft models and next-token-prediction layers are not run",
+        "nothing is drafted here; --nextn gives prediction layers their entries, in the one output",
     ),
     refused(
         "-mu|--model-url --docker-repo",

@@ -206,7 +206,7 @@ fn flags_that_would_change_the_result_are_refused() {
         "-ger",
         "-mu url",
         "-dr gemma3",
-        "--nextn",
+        "-mtp",
     ] {
         let flag = line.split(' ').next().unwrap();
         assert!(
@@ -256,8 +256,8 @@ fn no_flag_is_suggested_that_is_refused_or_has_no_effect() {
         assert!(!is_useless(meant), "{message}");
     }
     assert_eq!(
-        error("--mtp"),
-        "unknown flag --mtp (--help lists the flags)"
+        error("--mtq"),
+        "unknown flag --mtq (--help lists the flags)"
     );
 }
 

@@ -3,7 +3,7 @@
 use super::setup::{CHUNKS_IN_IDENTITY, Setup};
 use crate::cli::in_files::InFiles;
 use crate::cli::inputs;
-use crate::engine::Identity;
+use crate::engine::{Identity, UNSET};
 use crate::imatrix::chunks_fingerprint;
 use crate::jobs::Shard;
 use crate::kernels::Arithmetic;
@@ -24,6 +24,11 @@ pub fn identity(setup: &Setup) -> Identity {
         Some(_) => format!("effort {}", setup.flags.scores.probe_effort),
         None => switch(false),
     };
+    let nextn = if setup.model.predictions.is_empty() {
+        UNSET
+    } else {
+        "on"
+    };
     let mut entries = vec![
         ("model", setup.summary.fingerprint.clone()),
         ("chunk size", corpus.chunk_size.to_string()),
@@ -42,6 +47,7 @@ pub fn identity(setup: &Setup) -> Identity {
         ("setting of layer similarity", switch(request.similarity)),
         ("setting of LIM scores", switch(request.input_cosines)),
         ("setting of --sensitivity", sensitivity),
+        ("setting of --nextn", nextn.to_owned()),
     ];
     if !setup.model.is_causal {
         // Version 0.1.0 ran such a model as a causal one, so its sums must not be added to.

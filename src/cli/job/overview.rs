@@ -129,7 +129,7 @@ pub fn uncovered(model: &Model) -> Vec<String> {
     let line = |(reason, names): (Unused, Vec<String>)| {
         let reason = match reason {
             Unused::PredictionLayer => {
-                "they belong to next-token-prediction layers, which are not run"
+                "they belong to next-token-prediction layers, which only --nextn runs"
             }
             Unused::SharedKv => "their layers reuse the keys and values of earlier ones",
             Unused::OtherModality => "they are not part of the language model",

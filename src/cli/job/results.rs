@@ -67,6 +67,7 @@ fn write_scores(
         generator: NAME_AND_VERSION,
         model: &setup.summary,
         imatrix: inputs::file_name(setup.flags.output.path()),
+        own_tensors: setup.own_tensors,
         shard: &setup.shard,
         request: setup.request(),
         findings,

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rayon::ThreadPool;
 
 use super::files;
@@ -29,6 +29,8 @@ pub struct Setup<'a> {
     pub model: Model,
     pub model_id: ModelId,
     pub summary: ModelSummary,
+    /// This many of the model's tensors are in its own file. Those of `-md` follow them.
+    pub own_tensors: usize,
     pub shard: Shard,
     pub probes: Option<ProbeSet>,
     pub kernel: Kernel,
@@ -46,9 +48,14 @@ impl<'a> Setup<'a> {
         let kernel = Kernel::select(flags.run.compute.kernel.as_deref())?;
         let path = inputs::model_path(&flags.model, console)?;
         let mut gguf = Gguf::open(&path)?;
-        let claims = files::claim_outputs(flags, gguf.paths())?;
         // A quantizer copies the keys as they are stored, so they are measured before any is overridden.
         let header_bytes = report::quantized_header_bytes(&gguf);
+        let own_tensors = gguf.tensors().len();
+        if let Some(draft) = &flags.model.model_draft {
+            let added = gguf.add_prediction_layers(Gguf::open(draft)?);
+            added.with_context(|| format!("cannot use {} with -md", draft.display()))?;
+        }
+        let claims = files::claim_outputs(flags, gguf.paths())?;
         let mut warnings = inputs::override_keys(&mut gguf, &flags.model.override_kv);
 
         let mut corpus = cut_text(flags, &gguf, &path, &text)?;
@@ -80,6 +87,7 @@ impl<'a> Setup<'a> {
             model_id: target.id,
             summary: summarize(&model, &path, header_bytes)?,
             model,
+            own_tensors,
             shard,
             probes,
             kernel,
@@ -136,6 +144,7 @@ fn model_options(flags: &JobFlags) -> ModelOptions {
     ModelOptions {
         rope: inputs::rope_overrides(&flags.rope),
         recorded_output: flags.output.process_output.then(|| name.to_owned()),
+        runs_prediction_layers: flags.output.nextn || flags.model.model_draft.is_some(),
         ..ModelOptions::default()
     }
 }
@@ -149,6 +158,9 @@ fn warnings_about_flags(flags: &JobFlags, model: &Model) -> Vec<String> {
         warnings.push(format!(
             "the output tensor is {name}, which gets an entry only with --output-tensor-name {name}"
         ));
+    }
+    if output.nextn && model.predictions.is_empty() {
+        warnings.push("--nextn has no effect, because the model holds no prediction layers; -md names a file with them".into());
     }
     if scores.sensitivity && scores.report.is_none() && scores.html.is_none() {
         warnings.push(

@@ -15,6 +15,7 @@ use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;
 
 pub const MAGIC: &[u8; 8] = b"LIMCKPT\n";
+pub const UNSET: &str = "none";
 pub const DAMAGED: &str = "it is damaged";
 /// Every file of an earlier version is also a valid one of this version.
 const VERSION: u32 = 2;
@@ -43,6 +44,13 @@ pub struct CheckpointHeader {
     pub identity: Identity,
     #[serde(flatten)]
     pub content: Value,
+}
+
+impl CheckpointHeader {
+    /// A setting that was added later is missing from earlier files, and counts as [`UNSET`] there.
+    pub fn setting(&self, name: &str) -> &str {
+        self.identity.get(name).map_or(UNSET, String::as_str)
+    }
 }
 
 /// Streams the arrays, so that reading takes no more memory than the state itself.

@@ -106,9 +106,9 @@ impl Checkpoints {
         path: &Path,
         read: impl FnOnce(Value, ArrayReader) -> Result<T>,
     ) -> Result<OpenedCheckpoint<T>> {
-        let (CheckpointHeader { identity, content }, arrays) = container::open(path)?;
+        let (header, arrays) = container::open(path)?;
         for (name, ours) in &self.identity {
-            let theirs = identity.get(name).map_or("none", String::as_str);
+            let theirs = header.setting(name);
             ensure!(
                 ours == theirs,
                 "it was made with a different {name} ({theirs:?}, not {ours:?})"
@@ -116,8 +116,9 @@ impl Checkpoints {
         }
         Ok(OpenedCheckpoint {
             path: path.to_owned(),
-            content: read(content, arrays)?,
-            is_model_rewritten: identity
+            content: read(header.content, arrays)?,
+            is_model_rewritten: header
+                .identity
                 .get(MODEL_TIME)
                 .is_some_and(|time| *time != self.model_time),
         })

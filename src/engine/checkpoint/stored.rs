@@ -60,6 +60,6 @@ impl StoredCheckpoint {
         };
         identity
             .iter()
-            .all(|(name, value)| header.identity.get(name) == Some(value))
+            .all(|(name, value)| header.setting(name) == value)
     }
 }

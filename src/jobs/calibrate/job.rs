@@ -119,6 +119,7 @@ impl<'a> Job<'a> for CalibrationJob<'a> {
         }
         match stage {
             Stage::Layer(layer) => stage::run_layer(&self.request, wave, layer, step),
+            Stage::Prediction(layer) => stage::run_prediction(&self.request, wave, layer, step),
             Stage::Head(head) => stage::run_head(&self.request, wave, head, step),
         }
     }

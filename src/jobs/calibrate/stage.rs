@@ -3,7 +3,7 @@
 use crate::engine::{Seams, Step, Wave};
 use crate::jobs::request::Request;
 use crate::jobs::state::ChunkCargo;
-use crate::model::{Demand, Halt, Head, Layer, Observer};
+use crate::model::{Demand, Halt, Head, Layer, Observer, PredictionLayer};
 use crate::stats::{
     InputCosineObserver, Predictions, SimilarityObserver, SquaresObserver, scored_rows,
 };
@@ -60,7 +60,11 @@ pub fn run_layer(
 fn demand(request: &Request, layer: usize) -> Demand {
     let model = request.model;
     let is_last = layer + 1 == model.layers.len();
-    let is_read = !is_last || request.perplexity || request.similarity || model.has_output_entry();
+    let is_read = !model.predictions.is_empty()
+        || !is_last
+        || request.perplexity
+        || request.similarity
+        || model.has_output_entry();
     if is_read {
         Demand::Result
     } else {
@@ -97,8 +101,40 @@ pub fn run_head(
     })?;
 
     squares.finish(&mut cargo.totals.squares);
+    cargo.traces.clear();
     for (&chunk, loss) in cargo.members.iter().zip(&losses) {
         cargo.totals.add_loss(chunk, loss);
     }
+    Ok(())
+}
+
+pub fn run_prediction(
+    request: &Request,
+    wave: &mut Wave<ChunkCargo>,
+    layer: &PredictionLayer,
+    step: Step,
+) -> Result<(), Halt> {
+    let model = request.model;
+    let Wave {
+        stage,
+        ref sequences,
+        ref mut stream,
+        ref mut cargo,
+    } = *wave;
+    let is_last = stage + 1 == model.stage_count();
+    let demand = if is_last {
+        Demand::InputsOnly
+    } else {
+        Demand::Result
+    };
+    let mut squares =
+        SquaresObserver::adding_to(model, stage, &cargo.totals.squares, sequences.rows());
+    let seams = Seams::observed_by(vec![&mut squares]);
+    if let Some(residual) = step.run(sequences, seams, |pass| {
+        layer.run(pass, &stream.residual, demand)
+    })? {
+        stream.residual = residual;
+    }
+    squares.finish(&mut cargo.totals.squares);
     Ok(())
 }

@@ -173,7 +173,7 @@ impl StateReader<'_> {
 
         cargo.totals = self.totals(cargo.totals)?;
         let stream = self.stream(rows)?;
-        if request.input_cosines && stage > 0 {
+        if request.input_cosines && (1..=request.model.head_stage()).contains(&stage) {
             for (site, width) in traced_sites(request.model, stage - 1) {
                 cargo.traces.insert(site, self.matrix(rows, width)?);
             }
@@ -209,6 +209,7 @@ impl StateReader<'_> {
             totals.is_none() && count <= set.own.len() - findings.probes.len(),
             DAMAGED
         );
+        ensure!(stage <= model.head_stage(), DAMAGED);
         let twins = Twins::new(&set, findings.probes.len(), count);
         // The rows of this stage's probes may have been added already.
         ensure!(

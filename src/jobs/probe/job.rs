@@ -52,6 +52,11 @@ impl<'a> Job<'a> for ProbeJob<'a> {
         self.request.model
     }
 
+    /// No probe reaches the logits through a prediction layer.
+    fn stage_count(&self) -> usize {
+        self.model().head_stage() + 1
+    }
+
     fn next_wave(&mut self, step: Step) -> Result<Option<Wave<ProbeCargo>>, Halt> {
         let count = self
             .plan
@@ -118,6 +123,7 @@ impl<'a> Job<'a> for ProbeJob<'a> {
                 )?;
                 wave.cargo.damage = view.damage();
             }
+            Stage::Prediction(_) => {}
             Stage::Head(head) => {
                 wave.cargo.results = step.run(&wave.sequences, seams, |pass| {
                     if model.has_output_entry() {

@@ -214,6 +214,7 @@ fn stage_work(model: &Model) -> Vec<f64> {
     let multiply_adds = model.stages().map(|stage| match stage {
         Stage::Layer(layer) => layer.work(SEQUENCE_LEN),
         Stage::Head(head) => head.work(),
+        Stage::Prediction(_) => 0.0,
     });
     multiply_adds.map(|work| work / token_work).collect()
 }

@@ -6,7 +6,7 @@ use super::file::{ModelFile, ModelOptions};
 use super::keys::Keys;
 use super::plain;
 use crate::gguf::Gguf;
-use crate::model::spec::{EndsSpec, LayerSpec, NormKind};
+use crate::model::spec::{EndsSpec, LayerSpec, NormKind, PredictionSpec};
 
 #[derive(Clone, Copy)]
 pub struct Architecture {
@@ -15,12 +15,17 @@ pub struct Architecture {
     pub layer: DescribeLayer,
     pub ends: fn(&ModelFile) -> Result<EndsSpec>,
     pub norm_kind: NormKind,
-    /// Whether a key can set the last layers apart for predicting further tokens. Those are not run.
+    /// Whether a key can set the last layers apart for predicting further tokens.
     pub has_prediction_layers: bool,
+    /// Without this, such layers cannot be run.
+    pub prediction: Option<DescribePrediction>,
 }
 
 /// Describes the layer with this number.
 type DescribeLayer = fn(&ModelFile, usize) -> Result<LayerSpec>;
+
+/// Describes the prediction layer with this number.
+type DescribePrediction = fn(&ModelFile, usize) -> Result<PredictionSpec>;
 
 impl Architecture {
     /// Apart from its layers, it is like llama.
@@ -31,6 +36,7 @@ impl Architecture {
             ends: plain::ends,
             norm_kind: NormKind::Rms,
             has_prediction_layers: false,
+            prediction: None,
         }
     }
 
@@ -42,6 +48,13 @@ impl Architecture {
         Self {
             has_prediction_layers: true,
             ..self
+        }
+    }
+
+    pub const fn predicting(self, describe: DescribePrediction) -> Self {
+        Self {
+            prediction: Some(describe),
+            ..self.with_prediction_layers()
         }
     }
 
@@ -63,6 +76,10 @@ impl Architecture {
         ensure!(
             layers > 0,
             "all of its layers are for next-token prediction"
+        );
+        ensure!(
+            gguf.has_layer(0) || !gguf.has_layer(layers),
+            "it holds only layers for next-token prediction; name it with -md, and its model with -m"
         );
         let epsilon_key = match self.norm_kind {
             NormKind::Rms => "attention.layer_norm_rms_epsilon",

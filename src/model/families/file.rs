@@ -13,6 +13,8 @@ pub struct ModelOptions {
     pub rope: RopeOverrides,
     /// The output matrix gets an entry if its tensor has this name.
     pub recorded_output: Option<String>,
+    /// Whether the layers for next-token prediction are run too.
+    pub runs_prediction_layers: bool,
 }
 
 pub struct ModelFile<'a> {

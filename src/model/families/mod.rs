@@ -7,6 +7,7 @@ pub mod file;
 mod keys;
 pub mod overrides;
 mod plain;
+mod prediction;
 mod rope;
 
 mod deepseek;

@@ -9,6 +9,7 @@ mod latent;
 mod layer;
 mod mixer;
 mod norm;
+mod prediction;
 mod recurrent;
 mod rope;
 
@@ -19,5 +20,6 @@ pub use latent::*;
 pub use layer::*;
 pub use mixer::*;
 pub use norm::*;
+pub use prediction::*;
 pub use recurrent::*;
 pub use rope::*;
