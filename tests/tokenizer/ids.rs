@@ -6,7 +6,7 @@ use lim_imatrix::text::Tokenizer;
 use crate::vocabularies::{BOS, bpe_with, gemma4, load, spm_with};
 
 /// The spellings of a text's tokens, with `|` between them.
-fn spell(metadata: &Metadata, text: impl AsRef<[u8]>, parse_special: bool) -> String {
+pub fn spell(metadata: &Metadata, text: impl AsRef<[u8]>, parse_special: bool) -> String {
     let tokens: Vec<_> = metadata
         .array("tokenizer.ggml.tokens")
         .unwrap()
@@ -56,6 +56,47 @@ fn bpe_takes_the_earliest_merge_and_the_leftmost_on_a_tie() {
 fn llama3_takes_a_whole_word_that_no_merge_makes() {
     assert_eq!(spell(&small_bpe("llama-bpe"), "abc", false), "abc");
     assert_eq!(spell(&small_bpe("dbrx"), "abc", false), "a|bc");
+}
+
+#[test]
+fn the_latest_names_take_whole_words_and_add_bos_as_llama_cpp_does() {
+    for (names, spelling, bos) in [
+        ("glm4 glm5 inkling2", "abc", None),
+        ("pixtral tekken-num3", "abc", Some(BOS)),
+        ("chatglm-bpe flint hy_v4 k2-horizon spark2_5", "a|bc", None),
+    ] {
+        for name in names.split(' ') {
+            assert_eq!(spell(&small_bpe(name), "abc", false), spelling, "{name}");
+            assert_eq!(load(&small_bpe(name)).bos(), bos, "{name}");
+        }
+    }
+}
+
+#[test]
+fn a_corrected_name_keeps_its_former_rule_for_old_checkpoints() {
+    let text = b"abc 12";
+    for (name, formerly) in [("glm4", "chatglm-bpe"), ("pixtral", "llama-bpe")] {
+        let former = Tokenizer::former(&small_bpe(name)).unwrap().unwrap();
+        let expected = load(&small_bpe(formerly));
+        assert_eq!(former.encode(text, false), expected.encode(text, false));
+        assert_eq!(former.bos(), expected.bos());
+        assert_ne!(
+            former.encode(text, false),
+            load(&small_bpe(name)).encode(text, false)
+        );
+    }
+    assert!(Tokenizer::former(&small_bpe("hy_v4")).unwrap().is_none());
+}
+
+#[test]
+fn sarvam_makes_a_run_of_line_ends_only_by_merges() {
+    let mut metadata = gemma4();
+    metadata.set("tokenizer.ggml.merges", Value::from_iter(["a a"]));
+    assert_eq!(spell(&metadata, "\n\n ", false), "\n\n|▁");
+    metadata.set("tokenizer.ggml.model", "gpt2");
+    metadata.set("tokenizer.ggml.pre", "sarvam-moe");
+    assert_eq!(spell(&metadata, "\n\n ", false), "\n|\n|▁");
+    assert_eq!(load(&metadata).bos(), None);
 }
 
 #[test]

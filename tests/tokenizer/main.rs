@@ -3,6 +3,7 @@
 mod chunking;
 mod ids;
 mod oracle;
+mod pieces;
 mod properties;
 mod samples;
 mod text;

@@ -10,16 +10,35 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::samples::{PROSE, jumble};
 use crate::vocabularies::{
-    PRE_TOKENIZERS, bpe, bpe_with, byte_id, every_kind, load, save, with_pre,
+    NEWER_PRE_TOKENIZERS, PRE_TOKENIZERS, bpe, bpe_with, byte_id, load, named, older_kinds, save,
+    with_pre,
 };
 
-/// Digests of the ids that `llama-tokenize` b9222 gives for `hard_text` with each of `every_kind`. Where a rule
+/// Digests of the ids that `llama-tokenize` b9222 gives for `hard_text` with each of `older_kinds`. Where a rule
 /// has been corrected since, they are those of its former version.
 const RECORDED: &str = "\
     spm:45fc183a phi3:f4d9a4d1 unprefixed:a90eed41 gemma4:f082dad7 default:f9e8b0d7 gpt-2:7768e11b \
     smollm:dfebc3df falcon:3039cbb1 llama-bpe:11aacba2 dbrx:091ea544 qwen2:139e16d4 qwen35:60ac134b \
     deepseek-llm:b1baa22a deepseek-coder:56419494 deepseek-v3:6e5346fb tekken:c4b4065e gpt-4o:8fd46f36 \
     kimi-k2:27078f4c seed-coder:46a80264 bloom:6d9c1c7d viking:cc412fe1";
+
+/// The same for b10572 and `harder_text`, with each of `NEWER_PRE_TOKENIZERS`.
+const RECORDED_NEWER: &str = "\
+    afmoe:6da8e417 chameleon:6a829a2b cohere2moe:813bcec6 exaone-moe:82bb0726 jais-2:6bd52066 \
+    laguna:121b974f llada-moe:80117e84 mellum2:89c7e8bb minicpm5:dbb5e8eb sarvam-moe:51c8960a \
+    superbpe:5541db34 talkie:db605929 tiny_aya:813bcec6 youtu:6ed0e9c5";
+
+/// Returns the tokenizer as it was before any correction of its rule.
+fn uncorrected(metadata: &Metadata) -> Tokenizer {
+    Tokenizer::former(metadata)
+        .unwrap()
+        .unwrap_or_else(|| load(metadata))
+}
+
+fn with_bos(tokenizer: &Tokenizer, text: &[u8], parse_special: bool) -> Vec<u32> {
+    let ids = tokenizer.encode(text, parse_special);
+    tokenizer.bos().into_iter().chain(ids).collect()
+}
 
 fn digest(ids: &[u32]) -> String {
     let bytes: Vec<_> = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
@@ -48,13 +67,8 @@ fn llama_tokenize(model: &Path, text: &[u8], parse_special: bool) -> Vec<u32> {
 /// Describes the first difference, if there is one.
 fn compare(model: &Path, parse_special: bool) -> Option<String> {
     let metadata = Gguf::open(model).unwrap().metadata;
-    let tokenizer = load(&metadata);
     let text = &hard_text_for(&metadata);
-    let ours: Vec<_> = tokenizer
-        .bos()
-        .into_iter()
-        .chain(tokenizer.encode(text, parse_special))
-        .collect();
+    let ours = with_bos(&uncorrected(&metadata), text, parse_special);
     let theirs = llama_tokenize(model, text, parse_special);
     let at = (0..ours.len().max(theirs.len())).find(|&at| ours.get(at) != theirs.get(at))?;
     let tokens: Vec<_> = metadata
@@ -83,6 +97,16 @@ fn hard_text() -> Vec<u8> {
     text
 }
 
+/// Adds what only the newer rules tell apart.
+fn harder_text() -> Vec<u8> {
+    let mut text =
+        "aIMGIMGABZb IMGIMGABCDEZ <sentinel:12>a ㄅㄆa ㄱa ｶﾅa ไทย๑๒3๔5 ກາ ⼀a ﹏a —a ".to_owned();
+    for len in (1..20).chain([511, 513, 1100]) {
+        text += &format!("a{}b{} ", " ".repeat(len), "7".repeat(len));
+    }
+    [text.into_bytes(), hard_text()].concat()
+}
+
 /// b9222 does not count `~` as a symbol, which llama.cpp has since corrected. Only DeepSeek-V3's rule shows it.
 fn hard_text_for(metadata: &Metadata) -> Vec<u8> {
     let mut text = hard_text();
@@ -106,18 +130,38 @@ fn assert_same_ids(models: &[PathBuf], modes: &[bool]) {
 #[test]
 fn ids_are_the_recorded_ones() {
     let text = hard_text();
-    let digests = every_kind().into_iter().map(|(name, metadata)| {
-        let tokenizer = Tokenizer::former(&metadata)
-            .unwrap()
-            .unwrap_or_else(|| load(&metadata));
-        let ids: Vec<_> = tokenizer
-            .bos()
-            .into_iter()
-            .chain(tokenizer.encode(&text, true))
-            .collect();
+    let digests = older_kinds().into_iter().map(|(name, metadata)| {
+        let ids = with_bos(&uncorrected(&metadata), &text, true);
         format!("{name}:{}", digest(&ids))
     });
     assert_eq!(digests.collect::<Vec<_>>().join(" "), RECORDED);
+}
+
+#[test]
+fn ids_of_the_newer_rules_are_the_recorded_ones() {
+    let text = harder_text();
+    let digests = named(NEWER_PRE_TOKENIZERS)
+        .into_iter()
+        .map(|(name, metadata)| {
+            let ids = with_bos(&load(&metadata), &text, true);
+            format!("{name}:{}", digest(&ids))
+        });
+    assert_eq!(digests.collect::<Vec<_>>().join(" "), RECORDED_NEWER);
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN of b10572"]
+fn the_newer_recorded_ids_are_those_of_llama_cpp() {
+    let text = harder_text();
+    let model = tempfile::NamedTempFile::new().unwrap();
+    let digests = named(NEWER_PRE_TOKENIZERS)
+        .into_iter()
+        .map(|(name, metadata)| {
+            save(&metadata, model.path());
+            let ids = llama_tokenize(model.path(), &text, true);
+            format!("{name}:{}", digest(&ids))
+        });
+    assert_eq!(digests.collect::<Vec<_>>().join(" "), RECORDED_NEWER);
 }
 
 #[test]
@@ -141,7 +185,7 @@ fn a_tilde_is_a_symbol_as_in_llama_cpp_since_afd439df1() {
 #[ignore = "needs LLAMA_CPP_BIN"]
 fn the_recorded_ids_are_those_of_llama_cpp() {
     let (text, model) = (hard_text(), tempfile::NamedTempFile::new().unwrap());
-    let digests = every_kind().into_iter().map(|(name, metadata)| {
+    let digests = older_kinds().into_iter().map(|(name, metadata)| {
         save(&metadata, model.path());
         format!(
             "{name}:{}",
@@ -161,7 +205,7 @@ fn every_kind_and_pre_tokenizer_name_gives_the_same_ids() {
         path
     };
     assert_same_ids(
-        &every_kind().into_iter().map(write).collect::<Vec<_>>(),
+        &older_kinds().into_iter().map(write).collect::<Vec<_>>(),
         &[false, true],
     );
     let base = bpe("default");

@@ -4,7 +4,10 @@ use lim_imatrix::gguf::{self, Gguf};
 use lim_imatrix::text::Tokenizer;
 
 use crate::samples::{PROSE, atoms, dice, jumble};
-use crate::vocabularies::{PRE_TOKENIZERS, bpe_with, byte_id, every_kind, gemma4, load, spm};
+use crate::vocabularies::{
+    LATEST_PRE_TOKENIZERS, NEWER_PRE_TOKENIZERS, PRE_TOKENIZERS, bpe, bpe_with, byte_id,
+    every_kind, gemma4, load, spm,
+};
 
 /// A jumble with some bytes overwritten.
 fn damaged_text(seed: u64) -> Vec<u8> {
@@ -47,12 +50,34 @@ fn the_start_of_a_text_gives_the_first_ids_of_the_whole() {
 }
 
 #[test]
+fn a_run_that_is_cut_by_its_length_waits_for_its_end() {
+    for (name, run) in [
+        ("tiny_aya", "1234٣".repeat(20)),
+        ("superbpe", "12345".repeat(20)),
+        ("jais-2", " ".repeat(12_000) + "\n"),
+    ] {
+        let tokenizer = load(&bpe(name));
+        let text = format!("{PROSE}a{run}b");
+        let whole = tokenizer.encode(text.as_bytes(), false);
+        let before = tokenizer.encode(PROSE.as_bytes(), false).len();
+        for len in text.len() - 12..text.len() {
+            let start = tokenizer.encode_start(&text.as_bytes()[..len], false);
+            assert!(whole.starts_with(&start), "{name}: {len} bytes");
+            assert!((1..=before).contains(&start.len()), "{name}: {len} bytes");
+        }
+    }
+}
+
+#[test]
 fn no_pre_tokenizer_loses_a_byte() {
     let text = jumble(5, 2000).replace("k>", "");
     let expected: Vec<_> = text.bytes().map(byte_id).collect();
     for name in PRE_TOKENIZERS
         .iter()
         .filter_map(|names| names.split(' ').next())
+        .chain(NEWER_PRE_TOKENIZERS.split(' '))
+        .chain(LATEST_PRE_TOKENIZERS.split(' '))
+        .filter(|&name| name != "sarvam-moe")
     {
         assert!(
             load(&bpe_with(name, &[], &[])).encode(text.as_bytes(), false) == expected,
@@ -67,7 +92,7 @@ fn long_runs_of_one_character_are_tokenized() {
     let atoms = atoms();
     for (index, (name, metadata)) in every_kind().into_iter().enumerate() {
         let tokenizer = load(&metadata);
-        for run in ["a", " ", atoms[index * 5]] {
+        for run in ["a", " ", atoms[index * 5 % atoms.len()]] {
             let text = run.repeat(100_000 / run.len());
             let count = tokenizer.encode(text.as_bytes(), true).len();
             assert!(

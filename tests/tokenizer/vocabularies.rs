@@ -8,7 +8,7 @@ use lim_imatrix::text::Tokenizer;
 
 use super::samples::{PROSE, dice, jumble};
 
-/// Names of pre-tokenizers. Those in one entry split text in the same way.
+/// Names of pre-tokenizers. Those in one entry split text in the same way in llama.cpp b9222.
 pub const PRE_TOKENIZERS: &[&str] = &[
     "default",
     "gpt-2 phi-2 mpt olmo jais exaone4 gigachat mellum a.x-4.0 trillion granite-docling modern-bert roberta-bpe",
@@ -29,6 +29,14 @@ pub const PRE_TOKENIZERS: &[&str] = &[
     "viking",
 ];
 
+/// Further names, which are compared with llama.cpp b10572.
+pub const NEWER_PRE_TOKENIZERS: &str = "afmoe chameleon cohere2moe exaone-moe jais-2 laguna llada-moe mellum2 \
+    minicpm5 sarvam-moe superbpe talkie tiny_aya youtu";
+
+/// Names that b10572 lacks, or whose rule llama.cpp has corrected since.
+pub const LATEST_PRE_TOKENIZERS: &str =
+    "flint glm4 inkling2 k2-horizon pixtral spark2_5 tekken-num3";
+
 /// The first tokens of every vocabulary here, with their types. The next 256 stand for the bytes.
 const SPECIAL: [(&str, i32); 9] = [
     ("<unk>", 2),
@@ -47,7 +55,7 @@ pub fn byte_id(byte: u8) -> u32 {
     SPECIAL.len() as u32 + u32::from(byte)
 }
 
-fn spell_bytes(bytes: &[u8]) -> String {
+pub fn spell_bytes(bytes: &[u8]) -> String {
     let is_kept = |byte: &u8| matches!(byte, 0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF);
     let moved =
         |byte| char::from_u32(0x100 + (0..byte).filter(|lower| !is_kept(lower)).count() as u32);
@@ -161,6 +169,34 @@ pub fn gemma4() -> Metadata {
 
 /// One vocabulary for each way of tokenizing, with its name.
 pub fn every_kind() -> Vec<(&'static str, Metadata)> {
+    [
+        older_kinds(),
+        named(NEWER_PRE_TOKENIZERS),
+        named(LATEST_PRE_TOKENIZERS),
+    ]
+    .concat()
+}
+
+/// A vocabulary for each of the pre-tokenizers in a list.
+pub fn named(names: &'static str) -> Vec<(&'static str, Metadata)> {
+    let bytes = bpe("default");
+    let mut characters = gemma4();
+    characters.set("tokenizer.ggml.model", "gpt2");
+    let base = |name| {
+        if name == "sarvam-moe" {
+            &characters
+        } else {
+            &bytes
+        }
+    };
+    names
+        .split(' ')
+        .map(|name| (name, with_pre(base(name), name)))
+        .collect()
+}
+
+/// The ways of tokenizing that are compared with llama.cpp b9222.
+pub fn older_kinds() -> Vec<(&'static str, Metadata)> {
     let mut phi3 = spm();
     phi3.set("general.name", "Phi3");
     let mut unprefixed = spm();

@@ -206,8 +206,8 @@ fn cut_text(flags: &JobFlags, gguf: &Gguf, path: &Path, text: &Text) -> Result<C
         && is_stored(&former)
     {
         former.warnings.push(
-            "the checkpoint was begun by a version that did not tokenize `~` as the model does, and the run \
-             goes on in that way"
+            "the checkpoint was begun by a version that tokenized some text, such as `~` or long \
+             numbers, unlike the model, and the run goes on in that way"
                 .into(),
         );
         return Ok(former);

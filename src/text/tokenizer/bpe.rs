@@ -6,7 +6,8 @@ use anyhow::{Result, bail};
 
 use super::junctions::Junctions;
 use super::merge::Merger;
-use super::patterns::{Alphabet, PreTokenizer};
+use super::rules::{Alphabet, PreTokenizer};
+use super::special::Extent;
 use super::spelling::{byte_token, characters, mark_spaces};
 use super::splitter::Splitter;
 use super::table::StringTable;
@@ -52,7 +53,7 @@ impl Bpe {
         };
         Ok(Self {
             merges,
-            splitter: Splitter::new(pre.patterns)?,
+            splitter: Splitter::new(pre.patterns, pre.grouping)?,
             ignore_merges: pre.ignore_merges,
             junctions,
         })
@@ -76,7 +77,11 @@ impl Bpe {
         valid.into()
     }
 
-    pub fn split<'t>(&self, text: &'t [u8], on_piece: &mut dyn FnMut(&'t [u8])) {
+    pub fn split<'t>(&self, text: &'t [u8], extent: Extent, on_piece: &mut dyn FnMut(&'t [u8])) {
+        let text = match extent {
+            Extent::Whole => text,
+            Extent::Start => self.splitter.settled(text),
+        };
         self.splitter
             .split(text, &mut |piece| match &self.junctions {
                 Some(junctions) if !piece.starts_with(b"\n") => junctions.split(piece, on_piece),
@@ -102,7 +107,7 @@ impl Bpe {
             }
             (scratch.as_slice(), self.ignore_merges)
         } else {
-            (piece, piece.starts_with(b"\n"))
+            (piece, self.ignore_merges && piece.starts_with(b"\n"))
         };
         if try_whole && let Some(id) = tokens.find(spelling) {
             ids.push(id);

@@ -4,11 +4,13 @@
 //! within each piece neighbouring symbols are merged into tokens.
 
 mod bpe;
+mod groups;
 mod junctions;
 mod kinds;
 mod matcher;
 mod merge;
 mod patterns;
+mod rules;
 mod special;
 mod spelling;
 mod splitter;
@@ -65,14 +67,14 @@ impl Tokenizer {
         let bos_defaults;
         if kind == "llama" {
             algorithm = Algorithm::Spm(Spm::new(metadata, &tokens)?);
-            bos_defaults = patterns::Bos::SENTENCEPIECE;
+            bos_defaults = rules::Bos::SENTENCEPIECE;
         } else {
             let name = if kind == "gemma4" {
                 Some(kind)
             } else {
                 metadata.str("tokenizer.ggml.pre")?
             };
-            let pre = patterns::lookup(name.unwrap_or_default())?;
+            let pre = rules::lookup(name.unwrap_or_default())?;
             algorithm = Algorithm::Bpe(Bpe::new(metadata, &pre)?);
             bos_defaults = pre.bos;
         }
@@ -92,7 +94,7 @@ impl Tokenizer {
         if metadata.str("tokenizer.ggml.model")? != Some("gpt2") {
             return Ok(None);
         }
-        let Some(pre) = patterns::lookup_former(name) else {
+        let Some(pre) = rules::lookup_former(name) else {
             return Ok(None);
         };
         Ok(Some(Self {
@@ -171,7 +173,7 @@ impl Tokenizer {
             }
         };
         match &self.algorithm {
-            Algorithm::Bpe(bpe) => bpe.split(&text, &mut on_piece),
+            Algorithm::Bpe(bpe) => bpe.split(&text, extent, &mut on_piece),
             Algorithm::Spm(spm) => spm.split(&text, &mut on_piece),
         }
     }
@@ -183,11 +185,7 @@ impl fmt::Debug for Tokenizer {
     }
 }
 
-fn added_bos(
-    metadata: &Metadata,
-    defaults: patterns::Bos,
-    vocab_len: usize,
-) -> Result<Option<u32>> {
+fn added_bos(metadata: &Metadata, defaults: rules::Bos, vocab_len: usize) -> Result<Option<u32>> {
     const KEY: &str = "tokenizer.ggml.bos_token_id";
     let is_added = defaults.forced
         || metadata

@@ -1,147 +1,4 @@
-//! What each value of `tokenizer.ggml.pre` means. These are llama.cpp's patterns, not Hugging
-//! Face's.
-
-use anyhow::{Result, bail};
-
-pub struct PreTokenizer {
-    /// Each one cuts the pieces that the one before it left.
-    pub patterns: &'static [&'static str],
-    pub alphabet: Alphabet,
-    /// A piece that is in the vocabulary is one token, whatever the merges would make of it.
-    pub ignore_merges: bool,
-    pub merges_optional: bool,
-    pub bos: Bos,
-}
-
-/// What merging starts from.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Alphabet {
-    Bytes,
-    Characters,
-}
-
-/// How a vocabulary treats BOS where the file's keys are silent, or with `forced` whatever they
-/// say.
-#[derive(Clone, Copy)]
-pub struct Bos {
-    pub id: Option<usize>,
-    pub added: bool,
-    pub forced: bool,
-}
-
-impl Bos {
-    pub const SENTENCEPIECE: Self = Self {
-        id: Some(1),
-        added: true,
-        forced: false,
-    };
-}
-
-impl PreTokenizer {
-    /// Most vocabularies merge from bytes, and add no BOS.
-    fn plain(patterns: &'static [&'static str]) -> Self {
-        Self {
-            patterns,
-            alphabet: Alphabet::Bytes,
-            ignore_merges: false,
-            merges_optional: false,
-            bos: Bos {
-                id: Some(11),
-                added: false,
-                forced: false,
-            },
-        }
-    }
-
-    /// Some vocabularies take a word that is in the vocabulary as it is, and add BOS.
-    fn whole_words(patterns: &'static [&'static str]) -> Self {
-        Self {
-            ignore_merges: true,
-            bos: Bos {
-                id: Some(11),
-                added: true,
-                forced: false,
-            },
-            ..Self::plain(patterns)
-        }
-    }
-}
-
-pub fn lookup(name: &str) -> Result<PreTokenizer> {
-    let plain = PreTokenizer::plain;
-    let whole_words = PreTokenizer::whole_words;
-    Ok(match name {
-        "" | "default" => plain(&["[{P}$+<=>^~|]+", GPT2, "{N}+", "[0-9]{3}"]),
-        "gpt-2" | "phi-2" | "mpt" | "olmo" | "jais" | "exaone4" | "gigachat" | "mellum"
-        | "a.x-4.0" | "trillion" | "granite-docling" | "modern-bert" | "roberta-bpe" => {
-            plain(&[GPT2])
-        }
-        "smollm" | "refact" | "starcoder" | "command-r" | "codeshell" | "exaone" | "minerva-7b" => {
-            plain(&["{N}", GPT2])
-        }
-        "falcon" => plain(&["[{P}$+<=>^~|`]+", GPT2, "[0-9]{3}"]),
-        "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "falcon-h1" | "pixtral" | "lfm2"
-        | "midm-2.0" => whole_words(&[LLAMA3]),
-        "dbrx" | "smaug-bpe" => plain(&[LLAMA3]),
-        "glm4" | "chatglm-bpe" => PreTokenizer {
-            bos: Bos {
-                id: None,
-                added: false,
-                forced: false,
-            },
-            ..plain(&[LLAMA3])
-        },
-        "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "hunyuan" | "solar-open" | "grok-2"
-        | "megrez" | "kormo" | "f2llmv2" | "bailingmoe" | "bailingmoe2" => plain(&[QWEN2]),
-        "seed-coder" => plain(&[SEED_CODER]),
-        "bloom" | "poro-chat" | "gpt3-finnish" => plain(&[BLOOM]),
-        "viking" => plain(&[BLOOM, "{N}"]),
-        "qwen35" => plain(&[QWEN35]),
-        "deepseek-llm" => plain(&[
-            r"[\r\n]",
-            CASED_WORD,
-            DEEPSEEK_PUNCTUATION,
-            r"\s+$",
-            CJK,
-            "{N}+",
-        ]),
-        "deepseek-coder" => plain(&[r"[\r\n]", r"\s?{L}+", r"\s?{P}+", CJK, "{N}"]),
-        "deepseek-v3" | "hunyuan-dense" | "joyai-llm" => {
-            plain(&["{N}{1,3}", HAN_AND_KANA, DEEPSEEK3])
-        }
-        "tekken" => whole_words(&[TEKKEN]),
-        "gpt-4o" | "llama4" | "kanana2" | "minimax-m2" => plain(&[GPT4O]),
-        "kimi-k2" => PreTokenizer {
-            merges_optional: true,
-            ..plain(&[KIMI])
-        },
-        "gemma4" => PreTokenizer {
-            alphabet: Alphabet::Characters,
-            bos: Bos {
-                id: None,
-                added: true,
-                forced: true,
-            },
-            ..plain(&[r"\n+"])
-        },
-        _ => bail!(
-            "pre-tokenizer {name:?} is not supported; if a supported one splits text in the same way, \
-             name it in key tokenizer.ggml.pre"
-        ),
-    })
-}
-
-/// Returns the rule that version 0.1.0 had for this name, where it was another. Its checkpoints
-/// still need it.
-pub fn lookup_former(name: &str) -> Option<PreTokenizer> {
-    let current = lookup(name)
-        .ok()
-        .filter(|current| current.patterns.contains(&DEEPSEEK3))?;
-    Some(PreTokenizer {
-        patterns: &["{N}{1,3}", HAN_AND_KANA, FORMER_DEEPSEEK3],
-        ..current
-    })
-}
+//! The regular expressions that cut text into words. These are llama.cpp's, not Hugging Face's.
 
 /// Ends a pattern whose last alternative is `\s+(?!\S)|\s+`, which [`super::splitter`] supplies.
 pub const OR_SPACES: &str = "|{SPACES}";
@@ -159,6 +16,12 @@ pub fn expand(pattern: &str) -> String {
 /// belong to no category. It knows the case of ASCII letters only.
 const DEFINITIONS: &[(&str, &str)] = &[
     ("{CONTRACTION}", "(?:'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL]))"),
+    ("{WORD}", "(?:{LEAD}[{L}{M}]+)"),
+    // This ends before a capital that follows a small letter.
+    (
+        "{CAMEL_WORD}",
+        "(?:{LEAD}(?:[{UPPER}{M}]*[{LOWER}{M}]+|[{UPPER}{M}]+[{LOWER}{M}]*))",
+    ),
     ("{LEAD}", r"[^\r\n{L}{N}]?"),
     ("{OTHER}", r"[^\s{L}{N}]"),
     ("{UPPER}", "[{L}--a-z]"),
@@ -177,39 +40,66 @@ const DEFINITIONS: &[(&str, &str)] = &[
     ("{S}", r"[\pS&&\p{Age=15.1}]"),
 ];
 
-const GPT2: &str = r"'(?:[stmd]|re|ve|ll)| ?{L}+| ?{N}+| ?{OTHER}+|{SPACES}";
-const LLAMA3: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}{1,3}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
-const QWEN2: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
-const QWEN35: &str =
+pub const GPT2: &str = r"'(?:[stmd]|re|ve|ll)| ?{L}+| ?{N}+| ?{OTHER}+|{SPACES}";
+pub const LLAMA3: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}{1,3}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
+pub const QWEN2: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
+pub const QWEN35: &str =
     r"{CONTRACTION}|{LEAD}[{L}{M}]+|{N}| ?[^\s{L}{M}{N}]+[\r\n]*|\s*[\r\n]+|{SPACES}";
-const SEED_CODER: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}| ?{OTHER}+|\s*[\r\n]+|{SPACES}";
-const BLOOM: &str = r" ?[^\s()|.,!?\x{2026}\x{3001}\x{3002}\x{FF0C}\x{964}\x{6D4}\x{60C}]+";
-const TEKKEN: &str = concat!(
+pub const SEED_CODER: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}| ?{OTHER}+|\s*[\r\n]+|{SPACES}";
+pub const BLOOM: &str = r" ?[^\s()|.,!?\x{2026}\x{3001}\x{3002}\x{FF0C}\x{964}\x{6D4}\x{60C}]+";
+pub const TEKKEN: &str = concat!(
     r"{LEAD}(?:{UPPER}*{LOWER}+|{UPPER}+{LOWER}*)",
     r"|{N}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}"
 );
-const GPT4O: &str = concat!(
+pub const PIXTRAL: &str = r"{CAMEL_WORD}|{N}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}";
+pub const TEKKEN_NUM3: &str = r"{CAMEL_WORD}|{N}{1,3}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}";
+pub const TINY_AYA: &str = r"{WORD}{CONTRACTION}?|{N}{1,3}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}";
+pub const YOUTU: &str = r"{WORD}{CONTRACTION}?|{N}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}";
+pub const FLINT: &str = r"{WORD}{CONTRACTION}?| ?[{P}{S}]+[\r\n]*|\s*[\r\n]+|{SPACES}";
+pub const EXAONE_MOE: &str = concat!(
+    r"{CONTRACTION}|{LEAD}{L}(?: ?{L}|{M})*",
+    r"|{N}| ?{OTHER}+[\r\n/]?|\s*[\r\n]+|{SPACES}"
+);
+pub const K2_HORIZON: &str = concat!(
+    r"{CONTRACTION}|'\x{17F}|{LEAD}[{L}{M}\x{200C}\x{200D}]+",
+    r"|{N}{1,3}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}"
+);
+pub const GPT4O: &str = concat!(
     r"{LEAD}(?:{UPPER}*{LOWER}+|{UPPER}+{LOWER}*){CONTRACTION}?",
     r"|{N}{1,3}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}"
 );
-const KIMI: &str =
+pub const KIMI: &str =
     r"{HAN}+|{LEAD}[{L}--{HAN}]+{CONTRACTION}?|{N}{1,3}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
-const DEEPSEEK3: &str = concat!(
+pub const DEEPSEEK3: &str = concat!(
     r"[[:punct:]][A-Za-z]+|[^\r\n{L}{P}{S}]?[{L}{M}]+",
     r"| ?[{P}{S}]+[\r\n]*|\s*[\r\n]+|{SPACES}"
 );
+pub const SPARK: &str = concat!(
+    r"[[:punct:]][A-Za-z]+|[^\r\n{L}{P}{S}]?[{L}{M}]+",
+    r"| ?[{P}{S}]+|[\r\n]|{SPACES}"
+);
 /// Like llama.cpp before afd439df1, this does not count `~` as a symbol.
-const FORMER_DEEPSEEK3: &str = concat!(
+pub const FORMER_DEEPSEEK3: &str = concat!(
     r"[[:punct:]][A-Za-z]+|[^\r\n{L}{P}[{S}--~]]?[{L}{M}]+",
     r"| ?[{P}[{S}--~]]+[\r\n]*|\s*[\r\n]+|{SPACES}"
 );
 
 // In llama.cpp a literal range never matches whitespace outside ASCII, such as U+3000.
-const DEEPSEEK_PUNCTUATION: &str =
+pub const DEEPSEEK_PUNCTUATION: &str =
     r"\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3001}\x{3002}]+";
-const CJK: &str = r"[\x{0800}-\x{9FA5}\x{AC00}-\x{D7FF}--\s]+";
-const HAN_AND_KANA: &str = r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+";
-const CASED_WORD: &str = concat!(
+pub const CJK: &str = r"[\x{0800}-\x{9FA5}\x{AC00}-\x{D7FF}--\s]+";
+pub const HAN_AND_KANA: &str = r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+";
+pub const YOUTU_SCRIPTS: &str = concat!(
+    r"[\x{AC00}-\x{D7A3}\x{3131}-\x{318E}]+",
+    r"|[\x{2014}\x{2018}\x{2019}\x{201C}\x{201D}\x{2026}\x{3001}-\x{303F}\x{FE30}-\x{FE4F}",
+    r"\x{FF01}\x{FF0C}\x{FF1A}\x{FF1B}]+",
+    r"|[\x{3105}-\x{312F}]+|[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+"
+);
+pub const ASIAN_SCRIPTS: &str = concat!(
+    r"[\x{E40}-\x{EFF}\x{1000}-\x{109F}\x{1100}-\x{11FF}\x{1780}-\x{17FF}\x{2F00}-\x{2FDF}",
+    r"\x{3040}-\x{30FF}\x{3400}-\x{4DBF}\x{4E00}-\x{FAFF}\x{FF65}-\x{FF9F}]+"
+);
+pub const CASED_WORD: &str = concat!(
     r"\s?[",
     r"\x{41}-\x{5A}\x{61}-\x{7A}\x{B5}\x{C0}-\x{D6}\x{D8}-\x{F6}\x{F8}-\x{1BA}\x{1BC}-\x{1BF}",
     r"\x{1C4}-\x{293}\x{295}-\x{2AF}\x{370}-\x{373}\x{376}\x{377}\x{37B}-\x{37D}\x{37F}\x{386}",

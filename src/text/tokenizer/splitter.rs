@@ -5,12 +5,17 @@ use regex_automata::meta::Regex;
 use regex_automata::nfa::thompson::WhichCaptures;
 use regex_automata::{Anchored, Input};
 
+use super::groups::{Groups, without_last_run};
 use super::patterns::{OR_SPACES, expand};
+use super::rules::Grouping;
 
-pub struct Splitter(Vec<Regex>);
+pub struct Splitter {
+    stages: Vec<Regex>,
+    groups: Option<Groups>,
+}
 
 impl Splitter {
-    pub fn new(patterns: &[&str]) -> Result<Self> {
+    pub fn new(patterns: &[&str], grouping: Option<Grouping>) -> Result<Self> {
         let config = Regex::config()
             .which_captures(WhichCaptures::Implicit)
             .onepass(false)
@@ -28,12 +33,29 @@ impl Splitter {
                 .build_many(&alternatives)?;
             stages.push(regex);
         }
-        Ok(Self(stages))
+        let groups = grouping.map(Groups::new).transpose()?;
+        Ok(Self { stages, groups })
+    }
+
+    /// Returns the start of an unfinished text in which more text can only change the last few
+    /// pieces.
+    pub fn settled<'t>(&self, text: &'t [u8]) -> &'t [u8] {
+        match self.groups {
+            Some(_) => without_last_run(text),
+            None => text,
+        }
     }
 
     /// Passes on non-empty pieces that add up to `text`, which must be UTF-8.
     pub fn split<'t>(&self, text: &'t [u8], on_piece: &mut dyn FnMut(&'t [u8])) {
-        split(&self.0, text, on_piece);
+        let stages = &self.stages;
+        match &self.groups {
+            None => split(stages, text, on_piece),
+            Some(groups) if groups.grouping == Grouping::Numbers => {
+                groups.split(text, &mut |part| split(stages, part, on_piece))
+            }
+            Some(groups) => split(stages, text, &mut |piece| groups.split(piece, on_piece)),
+        }
     }
 }
 

@@ -1,0 +1,206 @@
+//! What each value of `tokenizer.ggml.pre` means.
+
+use anyhow::{Result, bail};
+
+use super::patterns::{
+    ASIAN_SCRIPTS, BLOOM, CASED_WORD, CJK, DEEPSEEK_PUNCTUATION, DEEPSEEK3, EXAONE_MOE, FLINT,
+    FORMER_DEEPSEEK3, GPT2, GPT4O, HAN_AND_KANA, K2_HORIZON, KIMI, LLAMA3, PIXTRAL, QWEN2, QWEN35,
+    SEED_CODER, SPARK, TEKKEN, TEKKEN_NUM3, TINY_AYA, YOUTU, YOUTU_SCRIPTS,
+};
+
+pub struct PreTokenizer {
+    /// Each one cuts the pieces that the one before it left.
+    pub patterns: &'static [&'static str],
+    pub grouping: Option<Grouping>,
+    pub alphabet: Alphabet,
+    /// A piece that is in the vocabulary is one token, whatever the merges would make of it. With
+    /// [`Alphabet::Characters`], this holds for runs of line feeds only.
+    pub ignore_merges: bool,
+    pub merges_optional: bool,
+    pub bos: Bos,
+}
+
+/// Further cuts within runs of one kind of character.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Grouping {
+    /// Before the patterns apply, numbers are cut into threes from the right. The first group stays
+    /// with the text before it.
+    Numbers,
+    /// In each piece, every three ASCII digits, counted from the right, start a new one.
+    AsciiDigits,
+    /// A piece of spaces without a line end is cut into powers of two up to 512, the longest first.
+    Spaces,
+}
+
+/// What merging starts from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Alphabet {
+    Bytes,
+    Characters,
+}
+
+/// How a vocabulary treats BOS where the file's keys are silent, or with `forced` whatever they
+/// say.
+#[derive(Clone, Copy)]
+pub struct Bos {
+    pub id: Option<usize>,
+    pub added: bool,
+    pub forced: bool,
+}
+
+impl Bos {
+    pub const SENTENCEPIECE: Self = Self {
+        id: Some(1),
+        added: true,
+        forced: false,
+    };
+    const NONE: Self = Self {
+        id: None,
+        added: false,
+        forced: false,
+    };
+}
+
+impl PreTokenizer {
+    /// Most vocabularies merge from bytes, and add no BOS.
+    fn plain(patterns: &'static [&'static str]) -> Self {
+        Self {
+            patterns,
+            grouping: None,
+            alphabet: Alphabet::Bytes,
+            ignore_merges: false,
+            merges_optional: false,
+            bos: Bos {
+                id: Some(11),
+                added: false,
+                forced: false,
+            },
+        }
+    }
+
+    /// Some vocabularies take a word that is in the vocabulary as it is.
+    fn whole_words(patterns: &'static [&'static str]) -> Self {
+        Self {
+            ignore_merges: true,
+            ..Self::plain(patterns)
+        }
+    }
+
+    fn adding_bos(mut self) -> Self {
+        self.bos.added = true;
+        self
+    }
+
+    fn with_bos(self, bos: Bos) -> Self {
+        Self { bos, ..self }
+    }
+
+    fn grouped(self, grouping: Grouping) -> Self {
+        Self {
+            grouping: Some(grouping),
+            ..self
+        }
+    }
+}
+
+pub fn lookup(name: &str) -> Result<PreTokenizer> {
+    let plain = PreTokenizer::plain;
+    let whole_words = PreTokenizer::whole_words;
+    Ok(match name {
+        "" | "default" => plain(&["[{P}$+<=>^~|]+", GPT2, "{N}+", "[0-9]{3}"]),
+        "gpt-2" | "phi-2" | "mpt" | "olmo" | "jais" | "exaone4" | "gigachat" | "mellum"
+        | "a.x-4.0" | "trillion" | "granite-docling" | "modern-bert" | "roberta-bpe" => {
+            plain(&[GPT2])
+        }
+        "smollm" | "refact" | "starcoder" | "command-r" | "codeshell" | "exaone" | "minerva-7b"
+        | "mellum2" | "cohere2_moe" => plain(&["{N}", GPT2]),
+        "falcon" => plain(&["[{P}$+<=>^~|`]+", GPT2, "[0-9]{3}"]),
+        "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "falcon-h1" | "lfm2" | "midm-2.0" => {
+            whole_words(&[LLAMA3]).adding_bos()
+        }
+        "dbrx" | "smaug-bpe" => plain(&[LLAMA3]),
+        "chatglm-bpe" => plain(&[LLAMA3]).with_bos(Bos::NONE),
+        "glm4" | "glm5" => whole_words(&[LLAMA3]).with_bos(Bos::NONE),
+        "minicpm5" => whole_words(&["{N}{1,3}", LLAMA3]),
+        "jais-2" => plain(&[LLAMA3]).grouped(Grouping::Spaces),
+        "k2-horizon" => plain(&[K2_HORIZON]),
+        "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "hunyuan" | "solar-open" | "grok-2"
+        | "megrez" | "kormo" | "f2llmv2" | "bailingmoe" | "bailingmoe2" | "llada-moe"
+        | "openpangu" => plain(&[QWEN2]),
+        "laguna" => plain(&[r"\n+", QWEN2]),
+        "exaone-moe" => plain(&[EXAONE_MOE]),
+        "seed-coder" => plain(&[SEED_CODER]),
+        "bloom" | "poro-chat" | "gpt3-finnish" => plain(&[BLOOM]),
+        "viking" => plain(&[BLOOM, "{N}"]),
+        "qwen35" => plain(&[QWEN35]),
+        "deepseek-llm" => plain(&[
+            r"[\r\n]",
+            CASED_WORD,
+            DEEPSEEK_PUNCTUATION,
+            r"\s+$",
+            CJK,
+            "{N}+",
+        ]),
+        "deepseek-coder" => plain(&[r"[\r\n]", r"\s?{L}+", r"\s?{P}+", CJK, "{N}"]),
+        "deepseek-v3" | "hunyuan-dense" | "joyai-llm" | "hy_v4" => {
+            plain(&["{N}{1,3}", HAN_AND_KANA, DEEPSEEK3])
+        }
+        "spark2_5" => plain(&["{N}{1,3}", HAN_AND_KANA, SPARK, "{N}"]),
+        "flint" => plain(&["{N}{1,3}", HAN_AND_KANA, FLINT]),
+        "afmoe" => plain(&[ASIAN_SCRIPTS, DEEPSEEK3]).grouped(Grouping::Numbers),
+        "tekken" => whole_words(&[TEKKEN]).adding_bos(),
+        "pixtral" => whole_words(&[PIXTRAL]).adding_bos(),
+        "tekken-num3" => whole_words(&[TEKKEN_NUM3])
+            .adding_bos()
+            .grouped(Grouping::Numbers),
+        "gpt-4o" | "llama4" | "kanana2" | "minimax-m2" | "talkie" => plain(&[GPT4O]),
+        "inkling2" => whole_words(&[GPT4O]).with_bos(Bos::NONE),
+        "tiny_aya" | "cohere2moe" => plain(&[TINY_AYA]).grouped(Grouping::Numbers),
+        "youtu" => whole_words(&[YOUTU_SCRIPTS, YOUTU]),
+        "superbpe" => plain(&["{N}+"]).grouped(Grouping::AsciiDigits),
+        "chameleon" => plain(&[
+            "IMGIMG[A-I]{1,4}Z",
+            r"[\t\n]| {4}| {2}",
+            "{N}",
+            "[{P}[:punct:]]",
+            GPT2,
+        ])
+        .adding_bos(),
+        "kimi-k2" => PreTokenizer {
+            merges_optional: true,
+            ..plain(&[KIMI])
+        },
+        "gemma4" => PreTokenizer {
+            alphabet: Alphabet::Characters,
+            bos: Bos {
+                id: None,
+                added: true,
+                forced: true,
+            },
+            ..whole_words(&[r"\n+"])
+        },
+        "sarvam-moe" => PreTokenizer {
+            alphabet: Alphabet::Characters,
+            ..plain(&[r"\n+"])
+        },
+        _ => bail!(
+            "pre-tokenizer {name:?} is not supported; if a supported one splits text in the same way, \
+             name it in key tokenizer.ggml.pre"
+        ),
+    })
+}
+
+/// Returns the rule that version 0.1.0 had for this name, where it was another. Its checkpoints
+/// still need it.
+pub fn lookup_former(name: &str) -> Option<PreTokenizer> {
+    match name {
+        "deepseek-v3" | "hunyuan-dense" | "joyai-llm" => Some(PreTokenizer::plain(&[
+            "{N}{1,3}",
+            HAN_AND_KANA,
+            FORMER_DEEPSEEK3,
+        ])),
+        "glm4" => lookup("chatglm-bpe").ok(),
+        "pixtral" => lookup("llama-bpe").ok(),
+        _ => None,
+    }
+}
