@@ -1,12 +1,17 @@
-//! Every decoder against the `gguf` package and llama.cpp; `data/decoders/generate.py` records their output.
+//! Every decoder against the `gguf` package, llama.cpp and ik_llama.cpp. The scripts in `data/decoders`
+//! record their output.
 
-use lim_imatrix::quant::{Decoder, Dialect, GgmlType};
+use lim_imatrix::quant::{Decoder, Dialect, GgmlType, StoredRows};
 use sha2::{Digest, Sha256};
 
 /// Per type: its name, the hash of all values, and the first values.
-const EXPECTED: &str = include_str!("data/decoders/expected.txt");
+const EXPECTED: &str = concat!(
+    include_str!("data/decoders/expected.txt"),
+    include_str!("data/decoders/expected_ik.txt")
+);
 /// Enough to draw each of the 2,048 points of the largest grid 16 times on average.
 const VALUES: usize = 1 << 18;
+const WIDTH: usize = 1024;
 
 fn random_bytes(len: usize) -> Vec<u8> {
     (0u32..)
@@ -15,9 +20,11 @@ fn random_bytes(len: usize) -> Vec<u8> {
         .collect()
 }
 
+/// Decodes all rows at once.
 fn decode(ty: GgmlType, bytes: &[u8]) -> Vec<f32> {
-    let mut values = vec![7.0; bytes.len() / ty.block_bytes() * ty.block_len()];
-    Decoder::new(ty).unwrap().decode(bytes, &mut values);
+    let rows = bytes.len() / ty.row_bytes(WIDTH).unwrap();
+    let mut values = vec![7.0; rows * WIDTH];
+    StoredRows::new(Decoder::new(ty).unwrap(), bytes, WIDTH).decode(0..rows, 0..WIDTH, &mut values);
     values
 }
 
@@ -47,7 +54,7 @@ fn random_blocks_decode_to_the_same_bits_as_in_the_references() {
     for line in EXPECTED.lines() {
         let fields: Vec<_> = line.split(' ').collect();
         let ty = GgmlType::from_name(fields[0]).unwrap();
-        let values = decode(ty, &stream[..ty.row_bytes(VALUES).unwrap()]);
+        let values = decode(ty, &stream[..VALUES / WIDTH * ty.row_bytes(WIDTH).unwrap()]);
         let first: Vec<f32> = fields[2..]
             .iter()
             .map(|value| value.parse().unwrap())
@@ -77,19 +84,38 @@ fn every_f16_value_is_exact() {
 }
 
 #[test]
-fn neither_alignment_nor_length_changes_a_value() {
+fn any_rows_and_blocks_at_any_alignment_have_the_values_of_the_whole() {
     for ty in decodable_types() {
-        let bytes = random_bytes(300 * ty.block_bytes());
+        let bytes = random_bytes(32 * ty.row_bytes(WIDTH).unwrap());
         let all = decode(ty, &bytes);
-        for (offset, blocks) in [(1, 0), (1, 1), (2, 7), (3, 259)] {
-            let shifted = [&vec![0; offset], &bytes[..blocks * ty.block_bytes()]].concat();
-            let values = decode(ty, &shifted[offset..]);
-            assert_eq!(
-                canonical_bytes(&values),
-                canonical_bytes(&all[..values.len()]),
-                "{ty}"
-            );
+        let block = ty.block_len();
+        for (offset, rows, columns) in [
+            (1, 0..0, 0..WIDTH),
+            (1, 3..4, 0..block),
+            (2, 5..19, block..WIDTH - block),
+            (3, 31..32, 256..WIDTH),
+        ] {
+            let shifted = [&vec![0; offset][..], &bytes].concat();
+            let stored = StoredRows::new(Decoder::new(ty).unwrap(), &shifted[offset..], WIDTH);
+            let mut found = vec![7.0; rows.len() * columns.len()];
+            stored.decode(rows.clone(), columns.clone(), &mut found);
+            let expected: Vec<f32> = rows
+                .flat_map(|row| all[row * WIDTH..][columns.clone()].to_vec())
+                .collect();
+            assert_eq!(canonical_bytes(&found), canonical_bytes(&expected), "{ty}");
         }
+    }
+}
+
+#[test]
+fn the_bytes_of_rows_are_their_whole_groups() {
+    // A row of IQ4_KS has 4 + 136 bytes.
+    for (ty, expected) in [(GgmlType::IQ4_KS, 5..9), (GgmlType::IQ4_KS_R4, 4..12)] {
+        let stored = StoredRows::new(Decoder::new(ty).unwrap(), &[0; 16 * 140], 256);
+        assert_eq!(
+            stored.byte_range(5..9),
+            expected.start * 140..expected.end * 140
+        );
     }
 }
 
@@ -110,5 +136,5 @@ fn other_types_are_refused_by_name_with_advice() {
             "{message}"
         );
     }
-    assert!(Decoder::new(GgmlType::IQ4_K).is_err() && Decoder::new(GgmlType::I32).is_err());
+    assert!(Decoder::new(GgmlType::Q4_0_4X4).is_err() && Decoder::new(GgmlType::I32).is_err());
 }

@@ -3,7 +3,7 @@
 
 use divan::counter::ItemsCount;
 use divan::{Bencher, black_box};
-use lim_imatrix::quant::{Decoder, GgmlType};
+use lim_imatrix::quant::{Decoder, GgmlType, StoredRows};
 
 /// A row of DeepSeek-V3.
 const ROW_LEN: usize = 7168;
@@ -17,13 +17,14 @@ fn types() -> impl Iterator<Item = GgmlType> {
 
 #[divan::bench(args = types())]
 fn row(bencher: Bencher, ty: GgmlType) {
-    let decoder = Decoder::new(ty).unwrap();
+    let rows = ty.group_rows();
     // Wherever a scale falls, these bytes make it a normal number, as in real weights.
-    let bytes: Vec<u8> = (0..ty.row_bytes(ROW_LEN).unwrap())
+    let bytes: Vec<u8> = (0..rows * ty.row_bytes(ROW_LEN).unwrap())
         .map(|at| 0x20 + (at * 37 % 61) as u8)
         .collect();
-    let mut out = vec![0.0; ROW_LEN];
+    let stored = StoredRows::new(Decoder::new(ty).unwrap(), &bytes, ROW_LEN);
+    let mut out = vec![0.0; rows * ROW_LEN];
     bencher
-        .counter(ItemsCount::new(ROW_LEN))
-        .bench_local(|| decoder.decode(black_box(&bytes), black_box(&mut out)));
+        .counter(ItemsCount::new(out.len()))
+        .bench_local(|| black_box(stored).decode(0..rows, 0..ROW_LEN, black_box(&mut out)));
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use lim_imatrix::atomic;
 use lim_imatrix::gguf::{self, Mapping, Metadata, TensorData, Value};
-use lim_imatrix::quant::{Decoder, GgmlType};
+use lim_imatrix::quant::{Decoder, GgmlType, StoredRows};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
@@ -214,7 +214,8 @@ fn convert_weight<'a>(
     // llama.cpp takes norms in F32 only.
     if let [len] = shape[..] {
         let mut values = vec![0.0; len];
-        Decoder::new(GgmlType::BF16)?.decode(source.data(), &mut values);
+        let stored = StoredRows::new(Decoder::new(GgmlType::BF16)?, source.data(), len);
+        stored.decode(0..1, 0..len, &mut values);
         return Ok(TensorData::from_f32(name, &shape, values));
     }
     let bytes = if name.contains(".attn_q.") || name.contains(".attn_k.") {

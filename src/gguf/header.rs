@@ -153,6 +153,12 @@ impl<'a> TensorRecord<'a> {
                 shape[0]
             )
         })?;
+        let rows = shape.get(1).copied().unwrap_or(1);
+        ensure!(
+            rows.is_multiple_of(ty.group_rows()),
+            "tensor {name} has {rows} rows, but {ty} stores rows in groups of {}",
+            ty.group_rows()
+        );
         let span = || {
             let mut len = row_bytes;
             for &size in &shape[1..] {

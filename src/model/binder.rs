@@ -10,7 +10,7 @@ use super::site::{Site, Slot, Unused};
 use super::spec::{RopeFactors, RopeSpec};
 use super::weight::Weight;
 use crate::gguf::{Gguf, Pager, Tensor, layer_of, name_in_layer};
-use crate::quant::{Decoder, GgmlType};
+use crate::quant::{Decoder, GgmlType, StoredRows};
 
 /// Some files carry towers for images and sound beside the language model.
 const OTHER_MODALITIES: [&str; 3] = ["v.", "a.", "mm."];
@@ -148,7 +148,8 @@ impl<'a> Binder<'a> {
             "tensor {name} has shape {shape:?}, not {len} values"
         );
         let mut values = vec![0.0; len];
-        decoder.decode(data.bytes(), &mut values);
+        let width = shape[0];
+        StoredRows::new(decoder, data.bytes(), width).decode(0..len / width, 0..width, &mut values);
         // These lie scattered over the file, and each read brings in its neighbours.
         data.release_mapping();
         ensure!(

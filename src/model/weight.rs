@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::site::Site;
 use crate::gguf::{Pager, Span};
 use crate::kernels::{prefetch, vectorized};
-use crate::quant::{Decoder, GgmlType};
+use crate::quant::{Decoder, GgmlType, StoredRows};
 
 /// Its shape is (matrices, rows, width). A product with it takes `width` values and gives `rows`.
 #[derive(Clone)]
@@ -64,7 +64,7 @@ impl Weight {
     }
 
     pub(super) fn scale_of(&self, matrix: usize) -> f32 {
-        self.scales[matrix % self.scales.len()]
+        self.scales[matrix % self.scales.len()] * self.ty.product_factor()
     }
 
     pub(super) fn bias_of(&self, matrix: usize) -> Option<&[f32]> {
@@ -74,36 +74,32 @@ impl Weight {
 
     /// Decodes a row from `first_column` on. That and the length of `out` must be whole blocks.
     pub(super) fn decode(&self, matrix: usize, row: usize, first_column: usize, out: &mut [f32]) {
-        let start = self.row_start(matrix, row) + self.bytes_of(first_column);
-        let len = self.bytes_of(out.len());
-        let bytes = self.data.bytes();
-        // The hardware's own prefetching stops at the end of each page.
-        let next_start = start + self.bytes_of(self.width);
-        if let Some(next_row) = bytes.get(next_start..next_start + len) {
-            prefetch(next_row);
+        let stored = self.stored();
+        let row = self.stored_row(matrix, row);
+        let columns = first_column..first_column + out.len();
+        // The hardware's own prefetching stops at the end of each page. Only look-ups read part of a
+        // row, and they do not go on to the next.
+        if out.len() == self.width {
+            prefetch(stored.bytes_ahead(row));
         }
-        let stored = &bytes[start..start + len];
         vectorized(
             #[inline(always)]
-            || self.decoder.decode(stored, out),
+            || stored.decode(row..row + 1, columns, out),
         );
     }
 
     /// Tells the pager that these rows have been decoded, so that it can let go of their pages.
     pub(super) fn note_read(&self, matrix: usize, rows: Range<usize>) {
-        let bytes = self.row_start(matrix, rows.start)..self.row_start(matrix, rows.end);
-        self.pager.touched(&self.data, bytes);
+        let rows = self.stored_row(matrix, rows.start)..self.stored_row(matrix, rows.end);
+        self.pager
+            .touched(&self.data, self.stored().byte_range(rows));
     }
 
     fn stored_row(&self, matrix: usize, row: usize) -> usize {
         matrix * self.matrix_rows + self.first_row + row
     }
 
-    fn row_start(&self, matrix: usize, row: usize) -> usize {
-        self.stored_row(matrix, row) * self.bytes_of(self.width)
-    }
-
-    fn bytes_of(&self, values: usize) -> usize {
-        values / self.ty.block_len() * self.ty.block_bytes()
+    fn stored(&self) -> StoredRows<'_> {
+        StoredRows::new(self.decoder, self.data.bytes(), self.width)
     }
 }

@@ -32,6 +32,12 @@ pub fn field<const BITS: usize>(bytes: &[u8], index: usize) -> u8 {
     (bytes[index * BITS / 8] >> (index * BITS % 8)) & ((1 << BITS) - 1)
 }
 
+/// Tells whether bit `index` is set, counting as [`field`] does.
+#[inline(always)]
+pub fn flag(bytes: &[u8], index: usize) -> bool {
+    field::<1>(bytes, index) == 1
+}
+
 /// Reads the `BITS`-bit field `index` of each of the `N` bytes at `at`.
 #[inline(always)]
 pub fn plane<const BITS: usize, const N: usize>(block: &[u8], at: usize, index: usize) -> [u8; N] {
@@ -40,6 +46,21 @@ pub fn plane<const BITS: usize, const N: usize>(block: &[u8], at: usize, index: 
         *byte = (*byte >> (index * BITS)) & ((1 << BITS) - 1);
     }
     fields
+}
+
+/// Reads field `index` of the `N` bytes at `at`, counting through their lowest [`plane`] first.
+#[inline(always)]
+pub fn plane_field<const BITS: usize, const N: usize>(block: &[u8], at: usize, index: usize) -> u8 {
+    (block[at + index % N] >> (index / N * BITS)) & ((1 << BITS) - 1)
+}
+
+/// Puts each code's `high` bits above its `low_bits` low ones.
+#[inline(always)]
+pub fn join<const N: usize>(mut low: [u8; N], high: [u8; N], low_bits: u32) -> [u8; N] {
+    for (low, high) in low.iter_mut().zip(high) {
+        *low |= high << low_bits;
+    }
+    low
 }
 
 /// Returns the bits of a byte, lowest first. It uses a table, because SSE2 cannot shift each lane

@@ -3,7 +3,7 @@
 use super::bits::{bytes_at, f16_at, field, fill, groups, look_up_nibbles, spread, u16_at, u32_at};
 use super::grids;
 
-const IQ4_LEVELS: [f32; 16] = [
+pub const IQ4_LEVELS: [f32; 16] = [
     -127., -104., -83., -65., -49., -35., -22., -10., 1., 13., 25., 38., 53., 69., 89., 113.,
 ];
 
@@ -108,7 +108,7 @@ pub fn iq4_xs(block: &[u8; 136], out: &mut [f32; 256]) {
 }
 
 #[inline(always)]
-fn iq2_scale(unit: f32, scale: u8) -> f32 {
+pub fn iq2_scale(unit: f32, scale: u8) -> f32 {
     unit * (0.5 + f32::from(scale)) * 0.25
 }
 
@@ -128,7 +128,7 @@ fn with_parity(signs: u8) -> u8 {
 
 /// Sets `out[i] = ±scale × point[i]`, with a minus where bit `i` of `signs` is set.
 #[inline(always)]
-fn signed_point(point: [i8; 8], scale: f32, signs: u8, out: &mut [f32; 8]) {
+pub fn signed_point(point: [i8; 8], scale: f32, signs: u8, out: &mut [f32; 8]) {
     let negative = spread(signs);
     fill(out, |i| {
         f32::from_bits((scale * f32::from(point[i])).to_bits() ^ (u32::from(negative[i]) << 31))
@@ -137,7 +137,7 @@ fn signed_point(point: [i8; 8], scale: f32, signs: u8, out: &mut [f32; 8]) {
 
 /// Sets `out[i] = scale × (point[i] ± 1/8)`, for the point at `index` of the 1-bit grid.
 #[inline(always)]
-fn shifted_point(index: usize, scale: f32, downwards: bool, out: &mut [f32; 8]) {
+pub fn shifted_point(index: usize, scale: f32, downwards: bool, out: &mut [f32; 8]) {
     let point = grids::IQ1[index];
     let shift = if downwards { -0.125 } else { 0.125 };
     fill(out, |i| scale * (f32::from(point[i]) + shift));

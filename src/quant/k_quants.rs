@@ -66,7 +66,7 @@ pub fn q6_k(block: &[u8; 210], out: &mut [f32; 256]) {
 
 /// Reads a group's share of 64 bytes, in which each half holds four planes of 32 values.
 #[inline(always)]
-fn two_bit_codes(block: &[u8], at: usize, group: usize) -> [u8; 16] {
+pub fn two_bit_codes(block: &[u8], at: usize, group: usize) -> [u8; 16] {
     plane::<2, 16>(block, at + group / 8 * 32 + group % 2 * 16, group / 2 % 4)
 }
 

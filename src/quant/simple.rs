@@ -3,7 +3,7 @@
 use super::bits::{bytes_at, f16_at, fill, groups, look_up_nibbles, plane, spread};
 
 /// The values of a 4-bit float, doubled. The scales that go with them are halved.
-const FP4_DOUBLED: [f32; 16] = [
+pub const FP4_DOUBLED: [f32; 16] = [
     0., 1., 2., 3., 4., 6., 8., 12., 0., -1., -2., -3., -4., -6., -8., -12.,
 ];
 
@@ -145,14 +145,23 @@ pub fn tq2_0(block: &[u8; 66], out: &mut [f32; 256]) {
 }
 
 pub fn mxfp4(block: &[u8; 17], out: &mut [f32; 32]) {
-    // The scale is 2^(exponent - 128), which is subnormal for the two smallest exponents.
-    let exponent = u32::from(block[0]);
-    let scale = f32::from_bits(if exponent < 2 {
+    look_up_nibbles(
+        &block[1..],
+        &FP4_DOUBLED,
+        halved_power_of_two(block[0]),
+        out,
+    );
+}
+
+/// Returns 2^(exponent - 128), which is subnormal for the two smallest exponents.
+#[inline(always)]
+pub fn halved_power_of_two(exponent: u8) -> f32 {
+    let exponent = u32::from(exponent);
+    f32::from_bits(if exponent < 2 {
         1 << (21 + exponent)
     } else {
         (exponent - 1) << 23
-    });
-    look_up_nibbles(&block[1..], &FP4_DOUBLED, scale, out);
+    })
 }
 
 /// A block holds an 8-bit scale for each of four groups, then their 4-bit floats.

@@ -15,7 +15,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::gguf::{Pager, Tensor, layer_of};
 use crate::kernels::{Scratch, math, vectorized};
 use crate::model::{Halt, Model};
-use crate::quant::{Decoder, is_quantizable};
+use crate::quant::{Decoder, StoredRows, is_quantizable};
 
 /// A matrix's rows are cut into this many parts, whatever the number of threads, so that sums repeat exactly.
 const PARTS: usize = 32;
@@ -120,30 +120,28 @@ impl StoredMatrix<'_> {
         add: impl Fn(&mut T, &[f32]) + Sync,
     ) -> Vec<T> {
         let part_len = self.rows.len().div_ceil(PARTS);
-        let row_bytes = self
-            .tensor
-            .ty
-            .row_bytes(self.width())
-            .expect("the reader has checked the shape");
+        let width = self.width();
+        let stored = StoredRows::new(self.decoder, self.tensor.data.bytes(), width);
         let fold_part = |part_start: usize| {
             let part_end = self.rows.end.min(part_start + part_len);
             let mut total = start();
-            let mut values = Scratch::new(self.width());
+            let mut values = Scratch::new(width);
             for first in (part_start..part_end).step_by(ROWS_AT_ONCE) {
                 if self.stop.load(Ordering::Relaxed) {
                     break;
                 }
-                let bytes = first * row_bytes..part_end.min(first + ROWS_AT_ONCE) * row_bytes;
-                for row in self.tensor.data.bytes()[bytes.clone()].chunks_exact(row_bytes) {
+                let rows = first..part_end.min(first + ROWS_AT_ONCE);
+                for row in rows.clone() {
                     vectorized(
                         #[inline(always)]
                         || {
-                            self.decoder.decode(row, &mut values);
+                            stored.decode(row..row + 1, 0..width, &mut values);
                             add(&mut total, &values);
                         },
                     );
                 }
-                self.pager.touched(&self.tensor.data, bytes);
+                self.pager
+                    .touched(&self.tensor.data, stored.byte_range(rows));
             }
             total
         };

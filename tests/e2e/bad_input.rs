@@ -78,16 +78,16 @@ fn an_unsupported_architecture_or_tokenizer_is_named() {
 }
 
 #[test]
-fn a_type_of_ik_llama_cpp_is_refused_with_advice() {
+fn a_type_without_a_decoder_is_refused_with_advice() {
     let retype = |model: &mut Model| {
         let tensor = model.tensor_mut("blk.1.attn_q.weight");
-        tensor.ty = GgmlType::from_name("q6_0").unwrap();
+        tensor.ty = GgmlType::from_name("q4_0_4x4").unwrap();
         tensor.bytes = vec![0; tensor.ty.row_bytes(64).unwrap() * 64].into();
     };
     refuses_damaged(
         "llama",
         retype,
-        &["blk.1.attn_q.weight", "q6_0", "ik_llama.cpp", "Q8_0"],
+        &["blk.1.attn_q.weight", "q4_0_4x4", "ik_llama.cpp", "Q8_0"],
     );
 }
 

@@ -12,6 +12,7 @@ mod coverage;
 mod fixtures;
 mod formats;
 mod harness;
+mod ik_types;
 mod layouts;
 mod live;
 mod llama_cpp;

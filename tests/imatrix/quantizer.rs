@@ -6,7 +6,7 @@ use std::process::Command;
 
 use lim_imatrix::gguf::{self, Gguf, Metadata, TensorData};
 use lim_imatrix::imatrix::{Entry, Format};
-use lim_imatrix::quant::Decoder;
+use lim_imatrix::quant::{Decoder, StoredRows};
 use tempfile::TempDir;
 
 use crate::{FORMATS, entry, imatrix, noise};
@@ -82,9 +82,9 @@ fn quantize(folder: &TempDir, ty: &str) -> Vec<f32> {
     );
     let tensor = file.tensor(WEIGHT).unwrap();
     let mut values = weights();
-    Decoder::new(tensor.ty)
-        .unwrap()
-        .decode(tensor.data.bytes(), &mut values);
+    let [width, rows, matrices] = SHAPE;
+    let stored = StoredRows::new(Decoder::new(tensor.ty).unwrap(), tensor.data.bytes(), width);
+    stored.decode(0..rows * matrices, 0..width, &mut values);
     values
 }
 

@@ -1,0 +1,91 @@
+//! ik_llama.cpp's K-quants in groups of four rows.
+//!
+//! The scale and the shift of a row's `n`th 16 or 32 values have the index `4 × n + row`.
+
+use super::codes::{HALVES_ZIPPED, IN_ORDER, codes, six_bit_scale};
+use crate::quant::bits::{f16_at, groups, join, plane_field};
+use crate::quant::ik::k_quants::{odd_scale, scale_and_shift};
+use crate::quant::ik::levels::{IQ2, IQ3, IQ4, IQ5, ShiftableLevels};
+
+/// A block holds four factors, 8 bytes of shifts, 32 of scales, then the codes.
+pub fn iq2_k_r4(block: &[u8; 304], row: usize, out: &mut [f32; 256]) {
+    let scale = |index| f32::from(plane_field::<4, 32>(block, 16, index)) - 8.;
+    let codes = |part| codes::<2, 4>(block, 48, part, row, IN_ORDER);
+    look_up_sixteens(block, row, &IQ2, scale, codes, out);
+}
+
+/// A block holds four factors, 8 bytes of shifts, 8 of the scales' signs, 32 of their sizes, 256 of
+/// low bits, then the third bits.
+pub fn iq3_k_r4(block: &[u8; 440], row: usize, out: &mut [f32; 256]) {
+    let scale = |index| {
+        let is_negative = plane_field::<1, 8>(block, 16, index) == 1;
+        odd_scale(plane_field::<4, 32>(block, 24, index), is_negative)
+    };
+    let codes = |part| {
+        let low = codes::<2, 4>(block, 56, part, row, IN_ORDER);
+        let high = codes::<1, 4>(block, 312, part, row, IN_ORDER);
+        join(low, high, 2)
+    };
+    look_up_sixteens(block, row, &IQ3, scale, codes, out);
+}
+
+/// A block holds four factors, 8 bytes of shifts, 48 of scales, then the codes.
+pub fn iq4_k_r4(block: &[u8; 576], row: usize, out: &mut [f32; 256]) {
+    let scale = |index| six_bit_scale(block, 16, index);
+    let codes = |part| codes::<4, 4>(block, 64, part, row, HALVES_ZIPPED);
+    look_up_sixteens(block, row, &IQ4, scale, codes, out);
+}
+
+/// A block is that of IQ4_K_R4, and then the fifth bits.
+pub fn iq5_k_r4(block: &[u8; 704], row: usize, out: &mut [f32; 256]) {
+    let scale = |index| six_bit_scale(block, 16, index);
+    let codes = |part| five_bit_codes(block, 64, part, row);
+    look_up_sixteens(block, row, &IQ5, scale, codes, out);
+}
+
+/// A block holds 32 bytes of scales and shifts, then the codes.
+pub fn iq4_ks_r4(block: &[u8; 544], row: usize, unit: f32, out: &mut [f32; 256]) {
+    for (part, out) in groups::<32>(out) {
+        let (scale, is_shifted) = scale_and_shift(block[4 * part + row]);
+        let codes = codes::<4, 4>(block, 32, part, row, HALVES_ZIPPED);
+        IQ4.look_up(&codes, is_shifted, unit * scale, out);
+    }
+}
+
+/// A block is that of IQ4_KS_R4, and then the fifth bits.
+pub fn iq5_ks_r4(block: &[u8; 672], row: usize, unit: f32, out: &mut [f32; 256]) {
+    for (part, out) in groups::<32>(out) {
+        let (scale, is_shifted) = scale_and_shift(block[4 * part + row]);
+        let codes = five_bit_codes(block, 32, part, row);
+        IQ5.look_up(&codes, is_shifted, unit * scale, out);
+    }
+}
+
+/// Decodes a row of a block that starts with four factors and 8 bytes of shifts.
+#[inline(always)]
+fn look_up_sixteens<const N: usize>(
+    block: &[u8],
+    row: usize,
+    levels: &ShiftableLevels<N>,
+    scale_at: impl Fn(usize) -> f32,
+    codes_of_part: impl Fn(usize) -> [u8; 32],
+    out: &mut [f32; 256],
+) {
+    let unit = f16_at(block, 2 * row);
+    for (part, out) in groups::<32>(out) {
+        let codes = codes_of_part(part);
+        for (half, out) in groups::<16>(out) {
+            let index = 4 * (2 * part + half) + row;
+            let is_shifted = plane_field::<1, 8>(block, 8, index) == 1;
+            levels.look_up(&codes[16 * half..], is_shifted, unit * scale_at(index), out);
+        }
+    }
+}
+
+/// Reads from 512 bytes of nibbles and 128 of fifth bits.
+#[inline(always)]
+fn five_bit_codes(block: &[u8], at: usize, part: usize, row: usize) -> [u8; 32] {
+    let low = codes::<4, 4>(block, at, part, row, HALVES_ZIPPED);
+    let high = codes::<1, 4>(block, at + 512, part, row, HALVES_ZIPPED);
+    join(low, high, 4)
+}
