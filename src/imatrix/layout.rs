@@ -45,7 +45,10 @@ pub fn twins(name: &str) -> impl Iterator<Item = String> {
 /// Tells whether the entry has a block of columns per head in some layouts, and one block for all
 /// heads in others.
 pub fn is_per_head(name: &str) -> bool {
-    matches!(split_name(name).1, "attn_k_b" | "attn_v_b")
+    matches!(
+        split_name(name).1,
+        "attn_k_b" | "attn_v_b" | "attn_output_a"
+    )
 }
 
 impl Imatrix {
@@ -68,7 +71,8 @@ impl Imatrix {
 
     /// Counts the tokens that went through the latent attention of this weight's layer.
     pub(super) fn latent_tokens(&self, name: &str) -> Option<u64> {
-        let latent = self.entries.get(&sibling(name, "attn_kv_a_mqa")?)?;
+        let entry_of = |kind: &str| self.entries.get(&sibling(name, kind)?);
+        let latent = entry_of("attn_kv_a_mqa").or_else(|| entry_of("attn_kv"))?;
         latent.counts.first().copied().filter(|&tokens| tokens > 0)
     }
 

@@ -57,6 +57,8 @@ pub struct Binder<'a> {
     pub context: usize,
     /// This many layers run.
     pub layers: usize,
+    /// Tensors of these names count as absent, globally and in any layer.
+    pub ignored: &'static [&'static str],
     /// Names refer to this layer's tensors, or else to the global ones.
     layer: Option<usize>,
     required_biases: &'static [&'static str],
@@ -91,6 +93,7 @@ impl<'a> Binder<'a> {
             vocabulary: 0,
             context,
             layers,
+            ignored: &[],
             layer: None,
             required_biases: &[],
             ropes: vec![],
@@ -348,7 +351,7 @@ impl<'a> Binder<'a> {
     /// Fails on a tensor that would have had a part in the result. `skipped_layers` are stored but not run.
     pub fn finish(mut self, architecture: &str, skipped_layers: Range<usize>) -> Result<Bound> {
         for (index, Tensor { name, .. }) in self.gguf.tensors().iter().enumerate() {
-            if self.claimed[index] {
+            if self.claimed[index] || self.is_ignored(name) {
                 continue;
             }
             if layer_of(name).is_some_and(|layer| skipped_layers.contains(&layer)) {
@@ -376,7 +379,17 @@ impl<'a> Binder<'a> {
     }
 
     fn index_of(&self, name: &str) -> Option<usize> {
-        self.gguf.index_of(&self.full_name(name))
+        let name = self.full_name(name);
+        self.gguf
+            .index_of(&name)
+            .filter(|_| !self.is_ignored(&name))
+    }
+
+    fn is_ignored(&self, full_name: &str) -> bool {
+        self.ignored.iter().any(|&name| match layer_of(full_name) {
+            Some(layer) => full_name == name_in_layer(layer, name),
+            None => full_name == name,
+        })
     }
 
     fn claim(&mut self, name: &str) -> Result<usize> {

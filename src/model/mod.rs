@@ -27,7 +27,7 @@ pub use layers::layer::Layer;
 pub use layers::norm::Norm;
 pub use pass::halt::Halt;
 pub use pass::input::{Arrangement, Assigned, Input, square_blocks};
-pub use pass::observer::{Observer, Unobserved};
+pub use pass::observer::{Observer, ResidualState, Unobserved};
 pub use pass::viewpoint::{Alteration, AsStored, Viewpoint};
 pub use pass::{Demand, Pass};
 pub use prediction::PredictionLayer;

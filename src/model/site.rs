@@ -90,5 +90,6 @@ pub struct Slot {
 pub enum Unused {
     PredictionLayer,
     SharedKv,
+    SharedIndexer,
     OtherModality,
 }

@@ -82,6 +82,7 @@ impl Model {
             options.context,
             file.layers,
         );
+        binder.ignored = architecture.ignored;
 
         let ends = (architecture.ends)(&file)?;
         let embedding = Embedding::bind(&mut binder, &ends)?;

@@ -4,6 +4,7 @@
 const NEVER_QUANTIZED: &[&str] = &[
     "_norm.weight",
     "ffn_gate_inp.weight",
+    "ffn_gate_tid2eid.weight",
     "ssm_conv1d",
     "attn_rel_b.weight",
 ];

@@ -12,6 +12,7 @@ use crate::stats::{Estimate, Ranked, Ranking, Scope, TensorSummary};
 /// residual stream.
 const KINDS_WITHOUT_SHARED_BASIS: &[&str] = &[
     "attn_output",
+    "attn_output_b",
     "attn_q_b",
     "attn_kv_b",
     "attn_k_b",

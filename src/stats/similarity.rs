@@ -5,17 +5,24 @@
 //! ```
 //!
 //! Each is taken twice: on the stream itself, and after the norm that the stream meets next.
+//!
+//! Several streams count as their sum. A half that a layer lacks has no cosine. Of two parallel halves, each
+//! is taken as if it were the layer's only one, so ffn = cos(start, start + end − middle).
 
 use rayon::prelude::*;
 
 use super::cosine::{add_by_sequence, cosine};
 use super::totals::LayerTotals;
-use crate::kernels::{Matrix, Scratch, math, vectorized};
-use crate::model::{Layer, Model, Norm, Observer, Sequences};
+use crate::kernels::{Scratch, math, vectorized};
+use crate::model::{Layer, Model, Norm, Observer, ResidualState, Sequences};
 
 pub struct SimilarityObserver<'a> {
-    model: &'a Model,
-    layer: usize,
+    width: usize,
+    /// The start, the middle and the end come after this many sublayers.
+    places: [usize; 3],
+    /// The stream meets these norms there.
+    norms: [Option<&'a Norm>; 3],
+    has_parallel_halves: bool,
     rows: Vec<RowCosines>,
 }
 
@@ -26,16 +33,22 @@ struct RowCosines {
 }
 
 impl<'a> SimilarityObserver<'a> {
-    pub fn new(model: &'a Model, layer: usize) -> Self {
+    pub fn new(model: &'a Model, index: usize) -> Self {
+        let layer = &model.layers[index];
+        let places = [0, layer.leading_mixers(), layer.norms().count()];
         Self {
-            model,
-            layer,
+            width: model.head.weight.width,
+            places,
+            norms: places.map(|place| norm_after(model, index, place)),
+            has_parallel_halves: layer.has_parallel_halves(),
             rows: vec![],
         }
     }
 
     pub fn finish(self, sequences: &Sequences, totals: &mut LayerTotals) {
-        for span in 0..3 {
+        let [start, middle, end] = self.places;
+        let is_there = [true, start < middle, middle < end];
+        for span in (0..3).filter(|&span| is_there[span]) {
             add_by_sequence(&mut totals.normed[span], sequences, |row| {
                 self.rows[row].normed[span]
             });
@@ -44,30 +57,50 @@ impl<'a> SimilarityObserver<'a> {
             });
         }
     }
+
+    fn cosines_of(&self, states: &[ResidualState], row: usize) -> RowCosines {
+        let [start, middle, end] = self.places.map(|place| {
+            let mut sum = Scratch::new(self.width);
+            states[place].write_sum(row, &mut sum);
+            sum
+        });
+        if self.has_parallel_halves {
+            return self.parallel_cosines([&start, &middle, &end]);
+        }
+        let residuals = [&start[..], &middle, &end];
+        let [start, middle, end] =
+            [0, 1, 2].map(|index| normed(residuals[index], self.norms[index]));
+        RowCosines {
+            normed: serial_cosines([&start, &middle, &end]),
+            residual: serial_cosines(residuals),
+        }
+    }
+
+    fn parallel_cosines(&self, [start, middle, end]: [&[f32]; 3]) -> RowCosines {
+        let mut after_ffn = Scratch::new(self.width);
+        for (index, value) in after_ffn.iter_mut().enumerate() {
+            *value = start[index] + (end[index] - middle[index]);
+        }
+        let [attention_norm, ffn_norm, next_norm] = self.norms;
+        let spans = [
+            (attention_norm, end),
+            (attention_norm, middle),
+            (ffn_norm, &after_ffn),
+        ];
+        RowCosines {
+            normed: spans
+                .map(|(norm, after)| between(&normed(start, norm), &normed(after, next_norm))),
+            residual: spans.map(|(_, after)| between(start, after)),
+        }
+    }
 }
 
 impl Observer for SimilarityObserver<'_> {
-    fn residuals(&mut self, states: &[&Matrix]) {
-        // The start, the middle and the end come after this many sublayers.
-        let places = [
-            0,
-            self.model.layers[self.layer].leading_mixers(),
-            states.len() - 1,
-        ];
-        let norms = places.map(|place| norm_after(self.model, self.layer, place));
-        let of_row = |row: usize| {
-            let residuals = places.map(|place| states[place].row(row));
-            let [start, middle, end] =
-                [0, 1, 2].map(|index| normed(residuals[index], norms[index]));
-            RowCosines {
-                normed: cosines([&start, &middle, &end]),
-                residual: cosines(residuals),
-            }
-        };
-        self.rows = (0..states[0].rows())
+    fn residuals(&mut self, states: &[ResidualState]) {
+        self.rows = (0..states[0].streams.rows())
             .into_par_iter()
             .with_min_len(16)
-            .map(of_row)
+            .map(|row| self.cosines_of(states, row))
             .collect();
     }
 }
@@ -87,18 +120,21 @@ fn normed(residual: &[f32], norm: Option<&Norm>) -> Scratch {
     values
 }
 
-fn cosines([start, middle, end]: [&[f32]; 3]) -> [f32; 3] {
+fn serial_cosines([start, middle, end]: [&[f32]; 3]) -> [f32; 3] {
+    [
+        between(start, end),
+        between(start, middle),
+        between(middle, end),
+    ]
+}
+
+fn between(a: &[f32], b: &[f32]) -> f32 {
     vectorized(
         #[inline(always)]
         || {
-            let start_energy = f64::from(math::sum_of_squares(start));
-            let middle_energy = f64::from(math::sum_of_squares(middle));
-            let end_energy = f64::from(math::sum_of_squares(end));
-            [
-                cosine(math::dot(start, end).into(), start_energy, end_energy),
-                cosine(math::dot(start, middle).into(), start_energy, middle_energy),
-                cosine(math::dot(middle, end).into(), middle_energy, end_energy),
-            ]
+            let energy_a = math::sum_of_squares(a);
+            let energy_b = math::sum_of_squares(b);
+            cosine(math::dot(a, b).into(), energy_a.into(), energy_b.into())
         },
     )
 }

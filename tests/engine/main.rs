@@ -19,6 +19,7 @@ mod shards;
 mod signals;
 #[cfg(unix)]
 mod stops;
+mod streams;
 mod sublayers;
 mod workspace;
 

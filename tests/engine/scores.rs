@@ -108,7 +108,10 @@ fn every_quantizable_tensor_that_runs_has_a_sensitivity() {
             .iter()
             .filter(|tensor| is_quantizable(&tensor.name, &tensor.shape))
         {
-            let runs = tensor.has_entry || !tensor.name.starts_with("blk.");
+            let is_looked_up = tensor.name.contains("attn_compressor_ape");
+            let is_read = tensor.has_entry || is_looked_up || !tensor.name.starts_with("blk.");
+            // An indexer that keeps every key does not run.
+            let runs = is_read && !tensor.name.contains("indexer");
             assert_eq!(
                 tensor
                     .sensitivity

@@ -62,7 +62,12 @@ pub fn run_until(
 #[test]
 fn any_pattern_of_stops_gives_the_same_bytes() {
     check_each(
-        [("deepseek2", 4), ("gemma4-per-layer", 6)],
+        [
+            ("deepseek2", 4),
+            ("gemma4-per-layer", 6),
+            ("deepseek4", 3),
+            ("kimi-k3", 3),
+        ],
         |&(case, layers)| {
             let folder = folder_with(Tiny::new(case).layers(layers), 9);
             let expected = results(&folder, folder.job(EVERYTHING).stdout);

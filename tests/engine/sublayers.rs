@@ -8,7 +8,7 @@ use lim_imatrix::model::spec::{LayerSpec, Reads};
 use lim_imatrix::model::{
     Architecture, AsStored, Demand, Model, ModelFile, Pass, Sequences, Unobserved, architectures,
 };
-use lim_imatrix::stats::{Totals, layer_scores};
+use lim_imatrix::stats::{Estimate, Totals, layer_scores};
 
 use crate::support::in_process;
 use crate::support::tiny::{self, Tiny};
@@ -121,10 +121,32 @@ fn a_layer_with_one_half_is_a_whole_one_whose_other_half_adds_nothing() {
                 .iter()
                 .all(|squares| expected.squares.contains(squares))
         );
-        assert_eq!(
-            layer_scores(&half, &found, None)[1].lim,
-            layer_scores(&whole, &expected, None)[1].lim
-        );
+        // The half that is left out has no score.
+        let mut lim = layer_scores(&whole, &expected, None)[1].lim;
+        if left_out == FFN {
+            lim.ffn = Estimate::default();
+        } else {
+            lim.attention = Estimate::default();
+        }
+        assert_eq!(layer_scores(&half, &found, None)[1].lim, lim);
+    }
+}
+
+#[test]
+fn parallel_halves_score_as_each_would_alone() {
+    // With one layer, every model has the same start and the same norm after it.
+    let scores = |left_out: &[&str], describe: Describe| {
+        let mut file = without(&[left_out, &["blk.1."]].concat());
+        file.metadata.set("llama.block_count", 1u32);
+        let model = bind(&file, describe);
+        let scores = layer_scores(&model, &totals(&model), None).remove(0);
+        [scores.similarity, scores.lim]
+    };
+    let attention = scores(FFN, attention_alone);
+    let ffn = scores(ATTENTION, ffn_alone);
+    for (index, both) in scores(&[], side_by_side).iter().enumerate() {
+        assert!((both.attention.mean - attention[index].attention.mean).abs() < 1e-5);
+        assert!((both.ffn.mean - ffn[index].ffn.mean).abs() < 1e-5);
     }
 }
 

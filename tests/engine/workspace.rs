@@ -97,14 +97,17 @@ fn probing_stays_within_the_plan() {
 
 #[test]
 fn evaluating_stays_within_the_plan() {
-    check_each(["llama", "gemma4-per-layer", "qwen35moe"], |case| {
-        let models = [case; 3].map(|case| model(case, CONTEXT));
-        let chunks = chunks(32, CONTEXT);
-        check(&EvaluationJob::needs(&models, 32 * CONTEXT), |driver| {
-            let mut job = EvaluationJob::new(&models, &chunks, driver.plan);
-            driver.run(&mut job, &mut None).unwrap();
-        });
-    });
+    check_each(
+        ["llama", "gemma4-per-layer", "qwen35moe", "deepseek4"],
+        |case| {
+            let models = [case; 3].map(|case| model(case, CONTEXT));
+            let chunks = chunks(32, CONTEXT);
+            check(&EvaluationJob::needs(&models, 32 * CONTEXT), |driver| {
+                let mut job = EvaluationJob::new(&models, &chunks, driver.plan);
+                driver.run(&mut job, &mut None).unwrap();
+            });
+        },
+    );
 }
 
 /// In a tiny model the head's tile of logits is larger than any layer's buffers, and hides errors in those. So

@@ -132,6 +132,7 @@ pub fn uncovered(model: &Model) -> Vec<String> {
                 "they belong to next-token-prediction layers, which only --nextn runs"
             }
             Unused::SharedKv => "their layers reuse the keys and values of earlier ones",
+            Unused::SharedIndexer => "their layers reuse the indexer of an earlier one",
             Unused::OtherModality => "they are not part of the language model",
         };
         format!(

@@ -5,8 +5,8 @@ use anyhow::{Context, Result, ensure};
 use super::file::{ModelFile, ModelOptions};
 use super::keys::Keys;
 use super::plain;
-use crate::gguf::Gguf;
 use crate::model::spec::{EndsSpec, LayerSpec, NormKind, PredictionSpec};
+use crate::gguf::{Gguf, name_in_layer};
 
 #[derive(Clone, Copy)]
 pub struct Architecture {
@@ -19,6 +19,10 @@ pub struct Architecture {
     pub has_prediction_layers: bool,
     /// Without this, such layers cannot be run.
     pub prediction: Option<DescribePrediction>,
+    /// Whether that key may also count layers that the converter has left out of the file and of its count.
+    pub may_omit_prediction_layers: bool,
+    /// llama.cpp loads these vectors, globally or in any layer, but leaves them out of its result. So do we.
+    pub ignored: &'static [&'static str],
 }
 
 /// Describes the layer with this number.
@@ -37,6 +41,8 @@ impl Architecture {
             norm_kind: NormKind::Rms,
             has_prediction_layers: false,
             prediction: None,
+            may_omit_prediction_layers: false,
+            ignored: &[],
         }
     }
 
@@ -58,6 +64,17 @@ impl Architecture {
         }
     }
 
+    pub const fn with_prediction_layers_if_stored(self) -> Self {
+        Self {
+            may_omit_prediction_layers: true,
+            ..self.with_prediction_layers()
+        }
+    }
+
+    pub const fn ignoring(self, ignored: &'static [&'static str]) -> Self {
+        Self { ignored, ..self }
+    }
+
     /// Reads the keys that every architecture has.
     pub(in crate::model) fn open<'a>(
         &self,
@@ -72,6 +89,10 @@ impl Architecture {
         let mut layers = stored_layers;
         if self.has_prediction_layers {
             layers = layers.saturating_sub(keys.count("nextn_predict_layers")?.unwrap_or(0));
+        }
+        let first_projection = name_in_layer(layers, "nextn.eh_proj.weight");
+        if self.may_omit_prediction_layers && gguf.tensor(&first_projection).is_none() {
+            layers = stored_layers;
         }
         ensure!(
             layers > 0,

@@ -1,4 +1,4 @@
-//! DeepSeek-V2 and V3, and the models that took their design, such as Kimi K2 and GLM-4.7-Flash.
+//! DeepSeek-V2 to V3.2, and the models that took their latent attention, such as Kimi K2, GLM-5 and Mistral 4.
 
 use anyhow::{Result, ensure};
 
@@ -6,21 +6,109 @@ use super::architecture::Architecture;
 use super::file::ModelFile;
 use super::plain::{self, ROUTER_BIAS};
 use super::rope::{RopeKeys, growth};
+use crate::kernels::Activation;
 use crate::model::spec::{
-    FeedForwardSpec, Gating, LatentSpec, LayerSpec, MixerSpec, Pairing, RouterSpec, Temperature,
+    EndsSpec, FeedForwardSpec, Gate, Gating, IndexerSpec, LatentSpec, LayerSpec, MixerSpec,
+    Pairing, RopeSpec, RouterSpec, Temperature,
 };
 
-pub const ARCHITECTURES: &[Architecture] =
-    &[Architecture::new("deepseek2", deepseek2).with_prediction_layers()];
+pub const ARCHITECTURES: &[Architecture] = &[
+    Architecture::new("deepseek2", deepseek2).with_prediction_layers(),
+    Architecture::new("deepseek32", deepseek32).with_prediction_layers(),
+    Architecture::new("glm-dsa", glm_dsa).with_prediction_layers(),
+    Architecture::new("mistral4", mistral4).with_prediction_layers(),
+    Architecture::new("minicpm3", minicpm3).with_ends(minicpm3_ends),
+    Architecture::new("plm", plm),
+];
 
 fn deepseek2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let attention = latent_attention(file, layer)?;
+    let mut rope = RopeKeys::read(file)?;
+    let multiplier = yarn_multiplier(file)?;
+    if multiplier != 0.0 {
+        rope.set_yarn_growth(1.0);
+    }
+    let attention = LatentSpec {
+        temperature: temperature(file, &rope)?,
+        ..stretched_attention(file, layer, &rope, multiplier)?
+    };
     let gating = if is_early_glm_flash(file) {
         Gating::Sigmoid
     } else {
         Gating::Softmax
     };
-    let ffn = feed_forward(file, layer, gating)?;
+    with_experts(file, layer, attention, gating)
+}
+
+fn mistral4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mut rope = RopeKeys::read(file)?;
+    let multiplier = yarn_multiplier(file)?;
+    rope.divide_yarn_growth(multiplier);
+    let attention = LatentSpec {
+        temperature: temperature(file, &rope)?,
+        ..stretched_attention(file, layer, &rope, multiplier)?
+    };
+    with_experts(file, layer, attention, Gating::Softmax)
+}
+
+fn deepseek32(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mut rope = RopeKeys::read(file)?;
+    let multiplier = yarn_multiplier(file)?;
+    rope.divide_yarn_growth(multiplier);
+    let attention = LatentSpec {
+        indexer: Some(indexer(file)?),
+        ..stretched_attention(file, layer, &rope, multiplier)?
+    };
+    with_experts(file, layer, attention, Gating::Sigmoid)
+}
+
+fn glm_dsa(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mut attention = stretched_attention(file, layer, &RopeKeys::read(file)?, 0.0)?;
+    attention.indexer = Some(indexer(file)?);
+    if !runs_own_indexer(file, layer)? {
+        attention.indexer = Some(IndexerSpec::Reused);
+    }
+    with_experts(file, layer, attention, Gating::Sigmoid)
+}
+
+/// MiniCPM3's files have no keys for its factors, so these are the published model's, as in llama.cpp.
+fn minicpm3_ends(file: &ModelFile) -> Result<EndsSpec> {
+    Ok(EndsSpec {
+        embedding_scale: 12.0,
+        logit_scale: 256.0 / file.width as f32,
+        ..plain::ends(file)?
+    })
+}
+
+fn minicpm3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mut attention = attention_without_positions(file, layer)?;
+    let rope = RopeKeys::read(file)?;
+    attention.rope = Some(RopeSpec {
+        factors: rope.factors_if_present(file),
+        ..rope.spec(attention.rope_len, Pairing::Halves)?
+    });
+    let mixer = MixerSpec::Latent(attention);
+    let mut spec = plain::layer(file, mixer, "ffn_norm", plain::dense_only());
+    for sublayer in &mut spec.sublayers {
+        sublayer.join.scale = 1.4 / (file.layers as f32).sqrt();
+    }
+    Ok(spec)
+}
+
+fn plm(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mixer = MixerSpec::Latent(attention(file, layer, &RopeKeys::read(file)?)?);
+    let ffn = plain::dense_only()
+        .with_dense_gate(Gate::None)
+        .with_activation(Activation::ReluSquared);
+    Ok(plain::layer(file, mixer, "ffn_norm", ffn))
+}
+
+fn with_experts(
+    file: &ModelFile,
+    layer: usize,
+    attention: LatentSpec,
+    default_gating: Gating,
+) -> Result<LayerSpec> {
+    let ffn = feed_forward(file, layer, default_gating)?;
     Ok(plain::layer(
         file,
         MixerSpec::Latent(attention),
@@ -29,7 +117,8 @@ fn deepseek2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     ))
 }
 
-fn latent_attention(file: &ModelFile, layer: usize) -> Result<LatentSpec> {
+/// Describes latent attention in which no channel turns.
+pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<LatentSpec> {
     let keys = file.keys;
     let heads = keys.size_in_layer("attention.head_count", layer, None)?;
     let latent_len = keys.size("attention.kv_lora_rank")?;
@@ -37,46 +126,106 @@ fn latent_attention(file: &ModelFile, layer: usize) -> Result<LatentSpec> {
     let has_stacked_heads = keys.is_positive("attention.key_length_mla")?
         && keys.is_positive("attention.value_length_mla")?;
     let suffix = if has_stacked_heads { "_mla" } else { "" };
-    let key_len = keys.size(&format!("attention.key_length{suffix}"))?;
-    let value_len = keys.size(&format!("attention.value_length{suffix}"))?;
-    let rotated_len = keys.size("rope.dimension_count")?;
+    let usual_len = file.width / heads;
+    let key_len = keys.size_or(&format!("attention.key_length{suffix}"), usual_len)?;
+    let value_len = keys.size_or(&format!("attention.value_length{suffix}"), usual_len)?;
+    let rope_len = keys.count("rope.dimension_count")?.unwrap_or(key_len);
     ensure!(
-        rotated_len < key_len,
-        "RoPE cannot turn {rotated_len} of a head's {key_len} channels"
+        rope_len <= key_len,
+        "RoPE cannot turn {rope_len} of a head's {key_len} channels"
     );
-
-    // YaRN's growth moves into the scores, so that it reaches the channels that do not turn too.
-    let mut rope = RopeKeys::read(file)?;
-    let multiplier = f64::from(
-        keys.number("rope.scaling.yarn_log_multiplier")?
-            .unwrap_or(0.0),
-    );
-    if multiplier != 0.0 {
-        rope.set_yarn_growth(1.0);
-    }
-    let score_growth = growth(rope.stretch, 1.0) * growth(rope.stretch, 10.0 * multiplier);
-    let score_factor = (rope.magnitude * score_growth).powi(2) as f32;
-
-    let period = keys
-        .tokens("attention.temperature_length")?
-        .filter(|&period| period > 0);
-    let period = period.unwrap_or(rope.stored_context);
-    let temperature = keys
-        .number("attention.temperature_scale")?
-        .map(|scale| Temperature { scale, period });
     Ok(LatentSpec {
         heads,
         latent_len,
-        nope_len: key_len - rotated_len,
+        nope_len: key_len - rope_len,
+        rope_len,
         value_len,
         has_stacked_heads,
         query_norm: file.norm("attn_q_a_norm"),
         latent_norm: file.norm("attn_kv_a_norm"),
-        rope: rope.spec(rotated_len, Pairing::Adjacent)?,
-        temperature,
-        score_scale: score_factor / (key_len as f32).sqrt(),
+        rope: None,
+        temperature: None,
+        score_scale: (key_len as f32).sqrt().recip(),
         is_causal: file.is_causal,
+        gate: None,
+        indexer: None,
     })
+}
+
+/// Describes latent attention with RoPE on neighbouring channels.
+pub fn attention(file: &ModelFile, layer: usize, rope: &RopeKeys) -> Result<LatentSpec> {
+    let attention = attention_without_positions(file, layer)?;
+    Ok(LatentSpec {
+        rope: Some(rope.spec(attention.rope_len, Pairing::Adjacent)?),
+        ..attention
+    })
+}
+
+/// YaRN's growth moves into the scores, so that it reaches the channels that do not turn too.
+fn stretched_attention(
+    file: &ModelFile,
+    layer: usize,
+    rope: &RopeKeys,
+    yarn_multiplier: f64,
+) -> Result<LatentSpec> {
+    let attention = attention(file, layer, rope)?;
+    let score_growth = growth(rope.stretch, 1.0) * growth(rope.stretch, yarn_multiplier);
+    let score_factor = (rope.magnitude * score_growth).powi(2) as f32;
+    Ok(LatentSpec {
+        score_scale: score_factor / (attention.key_len() as f32).sqrt(),
+        ..attention
+    })
+}
+
+/// The key holds a tenth of it.
+fn yarn_multiplier(file: &ModelFile) -> Result<f64> {
+    let stored = file.keys.number("rope.scaling.yarn_log_multiplier")?;
+    Ok(10.0 * f64::from(stored.unwrap_or(0.0)))
+}
+
+fn temperature(file: &ModelFile, rope: &RopeKeys) -> Result<Option<Temperature>> {
+    let keys = file.keys;
+    let period = keys
+        .tokens("attention.temperature_length")?
+        .filter(|&period| period > 0);
+    let period = period.unwrap_or(rope.stored_context);
+    let scale = keys.number("attention.temperature_scale")?;
+    Ok(scale.map(|scale| Temperature { scale, period }))
+}
+
+/// Describes a layer's own indexer, and refuses a context in which it would leave keys out.
+pub fn indexer(file: &ModelFile) -> Result<IndexerSpec> {
+    let keys = file.keys;
+    let kept = keys.size("attention.indexer.top_k")?;
+    let context = file.options.context;
+    ensure!(
+        context <= kept,
+        "in chunks of {context} tokens its indexer would choose {kept} keys for each query, which is \
+         not supported; use -c {kept} or less"
+    );
+    Ok(IndexerSpec::Own {
+        heads: keys.size("attention.indexer.head_count")?,
+        head_len: keys.size("attention.indexer.key_length")?,
+    })
+}
+
+/// From GLM-5.2 on, most layers take the choice of an earlier layer's indexer.
+fn runs_own_indexer(file: &ModelFile, layer: usize) -> Result<bool> {
+    const TYPES: &str = "attention.indexer.types";
+    let keys = file.keys;
+    // The key does not cover prediction layers, in which llama.cpp runs no indexer.
+    if layer >= file.layers {
+        return Ok(false);
+    }
+    if let Some(is_own) = keys.flag_in_layer(TYPES, layer)? {
+        return Ok(is_own);
+    }
+    if let Some(for_all) = keys.count(TYPES)? {
+        return Ok(for_all != 0);
+    }
+    // The first files of GLM-5.2 lack the key. llama.cpp knows them by their long context.
+    let has_long_context = keys.tokens("context_length")?.unwrap_or(0) >= 1 << 20;
+    Ok(!has_long_context || layer < 3 || layer % 4 == 2)
 }
 
 /// The first layers are dense. The others have a shared expert, and a router that keys describe.

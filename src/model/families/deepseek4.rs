@@ -1,5 +1,151 @@
 //! DeepSeek-V4: several residual streams, and attention over pools of tokens.
 
-use super::architecture::Architecture;
+use anyhow::{Context, Result, bail, ensure};
 
-pub const ARCHITECTURES: &[Architecture] = &[];
+use super::architecture::Architecture;
+use super::file::ModelFile;
+use super::plain::{self, ROUTER_BIAS};
+use super::rope::RopeKeys;
+use super::streams;
+use crate::gguf::{Value, name_in_layer};
+use crate::kernels::Activation;
+use crate::model::spec::{
+    CompressedSpec, EndsSpec, FeedForwardSpec, Gating, GroupedOutputSpec, LayerSpec, MixerSpec,
+    Pairing, PoolIndexerSpec, PoolsSpec, RopeSpec, RouterSpec, StreamsEnd,
+};
+
+pub const ARCHITECTURES: &[Architecture] = &[Architecture::new("deepseek4", deepseek4)
+    .with_ends(ends)
+    .with_prediction_layers_if_stored()];
+
+/// Pools of this many tokens overlap, and an indexer chooses among them.
+const SHORT_POOL: usize = 4;
+const LONG_POOL: usize = 128;
+
+fn ends(file: &ModelFile) -> Result<EndsSpec> {
+    let blend = streams::hyper_connection(file, "output_hc")?;
+    streams::ends(file, StreamsEnd::Hyper(blend))
+}
+
+fn deepseek4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let attention = MixerSpec::Compressed(attention(file, layer)?);
+    let ffn = feed_forward(file, layer)?;
+    streams::with_hyper_connections(file, plain::layer(file, attention, "ffn_norm", ffn))
+}
+
+fn attention(file: &ModelFile, layer: usize) -> Result<CompressedSpec> {
+    let keys = file.keys;
+    ensure!(
+        file.is_causal,
+        "its attention over pools can only be causal"
+    );
+    let heads = keys.size_in_layer("attention.head_count", layer, None)?;
+    let head_len = keys.size_or("attention.key_length", file.width / heads)?;
+    let rotated_len = keys.count("rope.dimension_count")?.unwrap_or(head_len);
+    // llama.cpp counts every layer as one with a window, and so would follow these keys.
+    keys.check_agrees("attention.key_length_swa", head_len)?;
+    keys.check_agrees("rope.dimension_count_swa", rotated_len)?;
+
+    let pools = pools(file, layer)?;
+    let per_group = file
+        .gguf
+        .tensor(&name_in_layer(layer, "attn_output_a.weight"));
+    Ok(CompressedSpec {
+        heads,
+        head_len,
+        window: keys.size("attention.sliding_window")?,
+        query_norm: file.norm("attn_q_a_norm"),
+        head_norm_epsilon: file.epsilon,
+        kv_norm: file.norm("attn_kv_a_norm"),
+        rope: rope(file, rotated_len, pools.is_some())?,
+        pools,
+        output: GroupedOutputSpec {
+            groups: keys.size("attention.output_group_count")?,
+            rank: keys.size("attention.output_lora_rank")?,
+            is_stacked: per_group.is_some_and(|tensor| tensor.shape.get(2) > Some(&1)),
+        },
+    })
+}
+
+fn pools(file: &ModelFile, layer: usize) -> Result<Option<PoolsSpec>> {
+    const KEY: &str = "attention.compress_ratios";
+    let keys = file.keys;
+    let len = keys.element(KEY, layer, Value::as_usize)?;
+    let len = len.with_context(|| keys.missing(KEY))?;
+    let indexer = match len {
+        0 => return Ok(None),
+        SHORT_POOL => Some(PoolIndexerSpec {
+            heads: keys.size("attention.indexer.head_count")?,
+            head_len: keys.size("attention.indexer.key_length")?,
+            kept: keys.size("attention.indexer.top_k")?,
+        }),
+        LONG_POOL => None,
+        _ => bail!(
+            "key {} is {len} in layer {layer}, not 0, {SHORT_POOL} or {LONG_POOL}",
+            keys.full(KEY)
+        ),
+    };
+    Ok(Some(PoolsSpec {
+        len,
+        overlaps: len == SHORT_POOL,
+        norm: file.norm("attn_compressor_norm"),
+        indexer,
+    }))
+}
+
+/// Only layers with pools see beyond their window, so only they are stretched. They have their own base.
+fn rope(file: &ModelFile, rotated_len: usize, has_pools: bool) -> Result<RopeSpec> {
+    const BASE: &str = "attention.compress_rope_freq_base";
+    let mut rope = RopeKeys::read(file)?;
+    if has_pools {
+        rope.base = file
+            .keys
+            .nonzero(BASE)?
+            .with_context(|| file.keys.missing(BASE))?;
+    } else {
+        rope.stretch = 1.0;
+    }
+    Ok(RopeSpec {
+        magnitude: 1.0,
+        ..rope.spec(rotated_len, Pairing::Adjacent)?
+    })
+}
+
+fn feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
+    let keys = file.keys;
+    let is_hashed = layer < keys.count("hash_layer_count")?.unwrap_or(0);
+    let router = RouterSpec {
+        gating: plain::stored_gating(file)?.unwrap_or(Gating::RootOfSoftplus),
+        bias: (!is_hashed).then_some(ROUTER_BIAS),
+        table: is_hashed.then_some("ffn_gate_tid2eid.weight"),
+        is_normalised: keys.flag("expert_weights_norm")?.unwrap_or(false),
+        scale: keys.nonzero("expert_weights_scale")?.unwrap_or(1.0),
+        ..plain::router(file)?
+    };
+    let limit = clamp_limit(file, "swiglu_clamp_exp", layer)?;
+    let shared_limit = clamp_limit(file, "swiglu_clamp_shexp", layer)?.or(limit);
+    let mut experts = plain::experts(file, layer, router);
+    experts.mlp.activation = activation(limit);
+    let mut shared = plain::dense("_shexp");
+    shared.mlp.activation = activation(shared_limit);
+    Ok(FeedForwardSpec {
+        dense: Some(shared),
+        experts: Some(experts),
+    })
+}
+
+/// The key holds one number, or one for each layer.
+fn clamp_limit(file: &ModelFile, key: &str, layer: usize) -> Result<Option<f32>> {
+    match file.keys.element(key, layer, Value::as_f32)? {
+        Some(limit) => Ok(Some(limit)),
+        None => file.keys.number(key),
+    }
+}
+
+/// As in llama.cpp, a limit near 0 is none.
+fn activation(limit: Option<f32>) -> Activation {
+    match limit {
+        Some(limit) if limit > 1e-6 => Activation::SiluOfClamped { limit },
+        _ => Activation::Silu,
+    }
+}

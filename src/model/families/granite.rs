@@ -6,14 +6,14 @@ use super::architecture::Architecture;
 use super::file::ModelFile;
 use super::rope::RopeKeys;
 use super::{llama, plain};
-use crate::model::spec::{EndsSpec, LayerSpec, MixerSpec};
+use crate::model::spec::{AttentionSpec, EndsSpec, LayerSpec, MixerSpec};
 
 pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("granite", granite).with_ends(ends),
     Architecture::new("granitemoe", granite).with_ends(ends),
 ];
 
-fn ends(file: &ModelFile) -> Result<EndsSpec> {
+pub fn ends(file: &ModelFile) -> Result<EndsSpec> {
     Ok(EndsSpec {
         embedding_scale: file.keys.nonzero("embedding_scale")?.unwrap_or(1.0),
         // The key holds a divisor.
@@ -23,6 +23,11 @@ fn ends(file: &ModelFile) -> Result<EndsSpec> {
 }
 
 fn granite(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let attention = attention(file, layer)?;
+    layer_with(file, layer, MixerSpec::Attention(attention))
+}
+
+pub fn attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {
     let keys = file.keys;
     let mut attention = llama::attention(file, layer, &RopeKeys::read(file)?)?;
     if let Some(scale) = keys.nonzero("attention.scale")? {
@@ -32,13 +37,17 @@ fn granite(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     if keys.flag("rope.scaling.finetuned")? == Some(false) {
         attention.rope = None;
     }
+    Ok(attention)
+}
+
+pub fn layer_with(file: &ModelFile, layer: usize, mixer: MixerSpec) -> Result<LayerSpec> {
     let mut ffn = plain::feed_forward(file, layer)?;
     if ffn.experts.is_some() {
         ffn.dense = plain::shared_expert(file)?;
     }
-    let mut spec = plain::layer(file, MixerSpec::Attention(attention), "ffn_norm", ffn);
+    let mut spec = plain::layer(file, mixer, "ffn_norm", ffn);
     for sublayer in &mut spec.sublayers {
-        sublayer.join.scale = keys.nonzero("residual_scale")?.unwrap_or(1.0);
+        sublayer.join.scale = file.keys.nonzero("residual_scale")?.unwrap_or(1.0);
     }
     Ok(spec)
 }

@@ -58,6 +58,14 @@ impl<'a> Keys<'a> {
         }
     }
 
+    /// Whether a key that holds one number, or one for each layer, has 0 for this layer.
+    pub fn is_zero_in_layer(self, key: &str, layer: usize) -> Result<bool> {
+        match self.element(key, layer, Value::as_usize)? {
+            Some(count) => Ok(count == 0),
+            None => Ok(self.count(key)? == Some(0)),
+        }
+    }
+
     /// Reads a layer's flag, if the key holds an array of flags or of numbers.
     pub fn flag_in_layer(self, key: &str, layer: usize) -> Result<Option<bool>> {
         self.element(key, layer, |value| {

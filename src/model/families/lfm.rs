@@ -1,5 +1,66 @@
-//! LFM2: short convolutions between layers of attention.
+//! LFM2: short convolutions, with attention in a few layers.
+
+use anyhow::{Result, ensure};
 
 use super::architecture::Architecture;
+use super::file::ModelFile;
+use super::plain::{self, ROUTER_BIAS};
+use crate::model::spec::{
+    AttentionSpec, EndsSpec, FeedForwardSpec, Gating, LayerSpec, MixerSpec, RouterSpec,
+    ShortConvSpec,
+};
 
-pub const ARCHITECTURES: &[Architecture] = &[];
+pub const ARCHITECTURES: &[Architecture] = &[
+    Architecture::new("lfm2", lfm2).with_ends(ends),
+    Architecture::new("lfm2moe", lfm2moe).with_ends(ends),
+];
+
+fn ends(file: &ModelFile) -> Result<EndsSpec> {
+    Ok(EndsSpec {
+        // Despite its name, this norm follows the last layer.
+        output_norm: file.norm("token_embd_norm"),
+        ..plain::ends(file)?
+    })
+}
+
+fn lfm2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let window = file.keys.tokens("attention.sliding_window")?;
+    let mixer = mixer(file, layer, window.filter(|&len| len > 0))?;
+    Ok(plain::layer(file, mixer, "ffn_norm", plain::dense_only()))
+}
+
+fn lfm2moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mixer = mixer(file, layer, None)?;
+    if layer < file.keys.count("leading_dense_block_count")?.unwrap_or(0) {
+        return Ok(plain::layer(file, mixer, "ffn_norm", plain::dense_only()));
+    }
+    let router = RouterSpec {
+        gating: plain::stored_gating(file)?.unwrap_or(Gating::Sigmoid),
+        bias: Some(ROUTER_BIAS),
+        ..plain::router(file)?
+    };
+    let ffn = FeedForwardSpec {
+        dense: None,
+        experts: Some(plain::experts(file, layer, router)),
+    };
+    Ok(plain::layer(file, mixer, "ffn_norm", ffn))
+}
+
+fn mixer(file: &ModelFile, layer: usize, window: Option<usize>) -> Result<MixerSpec> {
+    let keys = file.keys;
+    if !keys.is_zero_in_layer("attention.head_count_kv", layer)? {
+        return Ok(MixerSpec::Attention(AttentionSpec {
+            qk_norm: Some(plain::qk_norm(file)),
+            window,
+            ..plain::attention(file, layer)?
+        }));
+    }
+    ensure!(
+        file.is_causal,
+        "key {} is false, and convolutions that see later tokens are not supported",
+        keys.full("attention.causal")
+    );
+    Ok(MixerSpec::ShortConv(ShortConvSpec {
+        conv_len: keys.size("shortconv.l_cache")?,
+    }))
+}

@@ -1,5 +1,174 @@
-//! Mamba-2, alone or between or beside layers of attention.
+//! Mamba and Mamba-2, alone and in hybrids with attention.
+
+use anyhow::Result;
 
 use super::architecture::Architecture;
+use super::file::ModelFile;
+use super::granite;
+use super::plain::{self, ROUTER_BIAS};
+use crate::kernels::Activation;
+use crate::model::spec::{
+    ExpertSpaceSpec, FeedForwardSpec, Gate, Gating, LayerSpec, Mamba2Spec, MambaSpec, MixerSpec,
+    OperatorSpec, Reads, RouterSpec, SelectionNormsSpec,
+};
 
-pub const ARCHITECTURES: &[Architecture] = &[];
+pub const ARCHITECTURES: &[Architecture] = &[
+    Architecture::new("mamba", mamba),
+    Architecture::new("jamba", jamba),
+    Architecture::new("mamba2", mamba2),
+    Architecture::new("granitehybrid", granite_hybrid).with_ends(granite::ends),
+    Architecture::new("falcon-h1", falcon_h1).ignoring(&["attn_output.bias", "rope_freqs.weight"]),
+    Architecture::new("nemotron_h", nemotron_h).with_prediction_layers(),
+    Architecture::new("nemotron_h_moe", nemotron_h).with_prediction_layers(),
+];
+
+fn mamba(file: &ModelFile, _: usize) -> Result<LayerSpec> {
+    let mut mixer = mamba_mixer(file)?;
+    // FalconMamba sets this key.
+    if file.keys.flag("ssm.dt_b_c_rms")? == Some(true) {
+        mixer.selection_norms = Some(SelectionNormsSpec {
+            epsilon: file.epsilon,
+            has_weights: false,
+        });
+    }
+    Ok(alone(file, OperatorSpec::Mixer(MixerSpec::Mamba(mixer))))
+}
+
+fn jamba(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mixer = if lacks_attention(file, layer)? {
+        MixerSpec::Mamba(MambaSpec {
+            selection_norms: Some(SelectionNormsSpec {
+                epsilon: file.epsilon,
+                has_weights: true,
+            }),
+            ..mamba_mixer(file)?
+        })
+    } else {
+        MixerSpec::Attention(plain::attention_without_positions(file, layer)?)
+    };
+    // No key says which layers have experts.
+    if !file.has(layer, "ffn_gate_inp.weight") {
+        return Ok(plain::layer(file, mixer, "ffn_norm", plain::dense_only()));
+    }
+    let router = RouterSpec {
+        is_normalised: false,
+        ..plain::router(file)?
+    };
+    let ffn = FeedForwardSpec {
+        dense: None,
+        experts: Some(plain::experts(file, layer, router)),
+    };
+    Ok(plain::layer(file, mixer, "ffn_norm", ffn))
+}
+
+fn mamba2(file: &ModelFile, _: usize) -> Result<LayerSpec> {
+    let mixer = MixerSpec::Mamba2(mamba2_mixer(file)?);
+    Ok(alone(file, OperatorSpec::Mixer(mixer)))
+}
+
+fn granite_hybrid(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mixer = if lacks_attention(file, layer)? {
+        MixerSpec::Mamba2(mamba2_mixer(file)?)
+    } else {
+        MixerSpec::Attention(granite::attention(file, layer)?)
+    };
+    granite::layer_with(file, layer, mixer)
+}
+
+/// Attention and Mamba-2 read the same normed stream, and both add to it.
+fn falcon_h1(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mut scan = mamba2_mixer(file)?;
+    scan.is_beside_attention = true;
+    if !file.has(layer, "ssm_norm.weight") {
+        scan.norm = None;
+    }
+    let scan = OperatorSpec::Mixer(MixerSpec::Mamba2(scan));
+    let mut beside = plain::sublayer(file, "attn_norm", scan);
+    beside.reads = Reads::LayerStart;
+
+    let attention = MixerSpec::Attention(plain::attention(file, layer)?);
+    let mut spec = plain::layer(file, attention, "ffn_norm", plain::dense_only());
+    spec.sublayers.insert(1, beside);
+    Ok(spec)
+}
+
+/// Each layer is just one of an FFN, Mamba-2 and attention.
+fn nemotron_h(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let operator = if !file.keys.is_zero_in_layer("feed_forward_length", layer)? {
+        OperatorSpec::FeedForward(nemotron_feed_forward(file, layer)?)
+    } else if lacks_attention(file, layer)? {
+        OperatorSpec::Mixer(MixerSpec::Mamba2(mamba2_mixer(file)?))
+    } else {
+        let attention = plain::attention_without_positions(file, layer)?;
+        OperatorSpec::Mixer(MixerSpec::Attention(attention))
+    };
+    Ok(alone(file, operator))
+}
+
+/// No MLP has a gate. With experts, the dense one is the shared expert.
+fn nemotron_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
+    let keys = file.keys;
+    let mut ffn = plain::dense_only();
+    if plain::has_experts(file)? {
+        let router = RouterSpec {
+            gating: Gating::Sigmoid,
+            bias: Some(ROUTER_BIAS),
+            is_normalised: keys.flag("expert_weights_norm")?.unwrap_or(false),
+            scale: keys.nonzero("expert_weights_scale")?.unwrap_or(1.0),
+            ..plain::router(file)?
+        };
+        let mut experts = plain::experts(file, layer, router);
+        experts.mlp.gate = Gate::None;
+        if file.has(layer, "ffn_latent_down.weight") {
+            experts.space = Some(ExpertSpaceSpec {
+                down: "ffn_latent_down",
+                norm: None,
+                up: "ffn_latent_up",
+            });
+        }
+        ffn.dense = Some(plain::dense("_shexp"));
+        ffn.experts = Some(experts);
+    }
+    Ok(ffn
+        .with_dense_gate(Gate::None)
+        .with_activation(Activation::ReluSquared))
+}
+
+/// Describes a layer that has only this operator.
+fn alone(file: &ModelFile, operator: OperatorSpec) -> LayerSpec {
+    LayerSpec {
+        sublayers: vec![plain::sublayer(file, "attn_norm", operator)],
+        output_scale: None,
+        output_blend: None,
+        required_biases: &[],
+    }
+}
+
+fn lacks_attention(file: &ModelFile, layer: usize) -> Result<bool> {
+    file.keys.is_zero_in_layer("attention.head_count_kv", layer)
+}
+
+fn mamba_mixer(file: &ModelFile) -> Result<MambaSpec> {
+    let keys = file.keys;
+    Ok(MambaSpec {
+        inner_len: keys.size("ssm.inner_size")?,
+        state_len: keys.size("ssm.state_size")?,
+        step_rank: keys.size("ssm.time_step_rank")?,
+        conv_len: keys.size("ssm.conv_kernel")?,
+        selection_norms: None,
+    })
+}
+
+fn mamba2_mixer(file: &ModelFile) -> Result<Mamba2Spec> {
+    let keys = file.keys;
+    Ok(Mamba2Spec {
+        // The key was named for the first Mamba.
+        heads: keys.size("ssm.time_step_rank")?,
+        inner_len: keys.size("ssm.inner_size")?,
+        state_len: keys.size("ssm.state_size")?,
+        groups: keys.size("ssm.group_count")?,
+        conv_len: keys.size("ssm.conv_kernel")?,
+        norm: Some(file.norm("ssm_norm")),
+        is_beside_attention: false,
+    })
+}

@@ -9,6 +9,7 @@ pub mod overrides;
 mod plain;
 mod prediction;
 mod rope;
+mod streams;
 
 mod deepseek;
 mod deepseek4;
@@ -18,6 +19,7 @@ mod gpt2;
 mod gpt_oss;
 mod granite;
 mod kimi;
+mod kimi_k3;
 mod lfm;
 mod llama;
 mod mamba;
@@ -39,6 +41,7 @@ const FAMILIES: &[&[Architecture]] = &[
     mamba::ARCHITECTURES,
     lfm::ARCHITECTURES,
     kimi::ARCHITECTURES,
+    kimi_k3::ARCHITECTURES,
     glm::ARCHITECTURES,
     gemma::ARCHITECTURES,
     phi::ARCHITECTURES,

@@ -19,6 +19,7 @@ pub fn ends(file: &ModelFile) -> Result<EndsSpec> {
         embedding_scale: 1.0,
         has_learned_positions: false,
         embedding_norm: None,
+        streams: None,
         output_norm: file.norm("output_norm"),
         logit_scale: 1.0,
         logit_cap: None,
@@ -38,6 +39,7 @@ pub fn layer(
             sublayer(file, ffn_norm, OperatorSpec::FeedForward(ffn)),
         ],
         output_scale: None,
+        output_blend: None,
         required_biases: &[],
     }
 }

@@ -3,6 +3,8 @@
 //! ```text
 //! x = norm(scale · token_embd[token] + position_embd[position])
 //! ```
+//!
+//! If the residual has several streams, each starts as x.
 
 use std::ops::Range;
 
@@ -21,6 +23,8 @@ pub struct Embedding {
     positions: Option<Weight>, // (positions, width)
     scale: f32,
     norm: Option<Norm>,
+    /// The residual has this many streams side by side.
+    pub(super) streams: usize,
 }
 
 impl Embedding {
@@ -44,6 +48,7 @@ impl Embedding {
             positions,
             scale: spec.embedding_scale,
             norm: Norm::bind_optional(binder, spec.embedding_norm, binder.width)?,
+            streams: spec.streams.map_or(1, |streams| streams.count),
         })
     }
 
@@ -71,10 +76,19 @@ impl Embedding {
 
     /// Makes the residual that enters the first layer.
     pub fn residual(&self, pass: &Pass) -> Matrix {
-        self.run(pass, 0..pass.sequences.rows())
+        let rows = pass.sequences.rows();
+        let x = self.run(pass, 0..rows);
+        if self.streams == 1 {
+            return x;
+        }
+        pass.matrix_from_rows(rows, self.residual_width(), |row, out| {
+            for stream in out.chunks_exact_mut(x.columns()) {
+                stream.copy_from_slice(x.row(row));
+            }
+        })
     }
 
     pub fn residual_width(&self) -> usize {
-        self.tokens.width
+        self.streams * self.tokens.width
     }
 }

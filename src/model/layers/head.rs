@@ -3,12 +3,15 @@
 //! ```text
 //! logits = cap · tanh(scale · output · norm(x) / cap)
 //! ```
+//!
+//! If the residual has several streams, x is their mean or a blend of them.
 
 use std::ops::Range;
 
 use anyhow::Result;
 
-use super::norm::{Norm, Normed};
+use super::blend::hyper::HyperConnection;
+use super::norm::Norm;
 use crate::kernels::{Matrix, Operand, Product, math, vectorized};
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
@@ -16,13 +19,15 @@ use crate::model::pass::Pass;
 use crate::model::pass::halt::Halt;
 use crate::model::pass::input::Input;
 use crate::model::site::Site;
-use crate::model::spec::EndsSpec;
+use crate::model::spec::{EndsSpec, StreamsEnd, StreamsSpec};
 use crate::model::weight::Weight;
 
 /// This is fixed, because the rounding of a softmax that is taken in tiles depends on where they end.
 const TILE_TOKENS: usize = 1024;
 
 pub struct Head {
+    /// Without this, x is the mean of the streams.
+    blend: Option<HyperConnection>,
     pub norm: Norm,
     /// This is the embedding, if the model ties the two.
     pub weight: Weight, // (vocabulary, width)
@@ -50,7 +55,16 @@ impl Head {
             weight = binder.give_entry(weight, Site::Global);
         }
         let norm = Norm::bind(binder, spec.output_norm, binder.width)?;
+        let mut blend = None;
+        if let Some(StreamsSpec {
+            count,
+            end: StreamsEnd::Hyper(hyper),
+        }) = spec.streams
+        {
+            blend = Some(HyperConnection::bind_for_head(binder, hyper, count)?);
+        }
         Ok(Self {
+            blend,
             norm,
             weight,
             cap: spec.logit_cap,
@@ -59,26 +73,46 @@ impl Head {
 
     /// Counts the multiply-adds for each row that is scored.
     pub fn work(&self) -> f64 {
-        self.weight.work()
+        self.weight.work() + self.blend.as_ref().map_or(0.0, HyperConnection::work)
     }
 
     pub fn footprint(&self) -> Footprint {
         let width = self.weight.width;
+        let blend = self
+            .blend
+            .as_ref()
+            .map(HyperConnection::footprint)
+            .unwrap_or_default();
+        let logits = Matrix::<f32>::row_bytes(TILE_TOKENS);
         Footprint {
             per_wave_row: 0,
-            per_batch_row: Operand::row_bytes(width) + Matrix::<f32>::row_bytes(TILE_TOKENS),
-            per_thread: Product::thread_bytes(width),
+            per_batch_row: Operand::row_bytes(width) + logits.max(blend.per_batch_row),
+            per_thread: Product::thread_bytes(width).max(blend.per_thread),
         }
+    }
+
+    /// Makes norm(x) for some rows of the stream.
+    pub(in crate::model) fn normed(
+        &self,
+        pass: &Pass,
+        residual: &Matrix,
+        rows: &[u32],
+    ) -> Result<Matrix, Halt> {
+        let mut x = match &self.blend {
+            Some(blend) => blend.read(pass, residual, rows)?,
+            None => pass.matrix_from_rows(rows.len(), self.weight.width, |index, out| {
+                write_mean(residual.row(rows[index] as usize), out);
+            }),
+        };
+        x.update(0..rows.len(), |_, values| self.norm.apply(values));
+        Ok(x)
     }
 
     /// Shows the observer the input of every row. Logits are made only for some rows, and unobserved.
     pub fn show_inputs(&self, pass: &mut Pass, residual: &Matrix) -> Result<(), Halt> {
-        let normed = Normed {
-            residual,
-            norm: Some(&self.norm),
-        };
         for batch in pass.batches() {
-            let values = normed.copy(pass.compute.workspace, &batch.rows);
+            let rows: Vec<_> = (batch.rows.start as u32..batch.rows.end as u32).collect();
+            let values = self.normed(pass, residual, &rows)?;
             pass.input(&self.weight, values, &batch.rows)?;
         }
         Ok(())
@@ -92,10 +126,8 @@ impl Head {
         rows: &[u32],
         adjust: &(dyn Fn(&mut [f32]) + Sync),
     ) -> Result<Input, Halt> {
-        let values = pass.matrix_from_rows(rows.len(), residual.columns(), |index, out| {
-            self.norm.write(residual.row(rows[index] as usize), out);
-            adjust(out);
-        });
+        let mut values = self.normed(pass, residual, rows)?;
+        values.update(0..rows.len(), |_, values| adjust(values));
         pass.unobserved_input(&self.weight, values, rows.to_vec())
     }
 
@@ -118,5 +150,14 @@ impl Head {
             });
         }
         Ok(logits)
+    }
+}
+
+/// `streams` lie side by side, and each is as long as `out`.
+fn write_mean(streams: &[f32], out: &mut [f32]) {
+    let share = out.len() as f32 / streams.len() as f32;
+    out.fill(0.0);
+    for stream in streams.chunks_exact(out.len()) {
+        math::add_scaled(out, stream, share);
     }
 }

@@ -1,5 +1,7 @@
 //! The operators that stages are made of. Each is bound from a plain description.
 
+mod blend;
+mod connection;
 pub mod embedding;
 mod ffn;
 pub mod head;

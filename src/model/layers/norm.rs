@@ -35,7 +35,11 @@ impl Norm {
             kind,
             epsilon,
         } = spec;
-        let weight = binder.vector(&format!("{tensor}.weight"), len)?;
+        // Some converters leave out the suffix.
+        let weight = match binder.optional_vector(tensor, len)? {
+            Some(weight) => weight,
+            None => binder.vector(&format!("{tensor}.weight"), len)?,
+        };
         let bias = match kind {
             NormKind::Rms => None,
             NormKind::Layer => Some(binder.vector(&format!("{tensor}.bias"), len)?),
@@ -45,6 +49,15 @@ impl Norm {
             bias,
             epsilon,
         })
+    }
+
+    /// Makes an RMSNorm from weights that are no tensor of their own.
+    pub(in crate::model) fn rms(weight: Vec<f32>, epsilon: f32) -> Self {
+        Self {
+            weight,
+            bias: None,
+            epsilon,
+        }
     }
 
     pub(in crate::model) fn bind_optional(

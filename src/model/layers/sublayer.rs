@@ -3,25 +3,31 @@
 //! ```text
 //! x ← x + scale · post_norm(operator(norm(x)))
 //! ```
+//!
+//! With several streams, a [`Connection`] says what is read, and what takes the place of the sum.
 
 use anyhow::Result;
 
+use super::connection::{Connection, Tap};
 use super::embedding::Embedding;
 use super::ffn::FeedForward;
 use super::layer_input::LayerInput;
 use super::mixer::{self, interface::Mixer};
 use super::norm::{Norm, Normed};
-use crate::kernels::{Matrix, Operand, vectorized};
+use crate::kernels::{Matrix, Operand};
 use crate::model::binder::Binder;
 use crate::model::footprint::Footprint;
 use crate::model::pass::halt::Halt;
 use crate::model::pass::{Demand, Pass};
-use crate::model::spec::{OperatorSpec, Reads, SublayerSpec};
+use crate::model::spec::{OperatorSpec, SublayerSpec};
 use crate::model::stream::Batch;
 
 pub struct Sublayer {
-    pub width: usize,
-    reads: Reads,
+    /// This is the width of the operator's input and result.
+    width: usize,
+    /// This counts the values of all streams.
+    pub residual_width: usize,
+    pub connection: Connection,
     pub norm: Option<Norm>,
     operator: Operator,
     join: Join,
@@ -42,6 +48,7 @@ struct Join {
 impl Sublayer {
     pub fn bind(binder: &mut Binder, spec: &SublayerSpec, embedding: &Embedding) -> Result<Self> {
         let width = binder.width;
+        let connection = Connection::bind(binder, spec, embedding.streams)?;
         let norm = Norm::bind_optional(binder, spec.norm, width)?;
         let operator = match &spec.operator {
             OperatorSpec::Mixer(spec) => Operator::Mixer(mixer::bind(binder, spec)?),
@@ -58,7 +65,8 @@ impl Sublayer {
         };
         Ok(Self {
             width,
-            reads: spec.reads,
+            residual_width: embedding.residual_width(),
+            connection,
             norm,
             operator,
             join,
@@ -70,23 +78,29 @@ impl Sublayer {
     }
 
     pub fn work(&self, context: usize) -> f64 {
-        match &self.operator {
+        let operator = match &self.operator {
             Operator::Mixer(mixer) => mixer.work(context),
             Operator::FeedForward(ffn) => ffn.work(),
             Operator::LayerInput(input) => input.work(),
-        }
+        };
+        operator + self.connection.work()
     }
 
     /// Leaves out the state that [`Self::run`] returns.
     pub fn footprint(&self, context: usize) -> Footprint {
         let mut footprint = match &self.operator {
             Operator::Mixer(mixer) => mixer.footprint(context),
-            Operator::FeedForward(ffn) => return ffn.footprint(),
+            Operator::FeedForward(ffn) => ffn.footprint(),
             Operator::LayerInput(input) => input.footprint(),
         };
-        // The batch's normed rows come on top.
-        footprint.per_batch_row += Operand::row_bytes(self.width);
-        footprint
+        if !matches!(self.operator, Operator::FeedForward(_)) {
+            // The batch's normed rows come on top.
+            footprint.per_batch_row += Operand::row_bytes(self.width);
+        } else if self.residual_width > self.width {
+            // The result is too narrow to become the state.
+            footprint.per_wave_row += Matrix::<f32>::row_bytes(self.width);
+        }
+        self.connection.footprint_around(footprint)
     }
 
     /// Returns the state of the stream that follows `latest`. With [`Demand::InputsOnly`] there may be none.
@@ -98,30 +112,26 @@ impl Sublayer {
         shared: &mut [Matrix],
         demand: Demand,
     ) -> Result<Option<Matrix>, Halt> {
-        let residual = match self.reads {
-            Reads::Latest => latest,
-            Reads::LayerStart => layer_start,
-        };
-        let x = Normed {
-            residual,
-            norm: self.norm.as_ref(),
-        };
+        let tap = self.connection.open(pass, layer_start, latest, shared)?;
         let state = match &self.operator {
-            Operator::Mixer(mixer) => self.run_in_batches(pass, x, latest, |pass, x, batch| {
-                mixer.run(pass, x, batch, shared)
-            })?,
+            Operator::Mixer(mixer) => {
+                self.run_in_batches(pass, &tap, latest, |pass, x, batch| {
+                    mixer.run(pass, x, batch, shared)
+                })?
+            }
             Operator::LayerInput(input) => {
-                self.run_in_batches(pass, x, latest, |pass, x, batch| {
+                self.run_in_batches(pass, &tap, latest, |pass, x, batch| {
                     input.run(pass, x, &batch.rows)
                 })?
             }
             // Experts take the whole wave at once, so that each of them is read only once.
             Operator::FeedForward(ffn) => {
-                let Some(mut state) = ffn.run(pass, x, demand)? else {
+                let Some(y) = ffn.run(pass, self.normed(&tap), demand)? else {
                     return Ok(None);
                 };
-                state.update(0..latest.rows(), |row, y| {
-                    self.join.apply(y, latest.row(row))
+                let mut state = self.widened(pass, y);
+                state.update(0..latest.rows(), |row, values| {
+                    self.join(&tap, row, values, latest)
                 });
                 state
             }
@@ -129,40 +139,47 @@ impl Sublayer {
         Ok(Some(state))
     }
 
+    fn normed<'a>(&'a self, tap: &'a Tap) -> Normed<'a> {
+        Normed {
+            residual: tap.x(),
+            norm: self.norm.as_ref(),
+        }
+    }
+
     fn run_in_batches(
         &self,
         pass: &mut Pass,
-        x: Normed,
+        tap: &Tap,
         latest: &Matrix,
         mut operator: impl FnMut(&mut Pass, Matrix, &Batch) -> Result<Matrix, Halt>,
     ) -> Result<Matrix, Halt> {
-        let mut state = pass.matrix(latest.rows(), self.width);
+        let mut state = pass.matrix(latest.rows(), self.residual_width);
         for batch in pass.batches() {
-            let normed = x.copy(pass.compute.workspace, &batch.rows); // (batch rows, width)
+            let normed = self.normed(tap).copy(pass.compute.workspace, &batch.rows); // (batch rows, width)
             let y = operator(pass, normed, &batch)?; // (batch rows, width)
             state.update(batch.rows.clone(), |row, values| {
-                values.copy_from_slice(y.row(row));
-                self.join.apply(values, latest.row(batch.rows.start + row));
+                values[..self.width].copy_from_slice(y.row(row));
+                self.join(tap, batch.rows.start + row, values, latest);
             });
         }
         Ok(state)
     }
-}
 
-impl Join {
-    /// Turns one row of the operator's result into that row of the stream after it.
-    fn apply(&self, y: &mut [f32], residual: &[f32]) {
-        if let Some(norm) = &self.post_norm {
-            norm.apply(y);
+    /// Gives each row of `y` room for all streams.
+    fn widened(&self, pass: &Pass, y: Matrix) -> Matrix {
+        if self.residual_width == self.width {
+            return y;
         }
-        let scale = self.scale;
-        vectorized(
-            #[inline(always)]
-            || {
-                for (y, residual) in y.iter_mut().zip(residual) {
-                    *y = residual + scale * *y;
-                }
-            },
-        );
+        pass.matrix_from_rows(y.rows(), self.residual_width, |row, out| {
+            out[..self.width].copy_from_slice(y.row(row));
+        })
+    }
+
+    /// Turns one row of the operator's result, at the start of `values`, into that row of the next state.
+    fn join(&self, tap: &Tap, row: usize, values: &mut [f32], latest: &Matrix) {
+        if let Some(norm) = &self.join.post_norm {
+            norm.apply(&mut values[..self.width]);
+        }
+        tap.join(row, values, self.join.scale, latest.row(row));
     }
 }

@@ -3,7 +3,27 @@
 use std::ops::Range;
 
 use super::input::Input;
-use crate::kernels::Matrix;
+use crate::kernels::{Matrix, math};
+
+/// All of the residual, between two sublayers.
+#[derive(Clone, Copy)]
+pub struct ResidualState<'a> {
+    pub streams: &'a Matrix, // (rows, streams, width)
+    /// Some models have set these earlier parts of it aside.
+    pub saved: &'a [Matrix], // each (rows, width)
+}
+
+impl ResidualState<'_> {
+    /// Adds up one row's streams and saved parts. Sublayers add to that sum as they do to a single stream.
+    pub fn write_sum(&self, row: usize, out: &mut [f32]) {
+        let (first, others) = self.streams.row(row).split_at(out.len());
+        out.copy_from_slice(first);
+        let saved = self.saved.iter().map(|saved| saved.row(row));
+        for part in others.chunks_exact(out.len()).chain(saved) {
+            math::add_scaled(out, part, 1.0);
+        }
+    }
+}
 
 /// Sees what goes through one stage, and cannot change it.
 pub trait Observer {
@@ -14,7 +34,7 @@ pub trait Observer {
     fn experts(&mut self, _shares: Range<f64>) {}
 
     /// Sees the residual stream as it entered a layer, and after each of the layer's sublayers.
-    fn residuals(&mut self, _states: &[&Matrix]) {}
+    fn residuals(&mut self, _states: &[ResidualState]) {}
 }
 
 /// The observer of a pass that nobody looks at.
@@ -33,7 +53,7 @@ impl Observer for Vec<&mut dyn Observer> {
             .for_each(|observer| observer.experts(shares.clone()));
     }
 
-    fn residuals(&mut self, states: &[&Matrix]) {
+    fn residuals(&mut self, states: &[ResidualState]) {
         self.iter_mut()
             .for_each(|observer| observer.residuals(states));
     }

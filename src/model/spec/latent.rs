@@ -7,15 +7,41 @@ use super::rope::{RopeSpec, Temperature};
 pub struct LatentSpec {
     pub heads: usize,
     pub latent_len: usize,
-    /// This many channels of a key do not turn. The rest is `rope.rotated_len`.
+    /// This many channels of a key come from the latent. They do not turn.
     pub nope_len: usize,
+    /// This many more are the same for all heads. They turn if there is a `rope`.
+    pub rope_len: usize,
     pub value_len: usize,
     /// Whether `attn_k_b` and `attn_v_b` are required, with one matrix per head.
     pub has_stacked_heads: bool,
     pub query_norm: NormSpec,
     pub latent_norm: NormSpec,
-    pub rope: RopeSpec,
+    pub rope: Option<RopeSpec>,
     pub temperature: Option<Temperature>,
     pub score_scale: f32,
     pub is_causal: bool,
+    pub gate: Option<LatentGate>,
+    pub indexer: Option<IndexerSpec>,
+}
+
+impl LatentSpec {
+    pub fn key_len(&self) -> usize {
+        self.nope_len + self.rope_len
+    }
+}
+
+/// Each value of `attn_gate` · x gates this much of the heads' results, by its sigmoid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LatentGate {
+    PerHead,
+    PerChannel,
+}
+
+/// The part that chooses which keys a query sees. The context is so short that it would choose them all.
+#[derive(Clone, Copy, Debug)]
+pub enum IndexerSpec {
+    /// The layer has its own, whose weights get entries.
+    Own { heads: usize, head_len: usize },
+    /// The layer takes the choice of an earlier one. Any weights that it has for one are not used.
+    Reused,
 }

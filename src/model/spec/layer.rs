@@ -12,10 +12,26 @@ pub struct EndsSpec {
     pub has_learned_positions: bool,
     /// This norms the embeddings, after their positions have been added.
     pub embedding_norm: Option<NormSpec>,
+    /// Without this, the residual is one stream.
+    pub streams: Option<StreamsSpec>,
     pub output_norm: NormSpec,
     pub logit_scale: f32,
     /// Logits become cap · tanh(logit / cap).
     pub logit_cap: Option<f32>,
+}
+
+/// The residual is several streams side by side, each of which starts as the embedding.
+#[derive(Clone, Copy, Debug)]
+pub struct StreamsSpec {
+    pub count: usize,
+    pub end: StreamsEnd,
+}
+
+/// How the head makes one vector of the streams, before its norm.
+#[derive(Clone, Copy, Debug)]
+pub enum StreamsEnd {
+    Mean,
+    Hyper(HyperSpec),
 }
 
 #[derive(Clone, Debug)]
@@ -23,6 +39,8 @@ pub struct LayerSpec {
     pub sublayers: Vec<SublayerSpec>,
     /// This tensor holds one factor on the stream that leaves the layer.
     pub output_scale: Option<&'static str>,
+    /// The layer hands on this blend, and not its last state. The vector of scores belongs to no layer.
+    pub output_blend: Option<SavedSpec>,
     /// These matrices must have a bias. Any other's bias is applied if it is there.
     pub required_biases: &'static [&'static str],
 }
@@ -36,13 +54,41 @@ pub struct SublayerSpec {
     pub join: JoinSpec,
 }
 
-/// Which state of the residual stream a sublayer's operator reads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What a sublayer's operator reads of the residual.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reads {
     /// It reads what the sublayer before it left.
     Latest,
     /// It reads what entered the layer, and so runs beside the sublayers before it.
     LayerStart,
+    /// It reads a blend of several streams, and its result joins each of them as they are mixed anew.
+    Hyper(HyperSpec),
+    /// It reads a blend of the latest state and of some that were saved.
+    Saved(SavedSpec),
+}
+
+/// A manifold-constrained hyper-connection (mHC).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct HyperSpec {
+    /// The tensors' names are this with `_fn`, `_scale` and `_base`.
+    pub prefix: &'static str,
+    /// All streams together get an RMSNorm without weights, with this epsilon.
+    pub norm_epsilon: f32,
+    /// This keeps the factors above zero.
+    pub epsilon: f32,
+    pub sinkhorn_iterations: usize,
+}
+
+/// A softmax over saved states of the residual and the latest one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SavedSpec {
+    /// A state's score is its product with this vector, after an RMSNorm without weights.
+    pub scores: &'static str,
+    pub epsilon: f32,
+    /// This many states have been saved. They are the first matrices of `Stream::shared`.
+    pub saved: usize,
+    /// Whether the latest state is then saved too, so that the residual starts again from zero.
+    pub saves: bool,
 }
 
 /// An operator's result y joins the stream as x + scale · post_norm(y).

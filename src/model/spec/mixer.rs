@@ -3,7 +3,7 @@
 use super::attention::AttentionSpec;
 use super::compressed::CompressedSpec;
 use super::latent::LatentSpec;
-use super::recurrent::DeltaNetSpec;
+use super::recurrent::{DeltaNetSpec, KdaSpec, Mamba2Spec, MambaSpec, ShortConvSpec};
 
 /// An operator that lets the tokens of a sequence see each other.
 #[derive(Clone, Debug)]
@@ -12,4 +12,8 @@ pub enum MixerSpec {
     Latent(LatentSpec),
     Compressed(CompressedSpec),
     DeltaNet(DeltaNetSpec),
+    Kda(KdaSpec),
+    Mamba(MambaSpec),
+    Mamba2(Mamba2Spec),
+    ShortConv(ShortConvSpec),
 }

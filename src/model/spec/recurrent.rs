@@ -21,3 +21,71 @@ pub enum HeadOrder {
     /// They take them in turn: 0, 1, 0, 1. Beta and dt come from `ssm_beta` and `ssm_alpha`.
     InTurn,
 }
+
+/// Kimi delta attention: a delta net with a decay for each channel of the key.
+#[derive(Clone, Debug)]
+pub struct KdaSpec {
+    pub heads: usize,
+    pub head_len: usize,
+    /// The convolutions reach over this many tokens.
+    pub conv_len: usize,
+    /// These give f, from which the decays are made.
+    pub decay: ChainSpec,
+    /// With a bound, a decay's logarithm is bound · sigmoid(a · f). Without, it is −a · softplus(f).
+    pub log_decay_bound: Option<f32>,
+    /// Whether `ssm_a` holds −a, and not a.
+    pub stores_negated_a: bool,
+    /// These give the gate on the heads' results.
+    pub gate: ChainSpec,
+    pub norm: NormSpec,
+}
+
+/// One matrix, or two with a short vector between them.
+#[derive(Clone, Copy, Debug)]
+pub struct ChainSpec {
+    pub first: &'static str,
+    pub second: Option<&'static str>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Mamba2Spec {
+    pub heads: usize,
+    /// The heads have this many channels together.
+    pub inner_len: usize,
+    /// Each channel keeps this many values from token to token.
+    pub state_len: usize,
+    /// The heads form this many runs. Each run shares B and C, and is normed as one.
+    pub groups: usize,
+    /// The convolution reaches over this many tokens.
+    pub conv_len: usize,
+    pub norm: Option<NormSpec>,
+    /// Whether the layer has attention too, whose inputs are then recorded apart from this mixer's.
+    pub is_beside_attention: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct MambaSpec {
+    /// The scan has this many channels.
+    pub inner_len: usize,
+    /// Each channel keeps this many values from token to token.
+    pub state_len: usize,
+    /// The steps of all channels are made from this many values.
+    pub step_rank: usize,
+    /// The convolution reaches over this many tokens.
+    pub conv_len: usize,
+    pub selection_norms: Option<SelectionNormsSpec>,
+}
+
+/// RMSNorms on the three vectors by which a token steers a scan: that for its steps, B and C.
+#[derive(Clone, Copy, Debug)]
+pub struct SelectionNormsSpec {
+    pub epsilon: f32,
+    /// Whether they have the weights `ssm_dt_norm`, `ssm_b_norm` and `ssm_c_norm`.
+    pub has_weights: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct ShortConvSpec {
+    /// The convolution reaches over this many tokens.
+    pub conv_len: usize,
+}

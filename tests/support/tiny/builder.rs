@@ -93,6 +93,17 @@ impl Builder {
             .for_each(|&(key, size)| self.key(key, size as u32));
     }
 
+    pub fn rename(&mut self, tensor: &str, name: &str) {
+        self.model.tensor_mut(tensor).name = name.to_owned();
+    }
+
+    /// Makes the embeddings again, with another gain than the usual 2.
+    pub fn embeddings(&mut self, gain: f32) {
+        let tensors = &mut self.model.tensors;
+        tensors.retain(|tensor| tensor.name != "token_embd.weight");
+        self.scaled_matrix("token_embd", &[self.width, self.vocabulary_len], gain);
+    }
+
     pub fn no_bos(&mut self) {
         self.model
             .metadata
@@ -302,6 +313,10 @@ fn encode(ty: GgmlType, values: &[f32]) -> Vec<u8> {
         GgmlType::BF16 => values
             .iter()
             .flat_map(|&value| bf16::from_f32(value).to_le_bytes())
+            .collect(),
+        GgmlType::I32 => values
+            .iter()
+            .flat_map(|&value| (value as i32).to_le_bytes())
             .collect(),
         GgmlType::Q8_0 => values.chunks(32).flat_map(q8_0_block).collect(),
         other => panic!("tiny models are not written in {other}"),

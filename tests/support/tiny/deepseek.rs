@@ -1,4 +1,6 @@
-//! deepseek2 in its three tensor layouts.
+//! Latent attention: deepseek2 in its three tensor layouts, and its relatives.
+
+use lim_imatrix::gguf::Value;
 
 use super::Case;
 use super::builder::{Builder, EXPERT_FFN, HEADS};
@@ -9,9 +11,12 @@ pub const CASES: &[Case] = &[
     Case::new("deepseek2-lite", 2, lite),
     Case::new(super::IK_LAYOUT, 2, ik_layout).checked_by(super::Reference::None),
     Case::new(super::PER_HEAD_LAYOUT, 2, per_head_layout),
+    Case::new("mistral4", 2, mistral4),
+    Case::new("glm-dsa", 2, glm_dsa).checked_by(super::Reference::B10572),
+    Case::new("minicpm3", 2, minicpm3),
 ];
 
-const QUERY_RANK: usize = 40;
+pub const QUERY_RANK: usize = 40;
 const LATENT: usize = 32;
 const UNROTATED: usize = 12;
 const ROTATED: usize = 8;
@@ -88,12 +93,101 @@ pub fn wide(b: &mut Builder) {
     });
 }
 
+/// Its YaRN grows otherwise than that of deepseek2, and its queries grow with their position.
+fn mistral4(b: &mut Builder) {
+    start_per_head(b, "mistral4", QUERY_RANK);
+    b.yarn(256);
+    b.key("rope.scaling.yarn_log_multiplier", 0.03);
+    b.key("attention.temperature_scale", 0.4);
+    b.sizes(&[("attention.temperature_length", 16)]);
+    b.each_layer(false, |b, layer| {
+        per_head_attention(b, QUERY_RANK);
+        feed_forward(b, layer);
+    });
+}
+
+/// As the first files of GLM-5.2: all layers have an indexer's weights, but only the even ones run it.
+fn glm_dsa(b: &mut Builder) {
+    const INDEXER_HEADS: usize = 2;
+    const INDEXER_HEAD: usize = 64;
+    start_per_head(b, "glm-dsa", QUERY_RANK);
+    b.sizes(&[
+        ("attention.indexer.head_count", INDEXER_HEADS),
+        ("attention.indexer.key_length", INDEXER_HEAD),
+        ("attention.indexer.top_k", 2048),
+    ]);
+    let types = (0..b.layers).map(|layer| layer.is_multiple_of(2));
+    b.key("attention.indexer.types", Value::from_iter(types));
+    b.each_layer(true, |b, layer| {
+        per_head_attention(b, QUERY_RANK);
+        b.matrix("indexer.proj", &[b.width, INDEXER_HEADS]);
+        b.matrix("indexer.attn_k", &[b.width, INDEXER_HEAD]);
+        b.matrix(
+            "indexer.attn_q_b",
+            &[QUERY_RANK, INDEXER_HEADS * INDEXER_HEAD],
+        );
+        b.norm("indexer.k_norm", INDEXER_HEAD);
+        b.bias("indexer.k_norm", &[INDEXER_HEAD]);
+        feed_forward(b, layer);
+    });
+}
+
+/// Its embeddings are small, since the architecture multiplies them by 12 and the logits by 256 / width.
+fn minicpm3(b: &mut Builder) {
+    b.start("minicpm3");
+    b.embeddings(0.4);
+    attention_keys(b, QUERY_RANK);
+    b.uniform("rope_factors_long.weight", &[ROTATED / 2], 1.0, 4.0);
+    b.uniform("rope_factors_short.weight", &[ROTATED / 2], 1.0, 4.0);
+    b.each_layer(false, |b, _| {
+        attention(b, Layout::Old, QUERY_RANK);
+        b.norms(&["ffn_norm"]);
+        b.dense_ffn();
+    });
+}
+
+/// Writes the keys for [`per_head_attention`] and [`feed_forward`].
+pub fn start_per_head(b: &mut Builder, architecture: &'static str, query_rank: usize) {
+    b.start(architecture);
+    attention_keys(b, query_rank);
+    per_head_keys(b, LATENT);
+    b.route(8);
+    b.sizes(&[
+        ("leading_dense_block_count", 1),
+        ("expert_shared_count", 1),
+        ("expert_gating_func", 2),
+    ]);
+    b.key("expert_weights_scale", 1.5);
+    b.output();
+}
+
+pub fn per_head_attention(b: &mut Builder, query_rank: usize) {
+    attention(b, Layout::PerHead, query_rank);
+}
+
+/// The first layer is dense, and the others have experts.
+pub fn feed_forward(b: &mut Builder, layer: usize) {
+    b.norms(&["ffn_norm"]);
+    if layer == 0 {
+        return b.dense_ffn();
+    }
+    b.separate_experts(EXPERT_FFN, 1.0);
+    b.selection_bias();
+    b.shared_expert(EXPERT_FFN);
+}
+
 fn start(b: &mut Builder, query_rank: usize, experts: usize) {
     b.start("deepseek2");
-    b.head = VALUE;
     b.route(experts);
     b.yarn(256);
     b.key("rope.scaling.yarn_log_multiplier", 0.0707);
+    attention_keys(b, query_rank);
+    b.sizes(&[("leading_dense_block_count", 1), ("expert_shared_count", 2)]);
+    b.output();
+}
+
+fn attention_keys(b: &mut Builder, query_rank: usize) {
+    b.head = VALUE;
     b.sizes(&[
         ("attention.head_count_kv", HEADS),
         ("attention.key_length", UNROTATED + ROTATED),
@@ -101,10 +195,7 @@ fn start(b: &mut Builder, query_rank: usize, experts: usize) {
         ("attention.q_lora_rank", query_rank),
         ("attention.kv_lora_rank", LATENT),
         ("rope.dimension_count", ROTATED),
-        ("leading_dense_block_count", 1),
-        ("expert_shared_count", 2),
     ]);
-    b.output();
 }
 
 fn per_head_keys(b: &mut Builder, latent: usize) {
@@ -120,18 +211,7 @@ fn per_head_keys(b: &mut Builder, latent: usize) {
 
 fn layers(b: &mut Builder, layout: Layout, query_rank: usize) {
     b.each_layer(false, |b, layer| {
-        let queries = HEADS * (UNROTATED + ROTATED);
-        if query_rank == 0 {
-            b.matrix("attn_q", &[b.width, queries]);
-        } else {
-            b.matrix("attn_q_a", &[b.width, query_rank]);
-            b.norm("attn_q_a_norm", query_rank);
-            b.matrix("attn_q_b", &[query_rank, queries]);
-        }
-        b.matrix("attn_kv_a_mqa", &[b.width, LATENT + ROTATED]);
-        b.norm("attn_kv_a_norm", LATENT);
-        expansion(b, layout);
-        b.attention_output();
+        attention(b, layout, query_rank);
         b.norms(&["ffn_norm"]);
         if layer == 0 {
             return b.dense_ffn();
@@ -144,6 +224,21 @@ fn layers(b: &mut Builder, layout: Layout, query_rank: usize) {
         }
         b.shared_expert(2 * EXPERT_FFN);
     });
+}
+
+fn attention(b: &mut Builder, layout: Layout, query_rank: usize) {
+    let queries = HEADS * (UNROTATED + ROTATED);
+    if query_rank == 0 {
+        b.matrix("attn_q", &[b.width, queries]);
+    } else {
+        b.matrix("attn_q_a", &[b.width, query_rank]);
+        b.norm("attn_q_a_norm", query_rank);
+        b.matrix("attn_q_b", &[query_rank, queries]);
+    }
+    b.matrix("attn_kv_a_mqa", &[b.width, LATENT + ROTATED]);
+    b.norm("attn_kv_a_norm", LATENT);
+    expansion(b, layout);
+    b.attention_output();
 }
 
 /// The matrices from the latent to keys and values. Every layout holds the same numbers.

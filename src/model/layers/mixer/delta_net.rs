@@ -12,12 +12,12 @@
 
 use anyhow::{Result, ensure};
 
+use super::convolution::{Convolution, History};
+use super::gated_norm::{GateOrder, GatedNorm};
 use super::interface::Mixer;
-use crate::kernels::{Activation, math};
-use crate::kernels::{DeltaRule, DeltaStep, Matrix, Operand, Product, Scratch, vectorized};
+use crate::kernels::{DeltaRule, DeltaStep, Matrix, Operand, Product, math, vectorized};
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
-use crate::model::layers::norm::Norm;
 use crate::model::pass::Pass;
 use crate::model::pass::halt::Halt;
 use crate::model::site::Site;
@@ -25,18 +25,14 @@ use crate::model::spec::{DeltaNetSpec, HeadOrder};
 use crate::model::stream::Batch;
 use crate::model::weight::Weight;
 
-/// Above this, softplus(x) is x in `f32`.
-const SOFTPLUS_LIMIT: f32 = 20.0;
-
 pub struct DeltaNet {
     spec: DeltaNetSpec,
     projections: Vec<Weight>,
     /// Each convolved vector starts at this column of the projections' result: all q, all k, then all v.
     conv_columns: Vec<usize>,
-    /// The first is for the token itself, and each next one for a token further back.
-    conv_taps: Vec<Vec<f32>>, // (conv_len, vectors · head_len)
+    convolution: Convolution,
     value_heads: Vec<ValueHead>,
-    norm: Norm,
+    norm: GatedNorm,
     output: Weight, // (width, value_heads · head_len)
 }
 
@@ -157,12 +153,8 @@ impl DeltaNet {
         let dt_biases = binder.vector("ssm_dt.bias", value_heads)?;
         let a = binder.vector("ssm_a", value_heads)?;
         let value_head = |head: usize| columns.value_head(head, dt_biases[head], a[head]);
-        // The file has the shape (channels, conv_len), with the oldest token first.
-        let conv = binder.vector(
-            "ssm_conv1d.weight",
-            spec.conv_vectors() * head_len * conv_len,
-        )?;
-        let tap = |index: usize| conv.iter().skip(index).step_by(conv_len).copied().collect();
+        let conv_channels = spec.conv_vectors() * head_len;
+        let order = GateOrder::NormThenSilu;
         let output_shape = WeightShape::new(value_heads * head_len, binder.width);
         Ok(Self {
             spec: spec.clone(),
@@ -170,9 +162,9 @@ impl DeltaNet {
             conv_columns: (0..spec.conv_vectors())
                 .map(|vector| columns.of_conv_vector(vector))
                 .collect(),
-            conv_taps: (0..conv_len).rev().map(tap).collect(),
+            convolution: Convolution::bind(binder, "ssm_conv1d", conv_channels, conv_len)?,
             value_heads: (0..value_heads).map(value_head).collect(),
-            norm: Norm::bind(binder, spec.norm, head_len)?,
+            norm: GatedNorm::bind(binder, Some(spec.norm), 1, head_len, order)?,
             output: binder.weight("ssm_out", Site::Mixed, output_shape)?,
         })
     }
@@ -181,55 +173,28 @@ impl DeltaNet {
         self.projections.iter().map(|weight| weight.rows).sum()
     }
 
-    /// Computes one q, k or v of the token in `row`, which has `position` tokens before it.
-    fn convolve(
-        &self,
-        projected: &Matrix,
-        row: usize,
-        position: usize,
-        vector: usize,
-        out: &mut [f32],
-    ) {
+    /// Computes one q, k or v of a token.
+    fn convolve(&self, history: &History, vector: usize, out: &mut [f32]) {
         let DeltaNetSpec {
             key_heads,
             head_len,
+            norm,
             ..
         } = self.spec;
-        vectorized(
-            #[inline(always)]
-            || {
-                out.fill(0.0);
-                for (row, tap) in (row - position..row + 1).rev().zip(&self.conv_taps) {
-                    let values = &projected.row(row)[self.conv_columns[vector]..];
-                    let weights = &tap[vector * head_len..];
-                    for (out, (value, weight)) in out.iter_mut().zip(values.iter().zip(weights)) {
-                        *out += value * weight;
-                    }
-                }
-                Activation::Silu.apply(out);
-                if vector < 2 * key_heads {
-                    let is_query = vector < key_heads;
-                    let scale = if is_query {
-                        (head_len as f32).sqrt().recip()
-                    } else {
-                        1.0
-                    };
-                    let length = math::larger(math::sum_of_squares(out).sqrt(), self.norm.epsilon);
-                    math::scale(out, scale / length);
-                }
-            },
-        );
+        let column = self.conv_columns[vector];
+        self.convolution
+            .write_activated(history, column, vector * head_len, out);
+        if vector < key_heads {
+            set_length(out, (head_len as f32).sqrt().recip(), norm.epsilon);
+        } else if vector < 2 * key_heads {
+            set_length(out, 1.0, norm.epsilon);
+        }
     }
 
     /// Writes the decay and beta of each value head for one token.
     fn decays_and_betas(&self, projected: &[f32], out: &mut [f32]) {
         for (head, [decay, beta]) in self.value_heads.iter().zip(out.as_chunks_mut().0) {
-            let dt = projected[head.dt_column] + head.dt_bias;
-            let dt = if dt > SOFTPLUS_LIMIT {
-                dt
-            } else {
-                dt.exp().ln_1p()
-            };
+            let dt = math::softplus(projected[head.dt_column] + head.dt_bias);
             *decay = (head.a * dt).exp();
             *beta = math::sigmoid(projected[head.beta_column]);
         }
@@ -238,21 +203,9 @@ impl DeltaNet {
     /// Replaces each head's result of one token by norm(result) ⊙ silu(z).
     fn norm_and_gate(&self, projected: &[f32], mixed: &mut [f32]) {
         let head_len = self.spec.head_len;
-        let mut z = Scratch::new(head_len);
-        for (head, mixed) in self
-            .value_heads
-            .iter()
-            .zip(mixed.chunks_exact_mut(head_len))
-        {
-            self.norm.apply(mixed);
-            z.copy_from_slice(&projected[head.z_column..][..head_len]);
-            vectorized(
-                #[inline(always)]
-                || {
-                    Activation::Silu.apply(&mut z);
-                    math::multiply(mixed, &z);
-                },
-            );
+        for (index, y) in mixed.chunks_exact_mut(head_len).enumerate() {
+            let z = &projected[self.value_heads[index].z_column..][..head_len];
+            self.norm.apply(index, y, z);
         }
     }
 
@@ -269,7 +222,7 @@ impl DeltaNet {
         let convolved =
             pass.matrix_from_rows(self.conv_columns.len() * rows, head_len, |index, out| {
                 let row = index % rows;
-                self.convolve(projected, row, batch.position(row), index / rows, out);
+                self.convolve(&History::up_to(projected, batch, row), index / rows, out);
             });
         // The shape is (rows, value_heads, 2).
         let scalars = pass.matrix_from_rows(rows, 2 * value_heads, |row, out| {
@@ -293,6 +246,17 @@ impl DeltaNet {
         rule.run(pass.compute, &batch.sequences, step)
             .ok_or(Halt::Stopped)
     }
+}
+
+/// Scales a query or key to `length`. One that is shorter than `epsilon` is scaled as if it were that long.
+pub fn set_length(vector: &mut [f32], length: f32, epsilon: f32) {
+    vectorized(
+        #[inline(always)]
+        || {
+            let old_length = math::larger(math::sum_of_squares(vector).sqrt(), epsilon);
+            math::scale(vector, length / old_length);
+        },
+    );
 }
 
 fn bind_projections(binder: &mut Binder, columns: &DeltaColumns) -> Result<Vec<Weight>> {

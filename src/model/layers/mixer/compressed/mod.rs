@@ -1,11 +1,260 @@
-//! Attention over a window and over pools of earlier tokens.
+//! Attention over a window and over pools of earlier tokens. All heads have one vector as key and value.
+//!
+//! ```text
+//! q  = rope(rms(attn_q_b · norm(attn_q_a · x)))      for each head
+//! kv = rope(norm(attn_kv · x))
+//! o  = rope⁻¹(softmax(q · kv / √head_len) · kv)      over the window's tokens, all whole pools, and a sink
+//! y  = attn_output_b · [attn_output_a · the o of a group's heads, for each group]
+//! ```
+//!
+//! The values are turned too, so turning the result back leaves each turned by its distance from the query.
 
-use anyhow::{Result, bail};
+mod indexer;
+mod output;
+mod pools;
 
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use self::output::GroupedOutput;
+use self::pools::Pooling;
 use super::interface::Mixer;
-use crate::model::binder::Binder;
-use crate::model::spec::CompressedSpec;
+use crate::kernels::{
+    AttentionShape, HeadLayout, HeadSource, Matrix, Operand, PooledKeys, Product, math, vectorized,
+};
+use crate::model::binder::{Binder, WeightShape};
+use crate::model::footprint::Footprint;
+use crate::model::layers::norm::Norm;
+use crate::model::layers::rope::Rope;
+use crate::model::pass::Pass;
+use crate::model::pass::halt::Halt;
+use crate::model::site::Site;
+use crate::model::spec::{CompressedSpec, Pairing};
+use crate::model::stream::Batch;
+use crate::model::weight::Weight;
 
-pub fn bind(_: &mut Binder, _: &CompressedSpec) -> Result<Box<dyn Mixer>> {
-    bail!("compressed attention is not supported")
+struct CompressedAttention {
+    spec: CompressedSpec,
+    query_down: Weight, // (query rank, width)
+    query_norm: Norm,
+    query_up: Weight, // (heads · head_len, query rank)
+    kv: Weight,       // (head_len, width)
+    kv_norm: Norm,
+    sinks: Vec<f32>, // (heads)
+    pooling: Option<Pooling>,
+    output: GroupedOutput,
+    rope: Arc<Rope>,
+}
+
+pub fn bind(binder: &mut Binder, spec: &CompressedSpec) -> Result<Box<dyn Mixer>> {
+    let CompressedSpec {
+        heads, head_len, ..
+    } = *spec;
+    let width = binder.width;
+    let rotated_len = spec.rope.rotated_len;
+    assert_eq!(spec.rope.pairing, Pairing::Adjacent);
+    ensure!(
+        rotated_len <= head_len,
+        "RoPE cannot turn {rotated_len} of a head's {head_len} channels"
+    );
+    let query_down = binder.weight("attn_q_a", Site::Mixer, WeightShape::with_any_rows(width))?;
+    let rank = query_down.rows;
+    let mut pooling = None;
+    if let Some(pools) = spec.pools {
+        pooling = Some(Pooling::bind(binder, pools, head_len)?);
+        if let Some(indexer) = pools.indexer {
+            indexer::bind(binder, indexer, pools, rank)?;
+        }
+    }
+    let query_shape = WeightShape::new(rank, heads * head_len);
+    Ok(Box::new(CompressedAttention {
+        spec: spec.clone(),
+        query_down,
+        query_norm: Norm::bind(binder, spec.query_norm, rank)?,
+        query_up: binder.weight("attn_q_b", Site::QueryLatent, query_shape)?,
+        kv: binder.weight("attn_kv", Site::Mixer, WeightShape::new(width, head_len))?,
+        kv_norm: Norm::bind(binder, spec.kv_norm, head_len)?,
+        sinks: binder.vector("attn_sinks.weight", heads)?,
+        pooling,
+        output: GroupedOutput::bind(binder, spec.output, heads, head_len)?,
+        rope: binder.rope(&spec.rope)?,
+    }))
+}
+
+impl CompressedAttention {
+    /// Describes the attention of one group's heads.
+    fn shape(&self, group: usize) -> AttentionShape<'_> {
+        let heads = self.spec.heads / self.spec.output.groups;
+        AttentionShape {
+            heads,
+            kv_heads: 1,
+            key_len: self.spec.head_len,
+            value_len: self.spec.head_len,
+            is_causal: true,
+            window: Some(self.spec.window),
+            piece_len: None,
+            score_cap: None,
+            slopes: None,
+            sinks: Some(&self.sinks[group * heads..][..heads]),
+        }
+    }
+
+    fn rotated<'a>(&self, head: &'a mut [f32]) -> &'a mut [f32] {
+        &mut head[self.spec.head_len - self.spec.rope.rotated_len..]
+    }
+
+    fn turn(&self, head: &mut [f32], position: usize) {
+        self.rope.apply(self.rotated(head), position);
+    }
+
+    /// To turn a pair between two mirrorings is to turn it the other way.
+    fn turn_back(&self, head: &mut [f32], position: usize) {
+        let mirror = |channels: &mut [f32]| {
+            for [_, second] in channels.as_chunks_mut().0 {
+                *second = -*second;
+            }
+        };
+        let rotated = self.rotated(head);
+        mirror(rotated);
+        self.rope.apply(rotated, position);
+        mirror(rotated);
+    }
+
+    /// Computes the o of the formula for one group's heads, side by side.
+    fn attend(
+        &self,
+        pass: &Pass,
+        heads: &GroupHeads,
+        pools: Option<PooledKeys>,
+        group: usize,
+        batch: &Batch,
+    ) -> Result<Matrix, Halt> {
+        let layout = HeadLayout::SideBySide;
+        let mut mixed = self
+            .shape(group)
+            .run_with_pools(pass.compute, &batch.sequences, heads, pools, layout)
+            .ok_or(Halt::Stopped)?;
+        mixed.update(0..batch.rows.len(), |row, heads| {
+            let position = batch.position(row);
+            for head in heads.chunks_exact_mut(self.spec.head_len) {
+                self.turn_back(head, position);
+            }
+        });
+        Ok(mixed)
+    }
+}
+
+impl Mixer for CompressedAttention {
+    fn work(&self, context: usize) -> f64 {
+        // A query sees half of the pools on average.
+        let pools = self.spec.pools.map_or(0, |pools| context / pools.len / 2);
+        let keys = self.spec.window.min(context / 2) + pools;
+        // There are two products, in `f32`.
+        let attention = 4.0 * self.query_up.rows as f64 * keys as f64;
+        self.query_down.work()
+            + self.query_up.work()
+            + self.kv.work()
+            + self.pooling.as_ref().map_or(0.0, Pooling::work)
+            + attention
+            + self.output.work()
+    }
+
+    fn footprint(&self, context: usize) -> Footprint {
+        let rank = self.query_down.rows;
+        let head_len = self.spec.head_len;
+        let compressed = Matrix::<f32>::row_bytes(rank + head_len)
+            + Operand::row_bytes(rank)
+            + Matrix::<f32>::row_bytes(head_len);
+        let pools = self.pooling.as_ref().map_or(0, Pooling::row_bytes);
+        let queries = Matrix::<f32>::row_bytes(self.output.group_width());
+        let attention = match self.spec.pools {
+            Some(pools) => self.shape(0).thread_bytes_with_pools(context, pools.len),
+            None => self.shape(0).thread_bytes(context),
+        };
+        let output = self.output.footprint();
+        Footprint {
+            per_wave_row: 0,
+            per_batch_row: compressed + pools + queries + output.per_batch_row,
+            per_thread: Product::thread_bytes(self.kv.width.max(rank))
+                .max(attention)
+                .max(output.per_thread),
+        }
+    }
+
+    fn run(
+        &self,
+        pass: &mut Pass,
+        x: Matrix,
+        batch: &Batch,
+        _: &mut [Matrix],
+    ) -> Result<Matrix, Halt> {
+        let rows = batch.rows.len();
+        let rank = self.query_down.rows;
+        let x = pass.input(&self.query_down, x, &batch.rows)?;
+        let compressed = pass.project(&x, [&self.query_down, &self.kv])?; // (rows, rank + head_len)
+        let mut pooled = None; // (pools, head_len)
+        if let Some(pooling) = &self.pooling {
+            let turn = |vector: &mut [f32], position| self.turn(vector, position);
+            pooled = Some((pooling.spec.len, pooling.run(pass, &x, batch, turn)?));
+        }
+        drop(x);
+
+        let kv = pass.matrix_from_rows(rows, self.spec.head_len, |row, out| {
+            self.kv_norm.write(&compressed.row(row)[rank..], out);
+            self.turn(out, batch.position(row));
+        });
+        let latent = pass.matrix_from_rows(rows, rank, |row, out| {
+            self.query_norm.write(&compressed.row(row)[..rank], out);
+        });
+        drop(compressed);
+        let latent = pass.input(&self.query_up, latent, &batch.rows)?;
+
+        let pools = pooled.as_ref().map(|(pool_len, vectors)| PooledKeys {
+            pool_len: *pool_len,
+            vectors,
+        });
+        let group_width = self.output.group_width();
+        // All heads together are many times as wide as the stream, so only one group exists at a time.
+        self.output.run(pass, &batch.rows, |pass, group| {
+            let weight = self
+                .query_up
+                .slice(group * group_width..(group + 1) * group_width);
+            let heads = GroupHeads {
+                attention: self,
+                queries: &pass.project(&latent, [&weight])?,
+                kv: &kv,
+            };
+            self.attend(pass, &heads, pools, group, batch)
+        })
+    }
+}
+
+/// The heads of one group.
+struct GroupHeads<'a> {
+    attention: &'a CompressedAttention,
+    queries: &'a Matrix, // (rows, heads in a group, head_len)
+    /// These are already normed and turned.
+    kv: &'a Matrix, // (rows, head_len)
+}
+
+impl HeadSource for GroupHeads<'_> {
+    fn query(&self, row: usize, position: usize, head: usize, out: &mut [f32]) {
+        let len = out.len();
+        let epsilon = self.attention.spec.head_norm_epsilon;
+        out.copy_from_slice(&self.queries.row(row)[head * len..][..len]);
+        vectorized(
+            #[inline(always)]
+            || math::scale(out, math::inverse_rms(out, epsilon) / (len as f32).sqrt()),
+        );
+        self.attention.turn(out, position);
+    }
+
+    fn key(&self, row: usize, _: usize, _: usize, out: &mut [f32]) {
+        out.copy_from_slice(self.kv.row(row));
+    }
+
+    fn value(&self, row: usize, _: usize, out: &mut [f32]) {
+        out.copy_from_slice(self.kv.row(row));
+    }
 }

@@ -9,26 +9,31 @@
 //!
 //! Newer files split `attn_kv_b` into `attn_k_b` and `attn_v_b`, and never expand c. The first takes q_nope
 //! into the latent space, attention mixes the c themselves, and the second takes the mixture out again.
+//!
+//! Some models have no RoPE, and some multiply the heads' results by sigmoid(attn_gate · x).
+
+mod heads;
+mod indexer;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
+use self::heads::{AbsorbedHeads, ExpandedHeads, LatentHeads};
+use super::gated_norm::gate;
 use super::interface::Mixer;
-use crate::kernels::{
-    AttentionShape, Finish, HeadLayout, HeadSource, Matrix, Operand, Product, math,
-};
+use crate::kernels::{AttentionShape, Finish, HeadLayout, Matrix, Operand, Product, math};
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
 use crate::model::layers::norm::Norm;
-use crate::model::layers::rope::{Rope, query_scale};
+use crate::model::layers::rope::Rope;
 use crate::model::pass::Pass;
 use crate::model::pass::halt::Halt;
 use crate::model::pass::input::{Arrangement, Input, RowRun};
 use crate::model::pass::multiplication::Multiplication;
 use crate::model::site::Site;
-use crate::model::spec::LatentSpec;
+use crate::model::spec::{LatentGate, LatentSpec};
 use crate::model::stream::Batch;
 use crate::model::weight::Weight;
 
@@ -45,8 +50,9 @@ pub struct LatentAttention {
     /// ik_llama.cpp's files have this beside `per_head`. It then gets an entry but is not multiplied.
     kv_up: Option<Weight>, // (heads · (nope_len + value_len), latent_len)
     per_head: Option<PerHead>,
-    output: Weight, // (width, heads · value_len)
-    rope: Arc<Rope>,
+    gate: Option<Weight>, // (heads or heads · value_len, width)
+    output: Weight,       // (width, heads · value_len)
+    rope: Option<Arc<Rope>>,
 }
 
 struct QueryUp {
@@ -60,10 +66,6 @@ struct PerHead {
 }
 
 impl LatentSpec {
-    fn key_len(&self) -> usize {
-        self.nope_len + self.rope.rotated_len
-    }
-
     fn expanded_len(&self) -> usize {
         self.heads * (self.nope_len + self.value_len)
     }
@@ -96,7 +98,7 @@ impl LatentAttention {
                 norm: Norm::bind(binder, spec.query_norm, query.rows)?,
             });
         }
-        let compressed_shape = WeightShape::new(width, latent_len + spec.rope.rotated_len);
+        let compressed_shape = WeightShape::new(width, latent_len + spec.rope_len);
         let kv_down = binder.weight("attn_kv_a_mqa", Site::Mixer, compressed_shape)?;
 
         let mut kv_up = None;
@@ -106,6 +108,10 @@ impl LatentAttention {
         }
         let mut per_head = None;
         if kv_up.is_none() || binder.has_weight("attn_k_b") {
+            ensure!(
+                nope_len > 0,
+                "attn_k_b needs channels that RoPE does not turn, but a head has none"
+            );
             per_head = Some(PerHead {
                 key: bind_per_head(
                     binder,
@@ -125,6 +131,11 @@ impl LatentAttention {
                 )?,
             });
         }
+        if let Some(indexer) = spec.indexer {
+            let query_rank = query_up.as_ref().map(|up| up.weight.width);
+            indexer::bind(binder, indexer, query_rank)?;
+        }
+        let rope = spec.rope.as_ref().map(|rope| binder.rope(rope));
         Ok(Self {
             spec: spec.clone(),
             query,
@@ -133,12 +144,13 @@ impl LatentAttention {
             latent_norm: Norm::bind(binder, spec.latent_norm, latent_len)?,
             kv_up,
             per_head,
+            gate: bind_gate(binder, spec)?,
             output: binder.weight(
                 "attn_output",
                 Site::Mixed,
                 WeightShape::new(heads * value_len, width),
             )?,
-            rope: binder.rope(&spec.rope)?,
+            rope: rope.transpose()?,
         })
     }
 
@@ -278,6 +290,27 @@ impl LatentAttention {
     }
 }
 
+fn bind_gate(binder: &mut Binder, spec: &LatentSpec) -> Result<Option<Weight>> {
+    let rows = match spec.gate {
+        None => return Ok(None),
+        Some(LatentGate::PerHead) => spec.heads,
+        Some(LatentGate::PerChannel) => spec.heads * spec.value_len,
+    };
+    let shape = WeightShape::new(binder.width, rows);
+    Ok(Some(binder.weight("attn_gate", Site::Mixer, shape)?))
+}
+
+/// Multiplies one token's results by the sigmoids of `gates`, of which each head or each channel has one.
+fn apply_gates(mixed: &mut [f32], gates: &[f32]) {
+    if gates.len() == mixed.len() {
+        return gate(mixed, gates, math::sigmoid);
+    }
+    let value_len = mixed.len() / gates.len();
+    for (head, &gate) in mixed.chunks_mut(value_len).zip(gates) {
+        math::scale(head, math::sigmoid(gate));
+    }
+}
+
 fn bind_per_head(
     binder: &mut Binder,
     spec: &LatentSpec,
@@ -314,6 +347,7 @@ impl Mixer for LatentAttention {
         self.query.work()
             + query_up
             + self.kv_down.work()
+            + self.gate.as_ref().map_or(0.0, Weight::work)
             + self.output.work()
             + (expansion + attention) as f64
     }
@@ -328,13 +362,21 @@ impl Mixer for LatentAttention {
         let widest_input = self.output.width.max(self.output.rows);
         let compressed = 2 * Operand::row_bytes(self.query.rows + self.kv_down.rows);
         let queries = Matrix::<f32>::row_bytes(heads * self.spec.key_len());
+        let gates = self
+            .gate
+            .as_ref()
+            .map_or(0, |gate| Matrix::<f32>::row_bytes(gate.rows));
         let expansion = match self.per_head {
             None => Matrix::<f32>::row_bytes(self.spec.expanded_len()),
             Some(_) => HEAD_GROUP.min(heads) * 2 * Operand::row_bytes(latent_len.max(nope_len)),
         };
         Footprint {
             per_wave_row: 0,
-            per_batch_row: compressed + queries + expansion + Operand::row_bytes(widest_input),
+            per_batch_row: compressed
+                + gates
+                + queries
+                + expansion
+                + Operand::row_bytes(widest_input),
             per_thread: Product::thread_bytes(widest_input)
                 .max(self.shape(heads).thread_bytes(context)),
         }
@@ -351,6 +393,8 @@ impl Mixer for LatentAttention {
         let query_len = self.query.rows;
         let x = pass.input(&self.query, x, &batch.rows)?;
         let compressed = pass.project(&x, [&self.query, &self.kv_down])?; // (rows, query_len + latent_len + rope_len)
+        let gates = self.gate.as_ref().map(|gate| pass.project(&x, [gate]));
+        let gates = gates.transpose()?;
         drop(x);
 
         let mut expanded_queries = None; // (rows, heads, key_len)
@@ -365,107 +409,25 @@ impl Mixer for LatentAttention {
             out.copy_from_slice(&compressed.row(row)[query_len..]);
             let (latent, rope_key) = out.split_at_mut(self.spec.latent_len);
             self.latent_norm.apply(latent);
-            self.rope.apply(rope_key, batch.position(row));
+            if let Some(rope) = &self.rope {
+                rope.apply(rope_key, batch.position(row));
+            }
         });
 
         let queries = expanded_queries.as_ref().unwrap_or(&compressed);
         let heads = LatentHeads {
-            attention: self,
+            spec: &self.spec,
+            rope: self.rope.as_deref(),
             queries,
             common: &common,
         };
-        let mixed = self.mix(pass, heads, batch)?; // (rows, heads · value_len)
+        let mut mixed = self.mix(pass, heads, batch)?; // (rows, heads · value_len)
         drop(expanded_queries);
+        if let Some(gates) = gates {
+            mixed.update(0..rows, |row, mixed| apply_gates(mixed, gates.row(row)));
+        }
 
         let mixed = pass.input(&self.output, mixed, &batch.rows)?;
         pass.project(&mixed, [&self.output])
-    }
-}
-
-/// What both layouts make their heads from.
-#[derive(Clone, Copy)]
-struct LatentHeads<'a> {
-    attention: &'a LatentAttention,
-    queries: &'a Matrix, // (rows, heads, key_len)
-    /// Each row has the normed c, and then the rotated k_rope.
-    common: &'a Matrix, // (rows, latent_len + rope_len)
-}
-
-impl LatentHeads<'_> {
-    fn query(&self, row: usize, head: usize) -> &[f32] {
-        let len = self.attention.spec.key_len();
-        &self.queries.row(row)[head * len..][..len]
-    }
-
-    /// Joins `nope` to the head's rotated channels, and scales both.
-    fn write_query(&self, nope: &[f32], row: usize, position: usize, head: usize, out: &mut [f32]) {
-        let LatentAttention { spec, rope, .. } = self.attention;
-        let (front, rotated) = out.split_at_mut(nope.len());
-        front.copy_from_slice(nope);
-        rotated.copy_from_slice(&self.query(row, head)[spec.nope_len..]);
-        rope.apply(rotated, position);
-        math::scale(
-            out,
-            query_scale(spec.score_scale, spec.temperature, position),
-        );
-    }
-}
-
-/// Each head has keys and values of its own.
-struct ExpandedHeads<'a> {
-    heads: LatentHeads<'a>,
-    keys_and_values: &'a Matrix, // (rows, heads, nope_len + value_len)
-}
-
-impl ExpandedHeads<'_> {
-    fn key_and_value(&self, row: usize, head: usize) -> (&[f32], &[f32]) {
-        let LatentSpec {
-            nope_len,
-            value_len,
-            ..
-        } = self.heads.attention.spec;
-        let len = nope_len + value_len;
-        self.keys_and_values.row(row)[head * len..][..len].split_at(nope_len)
-    }
-}
-
-impl HeadSource for ExpandedHeads<'_> {
-    fn query(&self, row: usize, position: usize, head: usize, out: &mut [f32]) {
-        let nope = &self.heads.query(row, head)[..self.heads.attention.spec.nope_len];
-        self.heads.write_query(nope, row, position, head, out);
-    }
-
-    fn key(&self, row: usize, _: usize, head: usize, out: &mut [f32]) {
-        let spec = &self.heads.attention.spec;
-        let (nope, rotated) = out.split_at_mut(spec.nope_len);
-        nope.copy_from_slice(self.key_and_value(row, head).0);
-        rotated.copy_from_slice(&self.heads.common.row(row)[spec.latent_len..]);
-    }
-
-    fn value(&self, row: usize, head: usize, out: &mut [f32]) {
-        out.copy_from_slice(self.key_and_value(row, head).1);
-    }
-}
-
-/// All heads have [c, k_rope] as their key and c as their value.
-struct AbsorbedHeads<'a> {
-    heads: LatentHeads<'a>,
-    queries: &'a Matrix, // (group, rows, latent_len)
-    first_head: usize,
-}
-
-impl HeadSource for AbsorbedHeads<'_> {
-    fn query(&self, row: usize, position: usize, head: usize, out: &mut [f32]) {
-        let nope = self.queries.row(head * self.heads.common.rows() + row);
-        self.heads
-            .write_query(nope, row, position, self.first_head + head, out);
-    }
-
-    fn key(&self, row: usize, _: usize, _: usize, out: &mut [f32]) {
-        out.copy_from_slice(self.heads.common.row(row));
-    }
-
-    fn value(&self, row: usize, _: usize, out: &mut [f32]) {
-        out.copy_from_slice(&self.heads.common.row(row)[..out.len()]);
     }
 }

@@ -1,0 +1,202 @@
+//! Manifold-constrained hyper-connections (mHC): a token's n streams Xᵢ decide how they are read and joined.
+//!
+//! ```text
+//! [a, b, C] = scale · (fn · rms(all streams)) + base     n, n and n² values, each part with its own scale
+//! x  = Σᵢ (σ(aᵢ) + ε) · Xᵢ                               what the sublayer reads
+//! Xⱼ ← 2σ(bⱼ) · y + Σᵢ Sinkhorn(C)ᵢⱼ · Xᵢ                where y is its result
+//! ```
+//!
+//! The head only reads, so it has just a.
+
+use std::iter::repeat_n;
+
+use anyhow::Result;
+
+use super::sinkhorn;
+use crate::kernels::{Matrix, Operand, Product, math, vectorized};
+use crate::model::binder::{Binder, WeightShape};
+use crate::model::footprint::Footprint;
+use crate::model::pass::Pass;
+use crate::model::pass::halt::Halt;
+use crate::model::pass::input::Input;
+use crate::model::site::Site;
+use crate::model::spec::HyperSpec;
+use crate::model::weight::Weight;
+
+pub struct HyperConnection {
+    spec: HyperSpec,
+    streams: usize,
+    weight: Weight,   // (factors, streams · width)
+    scales: Vec<f32>, // (factors)
+    bases: Vec<f32>,  // (factors)
+}
+
+/// What a sublayer has made of the streams before its operator runs.
+pub struct Opened {
+    pub x: Matrix, // (rows, width)
+    /// These are the finished factors of the formula.
+    pub factors: Matrix, // (rows, streams + streams + streams²)
+}
+
+impl HyperConnection {
+    pub fn bind_for_sublayer(
+        binder: &mut Binder,
+        spec: HyperSpec,
+        streams: usize,
+        site: Site,
+    ) -> Result<Self> {
+        let mut bound = Self::bind(
+            binder,
+            spec,
+            streams,
+            &[streams, streams, streams * streams],
+        )?;
+        bound.weight = binder.give_entry(bound.weight, site);
+        Ok(bound)
+    }
+
+    /// llama.cpp gives this weight no entry.
+    pub fn bind_for_head(binder: &mut Binder, spec: HyperSpec, streams: usize) -> Result<Self> {
+        let mut bound = Self::bind(binder, spec, streams, &[streams])?;
+        bound.weight.site = Some(Site::HeadStreams);
+        Ok(bound)
+    }
+
+    /// `parts` counts the factors that share each scale.
+    fn bind(binder: &mut Binder, spec: HyperSpec, streams: usize, parts: &[usize]) -> Result<Self> {
+        let prefix = spec.prefix;
+        let factors = parts.iter().sum();
+        let shape = WeightShape::new(streams * binder.width, factors);
+        // An error in a factor would scale a whole stream.
+        let weight = binder.biased_table(&format!("{prefix}_fn"), shape)?.exact();
+        let scales = binder.vector(&format!("{prefix}_scale.weight"), parts.len())?;
+        let scales = scales.into_iter().zip(parts);
+        Ok(Self {
+            spec,
+            streams,
+            weight,
+            scales: scales
+                .flat_map(|(scale, &len)| repeat_n(scale, len))
+                .collect(),
+            bases: binder.vector(&format!("{prefix}_base.weight"), factors)?,
+        })
+    }
+
+    fn width(&self) -> usize {
+        self.weight.width / self.streams
+    }
+
+    /// The product is in `f32`, and each factor then goes over one stream.
+    pub fn work(&self) -> f64 {
+        2.0 * (self.weight.work() + (self.weight.rows * self.width()) as f64)
+    }
+
+    /// Bounds what one row of an [`Opened`] takes.
+    pub fn opened_row_bytes(&self) -> usize {
+        Matrix::<f32>::row_bytes(self.width()) + Matrix::<f32>::row_bytes(self.weight.rows)
+    }
+
+    /// Bounds the memory that [`Self::open`] or [`Self::read`] takes besides its result.
+    pub fn footprint(&self) -> Footprint {
+        Footprint {
+            per_wave_row: 0,
+            per_batch_row: Operand::row_bytes(self.weight.width)
+                + Matrix::<f32>::row_bytes(self.weight.rows),
+            per_thread: Product::thread_bytes(self.weight.width),
+        }
+    }
+
+    /// Makes x and the factors for all rows of `residual`.
+    pub fn open(&self, pass: &mut Pass, residual: &Matrix) -> Result<Opened, Halt> {
+        let mut factors = pass.matrix(residual.rows(), self.weight.rows);
+        for batch in pass.batches() {
+            let rows = batch.rows;
+            let normed = pass.matrix_from_rows(rows.len(), self.weight.width, |row, out| {
+                self.write_normed(residual.row(rows.start + row), out);
+            });
+            let input = pass.input(&self.weight, normed, &rows)?;
+            let found = self.factors(pass, &input)?;
+            factors.update(rows, |row, out| out.copy_from_slice(found.row(row)));
+        }
+        let x = pass.matrix_from_rows(residual.rows(), self.width(), |row, out| {
+            self.write_blend(factors.row(row), residual.row(row), out);
+        });
+        Ok(Opened { x, factors })
+    }
+
+    /// Makes x for some rows of `residual`, unobserved.
+    pub fn read(&self, pass: &Pass, residual: &Matrix, rows: &[u32]) -> Result<Matrix, Halt> {
+        let streams = |index: usize| residual.row(rows[index] as usize);
+        let normed = pass.matrix_from_rows(rows.len(), self.weight.width, |index, out| {
+            self.write_normed(streams(index), out);
+        });
+        let input = pass.unobserved_input(&self.weight, normed, rows.to_vec())?;
+        let factors = self.factors(pass, &input)?;
+        Ok(
+            pass.matrix_from_rows(rows.len(), self.width(), |index, out| {
+                self.write_blend(factors.row(index), streams(index), out);
+            }),
+        )
+    }
+
+    /// Writes the streams that follow `streams` in one row, given the sublayer's result `y`.
+    pub fn join(&self, factors: &[f32], y: &[f32], streams: &[f32], out: &mut [f32]) {
+        let (on_result, mixing) = factors[self.streams..].split_at(self.streams);
+        vectorized(
+            #[inline(always)]
+            || {
+                for (to, out) in out.chunks_exact_mut(y.len()).enumerate() {
+                    out.copy_from_slice(y);
+                    math::scale(out, on_result[to]);
+                    for (from, stream) in streams.chunks_exact(y.len()).enumerate() {
+                        math::add_scaled(out, stream, mixing[from * self.streams + to]);
+                    }
+                }
+            },
+        );
+    }
+
+    fn write_normed(&self, streams: &[f32], out: &mut [f32]) {
+        vectorized(
+            #[inline(always)]
+            || {
+                let factor = math::inverse_rms(streams, self.spec.norm_epsilon);
+                for (out, value) in out.iter_mut().zip(streams) {
+                    *out = factor * value;
+                }
+            },
+        );
+    }
+
+    fn factors(&self, pass: &Pass, normed: &Input) -> Result<Matrix, Halt> {
+        let HyperSpec {
+            epsilon,
+            sinkhorn_iterations,
+            ..
+        } = self.spec;
+        let mut factors = pass.project(normed, [&self.weight])?; // (rows, factors)
+        factors.update(0..normed.rows(), |_, factors| {
+            math::multiply(factors, &self.scales);
+            math::add_scaled(factors, &self.bases, 1.0);
+            let (a, rest) = factors.split_at_mut(self.streams);
+            a.iter_mut().for_each(|a| *a = math::sigmoid(*a) + epsilon);
+            if let Some((b, mixing)) = rest.split_at_mut_checked(self.streams) {
+                b.iter_mut().for_each(|b| *b = 2.0 * math::sigmoid(*b));
+                sinkhorn::balance(mixing, self.streams, sinkhorn_iterations, epsilon);
+            }
+        });
+        Ok(factors)
+    }
+
+    fn write_blend(&self, factors: &[f32], streams: &[f32], out: &mut [f32]) {
+        out.fill(0.0);
+        vectorized(
+            #[inline(always)]
+            || {
+                for (stream, &factor) in streams.chunks_exact(out.len()).zip(factors) {
+                    math::add_scaled(out, stream, factor);
+                }
+            },
+        );
+    }
+}

@@ -1,0 +1,85 @@
+//! Attention over depth. Every few layers the residual is saved, and starts again from zero.
+//!
+//! ```text
+//! x = Σᵢ softmax(scores · rms(Xᵢ))ᵢ · Xᵢ      over a token's saved residuals and its current one
+//! ```
+
+use anyhow::Result;
+
+use crate::kernels::{Matrix, Scratch, math, vectorized};
+use crate::model::binder::Binder;
+use crate::model::pass::Pass;
+use crate::model::spec::SavedSpec;
+
+pub struct SavedBlend {
+    pub spec: SavedSpec,
+    scores: Vec<f32>, // (width)
+}
+
+impl SavedBlend {
+    pub fn bind(binder: &mut Binder, spec: SavedSpec) -> Result<Self> {
+        let width = binder.width;
+        assert!(
+            (0..spec.saved).all(|index| binder.shared_width(index) == Some(width)),
+            "earlier sublayers have saved them"
+        );
+        if spec.saves {
+            assert!(
+                binder.shared_width(spec.saved).is_none(),
+                "they are saved in order"
+            );
+            binder.share(width);
+        }
+        Ok(Self {
+            spec,
+            scores: binder.vector(&format!("{}.weight", spec.scores), width)?,
+        })
+    }
+
+    /// Each residual is normed, scored and added, in `f32`.
+    pub fn work(&self) -> f64 {
+        (6 * (self.spec.saved + 1) * self.scores.len()) as f64
+    }
+
+    /// Bounds what one row of x takes.
+    pub fn row_bytes(&self) -> usize {
+        Matrix::<f32>::row_bytes(self.scores.len())
+    }
+
+    /// Makes x for all rows, and then saves `current` if the description says so.
+    pub fn read(&self, pass: &Pass, current: &Matrix, shared: &mut [Matrix]) -> Matrix {
+        let SavedSpec {
+            saved,
+            saves,
+            epsilon,
+            ..
+        } = self.spec;
+        let residuals: Vec<_> = shared[..saved].iter().chain([current]).collect();
+        let x = pass.matrix_from_rows(current.rows(), current.columns(), |row, out| {
+            let mut weights = Scratch::new(residuals.len());
+            out.fill(0.0);
+            vectorized(
+                #[inline(always)]
+                || {
+                    for (weight, residual) in weights.iter_mut().zip(&residuals) {
+                        let values = residual.row(row);
+                        *weight =
+                            math::dot(values, &self.scores) * math::inverse_rms(values, epsilon);
+                    }
+                    let top = math::max(&weights);
+                    let total = math::exponentiate(&mut weights, top);
+                    for (weight, residual) in weights.iter().zip(&residuals) {
+                        math::add_scaled(out, residual.row(row), weight / total);
+                    }
+                },
+            );
+        });
+        // This sublayer does not read the place, so a layer that has been stopped can be run again.
+        if saves {
+            shared[saved].update(0..current.rows(), |row, out| {
+                out.copy_from_slice(current.row(row))
+            });
+        }
+        x
+    }
+}

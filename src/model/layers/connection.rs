@@ -1,0 +1,133 @@
+//! How a sublayer is connected to the residual: what it reads, and what its result is joined to.
+
+use anyhow::Result;
+
+use super::blend::hyper::{HyperConnection, Opened};
+use super::blend::saved::SavedBlend;
+use crate::kernels::{Matrix, Scratch, math, vectorized};
+use crate::model::binder::Binder;
+use crate::model::footprint::Footprint;
+use crate::model::pass::Pass;
+use crate::model::pass::halt::Halt;
+use crate::model::site::Site;
+use crate::model::spec::{OperatorSpec, Reads, SublayerSpec};
+
+pub enum Connection {
+    Latest,
+    LayerStart,
+    Hyper(Box<HyperConnection>),
+    Saved(SavedBlend),
+}
+
+/// A connection to the residual of one wave.
+pub enum Tap<'a> {
+    /// The operator reads this state as it is.
+    Direct(&'a Matrix),
+    Hyper(&'a HyperConnection, Opened),
+    Saved {
+        x: Matrix,
+        restarts: bool,
+    },
+}
+
+impl Connection {
+    pub fn bind(binder: &mut Binder, spec: &SublayerSpec, streams: usize) -> Result<Self> {
+        assert!(
+            streams == 1 || matches!(spec.reads, Reads::Hyper(_)),
+            "several streams need a blend"
+        );
+        Ok(match spec.reads {
+            Reads::Latest => Self::Latest,
+            Reads::LayerStart => Self::LayerStart,
+            Reads::Hyper(hyper) => {
+                let site = match spec.operator {
+                    OperatorSpec::Mixer(_) => Site::MixerStreams,
+                    _ => Site::FfnStreams,
+                };
+                Self::Hyper(
+                    HyperConnection::bind_for_sublayer(binder, hyper, streams, site)?.into(),
+                )
+            }
+            Reads::Saved(saved) => Self::Saved(SavedBlend::bind(binder, saved)?),
+        })
+    }
+
+    /// Counts the residuals that have been saved before the sublayer, and after it.
+    pub fn saved(&self) -> [usize; 2] {
+        match self {
+            Self::Saved(SavedBlend { spec, .. }) => {
+                [spec.saved, spec.saved + usize::from(spec.saves)]
+            }
+            _ => [0, 0],
+        }
+    }
+
+    pub fn work(&self) -> f64 {
+        match self {
+            Self::Latest | Self::LayerStart => 0.0,
+            Self::Hyper(hyper) => hyper.work(),
+            Self::Saved(blend) => blend.work(),
+        }
+    }
+
+    /// Adds the memory of a [`Tap`], and of making it, to that of the operator.
+    pub fn footprint_around(&self, operator: Footprint) -> Footprint {
+        let (mut footprint, tap) = match self {
+            Self::Latest | Self::LayerStart => (operator, 0),
+            Self::Hyper(hyper) => (hyper.footprint().then(operator), hyper.opened_row_bytes()),
+            Self::Saved(blend) => (operator, blend.row_bytes()),
+        };
+        footprint.per_wave_row += tap;
+        footprint
+    }
+
+    pub fn open<'a>(
+        &'a self,
+        pass: &mut Pass,
+        layer_start: &'a Matrix,
+        latest: &'a Matrix,
+        shared: &mut [Matrix],
+    ) -> Result<Tap<'a>, Halt> {
+        Ok(match self {
+            Self::Latest => Tap::Direct(latest),
+            Self::LayerStart => Tap::Direct(layer_start),
+            Self::Hyper(hyper) => Tap::Hyper(hyper, hyper.open(pass, latest)?),
+            Self::Saved(blend) => Tap::Saved {
+                x: blend.read(pass, latest, shared),
+                restarts: blend.spec.saves,
+            },
+        })
+    }
+}
+
+impl Tap<'_> {
+    /// Gives what the operator reads, before its norm.
+    pub fn x(&self) -> &Matrix {
+        match self {
+            Self::Direct(x) => x,
+            Self::Hyper(_, Opened { x, .. }) | Self::Saved { x, .. } => x,
+        }
+    }
+
+    /// Turns one row of the operator's result into that row of the next state. The result stands at the
+    /// start of `values`, which are as many as those of `latest`.
+    pub fn join(&self, row: usize, values: &mut [f32], scale: f32, latest: &[f32]) {
+        match self {
+            Self::Hyper(hyper, Opened { x, factors }) => {
+                let mut y = Scratch::new(x.columns());
+                y.copy_from_slice(&values[..x.columns()]);
+                math::scale(&mut y, scale);
+                hyper.join(factors.row(row), &y, latest, values);
+            }
+            Self::Saved { restarts: true, .. } => math::scale(values, scale),
+            Self::Direct(_) | Self::Saved { .. } => vectorized(
+                #[inline(always)]
+                || {
+                    for (y, residual) in values.iter_mut().zip(latest) {
+                        *y = residual + scale * *y;
+                    }
+                },
+            ),
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Makes one vector of each pool of consecutive tokens. Every channel has a softmax of its own.
+//!
+//! ```text
+//! v = attn_compressor_kv · x
+//! g = attn_compressor_gate · x + attn_compressor_ape[the token's place in its pool]
+//! vector = rope(norm(Σ softmax(g) ⊙ v))      over the pool's tokens, at the position of the first
+//! ```
+//!
+//! Where pools overlap, v and g have two halves. A token gives the second to its own pool, and the first to
+//! the next one.
+
+use anyhow::Result;
+
+use crate::kernels::{Matrix, Scratch, math, vectorized};
+use crate::model::binder::{Binder, WeightShape};
+use crate::model::layers::norm::Norm;
+use crate::model::pass::Pass;
+use crate::model::pass::halt::Halt;
+use crate::model::pass::input::Input;
+use crate::model::site::Site;
+use crate::model::spec::PoolsSpec;
+use crate::model::stream::Batch;
+use crate::model::weight::Weight;
+
+pub struct Pooling {
+    pub spec: PoolsSpec,
+    head_len: usize,
+    values: Weight, // (channels, width)
+    gates: Weight,  // (channels, width)
+    places: Weight, // (pool len, channels)
+    norm: Norm,
+}
+
+/// What one token gives to one pool.
+struct Contribution<'a> {
+    values: &'a [f32], // (head_len)
+    gates: &'a [f32],  // (head_len)
+}
+
+impl Pooling {
+    pub fn bind(binder: &mut Binder, spec: PoolsSpec, head_len: usize) -> Result<Self> {
+        let channels = if spec.overlaps {
+            2 * head_len
+        } else {
+            head_len
+        };
+        let shape = WeightShape::new(binder.width, channels);
+        Ok(Self {
+            spec,
+            head_len,
+            values: binder.weight("attn_compressor_kv", Site::Mixer, shape)?,
+            gates: binder.weight("attn_compressor_gate", Site::Mixer, shape)?,
+            places: binder.table("attn_compressor_ape", WeightShape::new(channels, spec.len))?,
+            norm: Norm::bind(binder, spec.norm, head_len)?,
+        })
+    }
+
+    pub fn work(&self) -> f64 {
+        self.values.work() + self.gates.work()
+    }
+
+    /// Bounds what each row of a batch takes, with its share of the result.
+    pub fn row_bytes(&self) -> usize {
+        let channels = self.values.rows;
+        Matrix::<f32>::row_bytes(2 * channels)
+            + Matrix::<f32>::row_bytes(channels)
+            + Matrix::<f32>::row_bytes(self.head_len).div_ceil(self.spec.len)
+    }
+
+    /// Gives the whole pools of one sequence after another. `turn` applies RoPE at a position.
+    pub fn run(
+        &self,
+        pass: &Pass,
+        x: &Input,
+        batch: &Batch,
+        turn: impl Fn(&mut [f32], usize) + Sync,
+    ) -> Result<Matrix, Halt> {
+        let len = self.spec.len;
+        let channels = self.values.rows;
+        let mut projected = pass.project(x, [&self.values, &self.gates])?; // (rows, 2 · channels)
+        let sequences = pass.sequences;
+        let place = |row: usize| sequences.position(row) % len;
+        let places = pass.look_up(&self.places, 0..channels, batch.rows.clone(), place); // (rows, channels)
+        projected.update(0..batch.rows.len(), |row, both| {
+            math::add_scaled(&mut both[channels..], places.row(row), 1.0);
+        });
+
+        let mut first_rows = vec![];
+        for rows in &batch.sequences {
+            first_rows.extend((0..rows.len() / len).map(|pool| rows.start + pool * len));
+        }
+        Ok(
+            pass.matrix_from_rows(first_rows.len(), self.head_len, |pool, out| {
+                let first = first_rows[pool];
+                let position = batch.position(first);
+                let contribution = |row: usize, column: usize| Contribution {
+                    values: &projected.row(row)[column..][..self.head_len],
+                    gates: &projected.row(row)[channels + column..][..self.head_len],
+                };
+                let mut contributions = vec![];
+                if self.spec.overlaps && position > 0 {
+                    contributions.extend((first - len..first).map(|row| contribution(row, 0)));
+                }
+                let own_half = channels - self.head_len;
+                contributions.extend((first..first + len).map(|row| contribution(row, own_half)));
+                vectorized(
+                    #[inline(always)]
+                    || average(&contributions, out),
+                );
+                self.norm.apply(out);
+                turn(out, position);
+            }),
+        )
+    }
+}
+
+/// Computes Σ softmax(gates) ⊙ values, channel by channel.
+#[inline(always)]
+fn average(contributions: &[Contribution], out: &mut [f32]) {
+    let mut scratch = Scratch::new(2 * out.len());
+    let (tops, totals) = scratch.split_at_mut(out.len());
+    tops.fill(f32::NEG_INFINITY);
+    for Contribution { gates, .. } in contributions {
+        for (top, &gate) in tops.iter_mut().zip(*gates) {
+            *top = math::larger(*top, gate);
+        }
+    }
+    totals.fill(0.0);
+    out.fill(0.0);
+    for Contribution { values, gates } in contributions {
+        for channel in 0..out.len() {
+            let weight = math::exp(gates[channel] - tops[channel]);
+            totals[channel] += weight;
+            out[channel] += weight * values[channel];
+        }
+    }
+    for (out, total) in out.iter_mut().zip(totals) {
+        *out /= *total;
+    }
+}

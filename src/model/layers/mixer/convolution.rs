@@ -1,0 +1,85 @@
+//! A short causal convolution of each channel over the tokens.
+//!
+//! ```text
+//! yₜ = bias + Σᵢ tapᵢ ⊙ xₜ₋ᵢ        with zeros before the start of the sequence
+//! ```
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use crate::kernels::{Activation, Matrix, vectorized};
+use crate::model::binder::Binder;
+use crate::model::stream::Batch;
+
+pub struct Convolution {
+    /// The first is for the token itself, and each next one for a token further back.
+    taps: Vec<Vec<f32>>, // (conv_len, channels)
+    bias: Option<Vec<f32>>, // (channels)
+}
+
+/// One token of a matrix, with those before it in its sequence.
+#[derive(Clone)]
+pub struct History<'a> {
+    values: &'a Matrix,
+    /// The token itself is the last of these.
+    rows: Range<usize>,
+}
+
+impl<'a> History<'a> {
+    /// `values` has the rows of the batch.
+    pub fn up_to(values: &'a Matrix, batch: &Batch, row: usize) -> Self {
+        Self {
+            values,
+            rows: row - batch.position(row)..row + 1,
+        }
+    }
+}
+
+impl Convolution {
+    pub fn bind(binder: &mut Binder, kind: &str, channels: usize, conv_len: usize) -> Result<Self> {
+        // The file has the shape (channels, conv_len), with the oldest token first.
+        let len = channels.saturating_mul(conv_len);
+        let stored = binder.vector(&format!("{kind}.weight"), len)?;
+        let tap = |index: usize| stored[index..].iter().step_by(conv_len).copied().collect();
+        Ok(Self {
+            taps: (0..conv_len).rev().map(tap).collect(),
+            bias: binder.optional_vector(&format!("{kind}.bias"), channels)?,
+        })
+    }
+
+    /// Fills `out` with the channels from `first_channel` on. Their values start at `column` of the history.
+    pub fn write(&self, history: &History, column: usize, first_channel: usize, out: &mut [f32]) {
+        match &self.bias {
+            Some(bias) => out.copy_from_slice(&bias[first_channel..][..out.len()]),
+            None => out.fill(0.0),
+        }
+        vectorized(
+            #[inline(always)]
+            || {
+                for (row, tap) in history.rows.clone().rev().zip(&self.taps) {
+                    let values = &history.values.row(row)[column..];
+                    let weights = &tap[first_channel..];
+                    for (out, (value, weight)) in out.iter_mut().zip(values.iter().zip(weights)) {
+                        *out += value * weight;
+                    }
+                }
+            },
+        );
+    }
+
+    /// Does the same as [`Self::write`], and then applies silu.
+    pub fn write_activated(
+        &self,
+        history: &History,
+        column: usize,
+        first_channel: usize,
+        out: &mut [f32],
+    ) {
+        self.write(history, column, first_channel, out);
+        vectorized(
+            #[inline(always)]
+            || Activation::Silu.apply(out),
+        );
+    }
+}

@@ -1,0 +1,232 @@
+//! Kimi delta attention (KDA): a delta net whose state S of (head_len, head_len) decays row by row.
+//!
+//! ```text
+//! q = silu(conv(attn_q · x)), and k and v alike     with q and k scaled to length 1, and q then by 1 / √head_len
+//! beta   = sigmoid(ssm_beta · x)                    for each head
+//! f      = decay · x + ssm_dt.bias                  for each channel of k
+//! decays = exp(−a · softplus(f)),  or exp(bound · sigmoid(a · f))
+//! S ← diag(decays) · S
+//! S ← S + beta · k · (v − Sᵀ · k)ᵀ
+//! y = attn_output · [norm(Sᵀ · q) ⊙ sigmoid(gate · x), for each head]
+//! ```
+
+use anyhow::Result;
+
+use super::chain::Chain;
+use super::convolution::{Convolution, History};
+use super::delta_net::set_length;
+use super::gated_norm::{GateOrder, GatedNorm};
+use super::interface::Mixer;
+use crate::kernels::{
+    ChannelDeltaRule, ChannelDeltaStep, Matrix, Operand, Product, math, quick_softplus, vectorized,
+};
+use crate::model::binder::{Binder, WeightShape};
+use crate::model::footprint::Footprint;
+use crate::model::pass::Pass;
+use crate::model::pass::halt::Halt;
+use crate::model::pass::input::Input;
+use crate::model::site::Site;
+use crate::model::spec::KdaSpec;
+use crate::model::stream::Batch;
+use crate::model::weight::Weight;
+
+pub struct Kda {
+    spec: KdaSpec,
+    query: Convolved,
+    key: Convolved,
+    value: Convolved,
+    beta: Weight, // (heads, width)
+    decay: Chain,
+    dt_bias: Vec<f32>, // (heads · head_len)
+    a: Vec<f32>,       // (heads)
+    gate: Chain,
+    norm: GatedNorm,
+    output: Weight, // (width, heads · head_len)
+}
+
+/// The way from x to all q, all k or all v.
+struct Convolved {
+    weight: Weight, // (heads · head_len, width)
+    convolution: Convolution,
+}
+
+impl Convolved {
+    fn bind(binder: &mut Binder, spec: &KdaSpec, letter: char) -> Result<Self> {
+        let channels = spec.heads * spec.head_len;
+        let shape = WeightShape::new(binder.width, channels);
+        let convolution = format!("ssm_conv1d_{letter}");
+        Ok(Self {
+            weight: binder.weight(&format!("attn_{letter}"), Site::Mixer, shape)?,
+            convolution: Convolution::bind(binder, &convolution, channels, spec.conv_len)?,
+        })
+    }
+}
+
+impl Kda {
+    pub fn bind(binder: &mut Binder, spec: &KdaSpec) -> Result<Self> {
+        let KdaSpec {
+            heads, head_len, ..
+        } = *spec;
+        let width = binder.width;
+        let channels = heads * head_len;
+        let mut a = binder.vector("ssm_a", heads)?;
+        if spec.stores_negated_a {
+            math::scale(&mut a, -1.0);
+        }
+        let order = GateOrder::NormThenSigmoid;
+        Ok(Self {
+            spec: spec.clone(),
+            query: Convolved::bind(binder, spec, 'q')?,
+            key: Convolved::bind(binder, spec, 'k')?,
+            value: Convolved::bind(binder, spec, 'v')?,
+            beta: binder.weight("ssm_beta", Site::Mixer, WeightShape::new(width, heads))?,
+            decay: Chain::bind(binder, spec.decay, Site::DecayLatent, channels)?,
+            dt_bias: binder.vector("ssm_dt.bias", channels)?,
+            a,
+            gate: Chain::bind(binder, spec.gate, Site::GateLatent, channels)?,
+            norm: GatedNorm::bind(binder, Some(spec.norm), 1, head_len, order)?,
+            output: binder.weight(
+                "attn_output",
+                Site::Mixed,
+                WeightShape::new(channels, width),
+            )?,
+        })
+    }
+
+    /// Computes all q, k or v. With a `length`, each head's vector is scaled to that.
+    fn convolve(
+        &self,
+        pass: &Pass,
+        x: &Input,
+        part: &Convolved,
+        length: Option<f32>,
+        batch: &Batch,
+    ) -> Result<Matrix, Halt> {
+        let projected = pass.project(x, [&part.weight])?;
+        let convolve_row = |row: usize, out: &mut [f32]| {
+            let history = History::up_to(&projected, batch, row);
+            part.convolution.write_activated(&history, 0, 0, out);
+            if let Some(length) = length {
+                for head in out.chunks_mut(self.spec.head_len) {
+                    set_length(head, length, self.spec.norm.epsilon);
+                }
+            }
+        };
+        Ok(pass.matrix_from_rows(projected.rows(), projected.columns(), convolve_row))
+    }
+
+    /// Replaces one token's decay · x by its decays.
+    fn make_decays(&self, values: &mut [f32]) {
+        let head_len = self.spec.head_len;
+        let heads = values
+            .chunks_mut(head_len)
+            .zip(self.dt_bias.chunks(head_len));
+        for ((values, biases), &a) in heads.zip(&self.a) {
+            let channels = values.iter_mut().zip(biases);
+            vectorized(
+                #[inline(always)]
+                || match self.spec.log_decay_bound {
+                    Some(bound) => {
+                        for (value, bias) in channels {
+                            *value = math::exp(bound * math::sigmoid(a * (*value + bias)));
+                        }
+                    }
+                    None => {
+                        for (value, bias) in channels {
+                            *value = math::exp(-a * quick_softplus(*value + bias));
+                        }
+                    }
+                },
+            );
+        }
+    }
+
+    /// Returns Sᵀ · q of all heads, side by side.
+    fn scan(&self, pass: &mut Pass, x: &Input, batch: &Batch) -> Result<Matrix, Halt> {
+        let KdaSpec {
+            heads, head_len, ..
+        } = self.spec;
+        let rows = batch.rows.len();
+        let query_length = (head_len as f32).sqrt().recip();
+        // These four have the shape (rows, heads, head_len).
+        let queries = self.convolve(pass, x, &self.query, Some(query_length), batch)?;
+        let keys = self.convolve(pass, x, &self.key, Some(1.0), batch)?;
+        let values = self.convolve(pass, x, &self.value, None, batch)?;
+        let mut decays = self.decay.run(pass, x, batch)?;
+        decays.update(0..rows, |_, values| self.make_decays(values));
+        let mut betas = pass.project(x, [&self.beta])?; // (rows, heads)
+        betas.update(0..rows, |_, betas| {
+            for beta in betas {
+                *beta = math::sigmoid(*beta);
+            }
+        });
+
+        let step = |row: usize, head: usize| {
+            let channels = head * head_len..(head + 1) * head_len;
+            ChannelDeltaStep {
+                query: &queries.row(row)[channels.clone()],
+                key: &keys.row(row)[channels.clone()],
+                value: &values.row(row)[channels.clone()],
+                decays: &decays.row(row)[channels],
+                beta: betas.row(row)[head],
+            }
+        };
+        ChannelDeltaRule { heads, head_len }
+            .run(pass.compute, &batch.sequences, step)
+            .ok_or(Halt::Stopped)
+    }
+}
+
+impl Mixer for Kda {
+    fn work(&self, _: usize) -> f64 {
+        // Each value of the state takes four multiply-adds in `f32`.
+        let scan = 8 * self.output.width * self.spec.head_len;
+        3.0 * self.query.weight.work()
+            + self.beta.work()
+            + self.decay.work()
+            + self.gate.work()
+            + self.output.work()
+            + scan as f64
+    }
+
+    fn footprint(&self, _: usize) -> Footprint {
+        let widest_rank = self.decay.rank().max(self.gate.rank());
+        let widest_input = self.output.width.max(self.output.rows).max(widest_rank);
+        let convolved = 3 * Matrix::<f32>::row_bytes(self.output.width);
+        // The gates are made when the decays are gone.
+        let chain = self.decay.row_bytes().max(self.gate.row_bytes());
+        let betas = Matrix::<f32>::row_bytes(self.spec.heads);
+        Footprint {
+            per_wave_row: 0,
+            per_batch_row: convolved + chain + betas + Operand::row_bytes(widest_input),
+            per_thread: Product::thread_bytes(widest_input),
+        }
+    }
+
+    fn run(
+        &self,
+        pass: &mut Pass,
+        x: Matrix,
+        batch: &Batch,
+        _: &mut [Matrix],
+    ) -> Result<Matrix, Halt> {
+        let head_len = self.spec.head_len;
+        let x = pass.input(&self.query.weight, x, &batch.rows)?;
+        let mut mixed = self.scan(pass, &x, batch)?; // (rows, heads, head_len)
+        let gates = self.gate.run(pass, &x, batch)?; // (rows, heads, head_len)
+        drop(x);
+
+        mixed.update(0..batch.rows.len(), |row, mixed| {
+            let heads = mixed
+                .chunks_mut(head_len)
+                .zip(gates.row(row).chunks(head_len));
+            for (head, (y, z)) in heads.enumerate() {
+                self.norm.apply(head, y, z);
+            }
+        });
+        drop(gates);
+
+        let mixed = pass.input(&self.output, mixed, &batch.rows)?;
+        pass.project(&mixed, [&self.output])
+    }
+}

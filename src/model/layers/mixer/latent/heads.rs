@@ -1,0 +1,96 @@
+//! The queries, keys and values that latent attention hands to the kernel, in each of its two layouts.
+
+use crate::kernels::{HeadSource, Matrix, math};
+use crate::model::layers::rope::{Rope, query_scale};
+use crate::model::spec::LatentSpec;
+
+/// What both layouts make their heads from.
+#[derive(Clone, Copy)]
+pub struct LatentHeads<'a> {
+    pub spec: &'a LatentSpec,
+    pub rope: Option<&'a Rope>,
+    pub queries: &'a Matrix, // (rows, heads, key_len)
+    /// Each row has the normed c, and then the rotated k_rope.
+    pub common: &'a Matrix, // (rows, latent_len + rope_len)
+}
+
+impl LatentHeads<'_> {
+    pub fn query(&self, row: usize, head: usize) -> &[f32] {
+        let len = self.spec.key_len();
+        &self.queries.row(row)[head * len..][..len]
+    }
+
+    /// Joins `nope` to the head's rotated channels, and scales both.
+    fn write_query(&self, nope: &[f32], row: usize, position: usize, head: usize, out: &mut [f32]) {
+        let spec = self.spec;
+        let (front, rotated) = out.split_at_mut(nope.len());
+        front.copy_from_slice(nope);
+        rotated.copy_from_slice(&self.query(row, head)[spec.nope_len..]);
+        if let Some(rope) = self.rope {
+            rope.apply(rotated, position);
+        }
+        math::scale(
+            out,
+            query_scale(spec.score_scale, spec.temperature, position),
+        );
+    }
+}
+
+/// Each head has keys and values of its own.
+pub struct ExpandedHeads<'a> {
+    pub heads: LatentHeads<'a>,
+    pub keys_and_values: &'a Matrix, // (rows, heads, nope_len + value_len)
+}
+
+impl ExpandedHeads<'_> {
+    fn key_and_value(&self, row: usize, head: usize) -> (&[f32], &[f32]) {
+        let LatentSpec {
+            nope_len,
+            value_len,
+            ..
+        } = *self.heads.spec;
+        let len = nope_len + value_len;
+        self.keys_and_values.row(row)[head * len..][..len].split_at(nope_len)
+    }
+}
+
+impl HeadSource for ExpandedHeads<'_> {
+    fn query(&self, row: usize, position: usize, head: usize, out: &mut [f32]) {
+        let nope = &self.heads.query(row, head)[..self.heads.spec.nope_len];
+        self.heads.write_query(nope, row, position, head, out);
+    }
+
+    fn key(&self, row: usize, _: usize, head: usize, out: &mut [f32]) {
+        let spec = self.heads.spec;
+        let (nope, rotated) = out.split_at_mut(spec.nope_len);
+        nope.copy_from_slice(self.key_and_value(row, head).0);
+        rotated.copy_from_slice(&self.heads.common.row(row)[spec.latent_len..]);
+    }
+
+    fn value(&self, row: usize, head: usize, out: &mut [f32]) {
+        out.copy_from_slice(self.key_and_value(row, head).1);
+    }
+}
+
+/// All heads have [c, k_rope] as their key and c as their value.
+pub struct AbsorbedHeads<'a> {
+    pub heads: LatentHeads<'a>,
+    pub queries: &'a Matrix, // (group, rows, latent_len)
+    pub first_head: usize,
+}
+
+impl HeadSource for AbsorbedHeads<'_> {
+    fn query(&self, row: usize, position: usize, head: usize, out: &mut [f32]) {
+        let nope = self.queries.row(head * self.heads.common.rows() + row);
+        self.heads
+            .write_query(nope, row, position, self.first_head + head, out);
+    }
+
+    fn key(&self, row: usize, _: usize, _: usize, out: &mut [f32]) {
+        out.copy_from_slice(self.heads.common.row(row));
+    }
+
+    fn value(&self, row: usize, _: usize, out: &mut [f32]) {
+        out.copy_from_slice(&self.heads.common.row(row)[..out.len()]);
+    }
+}

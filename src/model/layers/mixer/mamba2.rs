@@ -1,0 +1,208 @@
+//! Mamba-2, in which each head keeps a state S of (state_len, head_len).
+//!
+//! ```text
+//! [z, uBC, t] = ssm_in · x
+//! [u, B, C]   = silu(conv(uBC))            with one u for each head, and one B and C for each group
+//! dt = softplus(t + ssm_dt.bias)           for each head
+//! S ← exp(dt · ssm_a) · S + dt · B · uᵀ
+//! y = ssm_out · [norm((Sᵀ · C + ssm_d · u) ⊙ silu(z)), for each group]
+//! ```
+
+use anyhow::{Result, ensure};
+
+use super::convolution::{Convolution, History};
+use super::gated_norm::{GateOrder, GatedNorm};
+use super::interface::Mixer;
+use crate::kernels::{Matrix, Operand, Product, StateSpaceScan, StateSpaceStep, math, vectorized};
+use crate::model::binder::{Binder, WeightShape};
+use crate::model::footprint::Footprint;
+use crate::model::pass::Pass;
+use crate::model::pass::halt::Halt;
+use crate::model::site::Site;
+use crate::model::spec::Mamba2Spec;
+use crate::model::stream::Batch;
+use crate::model::weight::Weight;
+
+pub struct Mamba2 {
+    spec: Mamba2Spec,
+    input: Weight, // (inner_len + conv_channels + heads, width)
+    convolution: Convolution,
+    dt_bias: Vec<f32>, // (heads)
+    /// This is the logarithm of the decay over a dt of 1.
+    a: Vec<f32>, // (heads)
+    /// This much of u goes past the state.
+    d: Vec<f32>, // (heads)
+    norm: GatedNorm,
+    output: Weight, // (width, inner_len)
+}
+
+impl Mamba2Spec {
+    fn head_len(&self) -> usize {
+        self.inner_len / self.heads
+    }
+
+    fn group_len(&self) -> usize {
+        self.inner_len / self.groups
+    }
+
+    /// Counts the channels of all u, B and C.
+    fn conv_channels(&self) -> usize {
+        self.inner_len + 2 * self.groups * self.state_len
+    }
+}
+
+impl Mamba2 {
+    pub fn bind(binder: &mut Binder, spec: &Mamba2Spec) -> Result<Self> {
+        let Mamba2Spec {
+            heads,
+            inner_len,
+            groups,
+            conv_len,
+            ..
+        } = *spec;
+        ensure!(
+            inner_len.is_multiple_of(heads),
+            "{inner_len} channels cannot form {heads} equal heads"
+        );
+        ensure!(
+            heads.is_multiple_of(groups),
+            "{heads} heads cannot form {groups} equal groups"
+        );
+        let (input_site, output_site) = if spec.is_beside_attention {
+            (Site::Recurrent, Site::RecurrentMixed)
+        } else {
+            (Site::Mixer, Site::Mixed)
+        };
+        let input_shape = WeightShape::new(binder.width, inner_len + spec.conv_channels() + heads);
+        let output_shape = WeightShape::new(inner_len, binder.width);
+        let order = GateOrder::SiluThenNorm;
+        Ok(Self {
+            spec: spec.clone(),
+            input: binder.weight("ssm_in", input_site, input_shape)?,
+            convolution: Convolution::bind(binder, "ssm_conv1d", spec.conv_channels(), conv_len)?,
+            dt_bias: binder.vector("ssm_dt.bias", heads)?,
+            a: binder.vector("ssm_a", heads)?,
+            d: binder.vector("ssm_d", heads)?,
+            norm: GatedNorm::bind(binder, spec.norm, groups, spec.group_len(), order)?,
+            output: binder.weight("ssm_out", output_site, output_shape)?,
+        })
+    }
+
+    /// Writes the dt and the decay of each head for one token.
+    fn steps_and_decays(&self, t: &[f32], out: &mut [f32]) {
+        for (head, [dt, decay]) in out.as_chunks_mut().0.iter_mut().enumerate() {
+            *dt = math::softplus(t[head] + self.dt_bias[head]);
+            *decay = math::exp(*dt * self.a[head]);
+        }
+    }
+
+    /// Returns Sᵀ · C of all heads, side by side.
+    fn scan(
+        &self,
+        pass: &Pass,
+        projected: &Matrix,
+        convolved: &Matrix,
+        batch: &Batch,
+    ) -> Result<Matrix, Halt> {
+        let Mamba2Spec {
+            heads,
+            inner_len,
+            state_len,
+            groups,
+            ..
+        } = self.spec;
+        let head_len = self.spec.head_len();
+        // The shape is (rows, heads, 2).
+        let scalars = pass.matrix_from_rows(batch.rows.len(), 2 * heads, |row, out| {
+            self.steps_and_decays(&projected.row(row)[self.input.rows - heads..], out);
+        });
+        let group_heads = heads / groups;
+        let step = |row: usize, head: usize| {
+            let (u, b_and_c) = convolved.row(row).split_at(inner_len);
+            let group = head / group_heads;
+            let scalars = &scalars.row(row)[2 * head..];
+            StateSpaceStep {
+                input: &u[head * head_len..][..head_len],
+                b: &b_and_c[group * state_len..][..state_len],
+                c: &b_and_c[(groups + group) * state_len..][..state_len],
+                dt: scalars[0],
+                decay: scalars[1],
+            }
+        };
+        let scan = StateSpaceScan {
+            heads,
+            head_len,
+            state_len,
+        };
+        scan.run(pass.compute, &batch.sequences, step)
+            .ok_or(Halt::Stopped)
+    }
+
+    /// Turns one token's result of the scan into the input of `ssm_out`.
+    fn skip_gate_and_norm(&self, u: &[f32], z: &[f32], mixed: &mut [f32]) {
+        let head_len = self.spec.head_len();
+        let group_len = self.spec.group_len();
+        vectorized(
+            #[inline(always)]
+            || {
+                let heads = mixed.chunks_mut(head_len).zip(u.chunks(head_len));
+                for ((y, u), &d) in heads.zip(&self.d) {
+                    math::add_scaled(y, u, d);
+                }
+            },
+        );
+        let groups = mixed.chunks_mut(group_len).zip(z.chunks(group_len));
+        for (group, (y, z)) in groups.enumerate() {
+            self.norm.apply(group, y, z);
+        }
+    }
+}
+
+impl Mixer for Mamba2 {
+    fn work(&self, _: usize) -> f64 {
+        // Each value of the state takes three multiply-adds in `f32`.
+        let scan = 6 * self.spec.inner_len * self.spec.state_len;
+        self.input.work() + self.output.work() + scan as f64
+    }
+
+    fn footprint(&self, _: usize) -> Footprint {
+        let widest_input = self.output.width.max(self.output.rows);
+        let projected = Matrix::<f32>::row_bytes(self.input.rows);
+        let convolved = Matrix::<f32>::row_bytes(self.spec.conv_channels());
+        let scalars = Matrix::<f32>::row_bytes(2 * self.spec.heads);
+        Footprint {
+            per_wave_row: 0,
+            per_batch_row: projected + convolved + scalars + Operand::row_bytes(widest_input),
+            per_thread: Product::thread_bytes(widest_input),
+        }
+    }
+
+    fn run(
+        &self,
+        pass: &mut Pass,
+        x: Matrix,
+        batch: &Batch,
+        _: &mut [Matrix],
+    ) -> Result<Matrix, Halt> {
+        let rows = batch.rows.len();
+        let x = pass.input(&self.input, x, &batch.rows)?;
+        let projected = pass.project(&x, [&self.input])?; // (rows, z + u + B + C + t)
+        drop(x);
+
+        // The shape is (rows, u + B + C).
+        let convolved = pass.matrix_from_rows(rows, self.spec.conv_channels(), |row, out| {
+            let history = History::up_to(&projected, batch, row);
+            self.convolution
+                .write_activated(&history, self.spec.inner_len, 0, out);
+        });
+        let mut mixed = self.scan(pass, &projected, &convolved, batch)?; // (rows, inner_len)
+        mixed.update(0..rows, |row, mixed| {
+            self.skip_gate_and_norm(convolved.row(row), projected.row(row), mixed)
+        });
+        drop(convolved);
+        drop(projected);
+
+        let mixed = pass.input(&self.output, mixed, &batch.rows)?;
+        pass.project(&mixed, [&self.output])
+    }
+}
