@@ -15,6 +15,9 @@ use crate::quant::{Decoder, GgmlType, StoredRows};
 /// Some files carry towers for images and sound beside the language model.
 const OTHER_MODALITIES: [&str; 3] = ["v.", "a.", "mm."];
 
+/// Rerankers have a head for whole texts, whose tensors' names start with this.
+const CLASSIFIER: &str = "cls.";
+
 /// The shape that a weight must have.
 #[derive(Clone, Copy)]
 pub struct WeightShape {
@@ -57,7 +60,7 @@ pub struct Binder<'a> {
     pub context: usize,
     /// This many layers run.
     pub layers: usize,
-    /// Tensors of these names count as absent, globally and in any layer.
+    /// Tensors of these names, in any layer, may stay unexplained. Such a bias is not applied.
     pub ignored: &'static [&'static str],
     /// Names refer to this layer's tensors, or else to the global ones.
     layer: Option<usize>,
@@ -218,6 +221,9 @@ impl<'a> Binder<'a> {
         match factors {
             RopeFactors::None => Ok(None),
             RopeFactors::Required => Ok(Some(self.vector("rope_freqs.weight", pairs)?)),
+            RopeFactors::PaddedIfPresent { len } => {
+                self.optional_vector("rope_freqs.weight", len.max(pairs))
+            }
             RopeFactors::IfPresent { is_long } => {
                 let long = self.optional_vector("rope_factors_long.weight", pairs)?;
                 let short = self.optional_vector("rope_factors_short.weight", pairs)?;
@@ -270,7 +276,8 @@ impl<'a> Binder<'a> {
     pub fn biased_table(&mut self, kind: &str, shape: WeightShape) -> Result<Weight> {
         let mut weight = self.table(kind, shape)?;
         let bias = format!("{kind}.bias");
-        if self.required_biases.contains(&kind) || self.index_of(&bias).is_some() {
+        let has_bias = self.index_of(&bias).is_some() && !self.ignored.contains(&bias.as_str());
+        if has_bias || self.required_biases.contains(&kind) {
             weight.bias = Some(self.vector(&bias, weight.rows * weight.matrices)?.into());
         }
         // A router's own norm has this name too, and is bound before it.
@@ -351,7 +358,7 @@ impl<'a> Binder<'a> {
     /// Fails on a tensor that would have had a part in the result. `skipped_layers` are stored but not run.
     pub fn finish(mut self, architecture: &str, skipped_layers: Range<usize>) -> Result<Bound> {
         for (index, Tensor { name, .. }) in self.gguf.tensors().iter().enumerate() {
-            if self.claimed[index] || self.is_ignored(name) {
+            if self.claimed[index] {
                 continue;
             }
             if layer_of(name).is_some_and(|layer| skipped_layers.contains(&layer)) {
@@ -361,6 +368,10 @@ impl<'a> Binder<'a> {
                 .any(|prefix| name.starts_with(prefix))
             {
                 self.found.unused.push((index, Unused::OtherModality));
+            } else if name.starts_with(CLASSIFIER) {
+                self.found.unused.push((index, Unused::Classifier));
+            } else if self.is_ignored(name) {
+                self.found.unused.push((index, Unused::Ignored));
             } else {
                 bail!(
                     "tensor {name:?} has no place in architecture {architecture} with these keys, and \
@@ -371,6 +382,13 @@ impl<'a> Binder<'a> {
         Ok(self.found)
     }
 
+    fn is_ignored(&self, name: &str) -> bool {
+        self.ignored.iter().any(|ignored| match layer_of(name) {
+            Some(layer) => name == name_in_layer(layer, ignored),
+            None => name == *ignored,
+        })
+    }
+
     fn full_name(&self, name: &str) -> String {
         match self.layer {
             Some(layer) => name_in_layer(layer, name),
@@ -379,17 +397,7 @@ impl<'a> Binder<'a> {
     }
 
     fn index_of(&self, name: &str) -> Option<usize> {
-        let name = self.full_name(name);
-        self.gguf
-            .index_of(&name)
-            .filter(|_| !self.is_ignored(&name))
-    }
-
-    fn is_ignored(&self, full_name: &str) -> bool {
-        self.ignored.iter().any(|&name| match layer_of(full_name) {
-            Some(layer) => full_name == name_in_layer(layer, name),
-            None => full_name == name,
-        })
+        self.gguf.index_of(&self.full_name(name))
     }
 
     fn claim(&mut self, name: &str) -> Result<usize> {

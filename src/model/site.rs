@@ -92,4 +92,6 @@ pub enum Unused {
     SharedKv,
     SharedIndexer,
     OtherModality,
+    Classifier,
+    Ignored,
 }

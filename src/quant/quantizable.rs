@@ -15,6 +15,8 @@ const COPIED_BY_LLAMA_CPP: &[&str] = &[
     "laurel",
     "per_layer_model_proj",
     "shortconv.conv.weight",
+    "indexer.q_proj.weight",
+    "indexer.k_proj.weight",
 ];
 
 /// Tells whether llama.cpp's `llama-quantize` would convert this tensor, rather than copy it.

@@ -1,6 +1,6 @@
 //! Every architecture against llama.cpp's stored results.
 
-use lim_imatrix::gguf::Gguf;
+use lim_imatrix::gguf::{Gguf, TensorData};
 use lim_imatrix::quant::GgmlType;
 
 use crate::fixtures;
@@ -11,6 +11,7 @@ use crate::support::routing::Rerouting;
 use crate::support::tiny::{self, Tiny};
 
 const TOLERANCE: f64 = 2e-3;
+const BLOCK_INDEXER: [&str; 2] = ["indexer.q_proj.weight", "indexer.k_proj.weight"];
 /// In two chunks of 64 tokens.
 const SCORED_TOKENS: f64 = 62.0;
 
@@ -23,7 +24,9 @@ pub fn assert_agrees(folder: &Folder, flags: &str, reference: &Outcome) {
         let run = folder.job(&format!(
             "{COMPARED} --precision {precision} -o {output} {flags}"
         ));
-        let ours = folder.entries(&output);
+        let mut ours = folder.entries(&output);
+        // Without flash attention, llama.cpp does not run an indexer of blocks.
+        ours.retain(|name, _| !BLOCK_INDEXER.iter().any(|kind| name.ends_with(kind)));
         assert!(
             ours.keys().eq(reference.entries.keys()),
             "the entries are {:?}",
@@ -255,5 +258,29 @@ fn an_override_reaches_the_tokenizer() {
             "{JOB} -okv tokenizer.ggml.add_bos_token=bool:false"
         )),
         &expected,
+    );
+}
+
+#[test]
+fn an_indexer_of_blocks_has_the_entries_of_the_queries() {
+    let entries = Folder::new("minimax-m3").imatrix(JOB);
+    for kind in BLOCK_INDEXER {
+        assert_eq!(
+            entries[&format!("blk.1.{kind}")],
+            entries["blk.1.attn_q.weight"]
+        );
+    }
+}
+
+#[test]
+fn a_reranker_has_the_entries_of_its_language_model() {
+    let mut model = Tiny::new("qwen3").build();
+    let head = TensorData::from_f32("cls.output.weight", &[64, 2], [1.0; 128]);
+    model.tensors.push(head);
+    let folder = Folder::with(&model);
+    folder.job("").says(&["cls.output.weight", "no entry"]);
+    assert_same(
+        &folder.entries("imatrix.dat"),
+        &Folder::new("qwen3").imatrix(JOB),
     );
 }

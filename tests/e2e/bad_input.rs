@@ -307,3 +307,19 @@ fn control_characters_in_a_warning_are_shown_as_escapes() {
         assert!(!run.stderr.contains('\x1b'), "{run}");
     }
 }
+
+#[test]
+fn an_unknown_architecture_gets_the_nearest_names() {
+    let rename = |model: &mut Model| drop(model.metadata.set("general.architecture", "gemma9"));
+    refuses_damaged("llama", rename, &["gemma9", "gemma2", "docs/models.md"]);
+}
+
+#[test]
+fn chunks_in_which_an_indexer_of_blocks_would_choose_are_refused() {
+    let fewer_blocks = "--override-kv minimax-m3.attention.indexer.top_k=int:3";
+    let folder = Folder::new("minimax-m3");
+    folder.refuses(&format!("{JOB} {fewer_blocks}"), &["indexer", "-c 48"]);
+    folder
+        .run(&format!("-m model.gguf -f text.txt -c 48 {fewer_blocks}"))
+        .succeeded();
+}

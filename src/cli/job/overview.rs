@@ -134,6 +134,8 @@ pub fn uncovered(model: &Model) -> Vec<String> {
             Unused::SharedKv => "their layers reuse the keys and values of earlier ones",
             Unused::SharedIndexer => "their layers reuse the indexer of an earlier one",
             Unused::OtherModality => "they are not part of the language model",
+            Unused::Classifier => "they score whole texts, and take no part in predicting tokens",
+            Unused::Ignored => "llama.cpp does not use them in this architecture",
         };
         format!(
             "{} weights get no entry, because {reason}: {}. llama-quantize refuses IQ1, IQ2, IQ3_XXS and Q2_K_S for \

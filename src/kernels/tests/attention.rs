@@ -13,8 +13,8 @@ fn variants(plain: AttentionShape<'static>) -> [(AttentionShape<'static>, HeadLa
     let dressed = AttentionShape {
         window: Some(23),
         score_cap: Some(2.0),
-        piece_len: None,
-        slopes: None,
+        piece_len: Some(37),
+        slopes: Some(&[0.5, 0.0, 0.01, 0.125]),
         sinks: Some(&[0.5, -1.0, 9.0, 0.0]),
         ..plain
     };
@@ -43,14 +43,19 @@ fn exact_attention(
         sequence.end
     };
     let is_in_window = |key: &usize| shape.window.is_none_or(|window| row < key + window);
+    let position = row - sequence.start;
+    let start = sequence.start + shape.piece_len.map_or(0, |len| position / len * len);
     let mut total = shape
         .sinks
         .map_or(0.0, |sinks| f64::from(sinks[head]).exp());
     let mut mixed = vec![0.0; shape.value_len];
-    for key in (sequence.start..end).filter(is_in_window) {
+    for key in (start..end).filter(is_in_window) {
         let mut score = exact_dot(&query, &RandomHeads::vector(1, key, kv_head, shape.key_len));
         if let Some(cap) = shape.score_cap.map(f64::from) {
             score = cap * (score / cap).tanh();
+        }
+        if let Some(slopes) = shape.slopes {
+            score -= f64::from(slopes[head]) * key.abs_diff(row) as f64;
         }
         total += score.exp();
         let value = RandomHeads::vector(2, key, kv_head, shape.value_len);

@@ -5,8 +5,8 @@ use anyhow::{Context, Result, ensure};
 use super::file::{ModelFile, ModelOptions};
 use super::keys::Keys;
 use super::plain;
-use crate::model::spec::{EndsSpec, LayerSpec, NormKind, PredictionSpec};
 use crate::gguf::{Gguf, name_in_layer};
+use crate::model::spec::{EndsSpec, LayerSpec, NormKind, NormTensors, PredictionSpec};
 
 #[derive(Clone, Copy)]
 pub struct Architecture {
@@ -14,15 +14,17 @@ pub struct Architecture {
     pub name: &'static str,
     pub layer: DescribeLayer,
     pub ends: fn(&ModelFile) -> Result<EndsSpec>,
-    pub norm_kind: NormKind,
+    /// Without one, it is RMSNorm if the file gives that an epsilon, and LayerNorm otherwise.
+    pub norm_kind: Option<NormKind>,
+    pub norm_tensors: NormTensors,
+    /// llama.cpp loads these tensors and may then do nothing with them, so neither do we.
+    pub ignored: &'static [&'static str],
     /// Whether a key can set the last layers apart for predicting further tokens.
     pub has_prediction_layers: bool,
     /// Without this, such layers cannot be run.
     pub prediction: Option<DescribePrediction>,
     /// Whether that key may also count layers that the converter has left out of the file and of its count.
     pub may_omit_prediction_layers: bool,
-    /// llama.cpp loads these vectors, globally or in any layer, but leaves them out of its result. So do we.
-    pub ignored: &'static [&'static str],
 }
 
 /// Describes the layer with this number.
@@ -38,16 +40,29 @@ impl Architecture {
             name,
             layer,
             ends: plain::ends,
-            norm_kind: NormKind::Rms,
+            norm_kind: Some(NormKind::Rms),
+            norm_tensors: NormTensors::Weight,
+            ignored: &[],
             has_prediction_layers: false,
             prediction: None,
             may_omit_prediction_layers: false,
-            ignored: &[],
         }
     }
 
     pub const fn with_ends(self, ends: fn(&ModelFile) -> Result<EndsSpec>) -> Self {
         Self { ends, ..self }
+    }
+
+    pub const fn with_layer_norm(self, norm_tensors: NormTensors) -> Self {
+        Self {
+            norm_kind: Some(NormKind::Layer),
+            norm_tensors,
+            ..self
+        }
+    }
+
+    pub const fn ignoring(self, ignored: &'static [&'static str]) -> Self {
+        Self { ignored, ..self }
     }
 
     pub const fn with_prediction_layers(self) -> Self {
@@ -69,10 +84,6 @@ impl Architecture {
             may_omit_prediction_layers: true,
             ..self.with_prediction_layers()
         }
-    }
-
-    pub const fn ignoring(self, ignored: &'static [&'static str]) -> Self {
-        Self { ignored, ..self }
     }
 
     /// Reads the keys that every architecture has.
@@ -102,8 +113,14 @@ impl Architecture {
             gguf.has_layer(0) || !gguf.has_layer(layers),
             "it holds only layers for next-token prediction; name it with -md, and its model with -m"
         );
-        let epsilon_key = match self.norm_kind {
-            NormKind::Rms => "attention.layer_norm_rms_epsilon",
+        const RMS_EPSILON: &str = "attention.layer_norm_rms_epsilon";
+        let norm_kind = match self.norm_kind {
+            Some(kind) => kind,
+            None if keys.nonzero(RMS_EPSILON)?.is_some() => NormKind::Rms,
+            None => NormKind::Layer,
+        };
+        let epsilon_key = match norm_kind {
+            NormKind::Rms => RMS_EPSILON,
             NormKind::Layer => "attention.layer_norm_epsilon",
         };
         Ok(ModelFile {
@@ -113,7 +130,8 @@ impl Architecture {
             width: keys.size("embedding_length")?,
             layers,
             stored_layers,
-            norm_kind: self.norm_kind,
+            norm_kind,
+            norm_tensors: self.norm_tensors,
             epsilon: keys
                 .number(epsilon_key)?
                 .with_context(|| keys.missing(epsilon_key))?,

@@ -87,11 +87,8 @@ fn minicpm3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         ..rope.spec(attention.rope_len, Pairing::Halves)?
     });
     let mixer = MixerSpec::Latent(attention);
-    let mut spec = plain::layer(file, mixer, "ffn_norm", plain::dense_only());
-    for sublayer in &mut spec.sublayers {
-        sublayer.join.scale = 1.4 / (file.layers as f32).sqrt();
-    }
-    Ok(spec)
+    let scale = 1.4 / (file.layers as f32).sqrt();
+    Ok(plain::layer(file, mixer, "ffn_norm", plain::dense_only()).with_residual_scale(scale))
 }
 
 fn plm(file: &ModelFile, layer: usize) -> Result<LayerSpec> {

@@ -122,8 +122,8 @@ fn feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
         scale: keys.nonzero("expert_weights_scale")?.unwrap_or(1.0),
         ..plain::router(file)?
     };
-    let limit = clamp_limit(file, "swiglu_clamp_exp", layer)?;
-    let shared_limit = clamp_limit(file, "swiglu_clamp_shexp", layer)?.or(limit);
+    let limit = keys.number_in_layer("swiglu_clamp_exp", layer)?;
+    let shared_limit = keys.number_in_layer("swiglu_clamp_shexp", layer)?.or(limit);
     let mut experts = plain::experts(file, layer, router);
     experts.mlp.activation = activation(limit);
     let mut shared = plain::dense("_shexp");
@@ -132,14 +132,6 @@ fn feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
         dense: Some(shared),
         experts: Some(experts),
     })
-}
-
-/// The key holds one number, or one for each layer.
-fn clamp_limit(file: &ModelFile, key: &str, layer: usize) -> Result<Option<f32>> {
-    match file.keys.element(key, layer, Value::as_f32)? {
-        Some(limit) => Ok(Some(limit)),
-        None => file.keys.number(key),
-    }
 }
 
 /// As in llama.cpp, a limit near 0 is none.

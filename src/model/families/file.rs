@@ -3,7 +3,7 @@
 use super::keys::Keys;
 use super::overrides::RopeOverrides;
 use crate::gguf::{Gguf, name_in_layer};
-use crate::model::spec::{NormKind, NormSpec};
+use crate::model::spec::{NormKind, NormSpec, NormTensors};
 
 /// What the user has chosen about a model.
 #[derive(Clone, Debug, Default)]
@@ -28,6 +28,7 @@ pub struct ModelFile<'a> {
     /// This also counts the prediction layers.
     pub stored_layers: usize,
     pub norm_kind: NormKind,
+    pub norm_tensors: NormTensors,
     pub epsilon: f32,
     pub is_causal: bool,
 }
@@ -38,11 +39,16 @@ impl ModelFile<'_> {
         self.gguf.index_of(&name_in_layer(layer, name)).is_some()
     }
 
+    pub fn has_global(&self, name: &str) -> bool {
+        self.gguf.index_of(name).is_some()
+    }
+
     /// Describes a norm of the model's usual kind.
     pub fn norm(&self, tensor: &'static str) -> NormSpec {
         NormSpec {
             tensor,
             kind: self.norm_kind,
+            tensors: self.norm_tensors,
             epsilon: self.epsilon,
         }
     }

@@ -9,7 +9,7 @@ use super::rope::{RopeKeys, USUAL_BASE};
 use crate::kernels::Activation;
 use crate::model::spec::{
     AttentionSpec, DenseSpec, EndsSpec, ExpertsSpec, FeedForwardSpec, JoinSpec, KvSharing,
-    LayerInputSpec, LayerSpec, MixerSpec, OperatorSpec, Projections, Reads, RopeFactors,
+    LayerInputSpec, LayerSpec, OperatorSpec, Projections, Reads, RopeFactors, RouterInput,
     SublayerSpec,
 };
 
@@ -17,17 +17,24 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("gemma2", gemma2).with_ends(|file| ends(file, 30.0)),
     Architecture::new("gemma3", gemma3).with_ends(|file| ends(file, 0.0)),
     Architecture::new("gemma4", gemma4).with_ends(|file| ends(file, 30.0)),
+    Architecture::new("gemma", gemma).with_ends(scaled_ends),
 ];
 
 /// The stream of gemma4 carries the keys and values of one layer with a window, and of one without.
 const SHARED_WINDOW_KV: usize = 0;
 const SHARED_FULL_KV: usize = 1;
 
-fn ends(file: &ModelFile, default_cap: f32) -> Result<EndsSpec> {
+fn scaled_ends(file: &ModelFile) -> Result<EndsSpec> {
     Ok(EndsSpec {
         embedding_scale: (file.width as f32).sqrt(),
-        logit_cap: soft_cap(file, "final_logit_softcapping", default_cap)?,
         ..plain::ends(file)?
+    })
+}
+
+fn ends(file: &ModelFile, default_cap: f32) -> Result<EndsSpec> {
+    Ok(EndsSpec {
+        logit_cap: soft_cap(file, "final_logit_softcapping", default_cap)?,
+        ..scaled_ends(file)?
     })
 }
 
@@ -35,6 +42,12 @@ fn ends(file: &ModelFile, default_cap: f32) -> Result<EndsSpec> {
 fn soft_cap(file: &ModelFile, key: &str, default: f32) -> Result<Option<f32>> {
     let cap = file.keys.number(key)?.unwrap_or(default);
     Ok((cap > 0.0).then_some(cap))
+}
+
+/// The first Gemma has neither windows nor norms after its sublayers.
+fn gemma(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let ffn = plain::dense_only().with_activation(Activation::Gelu);
+    Ok(plain::block(file, plain::attention(file, layer)?, ffn))
 }
 
 fn gemma2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -79,15 +92,7 @@ fn scale_by_width_per_head(file: &ModelFile, attention: &mut AttentionSpec) {
 
 fn with_post_norms(file: &ModelFile, attention: AttentionSpec, ffn: FeedForwardSpec) -> LayerSpec {
     let ffn = ffn.with_activation(Activation::Gelu);
-    let mut spec = plain::layer(file, MixerSpec::Attention(attention), "ffn_norm", ffn);
-    for (sublayer, norm) in spec
-        .sublayers
-        .iter_mut()
-        .zip(["post_attention_norm", "post_ffw_norm"])
-    {
-        sublayer.join.post_norm = Some(file.norm(norm));
-    }
-    spec
+    plain::block(file, attention, ffn).with_post_norms(file)
 }
 
 fn gemma4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -179,7 +184,9 @@ fn gemma4_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec
     };
     let experts = ExpertsSpec {
         norm: Some(file.norm("pre_ffw_norm_2")),
-        router_norm_epsilon: Some(file.epsilon),
+        router_input: RouterInput::OwnNorm {
+            epsilon: file.epsilon,
+        },
         post_norm: Some(file.norm("post_ffw_norm_2")),
         ..plain::experts(file, layer, plain::router(file)?)
     };

@@ -1,14 +1,17 @@
-//! GLM-4.5 and its successors: ordinary attention, with DeepSeek's experts.
+//! GLM: dense models with a fused FFN, and from 4.5 on ordinary attention with DeepSeek's experts.
 
 use anyhow::Result;
 
 use super::architecture::Architecture;
 use super::file::ModelFile;
-use super::{deepseek, plain, rope};
-use crate::model::spec::{Gating, LayerSpec, MixerSpec};
+use super::{deepseek, llama, plain, rope};
+use crate::model::spec::{FeedForwardSpec, Gate, Gating, LayerSpec, MixerSpec};
 
-pub const ARCHITECTURES: &[Architecture] =
-    &[Architecture::new("glm4moe", glm4moe).with_prediction_layers()];
+pub const ARCHITECTURES: &[Architecture] = &[
+    Architecture::new("glm4moe", glm4moe).with_prediction_layers(),
+    Architecture::new("glm4", glm4).with_prediction_layers(),
+    Architecture::new("chatglm", chatglm),
+];
 
 fn glm4moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut attention = plain::attention(file, layer)?;
@@ -29,4 +32,25 @@ fn glm4moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         "post_attention_norm",
         ffn,
     ))
+}
+
+fn glm4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    // The converter reorders the channels only in the models for images.
+    let attention = match rope::sections_in_runs(file) {
+        None => llama::usual_attention(file, layer)?,
+        sections => plain::attention(file, layer)?.with_sections(sections),
+    };
+    Ok(plain::block(file, attention, fused_ffn()).with_post_norms(file))
+}
+
+fn chatglm(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    Ok(plain::block(
+        file,
+        llama::usual_attention(file, layer)?,
+        fused_ffn(),
+    ))
+}
+
+fn fused_ffn() -> FeedForwardSpec {
+    plain::dense_only().with_dense_gate(Gate::Fused("ffn_up"))
 }

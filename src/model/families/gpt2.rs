@@ -1,4 +1,4 @@
-//! GPT-2: learned positions, LayerNorm, biases, and an MLP without a gate.
+//! GPT-2 and StarCoder: learned positions, LayerNorm, biases, and an MLP without a gate.
 
 use anyhow::Result;
 
@@ -6,12 +6,16 @@ use super::architecture::Architecture;
 use super::file::ModelFile;
 use super::plain;
 use crate::kernels::Activation;
-use crate::model::spec::{EndsSpec, Gate, LayerSpec, MixerSpec, NormKind, Projections};
+use crate::model::spec::{EndsSpec, Gate, LayerSpec, MixerSpec, NormTensors, Projections};
 
-pub const ARCHITECTURES: &[Architecture] = &[Architecture {
-    norm_kind: NormKind::Layer,
-    ..Architecture::new("gpt2", gpt2).with_ends(ends)
-}];
+pub const ARCHITECTURES: &[Architecture] = &[
+    Architecture::new("gpt2", gpt2)
+        .with_layer_norm(NormTensors::WeightAndBias)
+        .with_ends(ends),
+    Architecture::new("starcoder", gpt2)
+        .with_layer_norm(NormTensors::WeightAndBias)
+        .with_ends(ends),
+];
 
 fn ends(file: &ModelFile) -> Result<EndsSpec> {
     Ok(EndsSpec {

@@ -1,16 +1,18 @@
-//! Granite: llama with factors on the embeddings, the scores, each sublayer's result and the logits.
+//! Granite and MiniCPM: llama with factors on the embeddings, the scores, each sublayer's result and the logits.
 
 use anyhow::Result;
 
 use super::architecture::Architecture;
 use super::file::ModelFile;
 use super::rope::RopeKeys;
-use super::{llama, plain};
-use crate::model::spec::{AttentionSpec, EndsSpec, LayerSpec, MixerSpec};
+use super::{llama, plain, windows};
+use crate::model::spec::{AttentionSpec, EndsSpec, Gate, LayerSpec, MixerSpec};
 
 pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("granite", granite).with_ends(ends),
     Architecture::new("granitemoe", granite).with_ends(ends),
+    Architecture::new("granite_swa", granite_swa).with_ends(ends),
+    Architecture::new("minicpm", minicpm).with_ends(minicpm_ends),
 ];
 
 pub fn ends(file: &ModelFile) -> Result<EndsSpec> {
@@ -45,9 +47,48 @@ pub fn layer_with(file: &ModelFile, layer: usize, mixer: MixerSpec) -> Result<La
     if ffn.experts.is_some() {
         ffn.dense = plain::shared_expert(file)?;
     }
-    let mut spec = plain::layer(file, mixer, "ffn_norm", ffn);
-    for sublayer in &mut spec.sublayers {
-        sublayer.join.scale = file.keys.nonzero("residual_scale")?.unwrap_or(1.0);
+    let scale = file.keys.nonzero("residual_scale")?.unwrap_or(1.0);
+    Ok(plain::layer(file, mixer, "ffn_norm", ffn).with_residual_scale(scale))
+}
+
+/// It has sinks, and keys list the layers with a window and those with RoPE.
+fn granite_swa(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let keys = file.keys;
+    let has_rope = keys
+        .flag_in_layer("attention.rope_pattern", layer)?
+        .unwrap_or(true);
+    let mut attention = llama::usual_attention(file, layer)?
+        .with_window(file, windows::listed(file, layer)?)?
+        .with_rope_only_if(has_rope);
+    attention.has_sinks = true;
+    if let Some(scale) = keys.nonzero("attention.scale")? {
+        attention.score_scale = scale;
     }
-    Ok(spec)
+    let mut ffn = plain::feed_forward(file, layer)?;
+    if ffn.experts.is_some() {
+        ffn.dense = plain::shared_expert(file)?;
+        ffn = ffn.with_dense_gate(Gate::Fused("ffn_up"));
+    }
+    let scale = keys.nonzero("residual_scale")?.unwrap_or(1.0);
+    Ok(plain::block(file, attention, ffn).with_residual_scale(scale))
+}
+
+fn minicpm_ends(file: &ModelFile) -> Result<EndsSpec> {
+    Ok(EndsSpec {
+        embedding_scale: minicpm_factor(file, "embedding_scale", 12.0)?,
+        logit_scale: minicpm_factor(file, "logit_scale", 256.0 / file.width as f32)?.recip(),
+        ..plain::ends(file)?
+    })
+}
+
+fn minicpm(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let scale = minicpm_factor(file, "residual_scale", 1.4 / (file.layers as f32).sqrt())?;
+    let attention = llama::usual_attention(file, layer)?;
+    Ok(plain::block(file, attention, plain::feed_forward(file, layer)?).with_residual_scale(scale))
+}
+
+/// The first MiniCPM files have no keys for their factors. A factor of 0 is none.
+fn minicpm_factor(file: &ModelFile, key: &str, default: f32) -> Result<f32> {
+    let factor = file.keys.number(key)?.unwrap_or(default);
+    Ok(if factor == 0.0 { 1.0 } else { factor })
 }

@@ -103,6 +103,19 @@ impl<'a> Keys<'a> {
         Ok(self.number(key)?.filter(|&number| number != 0.0))
     }
 
+    /// Reads a limit, a cap or the like, which is none unless it is above 0.
+    pub fn positive(self, key: &str) -> Result<Option<f32>> {
+        Ok(self.number(key)?.filter(|&number| number > 0.0))
+    }
+
+    /// Reads from a key that holds one number, or one for each layer.
+    pub fn number_in_layer(self, key: &str, layer: usize) -> Result<Option<f32>> {
+        match self.element(key, layer, Value::as_f32)? {
+            Some(number) => Ok(Some(number)),
+            None => self.number(key),
+        }
+    }
+
     pub fn flag(self, key: &str) -> Result<Option<bool>> {
         self.metadata.bool(&self.full(key))
     }

@@ -6,10 +6,8 @@ use super::architecture::Architecture;
 use super::file::ModelFile;
 use super::rope::RopeKeys;
 use super::{deepseek, plain};
-use crate::gguf::Value;
-use crate::kernels::Activation;
 use crate::model::spec::{
-    ChainSpec, FeedForwardSpec, Gating, KdaSpec, LatentGate, LatentSpec, LayerSpec, MixerSpec,
+    ChainSpec, Gating, KdaSpec, LatentGate, LatentSpec, LayerSpec, MixerSpec,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -57,8 +55,7 @@ fn bailingmoe3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
             ..deepseek::attention(file, layer, &RopeKeys::read(file)?)?
         })
     };
-    let mut ffn = deepseek::feed_forward(file, layer, Gating::Sigmoid)?;
-    clamp(file, layer, &mut ffn)?;
+    let ffn = deepseek::feed_forward(file, layer, Gating::Sigmoid)?.with_clamps(file, layer)?;
     Ok(plain::layer(file, mixer, "ffn_norm", ffn))
 }
 
@@ -98,27 +95,4 @@ pub fn log_decay_bound(file: &ModelFile) -> Result<Option<f32>> {
         file.keys.full(BOUND)
     );
     Ok(bound)
-}
-
-/// Applies the layer's limits. That of the shared expert also holds for a dense FFN.
-pub fn clamp(file: &ModelFile, layer: usize, ffn: &mut FeedForwardSpec) -> Result<()> {
-    if let Some(dense) = &mut ffn.dense {
-        dense.mlp.activation = clamped_silu(file, "swiglu_clamp_shexp", layer)?;
-    }
-    if let Some(experts) = &mut ffn.experts {
-        experts.mlp.activation = clamped_silu(file, "swiglu_clamp_exp", layer)?;
-    }
-    Ok(())
-}
-
-/// The key holds one limit, or one for each layer. A limit of 0 is none.
-fn clamped_silu(file: &ModelFile, key: &str, layer: usize) -> Result<Activation> {
-    let limit = match file.keys.element(key, layer, Value::as_f32)? {
-        Some(limit) => limit,
-        None => file.keys.number(key)?.unwrap_or(0.0),
-    };
-    if limit > 0.0 {
-        return Ok(Activation::ClampedSilu { limit });
-    }
-    Ok(Activation::Silu)
 }

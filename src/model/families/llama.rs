@@ -1,16 +1,20 @@
 //! Llama and Mistral, and Mixtral, whose files are `llama` with experts.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::architecture::Architecture;
 use super::file::ModelFile;
-use super::plain;
 use super::rope::RopeKeys;
-use crate::model::spec::{AttentionSpec, LayerSpec, MixerSpec, Pairing, RopeSpec, Temperature};
+use super::{plain, routing, windows};
+use crate::model::spec::{
+    AttentionSpec, ExpertsSpec, FeedForwardSpec, Gating, LayerSpec, MixerSpec, NormTensors,
+    Pairing, QkNormSpan, RopeSpec, RouterSpec, Temperature,
+};
 
 pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("llama", llama),
     Architecture::new("mistral3", mistral3),
+    Architecture::new("llama4", llama4),
 ];
 
 fn llama(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -71,5 +75,64 @@ pub fn attention(file: &ModelFile, layer: usize, rope: &RopeKeys) -> Result<Atte
     Ok(AttentionSpec {
         rope: Some(rope),
         ..attention
+    })
+}
+
+/// Describes [`attention`] with the file's own RoPE.
+pub fn usual_attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {
+    attention(file, layer, &RopeKeys::read(file)?)
+}
+
+/// Every fourth layer has no RoPE and sees the whole sequence. The others see their own piece of it.
+fn llama4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    // No key holds these.
+    const PIECE_LEN: usize = 8192;
+    const TEMPERATURE: Temperature = Temperature {
+        scale: 0.1,
+        period: 8192,
+    };
+
+    let keys = file.keys;
+    ensure!(
+        keys.tokens("attention.sliding_window")? != Some(0),
+        "key {} is 0, which llama.cpp cannot run either",
+        keys.full("attention.sliding_window")
+    );
+    let piece_len = plain::window(file, layer, 4, PIECE_LEN)?.map(|_| PIECE_LEN);
+    let mut attention = windows::with_stored_rope(file, layer, piece_len)?
+        .with_pairing(Pairing::Adjacent)
+        .with_factors(file)?;
+    attention.window = None;
+    attention.piece_len = piece_len;
+    if (layer + 1).is_multiple_of(4) {
+        attention.rope = None;
+        attention.temperature = Some(TEMPERATURE);
+        attention.temperature_offset = 1;
+    } else if keys.size("expert_count")? != 128 {
+        // Maverick, which is known by its number of experts, lacks this norm.
+        attention = attention.with_qk_norm_of(file, QkNormSpan::TurnedHead, NormTensors::None);
+    }
+    Ok(plain::block(
+        file,
+        attention,
+        llama4_feed_forward(file, layer)?,
+    ))
+}
+
+fn llama4_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
+    if !routing::ends_period(file, layer)? {
+        return Ok(plain::dense_only());
+    }
+    let router = RouterSpec {
+        gating: Gating::Sigmoid,
+        is_normalised: false,
+        ..plain::router(file)?
+    };
+    Ok(FeedForwardSpec {
+        dense: Some(plain::dense("_shexp")),
+        experts: Some(ExpertsSpec {
+            weighs_inputs: true,
+            ..plain::experts(file, layer, router)
+        }),
     })
 }

@@ -9,7 +9,7 @@ use super::plain::{self, ROUTER_BIAS};
 use crate::kernels::Activation;
 use crate::model::spec::{
     ExpertSpaceSpec, FeedForwardSpec, Gate, Gating, LayerSpec, Mamba2Spec, MambaSpec, MixerSpec,
-    OperatorSpec, Reads, RouterSpec, SelectionNormsSpec,
+    NormSpec, NormTensors, OperatorSpec, Reads, RouterSpec, SelectionNormsSpec,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -88,6 +88,11 @@ fn falcon_h1(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
     let attention = MixerSpec::Attention(plain::attention(file, layer)?);
     let mut spec = plain::layer(file, attention, "ffn_norm", plain::dense_only());
+    // Its converter gives this one norm no suffix.
+    spec.sublayers[1].norm = Some(NormSpec {
+        tensors: NormTensors::WeightWithoutSuffix,
+        ..file.norm("ffn_norm")
+    });
     spec.sublayers.insert(1, beside);
     Ok(spec)
 }

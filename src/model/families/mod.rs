@@ -1,31 +1,49 @@
 //! Families of architectures. Each file turns the keys of its models into plain descriptions.
 //!
-//! `plain.rs` and `rope.rs` describe the parts that most of them share.
+//! `plain.rs`, `rope.rs`, `routing.rs` and `windows.rs` describe the parts that they share, and `changes.rs` has the
+//! usual ways to alter those.
 
 pub mod architecture;
+mod changes;
 pub mod file;
 mod keys;
 pub mod overrides;
 mod plain;
 mod prediction;
 mod rope;
+mod routing;
 mod streams;
+mod windows;
 
+mod alibi;
+mod cohere;
 mod deepseek;
 mod deepseek4;
+mod ernie;
+mod exaone;
+mod gated;
 mod gemma;
 mod glm;
 mod gpt2;
 mod gpt_oss;
 mod granite;
+mod grok;
+mod hunyuan;
 mod kimi;
 mod kimi_k3;
 mod lfm;
 mod llama;
+mod llama_kin;
 mod mamba;
+mod mimo;
 mod minimax;
+mod neox;
+mod olmo;
 mod phi;
+mod plamo;
 mod qwen;
+mod shared_experts;
+mod smallthinker;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -48,6 +66,20 @@ const FAMILIES: &[&[Architecture]] = &[
     gpt_oss::ARCHITECTURES,
     minimax::ARCHITECTURES,
     gpt2::ARCHITECTURES,
+    alibi::ARCHITECTURES,
+    cohere::ARCHITECTURES,
+    ernie::ARCHITECTURES,
+    exaone::ARCHITECTURES,
+    gated::ARCHITECTURES,
+    grok::ARCHITECTURES,
+    hunyuan::ARCHITECTURES,
+    llama_kin::ARCHITECTURES,
+    mimo::ARCHITECTURES,
+    neox::ARCHITECTURES,
+    olmo::ARCHITECTURES,
+    plamo::ARCHITECTURES,
+    shared_experts::ARCHITECTURES,
+    smallthinker::ARCHITECTURES,
 ];
 
 pub fn architectures() -> impl Iterator<Item = &'static Architecture> {
@@ -62,10 +94,10 @@ pub fn architecture_of(gguf: &Gguf) -> Result<&'static Architecture> {
     let name = gguf.metadata.str("general.architecture")?;
     let name = name.context("key general.architecture is missing")?;
     let Some(architecture) = architectures().find(|known| known.name == name) else {
-        let known: Vec<_> = architectures().map(|known| known.name).collect();
         bail!(
-            "architecture {name:?} is not supported; these are: {}",
-            known.join(", ")
+            "architecture {name:?} is not supported; the nearest names are {}, and docs/models.md lists all {}",
+            nearest_names(name).join(", "),
+            architectures().count()
         );
     };
     ensure!(
@@ -73,4 +105,15 @@ pub fn architecture_of(gguf: &Gguf) -> Result<&'static Architecture> {
         "it holds no tensors, only a vocabulary"
     );
     Ok(architecture)
+}
+
+/// Finds the three supported names that are most like `name`. A common start counts most, since versions of a model
+/// differ at the end.
+fn nearest_names(name: &str) -> Vec<&'static str> {
+    let start: String = name.to_lowercase().chars().take(64).collect();
+    let likeness = |known: &str| strsim::jaro_winkler(&start, known);
+    let mut names: Vec<_> = architectures().map(|known| known.name).collect();
+    names.sort_by(|a, b| likeness(b).total_cmp(&likeness(a)));
+    names.truncate(3);
+    names
 }

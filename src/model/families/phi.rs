@@ -1,20 +1,24 @@
-//! Phi-3 and Phi-4, which fuse their projections and have LongRoPE's factors.
+//! Phi: halves side by side in Phi-2, and from Phi-3 on fused projections and LongRoPE's factors.
 
 use anyhow::Result;
 
 use super::architecture::Architecture;
 use super::file::ModelFile;
 use super::plain;
-use super::rope::RopeKeys;
-use crate::model::spec::{Gate, LayerSpec, MixerSpec};
+use crate::kernels::Activation;
+use crate::model::spec::{Gate, LayerSpec, MixerSpec, NormTensors};
 
-pub const ARCHITECTURES: &[Architecture] = &[Architecture::new("phi3", phi3)];
+pub const ARCHITECTURES: &[Architecture] = &[
+    Architecture::new("phi3", phi3),
+    Architecture::new("phi2", phi2).with_layer_norm(NormTensors::WeightAndBias),
+    Architecture {
+        norm_tensors: NormTensors::WeightAndBias,
+        ..Architecture::new("phimoe", phi3)
+    },
+];
 
 fn phi3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mut attention = plain::attention(file, layer)?;
-    if let Some(rope) = &mut attention.rope {
-        rope.factors = RopeKeys::read(file)?.factors_if_present(file);
-    }
+    let attention = plain::attention(file, layer)?.with_factors(file)?;
     let ffn = plain::feed_forward(file, layer)?.with_dense_gate(Gate::Fused("ffn_up"));
     Ok(plain::layer(
         file,
@@ -22,4 +26,9 @@ fn phi3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         "ffn_norm",
         ffn,
     ))
+}
+
+fn phi2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mixer = MixerSpec::Attention(plain::attention(file, layer)?);
+    Ok(plain::layer(file, mixer, "attn_norm", plain::ungated(Activation::Gelu)).in_parallel())
 }

@@ -8,7 +8,7 @@ use crate::kernels::Activation;
 use crate::model::spec::{
     AttentionSpec, DenseSpec, EndsSpec, ExpertGroups, ExpertsSpec, FeedForwardSpec, Gate, Gating,
     JoinSpec, KvSharing, LayerSpec, MixerSpec, MlpSpec, OperatorSpec, Pairing, Projections,
-    QkNormSpec, Reads, RopeSpec, RouterSpec, SublayerSpec,
+    QkNormSpan, QkNormSpec, Reads, RopeSpec, RouterInput, RouterSpec, SublayerSpec,
 };
 
 /// Some routers add this tensor to their scores.
@@ -42,6 +42,11 @@ pub fn layer(
         output_blend: None,
         required_biases: &[],
     }
+}
+
+/// Describes attention and an FFN, behind norms of the usual names.
+pub fn block(file: &ModelFile, attention: AttentionSpec, ffn: FeedForwardSpec) -> LayerSpec {
+    layer(file, MixerSpec::Attention(attention), "ffn_norm", ffn)
 }
 
 /// Describes x ← x + operator(norm(x)).
@@ -82,15 +87,21 @@ pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<Att
         } else {
             Projections::Separate
         },
-        is_gated: false,
+        value_len: None,
+        clamp: None,
+        gate: None,
         qk_norm: None,
         value_norm_epsilon: None,
         rope: None,
         temperature: None,
+        temperature_offset: 0,
+        alibi_exponent: None,
         score_scale: (head_len as f32).sqrt().recip(),
         score_cap: None,
         is_causal: file.is_causal,
         window: None,
+        piece_len: None,
+        indexer: None,
         has_sinks: false,
         kv_sharing: KvSharing::None,
     })
@@ -107,7 +118,7 @@ pub fn qk_norm(file: &ModelFile) -> QkNormSpec {
     QkNormSpec {
         query: file.norm("attn_q_norm"),
         key: file.norm("attn_k_norm"),
-        spans_heads: false,
+        span: QkNormSpan::Head,
     }
 }
 
@@ -193,6 +204,17 @@ pub fn dense_only() -> FeedForwardSpec {
     }
 }
 
+/// Describes a dense FFN that has only `ffn_up` and `ffn_down`.
+pub fn ungated(activation: Activation) -> FeedForwardSpec {
+    let mut dense = dense("");
+    dense.mlp.gate = Gate::None;
+    dense.mlp.activation = activation;
+    FeedForwardSpec {
+        dense: Some(dense),
+        experts: None,
+    }
+}
+
 /// Describes an MLP with SwiGLU whose tensors' names end in `suffix`.
 pub fn dense(suffix: &'static str) -> DenseSpec {
     DenseSpec {
@@ -229,7 +251,8 @@ pub fn experts(file: &ModelFile, layer: usize, router: RouterSpec) -> ExpertsSpe
         },
         router,
         norm: None,
-        router_norm_epsilon: None,
+        router_input: RouterInput::Normed,
+        weighs_inputs: false,
         space: None,
         post_norm: None,
     }
@@ -265,25 +288,5 @@ pub fn stored_gating(file: &ModelFile) -> Result<Option<Gating>> {
         Some(3) => Ok(Some(Gating::SoftmaxOfChosen)),
         Some(4) => Ok(Some(Gating::RootOfSoftplus)),
         Some(other) => bail!("expert gating function {other} is not supported"),
-    }
-}
-
-impl FeedForwardSpec {
-    pub(super) fn with_activation(mut self, activation: Activation) -> Self {
-        if let Some(dense) = &mut self.dense {
-            dense.mlp.activation = activation;
-        }
-        if let Some(experts) = &mut self.experts {
-            experts.mlp.activation = activation;
-        }
-        self
-    }
-
-    /// Leaves the experts' gate as their tensors have it.
-    pub(super) fn with_dense_gate(mut self, gate: Gate) -> Self {
-        if let Some(dense) = &mut self.dense {
-            dense.mlp.gate = gate;
-        }
-        self
     }
 }

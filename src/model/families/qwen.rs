@@ -1,13 +1,13 @@
-//! Qwen, from version 2 to the hybrids of delta nets and attention.
+//! Qwen, from its first version to the hybrids of delta nets and attention.
 
 use anyhow::Result;
 
 use super::architecture::Architecture;
 use super::file::ModelFile;
-use super::{plain, rope};
+use super::{plain, rope, windows};
 use crate::model::spec::{
-    AttentionSpec, DeltaNetSpec, DenseSpec, FeedForwardSpec, HeadOrder, LayerSpec, MixerSpec,
-    Sections,
+    AttentionGate, AttentionSpec, DeltaNetSpec, DenseSpec, FeedForwardSpec, HeadOrder, LayerSpec,
+    MixerSpec, QkNormSpan, Sections,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -19,6 +19,10 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("qwen3next", qwen3next).with_prediction_layers(),
     Architecture::new("qwen35", qwen35).with_prediction_layers(),
     Architecture::new("qwen35moe", qwen35).with_prediction_layers(),
+    Architecture::new("qwen", qwen2),
+    Architecture::new("qwen2vl", qwen2vl).ignoring(&["output.bias"]),
+    Architecture::new("qwen3vlmoe", qwen3vl),
+    Architecture::new("mellum", mellum),
 ];
 
 fn qwen2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -30,6 +34,12 @@ fn qwen2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         "ffn_norm",
         ffn,
     ))
+}
+
+/// This is the language half of a model for images.
+fn qwen2vl(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let attention = plain::attention(file, layer)?.with_sections(rope::sections_in_runs(file));
+    Ok(plain::block(file, attention, plain::dense_only()))
 }
 
 fn qwen2moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -66,6 +76,18 @@ fn qwen3vl(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         MixerSpec::Attention(attention),
         "ffn_norm",
         ffn,
+    ))
+}
+
+/// This is qwen3moe with windows.
+fn mellum(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let window = plain::window(file, layer, 4, 0)?;
+    let attention =
+        windows::with_unstretched_rope(file, layer, window)?.with_qk_norm(file, QkNormSpan::Head);
+    Ok(plain::block(
+        file,
+        attention,
+        plain::feed_forward(file, layer)?,
     ))
 }
 
@@ -106,7 +128,7 @@ fn hybrid(
         })
     } else {
         MixerSpec::Attention(AttentionSpec {
-            is_gated: true,
+            gate: Some(AttentionGate::AfterQuery),
             ..normed_attention(file, layer, sections)?
         })
     };
@@ -119,12 +141,9 @@ fn normed_attention(
     layer: usize,
     sections: Option<Sections>,
 ) -> Result<AttentionSpec> {
-    let mut attention = plain::attention(file, layer)?;
-    attention.qk_norm = Some(plain::qk_norm(file));
-    if let Some(rope) = &mut attention.rope {
-        rope.sections = sections;
-    }
-    Ok(attention)
+    Ok(plain::attention(file, layer)?
+        .with_qk_norm(file, QkNormSpan::Head)
+        .with_sections(sections))
 }
 
 /// A model without experts has just a dense FFN.

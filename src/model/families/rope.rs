@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::file::ModelFile;
 use super::keys::MAX_SIZE;
-use super::overrides::Scaling;
+use super::overrides::{RopeOverrides, Scaling};
 use crate::gguf::Value;
 use crate::model::spec::{Pairing, RopeFactors, RopeSpec, Sections, Yarn};
 
@@ -31,8 +31,12 @@ pub fn growth(stretch: f64, multiplier: f64) -> f64 {
 
 impl RopeKeys {
     pub fn read(file: &ModelFile) -> Result<Self> {
+        Self::read_with(file, file.options.rope)
+    }
+
+    /// Takes other overrides than the user's, for a family that has keys for some of them.
+    pub fn read_with(file: &ModelFile, overrides: RopeOverrides) -> Result<Self> {
         let keys = file.keys;
-        let overrides = file.options.rope;
         let stored_scaling = match keys.text("rope.scaling.type")? {
             None | Some("linear" | "longrope") => Scaling::Linear,
             Some("none") => Scaling::None,
@@ -84,6 +88,14 @@ impl RopeKeys {
         };
         rope.set_yarn_growth(growth(stretch.max(1.0), 1.0));
         Ok(rope)
+    }
+
+    /// Takes away all that stretches the context.
+    pub fn unstretched(mut self) -> Self {
+        self.stretch = 1.0;
+        self.yarn.extrapolation = 0.0;
+        self.magnitude = 1.0;
+        self
     }
 
     pub fn is_yarn(&self) -> bool {

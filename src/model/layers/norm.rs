@@ -1,9 +1,11 @@
 //! RMSNorm and LayerNorm.
 //!
 //! ```text
-//! RMSNorm:    y = x / √(mean(x²) + ε) ⊙ weight
-//! LayerNorm:  y = RMSNorm(x − mean(x)) + bias
+//! RMSNorm:    y = x / √(mean(x²) + ε) ⊙ weight + bias
+//! LayerNorm:  y = RMSNorm(x − mean(x))
 //! ```
+//!
+//! The weight and the bias are each optional.
 
 use std::ops::Range;
 
@@ -11,12 +13,12 @@ use anyhow::Result;
 
 use crate::kernels::{Matrix, Workspace, math, vectorized};
 use crate::model::binder::Binder;
-use crate::model::spec::{NormKind, NormSpec};
+use crate::model::spec::{NormKind, NormSpec, NormTensors};
 
 #[derive(Clone)]
 pub struct Norm {
+    kind: NormKind,
     pub(in crate::model) weight: Vec<f32>,
-    /// A bias makes it a LayerNorm.
     pub(in crate::model) bias: Option<Vec<f32>>,
     pub(in crate::model) epsilon: f32,
 }
@@ -30,30 +32,30 @@ pub struct Normed<'a> {
 
 impl Norm {
     pub(in crate::model) fn bind(binder: &mut Binder, spec: NormSpec, len: usize) -> Result<Self> {
-        let NormSpec {
-            tensor,
-            kind,
-            epsilon,
-        } = spec;
-        // Some converters leave out the suffix.
-        let weight = match binder.optional_vector(tensor, len)? {
-            Some(weight) => weight,
-            None => binder.vector(&format!("{tensor}.weight"), len)?,
+        let weight_name = format!("{}.weight", spec.tensor);
+        let bias_name = format!("{}.bias", spec.tensor);
+        let weight = match spec.tensors {
+            NormTensors::None => vec![1.0; len],
+            NormTensors::WeightWithoutSuffix => binder.vector(spec.tensor, len)?,
+            _ => binder.vector(&weight_name, len)?,
         };
-        let bias = match kind {
-            NormKind::Rms => None,
-            NormKind::Layer => Some(binder.vector(&format!("{tensor}.bias"), len)?),
+        let bias = match spec.tensors {
+            NormTensors::WeightAndBias => Some(binder.vector(&bias_name, len)?),
+            NormTensors::WeightAndBiasIfPresent => binder.optional_vector(&bias_name, len)?,
+            _ => None,
         };
         Ok(Self {
+            kind: spec.kind,
             weight,
             bias,
-            epsilon,
+            epsilon: spec.epsilon,
         })
     }
 
-    /// Makes an RMSNorm from weights that are no tensor of their own.
+    /// Makes an RMSNorm whose weights are not stored as they are.
     pub(in crate::model) fn rms(weight: Vec<f32>, epsilon: f32) -> Self {
         Self {
+            kind: NormKind::Rms,
             weight,
             bias: None,
             epsilon,
@@ -69,19 +71,24 @@ impl Norm {
     }
 
     pub fn apply(&self, values: &mut [f32]) {
+        self.apply_from(0, values);
+    }
+
+    /// Norms `values` by themselves, with the weights and biases from `first_channel` on.
+    pub fn apply_from(&self, first_channel: usize, values: &mut [f32]) {
         vectorized(
             #[inline(always)]
             || {
-                if self.bias.is_some() {
+                if self.kind == NormKind::Layer {
                     let mean = math::sum(values) / values.len() as f32;
                     values.iter_mut().for_each(|value| *value -= mean);
                 }
                 let factor = math::inverse_rms(values, self.epsilon);
-                for (value, weight) in values.iter_mut().zip(&self.weight) {
+                for (value, weight) in values.iter_mut().zip(&self.weight[first_channel..]) {
                     *value = *value * factor * weight;
                 }
                 if let Some(bias) = &self.bias {
-                    math::add_scaled(values, bias, 1.0);
+                    math::add_scaled(values, &bias[first_channel..], 1.0);
                 }
             },
         );

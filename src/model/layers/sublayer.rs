@@ -126,7 +126,7 @@ impl Sublayer {
             }
             // Experts take the whole wave at once, so that each of them is read only once.
             Operator::FeedForward(ffn) => {
-                let Some(y) = ffn.run(pass, self.normed(&tap), demand)? else {
+                let Some(y) = ffn.run(pass, self.normed(&tap), layer_start, demand)? else {
                     return Ok(None);
                 };
                 let mut state = self.widened(pass, y);

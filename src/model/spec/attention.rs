@@ -8,20 +8,30 @@ pub struct AttentionSpec {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_len: usize,
+    /// Without this, values are as long as queries and keys.
+    pub value_len: Option<usize>,
     pub projections: Projections,
-    /// Whether each head's query is followed by a gate on that head's result.
-    pub is_gated: bool,
+    /// Queries, keys and values are clamped to ± this as they leave their matrices.
+    pub clamp: Option<f32>,
+    pub gate: Option<AttentionGate>,
     pub qk_norm: Option<QkNormSpec>,
     /// Each value head gets an RMSNorm without weights, with this epsilon.
     pub value_norm_epsilon: Option<f32>,
     pub rope: Option<RopeSpec>,
     pub temperature: Option<Temperature>,
+    /// The temperature takes the first token's position to be this.
+    pub temperature_offset: usize,
+    /// This is ALiBi's largest exponent: the last head's scores fall by 2⁻ᵇ for each token of distance.
+    pub alibi_exponent: Option<f32>,
     pub score_scale: f32,
     /// Scores become cap · tanh(score / cap).
     pub score_cap: Option<f32>,
     pub is_causal: bool,
     /// A query sees this many keys, its own included.
     pub window: Option<usize>,
+    /// The sequence is cut into pieces of this length, and a query sees only its own piece.
+    pub piece_len: Option<usize>,
+    pub indexer: Option<BlockIndexerSpec>,
     /// Whether each head has one more learned logit, with no value.
     pub has_sinks: bool,
     pub kv_sharing: KvSharing,
@@ -42,8 +52,39 @@ pub enum Projections {
 pub struct QkNormSpec {
     pub query: NormSpec,
     pub key: NormSpec,
-    /// Whether one norm spans all heads, and not each head alone.
-    pub spans_heads: bool,
+    pub span: QkNormSpan,
+}
+
+/// What a norm of queries or keys takes together, and when.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QkNormSpan {
+    /// Each head is normed alone, and all have the same weights.
+    Head,
+    /// The same, but after RoPE.
+    TurnedHead,
+    /// Each head is normed alone, with weights of its own.
+    HeadWithOwnWeights,
+    AllHeads,
+}
+
+/// A factor on the heads' results, before `attn_output`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AttentionGate {
+    /// It is the sigmoid of as many channels again after each head's query.
+    AfterQuery,
+    /// It is the sigmoid of `attn_gate` · x. That matrix has a row for each head, or for each of their channels.
+    Sigmoid,
+    /// The same with softplus.
+    Softplus,
+}
+
+/// A small second attention, which chooses the blocks of keys that a query sees.
+#[derive(Clone, Copy, Debug)]
+pub struct BlockIndexerSpec {
+    pub heads: usize,
+    pub head_len: usize,
+    pub block_len: usize,
+    pub chosen_blocks: usize,
 }
 
 /// Whether keys and values pass between layers. The number is an index into `Stream::shared`.

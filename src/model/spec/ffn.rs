@@ -25,11 +25,23 @@ pub struct ExpertsSpec {
     pub router: RouterSpec,
     /// This replaces the sublayer's norm for the experts.
     pub norm: Option<NormSpec>,
-    /// The router then reads the stream through an RMSNorm of its own with this epsilon, whose weights are
-    /// `ffn_gate_inp.scale` over the root of the width.
-    pub router_norm_epsilon: Option<f32>,
+    pub router_input: RouterInput,
+    /// Whether the router's weight multiplies an expert's input, and not its result.
+    pub weighs_inputs: bool,
     pub space: Option<ExpertSpaceSpec>,
     pub post_norm: Option<NormSpec>,
+}
+
+/// What a router reads.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RouterInput {
+    /// It reads the normed stream, as the experts do.
+    Normed,
+    /// It reads the stream through an RMSNorm of its own, whose weights are `ffn_gate_inp.scale` over the root
+    /// of the width.
+    OwnNorm { epsilon: f32 },
+    /// It reads what entered the layer, without a norm.
+    LayerStart,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -29,6 +29,10 @@ pub enum RopeFactors {
     None,
     /// The file must have `rope_freqs`.
     Required,
+    /// It is the start of `rope_freqs`, which has `len` values, if the file has that.
+    PaddedIfPresent {
+        len: usize,
+    },
     /// It is `rope_freqs` if the file has that, or else its long or its short factors, if it has those.
     IfPresent {
         is_long: bool,

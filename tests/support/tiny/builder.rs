@@ -87,6 +87,17 @@ impl Builder {
             .set(format!("{}.{key}", self.architecture), value);
     }
 
+    /// Sets a key that lacks the architecture's prefix.
+    pub fn global_key(&mut self, key: &str, value: impl Into<Value>) {
+        self.model.metadata.set(key, value);
+    }
+
+    /// Takes back a tensor that most architectures have.
+    pub fn remove(&mut self, name: &str) {
+        let name = format!("{}{name}", self.prefix);
+        self.model.tensors.retain(|tensor| tensor.name != name);
+    }
+
     pub fn sizes(&mut self, sizes: &[(&str, usize)]) {
         sizes
             .iter()

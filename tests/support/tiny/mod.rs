@@ -5,6 +5,7 @@
 //! Every feature is set so that getting it wrong shows: norm weights are far from 1, windows are shorter than
 //! a chunk, caps are low, and widths that may differ do.
 
+mod blocks;
 mod builder;
 mod deepseek;
 mod delta_net;
@@ -12,6 +13,7 @@ mod gemma;
 mod plain;
 mod recurrent;
 mod streams;
+mod windowed;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -61,6 +63,8 @@ impl Case {
 fn all_cases() -> impl Iterator<Item = &'static Case> {
     [
         plain::CASES,
+        blocks::CASES,
+        windowed::CASES,
         deepseek::CASES,
         gemma::CASES,
         delta_net::CASES,

@@ -3,25 +3,26 @@
 //! ```text
 //! y = post_norm(Σₑ weightₑ · mlpₑ(x))     over the experts e that the router chooses from ffn_gate_inp · x
 //! ```
+//!
+//! Some models weigh the inputs instead, and have Σₑ mlpₑ(weightₑ · x).
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::group::Group;
 use super::mlp::Mlp;
 use super::router::Router;
 use super::space::ExpertSpace;
-use crate::kernels::{Finish, Matrix, Operand, Product, Route, math};
+use crate::kernels::{Matrix, Operand, Product, math};
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
 use crate::model::layers::norm::{Norm, Normed};
 use crate::model::pass::Pass;
 use crate::model::pass::halt::Halt;
-use crate::model::pass::input::{Arrangement, Assigned, Assignment, Input, RowRun};
-use crate::model::pass::multiplication::Multiplication;
+use crate::model::pass::input::Arrangement;
 use crate::model::site::Site;
-use crate::model::spec::{ExpertsSpec, RouterSpec};
+use crate::model::spec::{ExpertsSpec, RouterInput, RouterSpec};
 use crate::model::weight::Weight;
 
 /// One choice of an expert stands in the assignment and in the routes to and from that expert.
@@ -30,12 +31,13 @@ const BYTES_PER_CHOICE: usize = 64;
 pub struct Experts {
     router: Router,
     router_weight: Weight, // (experts, width)
-    /// With this norm, the router has another input than the experts.
+    router_input: RouterInput,
     router_norm: Option<Norm>,
     /// This replaces the sublayer's norm.
     norm: Option<Norm>,
     space: Option<ExpertSpace>,
     mlp: Mlp,
+    weighs_inputs: bool,
     post_norm: Option<Norm>,
 }
 
@@ -45,17 +47,13 @@ impl Experts {
         let experts = spec.router.experts;
         let router = Router::bind(binder, spec.router)?;
         let mut router_norm = None;
-        if let Some(epsilon) = spec.router_norm_epsilon {
+        if let RouterInput::OwnNorm { epsilon } = spec.router_input {
             let scales = binder.vector("ffn_gate_inp.scale", width)?;
             let weight = scales
                 .iter()
                 .map(|scale| scale / (width as f32).sqrt())
                 .collect();
-            router_norm = Some(Norm {
-                weight,
-                bias: None,
-                epsilon,
-            });
+            router_norm = Some(Norm::rms(weight, epsilon));
         }
         let space = spec
             .space
@@ -72,7 +70,9 @@ impl Experts {
                     WeightShape::new(width, experts),
                 )?
                 .exact(),
+            router_input: spec.router_input,
             router_norm,
+            weighs_inputs: spec.weighs_inputs,
             norm: Norm::bind_optional(binder, spec.norm, width)?,
             mlp: Mlp::bind_experts(binder, spec.mlp, expert_width, experts)?,
             post_norm: Norm::bind_optional(binder, spec.post_norm, width)?,
@@ -98,12 +98,18 @@ impl Experts {
         } else {
             0
         };
+        let weighted_inputs = if self.weighs_inputs {
+            Operand::row_bytes(width)
+        } else {
+            0
+        };
         Footprint {
             // One expert may get every row of the wave.
             per_wave_row: Operand::row_bytes(width)
                 + routing
                 + Operand::row_bytes(hidden)
                 + own_sum
+                + weighted_inputs
                 + self.space.as_ref().map_or(0, ExpertSpace::row_bytes),
             per_batch_row: Operand::row_bytes(width),
             per_thread: self
@@ -115,14 +121,20 @@ impl Experts {
     }
 
     /// Adds to `result`. Without one, it ends after the last input.
-    pub fn run(&self, pass: &mut Pass, x: Normed, result: Option<&mut Matrix>) -> Result<(), Halt> {
+    pub fn run(
+        &self,
+        pass: &mut Pass,
+        x: Normed,
+        layer_start: &Matrix,
+        result: Option<&mut Matrix>,
+    ) -> Result<(), Halt> {
         let needs_own_sum = self.space.is_some() || (self.post_norm.is_some() && result.is_some());
         if !needs_own_sum {
-            return self.add_experts(pass, x, result);
+            return self.add_experts(pass, x, layer_start, result);
         }
         let rows = 0..x.residual.rows();
         let mut sum = pass.zeros(rows.len(), self.mlp.down.rows);
-        self.add_experts(pass, x, Some(&mut sum))?;
+        self.add_experts(pass, x, layer_start, Some(&mut sum))?;
         if let Some(space) = &self.space {
             sum = space.leave(pass, sum)?;
         }
@@ -139,15 +151,21 @@ impl Experts {
         &self,
         pass: &mut Pass,
         x: Normed,
+        layer_start: &Matrix,
         mut sum: Option<&mut Matrix>,
     ) -> Result<(), Halt> {
         let workspace = pass.compute.workspace;
         let rows = 0..x.residual.rows();
         let x = x.or_through(self.norm.as_ref());
 
-        let for_router = x
-            .or_through(self.router_norm.as_ref())
-            .copy(workspace, &rows);
+        let for_router = match self.router_input {
+            RouterInput::LayerStart => Normed {
+                residual: layer_start,
+                norm: None,
+            },
+            _ => x.or_through(self.router_norm.as_ref()),
+        };
+        let for_router = for_router.copy(workspace, &rows);
         let mut input = pass.input(&self.router_weight, for_router, &rows)?; // (rows, width)
         let logits = pass.project(&input, [&self.router_weight])?; // (rows, experts)
         let assignment = Arc::new(self.router.assign(
@@ -157,7 +175,9 @@ impl Experts {
         ));
         drop(logits);
 
-        if self.space.is_some() || self.router_norm.is_some() {
+        if self.weighs_inputs {
+            // Each group makes an input of its own from the router's.
+        } else if self.space.is_some() || self.router_input != RouterInput::Normed {
             let narrowed = match &self.space {
                 Some(space) => Some(pass.project(&input, [&space.down])?), // (rows, space)
                 None => None,
@@ -172,96 +192,16 @@ impl Experts {
         }
 
         let share = |expert: usize| expert as f64 / self.router.spec.experts as f64;
-        for group in groups(&assignment, rows.len()) {
-            pass.observer.experts(share(group.start)..share(group.end));
-            self.run_group(pass, &input, &assignment, group, sum.as_deref_mut())?;
+        for experts in Group::cut(&assignment, rows.len()) {
+            pass.observer
+                .experts(share(experts.start)..share(experts.end));
+            let group = Group::new(&self.mlp, &assignment, experts);
+            if self.weighs_inputs {
+                group.run_weighing_inputs(pass, &input, sum.as_deref_mut())?;
+            } else {
+                group.run(pass, &input, sum.as_deref_mut())?;
+            }
         }
         Ok(())
     }
-
-    fn run_group(
-        &self,
-        pass: &mut Pass,
-        input: &Input,
-        assignment: &Arc<Assignment>,
-        group: Range<usize>,
-        sum: Option<&mut Matrix>,
-    ) -> Result<(), Halt> {
-        let Mlp {
-            gate,
-            up,
-            down,
-            activation,
-        } = &self.mlp;
-        // The hidden values have one run of rows for each expert, and these say whose rows they are.
-        let mut runs = vec![];
-        let mut origins = vec![];
-        let mut inward = vec![];
-        let mut outward = vec![];
-        for expert in group.filter(|&expert| !assignment.by_expert[expert].is_empty()) {
-            let first_hidden_row = origins.len();
-            let mut there = vec![];
-            let mut back = vec![];
-            for &Assigned { row, weight } in &assignment.by_expert[expert] {
-                let hidden_row = origins.len() as u32;
-                there.push(Route {
-                    input: row,
-                    output: hidden_row,
-                    weight,
-                });
-                back.push(Route {
-                    input: hidden_row,
-                    output: row,
-                    weight,
-                });
-                origins.push(row);
-            }
-            runs.push(RowRun {
-                matrix: expert,
-                rows: first_hidden_row..origins.len(),
-            });
-            inward.push(Multiplication {
-                weight: gate,
-                up: up.as_ref(),
-                matrix: expert,
-                routes: there,
-                column: 0,
-            });
-            outward.push(Multiplication {
-                weight: down,
-                up: None,
-                matrix: expert,
-                routes: back,
-                column: 0,
-            });
-        }
-
-        // Every group takes room for the whole wave, so that all of them reuse one buffer.
-        let workspace = pass.compute.workspace;
-        let mut hidden = workspace.matrix_with_capacity(origins.len(), gate.rows, input.rows());
-        pass.multiply(input, &inward, Finish::Activate(*activation), &mut hidden)?;
-        let arrangement = Arrangement::Experts(runs, Arc::clone(assignment));
-        let hidden = pass.arranged_input(down, hidden, origins, arrangement)?;
-        match sum {
-            Some(sum) => pass.multiply(&hidden, &outward, Finish::Add, sum),
-            None => Ok(()),
-        }
-    }
-}
-
-/// Cuts the experts into groups with at most `max_rows` in all, which is what one of them alone could get.
-fn groups(assignment: &Assignment, max_rows: usize) -> Vec<Range<usize>> {
-    let mut groups = vec![];
-    let mut first = 0;
-    let mut rows = 0;
-    for (expert, assigned) in assignment.by_expert.iter().enumerate() {
-        if rows + assigned.len() > max_rows {
-            groups.push(first..expert);
-            first = expert;
-            rows = 0;
-        }
-        rows += assigned.len();
-    }
-    groups.push(first..assignment.by_expert.len());
-    groups
 }

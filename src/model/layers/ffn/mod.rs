@@ -2,6 +2,7 @@
 
 mod dense;
 mod experts;
+mod group;
 mod mlp;
 mod router;
 mod space;
@@ -51,7 +52,13 @@ impl FeedForward {
     }
 
     /// Takes all rows of the wave. With [`Demand::InputsOnly`] there is no result.
-    pub fn run(&self, pass: &mut Pass, x: Normed, demand: Demand) -> Result<Option<Matrix>, Halt> {
+    pub fn run(
+        &self,
+        pass: &mut Pass,
+        x: Normed,
+        layer_start: &Matrix,
+        demand: Demand,
+    ) -> Result<Option<Matrix>, Halt> {
         let rows = x.residual.rows();
         let width = x.residual.columns();
         let mut result = match demand {
@@ -66,7 +73,7 @@ impl FeedForward {
             }
         }
         if let Some(experts) = &self.experts {
-            experts.run(pass, x, result.as_mut())?;
+            experts.run(pass, x, layer_start, result.as_mut())?;
         }
         Ok(result)
     }

@@ -1,0 +1,96 @@
+//! Models whose scores fall with distance (ALiBi), and that have no RoPE.
+
+use anyhow::Result;
+
+use super::architecture::Architecture;
+use super::file::ModelFile;
+use super::{llama, plain};
+use crate::kernels::Activation;
+use crate::model::spec::{AttentionSpec, EndsSpec, LayerSpec, NormTensors, QkNormSpan};
+
+pub const ARCHITECTURES: &[Architecture] = &[
+    Architecture::new("bloom", bloom)
+        .with_layer_norm(NormTensors::WeightAndBias)
+        .with_ends(bloom_ends),
+    Architecture::new("mpt", mpt)
+        .with_layer_norm(NormTensors::WeightAndBiasIfPresent)
+        .with_ends(mpt_ends),
+    Architecture::new("jais", jais).with_layer_norm(NormTensors::WeightAndBias),
+    Architecture::new("refact", refact).ignoring(&[
+        "rope_freqs.weight",
+        "attn_output.bias",
+        "ffn_gate.bias",
+        "ffn_up.bias",
+        "ffn_down.bias",
+    ]),
+    Architecture::new("baichuan", baichuan),
+];
+
+/// Only some of these architectures have a key for the exponent.
+const USUAL_EXPONENT: Option<f32> = Some(8.0);
+const EXPONENT_KEY: &str = "attention.max_alibi_bias";
+
+fn attention(file: &ModelFile, layer: usize, alibi_exponent: Option<f32>) -> Result<AttentionSpec> {
+    Ok(AttentionSpec {
+        alibi_exponent,
+        ..plain::attention_without_positions(file, layer)?
+    })
+}
+
+fn bloom_ends(file: &ModelFile) -> Result<EndsSpec> {
+    Ok(EndsSpec {
+        embedding_norm: Some(file.norm("token_embd_norm")),
+        ..plain::ends(file)?
+    })
+}
+
+fn bloom(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let attention = attention(file, layer, USUAL_EXPONENT)?;
+    Ok(plain::block(
+        file,
+        attention,
+        plain::ungated(Activation::Gelu),
+    ))
+}
+
+fn mpt_ends(file: &ModelFile) -> Result<EndsSpec> {
+    Ok(EndsSpec {
+        has_learned_positions: file.has_global("position_embd.weight"),
+        ..plain::ends(file)?
+    })
+}
+
+fn mpt(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mut attention = attention(file, layer, file.keys.positive(EXPONENT_KEY)?)?;
+    attention.clamp = file.keys.positive("attention.clamp_kqv")?;
+    if file.has(layer, "attn_q_norm.weight") {
+        attention = attention.with_qk_norm(file, QkNormSpan::AllHeads);
+    }
+    Ok(plain::block(
+        file,
+        attention,
+        plain::ungated(Activation::Gelu),
+    ))
+}
+
+fn jais(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mut attention = attention(file, layer, file.keys.positive(EXPONENT_KEY)?)?;
+    attention.score_scale = (attention.head_len as f32).recip();
+    Ok(plain::block(file, attention, plain::dense_only()))
+}
+
+fn refact(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let attention = attention(file, layer, USUAL_EXPONENT)?;
+    Ok(plain::block(file, attention, plain::dense_only()))
+}
+
+/// No key tells the 7B model, which has RoPE, from the 13B model. llama.cpp knows them by their depths, and gives
+/// any other no positions.
+fn baichuan(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let attention = match file.layers {
+        32 => llama::usual_attention(file, layer)?,
+        40 => attention(file, layer, USUAL_EXPONENT)?,
+        _ => attention(file, layer, None)?,
+    };
+    Ok(plain::block(file, attention, plain::dense_only()))
+}

@@ -1,0 +1,76 @@
+//! Command and North: attention and the FFN read one norm side by side, and the logits have a factor.
+
+use anyhow::Result;
+
+use super::architecture::Architecture;
+use super::file::ModelFile;
+use super::{llama, plain, routing, windows};
+use crate::model::spec::{
+    AttentionSpec, EndsSpec, FeedForwardSpec, LayerSpec, MixerSpec, NormTensors, QkNormSpan,
+};
+
+pub const ARCHITECTURES: &[Architecture] = &[
+    Architecture::new("command-r", command_r)
+        .with_layer_norm(NormTensors::Weight)
+        .with_ends(ends),
+    Architecture::new("cohere2", cohere2)
+        .with_layer_norm(NormTensors::Weight)
+        .with_ends(ends),
+    COHERE2_MOE,
+    // This is ik_llama.cpp's name for it.
+    Architecture {
+        name: "cohere2_moe",
+        ..COHERE2_MOE
+    },
+];
+
+const COHERE2_MOE: Architecture = Architecture {
+    norm_kind: None,
+    ..Architecture::new("cohere2moe", cohere2moe)
+        .with_ends(ends)
+        .with_prediction_layers()
+};
+
+fn ends(file: &ModelFile) -> Result<EndsSpec> {
+    Ok(EndsSpec {
+        logit_scale: file.keys.nonzero("logit_scale")?.unwrap_or(1.0),
+        ..plain::ends(file)?
+    })
+}
+
+fn command_r(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mut attention = llama::usual_attention(file, layer)?;
+    // Only Command R+ has these norms.
+    if file.has(layer, "attn_q_norm.weight") {
+        attention = attention.with_qk_norm(file, QkNormSpan::HeadWithOwnWeights);
+    }
+    Ok(side_by_side(file, attention, plain::dense_only()))
+}
+
+fn cohere2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let window = plain::window(file, layer, 4, 0)?;
+    let attention = llama::usual_attention(file, layer)?
+        .with_window(file, window)?
+        .with_rope_only_if(window.is_some());
+    Ok(side_by_side(file, attention, plain::dense_only()))
+}
+
+fn cohere2moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let window = windows::after_full_layer(file, layer, 4)?;
+    let has_rope = window.is_some() || routing::is_leading(file, layer)?;
+    let attention = llama::usual_attention(file, layer)?
+        .with_window(file, window)?
+        .with_rope_only_if(has_rope);
+    let ffn = routing::after_leading_layers(file, layer)?;
+    let has_both_branches = ffn.dense.is_some() && ffn.experts.is_some();
+    let mut spec = side_by_side(file, attention, ffn);
+    // The shared expert and the routed ones are averaged.
+    if has_both_branches {
+        spec.sublayers[1].join.scale = 0.5;
+    }
+    Ok(spec)
+}
+
+fn side_by_side(file: &ModelFile, attention: AttentionSpec, ffn: FeedForwardSpec) -> LayerSpec {
+    plain::layer(file, MixerSpec::Attention(attention), "attn_norm", ffn).in_parallel()
+}

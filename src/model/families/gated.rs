@@ -1,0 +1,141 @@
+//! Models with windows in most layers, normed queries and keys, and a matrix that gates the heads' results.
+
+use anyhow::{Context, Result};
+
+use super::architecture::Architecture;
+use super::file::ModelFile;
+use super::rope::{RopeKeys, USUAL_BASE};
+use super::{plain, routing, windows};
+use crate::model::spec::{
+    AttentionGate, EndsSpec, LayerSpec, NormSpec, NormTensors, Pairing, QkNormSpan, RopeFactors,
+    RopeSpec,
+};
+
+pub const ARCHITECTURES: &[Architecture] = &[
+    Architecture::new("muse-glimmer", muse_glimmer).with_ends(muse_glimmer_ends),
+    Architecture::new("afmoe", afmoe).with_ends(afmoe_ends),
+    Architecture::new("laguna", laguna),
+    Architecture::new("step35", step35)
+        .with_prediction_layers()
+        .ignoring(&[
+            "attn_q.bias",
+            "attn_k.bias",
+            "attn_v.bias",
+            "ffn_gate.weight",
+            "ffn_up.weight",
+            "ffn_down.weight",
+        ]),
+];
+
+fn muse_glimmer_ends(file: &ModelFile) -> Result<EndsSpec> {
+    let keys = file.keys;
+    let cap = keys.number("final_logit_softcapping")?.unwrap_or(30.0);
+    Ok(EndsSpec {
+        embedding_norm: Some(NormSpec {
+            tensors: NormTensors::None,
+            ..file.norm("")
+        }),
+        logit_scale: keys
+            .number("logit_scale")?
+            .with_context(|| keys.missing("logit_scale"))?,
+        logit_cap: (cap > 0.0).then_some(cap),
+        ..plain::ends(file)?
+    })
+}
+
+fn muse_glimmer(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let window = plain::window(file, layer, 4, 0)?;
+    let base = RopeKeys::read(file)?.stored_base;
+    let mut attention = plain::windowed_attention(file, layer, window, base, 1.0)?
+        .with_pairing(Pairing::Adjacent)
+        .with_rope_only_if(window.is_some())
+        .with_qk_norm(file, QkNormSpan::Head);
+    attention.gate = Some(AttentionGate::Sigmoid);
+    // No key holds this epsilon.
+    let post_norm = NormSpec {
+        epsilon: 1e-8,
+        ..file.norm("")
+    };
+    Ok(plain::block(file, attention, plain::dense_only()).with_post_norms_like(post_norm))
+}
+
+fn afmoe_ends(file: &ModelFile) -> Result<EndsSpec> {
+    Ok(EndsSpec {
+        embedding_scale: (file.width as f32).sqrt(),
+        ..plain::ends(file)?
+    })
+}
+
+fn afmoe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let window = plain::window(file, layer, 4, 0)?;
+    let mut attention = windows::with_stored_rope(file, layer, window)?
+        .with_rope_only_if(!(layer + 1).is_multiple_of(4))
+        .with_qk_norm(file, QkNormSpan::Head);
+    attention.gate = Some(AttentionGate::Sigmoid);
+    let ffn = routing::after_leading_layers(file, layer)?;
+    Ok(plain::block(file, attention, ffn).with_post_norms(file))
+}
+
+/// Its windows have a RoPE of their own, which YaRN does not touch.
+fn laguna(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mut attention = plain::attention(file, layer)?.with_qk_norm(file, QkNormSpan::Head);
+    attention.gate = Some(AttentionGate::Softplus);
+    let window = windows::after_full_layer(file, layer, 4)?;
+    if window.is_some() {
+        let mut rope = RopeKeys::read(file)?.unstretched();
+        rope.base = file
+            .keys
+            .nonzero("rope.freq_base_swa")?
+            .unwrap_or(rope.stored_base);
+        let rotated_len = rotated_in_windows(file, attention.head_len)?;
+        attention.rope = Some(rope.spec(rotated_len, Pairing::Halves)?);
+    }
+    let ffn = routing::after_leading_layers(file, layer)?;
+    Ok(plain::block(
+        file,
+        attention.with_window(file, window)?,
+        ffn,
+    ))
+}
+
+fn rotated_in_windows(file: &ModelFile, head_len: usize) -> Result<usize> {
+    let own = file.keys.count("rope.dimension_count_swa")?;
+    Ok(own
+        .or(file.keys.count("rope.dimension_count")?)
+        .unwrap_or(head_len))
+}
+
+fn step35(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mut attention = plain::attention_without_positions(file, layer)?;
+    let window = windows::listed(file, layer)?;
+    attention.rope = Some(step35_rope(file, window.is_some(), attention.head_len)?);
+    if file.has(layer, "attn_q_norm.weight") {
+        attention.qk_norm = Some(plain::qk_norm(file));
+    }
+    if file.has(layer, "attn_gate.weight") {
+        attention.gate = Some(AttentionGate::Sigmoid);
+    }
+    let ffn = routing::wherever_stored(file, layer)?.with_clamps(file, layer)?;
+    Ok(plain::block(
+        file,
+        attention.with_window(file, window)?,
+        ffn,
+    ))
+}
+
+/// Layers without a window turn half as many channels as the key says, and only they have factors.
+fn step35_rope(file: &ModelFile, has_window: bool, head_len: usize) -> Result<RopeSpec> {
+    let in_windows = rotated_in_windows(file, head_len)?;
+    if has_window {
+        return Ok(RopeSpec {
+            rotated_len: in_windows,
+            ..plain::window_rope(file, USUAL_BASE, 1.0, head_len)?
+        });
+    }
+    let mut rope = plain::rope(file, &RopeKeys::read(file)?, head_len)?;
+    rope.rotated_len /= 2;
+    rope.factors = RopeFactors::PaddedIfPresent {
+        len: in_windows / 2,
+    };
+    Ok(rope)
+}

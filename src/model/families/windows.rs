@@ -1,0 +1,72 @@
+//! Windows that `plain.rs` does not describe: other patterns, and other RoPE inside them.
+
+use anyhow::{Result, ensure};
+
+use super::file::ModelFile;
+use super::plain;
+use super::rope::RopeKeys;
+use crate::model::spec::AttentionSpec;
+
+const PATTERN: &str = "attention.sliding_window_pattern";
+
+/// Gives a layer's window, where each period starts with its layer that has none.
+pub fn after_full_layer(file: &ModelFile, layer: usize, period: usize) -> Result<Option<usize>> {
+    let keys = file.keys;
+    let is_windowed = match keys.flag_in_layer(PATTERN, layer)? {
+        Some(is_windowed) => is_windowed,
+        None => layer.checked_rem(keys.count(PATTERN)?.unwrap_or(period)) != Some(0),
+    };
+    let len = keys.tokens("attention.sliding_window")?;
+    Ok(len.filter(|&len| is_windowed && len > 0))
+}
+
+/// Gives a layer's window, where the file must have a flag for each layer.
+pub fn listed(file: &ModelFile, layer: usize) -> Result<Option<usize>> {
+    ensure!(
+        file.keys.flag_in_layer(PATTERN, layer)?.is_some(),
+        "key {} must have a flag for each layer",
+        file.keys.full(PATTERN)
+    );
+    plain::window(file, layer, 1, 0)
+}
+
+/// Describes attention whose windows have the file's own RoPE, unless a key gives them another base.
+pub fn with_stored_rope(
+    file: &ModelFile,
+    layer: usize,
+    window: Option<usize>,
+) -> Result<AttentionSpec> {
+    let rope = RopeKeys::read(file)?;
+    plain::windowed_attention(file, layer, window, rope.stored_base, rope.stored_stretch)
+}
+
+/// Describes attention in which only the layers without a window stretch their RoPE.
+pub fn with_unstretched_rope(
+    file: &ModelFile,
+    layer: usize,
+    window: Option<usize>,
+) -> Result<AttentionSpec> {
+    let mut attention = plain::attention(file, layer)?;
+    if window.is_some() {
+        let rope = RopeKeys::read(file)?.unstretched();
+        attention.rope = Some(plain::rope(file, &rope, attention.head_len)?);
+    }
+    attention.with_window(file, window)
+}
+
+impl AttentionSpec {
+    /// Sets the window, and leaves the sizes and RoPE as they are.
+    pub(super) fn with_window(mut self, file: &ModelFile, window: Option<usize>) -> Result<Self> {
+        self.window = window;
+        if window.is_some() {
+            // llama.cpp reads these keys for every architecture, so a file with other values cannot be meant for us.
+            file.keys
+                .check_agrees("attention.key_length_swa", self.head_len)?;
+            if let Some(rope) = &self.rope {
+                file.keys
+                    .check_agrees("rope.dimension_count_swa", rope.rotated_len)?;
+            }
+        }
+        Ok(self)
+    }
+}

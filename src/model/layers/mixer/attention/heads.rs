@@ -1,0 +1,177 @@
+//! From the projections' result to each head's query, key and value.
+//!
+//! ```text
+//! q = scale · rope(norm(clamp(q)))    k = rope(norm(clamp(k)))    v = norm(clamp(v))
+//! ```
+//!
+//! Every step is optional, and some models norm after RoPE.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use crate::kernels::{HeadSource, Matrix, math};
+use crate::model::binder::Binder;
+use crate::model::layers::norm::Norm;
+use crate::model::layers::rope::{Rope, query_scale};
+use crate::model::spec::{AttentionSpec, QkNormSpan};
+use crate::model::stream::Batch;
+
+/// The norms and the rotation of queries and keys.
+#[derive(Default)]
+pub struct HeadSteps {
+    span: Option<QkNormSpan>,
+    query_norm: Option<Norm>,
+    key_norm: Option<Norm>,
+    rope: Option<Arc<Rope>>,
+}
+
+impl HeadSteps {
+    pub fn bind(binder: &mut Binder, spec: &AttentionSpec) -> Result<Self> {
+        let head_len = spec.head_len;
+        let mut steps = Self::default();
+        if let Some(norms) = spec.qk_norm {
+            let norm_len = |all_heads| match norms.span {
+                QkNormSpan::Head | QkNormSpan::TurnedHead => head_len,
+                QkNormSpan::HeadWithOwnWeights | QkNormSpan::AllHeads => all_heads,
+            };
+            steps.span = Some(norms.span);
+            steps.query_norm = Some(Norm::bind(
+                binder,
+                norms.query,
+                norm_len(spec.queries_len()),
+            )?);
+            if !spec.reuses_kv() {
+                steps.key_norm = Some(Norm::bind(binder, norms.key, norm_len(spec.keys_len()))?);
+            }
+        }
+        if let Some(rope) = &spec.rope {
+            let rotated = rope.rotated_len;
+            ensure!(
+                rotated <= head_len,
+                "RoPE cannot turn {rotated} of a head's {head_len} channels"
+            );
+            steps.rope = Some(binder.rope(rope)?);
+        }
+        Ok(steps)
+    }
+
+    /// Takes the steps that concern a whole row of `projected`, and not one head.
+    pub fn prepare(&self, spec: &AttentionSpec, projected: &mut Matrix) {
+        let rows = 0..projected.rows();
+        if let Some(limit) = spec.clamp {
+            projected.update(rows.clone(), |_, row| {
+                for value in &mut row[..spec.first_gate_column()] {
+                    *value = value.clamp(-limit, limit);
+                }
+            });
+        }
+        if self.span == Some(QkNormSpan::AllHeads) {
+            projected.update(rows, |_, row| {
+                let (queries, rest) = row.split_at_mut(spec.queries_len());
+                if let Some(norm) = &self.query_norm {
+                    norm.apply(queries);
+                }
+                if let Some(norm) = &self.key_norm {
+                    norm.apply(&mut rest[..spec.keys_len()]);
+                }
+            });
+        }
+    }
+
+    fn norm_and_turn(&self, norm: Option<&Norm>, position: usize, head: usize, values: &mut [f32]) {
+        match (norm, self.span) {
+            (Some(norm), Some(QkNormSpan::Head)) => norm.apply(values),
+            (Some(norm), Some(QkNormSpan::HeadWithOwnWeights)) => {
+                norm.apply_from(head * values.len(), values);
+            }
+            _ => {}
+        }
+        if let Some(rope) = &self.rope {
+            rope.apply(values, position);
+        }
+        if let (Some(norm), Some(QkNormSpan::TurnedHead)) = (norm, self.span) {
+            norm.apply(values);
+        }
+    }
+}
+
+/// Finishes each head's vectors at the moment that the kernel asks for them.
+pub struct ProjectedHeads<'a> {
+    pub spec: &'a AttentionSpec,
+    pub steps: &'a HeadSteps,
+    pub projected: &'a Matrix,
+    pub kept: Option<KeptHeads<'a>>,
+}
+
+/// Finished keys and values in the stream.
+pub struct KeptHeads<'a> {
+    pub matrix: &'a Matrix, // (wave rows, kv_heads, head_len + value_len)
+    /// The batch starts at this row of the wave.
+    pub first_row: usize,
+}
+
+impl KeptHeads<'_> {
+    fn copy(&self, row: usize, column: usize, out: &mut [f32]) {
+        out.copy_from_slice(&self.matrix.row(self.first_row + row)[column..][..out.len()]);
+    }
+}
+
+impl ProjectedHeads<'_> {
+    /// Writes the batch's finished keys and values for later layers.
+    pub fn keep(&self, batch: &Batch, kept: &mut Matrix) {
+        kept.update(batch.rows.clone(), |row, kept| {
+            for (head, pair) in kept.chunks_exact_mut(self.pair_len()).enumerate() {
+                let (key, value) = pair.split_at_mut(self.spec.head_len);
+                self.key(row, batch.position(row), head, key);
+                self.value(row, head, value);
+            }
+        });
+    }
+
+    /// Each head keeps its key and then its value.
+    fn pair_len(&self) -> usize {
+        self.spec.head_len + self.spec.value_len()
+    }
+
+    fn copy(&self, row: usize, column: usize, out: &mut [f32]) {
+        out.copy_from_slice(&self.projected.row(row)[column..][..out.len()]);
+    }
+}
+
+impl HeadSource for ProjectedHeads<'_> {
+    fn query(&self, row: usize, position: usize, head: usize, out: &mut [f32]) {
+        let Self { spec, steps, .. } = self;
+        self.copy(row, head * spec.query_stride(), out);
+        steps.norm_and_turn(steps.query_norm.as_ref(), position, head, out);
+        let counted = position + spec.temperature_offset;
+        math::scale(
+            out,
+            query_scale(spec.score_scale, spec.temperature, counted),
+        );
+    }
+
+    fn key(&self, row: usize, position: usize, head: usize, out: &mut [f32]) {
+        let Self { spec, steps, .. } = self;
+        if let Some(kept) = &self.kept {
+            return kept.copy(row, head * self.pair_len(), out);
+        }
+        self.copy(row, spec.queries_len() + head * spec.head_len, out);
+        steps.norm_and_turn(steps.key_norm.as_ref(), position, head, out);
+    }
+
+    fn value(&self, row: usize, head: usize, out: &mut [f32]) {
+        let spec = self.spec;
+        if let Some(kept) = &self.kept {
+            return kept.copy(row, head * self.pair_len() + spec.head_len, out);
+        }
+        self.copy(
+            row,
+            spec.first_value_column() + head * spec.value_len(),
+            out,
+        );
+        if let Some(epsilon) = spec.value_norm_epsilon {
+            math::scale(out, math::inverse_rms(out, epsilon));
+        }
+    }
+}

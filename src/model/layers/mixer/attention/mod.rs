@@ -1,0 +1,212 @@
+//! Grouped-query attention, in which several heads share one head of keys and values.
+//!
+//! ```text
+//! q = rope(norm(attn_q · x))    k = rope(norm(attn_k · x))    v = attn_v · x
+//! y = attn_output · [softmax(scale · q · kᵀ − slope · distance) · v ⊙ gate, for each head]
+//! ```
+//!
+//! The norms, RoPE, ALiBi's slopes and the gate are each optional.
+
+mod gate;
+mod heads;
+mod indexer;
+mod layout;
+
+use anyhow::{Result, ensure};
+
+use self::heads::{HeadSteps, KeptHeads, ProjectedHeads};
+use super::interface::Mixer;
+use crate::kernels::{AttentionShape, HeadLayout, Matrix, Operand, Product};
+use crate::model::binder::{Binder, WeightShape};
+use crate::model::footprint::Footprint;
+use crate::model::pass::Pass;
+use crate::model::pass::halt::Halt;
+use crate::model::site::{Site, Unused};
+use crate::model::spec::{AttentionSpec, KvSharing, Projections};
+use crate::model::stream::Batch;
+use crate::model::weight::Weight;
+
+pub struct Attention {
+    spec: AttentionSpec,
+    /// Their results side by side are the queries, the keys, the values and the gates.
+    projections: Vec<Weight>,
+    output: Weight, // (width, heads · value_len)
+    steps: HeadSteps,
+    slopes: Option<Vec<f32>>, // (heads)
+    sinks: Option<Vec<f32>>,  // (heads)
+}
+
+impl Attention {
+    pub fn bind(binder: &mut Binder, spec: &AttentionSpec) -> Result<Self> {
+        let AttentionSpec {
+            heads, kv_heads, ..
+        } = *spec;
+        ensure!(
+            heads.is_multiple_of(kv_heads),
+            "{heads} heads cannot share {kv_heads} KV heads evenly"
+        );
+        let mut projections = bind_projections(binder, spec)?;
+        projections.extend(gate::bind(binder, spec)?);
+        if let Some(indexer) = spec.indexer {
+            indexer::bind(binder, indexer)?;
+        }
+        let output_shape = WeightShape::new(spec.mixed_len(), binder.width);
+        let mut attention = Self {
+            spec: spec.clone(),
+            projections,
+            output: binder.weight("attn_output", Site::Mixed, output_shape)?,
+            steps: HeadSteps::bind(binder, spec)?,
+            slopes: spec
+                .alibi_exponent
+                .map(|exponent| alibi_slopes(heads, exponent)),
+            sinks: None,
+        };
+        if spec.has_sinks {
+            attention.sinks = Some(binder.vector("attn_sinks.weight", heads)?);
+        }
+        bind_sharing(binder, spec)?;
+        Ok(attention)
+    }
+
+    fn shape(&self) -> AttentionShape<'_> {
+        let spec = &self.spec;
+        AttentionShape {
+            heads: spec.heads,
+            kv_heads: spec.kv_heads,
+            key_len: spec.head_len,
+            value_len: spec.value_len(),
+            is_causal: spec.is_causal,
+            window: spec.window,
+            score_cap: spec.score_cap,
+            piece_len: spec.piece_len,
+            slopes: self.slopes.as_deref(),
+            sinks: self.sinks.as_deref(),
+        }
+    }
+
+    fn projected_len(&self) -> usize {
+        self.projections.iter().map(|weight| weight.rows).sum()
+    }
+}
+
+/// With n the largest power of two up to `heads`, the first n slopes fall evenly from 2^(−exponent / n) to
+/// 2^(−exponent). Those of any further heads lie half a step before them.
+fn alibi_slopes(heads: usize, exponent: f32) -> Vec<f32> {
+    let n = 1_usize << heads.ilog2();
+    let slope = |head: usize| {
+        let steps = match head.checked_sub(n) {
+            None => head as f32 + 1.0,
+            Some(further) => further as f32 + 0.5,
+        };
+        (-exponent * steps / n as f32).exp2()
+    };
+    (0..heads).map(slope).collect()
+}
+
+fn bind_projections(binder: &mut Binder, spec: &AttentionSpec) -> Result<Vec<Weight>> {
+    let queries = spec.queries_len();
+    let keys = spec.keys_len();
+    let values = spec.values_len();
+    let tensors: &[(&str, usize)] = match spec.projections {
+        _ if spec.reuses_kv() => &[("attn_q", queries)],
+        Projections::Separate => &[("attn_q", queries), ("attn_k", keys), ("attn_v", values)],
+        Projections::Fused => &[("attn_qkv", queries + keys + values)],
+        Projections::KeysAsValues => &[("attn_q", queries), ("attn_k", keys)],
+    };
+    let width = binder.width;
+    let bind = |&(kind, rows): &(&str, usize)| {
+        binder.weight(kind, Site::Mixer, WeightShape::new(width, rows))
+    };
+    tensors.iter().map(bind).collect()
+}
+
+fn bind_sharing(binder: &mut Binder, spec: &AttentionSpec) -> Result<()> {
+    let keys_and_values = spec.keys_len() + spec.values_len();
+    match spec.kv_sharing {
+        KvSharing::None => {}
+        KvSharing::Keeps(_) => binder.share(keys_and_values),
+        KvSharing::Reuses(index) => {
+            ensure!(
+                binder.shared_width(index) == Some(keys_and_values),
+                "layer {} reuses keys and values of another size than its own",
+                binder.stage()
+            );
+            for kind in ["attn_k", "attn_v", "attn_k_norm"] {
+                binder.leave(kind, Unused::SharedKv);
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Mixer for Attention {
+    fn work(&self, context: usize) -> f64 {
+        let Weight {
+            width: mixed_len,
+            rows: width,
+            ..
+        } = self.output;
+        let keys_behind = self.spec.window.unwrap_or(context).min(context / 2);
+        let keys_ahead = if self.spec.is_causal { 0 } else { context / 2 };
+        let products = (self.projected_len() + mixed_len) * width;
+        // The scores and the sum of values are both in `f32`.
+        let per_key = self.spec.heads * self.spec.head_len + mixed_len;
+        (products + 2 * per_key * (keys_behind + keys_ahead)) as f64
+    }
+
+    fn footprint(&self, context: usize) -> Footprint {
+        let Weight {
+            width: mixed_len,
+            rows: width,
+            ..
+        } = self.output;
+        let widest_input = width.max(mixed_len);
+        Footprint {
+            per_wave_row: 0,
+            per_batch_row: Matrix::<f32>::row_bytes(self.projected_len())
+                + Operand::row_bytes(widest_input)
+                + Matrix::<f32>::row_bytes(width),
+            per_thread: Product::thread_bytes(widest_input).max(self.shape().thread_bytes(context)),
+        }
+    }
+
+    fn run(
+        &self,
+        pass: &mut Pass,
+        x: Matrix,
+        batch: &Batch,
+        shared: &mut [Matrix],
+    ) -> Result<Matrix, Halt> {
+        let rows = 0..batch.rows.len();
+        let x = pass.input(&self.projections[0], x, &batch.rows)?;
+        let mut projected = pass.project(&x, &self.projections)?; // (rows, queries + keys + values + gates)
+        drop(x);
+        self.steps.prepare(&self.spec, &mut projected);
+
+        let mut heads = ProjectedHeads {
+            spec: &self.spec,
+            steps: &self.steps,
+            projected: &projected,
+            kept: None,
+        };
+        if let KvSharing::Keeps(index) = self.spec.kv_sharing {
+            heads.keep(batch, &mut shared[index]);
+        }
+        if let KvSharing::Keeps(index) | KvSharing::Reuses(index) = self.spec.kv_sharing {
+            heads.kept = Some(KeptHeads {
+                matrix: &shared[index],
+                first_row: batch.rows.start,
+            });
+        }
+        let mut mixed = pass.attend(self.shape(), batch, &heads, HeadLayout::SideBySide)?; // (rows, heads · value_len)
+        if let Some(gate) = self.spec.gate {
+            mixed.update(rows, |row, mixed| {
+                gate::apply(&self.spec, gate, projected.row(row), mixed)
+            });
+        }
+        drop(projected);
+
+        let mixed = pass.input(&self.output, mixed, &batch.rows)?;
+        pass.project(&mixed, [&self.output])
+    }
+}

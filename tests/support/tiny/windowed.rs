@@ -1,0 +1,231 @@
+//! Mixtures of experts and gated models whose layers differ in their windows and their RoPE.
+
+use lim_imatrix::gguf::Value;
+
+use super::builder::{Builder, EXPERT_FFN, HEADS, KV_HEADS, WINDOW};
+use super::{Case, Reference};
+
+pub const CASES: &[Case] = &[
+    Case::new("mimo2", 2, mimo2).checked_by(Reference::B10572),
+    Case::new("step35", 2, step35).checked_by(Reference::B10572),
+    Case::new("laguna", 2, laguna).checked_by(Reference::B10572),
+    Case::new("muse-glimmer", 2, muse_glimmer).checked_by(Reference::B10572),
+    Case::new("minimax-m3", 2, minimax_m3).checked_by(Reference::B10572),
+    Case::new("cohere2moe", 3, cohere2moe).checked_by(Reference::B10572),
+    Case::new("exaone-moe", 2, exaone_moe),
+    Case::new("llama4", 4, llama4),
+    Case::new("smallthinker", 2, smallthinker),
+];
+
+/// Every other layer has a window.
+fn listed_windows(b: &mut Builder, layers: usize) {
+    b.sizes(&[("attention.sliding_window", WINDOW)]);
+    let flags = (0..layers).map(|layer| layer % 2 == 1);
+    b.key("attention.sliding_window_pattern", Value::from_iter(flags));
+    b.key("rope.freq_base_swa", 30.0);
+}
+
+fn periodic_windows(b: &mut Builder, period: usize) {
+    b.sizes(&[
+        ("attention.sliding_window", WINDOW),
+        ("attention.sliding_window_pattern", period),
+    ]);
+}
+
+/// Sets the keys for [`dense_then_experts`].
+fn keyed_router(b: &mut Builder) {
+    b.route(4);
+    b.sizes(&[
+        ("leading_dense_block_count", 1),
+        ("expert_shared_count", 1),
+        ("expert_shared_feed_forward_length", EXPERT_FFN),
+        ("expert_gating_func", 2),
+    ]);
+    b.key("expert_weights_norm", true);
+    b.key("expert_weights_scale", 1.5);
+}
+
+fn dense_then_experts(b: &mut Builder, layer: usize) {
+    b.norms(&["ffn_norm"]);
+    if layer == 0 {
+        return b.dense_ffn();
+    }
+    b.separate_experts(EXPERT_FFN, 1.0);
+    b.selection_bias();
+    b.shared_expert(EXPERT_FFN);
+}
+
+fn mimo2(b: &mut Builder) {
+    const VALUE_LEN: usize = 16;
+    let kv_heads = |layer: usize| 1 + layer % 2;
+    b.start("mimo2");
+    b.own_head_size();
+    b.route(4);
+    listed_windows(b, b.layers);
+    b.sizes(&[
+        ("attention.value_length", VALUE_LEN),
+        ("rope.dimension_count", 8),
+    ]);
+    let counts = (0..b.layers).map(|layer| kv_heads(layer) as u32);
+    b.key("attention.head_count_kv", Value::from_iter(counts));
+    b.key("attention.value_scale", 0.7);
+    b.each_layer(false, |b, layer| {
+        let rows = HEADS * b.head + kv_heads(layer) * (b.head + VALUE_LEN);
+        b.matrix("attn_qkv", &[b.width, rows]);
+        b.scaled_matrix("attn_output", &[HEADS * VALUE_LEN, b.width], 2.0);
+        b.norms(&["ffn_norm"]);
+        if layer == 0 {
+            return b.dense_ffn();
+        }
+        b.uniform("attn_sinks.weight", &[HEADS], 0.0, 4.0);
+        b.separate_experts(EXPERT_FFN, 1.0);
+        b.selection_bias();
+    });
+    b.output();
+}
+
+fn step35(b: &mut Builder) {
+    b.start("step35");
+    b.own_head_size();
+    keyed_router(b);
+    listed_windows(b, b.layers + 1);
+    for (key, limit) in [("swiglu_clamp_exp", 0.6_f32), ("swiglu_clamp_shexp", 0.9)] {
+        let limits = (0..=b.layers).map(|layer| layer as f32 * limit);
+        b.key(key, Value::from_iter(limits));
+    }
+    b.uniform("rope_freqs.weight", &[b.head / 2], 1.0, 4.0);
+    b.each_layer(true, |b, layer| {
+        b.attention();
+        b.head_norms();
+        b.matrix("attn_gate", &[b.width, HEADS]);
+        dense_then_experts(b, layer);
+    });
+    b.output();
+}
+
+fn laguna(b: &mut Builder) {
+    b.start("laguna");
+    b.own_head_size();
+    keyed_router(b);
+    b.yarn(256);
+    b.key("rope.freq_base_swa", 30.0);
+    b.sizes(&[
+        ("attention.sliding_window", WINDOW),
+        ("rope.dimension_count", 12),
+        ("rope.dimension_count_swa", b.head),
+    ]);
+    b.each_layer(false, |b, layer| {
+        b.attention();
+        b.head_norms();
+        let gates_per_head = if layer == 0 { b.head } else { 1 };
+        b.matrix("attn_gate", &[b.width, HEADS * gates_per_head]);
+        dense_then_experts(b, layer);
+    });
+    b.output();
+}
+
+fn muse_glimmer(b: &mut Builder) {
+    b.start("muse-glimmer");
+    b.own_head_size();
+    periodic_windows(b, 2);
+    b.key("logit_scale", 0.7);
+    b.key("final_logit_softcapping", 3.0);
+    b.each_layer(false, |b, _| {
+        b.attention();
+        b.head_norms();
+        b.matrix("attn_gate", &[b.width, HEADS * b.head]);
+        b.norms(&["post_attention_norm", "ffn_norm", "post_ffw_norm"]);
+        b.dense_ffn();
+    });
+    b.output();
+}
+
+/// Its indexer chooses all keys in chunks of up to 256 tokens.
+fn minimax_m3(b: &mut Builder) {
+    const INDEXER_LEN: usize = 16;
+    b.start("minimax-m3");
+    b.own_head_size();
+    keyed_router(b);
+    b.sizes(&[
+        ("rope.dimension_count", 12),
+        ("attention.indexer.head_count", KV_HEADS),
+        ("attention.indexer.key_length", INDEXER_LEN),
+        ("attention.indexer.top_k", 16),
+        ("attention.indexer.block_size", 16),
+        ("attention.indexer.local_blocks", 1),
+    ]);
+    b.each_layer(false, |b, layer| {
+        b.attention();
+        b.head_norms();
+        dense_then_experts(b, layer);
+        if layer > 0 {
+            b.matrix("indexer.q_proj", &[b.width, KV_HEADS * INDEXER_LEN]);
+            b.matrix("indexer.k_proj", &[b.width, INDEXER_LEN]);
+            b.norm("indexer.q_norm", INDEXER_LEN);
+            b.norm("indexer.k_norm", INDEXER_LEN);
+        }
+    });
+    b.output();
+}
+
+/// Of its layers without a window, only the dense one has RoPE.
+fn cohere2moe(b: &mut Builder) {
+    b.start("cohere2moe");
+    b.own_head_size();
+    keyed_router(b);
+    periodic_windows(b, 2);
+    b.key("logit_scale", 0.1);
+    b.each_layer(false, |b, layer| {
+        b.attention();
+        if layer == 0 {
+            return b.dense_ffn();
+        }
+        b.separate_experts(EXPERT_FFN, 1.0);
+        b.shared_expert(EXPERT_FFN);
+    });
+}
+
+fn exaone_moe(b: &mut Builder) {
+    b.start("exaone-moe");
+    b.own_head_size();
+    keyed_router(b);
+    periodic_windows(b, 2);
+    b.each_layer(false, |b, layer| {
+        b.attention();
+        b.head_norms();
+        dense_then_experts(b, layer);
+    });
+    b.output();
+}
+
+fn llama4(b: &mut Builder) {
+    b.start("llama4");
+    b.route(4);
+    b.sizes(&[("interleave_moe_layer_step", 2)]);
+    b.uniform("rope_freqs.weight", &[b.head / 2], 1.0, 4.0);
+    b.each_layer(false, |b, layer| {
+        b.attention();
+        b.norms(&["ffn_norm"]);
+        if layer % 2 == 0 {
+            return b.dense_ffn();
+        }
+        b.separate_experts(EXPERT_FFN, 1.0);
+        b.shared_expert(EXPERT_FFN);
+    });
+    b.output();
+}
+
+fn smallthinker(b: &mut Builder) {
+    b.start("smallthinker");
+    b.route(4);
+    b.sizes(&[
+        ("expert_gating_func", 2),
+        ("attention.sliding_window", 4096),
+    ]);
+    b.each_layer(false, |b, _| {
+        b.attention();
+        b.norms(&["ffn_norm"]);
+        b.separate_experts(EXPERT_FFN, 1.0);
+    });
+    b.output();
+}
