@@ -7,15 +7,18 @@
 //! ```
 //!
 //! The first such layer takes h from the model's last layer, and each further one from the one before it. So
-//! each has one token fewer. Only the inputs of its weights are wanted, and no logits are made.
+//! each has one token fewer. With several residual streams, each has its own h and u.
+//!
+//! Only the inputs of its weights are wanted, and no logits are made.
 
 use anyhow::Result;
 
 use super::binder::{Binder, WeightShape};
 use super::footprint::Footprint;
 use super::layers::embedding::Embedding;
+use super::layers::head::Head;
 use super::layers::layer::Layer;
-use super::layers::norm::{Norm, Normed};
+use super::layers::norm::Norm;
 use super::pass::halt::Halt;
 use super::pass::{Demand, Pass};
 use super::site::Site;
@@ -30,6 +33,7 @@ const OWN_HEAD: &str = "nextn.shared_head_head";
 pub struct PredictionLayer {
     /// This many tokens at the start of each sequence have no row in this layer.
     depth: usize,
+    streams: usize,
     table: Weight, // (vocabulary, width)
     embedding_norm: Norm,
     /// This is the last norm of the stage before, if the layer reads through it.
@@ -39,13 +43,13 @@ pub struct PredictionLayer {
     layer: Layer,
     pub(super) output_norm: Norm,
     /// Only a head of its own gets an entry here.
-    head: Option<Weight>, // (vocabulary, width)
+    head: Option<Head>,
 }
 
 /// What a prediction layer takes from the rest of the model.
 pub struct Trunk<'a> {
     pub embedding: &'a Embedding,
-    pub output_norm: &'a Norm,
+    pub head: &'a Head,
     pub earlier_predictions: &'a [PredictionLayer],
 }
 
@@ -63,14 +67,16 @@ impl PredictionLayer {
         let mut table = trunk.embedding.tokens.clone();
         if binder.has_weight(OWN_TABLE) {
             table = binder.table(OWN_TABLE, vocabulary_shape)?;
+            table = binder.give_entry(table, Site::Table);
         }
         let earlier_norm = trunk
             .earlier_predictions
             .last()
-            .map_or(trunk.output_norm, |earlier| &earlier.output_norm);
+            .map_or(&trunk.head.norm, |earlier| &earlier.output_norm);
         let projection_shape = WeightShape::new(2 * width, width);
         let mut prediction = Self {
             depth: trunk.earlier_predictions.len() + 1,
+            streams: trunk.embedding.streams,
             table,
             embedding_norm: Norm::bind(binder, spec.embedding_norm, width)?,
             earlier_norm: spec.reads_normed.then(|| earlier_norm.clone()),
@@ -78,30 +84,31 @@ impl PredictionLayer {
             projection: binder.weight("nextn.eh_proj", Site::Prediction, projection_shape)?,
             layer: Layer::bind(binder, &spec.layer, trunk.embedding)?,
             output_norm: Norm::bind_optional(binder, spec.output_norm, width)?
-                .unwrap_or(trunk.output_norm.clone()),
+                .unwrap_or(trunk.head.norm.clone()),
             head: None,
         };
         if binder.has_weight(OWN_HEAD) {
-            prediction.head = Some(binder.weight(OWN_HEAD, Site::Global, vocabulary_shape)?);
+            let weight = binder.weight(OWN_HEAD, Site::Global, vocabulary_shape)?;
+            prediction.head = Some(trunk.head.with(prediction.output_norm.clone(), weight));
         }
         Ok(prediction)
     }
 
     /// Counts the multiply-adds for one token in a sequence of `context`.
     pub fn work(&self, context: usize) -> f64 {
-        self.projection.work() + self.layer.work(context)
+        self.streams as f64 * self.projection.work() + self.layer.work(context)
     }
 
     pub fn footprint(&self, context: usize) -> Footprint {
         let row_bytes = Matrix::<f32>::row_bytes(self.table.width);
         let joining = Footprint {
             per_wave_row: 0,
-            per_batch_row: Operand::row_bytes(self.projection.width) + row_bytes,
+            per_batch_row: Operand::row_bytes(self.projection.width) + 2 * row_bytes,
             per_thread: Product::thread_bytes(self.projection.width),
         };
         let mut footprint = joining.then(self.layer.footprint(context));
-        // The layer has a stream of its own.
-        footprint.per_wave_row += row_bytes;
+        // The layer has a residual of its own.
+        footprint.per_wave_row += Matrix::<f32>::row_bytes(self.streams * self.table.width);
         footprint
     }
 
@@ -162,14 +169,7 @@ impl PredictionLayer {
         let result = self.layer.run(pass, &mut stream, demand)?;
         drop(stream);
         if let (Some(head), Some(result)) = (&self.head, &result) {
-            let normed = Normed {
-                residual: result,
-                norm: Some(&self.output_norm),
-            };
-            for batch in pass.batches() {
-                let values = normed.copy(pass.compute.workspace, &batch.rows);
-                pass.input(head, values, &batch.rows)?;
-            }
+            head.show_inputs(pass, result)?;
         }
         Ok(result)
     }
@@ -183,29 +183,41 @@ impl PredictionLayer {
     ) -> Result<Matrix, Halt> {
         let width = self.table.width;
         let tokens = &pass.sequences.tokens;
-        let mut joined = pass.matrix(tokens.len(), width); // (rows, width)
+        let mut joined = pass.matrix(tokens.len(), self.streams * width);
         for batch in pass.batches() {
             let rows = batch.rows;
             let embeddings = pass.look_up(&self.table, 0..width, rows.clone(), |row| {
                 tokens[row] as usize
             });
-            let pairs = pass.matrix_from_rows(rows.len(), 2 * width, |row, pair| {
-                let (embedding, hidden) = pair.split_at_mut(width);
-                self.embedding_norm.write(embeddings.row(row), embedding);
-                hidden.copy_from_slice(residual.row(stream_rows[rows.start + row] - 1));
-                if let Some(norm) = &self.earlier_norm {
-                    norm.apply(hidden);
-                }
-                self.hidden_norm.apply(hidden);
-            });
-            drop(embeddings);
-            let pairs = pass.input(&self.projection, pairs, &rows)?; // (batch rows, 2 · width)
-            let projected = pass.project(&pairs, [&self.projection])?; // (batch rows, width)
-            joined.update(rows, |row, values| {
-                values.copy_from_slice(projected.row(row))
-            });
+            // The quantizers demand an entry for any table but `token_embd`, whose columns they weigh equally.
+            if self.table.site == Some(Site::Table) {
+                let ones = pass.matrix_from_rows(rows.len(), width, |_, out| out.fill(1.0));
+                pass.input(&self.table, ones, &rows)?;
+            }
+            for stream in 0..self.streams {
+                let columns = stream * width..(stream + 1) * width;
+                let pairs = pass.matrix_from_rows(rows.len(), 2 * width, |row, pair| {
+                    let before = residual.row(stream_rows[rows.start + row] - 1);
+                    self.write_pair(embeddings.row(row), &before[columns.clone()], pair);
+                });
+                let pairs = pass.input(&self.projection, pairs, &rows)?; // (batch rows, 2 · width)
+                let projected = pass.project(&pairs, [&self.projection])?; // (batch rows, width)
+                joined.update(rows.clone(), |row, values| {
+                    values[columns.clone()].copy_from_slice(projected.row(row))
+                });
+            }
         }
         Ok(joined)
+    }
+
+    fn write_pair(&self, embedding: &[f32], hidden: &[f32], pair: &mut [f32]) {
+        let (first, second) = pair.split_at_mut(embedding.len());
+        self.embedding_norm.write(embedding, first);
+        second.copy_from_slice(hidden);
+        if let Some(norm) = &self.earlier_norm {
+            norm.apply(second);
+        }
+        self.hidden_norm.apply(second);
     }
 }
 

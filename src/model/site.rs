@@ -64,6 +64,8 @@ pub enum Site {
     Ngram,
     /// A token's embedding beside the model's result for the token before it.
     Prediction,
+    /// A row of ones, which stands for the input that a table of embeddings does not have.
+    Table,
 }
 
 impl Site {

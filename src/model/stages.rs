@@ -241,10 +241,10 @@ fn bind_predictions(
                 architecture.name
             )
         })?;
-        let spec = describe(file, index)?;
+        let spec = describe(file, index, (architecture.layer)(file, index)?);
         let trunk = Trunk {
             embedding,
-            output_norm: &head.norm,
+            head,
             earlier_predictions: &predictions,
         };
         let bind = |binder: &mut Binder| PredictionLayer::bind(binder, &spec, trunk);

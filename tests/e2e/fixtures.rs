@@ -18,19 +18,18 @@ use crate::support::tiny::{self, Tiny};
 /// For `llama` only: in products with experts, llama.cpp rounds the activations to the weights' precision.
 pub const WEIGHT_TYPES: [GgmlType; 3] = [GgmlType::F16, GgmlType::BF16, GgmlType::Q8_0];
 
-fn path(case: &str, weights: GgmlType) -> PathBuf {
-    let suffix = if weights == GgmlType::F32 {
-        String::new()
-    } else {
-        format!("-{}", weights.name())
-    };
-    [
-        env!("CARGO_MANIFEST_DIR"),
-        "tests/e2e/fixtures",
-        &format!("{case}{suffix}.txt"),
-    ]
-    .iter()
-    .collect()
+fn path(name: &str) -> PathBuf {
+    let file = format!("{name}.txt");
+    [env!("CARGO_MANIFEST_DIR"), "tests/e2e/fixtures", &file]
+        .iter()
+        .collect()
+}
+
+fn name(case: &str, weights: GgmlType) -> String {
+    if weights == GgmlType::F32 {
+        return case.to_owned();
+    }
+    format!("{case}-{}", weights.name())
 }
 
 fn folder(case: &str, weights: GgmlType) -> Folder {
@@ -48,15 +47,19 @@ fn digest(folder: &Folder) -> String {
 
 /// The inputs of a case, and what llama.cpp made of them.
 pub fn load(case: &str, weights: GgmlType) -> (Folder, Outcome) {
-    let (folder, stored) = (
-        folder(case, weights),
-        fs::read_to_string(path(case, weights)).unwrap(),
-    );
+    let folder = folder(case, weights);
+    let outcome = read(&name(case, weights), &folder);
+    (folder, outcome)
+}
+
+/// Reads a fixture, which must have been made from the inputs in `folder`.
+pub fn read(name: &str, folder: &Folder) -> Outcome {
+    let stored = fs::read_to_string(path(name)).unwrap();
     let mut fields = stored.lines().map(|line| line.split_once(": ").unwrap());
     assert_eq!(
         fields.next(),
-        Some(("inputs", &*digest(&folder))),
-        "regenerate the fixture of {case}"
+        Some(("inputs", &*digest(folder))),
+        "regenerate the fixture {name}"
     );
     let perplexity = fields.next().unwrap().1.parse().unwrap();
     let mut entries = Entries::new();
@@ -71,13 +74,29 @@ pub fn load(case: &str, weights: GgmlType) -> (Folder, Outcome) {
                 .map(|name| (name.to_owned(), values.clone())),
         );
     }
-    (
-        folder,
-        Outcome {
-            entries,
-            perplexity,
-        },
-    )
+    Outcome {
+        entries,
+        perplexity,
+    }
+}
+
+pub fn write(name: &str, folder: &Folder, outcome: &Outcome) {
+    let mut lines = vec![("inputs".to_owned(), digest(folder))];
+    lines.push(("perplexity".to_owned(), outcome.perplexity.to_string()));
+    // Tensors with the same input share a line.
+    for (tensor, values) in &outcome.entries {
+        let values = values.iter().map(four_digits).collect::<Vec<_>>().join(" ");
+        match lines.iter_mut().find(|(_, known)| *known == values) {
+            Some((tensors, _)) => *tensors += &format!(" {tensor}"),
+            None => lines.push((tensor.clone(), values)),
+        }
+    }
+    let text: String = lines
+        .iter()
+        .map(|(tensors, values)| format!("{tensors}: {values}\n"))
+        .collect();
+    fs::write(path(name), text).unwrap();
+    assert_eq!(read(name, folder).perplexity, outcome.perplexity);
 }
 
 fn four_digits(value: &f64) -> String {
@@ -101,25 +120,7 @@ fn regenerate() {
         } else {
             String::new()
         };
-        let Outcome {
-            entries,
-            perplexity,
-        } = llama_cpp::reference(&folder, &flags);
-        // Tensors with the same input share a line.
-        let mut lines = vec![("inputs".to_owned(), digest(&folder))];
-        lines.push(("perplexity".to_owned(), perplexity.to_string()));
-        for (name, values) in entries {
-            let values = values.iter().map(four_digits).collect::<Vec<_>>().join(" ");
-            match lines.iter_mut().find(|(_, known)| *known == values) {
-                Some((names, _)) => *names += &format!(" {name}"),
-                None => lines.push((name, values)),
-            }
-        }
-        let text: String = lines
-            .iter()
-            .map(|(names, values)| format!("{names}: {values}\n"))
-            .collect();
-        fs::write(path(case, weights), text).unwrap();
-        assert_eq!(load(case, weights).1.perplexity, perplexity);
+        let outcome = llama_cpp::reference(&folder, &flags);
+        write(&name(case, weights), &folder, &outcome);
     }
 }

@@ -18,6 +18,7 @@ mod live;
 mod llama_cpp;
 mod mixers;
 mod outputs;
+mod prediction;
 mod real_model;
 mod scores;
 mod split;

@@ -70,7 +70,7 @@ fn any_pattern_of_stops_gives_the_same_bytes() {
         ],
         |&(case, layers)| {
             let folder = folder_with(Tiny::new(case).layers(layers), 9);
-            let expected = results(&folder, folder.job(EVERYTHING).stdout);
+            let expected = results(&folder, folder.job(&format!("{EVERYTHING} --nextn")).stdout);
             ["imatrix.dat", "report.json"]
                 .iter()
                 .for_each(|name| std::fs::remove_file(folder.path(name)).unwrap());
@@ -81,7 +81,7 @@ fn any_pattern_of_stops_gives_the_same_bytes() {
                 [("KILL", None), ("INT", Some(130)), ("KILL", None), ("TERM", Some(143))][round % 4];
             let (threads, wave) = (1 + round % 3, 1 + round % 5);
             let flags = format!(
-                "{EVERYTHING} --resume --checkpoint-interval 0 -t {threads} --output-frequency {wave}"
+                "{EVERYTHING} --nextn --resume --checkpoint-interval 0 -t {threads} --output-frequency {wave}"
             );
             let checkpoint = || std::fs::read(folder.path(CHECKPOINT)).ok();
             let (before, delay) = (checkpoint(), Duration::from_micros(round as u64 * 1700 % 9000));

@@ -26,6 +26,7 @@ impl Listener for Silent {
 pub fn options(context: usize) -> ModelOptions {
     ModelOptions {
         context,
+        runs_prediction_layers: true,
         ..ModelOptions::default()
     }
 }

@@ -30,8 +30,8 @@ pub struct Architecture {
 /// Describes the layer with this number.
 type DescribeLayer = fn(&ModelFile, usize) -> Result<LayerSpec>;
 
-/// Describes the prediction layer with this number.
-type DescribePrediction = fn(&ModelFile, usize) -> Result<PredictionSpec>;
+/// Describes the prediction layer with this number, given what [`DescribeLayer`] makes of it.
+type DescribePrediction = fn(&ModelFile, usize, LayerSpec) -> PredictionSpec;
 
 impl Architecture {
     /// Apart from its layers, it is like llama.

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::architecture::Architecture;
 use super::file::ModelFile;
-use super::{llama, plain, routing, windows};
+use super::{llama, plain, prediction, routing, windows};
 use crate::model::spec::{
     AttentionSpec, EndsSpec, FeedForwardSpec, LayerSpec, MixerSpec, NormTensors, QkNormSpan,
 };
@@ -28,7 +28,7 @@ const COHERE2_MOE: Architecture = Architecture {
     norm_kind: None,
     ..Architecture::new("cohere2moe", cohere2moe)
         .with_ends(ends)
-        .with_prediction_layers()
+        .predicting(prediction::after_norm)
 };
 
 fn ends(file: &ModelFile) -> Result<EndsSpec> {
@@ -57,7 +57,7 @@ fn cohere2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn cohere2moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let window = windows::after_full_layer(file, layer, 4)?;
-    let has_rope = window.is_some() || routing::is_leading(file, layer)?;
+    let has_rope = window.is_some() || routing::is_leading(file, layer)? || layer >= file.layers;
     let attention = llama::usual_attention(file, layer)?
         .with_window(file, window)?
         .with_rope_only_if(has_rope);

@@ -5,6 +5,7 @@ use anyhow::{Result, ensure};
 use super::architecture::Architecture;
 use super::file::ModelFile;
 use super::plain::{self, ROUTER_BIAS};
+use super::prediction;
 use super::rope::{RopeKeys, growth};
 use crate::kernels::Activation;
 use crate::model::spec::{
@@ -13,9 +14,9 @@ use crate::model::spec::{
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
-    Architecture::new("deepseek2", deepseek2).with_prediction_layers(),
-    Architecture::new("deepseek32", deepseek32).with_prediction_layers(),
-    Architecture::new("glm-dsa", glm_dsa).with_prediction_layers(),
+    Architecture::new("deepseek2", deepseek2).predicting(prediction::after_norm),
+    Architecture::new("deepseek32", deepseek32).predicting(prediction::after_norm),
+    Architecture::new("glm-dsa", glm_dsa).predicting(prediction::after_norm),
     Architecture::new("mistral4", mistral4).with_prediction_layers(),
     Architecture::new("minicpm3", minicpm3).with_ends(minicpm3_ends),
     Architecture::new("plm", plm),
@@ -210,9 +211,9 @@ pub fn indexer(file: &ModelFile) -> Result<IndexerSpec> {
 fn runs_own_indexer(file: &ModelFile, layer: usize) -> Result<bool> {
     const TYPES: &str = "attention.indexer.types";
     let keys = file.keys;
-    // The key does not cover prediction layers, in which llama.cpp runs no indexer.
+    // The key does not cover prediction layers.
     if layer >= file.layers {
-        return Ok(false);
+        return Ok(file.has(layer, "indexer.proj.weight"));
     }
     if let Some(is_own) = keys.flag_in_layer(TYPES, layer)? {
         return Ok(is_own);

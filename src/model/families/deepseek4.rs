@@ -6,7 +6,7 @@ use super::architecture::Architecture;
 use super::file::ModelFile;
 use super::plain::{self, ROUTER_BIAS};
 use super::rope::RopeKeys;
-use super::streams;
+use super::{prediction, streams};
 use crate::gguf::{Value, name_in_layer};
 use crate::kernels::Activation;
 use crate::model::spec::{
@@ -16,6 +16,7 @@ use crate::model::spec::{
 
 pub const ARCHITECTURES: &[Architecture] = &[Architecture::new("deepseek4", deepseek4)
     .with_ends(ends)
+    .predicting(prediction::before_norm)
     .with_prediction_layers_if_stored()];
 
 /// Pools of this many tokens overlap, and an indexer chooses among them.

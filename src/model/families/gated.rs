@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use super::architecture::Architecture;
 use super::file::ModelFile;
 use super::rope::{RopeKeys, USUAL_BASE};
-use super::{plain, routing, windows};
+use super::{plain, prediction, routing, windows};
 use crate::model::spec::{
     AttentionGate, EndsSpec, LayerSpec, NormSpec, NormTensors, Pairing, QkNormSpan, RopeFactors,
     RopeSpec,
@@ -16,7 +16,7 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("afmoe", afmoe).with_ends(afmoe_ends),
     Architecture::new("laguna", laguna),
     Architecture::new("step35", step35)
-        .with_prediction_layers()
+        .predicting(prediction::before_norm)
         .ignoring(&[
             "attn_q.bias",
             "attn_k.bias",

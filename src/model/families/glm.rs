@@ -4,11 +4,11 @@ use anyhow::Result;
 
 use super::architecture::Architecture;
 use super::file::ModelFile;
-use super::{deepseek, llama, plain, rope};
+use super::{deepseek, llama, plain, prediction, rope};
 use crate::model::spec::{FeedForwardSpec, Gate, Gating, LayerSpec, MixerSpec};
 
 pub const ARCHITECTURES: &[Architecture] = &[
-    Architecture::new("glm4moe", glm4moe).with_prediction_layers(),
+    Architecture::new("glm4moe", glm4moe).predicting(prediction::after_norm),
     Architecture::new("glm4", glm4).with_prediction_layers(),
     Architecture::new("chatglm", chatglm),
 ];

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::architecture::Architecture;
 use super::file::ModelFile;
 use super::rope::RopeKeys;
-use super::{plain, rope, routing};
+use super::{plain, prediction, rope, routing};
 use crate::model::spec::{LayerSpec, QkNormSpan, Sections};
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -15,7 +15,7 @@ pub const ARCHITECTURES: &[Architecture] = &[
     }),
     Architecture::new("hunyuan-moe", with_experts),
     Architecture::new("hy_v3", hy_v3)
-        .with_prediction_layers()
+        .predicting(prediction::after_norm)
         .ignoring(&["ffn_gate.weight", "ffn_up.weight", "ffn_down.weight"]),
 ];
 

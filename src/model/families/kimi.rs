@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use super::architecture::Architecture;
 use super::file::ModelFile;
 use super::rope::RopeKeys;
-use super::{deepseek, plain};
+use super::{deepseek, plain, prediction};
 use crate::model::spec::{
     ChainSpec, Gating, KdaSpec, LatentGate, LatentSpec, LayerSpec, MixerSpec,
 };
@@ -13,7 +13,7 @@ use crate::model::spec::{
 pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("kimi-linear", kimi_linear).ignoring(KDA_BIASES),
     Architecture::new("bailingmoe3", bailingmoe3)
-        .with_prediction_layers()
+        .predicting(prediction::after_norm)
         .ignoring(KDA_BIASES),
 ];
 

@@ -57,6 +57,7 @@ fn deci(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         return Ok(LayerSpec {
             sublayers: vec![plain::sublayer(file, "ffn_norm", ffn)],
             output_scale: None,
+            output_blend: None,
             required_biases: &[],
         });
     }

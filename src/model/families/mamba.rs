@@ -6,6 +6,7 @@ use super::architecture::Architecture;
 use super::file::ModelFile;
 use super::granite;
 use super::plain::{self, ROUTER_BIAS};
+use super::prediction;
 use crate::kernels::Activation;
 use crate::model::spec::{
     ExpertSpaceSpec, FeedForwardSpec, Gate, Gating, LayerSpec, Mamba2Spec, MambaSpec, MixerSpec,
@@ -19,7 +20,7 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("granitehybrid", granite_hybrid).with_ends(granite::ends),
     Architecture::new("falcon-h1", falcon_h1).ignoring(&["attn_output.bias", "rope_freqs.weight"]),
     Architecture::new("nemotron_h", nemotron_h).with_prediction_layers(),
-    Architecture::new("nemotron_h_moe", nemotron_h).with_prediction_layers(),
+    Architecture::new("nemotron_h_moe", nemotron_h).predicting(prediction::after_norm),
 ];
 
 fn mamba(file: &ModelFile, _: usize) -> Result<LayerSpec> {
@@ -97,8 +98,13 @@ fn falcon_h1(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(spec)
 }
 
-/// Each layer is just one of an FFN, Mamba-2 and attention.
+/// Each layer is just one of an FFN, Mamba-2 and attention. Only a prediction layer has two halves.
 fn nemotron_h(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    if layer >= file.layers {
+        let attention = MixerSpec::Attention(plain::attention_without_positions(file, layer)?);
+        let ffn = nemotron_feed_forward(file, layer)?;
+        return Ok(plain::layer(file, attention, "post_attention_norm", ffn));
+    }
     let operator = if !file.keys.is_zero_in_layer("feed_forward_length", layer)? {
         OperatorSpec::FeedForward(nemotron_feed_forward(file, layer)?)
     } else if lacks_attention(file, layer)? {

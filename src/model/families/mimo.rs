@@ -5,11 +5,11 @@ use anyhow::Result;
 use super::architecture::Architecture;
 use super::file::ModelFile;
 use super::rope::USUAL_BASE;
-use super::{plain, routing, windows};
+use super::{plain, prediction, routing, windows};
 use crate::model::spec::{Gating, LayerSpec, RouterSpec};
 
 pub const ARCHITECTURES: &[Architecture] = &[Architecture::new("mimo2", mimo2)
-    .with_prediction_layers()
+    .predicting(prediction::before_norm)
     .ignoring(&[
         "attn_q.bias",
         "attn_k.bias",

@@ -1,16 +1,26 @@
-//! The usual prediction layer. A family starts from this, and changes what differs in its models.
+//! The usual prediction layers. Each function puts the norms around a `spec` that describes the layer itself.
 
 use super::file::ModelFile;
 use crate::model::spec::{LayerSpec, PredictionSpec};
 
-/// Puts the norms around a `spec` that describes the layer itself.
-pub fn usual(file: &ModelFile, layer: usize, spec: LayerSpec) -> PredictionSpec {
-    let has_output_norm = file.has(layer, "nextn.shared_head_norm.weight");
+/// It reads the stream after the last norm of the stage before it.
+pub fn after_norm(file: &ModelFile, layer: usize, spec: LayerSpec) -> PredictionSpec {
+    let output_norm = ["nextn.shared_head_norm", "layer_output_norm"]
+        .into_iter()
+        .find(|norm| file.has(layer, &format!("{norm}.weight")));
     PredictionSpec {
         embedding_norm: file.norm("nextn.enorm"),
         hidden_norm: file.norm("nextn.hnorm"),
         reads_normed: true,
         layer: spec,
-        output_norm: has_output_norm.then(|| file.norm("nextn.shared_head_norm")),
+        output_norm: output_norm.map(|norm| file.norm(norm)),
+    }
+}
+
+/// It reads the stream as the layer before it has left it.
+pub fn before_norm(file: &ModelFile, layer: usize, spec: LayerSpec) -> PredictionSpec {
+    PredictionSpec {
+        reads_normed: false,
+        ..after_norm(file, layer, spec)
     }
 }

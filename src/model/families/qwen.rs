@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::architecture::Architecture;
 use super::file::ModelFile;
-use super::{plain, rope, windows};
+use super::{plain, prediction, rope, windows};
 use crate::model::spec::{
     AttentionGate, AttentionSpec, DeltaNetSpec, DenseSpec, FeedForwardSpec, HeadOrder, LayerSpec,
     MixerSpec, QkNormSpan, Sections,
@@ -16,9 +16,9 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("qwen3", qwen3),
     Architecture::new("qwen3moe", qwen3),
     Architecture::new("qwen3vl", qwen3vl),
-    Architecture::new("qwen3next", qwen3next).with_prediction_layers(),
-    Architecture::new("qwen35", qwen35).with_prediction_layers(),
-    Architecture::new("qwen35moe", qwen35).with_prediction_layers(),
+    Architecture::new("qwen3next", qwen3next).predicting(prediction::after_norm),
+    Architecture::new("qwen35", qwen35).predicting(prediction::after_norm),
+    Architecture::new("qwen35moe", qwen35).predicting(prediction::after_norm),
     Architecture::new("qwen", qwen2),
     Architecture::new("qwen2vl", qwen2vl).ignoring(&["output.bias"]),
     Architecture::new("qwen3vlmoe", qwen3vl),
@@ -116,7 +116,8 @@ fn hybrid(
         Some(is_recurrent) => is_recurrent,
         None => !(layer + 1).is_multiple_of(keys.size_or("full_attention_interval", 4)?),
     };
-    let mixer = if is_recurrent {
+    // A prediction layer always has attention.
+    let mixer = if is_recurrent && layer < file.layers {
         // The keys were named for Mamba, and mean other things here.
         MixerSpec::DeltaNet(DeltaNetSpec {
             head_len: keys.size("ssm.state_size")?,

@@ -24,7 +24,7 @@ pub struct Embedding {
     scale: f32,
     norm: Option<Norm>,
     /// The residual has this many streams side by side.
-    pub(super) streams: usize,
+    pub streams: usize,
 }
 
 impl Embedding {

@@ -71,6 +71,16 @@ impl Head {
         })
     }
 
+    /// Makes a head that merges the streams as this one does, and then has a norm and a weight of its own.
+    pub(in crate::model) fn with(&self, norm: Norm, weight: Weight) -> Self {
+        Self {
+            blend: self.blend.clone(),
+            norm,
+            weight,
+            cap: self.cap,
+        }
+    }
+
     /// Counts the multiply-adds for each row that is scored.
     pub fn work(&self) -> f64 {
         self.weight.work() + self.blend.as_ref().map_or(0.0, HyperConnection::work)

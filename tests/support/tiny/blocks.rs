@@ -26,7 +26,7 @@ fn bloom(b: &mut Builder) {
     b.sizes(&[("attention.head_count_kv", HEADS)]);
     b.norms(&["token_embd_norm"]);
     b.bias("token_embd_norm", &[b.width]);
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         b.norms(&["ffn_norm"]);
         b.bias("attn_norm", &[b.width]);
         b.bias("ffn_norm", &[b.width]);
@@ -48,7 +48,7 @@ fn stablelm(b: &mut Builder) {
     b.start("stablelm");
     layer_norms(b);
     b.sizes(&[("rope.dimension_count", 8)]);
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         b.bias("attn_norm", &[b.width]);
         b.attention();
         b.uniform("attn_q_norm.weight", &[b.head, HEADS], 0.4, 1.7);
@@ -65,7 +65,7 @@ fn olmo2(b: &mut Builder) {
         ("attention.sliding_window", WINDOW),
         ("attention.sliding_window_pattern", 2),
     ]);
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         b.remove("attn_norm.weight");
         b.attention();
         b.norm("attn_q_norm", HEADS * b.head);
@@ -87,7 +87,7 @@ fn apertus(b: &mut Builder) {
         let numbers = (0..b.layers).map(|layer| first + 0.05 * layer as f32);
         b.global_key(&format!("xielu.{key}"), Value::from_iter(numbers));
     }
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         b.attention();
         b.head_norms();
         b.norms(&["ffn_norm"]);
@@ -101,7 +101,7 @@ fn hunyuan_dense(b: &mut Builder) {
     b.start("hunyuan-dense");
     b.own_head_size();
     b.key("rope.scaling.alpha", 50.0);
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         b.attention();
         b.head_norms();
         b.norms(&["ffn_norm"]);
@@ -118,7 +118,7 @@ fn ernie_moe(b: &mut Builder) {
         ("leading_dense_block_count", 1),
         ("expert_shared_feed_forward_length", SHARED_FFN),
     ]);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         b.attention();
         // llama.cpp loads this bias and does not apply it.
         b.bias("attn_output", &[b.width]);
@@ -139,7 +139,7 @@ fn dbrx(b: &mut Builder) {
     b.sizes(&[("feed_forward_length", EXPERT_FFN)]);
     b.key("attention.layer_norm_epsilon", 1e-2);
     b.key("attention.clamp_kqv", 1.2);
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         b.matrix("attn_qkv", &[b.width, (HEADS + 2 * KV_HEADS) * b.head]);
         b.attention_output();
         b.norms(&["attn_output_norm"]);

@@ -141,22 +141,37 @@ impl Builder {
         self.sizes(&[("expert_feed_forward_length", EXPERT_FFN)]);
     }
 
-    /// Describes each layer. With `predicts`, one more follows, for next-token prediction.
-    pub fn each_layer(&mut self, predicts: bool, describe: impl Fn(&mut Self, usize)) {
-        for layer in 0..self.layers + usize::from(predicts) {
+    /// This counts the layers for next-token prediction too.
+    pub fn stored_layers(&self) -> usize {
+        self.layers + self.tiny.predictions
+    }
+
+    /// Describes each stored layer.
+    pub fn each_layer(&mut self, describe: impl Fn(&mut Self, usize)) {
+        for layer in 0..self.stored_layers() {
             self.prefix = format!("blk.{layer}.");
             self.norm("attn_norm", self.width);
             describe(self, layer);
-        }
-        if predicts {
-            self.sizes(&[
-                ("block_count", self.layers + 1),
-                ("nextn_predict_layers", 1),
-            ]);
-            self.matrix("nextn.eh_proj", &[2 * self.width, self.width]);
-            self.norms(&["nextn.enorm", "nextn.hnorm"]);
+            if layer >= self.layers {
+                self.prediction_ends();
+            }
         }
         self.prefix.clear();
+    }
+
+    fn prediction_ends(&mut self) {
+        self.sizes(&[
+            ("block_count", self.stored_layers()),
+            ("nextn_predict_layers", self.tiny.predictions),
+        ]);
+        self.matrix("nextn.eh_proj", &[2 * self.width, self.width]);
+        self.norms(&["nextn.enorm", "nextn.hnorm"]);
+        if self.tiny.predictions_have_own_ends {
+            self.norms(&["nextn.shared_head_norm"]);
+            for table in ["nextn.embed_tokens", "nextn.shared_head_head"] {
+                self.matrix(table, &[self.width, self.vocabulary_len]);
+            }
+        }
     }
 
     pub fn output(&mut self) {

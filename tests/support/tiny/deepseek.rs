@@ -12,7 +12,9 @@ pub const CASES: &[Case] = &[
     Case::new(super::IK_LAYOUT, 2, ik_layout).checked_by(super::Reference::None),
     Case::new(super::PER_HEAD_LAYOUT, 2, per_head_layout),
     Case::new("mistral4", 2, mistral4),
-    Case::new("glm-dsa", 2, glm_dsa).checked_by(super::Reference::B10572),
+    Case::new("glm-dsa", 2, glm_dsa)
+        .predicting()
+        .checked_by(super::Reference::B10572),
     Case::new("minicpm3", 2, minicpm3),
 ];
 
@@ -81,7 +83,7 @@ pub fn wide(b: &mut Builder) {
         ("attention.head_count", MANY_HEADS),
         ("leading_dense_block_count", b.layers),
     ]);
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         b.matrix("attn_q", &[b.width, MANY_HEADS * (UNROTATED + ROTATED)]);
         b.matrix("attn_kv_a_mqa", &[b.width, LONG_LATENT + ROTATED]);
         b.norm("attn_kv_a_norm", LONG_LATENT);
@@ -100,7 +102,7 @@ fn mistral4(b: &mut Builder) {
     b.key("rope.scaling.yarn_log_multiplier", 0.03);
     b.key("attention.temperature_scale", 0.4);
     b.sizes(&[("attention.temperature_length", 16)]);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         per_head_attention(b, QUERY_RANK);
         feed_forward(b, layer);
     });
@@ -118,7 +120,7 @@ fn glm_dsa(b: &mut Builder) {
     ]);
     let types = (0..b.layers).map(|layer| layer.is_multiple_of(2));
     b.key("attention.indexer.types", Value::from_iter(types));
-    b.each_layer(true, |b, layer| {
+    b.each_layer(|b, layer| {
         per_head_attention(b, QUERY_RANK);
         b.matrix("indexer.proj", &[b.width, INDEXER_HEADS]);
         b.matrix("indexer.attn_k", &[b.width, INDEXER_HEAD]);
@@ -139,7 +141,7 @@ fn minicpm3(b: &mut Builder) {
     attention_keys(b, QUERY_RANK);
     b.uniform("rope_factors_long.weight", &[ROTATED / 2], 1.0, 4.0);
     b.uniform("rope_factors_short.weight", &[ROTATED / 2], 1.0, 4.0);
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         attention(b, Layout::Old, QUERY_RANK);
         b.norms(&["ffn_norm"]);
         b.dense_ffn();
@@ -210,7 +212,7 @@ fn per_head_keys(b: &mut Builder, latent: usize) {
 }
 
 fn layers(b: &mut Builder, layout: Layout, query_rank: usize) {
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         attention(b, layout, query_rank);
         b.norms(&["ffn_norm"]);
         if layer == 0 {

@@ -8,7 +8,7 @@ use super::builder::{Builder, EXPERT_FFN, HEADS, KV_HEADS};
 pub const CASES: &[Case] = &[
     Case::new("qwen3next", 2, qwen3next),
     Case::new("qwen3next-old", 2, qwen3next_old),
-    Case::new("qwen35", 2, qwen35),
+    Case::new("qwen35", 2, qwen35).predicting(),
     Case::new("qwen35moe", 2, qwen35moe),
 ];
 
@@ -31,7 +31,7 @@ pub fn qwen3next_old(b: &mut Builder) {
 fn qwen3next_with(b: &mut Builder, input: fn(&mut Builder)) {
     start(b, "qwen3next");
     b.route(4);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         mixer(b, layer, |b| {
             input(b);
             b.matrix("ssm_ba", &[b.width, 2 * VALUE_HEADS]);
@@ -44,7 +44,7 @@ fn qwen3next_with(b: &mut Builder, input: fn(&mut Builder)) {
 pub fn qwen35(b: &mut Builder) {
     start(b, "qwen35");
     b.key("rope.dimension_sections", Value::from_iter([2, 1, 1, 0]));
-    b.each_layer(true, |b, layer| {
+    b.each_layer(|b, layer| {
         mixer(b, layer, qwen35_inputs);
         b.dense_ffn();
     });
@@ -56,7 +56,7 @@ pub fn qwen35moe(b: &mut Builder) {
     // The fourth pair falls to the section that never turns.
     b.key("rope.dimension_sections", Value::from_iter([1, 2, 1, 0]));
     b.key("rope.freq_base", 20.0);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         mixer(b, layer, qwen35_inputs);
         b.fused_experts();
         b.gated_shared_expert();

@@ -32,7 +32,7 @@ fn norms_and_ffn(b: &mut Builder) {
 pub fn gemma2(b: &mut Builder) {
     start(b, "gemma2");
     b.key("attn_logit_softcapping", 2.0);
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         b.attention();
         norms_and_ffn(b);
     });
@@ -43,7 +43,7 @@ pub fn gemma3(b: &mut Builder) {
     b.sizes(&[("attention.sliding_window_pattern", 3)]);
     b.key("rope.freq_base", 1e6);
     b.key("rope.scaling.factor", 8.0);
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         b.attention();
         b.head_norms();
         norms_and_ffn(b);
@@ -54,7 +54,7 @@ pub fn gemma3(b: &mut Builder) {
 pub fn gemma4_moe(b: &mut Builder) {
     start_gemma4(b, 0);
     b.route(4);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         gemma4_layer(b, layer, true);
         b.norms(&["post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2"]);
         b.fused_experts();
@@ -83,7 +83,7 @@ pub fn gemma4_per_layer(b: &mut Builder) {
         &[b.width, PER_LAYER_INPUT * b.layers],
     );
     b.norm("per_layer_proj_norm", PER_LAYER_INPUT);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         gemma4_layer(b, layer, layer < b.layers - shared || layer == b.layers - 1);
         b.scaled_matrix("inp_gate", &[b.width, PER_LAYER_INPUT], 0.4);
         b.matrix("proj", &[PER_LAYER_INPUT, b.width]);

@@ -30,6 +30,8 @@ pub struct Case {
     name: &'static str,
     /// This is the usual number.
     layers: usize,
+    /// This many more layers are for next-token prediction.
+    predictions: usize,
     describe: fn(&mut Builder),
     reference: Reference,
 }
@@ -50,8 +52,16 @@ impl Case {
         Self {
             name,
             layers,
+            predictions: 0,
             describe,
             reference: Reference::B9222,
+        }
+    }
+
+    const fn predicting(self) -> Self {
+        Self {
+            predictions: 1,
+            ..self
         }
     }
 
@@ -125,6 +135,8 @@ pub struct Tiny {
     describe: fn(&mut Builder),
     seed: u64,
     layers: usize,
+    predictions: usize,
+    predictions_have_own_ends: bool,
     width: usize,
     weights: GgmlType,
 }
@@ -137,18 +149,25 @@ impl Tiny {
                 describe: deepseek::wide,
                 seed: 1,
                 layers: 2,
+                predictions: 0,
+                predictions_have_own_ends: false,
                 width: 1024,
                 weights: GgmlType::F32,
             };
         }
         let found = all_cases().find(|known| known.name == case);
         let &Case {
-            layers, describe, ..
+            layers,
+            predictions,
+            describe,
+            ..
         } = found.unwrap_or_else(|| panic!("there is no tiny model named {case}"));
         Self {
             describe,
             seed: 1,
             layers,
+            predictions,
+            predictions_have_own_ends: false,
             width: 64,
             weights: GgmlType::F32,
         }
@@ -158,9 +177,18 @@ impl Tiny {
         Self { seed, ..self }
     }
 
-    /// Layers that run. `glm4moe` and `qwen35` have one more, for next-token prediction.
+    /// Layers that run. Some cases have one more, for next-token prediction.
     pub fn layers(self, layers: usize) -> Self {
         Self { layers, ..self }
+    }
+
+    /// Layers for next-token prediction. With `own_ends` each has its own embedding, last norm and head.
+    pub fn predictions(self, predictions: usize, own_ends: bool) -> Self {
+        Self {
+            predictions,
+            predictions_have_own_ends: own_ends,
+            ..self
+        }
     }
 
     /// The width of the residual stream, a multiple of 32. K-quants need 256.

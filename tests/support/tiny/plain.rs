@@ -19,14 +19,14 @@ pub const CASES: &[Case] = &[
     Case::new("granitemoe", 2, granitemoe),
     Case::new("phi3-short", 2, |b| phi3(b, 256)),
     Case::new("phi3-long", 2, |b| phi3(b, 128)),
-    Case::new("glm4moe", 2, glm4moe),
+    Case::new("glm4moe", 2, glm4moe).predicting(),
     Case::new("gpt-oss", 2, gpt_oss),
     Case::new("minimax-m2", 2, minimax_m2),
     Case::new("gpt2", 2, gpt2),
 ];
 
 fn dense_layers(b: &mut Builder, extras: fn(&mut Builder)) {
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         b.attention();
         b.norms(&["ffn_norm"]);
         b.dense_ffn();
@@ -36,7 +36,7 @@ fn dense_layers(b: &mut Builder, extras: fn(&mut Builder)) {
 
 fn routed_layers(b: &mut Builder, expert_ffn: usize, extras: fn(&mut Builder)) {
     b.route(4);
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         b.attention();
         b.norms(&["ffn_norm"]);
         b.separate_experts(expert_ffn, 1.0);
@@ -177,7 +177,7 @@ pub fn phi3(b: &mut Builder, original_context: usize) {
     b.key("rope.scaling.attn_factor", 1.2);
     b.uniform("rope_factors_short.weight", &[4], 1.0, 2.0);
     b.uniform("rope_factors_long.weight", &[4], 3.0, 8.0);
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         b.matrix("attn_qkv", &[b.width, (HEADS + 2 * KV_HEADS) * b.head]);
         b.attention_output();
         b.norms(&["ffn_norm"]);
@@ -198,7 +198,7 @@ pub fn glm4moe(b: &mut Builder) {
     ]);
     b.key("expert_weights_norm", true);
     b.key("expert_weights_scale", 2.5);
-    b.each_layer(true, |b, layer| {
+    b.each_layer(|b, layer| {
         b.attention();
         b.attention_biases();
         b.head_norms();
@@ -220,7 +220,7 @@ pub fn gpt_oss(b: &mut Builder) {
     b.route(4);
     b.yarn(256);
     b.sizes(&[("attention.sliding_window", WINDOW)]);
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         b.attention();
         b.attention_biases();
         b.bias("attn_output", &[b.width]);
@@ -256,7 +256,7 @@ pub fn gpt2(b: &mut Builder) {
     b.key("attention.layer_norm_epsilon", 1e-2);
     b.f32_matrix("position_embd", &[b.width, 512]);
     b.bias("output_norm", &[b.width]);
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         b.norms(&["ffn_norm"]);
         b.bias("attn_norm", &[b.width]);
         b.bias("ffn_norm", &[b.width]);

@@ -14,7 +14,9 @@ pub const CASES: &[Case] = &[
     Case::new("falcon-h1", 2, falcon_h1),
     Case::new("nemotron_h_moe", 3, nemotron_h_moe),
     Case::new("kimi-linear", 2, kimi_linear),
-    Case::new("bailingmoe3", 2, bailingmoe3).checked_by(Reference::B10572),
+    Case::new("bailingmoe3", 2, bailingmoe3)
+        .predicting()
+        .checked_by(Reference::B10572),
 ];
 
 const CONVOLUTION: usize = 4;
@@ -29,7 +31,7 @@ pub const KDA_INNER: usize = HEADS * KDA_HEAD;
 fn lfm2(b: &mut Builder) {
     start_lfm(b, "lfm2");
     b.sizes(&[("attention.sliding_window", WINDOW)]);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         lfm_mixer(b, layer);
         b.dense_ffn();
     });
@@ -39,7 +41,7 @@ fn lfm2moe(b: &mut Builder) {
     start_lfm(b, "lfm2moe");
     b.route(4);
     b.sizes(&[("leading_dense_block_count", 1), ("expert_gating_func", 2)]);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         lfm_mixer(b, layer);
         if layer == 0 {
             return b.dense_ffn();
@@ -73,14 +75,14 @@ fn falcon_mamba(b: &mut Builder) {
     start_mamba(b, "mamba");
     b.sizes(&[("attention.head_count", 0), ("attention.head_count_kv", 0)]);
     b.key("ssm.dt_b_c_rms", true);
-    b.each_layer(false, |b, _| mamba_mixer(b));
+    b.each_layer(|b, _| mamba_mixer(b));
 }
 
 fn jamba(b: &mut Builder) {
     start_mamba(b, "jamba");
     attend_in_odd_layers(b, KV_HEADS);
     b.route(4);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         b.norms(&["ffn_norm"]);
         if layer.is_multiple_of(2) {
             mamba_mixer(b);
@@ -130,7 +132,7 @@ fn granite_hybrid(b: &mut Builder) {
     b.key("residual_scale", 0.6);
     b.key("attention.scale", 0.4);
     b.key("logit_scale", 1.3);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         if layer.is_multiple_of(2) {
             mamba2_mixer(b, true);
         } else {
@@ -146,7 +148,7 @@ fn granite_hybrid(b: &mut Builder) {
 fn falcon_h1(b: &mut Builder) {
     start_mamba2(b, "falcon-h1");
     b.own_head_size();
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         b.attention();
         b.bias("attn_output", &[b.width]);
         mamba2_mixer(b, layer == 0);
@@ -157,12 +159,18 @@ fn falcon_h1(b: &mut Builder) {
 
 /// As Nemotron 3 Super: layers of Mamba-2, of experts in a narrower space, and of attention.
 fn nemotron_h_moe(b: &mut Builder) {
-    const SPACE: usize = 40;
+    // llama.cpp cannot run a prediction layer whose experts have a narrower space.
+    let space = if b.stored_layers() > b.layers {
+        b.width
+    } else {
+        40
+    };
     start_mamba2(b, "nemotron_h_moe");
     b.own_head_size();
     b.route(4);
     let in_every_third = |place: usize, size: usize| {
-        let sizes = (0..b.layers).map(|layer| if layer % 3 == place { size as u32 } else { 0 });
+        let has_it = |layer: usize| layer % 3 == place || layer >= b.layers;
+        let sizes = (0..b.stored_layers()).map(|layer| u32::from(has_it(layer)) * size as u32);
         Value::from_iter(sizes)
     };
     let ffn_lens = in_every_third(1, EXPERT_FFN);
@@ -170,7 +178,7 @@ fn nemotron_h_moe(b: &mut Builder) {
     b.key("feed_forward_length", ffn_lens);
     b.key("attention.head_count_kv", kv_heads);
     b.sizes(&[
-        ("moe_latent_size", SPACE),
+        ("moe_latent_size", space),
         ("expert_shared_feed_forward_length", SHARED_FFN),
         ("expert_shared_count", 1),
         ("expert_group_count", 1),
@@ -178,20 +186,30 @@ fn nemotron_h_moe(b: &mut Builder) {
     b.key("attention.layer_norm_epsilon", 1e-3);
     b.key("expert_weights_norm", true);
     b.key("expert_weights_scale", 1.5);
-    b.each_layer(false, |b, layer| match layer % 3 {
+    b.each_layer(|b, layer| match layer % 3 {
+        // A prediction layer has two halves.
+        _ if layer >= b.layers => {
+            b.attention();
+            b.norms(&["post_attention_norm", "nextn.shared_head_norm"]);
+            nemotron_experts(b, b.width);
+        }
         0 => mamba2_mixer(b, true),
         1 => {
-            b.f32_matrix("ffn_gate_inp", &[b.width, b.experts]);
-            b.selection_bias();
-            b.matrix("ffn_latent_down", &[b.width, SPACE]);
-            b.matrix("ffn_up_exps", &[SPACE, EXPERT_FFN, b.experts]);
-            b.scaled_matrix("ffn_down_exps", &[EXPERT_FFN, SPACE, b.experts], 0.5);
-            b.matrix("ffn_latent_up", &[SPACE, b.width]);
-            b.matrix("ffn_up_shexp", &[b.width, SHARED_FFN]);
-            b.scaled_matrix("ffn_down_shexp", &[SHARED_FFN, b.width], 0.5);
+            b.matrix("ffn_latent_down", &[b.width, space]);
+            nemotron_experts(b, space);
+            b.matrix("ffn_latent_up", &[space, b.width]);
         }
         _ => b.attention(),
     });
+}
+
+fn nemotron_experts(b: &mut Builder, space: usize) {
+    b.f32_matrix("ffn_gate_inp", &[b.width, b.experts]);
+    b.selection_bias();
+    b.matrix("ffn_up_exps", &[space, EXPERT_FFN, b.experts]);
+    b.scaled_matrix("ffn_down_exps", &[EXPERT_FFN, space, b.experts], 0.5);
+    b.matrix("ffn_up_shexp", &[b.width, SHARED_FFN]);
+    b.scaled_matrix("ffn_down_shexp", &[SHARED_FFN, b.width], 0.5);
 }
 
 fn start_mamba2(b: &mut Builder, architecture: &'static str) {
@@ -224,7 +242,7 @@ fn mamba2_mixer(b: &mut Builder, has_norm: bool) {
 
 fn kimi_linear(b: &mut Builder) {
     start_kda(b, "kimi-linear", 0);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         if layer.is_multiple_of(2) {
             kda_mixer(b);
             for pair in ["ssm_f", "ssm_g"] {
@@ -242,7 +260,7 @@ fn kimi_linear(b: &mut Builder) {
 /// As Ling 3: bounded decays, gated attention with RoPE, clamps, and a prediction layer.
 fn bailingmoe3(b: &mut Builder) {
     start_kda(b, "bailingmoe3", deepseek::QUERY_RANK);
-    let stored_layers = 0..b.layers + 1;
+    let stored_layers = 0..b.stored_layers();
     let has_attention = |layer: usize| u32::from(layer % 2 == 1 || layer == b.layers);
     let kv_heads = Value::from_iter(stored_layers.clone().map(has_attention));
     b.key("attention.head_count_kv", kv_heads);
@@ -253,7 +271,7 @@ fn bailingmoe3(b: &mut Builder) {
     b.sizes(&[("expert_group_count", 2), ("expert_group_used_count", 1)]);
     b.key("expert_weights_norm", true);
     b.key("kda.gate_lower_bound", -0.7);
-    b.each_layer(true, |b, layer| {
+    b.each_layer(|b, layer| {
         if layer.is_multiple_of(2) && layer < b.layers {
             kda_mixer(b);
             b.matrix("ssm_f_a", &[b.width, KDA_INNER]);

@@ -8,7 +8,9 @@ use super::recurrent::{KDA_HEAD, KDA_INNER, kda_mixer, start_kda};
 use super::{Case, Reference, VOCABULARY_LEN, deepseek};
 
 pub const CASES: &[Case] = &[
-    Case::new("deepseek4", 2, deepseek4).checked_by(Reference::B10572),
+    Case::new("deepseek4", 2, deepseek4)
+        .predicting()
+        .checked_by(Reference::B10572),
     Case::new("kimi-k3", 3, kimi_k3).checked_by(Reference::B10572),
 ];
 
@@ -67,7 +69,7 @@ fn deepseek4(b: &mut Builder) {
 
     b.output();
     hyper_connection(b, "output_hc", STREAMS, 1);
-    b.each_layer(true, |b, layer| {
+    b.each_layer(|b, layer| {
         for prefix in ["hc_attn", "hc_ffn"] {
             hyper_connection(b, prefix, (2 + STREAMS) * STREAMS, 3);
         }
@@ -157,7 +159,7 @@ fn kimi_k3(b: &mut Builder) {
     b.key("activation.situ_beta", 1.2);
     b.key("activation.situ_linear_beta", 1.9);
     residual_scores(b, "output");
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         residual_scores(b, "attn");
         residual_scores(b, "ffn");
         if layer.is_multiple_of(2) {

@@ -7,20 +7,23 @@ use super::{Case, Reference};
 
 pub const CASES: &[Case] = &[
     Case::new("mimo2", 2, mimo2).checked_by(Reference::B10572),
-    Case::new("step35", 2, step35).checked_by(Reference::B10572),
+    Case::new("step35", 2, step35)
+        .predicting()
+        .checked_by(Reference::B10572),
     Case::new("laguna", 2, laguna).checked_by(Reference::B10572),
     Case::new("muse-glimmer", 2, muse_glimmer).checked_by(Reference::B10572),
     Case::new("minimax-m3", 2, minimax_m3).checked_by(Reference::B10572),
     Case::new("cohere2moe", 3, cohere2moe).checked_by(Reference::B10572),
+    Case::new("hy_v3", 2, hy_v3).checked_by(Reference::B10572),
     Case::new("exaone-moe", 2, exaone_moe),
     Case::new("llama4", 4, llama4),
     Case::new("smallthinker", 2, smallthinker),
 ];
 
 /// Every other layer has a window.
-fn listed_windows(b: &mut Builder, layers: usize) {
+fn listed_windows(b: &mut Builder) {
     b.sizes(&[("attention.sliding_window", WINDOW)]);
-    let flags = (0..layers).map(|layer| layer % 2 == 1);
+    let flags = (0..b.stored_layers()).map(|layer| layer % 2 == 1);
     b.key("attention.sliding_window_pattern", Value::from_iter(flags));
     b.key("rope.freq_base_swa", 30.0);
 }
@@ -61,20 +64,20 @@ fn mimo2(b: &mut Builder) {
     b.start("mimo2");
     b.own_head_size();
     b.route(4);
-    listed_windows(b, b.layers);
+    listed_windows(b);
     b.sizes(&[
         ("attention.value_length", VALUE_LEN),
         ("rope.dimension_count", 8),
     ]);
-    let counts = (0..b.layers).map(|layer| kv_heads(layer) as u32);
+    let counts = (0..b.stored_layers()).map(|layer| kv_heads(layer) as u32);
     b.key("attention.head_count_kv", Value::from_iter(counts));
     b.key("attention.value_scale", 0.7);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         let rows = HEADS * b.head + kv_heads(layer) * (b.head + VALUE_LEN);
         b.matrix("attn_qkv", &[b.width, rows]);
         b.scaled_matrix("attn_output", &[HEADS * VALUE_LEN, b.width], 2.0);
         b.norms(&["ffn_norm"]);
-        if layer == 0 {
+        if layer == 0 || layer >= b.layers {
             return b.dense_ffn();
         }
         b.uniform("attn_sinks.weight", &[HEADS], 0.0, 4.0);
@@ -88,13 +91,13 @@ fn step35(b: &mut Builder) {
     b.start("step35");
     b.own_head_size();
     keyed_router(b);
-    listed_windows(b, b.layers + 1);
+    listed_windows(b);
     for (key, limit) in [("swiglu_clamp_exp", 0.6_f32), ("swiglu_clamp_shexp", 0.9)] {
-        let limits = (0..=b.layers).map(|layer| layer as f32 * limit);
+        let limits = (0..b.stored_layers()).map(|layer| layer as f32 * limit);
         b.key(key, Value::from_iter(limits));
     }
     b.uniform("rope_freqs.weight", &[b.head / 2], 1.0, 4.0);
-    b.each_layer(true, |b, layer| {
+    b.each_layer(|b, layer| {
         b.attention();
         b.head_norms();
         b.matrix("attn_gate", &[b.width, HEADS]);
@@ -114,7 +117,7 @@ fn laguna(b: &mut Builder) {
         ("rope.dimension_count", 12),
         ("rope.dimension_count_swa", b.head),
     ]);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         b.attention();
         b.head_norms();
         let gates_per_head = if layer == 0 { b.head } else { 1 };
@@ -130,7 +133,7 @@ fn muse_glimmer(b: &mut Builder) {
     periodic_windows(b, 2);
     b.key("logit_scale", 0.7);
     b.key("final_logit_softcapping", 3.0);
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         b.attention();
         b.head_norms();
         b.matrix("attn_gate", &[b.width, HEADS * b.head]);
@@ -154,7 +157,7 @@ fn minimax_m3(b: &mut Builder) {
         ("attention.indexer.block_size", 16),
         ("attention.indexer.local_blocks", 1),
     ]);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         b.attention();
         b.head_norms();
         dense_then_experts(b, layer);
@@ -175,7 +178,7 @@ fn cohere2moe(b: &mut Builder) {
     keyed_router(b);
     periodic_windows(b, 2);
     b.key("logit_scale", 0.1);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         b.attention();
         if layer == 0 {
             return b.dense_ffn();
@@ -185,12 +188,30 @@ fn cohere2moe(b: &mut Builder) {
     });
 }
 
+fn hy_v3(b: &mut Builder) {
+    b.start("hy_v3");
+    b.own_head_size();
+    keyed_router(b);
+    b.each_layer(|b, layer| {
+        b.attention();
+        b.head_norms();
+        b.norms(&["ffn_norm"]);
+        if layer == 0 {
+            return b.dense_ffn();
+        }
+        b.separate_experts(EXPERT_FFN, 1.0);
+        b.uniform("exp_probs_b", &[b.experts], -0.15, 0.15);
+        b.shared_expert(EXPERT_FFN);
+    });
+    b.output();
+}
+
 fn exaone_moe(b: &mut Builder) {
     b.start("exaone-moe");
     b.own_head_size();
     keyed_router(b);
     periodic_windows(b, 2);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         b.attention();
         b.head_norms();
         dense_then_experts(b, layer);
@@ -203,7 +224,7 @@ fn llama4(b: &mut Builder) {
     b.route(4);
     b.sizes(&[("interleave_moe_layer_step", 2)]);
     b.uniform("rope_freqs.weight", &[b.head / 2], 1.0, 4.0);
-    b.each_layer(false, |b, layer| {
+    b.each_layer(|b, layer| {
         b.attention();
         b.norms(&["ffn_norm"]);
         if layer % 2 == 0 {
@@ -222,7 +243,7 @@ fn smallthinker(b: &mut Builder) {
         ("expert_gating_func", 2),
         ("attention.sliding_window", 4096),
     ]);
-    b.each_layer(false, |b, _| {
+    b.each_layer(|b, _| {
         b.attention();
         b.norms(&["ffn_norm"]);
         b.separate_experts(EXPERT_FFN, 1.0);

@@ -23,6 +23,7 @@ use crate::model::site::Site;
 use crate::model::spec::HyperSpec;
 use crate::model::weight::Weight;
 
+#[derive(Clone)]
 pub struct HyperConnection {
     spec: HyperSpec,
     streams: usize,
