@@ -160,6 +160,7 @@ pub fn bind(gguf: Gguf, path: &Path, corpus: &mut Corpus, options: ModelOptions)
             model.architecture
         ));
     }
+    corpus.warnings.extend(model.warnings.iter().cloned());
     Ok(model)
 }
 

@@ -1,5 +1,6 @@
 //! Finds tensors by name, checks their shapes, and keeps track of those that nothing has asked for.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -79,6 +80,7 @@ pub struct Bound {
     pub unused: Vec<(usize, Unused)>,
     /// These are the widths of the matrices in `Stream::shared`.
     pub shared_widths: Vec<usize>,
+    pub warnings: BTreeSet<String>,
 }
 
 impl<'a> Binder<'a> {
@@ -334,6 +336,11 @@ impl<'a> Binder<'a> {
             site: Some(site),
             ..weight
         }
+    }
+
+    /// Tells the user of something that the result depends on. It is said once, however many layers have it.
+    pub fn warn(&mut self, warning: String) {
+        self.found.warnings.insert(warning);
     }
 
     /// Adds a matrix of `width` columns to those that the stream carries.

@@ -1,5 +1,6 @@
 //! A model as a list of stages, which a stream of embedded tokens goes through in order.
 
+use std::collections::BTreeSet;
 use std::iter::once;
 use std::sync::Arc;
 
@@ -33,6 +34,7 @@ pub struct Model {
     pub slots: Vec<Slot>,
     /// Each is a position in the file's list of tensors, with a reason.
     pub unused: Vec<(usize, Unused)>,
+    pub warnings: BTreeSet<String>,
     pub layers: Vec<Layer>,
     pub head: Head,
     /// These are there only on request.
@@ -103,6 +105,7 @@ impl Model {
             slots,
             unused,
             shared_widths,
+            warnings,
         } = binder.finish(architecture.name, skipped_layers)?;
         Ok(Self {
             gguf,
@@ -112,6 +115,7 @@ impl Model {
             is_causal,
             slots,
             unused,
+            warnings,
             layers,
             head,
             predictions,

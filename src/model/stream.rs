@@ -25,8 +25,8 @@ pub struct Batch {
 /// All that one stage hands to the next.
 pub struct Stream {
     pub residual: Matrix, // (rows, width)
-    /// Some layers keep their finished keys and values here for later ones.
-    pub shared: Vec<Matrix>, // each (rows, kv_heads · 2 · head_len)
+    /// Some layers keep something here for later ones: keys and values, a choice of keys, or a residual.
+    pub shared: Vec<Matrix>, // each (rows, a width of its own)
 }
 
 impl Sequences {

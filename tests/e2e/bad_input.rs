@@ -315,11 +315,14 @@ fn an_unknown_architecture_gets_the_nearest_names() {
 }
 
 #[test]
-fn chunks_in_which_an_indexer_of_blocks_would_choose_are_refused() {
+fn chunks_in_which_an_indexer_of_blocks_would_choose_are_warned_of_or_refused() {
     let fewer_blocks = "--override-kv minimax-m3.attention.indexer.top_k=int:3";
     let folder = Folder::new("minimax-m3");
-    folder.refuses(&format!("{JOB} {fewer_blocks}"), &["indexer", "-c 48"]);
+    let long_chunks = format!("{JOB} {fewer_blocks} -c 2049");
+    folder.refuses(&long_chunks, &["indexer", "-c 48"]);
     folder
-        .run(&format!("-m model.gguf -f text.txt -c 48 {fewer_blocks}"))
-        .succeeded();
+        .job(fewer_blocks)
+        .says(&["warning", "indexer", "-c 48"]);
+    let run = folder.job(&format!("{fewer_blocks} -c 48"));
+    assert!(!run.stderr.contains("indexer"), "{run}");
 }

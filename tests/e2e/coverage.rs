@@ -10,6 +10,8 @@ fn weights_without_an_entry_are_listed_with_the_consequence() {
         ("glm4moe", "blk.2."),
         ("qwen35", "blk.2."),
         ("gemma4-per-layer", "blk.3.attn_k"),
+        ("deepseek4", "blk.1.attn_compressor_ape"),
+        ("deepseek4", "output_hc_fn"),
     ];
     check_each(uncovered, |&(case, prefix)| {
         let folder = Folder::new(case);

@@ -1,14 +1,18 @@
 //! What indexers and recurrent mixers refuse or warn of.
 
-use crate::harness::{Folder, JOB, assert_same, check_each};
+use crate::harness::{Folder, JOB, assert_differs, assert_same, check_each};
 use crate::support::tiny::Tiny;
 
 #[test]
-fn a_context_in_which_the_indexer_would_choose_is_refused() {
+fn an_indexer_that_need_not_run_changes_nothing() {
     let folder = Folder::new("glm-dsa");
-    let keeping = |keys: usize| format!("{JOB} -okv glm-dsa.attention.indexer.top_k=int:{keys}");
-    folder.refuses(&keeping(63), &["indexer", "-c 63"]);
-    assert_same(&folder.imatrix(&keeping(64)), &folder.imatrix(JOB));
+    let keeping = |keys: usize| {
+        folder.imatrix(&format!(
+            "{JOB} -okv glm-dsa.attention.indexer.top_k=int:{keys}"
+        ))
+    };
+    assert_same(&keeping(64), &keeping(2048));
+    assert_differs(&keeping(30), &keeping(2048));
 }
 
 #[test]

@@ -12,7 +12,7 @@ use crate::llama_cpp::{self, COMPARED, Outcome};
 use crate::support::entries::{self, Entries, errors};
 use crate::support::tiny::{Model, Tiny};
 
-const LAYERS: usize = 2;
+const LAYERS: usize = 3;
 
 /// Each case has a number of prediction layers, and says whether they have their own embedding, norm and head.
 const CASES: [(&str, usize, bool); 12] = [
@@ -102,7 +102,7 @@ fn the_other_entries_stay_as_they_are_and_every_weight_has_one() {
         assert!(!run.stderr.contains("prediction"), "{run}");
         let mut with = folder.entries("imatrix.dat");
         if own_ends {
-            assert_eq!(with["blk.2.nextn.embed_tokens.weight"], [1.0; 64]);
+            assert_eq!(with["blk.3.nextn.embed_tokens.weight"], [1.0; 64]);
         }
         with.retain(|name, _| !predicts(name));
         assert_eq!(with, without);
@@ -115,7 +115,7 @@ fn each_further_layer_sees_one_token_fewer_in_each_chunk() {
     let tokens = |flags: &str| {
         folder.job(&format!("--nextn --no-ppl -o out.gguf {flags}"));
         let counts = entries::counts(&folder.path("out.gguf"));
-        [2, 3, 4].map(|layer| counts[&format!("blk.{layer}.nextn.eh_proj.weight")][0])
+        [3, 4, 5].map(|layer| counts[&format!("blk.{layer}.nextn.eh_proj.weight")][0])
     };
     assert_eq!(tokens("--chunks 2"), [126.0, 124.0, 122.0]);
     assert_eq!(tokens("--chunks 2 -c 4"), [6.0, 4.0, 2.0]);

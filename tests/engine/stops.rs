@@ -67,6 +67,7 @@ fn any_pattern_of_stops_gives_the_same_bytes() {
             ("gemma4-per-layer", 6),
             ("deepseek4", 3),
             ("kimi-k3", 3),
+            ("glm-dsa", 4),
         ],
         |&(case, layers)| {
             let folder = folder_with(Tiny::new(case).layers(layers), 9);

@@ -137,12 +137,43 @@ pub fn uncovered(model: &Model) -> Vec<String> {
             Unused::Classifier => "they score whole texts, and take no part in predicting tokens",
             Unused::Ignored => "llama.cpp does not use them in this architecture",
         };
-        format!(
-            "{} weights get no entry, because {reason}: {}. llama-quantize refuses IQ1, IQ2, IQ3_XXS and Q2_K_S for \
-             them; give them another type with --tensor-type, as `lim-imatrix recipe` does",
-            names.len(),
-            names.join(", ")
-        )
+        describe_uncovered(reason, &names)
     };
-    by_reason.into_iter().map(line).collect()
+    let mut lines: Vec<_> = by_reason.into_iter().map(line).collect();
+    let unobserved = unobserved(model);
+    if !unobserved.is_empty() {
+        lines.push(describe_uncovered(
+            "llama.cpp records none for them",
+            &unobserved,
+        ));
+    }
+    lines
+}
+
+/// Lists the quantizable weights that take part in the pass, but not in a product whose input is recorded.
+fn unobserved(model: &Model) -> Vec<String> {
+    // The quantizers need no entry for these.
+    const EXEMPT: [&str; 3] = [
+        "token_embd.weight",
+        "per_layer_token_embd.weight",
+        "output.weight",
+    ];
+    let covered: BTreeSet<_> = entry_names(model).collect();
+    model
+        .used_tensors()
+        .map(|(_, tensor)| tensor)
+        .filter(|tensor| is_quantizable(&tensor.name, &tensor.shape))
+        .map(|tensor| tensor.name.as_str())
+        .filter(|name| !covered.contains(name) && !EXEMPT.contains(name))
+        .map(|name| name.escape_debug().to_string())
+        .collect()
+}
+
+fn describe_uncovered(reason: &str, names: &[String]) -> String {
+    format!(
+        "{} weights get no entry, because {reason}: {}. llama-quantize refuses IQ1, IQ2, IQ3_XXS and Q2_K_S for \
+         them; give them another type with --tensor-type, as `lim-imatrix recipe` does",
+        names.len(),
+        names.join(", ")
+    )
 }

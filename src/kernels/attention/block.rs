@@ -141,17 +141,19 @@ impl QueryBlock<'_> {
     }
 
     /// Turns scores into weights, and returns what each row's must be divided by. `pooled` has the
-    /// same queries with the keys of pools, and their scores.
+    /// same queries with the keys of pools, and their scores. `hide` may first change those of a position.
     pub fn weigh(
         &self,
         scores: &mut BlockRows,
         mut pooled: Option<&mut (Self, BlockRows)>,
+        hide: impl Fn(usize, &mut [f32]),
     ) -> [f32; QUERY_BLOCK] {
         let mut totals = [0.0; QUERY_BLOCK];
         for tile in self.tiles() {
             for row in tile.clone() {
                 let own = self.positions.start + row - self.visible(&(row..row + 1)).start;
                 let of_tokens = self.own_scores(scores, &tile, row);
+                hide(self.positions.start + row, of_tokens);
                 let of_pools = match &mut pooled {
                     Some((block, scores)) => block.own_scores(scores, &tile, row),
                     None => &mut [],

@@ -297,7 +297,9 @@ impl<S: HeadSource> AttentionRun<'_, S> {
             block.score(&queries, &mut scores);
             pooled = Some((block, scores));
         }
-        let totals = block.weigh(&mut scores, pooled.as_mut());
+        let totals = block.weigh(&mut scores, pooled.as_mut(), |position, scores| {
+            self.source.hide(task.sequence.start + position, scores)
+        });
         block.mix(&scores, &mut mixed);
         if let Some((block, weights)) = &pooled {
             block.mix(weights, &mut mixed);

@@ -13,6 +13,9 @@ pub trait HeadSource: Sync {
     fn query(&self, row: usize, position: usize, head: usize, out: &mut [f32]);
     fn key(&self, row: usize, position: usize, kv_head: usize, out: &mut [f32]);
     fn value(&self, row: usize, kv_head: usize, out: &mut [f32]);
+
+    /// May set the scores of keys that a row must not see to −∞. `scores` start at the first key that it would see.
+    fn hide(&self, _row: usize, _scores: &mut [f32]) {}
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

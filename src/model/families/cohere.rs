@@ -56,8 +56,14 @@ fn cohere2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 }
 
 fn cohere2moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let window = windows::after_full_layer(file, layer, 4)?;
-    let has_rope = window.is_some() || routing::is_leading(file, layer)? || layer >= file.layers;
+    // The converter's list of windows leaves out the prediction layer, which has none.
+    let predicts = layer >= file.layers;
+    let window = if predicts {
+        None
+    } else {
+        windows::after_full_layer(file, layer, 4)?
+    };
+    let has_rope = predicts || window.is_some() || routing::is_leading(file, layer)?;
     let attention = llama::usual_attention(file, layer)?
         .with_window(file, window)?
         .with_rope_only_if(has_rope);

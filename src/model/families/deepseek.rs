@@ -10,7 +10,7 @@ use super::rope::{RopeKeys, growth};
 use crate::kernels::Activation;
 use crate::model::spec::{
     EndsSpec, FeedForwardSpec, Gate, Gating, IndexerSpec, LatentSpec, LayerSpec, MixerSpec,
-    Pairing, RopeSpec, RouterSpec, Temperature,
+    NormKind, NormSpec, NormTensors, Pairing, RopeSpec, RouterSpec, SelectionSpec, Temperature,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -55,15 +55,20 @@ fn deepseek32(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut rope = RopeKeys::read(file)?;
     let multiplier = yarn_multiplier(file)?;
     rope.divide_yarn_growth(multiplier);
-    let attention = LatentSpec {
-        indexer: Some(indexer(file)?),
-        ..stretched_attention(file, layer, &rope, multiplier)?
-    };
+    let mut attention = stretched_attention(file, layer, &rope, multiplier)?;
+    attention.indexer = Some(indexer(file)?);
+    attention.selection = selection(file, layer, rope.spec(attention.rope_len, Pairing::Halves)?)?;
     with_experts(file, layer, attention, Gating::Sigmoid)
 }
 
 fn glm_dsa(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mut attention = stretched_attention(file, layer, &RopeKeys::read(file)?, 0.0)?;
+    let rope = RopeKeys::read(file)?;
+    let mut attention = stretched_attention(file, layer, &rope, 0.0)?;
+    attention.selection = selection(
+        file,
+        layer,
+        rope.spec(attention.rope_len, Pairing::Adjacent)?,
+    )?;
     attention.indexer = Some(indexer(file)?);
     if !runs_own_indexer(file, layer)? {
         attention.indexer = Some(IndexerSpec::Reused);
@@ -147,6 +152,7 @@ pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<Lat
         is_causal: file.is_causal,
         gate: None,
         indexer: None,
+        selection: None,
     })
 }
 
@@ -191,16 +197,29 @@ fn temperature(file: &ModelFile, rope: &RopeKeys) -> Result<Option<Temperature>>
     Ok(scale.map(|scale| Temperature { scale, period }))
 }
 
-/// Describes a layer's own indexer, and refuses a context in which it would leave keys out.
+/// Describes how keys are chosen, if some are left out in this context. llama.cpp lets a prediction layer see all.
+fn selection(file: &ModelFile, layer: usize, rope: RopeSpec) -> Result<Option<SelectionSpec>> {
+    let kept = file.keys.size("attention.indexer.top_k")?;
+    if file.options.context <= kept || layer >= file.layers {
+        return Ok(None);
+    }
+    ensure!(file.is_causal, "its indexer can only be causal");
+    let key_norm = NormSpec {
+        tensor: "indexer.k_norm",
+        kind: NormKind::Layer,
+        tensors: NormTensors::WeightAndBias,
+        // No key holds this epsilon.
+        epsilon: 1e-6,
+    };
+    Ok(Some(SelectionSpec {
+        kept,
+        key_norm,
+        rope,
+    }))
+}
+
 pub fn indexer(file: &ModelFile) -> Result<IndexerSpec> {
     let keys = file.keys;
-    let kept = keys.size("attention.indexer.top_k")?;
-    let context = file.options.context;
-    ensure!(
-        context <= kept,
-        "in chunks of {context} tokens its indexer would choose {kept} keys for each query, which is \
-         not supported; use -c {kept} or less"
-    );
     Ok(IndexerSpec::Own {
         heads: keys.size("attention.indexer.head_count")?,
         head_len: keys.size("attention.indexer.key_length")?,

@@ -22,6 +22,8 @@ pub struct LatentSpec {
     pub is_causal: bool,
     pub gate: Option<LatentGate>,
     pub indexer: Option<IndexerSpec>,
+    /// Without this, the context is so short that an indexer would choose every key.
+    pub selection: Option<SelectionSpec>,
 }
 
 impl LatentSpec {
@@ -37,11 +39,20 @@ pub enum LatentGate {
     PerChannel,
 }
 
-/// The part that chooses which keys a query sees. The context is so short that it would choose them all.
+/// The part that chooses which keys a query sees.
 #[derive(Clone, Copy, Debug)]
 pub enum IndexerSpec {
     /// The layer has its own, whose weights get entries.
     Own { heads: usize, head_len: usize },
     /// The layer takes the choice of an earlier one. Any weights that it has for one are not used.
     Reused,
+}
+
+/// How the indexers of a model choose.
+#[derive(Clone, Debug)]
+pub struct SelectionSpec {
+    /// Each query sees at most this many keys.
+    pub kept: usize,
+    pub key_norm: NormSpec,
+    pub rope: RopeSpec,
 }

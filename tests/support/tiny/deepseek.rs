@@ -15,6 +15,7 @@ pub const CASES: &[Case] = &[
     Case::new("glm-dsa", 2, glm_dsa)
         .predicting()
         .checked_by(super::Reference::B10572),
+    Case::new("deepseek32", 2, deepseek32).checked_by(super::Reference::B10572),
     Case::new("minicpm3", 2, minicpm3),
 ];
 
@@ -110,16 +111,27 @@ fn mistral4(b: &mut Builder) {
 
 /// As the first files of GLM-5.2: all layers have an indexer's weights, but only the even ones run it.
 fn glm_dsa(b: &mut Builder) {
+    with_indexer(b, "glm-dsa");
+    let types = (0..b.layers).map(|layer| layer.is_multiple_of(2));
+    b.key("attention.indexer.types", Value::from_iter(types));
+}
+
+fn deepseek32(b: &mut Builder) {
+    with_indexer(b, "deepseek32");
+    b.yarn(256);
+    b.key("rope.scaling.yarn_log_multiplier", 0.1);
+}
+
+/// The indexer leaves keys out in the second half of a chunk.
+fn with_indexer(b: &mut Builder, architecture: &'static str) {
     const INDEXER_HEADS: usize = 2;
     const INDEXER_HEAD: usize = 64;
-    start_per_head(b, "glm-dsa", QUERY_RANK);
+    start_per_head(b, architecture, QUERY_RANK);
     b.sizes(&[
         ("attention.indexer.head_count", INDEXER_HEADS),
         ("attention.indexer.key_length", INDEXER_HEAD),
-        ("attention.indexer.top_k", 2048),
+        ("attention.indexer.top_k", 30),
     ]);
-    let types = (0..b.layers).map(|layer| layer.is_multiple_of(2));
-    b.key("attention.indexer.types", Value::from_iter(types));
     b.each_layer(|b, layer| {
         per_head_attention(b, QUERY_RANK);
         b.matrix("indexer.proj", &[b.width, INDEXER_HEADS]);

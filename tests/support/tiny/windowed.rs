@@ -176,7 +176,10 @@ fn cohere2moe(b: &mut Builder) {
     b.start("cohere2moe");
     b.own_head_size();
     keyed_router(b);
-    periodic_windows(b, 2);
+    // As in the converter's files, the list has no flag for a prediction layer.
+    let flags = (0..b.layers).map(|layer| layer % 2 == 1);
+    b.key("attention.sliding_window_pattern", Value::from_iter(flags));
+    b.sizes(&[("attention.sliding_window", WINDOW)]);
     b.key("logit_scale", 0.1);
     b.each_layer(|b, layer| {
         b.attention();

@@ -9,13 +9,23 @@ use crate::model::binder::{Binder, WeightShape};
 use crate::model::site::Site;
 use crate::model::spec::BlockIndexerSpec;
 
+/// Published models choose at least this many. A file that chooses fewer still runs in such a context.
+const USUAL_CHOSEN_KEYS: usize = 2048;
+
 pub fn bind(binder: &mut Binder, spec: BlockIndexerSpec) -> Result<()> {
     let chosen_keys = spec.chosen_blocks * spec.block_len;
+    let limit = chosen_keys.max(USUAL_CHOSEN_KEYS);
     ensure!(
-        binder.context <= chosen_keys,
+        binder.context <= limit,
         "its indexer lets a token see only {chosen_keys} others, and choosing among more is not supported; \
          use -c {chosen_keys} or less"
     );
+    if binder.context > chosen_keys {
+        binder.warn(format!(
+            "the model's indexer would let a token see only {chosen_keys} others. Here it sees all, as in llama.cpp \
+             without flash attention; -c {chosen_keys} avoids the difference"
+        ));
+    }
     for (kind, heads) in [("indexer.q_proj", spec.heads), ("indexer.k_proj", 1)] {
         let shape = WeightShape::new(binder.width, heads * spec.head_len);
         binder.weight(kind, Site::Mixer, shape)?;

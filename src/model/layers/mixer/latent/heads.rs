@@ -1,5 +1,6 @@
 //! The queries, keys and values that latent attention hands to the kernel, in each of its two layouts.
 
+use super::choice;
 use crate::kernels::{HeadSource, Matrix, math};
 use crate::model::layers::rope::{Rope, query_scale};
 use crate::model::spec::LatentSpec;
@@ -12,12 +13,22 @@ pub struct LatentHeads<'a> {
     pub queries: &'a Matrix, // (rows, heads, key_len)
     /// Each row has the normed c, and then the rotated k_rope.
     pub common: &'a Matrix, // (rows, latent_len + rope_len)
+    /// This has the keys that each row of the stream has chosen, if it sees only some.
+    pub choices: Option<&'a Matrix>,
+    /// The batch starts at this row of the stream.
+    pub first_row: usize,
 }
 
 impl LatentHeads<'_> {
     pub fn query(&self, row: usize, head: usize) -> &[f32] {
         let len = self.spec.key_len();
         &self.queries.row(row)[head * len..][..len]
+    }
+
+    fn hide(&self, row: usize, scores: &mut [f32]) {
+        if let Some(choices) = self.choices {
+            choice::hide_others(choices.row(self.first_row + row), scores);
+        }
     }
 
     /// Joins `nope` to the head's rotated channels, and scales both.
@@ -70,6 +81,10 @@ impl HeadSource for ExpandedHeads<'_> {
     fn value(&self, row: usize, head: usize, out: &mut [f32]) {
         out.copy_from_slice(self.key_and_value(row, head).1);
     }
+
+    fn hide(&self, row: usize, scores: &mut [f32]) {
+        self.heads.hide(row, scores);
+    }
 }
 
 /// All heads have [c, k_rope] as their key and c as their value.
@@ -92,5 +107,9 @@ impl HeadSource for AbsorbedHeads<'_> {
 
     fn value(&self, row: usize, _: usize, out: &mut [f32]) {
         out.copy_from_slice(&self.heads.common.row(row)[..out.len()]);
+    }
+
+    fn hide(&self, row: usize, scores: &mut [f32]) {
+        self.heads.hide(row, scores);
     }
 }

@@ -1,38 +1,161 @@
-//! The weights of a sparse indexer, which chooses the keys that each query attends to.
+//! A sparse indexer, which chooses the keys that each query attends to.
 //!
 //! ```text
-//! score(key s) = Σₕ (indexer.proj · x)ₕ · relu((indexer.attn_q_b · q_latent)ₕ · norm(indexer.attn_k · xₛ))
+//! score(key s) = Σₕ (indexer.proj · x)ₕ · relu(rope(indexer.attn_q_b · q_latent)ₕ · rope(norm(indexer.attn_k · xₛ)))
 //! ```
 //!
-//! It keeps the best `top_k`, and no longer context is accepted. So it would keep every key, and is not
-//! run. Its weights read inputs that latent attention has anyway, and get their entries from those.
+//! It keeps the best `top_k`. In a context no longer than that it is not run. Its weights read inputs that
+//! latent attention has anyway, and get their entries from those.
 
-use anyhow::{Context, Result};
+use std::sync::Arc;
 
+use anyhow::{Context, Result, ensure};
+
+use super::choice;
+use crate::kernels::{Matrix, math, vectorized};
 use crate::model::binder::{Binder, WeightShape};
+use crate::model::layers::norm::Norm;
+use crate::model::layers::rope::Rope;
+use crate::model::pass::Pass;
+use crate::model::pass::halt::Halt;
+use crate::model::pass::input::Input;
 use crate::model::site::{Site, Unused};
-use crate::model::spec::IndexerSpec;
+use crate::model::spec::{IndexerSpec, LatentSpec};
+use crate::model::stream::Batch;
+use crate::model::weight::Weight;
 
 const PROJECTION: &str = "indexer.proj";
 const KEY: &str = "indexer.attn_k";
 const QUERY: &str = "indexer.attn_q_b";
 const KEY_NORM: &str = "indexer.k_norm";
 
-/// `query_rank` is the length of the compressed queries, if the layer has those.
-pub fn bind(binder: &mut Binder, spec: IndexerSpec, query_rank: Option<usize>) -> Result<()> {
-    let IndexerSpec::Own { heads, head_len } = spec else {
-        for kind in [PROJECTION, KEY, QUERY, KEY_NORM] {
-            binder.leave(kind, Unused::SharedIndexer);
+/// The latest choice is in this matrix of `Stream::shared`, for the layers that have no indexer of their own.
+pub const CHOICES: usize = 0;
+
+pub struct Indexer {
+    key: Weight,        // (head_len, width)
+    projection: Weight, // (heads, width)
+    query: Weight,      // (heads · head_len, query rank)
+    key_norm: Norm,
+    rope: Arc<Rope>,
+    kept: usize,
+}
+
+impl Indexer {
+    /// Gives an indexer only if it has to run. `query_rank` is the length of the compressed queries, if any.
+    pub fn bind(
+        binder: &mut Binder,
+        spec: &LatentSpec,
+        query_rank: Option<usize>,
+    ) -> Result<Option<Self>> {
+        let Some(indexer) = spec.indexer else {
+            return Ok(None);
+        };
+        let has_choices = binder.shared_width(CHOICES).is_some();
+        let IndexerSpec::Own { heads, head_len } = indexer else {
+            ensure!(
+                spec.selection.is_none() || has_choices,
+                "its first layer would reuse the indexer of an earlier one"
+            );
+            for kind in [PROJECTION, KEY, QUERY, KEY_NORM] {
+                binder.leave(kind, Unused::SharedIndexer);
+            }
+            return Ok(None);
+        };
+        let width = binder.width;
+        let query_rank =
+            query_rank.context("an indexer needs attn_q_a, but the file has attn_q")?;
+        let query_shape = WeightShape::new(query_rank, heads * head_len);
+        let projection = binder.weight(PROJECTION, Site::Mixer, WeightShape::new(width, heads))?;
+        let key = binder.weight(KEY, Site::Mixer, WeightShape::new(width, head_len))?;
+        let query = binder.weight(QUERY, Site::QueryLatent, query_shape)?;
+        let Some(selection) = &spec.selection else {
+            binder.vector(&format!("{KEY_NORM}.weight"), head_len)?;
+            binder.vector(&format!("{KEY_NORM}.bias"), head_len)?;
+            return Ok(None);
+        };
+        ensure!(
+            spec.rope_len <= head_len,
+            "RoPE cannot turn {} of the indexer's {head_len} channels",
+            spec.rope_len
+        );
+        if !has_choices {
+            binder.share(choice::row_len(binder.context));
         }
-        return Ok(());
-    };
-    let width = binder.width;
-    let query_rank = query_rank.context("an indexer needs attn_q_a, but the file has attn_q")?;
-    let query_shape = WeightShape::new(query_rank, heads * head_len);
-    binder.weight(PROJECTION, Site::Mixer, WeightShape::new(width, heads))?;
-    binder.weight(KEY, Site::Mixer, WeightShape::new(width, head_len))?;
-    binder.weight(QUERY, Site::QueryLatent, query_shape)?;
-    binder.vector(&format!("{KEY_NORM}.weight"), head_len)?;
-    binder.vector(&format!("{KEY_NORM}.bias"), head_len)?;
-    Ok(())
+        // As in a router, a near tie would change the choice.
+        Ok(Some(Self {
+            key: key.exact(),
+            projection: projection.exact(),
+            query: query.exact(),
+            key_norm: Norm::bind(binder, selection.key_norm, head_len)?,
+            rope: binder.rope(&selection.rope)?,
+            kept: selection.kept,
+        }))
+    }
+
+    /// All of it is in `f32`, and a query scores half of the context on average.
+    pub fn work(&self, context: usize) -> f64 {
+        let products = self.key.work() + self.projection.work() + self.query.work();
+        2.0 * products + (self.query.rows * context) as f64
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        Matrix::<f32>::row_bytes(self.key.rows + self.projection.rows)
+            + Matrix::<f32>::row_bytes(self.query.rows)
+    }
+
+    /// Gives each row its finished key, and then a factor for each head.
+    pub fn keys(&self, pass: &Pass, x: &Input, batch: &Batch) -> Result<Matrix, Halt> {
+        let mut keys = pass.project(x, [&self.key, &self.projection])?; // (rows, head_len + heads)
+        keys.update(0..x.rows(), |row, values| {
+            let key = &mut values[..self.key.rows];
+            self.key_norm.apply(key);
+            self.rope.apply(key, batch.position(row));
+        });
+        Ok(keys)
+    }
+
+    /// Writes the batch's rows of `choices`.
+    pub fn choose(
+        &self,
+        pass: &Pass,
+        query_latent: &Input,
+        keys: &Matrix,
+        batch: &Batch,
+        choices: &mut Matrix,
+    ) -> Result<(), Halt> {
+        let mut queries = pass.project(query_latent, [&self.query])?; // (rows, heads, head_len)
+        queries.update(0..batch.rows.len(), |row, queries| {
+            for query in queries.chunks_exact_mut(self.key.rows) {
+                self.rope.apply(query, batch.position(row));
+            }
+        });
+        choices.update(batch.rows.clone(), |row, out| {
+            let position = batch.position(row);
+            let mut scores = vec![0.0; position + 1];
+            if position >= self.kept && !pass.compute.is_stopped() {
+                self.score(queries.row(row), keys, row, &mut scores);
+            }
+            choice::write_best(&scores, self.kept, out);
+        });
+        Ok(())
+    }
+
+    /// Scores the keys that end with that of `row`.
+    fn score(&self, queries: &[f32], keys: &Matrix, row: usize, scores: &mut [f32]) {
+        let head_len = self.key.rows;
+        let factors = &keys.row(row)[head_len..];
+        let first_row = row + 1 - scores.len();
+        vectorized(
+            #[inline(always)]
+            || {
+                for (index, score) in scores.iter_mut().enumerate() {
+                    let key = &keys.row(first_row + index)[..head_len];
+                    for (query, factor) in queries.chunks_exact(head_len).zip(factors) {
+                        *score += factor * math::dot(query, key).max(0.0);
+                    }
+                }
+            },
+        );
+    }
 }

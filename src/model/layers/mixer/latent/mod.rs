@@ -12,6 +12,7 @@
 //!
 //! Some models have no RoPE, and some multiply the heads' results by sigmoid(attn_gate · x).
 
+mod choice;
 mod heads;
 mod indexer;
 
@@ -21,6 +22,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use self::heads::{AbsorbedHeads, ExpandedHeads, LatentHeads};
+use self::indexer::{CHOICES, Indexer};
 use super::gated_norm::gate;
 use super::interface::Mixer;
 use crate::kernels::{AttentionShape, Finish, HeadLayout, Matrix, Operand, Product, math};
@@ -50,6 +52,7 @@ pub struct LatentAttention {
     /// ik_llama.cpp's files have this beside `per_head`. It then gets an entry but is not multiplied.
     kv_up: Option<Weight>, // (heads · (nope_len + value_len), latent_len)
     per_head: Option<PerHead>,
+    indexer: Option<Indexer>,
     gate: Option<Weight>, // (heads or heads · value_len, width)
     output: Weight,       // (width, heads · value_len)
     rope: Option<Arc<Rope>>,
@@ -131,10 +134,8 @@ impl LatentAttention {
                 )?,
             });
         }
-        if let Some(indexer) = spec.indexer {
-            let query_rank = query_up.as_ref().map(|up| up.weight.width);
-            indexer::bind(binder, indexer, query_rank)?;
-        }
+        let query_rank = query_up.as_ref().map(|up| up.weight.width);
+        let indexer = Indexer::bind(binder, spec, query_rank)?;
         let rope = spec.rope.as_ref().map(|rope| binder.rope(rope));
         Ok(Self {
             spec: spec.clone(),
@@ -144,6 +145,7 @@ impl LatentAttention {
             latent_norm: Norm::bind(binder, spec.latent_norm, latent_len)?,
             kv_up,
             per_head,
+            indexer,
             gate: bind_gate(binder, spec)?,
             output: binder.weight(
                 "attn_output",
@@ -348,6 +350,10 @@ impl Mixer for LatentAttention {
             + query_up
             + self.kv_down.work()
             + self.gate.as_ref().map_or(0.0, Weight::work)
+            + self
+                .indexer
+                .as_ref()
+                .map_or(0.0, |indexer| indexer.work(context))
             + self.output.work()
             + (expansion + attention) as f64
     }
@@ -374,6 +380,7 @@ impl Mixer for LatentAttention {
             per_wave_row: 0,
             per_batch_row: compressed
                 + gates
+                + self.indexer.as_ref().map_or(0, Indexer::row_bytes)
                 + queries
                 + expansion
                 + Operand::row_bytes(widest_input),
@@ -387,7 +394,7 @@ impl Mixer for LatentAttention {
         pass: &mut Pass,
         x: Matrix,
         batch: &Batch,
-        _: &mut [Matrix],
+        shared: &mut [Matrix],
     ) -> Result<Matrix, Halt> {
         let rows = batch.rows.len();
         let query_len = self.query.rows;
@@ -395,6 +402,10 @@ impl Mixer for LatentAttention {
         let compressed = pass.project(&x, [&self.query, &self.kv_down])?; // (rows, query_len + latent_len + rope_len)
         let gates = self.gate.as_ref().map(|gate| pass.project(&x, [gate]));
         let gates = gates.transpose()?;
+        let mut indexing = None;
+        if let Some(indexer) = &self.indexer {
+            indexing = Some((indexer, indexer.keys(pass, &x, batch)?));
+        }
         drop(x);
 
         let mut expanded_queries = None; // (rows, heads, key_len)
@@ -403,6 +414,9 @@ impl Mixer for LatentAttention {
                 norm.write(&compressed.row(row)[..query_len], out);
             });
             let normed = pass.input(weight, normed, &batch.rows)?;
+            if let Some((indexer, keys)) = indexing {
+                indexer.choose(pass, &normed, &keys, batch, &mut shared[CHOICES])?;
+            }
             expanded_queries = Some(pass.project(&normed, [weight])?);
         }
         let common = pass.matrix_from_rows(rows, self.kv_down.rows, |row, out| {
@@ -420,6 +434,8 @@ impl Mixer for LatentAttention {
             rope: self.rope.as_deref(),
             queries,
             common: &common,
+            choices: self.spec.selection.as_ref().map(|_| &shared[CHOICES]),
+            first_row: batch.rows.start,
         };
         let mut mixed = self.mix(pass, heads, batch)?; // (rows, heads · value_len)
         drop(expanded_queries);
