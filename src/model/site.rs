@@ -66,6 +66,8 @@ pub enum Site {
     Prediction,
     /// A row of ones, which stands for the input that a table of embeddings does not have.
     Table,
+    /// The short vector from which the head's blend of the streams is made.
+    HeadStreamsLatent,
 }
 
 impl Site {

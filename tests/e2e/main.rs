@@ -24,4 +24,5 @@ mod scores;
 mod split;
 mod streams;
 mod text;
+mod transformers;
 mod wide;

@@ -120,7 +120,7 @@ impl Architecture {
             None => NormKind::Layer,
         };
         let epsilon_key = match norm_kind {
-            NormKind::Rms => RMS_EPSILON,
+            NormKind::Rms | NormKind::Identity => RMS_EPSILON,
             NormKind::Layer => "attention.layer_norm_epsilon",
         };
         Ok(ModelFile {

@@ -56,7 +56,7 @@ fn deepseek32(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let multiplier = yarn_multiplier(file)?;
     rope.divide_yarn_growth(multiplier);
     let attention = LatentSpec {
-        indexer: Some(indexer(file)?),
+        indexer: Some(indexer(file, None)?),
         ..stretched_attention(file, layer, &rope, multiplier)?
     };
     with_experts(file, layer, attention, Gating::Sigmoid)
@@ -64,7 +64,7 @@ fn deepseek32(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn glm_dsa(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut attention = stretched_attention(file, layer, &RopeKeys::read(file)?, 0.0)?;
-    attention.indexer = Some(indexer(file)?);
+    attention.indexer = Some(indexer(file, None)?);
     if !runs_own_indexer(file, layer)? {
         attention.indexer = Some(IndexerSpec::Reused);
     }
@@ -192,7 +192,7 @@ fn temperature(file: &ModelFile, rope: &RopeKeys) -> Result<Option<Temperature>>
 }
 
 /// Describes a layer's own indexer, and refuses a context in which it would leave keys out.
-pub fn indexer(file: &ModelFile) -> Result<IndexerSpec> {
+pub fn indexer(file: &ModelFile, pool_len: Option<usize>) -> Result<IndexerSpec> {
     let keys = file.keys;
     let kept = keys.size("attention.indexer.top_k")?;
     let context = file.options.context;
@@ -204,22 +204,28 @@ pub fn indexer(file: &ModelFile) -> Result<IndexerSpec> {
     Ok(IndexerSpec::Own {
         heads: keys.size("attention.indexer.head_count")?,
         head_len: keys.size("attention.indexer.key_length")?,
+        pool_len,
     })
+}
+
+/// Whether a layer runs its own indexer, if a key says so.
+pub fn stored_indexer_type(file: &ModelFile, layer: usize) -> Result<Option<bool>> {
+    const TYPES: &str = "attention.indexer.types";
+    match file.keys.flag_in_layer(TYPES, layer)? {
+        Some(is_own) => Ok(Some(is_own)),
+        None => Ok(file.keys.count(TYPES)?.map(|for_all| for_all != 0)),
+    }
 }
 
 /// From GLM-5.2 on, most layers take the choice of an earlier layer's indexer.
 fn runs_own_indexer(file: &ModelFile, layer: usize) -> Result<bool> {
-    const TYPES: &str = "attention.indexer.types";
     let keys = file.keys;
     // The key does not cover prediction layers.
     if layer >= file.layers {
         return Ok(file.has(layer, "indexer.proj.weight"));
     }
-    if let Some(is_own) = keys.flag_in_layer(TYPES, layer)? {
+    if let Some(is_own) = stored_indexer_type(file, layer)? {
         return Ok(is_own);
-    }
-    if let Some(for_all) = keys.count(TYPES)? {
-        return Ok(for_all != 0);
     }
     // The first files of GLM-5.2 lack the key. llama.cpp knows them by their long context.
     let has_long_context = keys.tokens("context_length")?.unwrap_or(0) >= 1 << 20;

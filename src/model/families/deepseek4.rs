@@ -123,16 +123,29 @@ fn feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
         scale: keys.nonzero("expert_weights_scale")?.unwrap_or(1.0),
         ..plain::router(file)?
     };
+    let ffn = FeedForwardSpec {
+        dense: Some(plain::dense("_shexp")),
+        experts: Some(plain::experts(file, layer, router)),
+    };
+    with_clamps_before_silu(file, layer, ffn)
+}
+
+/// Applies the layer's limits. That of the shared expert, which also holds for a dense FFN, defaults to the other.
+pub fn with_clamps_before_silu(
+    file: &ModelFile,
+    layer: usize,
+    mut ffn: FeedForwardSpec,
+) -> Result<FeedForwardSpec> {
+    let keys = file.keys;
     let limit = keys.number_in_layer("swiglu_clamp_exp", layer)?;
     let shared_limit = keys.number_in_layer("swiglu_clamp_shexp", layer)?.or(limit);
-    let mut experts = plain::experts(file, layer, router);
-    experts.mlp.activation = activation(limit);
-    let mut shared = plain::dense("_shexp");
-    shared.mlp.activation = activation(shared_limit);
-    Ok(FeedForwardSpec {
-        dense: Some(shared),
-        experts: Some(experts),
-    })
+    if let Some(experts) = &mut ffn.experts {
+        experts.mlp.activation = activation(limit);
+    }
+    if let Some(dense) = &mut ffn.dense {
+        dense.mlp.activation = activation(shared_limit);
+    }
+    Ok(ffn)
 }
 
 /// As in llama.cpp, a limit near 0 is none.

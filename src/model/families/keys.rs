@@ -94,6 +94,21 @@ impl<'a> Keys<'a> {
         Ok(element)
     }
 
+    /// Reads an array of numbers of any size, none of them negative.
+    pub fn integers(self, key: &str) -> Result<Option<Vec<u64>>> {
+        let name = self.full(key);
+        let Some(array) = self.metadata.array(&name)? else {
+            return Ok(None);
+        };
+        let read = |value: Value| u64::try_from(value.as_integer()?).ok();
+        let integers: Option<Vec<_>> = array.values().map(read).collect();
+        ensure!(
+            integers.is_some(),
+            "key {name} holds something other than whole numbers from 0 up"
+        );
+        Ok(integers)
+    }
+
     pub fn number(self, key: &str) -> Result<Option<f32>> {
         self.metadata.f32(&self.full(key))
     }

@@ -7,7 +7,7 @@ use super::file::ModelFile;
 use super::rope::RopeKeys;
 use super::{deepseek, plain, prediction};
 use crate::model::spec::{
-    ChainSpec, Gating, KdaSpec, LatentGate, LatentSpec, LayerSpec, MixerSpec,
+    ChainSpec, Gating, KdaSpec, LatentGate, LatentSpec, LayerSpec, LengthGuard, MixerSpec,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -78,6 +78,7 @@ pub fn kda(file: &ModelFile, layer: usize) -> Result<KdaSpec> {
         heads: keys.size_in_layer("attention.head_count", 0, None)?,
         head_len: keys.size("kda.head_dim")?,
         conv_len: keys.size("ssm.conv_kernel")?,
+        length_guard: LengthGuard::AtLeast(file.epsilon),
         decay: chain("ssm_f_a", "ssm_f_b"),
         log_decay_bound: None,
         stores_negated_a: true,

@@ -24,6 +24,7 @@ mod exaone;
 mod gated;
 mod gemma;
 mod glm;
+mod glm5_next;
 mod gpt2;
 mod gpt_oss;
 mod granite;
@@ -42,6 +43,7 @@ mod olmo;
 mod phi;
 mod plamo;
 mod qwen;
+mod qwen4;
 mod shared_experts;
 mod smallthinker;
 
@@ -54,6 +56,7 @@ const FAMILIES: &[&[Architecture]] = &[
     llama::ARCHITECTURES,
     granite::ARCHITECTURES,
     qwen::ARCHITECTURES,
+    qwen4::ARCHITECTURES,
     deepseek::ARCHITECTURES,
     deepseek4::ARCHITECTURES,
     mamba::ARCHITECTURES,
@@ -61,6 +64,7 @@ const FAMILIES: &[&[Architecture]] = &[
     kimi::ARCHITECTURES,
     kimi_k3::ARCHITECTURES,
     glm::ARCHITECTURES,
+    glm5_next::ARCHITECTURES,
     gemma::ARCHITECTURES,
     phi::ARCHITECTURES,
     gpt_oss::ARCHITECTURES,

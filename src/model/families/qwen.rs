@@ -7,7 +7,7 @@ use super::file::ModelFile;
 use super::{plain, prediction, rope, windows};
 use crate::model::spec::{
     AttentionGate, AttentionSpec, DeltaNetSpec, DenseSpec, FeedForwardSpec, HeadOrder, LayerSpec,
-    MixerSpec, QkNormSpan, Sections,
+    LengthGuard, MixerSpec, QkNormSpan, Sections,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -95,7 +95,7 @@ fn qwen3next(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     hybrid(file, layer, HeadOrder::InRuns, None)
 }
 
-fn qwen35(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+pub fn qwen35(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     hybrid(
         file,
         layer,
@@ -125,6 +125,8 @@ fn hybrid(
             key_heads: keys.size("ssm.group_count")?,
             value_heads: keys.size("ssm.time_step_rank")?,
             head_order,
+            length_guard: LengthGuard::AtLeast(file.epsilon),
+            has_sigmoid_gate: false,
             norm: file.norm("ssm_norm"),
         })
     } else {

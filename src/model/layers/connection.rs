@@ -2,7 +2,9 @@
 
 use anyhow::Result;
 
-use super::blend::hyper::{HyperConnection, Opened};
+use super::blend::hyper::HyperConnection;
+use super::blend::low_rank::{self, LowRankConnection};
+use super::blend::opened::Opened;
 use super::blend::saved::SavedBlend;
 use crate::kernels::{Matrix, Scratch, math, vectorized};
 use crate::model::binder::Binder;
@@ -16,6 +18,7 @@ pub enum Connection {
     Latest,
     LayerStart,
     Hyper(Box<HyperConnection>),
+    LowRank(Box<LowRankConnection>),
     Saved(SavedBlend),
 }
 
@@ -24,6 +27,7 @@ pub enum Tap<'a> {
     /// The operator reads this state as it is.
     Direct(&'a Matrix),
     Hyper(&'a HyperConnection, Opened),
+    LowRank(Opened),
     Saved {
         x: Matrix,
         restarts: bool,
@@ -32,22 +36,24 @@ pub enum Tap<'a> {
 
 impl Connection {
     pub fn bind(binder: &mut Binder, spec: &SublayerSpec, streams: usize) -> Result<Self> {
+        let blends = matches!(spec.reads, Reads::Hyper(_) | Reads::LowRank(_));
         assert!(
-            streams == 1 || matches!(spec.reads, Reads::Hyper(_)),
+            streams == 1 || blends || matches!(spec.operator, OperatorSpec::Ngram(_)),
             "several streams need a blend"
         );
+        let sites = match spec.operator {
+            OperatorSpec::Mixer(_) => [Site::MixerStreams, Site::MixerStreamsLatent],
+            _ => [Site::FfnStreams, Site::FfnStreamsLatent],
+        };
         Ok(match spec.reads {
             Reads::Latest => Self::Latest,
             Reads::LayerStart => Self::LayerStart,
-            Reads::Hyper(hyper) => {
-                let site = match spec.operator {
-                    OperatorSpec::Mixer(_) => Site::MixerStreams,
-                    _ => Site::FfnStreams,
-                };
-                Self::Hyper(
-                    HyperConnection::bind_for_sublayer(binder, hyper, streams, site)?.into(),
-                )
-            }
+            Reads::Hyper(hyper) => Self::Hyper(
+                HyperConnection::bind_for_sublayer(binder, hyper, streams, sites[0])?.into(),
+            ),
+            Reads::LowRank(blend) => Self::LowRank(
+                LowRankConnection::bind_for_sublayer(binder, blend, streams, sites)?.into(),
+            ),
             Reads::Saved(saved) => Self::Saved(SavedBlend::bind(binder, saved)?),
         })
     }
@@ -66,6 +72,7 @@ impl Connection {
         match self {
             Self::Latest | Self::LayerStart => 0.0,
             Self::Hyper(hyper) => hyper.work(),
+            Self::LowRank(blend) => blend.work(),
             Self::Saved(blend) => blend.work(),
         }
     }
@@ -75,6 +82,7 @@ impl Connection {
         let (mut footprint, tap) = match self {
             Self::Latest | Self::LayerStart => (operator, 0),
             Self::Hyper(hyper) => (hyper.footprint().then(operator), hyper.opened_row_bytes()),
+            Self::LowRank(blend) => (blend.footprint().then(operator), blend.opened_row_bytes()),
             Self::Saved(blend) => (operator, blend.row_bytes()),
         };
         footprint.per_wave_row += tap;
@@ -92,6 +100,7 @@ impl Connection {
             Self::Latest => Tap::Direct(latest),
             Self::LayerStart => Tap::Direct(layer_start),
             Self::Hyper(hyper) => Tap::Hyper(hyper, hyper.open(pass, latest)?),
+            Self::LowRank(blend) => Tap::LowRank(blend.open(pass, latest)?),
             Self::Saved(blend) => Tap::Saved {
                 x: blend.read(pass, latest, shared),
                 restarts: blend.spec.saves,
@@ -105,7 +114,9 @@ impl Tap<'_> {
     pub fn x(&self) -> &Matrix {
         match self {
             Self::Direct(x) => x,
-            Self::Hyper(_, Opened { x, .. }) | Self::Saved { x, .. } => x,
+            Self::Hyper(_, Opened { x, .. })
+            | Self::LowRank(Opened { x, .. })
+            | Self::Saved { x, .. } => x,
         }
     }
 
@@ -114,10 +125,12 @@ impl Tap<'_> {
     pub fn join(&self, row: usize, values: &mut [f32], scale: f32, latest: &[f32]) {
         match self {
             Self::Hyper(hyper, Opened { x, factors }) => {
-                let mut y = Scratch::new(x.columns());
-                y.copy_from_slice(&values[..x.columns()]);
-                math::scale(&mut y, scale);
+                let y = scaled_copy(&values[..x.columns()], scale);
                 hyper.join(factors.row(row), &y, latest, values);
+            }
+            Self::LowRank(Opened { x, factors }) => {
+                let y = scaled_copy(&values[..x.columns()], scale);
+                low_rank::join(factors.row(row), &y, latest, values);
             }
             Self::Saved { restarts: true, .. } => math::scale(values, scale),
             Self::Direct(_) | Self::Saved { .. } => vectorized(
@@ -130,4 +143,11 @@ impl Tap<'_> {
             ),
         }
     }
+}
+
+fn scaled_copy(values: &[f32], scale: f32) -> Scratch {
+    let mut copy = Scratch::new(values.len());
+    copy.copy_from_slice(values);
+    math::scale(&mut copy, scale);
+    copy
 }

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::blend::hyper::HyperConnection;
+use super::blend::end::EndBlend;
 use super::norm::Norm;
 use crate::kernels::{Matrix, Operand, Product, math, vectorized};
 use crate::model::binder::{Binder, WeightShape};
@@ -19,15 +19,14 @@ use crate::model::pass::Pass;
 use crate::model::pass::halt::Halt;
 use crate::model::pass::input::Input;
 use crate::model::site::Site;
-use crate::model::spec::{EndsSpec, StreamsEnd, StreamsSpec};
+use crate::model::spec::EndsSpec;
 use crate::model::weight::Weight;
 
 /// This is fixed, because the rounding of a softmax that is taken in tiles depends on where they end.
 const TILE_TOKENS: usize = 1024;
 
 pub struct Head {
-    /// Without this, x is the mean of the streams.
-    blend: Option<HyperConnection>,
+    blend: EndBlend,
     pub norm: Norm,
     /// This is the embedding, if the model ties the two.
     pub weight: Weight, // (vocabulary, width)
@@ -55,16 +54,8 @@ impl Head {
             weight = binder.give_entry(weight, Site::Global);
         }
         let norm = Norm::bind(binder, spec.output_norm, binder.width)?;
-        let mut blend = None;
-        if let Some(StreamsSpec {
-            count,
-            end: StreamsEnd::Hyper(hyper),
-        }) = spec.streams
-        {
-            blend = Some(HyperConnection::bind_for_head(binder, hyper, count)?);
-        }
         Ok(Self {
-            blend,
+            blend: EndBlend::bind(binder, spec.streams)?,
             norm,
             weight,
             cap: spec.logit_cap,
@@ -83,16 +74,12 @@ impl Head {
 
     /// Counts the multiply-adds for each row that is scored.
     pub fn work(&self) -> f64 {
-        self.weight.work() + self.blend.as_ref().map_or(0.0, HyperConnection::work)
+        self.weight.work() + self.blend.work()
     }
 
     pub fn footprint(&self) -> Footprint {
         let width = self.weight.width;
-        let blend = self
-            .blend
-            .as_ref()
-            .map(HyperConnection::footprint)
-            .unwrap_or_default();
+        let blend = self.blend.footprint();
         let logits = Matrix::<f32>::row_bytes(TILE_TOKENS);
         Footprint {
             per_wave_row: 0,
@@ -108,12 +95,7 @@ impl Head {
         residual: &Matrix,
         rows: &[u32],
     ) -> Result<Matrix, Halt> {
-        let mut x = match &self.blend {
-            Some(blend) => blend.read(pass, residual, rows)?,
-            None => pass.matrix_from_rows(rows.len(), self.weight.width, |index, out| {
-                write_mean(residual.row(rows[index] as usize), out);
-            }),
-        };
+        let mut x = self.blend.read(pass, residual, rows)?;
         x.update(0..rows.len(), |_, values| self.norm.apply(values));
         Ok(x)
     }
@@ -160,14 +142,5 @@ impl Head {
             });
         }
         Ok(logits)
-    }
-}
-
-/// `streams` lie side by side, and each is as long as `out`.
-fn write_mean(streams: &[f32], out: &mut [f32]) {
-    let share = out.len() as f32 / streams.len() as f32;
-    out.fill(0.0);
-    for stream in streams.chunks_exact(out.len()) {
-        math::add_scaled(out, stream, share);
     }
 }

@@ -8,6 +8,7 @@ pub mod head;
 pub mod layer;
 mod layer_input;
 mod mixer;
+mod ngram;
 pub mod norm;
 pub mod rope;
 mod sublayer;

@@ -76,6 +76,9 @@ impl Norm {
 
     /// Norms `values` by themselves, with the weights and biases from `first_channel` on.
     pub fn apply_from(&self, first_channel: usize, values: &mut [f32]) {
+        if self.kind == NormKind::Identity {
+            return;
+        }
         vectorized(
             #[inline(always)]
             || {
@@ -92,6 +95,13 @@ impl Norm {
                 }
             },
         );
+    }
+
+    /// Norms each stream of `width` values by itself, with weights of its own.
+    pub fn apply_to_each(&self, width: usize, streams: &mut [f32]) {
+        for (index, stream) in streams.chunks_exact_mut(width).enumerate() {
+            self.apply_from(index * width, stream);
+        }
     }
 
     pub fn write(&self, values: &[f32], out: &mut [f32]) {

@@ -13,6 +13,7 @@ use super::embedding::Embedding;
 use super::ffn::FeedForward;
 use super::layer_input::LayerInput;
 use super::mixer::{self, interface::Mixer};
+use super::ngram::Ngram;
 use super::norm::{Norm, Normed};
 use crate::kernels::{Matrix, Operand};
 use crate::model::binder::Binder;
@@ -37,6 +38,7 @@ enum Operator {
     Mixer(Box<dyn Mixer>),
     FeedForward(Box<FeedForward>),
     LayerInput(Box<LayerInput>),
+    Ngram(Box<Ngram>),
 }
 
 /// How an operator's result joins the residual stream.
@@ -47,7 +49,10 @@ struct Join {
 
 impl Sublayer {
     pub fn bind(binder: &mut Binder, spec: &SublayerSpec, embedding: &Embedding) -> Result<Self> {
-        let width = binder.width;
+        let width = match spec.operator {
+            OperatorSpec::Ngram(_) => embedding.residual_width(),
+            _ => binder.width,
+        };
         let connection = Connection::bind(binder, spec, embedding.streams)?;
         let norm = Norm::bind_optional(binder, spec.norm, width)?;
         let operator = match &spec.operator {
@@ -57,6 +62,9 @@ impl Sublayer {
             }
             OperatorSpec::LayerInput(spec) => {
                 Operator::LayerInput(LayerInput::bind(binder, *spec, embedding)?.into())
+            }
+            OperatorSpec::Ngram(spec) => {
+                Operator::Ngram(Ngram::bind(binder, spec, embedding.streams)?.into())
             }
         };
         let join = Join {
@@ -73,8 +81,9 @@ impl Sublayer {
         })
     }
 
+    /// Whether it brings other tokens into a token's stream.
     pub fn is_mixer(&self) -> bool {
-        matches!(self.operator, Operator::Mixer(_))
+        matches!(self.operator, Operator::Mixer(_) | Operator::Ngram(_))
     }
 
     pub fn work(&self, context: usize) -> f64 {
@@ -82,6 +91,7 @@ impl Sublayer {
             Operator::Mixer(mixer) => mixer.work(context),
             Operator::FeedForward(ffn) => ffn.work(),
             Operator::LayerInput(input) => input.work(),
+            Operator::Ngram(ngram) => ngram.work(),
         };
         operator + self.connection.work()
     }
@@ -92,6 +102,7 @@ impl Sublayer {
             Operator::Mixer(mixer) => mixer.footprint(context),
             Operator::FeedForward(ffn) => ffn.footprint(),
             Operator::LayerInput(input) => input.footprint(),
+            Operator::Ngram(ngram) => ngram.footprint(),
         };
         if !matches!(self.operator, Operator::FeedForward(_)) {
             // The batch's normed rows come on top.
@@ -122,6 +133,11 @@ impl Sublayer {
             Operator::LayerInput(input) => {
                 self.run_in_batches(pass, &tap, latest, |pass, x, batch| {
                     input.run(pass, x, &batch.rows)
+                })?
+            }
+            Operator::Ngram(ngram) => {
+                self.run_in_batches(pass, &tap, latest, |pass, x, batch| {
+                    ngram.run(pass, x, batch)
                 })?
             }
             // Experts take the whole wave at once, so that each of them is read only once.

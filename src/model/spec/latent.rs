@@ -41,7 +41,12 @@ pub enum LatentGate {
 #[derive(Clone, Copy, Debug)]
 pub enum IndexerSpec {
     /// The layer has its own, whose weights get entries.
-    Own { heads: usize, head_len: usize },
+    Own {
+        heads: usize,
+        head_len: usize,
+        /// It scores pools of this many tokens, and not single ones.
+        pool_len: Option<usize>,
+    },
     /// The layer takes the choice of an earlier one. Any weights that it has for one are not used.
     Reused,
 }

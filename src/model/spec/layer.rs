@@ -2,6 +2,7 @@
 
 use super::ffn::FeedForwardSpec;
 use super::mixer::MixerSpec;
+use super::ngram::NgramSpec;
 use super::norm::NormSpec;
 
 /// What comes before the first layer and after the last.
@@ -32,6 +33,7 @@ pub struct StreamsSpec {
 pub enum StreamsEnd {
     Mean,
     Hyper(HyperSpec),
+    LowRank(LowRankSpec),
 }
 
 #[derive(Clone, Debug)]
@@ -63,6 +65,8 @@ pub enum Reads {
     LayerStart,
     /// It reads a blend of several streams, and its result joins each of them as they are mixed anew.
     Hyper(HyperSpec),
+    /// It reads a blend of several normed streams, and its result is added to each with a factor.
+    LowRank(LowRankSpec),
     /// It reads a blend of the latest state and of some that were saved.
     Saved(SavedSpec),
 }
@@ -77,6 +81,16 @@ pub struct HyperSpec {
     /// This keeps the factors above zero.
     pub epsilon: f32,
     pub sinkhorn_iterations: usize,
+}
+
+/// A gate on each channel of each stream, which is made from a short vector.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LowRankSpec {
+    /// The tensors' names are this with `_norm`, `_down`, `_up` and `_inject`.
+    pub prefix: &'static str,
+    pub rank: usize,
+    /// Each stream gets an RMSNorm with this epsilon.
+    pub epsilon: f32,
 }
 
 /// A softmax over saved states of the residual and the latest one.
@@ -103,6 +117,8 @@ pub enum OperatorSpec {
     Mixer(MixerSpec),
     FeedForward(FeedForwardSpec),
     LayerInput(LayerInputSpec),
+    /// This one reads all streams, and has a result for each.
+    Ngram(NgramSpec),
 }
 
 /// A second, short embedding of each token, which every layer has its own part of.

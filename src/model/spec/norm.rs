@@ -14,6 +14,8 @@ pub enum NormKind {
     Rms,
     /// LayerNorm also takes the mean away.
     Layer,
+    /// The values stay as they are, because what came before has normed them.
+    Identity,
 }
 
 /// What a norm has learned.

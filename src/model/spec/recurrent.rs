@@ -10,7 +10,24 @@ pub struct DeltaNetSpec {
     /// The convolution reaches over this many tokens.
     pub conv_len: usize,
     pub head_order: HeadOrder,
+    pub length_guard: LengthGuard,
+    /// Whether the gate on the heads' results is a sigmoid, and not silu.
+    pub has_sigmoid_gate: bool,
     pub norm: NormSpec,
+}
+
+/// What keeps a query or key from being divided by a length of 0.
+#[derive(Clone, Copy, Debug)]
+pub enum LengthGuard {
+    /// A shorter one is scaled as if it were this long.
+    AtLeast(f32),
+    /// This is added to the square of the length.
+    InSquare(f32),
+}
+
+impl LengthGuard {
+    /// The kernels of flash-linear-attention have this one, whatever a model's epsilon is.
+    pub const AS_TRAINED: Self = Self::InSquare(1e-6);
 }
 
 /// How the value heads of a delta net share the key heads.
@@ -29,6 +46,7 @@ pub struct KdaSpec {
     pub head_len: usize,
     /// The convolutions reach over this many tokens.
     pub conv_len: usize,
+    pub length_guard: LengthGuard,
     /// These give f, from which the decays are made.
     pub decay: ChainSpec,
     /// With a bound, a decay's logarithm is bound · sigmoid(a · f). Without, it is −a · softplus(f).

@@ -63,7 +63,7 @@ pub fn qwen35moe(b: &mut Builder) {
     });
 }
 
-fn start(b: &mut Builder, architecture: &'static str) {
+pub fn start(b: &mut Builder, architecture: &'static str) {
     b.start(architecture);
     b.own_head_size();
     b.sizes(&[
@@ -83,13 +83,13 @@ fn split_input(b: &mut Builder) {
     b.matrix("attn_gate", &[b.width, VALUES]);
 }
 
-fn qwen35_inputs(b: &mut Builder) {
+pub fn qwen35_inputs(b: &mut Builder) {
     split_input(b);
     b.matrix("ssm_beta", &[b.width, VALUE_HEADS]);
     b.matrix("ssm_alpha", &[b.width, VALUE_HEADS]);
 }
 
-fn mixer(b: &mut Builder, layer: usize, delta_inputs: impl Fn(&mut Builder)) {
+pub fn mixer(b: &mut Builder, layer: usize, delta_inputs: impl Fn(&mut Builder)) {
     if layer.is_multiple_of(2) && layer < b.layers {
         delta_inputs(b);
         b.f32_matrix("ssm_conv1d", &[CONVOLUTION, MIXED]);

@@ -10,7 +10,9 @@ mod builder;
 mod deepseek;
 mod delta_net;
 mod gemma;
+mod glm5_next;
 mod plain;
+mod qwen4;
 mod recurrent;
 mod streams;
 mod windowed;
@@ -43,6 +45,8 @@ pub enum Reference {
     B9222,
     /// This build of llama.cpp has architectures and entries that b9222 lacks.
     B10572,
+    /// No build of llama.cpp that is at hand runs the case, so its stored result is that of `transformers`.
+    Transformers,
     /// There is no stored result, and a test of its own checks the case.
     None,
 }
@@ -80,6 +84,8 @@ fn all_cases() -> impl Iterator<Item = &'static Case> {
         delta_net::CASES,
         recurrent::CASES,
         streams::CASES,
+        glm5_next::CASES,
+        qwen4::CASES,
     ]
     .into_iter()
     .flatten()

@@ -14,7 +14,7 @@ pub const CASES: &[Case] = &[
     Case::new("kimi-k3", 3, kimi_k3).checked_by(Reference::B10572),
 ];
 
-const STREAMS: usize = 4;
+pub const STREAMS: usize = 4;
 const QUERY_RANK: usize = 40;
 const GROUPS: usize = 2;
 const GROUP_RANK: usize = 20;
@@ -85,7 +85,7 @@ fn deepseek4(b: &mut Builder) {
     });
 }
 
-fn hyper_connection(b: &mut Builder, prefix: &str, factors: usize, scales: usize) {
+pub fn hyper_connection(b: &mut Builder, prefix: &str, factors: usize, scales: usize) {
     b.matrix(&format!("{prefix}_fn"), &[STREAMS * b.width, factors]);
     b.uniform(&format!("{prefix}_base.weight"), &[factors], -1.5, 1.5);
     b.uniform(&format!("{prefix}_scale.weight"), &[scales], 0.4, 1.6);

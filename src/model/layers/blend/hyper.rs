@@ -12,6 +12,7 @@ use std::iter::repeat_n;
 
 use anyhow::Result;
 
+use super::opened::Opened;
 use super::sinkhorn;
 use crate::kernels::{Matrix, Operand, Product, math, vectorized};
 use crate::model::binder::{Binder, WeightShape};
@@ -30,13 +31,6 @@ pub struct HyperConnection {
     weight: Weight,   // (factors, streams · width)
     scales: Vec<f32>, // (factors)
     bases: Vec<f32>,  // (factors)
-}
-
-/// What a sublayer has made of the streams before its operator runs.
-pub struct Opened {
-    pub x: Matrix, // (rows, width)
-    /// These are the finished factors of the formula.
-    pub factors: Matrix, // (rows, streams + streams + streams²)
 }
 
 impl HyperConnection {

@@ -3,6 +3,8 @@
 //! ```text
 //! yₜ = bias + Σᵢ tapᵢ ⊙ xₜ₋ᵢ        with zeros before the start of the sequence
 //! ```
+//!
+//! The taps of a dilated one lie several tokens apart.
 
 use std::ops::Range;
 
@@ -16,6 +18,7 @@ pub struct Convolution {
     /// The first is for the token itself, and each next one for a token further back.
     taps: Vec<Vec<f32>>, // (conv_len, channels)
     bias: Option<Vec<f32>>, // (channels)
+    dilation: usize,
 }
 
 /// One token of a matrix, with those before it in its sequence.
@@ -45,7 +48,12 @@ impl Convolution {
         Ok(Self {
             taps: (0..conv_len).rev().map(tap).collect(),
             bias: binder.optional_vector(&format!("{kind}.bias"), channels)?,
+            dilation: 1,
         })
+    }
+
+    pub fn dilated(self, dilation: usize) -> Self {
+        Self { dilation, ..self }
     }
 
     /// Fills `out` with the channels from `first_channel` on. Their values start at `column` of the history.
@@ -57,7 +65,8 @@ impl Convolution {
         vectorized(
             #[inline(always)]
             || {
-                for (row, tap) in history.rows.clone().rev().zip(&self.taps) {
+                let rows = history.rows.clone().rev().step_by(self.dilation);
+                for (row, tap) in rows.zip(&self.taps) {
                     let values = &history.values.row(row)[column..];
                     let weights = &tap[first_channel..];
                     for (out, (value, weight)) in out.iter_mut().zip(values.iter().zip(weights)) {

@@ -8,7 +8,7 @@
 //! y = ssm_out · [norm(Sᵀ · q) ⊙ silu(z), for each head]      with z = attn_gate · x
 //! ```
 //!
-//! conv is a short causal convolution of each channel over the tokens.
+//! conv is a short causal convolution of each channel over the tokens. Some models have sigmoid(z) for silu(z).
 
 use anyhow::{Result, ensure};
 
@@ -21,7 +21,7 @@ use crate::model::footprint::Footprint;
 use crate::model::pass::Pass;
 use crate::model::pass::halt::Halt;
 use crate::model::site::Site;
-use crate::model::spec::{DeltaNetSpec, HeadOrder};
+use crate::model::spec::{DeltaNetSpec, HeadOrder, LengthGuard};
 use crate::model::stream::Batch;
 use crate::model::weight::Weight;
 
@@ -154,7 +154,11 @@ impl DeltaNet {
         let a = binder.vector("ssm_a", value_heads)?;
         let value_head = |head: usize| columns.value_head(head, dt_biases[head], a[head]);
         let conv_channels = spec.conv_vectors() * head_len;
-        let order = GateOrder::NormThenSilu;
+        let order = if spec.has_sigmoid_gate {
+            GateOrder::NormThenSigmoid
+        } else {
+            GateOrder::NormThenSilu
+        };
         let output_shape = WeightShape::new(value_heads * head_len, binder.width);
         Ok(Self {
             spec: spec.clone(),
@@ -178,16 +182,16 @@ impl DeltaNet {
         let DeltaNetSpec {
             key_heads,
             head_len,
-            norm,
+            length_guard,
             ..
         } = self.spec;
         let column = self.conv_columns[vector];
         self.convolution
             .write_activated(history, column, vector * head_len, out);
         if vector < key_heads {
-            set_length(out, (head_len as f32).sqrt().recip(), norm.epsilon);
+            set_length(out, (head_len as f32).sqrt().recip(), length_guard);
         } else if vector < 2 * key_heads {
-            set_length(out, 1.0, norm.epsilon);
+            set_length(out, 1.0, length_guard);
         }
     }
 
@@ -200,7 +204,7 @@ impl DeltaNet {
         }
     }
 
-    /// Replaces each head's result of one token by norm(result) ⊙ silu(z).
+    /// Replaces each head's result of one token by its norm, gated by z.
     fn norm_and_gate(&self, projected: &[f32], mixed: &mut [f32]) {
         let head_len = self.spec.head_len;
         for (index, y) in mixed.chunks_exact_mut(head_len).enumerate() {
@@ -248,12 +252,16 @@ impl DeltaNet {
     }
 }
 
-/// Scales a query or key to `length`. One that is shorter than `epsilon` is scaled as if it were that long.
-pub fn set_length(vector: &mut [f32], length: f32, epsilon: f32) {
+/// Scales a query or key to `length`.
+pub fn set_length(vector: &mut [f32], length: f32, guard: LengthGuard) {
     vectorized(
         #[inline(always)]
         || {
-            let old_length = math::larger(math::sum_of_squares(vector).sqrt(), epsilon);
+            let square = math::sum_of_squares(vector);
+            let old_length = match guard {
+                LengthGuard::AtLeast(least) => math::larger(square.sqrt(), least),
+                LengthGuard::InSquare(epsilon) => (square + epsilon).sqrt(),
+            };
             math::scale(vector, length / old_length);
         },
     );
@@ -270,11 +278,16 @@ fn bind_projections(binder: &mut Binder, columns: &DeltaColumns) -> Result<Vec<W
     let z_len = value_heads * head_len;
     let vectors: &[(&str, usize)] = if columns.is_grouped {
         &[("ssm_in", qkv_len + z_len)]
+    } else if binder.has_weight("attn_qkv_gate") {
+        &[("attn_qkv_gate", qkv_len + z_len)]
     } else {
         &[("attn_qkv", qkv_len), ("attn_gate", z_len)]
     };
     let scalars: &[(&str, usize)] = match head_order {
         HeadOrder::InRuns => &[("ssm_ba", 2 * value_heads)],
+        HeadOrder::InTurn if binder.has_weight("ssm_beta_alpha") => {
+            &[("ssm_beta_alpha", 2 * value_heads)]
+        }
         HeadOrder::InTurn => &[("ssm_beta", value_heads), ("ssm_alpha", value_heads)],
     };
     let width = binder.width;

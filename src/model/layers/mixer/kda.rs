@@ -108,7 +108,7 @@ impl Kda {
             part.convolution.write_activated(&history, 0, 0, out);
             if let Some(length) = length {
                 for head in out.chunks_mut(self.spec.head_len) {
-                    set_length(head, length, self.spec.norm.epsilon);
+                    set_length(head, length, self.spec.length_guard);
                 }
             }
         };

@@ -3,7 +3,7 @@
 mod attention;
 mod chain;
 mod compressed;
-mod convolution;
+pub mod convolution;
 mod delta_net;
 mod gated_norm;
 pub mod interface;

@@ -4,6 +4,8 @@
 //! score(key s) = Σₕ (indexer.proj · x)ₕ · relu((indexer.attn_q_b · q_latent)ₕ · norm(indexer.attn_k · xₛ))
 //! ```
 //!
+//! Some indexers first average the keys of each pool of tokens, with the weights softmax(gate · xₛ + ape).
+//!
 //! It keeps the best `top_k`, and no longer context is accepted. So it would keep every key, and is not
 //! run. Its weights read inputs that latent attention has anyway, and get their entries from those.
 
@@ -17,11 +19,18 @@ const PROJECTION: &str = "indexer.proj";
 const KEY: &str = "indexer.attn_k";
 const QUERY: &str = "indexer.attn_q_b";
 const KEY_NORM: &str = "indexer.k_norm";
+const POOL_GATE: &str = "indexer_compressor_gate";
+const POOL_PLACES: &str = "indexer_compressor_ape";
 
 /// `query_rank` is the length of the compressed queries, if the layer has those.
 pub fn bind(binder: &mut Binder, spec: IndexerSpec, query_rank: Option<usize>) -> Result<()> {
-    let IndexerSpec::Own { heads, head_len } = spec else {
-        for kind in [PROJECTION, KEY, QUERY, KEY_NORM] {
+    let IndexerSpec::Own {
+        heads,
+        head_len,
+        pool_len,
+    } = spec
+    else {
+        for kind in [PROJECTION, KEY, QUERY, KEY_NORM, POOL_GATE, POOL_PLACES] {
             binder.leave(kind, Unused::SharedIndexer);
         }
         return Ok(());
@@ -34,5 +43,9 @@ pub fn bind(binder: &mut Binder, spec: IndexerSpec, query_rank: Option<usize>) -
     binder.weight(QUERY, Site::QueryLatent, query_shape)?;
     binder.vector(&format!("{KEY_NORM}.weight"), head_len)?;
     binder.vector(&format!("{KEY_NORM}.bias"), head_len)?;
+    if let Some(pool_len) = pool_len {
+        binder.weight(POOL_GATE, Site::Mixer, WeightShape::new(width, head_len))?;
+        binder.table(POOL_PLACES, WeightShape::new(head_len, pool_len))?;
+    }
     Ok(())
 }

@@ -1,0 +1,213 @@
+//! Low-rank connections: a token's n streams Xᵢ gate their own channels. This takes the place of a sublayer's norm.
+//!
+//! ```text
+//! N  = [normᵢ(Xᵢ), for each stream]
+//! x  = mean over the streams of N ⊙ σ(up · silu(down · N / n))      what the sublayer reads
+//! Xⱼ ← Xⱼ + 2σ(inject · N / n)ⱼ · y                                  where y is its result
+//! ```
+//!
+//! The head only reads, so it has no `inject`.
+
+use anyhow::Result;
+
+use super::opened::Opened;
+use crate::kernels::{Activation, Matrix, Operand, Product, math, vectorized};
+use crate::model::binder::{Binder, WeightShape};
+use crate::model::footprint::Footprint;
+use crate::model::layers::norm::Norm;
+use crate::model::pass::Pass;
+use crate::model::pass::halt::Halt;
+use crate::model::pass::input::Input;
+use crate::model::site::Site;
+use crate::model::spec::LowRankSpec;
+use crate::model::weight::Weight;
+
+#[derive(Clone)]
+pub struct LowRankConnection {
+    streams: usize,
+    norm: Norm,
+    down: Weight,           // (rank, streams · width)
+    up: Weight,             // (streams · width, rank)
+    inject: Option<Weight>, // (streams, streams · width)
+}
+
+impl LowRankConnection {
+    /// The sites are those of N and of the short vector.
+    pub fn bind_for_sublayer(
+        binder: &mut Binder,
+        spec: LowRankSpec,
+        streams: usize,
+        [site, short_site]: [Site; 2],
+    ) -> Result<Self> {
+        let LowRankSpec { prefix, rank, .. } = spec;
+        let len = streams * binder.width;
+        let joint = format!("{prefix}_down_inject");
+        let [down, inject] = if binder.has_weight(&joint) {
+            let both = binder.weight(&joint, site, WeightShape::new(len, rank + streams))?;
+            [both.slice(0..rank), both.slice(rank..rank + streams)]
+        } else {
+            let mut bind = |part: &str, rows: usize| {
+                binder.weight(
+                    &format!("{prefix}_{part}"),
+                    site,
+                    WeightShape::new(len, rows),
+                )
+            };
+            [bind("down", rank)?, bind("inject", streams)?]
+        };
+        let mut bound = Self::bind(binder, spec, streams, down)?;
+        bound.up = binder.give_entry(bound.up, short_site);
+        // An error in a factor would scale the whole result.
+        bound.inject = Some(inject.exact());
+        Ok(bound)
+    }
+
+    /// llama.cpp gives these weights no entries.
+    pub fn bind_for_head(binder: &mut Binder, spec: LowRankSpec, streams: usize) -> Result<Self> {
+        let shape = WeightShape::new(streams * binder.width, spec.rank);
+        let down = binder.biased_table(&format!("{}_down", spec.prefix), shape)?;
+        let mut bound = Self::bind(binder, spec, streams, down)?;
+        bound.down.site = Some(Site::HeadStreams);
+        bound.up.site = Some(Site::HeadStreamsLatent);
+        Ok(bound)
+    }
+
+    fn bind(binder: &mut Binder, spec: LowRankSpec, streams: usize, down: Weight) -> Result<Self> {
+        let prefix = spec.prefix;
+        let norm_weights = binder.vector(&format!("{prefix}_norm.weight"), down.width)?;
+        let up_shape = WeightShape::new(down.rows, down.width);
+        Ok(Self {
+            streams,
+            norm: Norm::rms(norm_weights, spec.epsilon),
+            up: binder.biased_table(&format!("{prefix}_up"), up_shape)?,
+            down,
+            inject: None,
+        })
+    }
+
+    fn width(&self) -> usize {
+        self.down.width / self.streams
+    }
+
+    /// The product with `inject` is in `f32`.
+    pub fn work(&self) -> f64 {
+        self.down.work() + self.up.work() + 2.0 * self.inject.as_ref().map_or(0.0, Weight::work)
+    }
+
+    /// Bounds what one row of an [`Opened`] takes.
+    pub fn opened_row_bytes(&self) -> usize {
+        Matrix::<f32>::row_bytes(self.width()) + Matrix::<f32>::row_bytes(self.streams)
+    }
+
+    /// Bounds the memory that [`Self::open`] or [`Self::read`] takes besides its result.
+    pub fn footprint(&self) -> Footprint {
+        let Weight {
+            width: len,
+            rows: rank,
+            ..
+        } = self.down;
+        let gates = Matrix::<f32>::row_bytes(len);
+        Footprint {
+            per_wave_row: 0,
+            per_batch_row: Operand::row_bytes(len) + Operand::row_bytes(rank) + gates,
+            per_thread: Product::thread_bytes(len.max(rank)),
+        }
+    }
+
+    /// Makes x and the factors on the result for all rows of `residual`.
+    pub fn open(&self, pass: &mut Pass, residual: &Matrix) -> Result<Opened, Halt> {
+        let inject = self.inject.as_ref().expect("a sublayer's result is joined");
+        let mut x = pass.matrix(residual.rows(), self.width());
+        let mut factors = pass.matrix(residual.rows(), self.streams);
+        for batch in pass.batches() {
+            let rows = batch.rows;
+            let normed = self.normed(pass, rows.len(), |row| residual.row(rows.start + row));
+            let normed = pass.input(&self.down, normed, &rows)?;
+
+            let injected = pass.project(&normed, [inject])?; // (batch rows, streams)
+            factors.update(rows.clone(), |row, out| {
+                for (factor, value) in out.iter_mut().zip(injected.row(row)) {
+                    *factor = 2.0 * math::sigmoid(value / self.streams as f32);
+                }
+            });
+            drop(injected);
+
+            let short = self.short(pass, &normed)?;
+            let short = pass.input(&self.up, short, &rows)?;
+            let gates = pass.project(&short, [&self.up])?; // (batch rows, streams · width)
+            x.update(rows, |row, out| {
+                write_blend(normed.values().row(row), gates.row(row), out);
+            });
+        }
+        Ok(Opened { x, factors })
+    }
+
+    /// Makes x for some rows of `residual`, unobserved.
+    pub fn read(&self, pass: &Pass, residual: &Matrix, rows: &[u32]) -> Result<Matrix, Halt> {
+        let normed = self.normed(pass, rows.len(), |index| residual.row(rows[index] as usize));
+        let normed = pass.unobserved_input(&self.down, normed, rows.to_vec())?;
+        let short = pass.unobserved_input(&self.up, self.short(pass, &normed)?, rows.to_vec())?;
+        let gates = pass.project(&short, [&self.up])?; // (rows, streams · width)
+        Ok(pass.matrix_from_rows(rows.len(), self.width(), |row, out| {
+            write_blend(normed.values().row(row), gates.row(row), out);
+        }))
+    }
+
+    /// Computes the N of the formula.
+    fn normed<'a>(
+        &self,
+        pass: &Pass,
+        rows: usize,
+        streams: impl Fn(usize) -> &'a [f32] + Sync,
+    ) -> Matrix {
+        pass.matrix_from_rows(rows, self.down.width, |row, out| {
+            out.copy_from_slice(streams(row));
+            self.norm.apply_to_each(self.width(), out);
+        })
+    }
+
+    /// Computes silu(down · N / n).
+    fn short(&self, pass: &Pass, normed: &Input) -> Result<Matrix, Halt> {
+        let mut short = pass.project(normed, [&self.down])?; // (rows, rank)
+        short.update(0..normed.rows(), |_, values| {
+            vectorized(
+                #[inline(always)]
+                || {
+                    math::scale(values, (self.streams as f32).recip());
+                    Activation::Silu.apply(values);
+                },
+            );
+        });
+        Ok(short)
+    }
+}
+
+/// Writes the streams that follow `streams` in one row, given the sublayer's result `y`.
+pub fn join(factors: &[f32], y: &[f32], streams: &[f32], out: &mut [f32]) {
+    out.copy_from_slice(streams);
+    vectorized(
+        #[inline(always)]
+        || {
+            for (stream, &factor) in out.chunks_exact_mut(y.len()).zip(factors) {
+                math::add_scaled(stream, y, factor);
+            }
+        },
+    );
+}
+
+/// `gates` are those of the formula before their sigmoid.
+fn write_blend(normed: &[f32], gates: &[f32], out: &mut [f32]) {
+    let width = out.len();
+    out.fill(0.0);
+    vectorized(
+        #[inline(always)]
+        || {
+            for (stream, gates) in normed.chunks_exact(width).zip(gates.chunks_exact(width)) {
+                for (out, (value, &gate)) in out.iter_mut().zip(stream.iter().zip(gates)) {
+                    *out += value * math::sigmoid(gate);
+                }
+            }
+            math::scale(out, width as f32 / normed.len() as f32);
+        },
+    );
+}

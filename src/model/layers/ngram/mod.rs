@@ -1,0 +1,131 @@
+//! An embedding e of the last few tokens taken together, of which each stream Xᵢ takes as much as suits it.
+//!
+//! ```text
+//! sᵢ = norm(ple_key · e)ᵢ · norm(Xᵢ) / √width
+//! Vᵢ = σ(sign(sᵢ) · √|sᵢ|) · ple_value · e
+//! yᵢ = Vᵢ + silu(conv(norm(Vᵢ)))
+//! ```
+//!
+//! Each norm has weights for each stream, and conv is a dilated causal convolution of each channel.
+
+mod table;
+
+use anyhow::Result;
+
+use self::table::NgramTable;
+use super::mixer::convolution::{Convolution, History};
+use super::norm::Norm;
+use crate::kernels::{Matrix, Operand, Product, Scratch, math, vectorized};
+use crate::model::binder::{Binder, WeightShape};
+use crate::model::footprint::Footprint;
+use crate::model::pass::Pass;
+use crate::model::pass::halt::Halt;
+use crate::model::site::Site;
+use crate::model::spec::NgramSpec;
+use crate::model::stream::Batch;
+use crate::model::weight::Weight;
+
+/// A score that is not 0 counts as at least this large.
+const LEAST_SCORE: f32 = 1e-6;
+
+pub struct Ngram {
+    table: NgramTable,
+    key: Weight,   // (streams · width, heads · head_len)
+    value: Weight, // (width, heads · head_len)
+    key_norm: Norm,
+    query_norm: Norm,
+    value_norm: Norm,
+    convolution: Convolution,
+}
+
+impl Ngram {
+    pub fn bind(binder: &mut Binder, spec: &NgramSpec, streams: usize) -> Result<Self> {
+        let width = binder.width;
+        let channels = streams * width;
+        let table = NgramTable::bind(binder, &spec.hash, spec.head_len)?;
+        let len = table.embedding_len();
+        let mut norm = |name: &str| -> Result<Norm> {
+            Ok(Norm::rms(binder.vector(name, channels)?, spec.epsilon))
+        };
+        Ok(Self {
+            table,
+            key_norm: norm("ple_norm_key.weight")?,
+            query_norm: norm("ple_norm_query.weight")?,
+            value_norm: norm("ple_norm_conv.weight")?,
+            key: binder.weight("ple_key", Site::Ngram, WeightShape::new(len, channels))?,
+            value: binder.weight("ple_value", Site::Ngram, WeightShape::new(len, width))?,
+            convolution: Convolution::bind(binder, "ple_conv1d", channels, spec.conv_len)?
+                .dilated(spec.hash.multipliers.len()),
+        })
+    }
+
+    pub fn work(&self) -> f64 {
+        self.key.work() + self.value.work()
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        let projected = Matrix::<f32>::row_bytes(self.key.rows + self.value.rows);
+        Footprint {
+            per_wave_row: 0,
+            per_batch_row: self.table.row_bytes() + Operand::row_bytes(self.key.width) + projected,
+            per_thread: Product::thread_bytes(self.key.width),
+        }
+    }
+
+    /// `streams` holds the batch's rows, and is turned into the result.
+    pub fn run(&self, pass: &mut Pass, mut streams: Matrix, batch: &Batch) -> Result<Matrix, Halt> {
+        let rows = batch.rows.len();
+        let channels = self.key.rows;
+        let embedded = self.table.embed(pass, &batch.rows); // (rows, heads · head_len)
+        let embedded = pass.input(&self.key, embedded, &batch.rows)?;
+        let projected = pass.project(&embedded, [&self.key, &self.value])?; // (rows, streams + 1, width)
+        drop(embedded);
+
+        streams.update(0..rows, |row, streams| {
+            let (keys, value) = projected.row(row).split_at(channels);
+            self.gate_value(keys, value, streams);
+        });
+        drop(projected);
+
+        let mut values = streams; // (rows, streams, width)
+        let normed = pass.matrix_from_rows(rows, channels, |row, out| {
+            out.copy_from_slice(values.row(row));
+            self.value_norm.apply_to_each(self.value.rows, out);
+        });
+        values.update(0..rows, |row, values| {
+            let mut convolved = Scratch::new(channels);
+            let history = History::up_to(&normed, batch, row);
+            self.convolution
+                .write_activated(&history, 0, 0, &mut convolved);
+            math::add_scaled(values, &convolved, 1.0);
+        });
+        Ok(values)
+    }
+
+    /// Replaces each Xᵢ of one token by Vᵢ.
+    fn gate_value(&self, keys: &[f32], value: &[f32], streams: &mut [f32]) {
+        let width = value.len();
+        let mut normed_keys = Scratch::new(keys.len());
+        normed_keys.copy_from_slice(keys);
+        self.key_norm.apply_to_each(width, &mut normed_keys);
+        self.query_norm.apply_to_each(width, streams);
+        let keys = normed_keys.chunks_exact(width);
+        vectorized(
+            #[inline(always)]
+            || {
+                for (stream, key) in streams.chunks_exact_mut(width).zip(keys) {
+                    let score = math::dot(key, stream) / (width as f32).sqrt();
+                    stream.copy_from_slice(value);
+                    math::scale(stream, math::sigmoid(signed_root(score)));
+                }
+            },
+        );
+    }
+}
+
+fn signed_root(score: f32) -> f32 {
+    if score == 0.0 {
+        return 0.0;
+    }
+    score.abs().max(LEAST_SCORE).sqrt() * score.signum()
+}
