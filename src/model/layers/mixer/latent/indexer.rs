@@ -6,6 +6,9 @@
 //!
 //! It keeps the best `top_k`. In a context no longer than that it is not run. Its weights read inputs that
 //! latent attention has anyway, and get their entries from those.
+//!
+//! Some indexers first average the keys of each pool of tokens. Those are never run, so their families refuse a
+//! longer context.
 
 use std::sync::Arc;
 
@@ -28,6 +31,8 @@ const PROJECTION: &str = "indexer.proj";
 const KEY: &str = "indexer.attn_k";
 const QUERY: &str = "indexer.attn_q_b";
 const KEY_NORM: &str = "indexer.k_norm";
+const POOL_GATE: &str = "indexer_compressor_gate";
+const POOL_PLACES: &str = "indexer_compressor_ape";
 
 /// The latest choice is in this matrix of `Stream::shared`, for the layers that have no indexer of their own.
 pub const CHOICES: usize = 0;
@@ -52,12 +57,17 @@ impl Indexer {
             return Ok(None);
         };
         let has_choices = binder.shared_width(CHOICES).is_some();
-        let IndexerSpec::Own { heads, head_len } = indexer else {
+        let IndexerSpec::Own {
+            heads,
+            head_len,
+            pool_len,
+        } = indexer
+        else {
             ensure!(
                 spec.selection.is_none() || has_choices,
                 "its first layer would reuse the indexer of an earlier one"
             );
-            for kind in [PROJECTION, KEY, QUERY, KEY_NORM] {
+            for kind in [PROJECTION, KEY, QUERY, KEY_NORM, POOL_GATE, POOL_PLACES] {
                 binder.leave(kind, Unused::SharedIndexer);
             }
             return Ok(None);
@@ -69,6 +79,10 @@ impl Indexer {
         let projection = binder.weight(PROJECTION, Site::Mixer, WeightShape::new(width, heads))?;
         let key = binder.weight(KEY, Site::Mixer, WeightShape::new(width, head_len))?;
         let query = binder.weight(QUERY, Site::QueryLatent, query_shape)?;
+        if let Some(pool_len) = pool_len {
+            binder.weight(POOL_GATE, Site::Mixer, WeightShape::new(width, head_len))?;
+            binder.table(POOL_PLACES, WeightShape::new(head_len, pool_len))?;
+        }
         let Some(selection) = &spec.selection else {
             binder.vector(&format!("{KEY_NORM}.weight"), head_len)?;
             binder.vector(&format!("{KEY_NORM}.bias"), head_len)?;
@@ -130,10 +144,11 @@ impl Indexer {
                 self.rope.apply(query, batch.position(row));
             }
         });
+        let compute = pass.compute;
         choices.update(batch.rows.clone(), |row, out| {
             let position = batch.position(row);
             let mut scores = vec![0.0; position + 1];
-            if position >= self.kept && !pass.compute.is_stopped() {
+            if position >= self.kept && !compute.is_stopped() {
                 self.score(queries.row(row), keys, row, &mut scores);
             }
             choice::write_best(&scores, self.kept, out);
