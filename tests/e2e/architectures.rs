@@ -1,6 +1,7 @@
 //! Every architecture against llama.cpp's stored results.
 
 use lim_imatrix::gguf::{Gguf, TensorData};
+use lim_imatrix::model::architectures;
 use lim_imatrix::quant::GgmlType;
 
 use crate::fixtures;
@@ -283,4 +284,15 @@ fn a_reranker_has_the_entries_of_its_language_model() {
         &folder.entries("imatrix.dat"),
         &Folder::new("qwen3").imatrix(JOB),
     );
+}
+
+#[test]
+fn the_manual_lists_and_counts_every_architecture() {
+    let manual = include_str!("../../docs/models.md");
+    let (table, _) = manual.split_once("Not supported").unwrap();
+    check_each(architectures().map(|known| known.name), |name| {
+        assert!(table.contains(&format!("`{name}`")));
+    });
+    let count = format!("{} architectures", architectures().count());
+    assert!(include_str!("../../README.md").contains(&count));
 }

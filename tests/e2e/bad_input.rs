@@ -318,7 +318,8 @@ fn an_unknown_architecture_gets_the_nearest_names() {
 fn chunks_in_which_an_indexer_of_blocks_would_choose_are_warned_of_or_refused() {
     let fewer_blocks = "--override-kv minimax-m3.attention.indexer.top_k=int:3";
     let folder = Folder::new("minimax-m3");
-    let long_chunks = format!("{JOB} {fewer_blocks} -c 2049");
+    folder.write("long.txt", tiny::text(1, 5000));
+    let long_chunks = format!("-m model.gguf -f long.txt -c 2049 {fewer_blocks}");
     folder.refuses(&long_chunks, &["indexer", "-c 48"]);
     folder
         .job(fewer_blocks)

@@ -30,7 +30,7 @@ fn without_a_key_a_long_context_says_which_layers_run_their_indexer() {
     let long_context = "-okv glm-dsa.context_length=int:1048576";
     assert_eq!(layers_with_entries(long_context), [0, 1, 2, 6]);
     folder
-        .job(&format!("--dry-run {long_context}"))
+        .job(&format!("--chunks 1 {long_context}"))
         .says(&["no entry", "reuse the indexer"]);
 }
 

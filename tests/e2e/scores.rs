@@ -51,7 +51,8 @@ pub fn similarity_tables(stdout: &str) -> [BTreeMap<usize, f64>; 3] {
 
 #[test]
 fn every_architecture_has_every_layer_in_all_three_tables() {
-    check_each(tiny::cases(), |case| {
+    let has_both_halves = |case: &&str| !["mamba", "nemotron_h_moe"].contains(case);
+    check_each(tiny::cases().filter(has_both_halves), |case| {
         let run = Folder::with(&Tiny::new(case).layers(4).build()).job("--chunks 1 --no-ppl -lsim");
         for table in similarity_tables(&run.stdout) {
             assert!(table.keys().copied().eq(0..4), "{run}");
@@ -63,6 +64,24 @@ fn every_architecture_has_every_layer_in_all_three_tables() {
             );
         }
     });
+}
+
+#[test]
+fn a_layer_with_one_half_is_only_in_that_halfs_table() {
+    let flags = "--chunks 1 --no-ppl -lsim";
+    let run = Folder::with(&Tiny::new("nemotron_h_moe").layers(4).build()).job(flags);
+    let [layers, attention, ffn] = similarity_tables(&run.stdout);
+    assert!(
+        attention.keys().eq(&[0, 2, 3]) && ffn.keys().eq(&[1]),
+        "{run}"
+    );
+    assert_eq!(layers, attention.into_iter().chain(ffn).collect());
+
+    let run = Folder::new("mamba").job(flags);
+    assert!(
+        run.stdout.contains("attention") && !run.stdout.contains("ffn"),
+        "{run}"
+    );
 }
 
 /// With silent branches the stream stays the embedding, so each cosine follows from two norms' weights.

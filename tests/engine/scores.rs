@@ -110,8 +110,9 @@ fn every_quantizable_tensor_that_runs_has_a_sensitivity() {
         {
             let is_looked_up = tensor.name.contains("attn_compressor_ape");
             let is_read = tensor.has_entry || is_looked_up || !tensor.name.starts_with("blk.");
-            // An indexer that keeps every key does not run.
-            let runs = is_read && !tensor.name.contains("indexer");
+            // Only these indexers leave keys out of so short a sequence.
+            let chooses = ["glm-dsa", "deepseek32"].contains(case);
+            let runs = is_read && (chooses || !tensor.name.contains("indexer"));
             assert_eq!(
                 tensor
                     .sensitivity

@@ -39,6 +39,8 @@ fn minimax_m3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
             head_len: keys.size("attention.indexer.key_length")?,
             block_len: keys.size("attention.indexer.block_size")?,
             chosen_blocks: keys.size("attention.indexer.top_k")?,
+            // Published models choose this many keys, and llama.cpp runs any without flash attention.
+            tolerated_context: 2048,
         });
     }
     let ffn = routing::after_leading_layers(file, layer)?.with_activation(Activation::ClampedSwish);

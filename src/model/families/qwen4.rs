@@ -65,6 +65,7 @@ fn indexer(file: &ModelFile) -> Result<BlockIndexerSpec> {
         head_len: keys.size("attention.indexer.key_length")?,
         block_len: 1,
         chosen_blocks: keys.size("attention.indexer.top_k")?,
+        tolerated_context: 0,
     })
 }
 

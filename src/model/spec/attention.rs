@@ -85,6 +85,8 @@ pub struct BlockIndexerSpec {
     pub head_len: usize,
     pub block_len: usize,
     pub chosen_blocks: usize,
+    /// Up to this context a model runs without its indexer even if that would leave keys out.
+    pub tolerated_context: usize,
 }
 
 /// Whether keys and values pass between layers. The number is an index into `Stream::shared`.

@@ -22,8 +22,8 @@ pub const CASES: &[Case] = &[
 const CONVOLUTION: usize = 4;
 const STATE: usize = 16;
 const STEP_RANK: usize = 20;
-const SCAN_HEADS: usize = 6;
-const SCAN_INNER: usize = SCAN_HEADS * 8;
+const SCAN_HEAD: usize = 8;
+const SCAN_INNER: usize = 6 * SCAN_HEAD;
 const GROUPS: usize = 2;
 pub const KDA_HEAD: usize = 16;
 pub const KDA_INNER: usize = HEADS * KDA_HEAD;
@@ -123,7 +123,9 @@ fn mamba_mixer(b: &mut Builder) {
 
 /// As Granite 4 H: no positions, and experts beside a shared one.
 fn granite_hybrid(b: &mut Builder) {
-    start_mamba2(b, "granitehybrid");
+    // llama.cpp demands this size.
+    let inner = 2 * b.width;
+    start_mamba2(b, "granitehybrid", inner);
     attend_in_odd_layers(b, KV_HEADS);
     b.route(4);
     b.sizes(&[("expert_shared_feed_forward_length", SHARED_FFN)]);
@@ -134,7 +136,7 @@ fn granite_hybrid(b: &mut Builder) {
     b.key("logit_scale", 1.3);
     b.each_layer(|b, layer| {
         if layer.is_multiple_of(2) {
-            mamba2_mixer(b, true);
+            mamba2_mixer(b, inner, true);
         } else {
             b.attention();
         }
@@ -146,12 +148,12 @@ fn granite_hybrid(b: &mut Builder) {
 
 /// Some published models have no norm after the scan. Here only the first layer has one.
 fn falcon_h1(b: &mut Builder) {
-    start_mamba2(b, "falcon-h1");
+    start_mamba2(b, "falcon-h1", SCAN_INNER);
     b.own_head_size();
     b.each_layer(|b, layer| {
         b.attention();
         b.bias("attn_output", &[b.width]);
-        mamba2_mixer(b, layer == 0);
+        mamba2_mixer(b, SCAN_INNER, layer == 0);
         b.uniform("ffn_norm", &[b.width], 0.4, 1.7);
         b.dense_ffn();
     });
@@ -165,7 +167,7 @@ fn nemotron_h_moe(b: &mut Builder) {
     } else {
         40
     };
-    start_mamba2(b, "nemotron_h_moe");
+    start_mamba2(b, "nemotron_h_moe", SCAN_INNER);
     b.own_head_size();
     b.route(4);
     let in_every_third = |place: usize, size: usize| {
@@ -193,7 +195,7 @@ fn nemotron_h_moe(b: &mut Builder) {
             b.norms(&["post_attention_norm", "nextn.shared_head_norm"]);
             nemotron_experts(b, b.width);
         }
-        0 => mamba2_mixer(b, true),
+        0 => mamba2_mixer(b, SCAN_INNER, true),
         1 => {
             b.matrix("ffn_latent_down", &[b.width, space]);
             nemotron_experts(b, space);
@@ -212,32 +214,33 @@ fn nemotron_experts(b: &mut Builder, space: usize) {
     b.scaled_matrix("ffn_down_shexp", &[SHARED_FFN, b.width], 0.5);
 }
 
-fn start_mamba2(b: &mut Builder, architecture: &'static str) {
+fn start_mamba2(b: &mut Builder, architecture: &'static str, inner: usize) {
     b.start(architecture);
     b.sizes(&[
         ("ssm.conv_kernel", CONVOLUTION),
-        ("ssm.inner_size", SCAN_INNER),
+        ("ssm.inner_size", inner),
         ("ssm.state_size", STATE),
-        ("ssm.time_step_rank", SCAN_HEADS),
+        ("ssm.time_step_rank", inner / SCAN_HEAD),
         ("ssm.group_count", GROUPS),
     ]);
     b.output();
 }
 
-fn mamba2_mixer(b: &mut Builder, has_norm: bool) {
-    let convolved = SCAN_INNER + 2 * GROUPS * STATE;
-    b.matrix("ssm_in", &[b.width, SCAN_INNER + convolved + SCAN_HEADS]);
+fn mamba2_mixer(b: &mut Builder, inner: usize, has_norm: bool) {
+    let heads = inner / SCAN_HEAD;
+    let convolved = inner + 2 * GROUPS * STATE;
+    b.matrix("ssm_in", &[b.width, inner + convolved + heads]);
     b.f32_matrix("ssm_conv1d", &[CONVOLUTION, convolved]);
     b.bias("ssm_conv1d", &[convolved]);
-    b.bias("ssm_dt", &[SCAN_HEADS]);
+    b.bias("ssm_dt", &[heads]);
     // A slow decay, so that the state matters over many tokens.
-    b.uniform("ssm_a", &[1, SCAN_HEADS], -0.5, -0.02);
-    b.uniform("ssm_d", &[1, SCAN_HEADS], 0.4, 1.7);
+    b.uniform("ssm_a", &[1, heads], -0.5, -0.02);
+    b.uniform("ssm_d", &[1, heads], 0.4, 1.7);
     if has_norm {
-        b.uniform("ssm_norm.weight", &[SCAN_INNER / GROUPS, GROUPS], 0.4, 1.7);
+        b.uniform("ssm_norm.weight", &[inner / GROUPS, GROUPS], 0.4, 1.7);
     }
     let gain = if has_norm { 1.0 } else { 0.3 };
-    b.scaled_matrix("ssm_out", &[SCAN_INNER, b.width], gain);
+    b.scaled_matrix("ssm_out", &[inner, b.width], gain);
 }
 
 fn kimi_linear(b: &mut Builder) {

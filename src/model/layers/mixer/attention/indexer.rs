@@ -9,12 +9,9 @@ use crate::model::binder::{Binder, WeightShape};
 use crate::model::site::Site;
 use crate::model::spec::BlockIndexerSpec;
 
-/// Published models choose at least this many. A file that chooses fewer still runs in such a context.
-const USUAL_CHOSEN_KEYS: usize = 2048;
-
 pub fn bind(binder: &mut Binder, spec: BlockIndexerSpec) -> Result<()> {
     let chosen_keys = spec.chosen_blocks * spec.block_len;
-    let limit = chosen_keys.max(USUAL_CHOSEN_KEYS);
+    let limit = chosen_keys.max(spec.tolerated_context);
     ensure!(
         binder.context <= limit,
         "its indexer lets a token see only {chosen_keys} others, and choosing among more is not supported; \
