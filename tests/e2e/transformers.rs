@@ -1,9 +1,8 @@
 //! Architectures that no build of llama.cpp at hand runs, against `transformers`.
 //!
-//! To write the fixtures again, or to compare other models live, name a Python that has what
-//! `transformers_reference/main.py` needs:
+//! To write the fixtures again, name a Python that has what `transformers_reference/main.py` needs:
 //!
-//!     TRANSFORMERS_PYTHON=FILE cargo test --test e2e -- --ignored transformers::
+//!     TRANSFORMERS_PYTHON=FILE cargo test --test e2e -- --ignored transformers::regenerate
 
 use lim_imatrix::gguf::{Metadata, Value};
 use lim_imatrix::quant::GgmlType;
@@ -64,18 +63,13 @@ fn each_architecture_agrees_with_transformers() {
 }
 
 #[test]
-#[ignore = "needs TRANSFORMERS_PYTHON"]
-fn deeper_and_wider_models_agree_live() {
-    for case in tiny::checked_by(Reference::Transformers) {
-        let folder = Folder::with(&Tiny::new(case).seed(2).layers(5).width(256).build());
-        assert_agrees_within(2e-5, &folder, reference(&folder));
-    }
-}
-
-#[test]
 #[ignore = "needs TRANSFORMERS_PYTHON, and rewrites the fixtures"]
 fn regenerate() {
     for case in tiny::checked_by(Reference::Transformers) {
+        // This model is too large for a fixture.
+        let larger = Folder::with(&Tiny::new(case).seed(2).layers(5).width(256).build());
+        assert_agrees_within(2e-5, &larger, reference(&larger));
+
         let folder = Folder::new(case);
         fixtures::write(case, &folder, &reference(&folder));
     }
@@ -127,6 +121,18 @@ fn glm5_next_has_a_second_name() {
     renamed.remove("glm5next.attention.indexer.types");
     model.metadata = renamed;
     assert_same(&Folder::with(&model).imatrix(JOB), &expected);
+}
+
+#[test]
+fn an_indexer_of_pools_has_no_entries_in_a_layer_that_reuses_a_choice() {
+    let mut model = Tiny::new("glm5-next").layers(4).build();
+    let mut expected = Folder::with(&model).imatrix(JOB);
+    expected.retain(|name, _| !name.starts_with("blk.3.indexer"));
+    let types = Value::from_iter([true, true, true, false]);
+    model
+        .metadata
+        .set("glm5-next.attention.indexer.types", types);
+    assert!(Folder::with(&model).imatrix(JOB) == expected);
 }
 
 #[test]

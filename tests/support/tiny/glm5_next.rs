@@ -37,9 +37,7 @@ fn glm5_next(b: &mut Builder) {
     for key in ["swiglu_clamp_exp", "swiglu_clamp_shexp"] {
         b.key(key, Value::from_iter(vec![0.8; b.stored_layers()]));
     }
-    // The fourth layer takes the choice of the second.
-    let has_indexer = |layer: usize| layer % 4 != 3;
-    let types = (0..b.layers).map(has_indexer);
+    let types = vec![true; b.layers];
     b.key("attention.indexer.types", Value::from_iter(types));
     b.each_layer(|b, layer| {
         for prefix in ["hc_attn", "hc_ffn"] {
@@ -49,9 +47,7 @@ fn glm5_next(b: &mut Builder) {
             kda(b);
         } else {
             attention(b);
-            if has_indexer(layer) {
-                indexer(b);
-            }
+            indexer(b);
         }
         deepseek::feed_forward(b, layer);
     });
