@@ -51,6 +51,13 @@ fn indexer(file: &ModelFile, layer: usize) -> Result<IndexerSpec> {
         "key {} is false, but an indexer that hides the tokens of an unfinished pool is not supported",
         keys.full(TAIL)
     );
+    let kept = keys.size("attention.indexer.top_k")?;
+    let context = file.options.context;
+    ensure!(
+        context <= kept,
+        "in chunks of {context} tokens its indexer would choose {kept} keys for each query, which is \
+         not supported; use -c {kept} or less"
+    );
     let own = deepseek::indexer(file, Some(keys.size("attention.indexer.kpool")?))?;
     match deepseek::stored_indexer_type(file, layer)? {
         Some(false) => Ok(IndexerSpec::Reused),

@@ -11,11 +11,18 @@ use crate::model::spec::BlockIndexerSpec;
 
 pub fn bind(binder: &mut Binder, spec: BlockIndexerSpec) -> Result<()> {
     let chosen_keys = spec.chosen_blocks * spec.block_len;
+    let limit = chosen_keys.max(spec.tolerated_context);
     ensure!(
-        binder.context <= chosen_keys,
+        binder.context <= limit,
         "its indexer lets a token see only {chosen_keys} others, and choosing among more is not supported; \
          use -c {chosen_keys} or less"
     );
+    if binder.context > chosen_keys {
+        binder.warn(format!(
+            "the model's indexer would let a token see only {chosen_keys} others. Here it sees all, as in llama.cpp \
+             without flash attention; -c {chosen_keys} avoids the difference"
+        ));
+    }
     for (kind, heads) in [("indexer.q_proj", spec.heads), ("indexer.k_proj", 1)] {
         let shape = WeightShape::new(binder.width, heads * spec.head_len);
         binder.weight(kind, Site::Mixer, shape)?;
