@@ -58,8 +58,9 @@ impl ReadAhead {
             });
         }
 
-        for mapping in model.gguf.mappings() {
-            mapping.prefer_large_pages();
+        let recorded = model.slots.iter().flat_map(|slot| &slot.tensors);
+        for &index in recorded.chain([&model.head.weight.tensor]) {
+            model.gguf.tensors()[index].data.expect_whole_reads();
         }
         let (in_use, reached) = channel();
         let reader = thread::Builder::new().name("read-ahead".into());

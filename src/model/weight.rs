@@ -88,6 +88,11 @@ impl Weight {
         );
     }
 
+    /// Says that a run reads only a small share of the rows, in no order.
+    pub(super) fn expect_scattered_reads(&self) {
+        self.data.expect_scattered_reads();
+    }
+
     /// Tells the pager that these rows have been decoded, so that it can let go of their pages.
     pub(super) fn note_read(&self, matrix: usize, rows: Range<usize>) {
         let rows = self.stored_row(matrix, rows.start)..self.stored_row(matrix, rows.end);

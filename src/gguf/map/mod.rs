@@ -115,16 +115,6 @@ impl Mapping {
         }
     }
 
-    /// Asks for large pages, with which reading ahead takes an eighth of the CPU time, where the
-    /// file system has them. This does not suit scattered reads, each of which would fetch
-    /// megabytes.
-    pub fn prefer_large_pages(&self) {
-        #[cfg(target_os = "linux")]
-        if let Backing::File(map) = &self.backing {
-            let _ = map.advise(memmap2::Advice::HugePage);
-        }
-    }
-
     fn page(&self, index: usize) -> Range<usize> {
         index * LARGE_PAGE..self.bytes().len().min((index + 1) * LARGE_PAGE)
     }
@@ -196,6 +186,27 @@ impl Span {
     /// Takes the whole file out of the resident set; see [`Mapping::release`].
     pub fn release_mapping(&self) {
         self.mapping.release();
+    }
+
+    /// Asks for large pages, with which reading ahead takes an eighth of the CPU time, where the
+    /// file system has them.
+    pub fn expect_whole_reads(&self) {
+        #[cfg(target_os = "linux")]
+        self.advise(memmap2::Advice::HugePage);
+    }
+
+    /// Turns the system's own reading ahead off, with which each small read would fetch megabytes.
+    pub fn expect_scattered_reads(&self) {
+        #[cfg(unix)]
+        self.advise(memmap2::Advice::Random);
+    }
+
+    /// This is only a hint.
+    #[cfg(unix)]
+    fn advise(&self, advice: memmap2::Advice) {
+        if let Backing::File(map) = &self.mapping.backing {
+            let _ = map.advise_range(advice, self.range.start, self.range.len());
+        }
     }
 
     /// Starts reading these bytes into the page cache.

@@ -27,10 +27,15 @@ pub struct ProbeView<'a> {
 struct MatrixDamage {
     /// The tensor, the matrix and the weight's first row tell one from another.
     key: [usize; 3],
-    is_table: bool,
-    /// Each row has its error and energy as two `f32`. They are kept apart so that their sum does not depend
-    /// on threads.
-    rows: Vec<AtomicU64>,
+    rows: RowDamage,
+}
+
+/// Each row has its error and energy as two `f32`. They are kept apart so that their sum does not depend
+/// on threads.
+enum RowDamage {
+    All(Vec<AtomicU64>),
+    /// A table can have hundreds of millions of rows, of which few are looked up.
+    LookedUp(Mutex<BTreeMap<usize, u64>>),
 }
 
 struct Coarsening {
@@ -62,8 +67,9 @@ impl<'a> ProbeView<'a> {
         for matrix in lock(&self.coarsened).iter() {
             let [tensor, ..] = matrix.key;
             // Many layers may look up the same tokens in one table.
-            if !(matrix.is_table && self.earlier.contains_key(&tensor)) {
-                *by_tensor.entry(tensor).or_default() += matrix.total();
+            let is_table = matches!(matrix.rows, RowDamage::LookedUp(_));
+            if !(is_table && self.earlier.contains_key(&tensor)) {
+                *by_tensor.entry(tensor).or_default() += matrix.rows.total();
             }
         }
         by_tensor
@@ -75,12 +81,11 @@ impl<'a> ProbeView<'a> {
         if let Some(known) = coarsened.iter().find(|known| known.key == key) {
             return Arc::clone(known);
         }
-        let rows = (0..weight.rows).map(|_| AtomicU64::new(0)).collect();
-        let damage = Arc::new(MatrixDamage {
-            key,
-            is_table: weight.site.is_none(),
-            rows,
-        });
+        let rows = match weight.site {
+            Some(_) => RowDamage::All((0..weight.rows).map(|_| AtomicU64::new(0)).collect()),
+            None => RowDamage::LookedUp(Mutex::default()),
+        };
+        let damage = Arc::new(MatrixDamage { key, rows });
         coarsened.push(Arc::clone(&damage));
         damage
     }
@@ -121,18 +126,23 @@ impl Alteration for Coarsening {
     fn apply(&self, row: usize, first_column: usize, values: &mut [f32]) {
         let importance = self.importance.get(first_column..).unwrap_or_default();
         let Damage { error, energy } = coarsen(values, importance);
-        self.damage.rows[row].store(
-            bytemuck::cast([error as f32, energy as f32]),
-            Ordering::Relaxed,
-        );
+        let bits = bytemuck::cast([error as f32, energy as f32]);
+        match &self.damage.rows {
+            RowDamage::All(rows) => rows[row].store(bits, Ordering::Relaxed),
+            RowDamage::LookedUp(rows) => drop(lock(rows).insert(row, bits)),
+        }
     }
 }
 
-impl MatrixDamage {
+impl RowDamage {
     fn total(&self) -> Damage {
+        let rows: Vec<u64> = match self {
+            Self::All(rows) => rows.iter().map(|row| row.load(Ordering::Relaxed)).collect(),
+            Self::LookedUp(rows) => lock(rows).values().copied().collect(),
+        };
         let mut total = Damage::default();
-        for row in &self.rows {
-            let [error, energy]: [f32; 2] = bytemuck::cast(row.load(Ordering::Relaxed));
+        for row in rows {
+            let [error, energy]: [f32; 2] = bytemuck::cast(row);
             total += Damage {
                 error: error.into(),
                 energy: energy.into(),

@@ -25,6 +25,7 @@ impl NgramTable {
     pub fn bind(binder: &mut Binder, hash: &NgramHashSpec, head_len: usize) -> Result<Self> {
         let shape = WeightShape::with_any_rows(head_len);
         let table = binder.globally(|binder| binder.table("per_layer_token_embd", shape))?;
+        table.expect_scattered_reads();
         for head in &hash.heads {
             let end = head.first_row.saturating_add(head.rows);
             ensure!(
