@@ -20,6 +20,7 @@ use lim_imatrix::imatrix::{Format, Imatrix};
 use lim_imatrix::jobs::{ProbeSet, Request, State, checkpoint_progress, restore};
 use lim_imatrix::kernels::Workspace;
 use lim_imatrix::model::Model;
+use lim_imatrix::quant::GgmlType;
 use lim_imatrix::recipe::{Palette, Quantizer, Ties, rules};
 use lim_imatrix::report::{self, Ranking, Report, Scope};
 use lim_imatrix::text::{ChunkOptions, Text, TextSource, Tokenizer, chunks};
@@ -51,8 +52,12 @@ fn file_with(bytes: &[u8]) -> Result<(TempDir, PathBuf)> {
 
 /// A GGUF header. Weights follow it here, so that no effort goes into changing those.
 fn model(header: &[u8]) -> Result<()> {
-    static WEIGHTS: LazyLock<Vec<u8>> = LazyLock::new(|| vec![0x3c; 1 << 20]);
-    let gguf = Gguf::from_bytes([header, &WEIGHTS].concat())?;
+    let filled_with = |byte: u8| Gguf::from_bytes([header, &vec![byte; 1 << 20]].concat());
+    let mut gguf = filled_with(0x3c)?;
+    // No other byte makes a table of experts valid.
+    if gguf.tensors().iter().any(|each| each.ty == GgmlType::I32) {
+        gguf = filled_with(0)?;
+    }
     let tokenizer = Tokenizer::from_metadata(&gguf.metadata)?;
     let mut tokens = tokenizer.encode("a <s>é 12".as_bytes(), true);
     tokens.resize(4, 0);
