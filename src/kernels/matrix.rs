@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use rayon::prelude::*;
 
+use super::parallel;
 use super::pool::{self, Buffer, Pool};
 use super::simd::CACHE_LINE;
 
@@ -23,6 +23,8 @@ pub fn stride_for<T>(columns: usize) -> usize {
         lines * per_line
     }
 }
+
+type RowChange<'a, T, R> = dyn Fn(usize, &mut [T], &mut R) + Sync + 'a;
 
 /// A matrix is made by a `Workspace`, and gives its memory back on drop.
 pub struct Matrix<T = f32> {
@@ -78,27 +80,42 @@ impl<T: Pod + Send + Sync> Matrix<T> {
     }
 
     /// Changes `rows` in parallel. `change` gets each row's index within that range.
+    #[track_caller]
     pub fn update(&mut self, rows: Range<usize>, change: impl Fn(usize, &mut [T]) + Sync) {
-        self.update_dyn(rows, &change);
+        let mut nothing = vec![(); rows.len()];
+        self.update_rows(rows, &mut nothing, &|index, row, ()| change(index, row));
     }
 
-    /// This takes a trait object, so that rayon's machinery is not compiled anew for each caller.
-    fn update_dyn(&mut self, rows: Range<usize>, change: &(dyn Fn(usize, &mut [T]) + Sync)) {
-        self.par_rows_mut(rows)
-            .enumerate()
-            .for_each(|(index, row)| change(index, row));
+    /// Changes the first rows in parallel, each together with one of the `records`.
+    #[track_caller]
+    pub fn update_with<R: Send>(
+        &mut self,
+        records: &mut [R],
+        change: impl Fn(usize, &mut [T], &mut R) + Sync,
+    ) {
+        self.update_rows(0..records.len(), records, &change);
     }
 
-    pub fn par_rows_mut(
+    /// This takes a trait object, so that it is not compiled anew for each caller.
+    #[track_caller]
+    fn update_rows<R: Send>(
         &mut self,
         rows: Range<usize>,
-    ) -> impl IndexedParallelIterator<Item = &mut [T]> {
+        records: &mut [R],
+        change: &RowChange<T, R>,
+    ) {
         let columns = self.columns;
         let stride = self.stride;
-        self.values[rows.start * stride..rows.end * stride]
-            .par_chunks_exact_mut(stride)
-            .with_min_len(TASK_BYTES.div_ceil(stride * size_of::<T>()))
-            .map(move |row| &mut row[..columns])
+        let least = TASK_BYTES.div_ceil(stride * size_of::<T>());
+        let len = parallel::items_per_task(rows.len(), least);
+        let values = self.values[rows.start * stride..rows.end * stride].chunks_mut(len * stride);
+        let tasks = values.zip(records.chunks_mut(len)).enumerate();
+        parallel::for_each(tasks, |(task, (values, records))| {
+            let rows = values.chunks_exact_mut(stride).zip(records);
+            for (index, (row, record)) in (task * len..).zip(rows) {
+                change(index, &mut row[..columns], record);
+            }
+        });
     }
 
     /// Returns the values with their padding, and the distance between rows.

@@ -9,6 +9,7 @@ mod compute;
 mod gemm;
 pub mod math;
 mod matrix;
+pub mod parallel;
 mod pool;
 mod scan;
 mod scratch;

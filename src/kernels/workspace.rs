@@ -52,6 +52,7 @@ impl Workspace {
     }
 
     /// Fills the rows in parallel. `fill` gets each row with its index.
+    #[track_caller]
     pub fn matrix_from_rows(
         &self,
         rows: usize,

@@ -4,11 +4,9 @@
 
 use std::collections::BTreeMap;
 
-use rayon::prelude::*;
-
 use super::cosine::{add_by_sequence, cosine};
 use super::totals::LayerTotals;
-use crate::kernels::{Matrix, Workspace, round_row, vectorized};
+use crate::kernels::{Matrix, Workspace, parallel, round_row, vectorized};
 use crate::model::{Input, Model, Observer, Sequences, Site};
 
 /// One layer's rounded inputs, with a row per token. Their scale is dropped, as a cosine has no use for it.
@@ -96,15 +94,12 @@ impl Observer for InputCosineObserver<'_> {
             .cosines
             .entry(input.site)
             .or_insert_with(|| vec![0.0; current.rows()]);
-        cosines[rows.clone()]
-            .par_iter_mut()
-            .zip(rows)
-            .with_min_len(16)
-            .for_each(|(result, row)| {
-                if input.of_token(row).is_some() {
-                    *result = rounded_cosine(previous.row(row), current.row(row));
-                }
-            });
+        parallel::update(&mut cosines[rows.clone()], 16, |index, result| {
+            let row = rows.start + index;
+            if input.of_token(row).is_some() {
+                *result = rounded_cosine(previous.row(row), current.row(row));
+            }
+        });
     }
 }
 

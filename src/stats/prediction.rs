@@ -8,8 +8,6 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::estimate::RunningMean;
 use crate::kernels::{Matrix, math, vectorized};
 use crate::model::{Halt, Head, Input, Pass, Sequences};
@@ -149,19 +147,18 @@ impl<'a> Predictions<'a> {
         let logits = self.head.logits(pass, &self.batches[0], tile.clone())?;
         let mut weights = pass.matrix(logits.rows(), logits.columns());
         let sequences = pass.sequences;
-        let targets = weights
-            .par_rows_mut(0..self.rows.len())
-            .zip(&mut self.by_row);
-        let shrinks = targets.enumerate().map(|(index, (weights, prediction))| {
+        let mut shrinks = vec![0.0; self.rows.len()];
+        let mut records: Vec<_> = self.by_row.iter_mut().zip(&mut shrinks).collect();
+        weights.update_with(&mut records, |index, weights, (prediction, shrink)| {
             weights.copy_from_slice(logits.row(index));
             let next_token = next_token(sequences, self.rows[index]);
-            vectorized(
+            **shrink = vectorized(
                 #[inline(always)]
                 || prediction.add_tile(weights, tile, next_token),
-            )
+            );
         });
         Ok(BaseTile {
-            shrinks: shrinks.collect(),
+            shrinks,
             logits,
             weights,
         })
@@ -178,25 +175,20 @@ impl<'a> Predictions<'a> {
         let mut first = 0;
         for input in &self.batches {
             let mut logits = self.head.logits(pass, input, tile.clone())?; // (batch rows, tile)
-            let indices = first..first + input.rows();
-            let targets = logits
-                .par_rows_mut(0..input.rows())
-                .zip(&mut self.by_row[indices.clone()]);
-            targets
-                .zip(indices)
-                .for_each(|((logits, prediction), index)| {
-                    let next_token = next_token(sequences, self.rows[index]);
-                    vectorized(
-                        #[inline(always)]
-                        || {
-                            if let Some(base) = base {
-                                prediction.excess =
-                                    base.add_excess(index, prediction.excess, logits);
-                            }
-                            prediction.add_tile(logits, tile, next_token);
-                        },
-                    );
-                });
+            let predictions = &mut self.by_row[first..][..input.rows()];
+            logits.update_with(predictions, |row, logits, prediction| {
+                let index = first + row;
+                let next_token = next_token(sequences, self.rows[index]);
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        if let Some(base) = base {
+                            prediction.excess = base.add_excess(index, prediction.excess, logits);
+                        }
+                        prediction.add_tile(logits, tile, next_token);
+                    },
+                );
+            });
             first += input.rows();
         }
         Ok(())

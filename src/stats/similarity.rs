@@ -9,11 +9,9 @@
 //! Several streams count as their sum. A half that a layer lacks has no cosine. Of two parallel halves, each
 //! is taken as if it were the layer's only one, so ffn = cos(start, start + end − middle).
 
-use rayon::prelude::*;
-
 use super::cosine::{add_by_sequence, cosine};
 use super::totals::LayerTotals;
-use crate::kernels::{Scratch, math, vectorized};
+use crate::kernels::{Scratch, math, parallel, vectorized};
 use crate::model::{Layer, Model, Norm, Observer, ResidualState, Sequences};
 
 pub struct SimilarityObserver<'a> {
@@ -27,6 +25,7 @@ pub struct SimilarityObserver<'a> {
 }
 
 /// Each array holds the cosines across the layer, its attention and its FFN.
+#[derive(Clone, Default)]
 struct RowCosines {
     normed: [f32; 3],
     residual: [f32; 3],
@@ -97,11 +96,11 @@ impl<'a> SimilarityObserver<'a> {
 
 impl Observer for SimilarityObserver<'_> {
     fn residuals(&mut self, states: &[ResidualState]) {
-        self.rows = (0..states[0].streams.rows())
-            .into_par_iter()
-            .with_min_len(16)
-            .map(|row| self.cosines_of(states, row))
-            .collect();
+        let mut rows = vec![RowCosines::default(); states[0].streams.rows()];
+        parallel::update(&mut rows, 4, |row, cosines| {
+            *cosines = self.cosines_of(states, row);
+        });
+        self.rows = rows;
     }
 }
 

@@ -9,9 +9,7 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
-use crate::kernels::{Scratch, math, vectorized};
+use crate::kernels::{Scratch, math, parallel, vectorized};
 use crate::model::{Arrangement, Assigned, Input, Model, Observer, Slot, Weight, square_blocks};
 
 /// One task adds up this many columns.
@@ -68,22 +66,21 @@ impl Squares {
             *count += rows.len() as u64;
         }
         let width = self.width();
-        self.sums
-            .par_chunks_exact_mut(width)
-            .zip(by_matrix)
-            .for_each(|(sums, rows)| {
-                if rows.len() == 0 {
-                    return;
-                }
-                sums.par_chunks_mut(TASK_COLUMNS)
-                    .enumerate()
-                    .for_each(|(task, sums)| {
-                        vectorized(
-                            #[inline(always)]
-                            || rows.add_squares(input, task * TASK_COLUMNS, sums),
-                        );
-                    });
-            });
+        let mut tasks = vec![];
+        for (sums, rows) in self.sums.chunks_exact_mut(width).zip(by_matrix) {
+            if rows.len() > 0 {
+                let parts = (0..)
+                    .step_by(TASK_COLUMNS)
+                    .zip(sums.chunks_mut(TASK_COLUMNS));
+                tasks.extend(parts.map(|(first_column, sums)| (rows, first_column, sums)));
+            }
+        }
+        parallel::for_each(tasks, |(rows, first_column, sums)| {
+            vectorized(
+                #[inline(always)]
+                || rows.add_squares(input, first_column, sums),
+            );
+        });
     }
 
     fn importance(&self, matrix: usize) -> Vec<f32> {

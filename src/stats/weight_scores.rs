@@ -9,11 +9,10 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::gguf::{Pager, Tensor, layer_of};
-use crate::kernels::{Scratch, math, vectorized};
+use crate::kernels::{Scratch, math, parallel, vectorized};
 use crate::model::{Halt, Model};
 use crate::quant::{Decoder, StoredRows, is_quantizable};
 
@@ -145,12 +144,7 @@ impl StoredMatrix<'_> {
             }
             total
         };
-        self.rows
-            .clone()
-            .into_par_iter()
-            .step_by(part_len)
-            .map(fold_part)
-            .collect()
+        parallel::map(self.rows.clone().step_by(part_len), fold_part)
     }
 
     /// Adds `WᵀW · vector` to `result`.

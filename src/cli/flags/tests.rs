@@ -256,8 +256,8 @@ fn no_flag_is_suggested_that_is_refused_or_has_no_effect() {
         assert!(!is_useless(meant), "{message}");
     }
     assert_eq!(
-        error("--mtq"),
-        "unknown flag --mtq (--help lists the flags)"
+        error("--mtprot"),
+        "unknown flag --mtprot (--help lists the flags)"
     );
 }
 

@@ -1,15 +1,13 @@
 //! Divides attention into tasks, packs their keys and values, and takes the queries through them.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
-use rayon::prelude::*;
 
 use super::block::{BlockRows, PackedHead, PackedStrips, QUERY_BLOCK, QueryBlock};
 use super::shape::{AttentionShape, HeadLayout, HeadSource, PooledKeys};
 use crate::kernels::compute::Compute;
 use crate::kernels::math;
 use crate::kernels::matrix::{Matrix, stride_for};
+use crate::kernels::parallel::{self, Claims};
 use crate::kernels::pool;
 use crate::kernels::scratch::Scratch;
 use crate::kernels::shared::{SharedRows, ascending};
@@ -71,11 +69,9 @@ impl AttentionShape<'_> {
             layout,
             rows,
             result: SharedRows::new(&mut result),
-            next_task: AtomicUsize::new(0),
         };
         // Buffers belong to workers and not to tasks, so that there is at most one per thread.
-        let workers = run.tasks().min(rayon::current_num_threads());
-        (0..workers).into_par_iter().for_each(|_| run.work());
+        parallel::with_workers(run.tasks(), usize::MAX, &|claims| run.work(claims));
         if compute.is_stopped() {
             return None;
         }
@@ -106,7 +102,6 @@ struct AttentionRun<'a, S> {
     layout: HeadLayout,
     rows: usize,
     result: SharedRows<'a>,
-    next_task: AtomicUsize,
 }
 
 /// One KV head of one sequence.
@@ -126,7 +121,7 @@ impl<S: HeadSource> AttentionRun<'_, S> {
     }
 
     /// Claims tasks until none is left.
-    fn work(&self) {
+    fn work(&self, claims: Claims) {
         let longest = self.sequences.iter().map(Range::len).max().unwrap_or(0);
         let tokens_len = self.packed_len(longest);
         let pools_len = self
@@ -134,9 +129,8 @@ impl<S: HeadSource> AttentionRun<'_, S> {
             .map_or(0, |pools| self.packed_len(longest / pools.pool_len));
         let mut buffer = self.compute.workspace.buffer::<u32>(tokens_len + pools_len);
         let (for_tokens, for_pools) = buffer.split_at_mut(tokens_len);
-        loop {
-            let task = self.next_task.fetch_add(1, Ordering::Relaxed);
-            if task >= self.tasks() || self.compute.is_stopped() {
+        for task in claims {
+            if self.compute.is_stopped() {
                 return;
             }
             let index = task / self.shape.kv_heads;
@@ -204,8 +198,8 @@ impl<S: HeadSource> AttentionRun<'_, S> {
         let key_len = self.shape.key_len;
         let stride = stride_for::<f32>(key_len);
         let strip_len = kernel.strip_len(key_len);
-        let strips = words.par_chunks_exact_mut(strip_len);
-        strips.enumerate().for_each(|(number, strip)| {
+        let strips = words.chunks_exact_mut(strip_len);
+        parallel::for_each(strips.enumerate(), |(number, strip)| {
             let mut keys = Scratch::new(strip_width * stride); // (strip_width, key_len)
             for (index, key) in (number * strip_width..).zip(keys.chunks_exact_mut(stride)) {
                 if index < len {
@@ -246,8 +240,8 @@ impl<S: HeadSource> AttentionRun<'_, S> {
         let len = task.sequence.len();
         let block_len = self.compute.kernel.rows_in_whole_tiles(QUERY_BLOCK);
         let sharing_heads = self.shape.heads / self.shape.kv_heads;
-        let blocks = 0..len.div_ceil(block_len) * sharing_heads;
-        blocks.into_par_iter().with_max_len(1).for_each(|index| {
+        let blocks = len.div_ceil(block_len) * sharing_heads;
+        parallel::for_each_index(blocks, |index| {
             if self.compute.is_stopped() {
                 return;
             }

@@ -6,12 +6,11 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::output::PanelOutput;
 use super::panel::{PLAIN_COLUMNS, Panel, WIDE_COLUMNS};
 use super::part::Route;
 use crate::kernels::compute::Compute;
+use crate::kernels::parallel;
 use crate::kernels::scratch::Scratch;
 use crate::kernels::tile::kernel::Tile;
 use crate::kernels::tile::rows::RowQueue;
@@ -25,14 +24,13 @@ pub const SUMS_BYTES: usize = ROW_BLOCK * WIDE_COLUMNS * size_of::<u32>();
 
 /// Runs the rows past the panel in blocks, which idle threads can take.
 pub fn multiply(compute: Compute, output: &PanelOutput, routes: &[Route]) {
-    routes
-        .par_chunks(compute.kernel.rows_in_whole_tiles(ROW_BLOCK))
-        .with_max_len(1)
-        .for_each(|block| {
-            if !compute.is_stopped() {
-                multiply_block(output, block);
-            }
-        });
+    let blocks = routes.chunks(compute.kernel.rows_in_whole_tiles(ROW_BLOCK));
+    parallel::for_each(blocks, |block| {
+        if !compute.is_stopped() {
+            output.note_traffic(block.len(), 1.0);
+            multiply_block(output, block);
+        }
+    });
 }
 
 /// Divides the depth evenly, and lets a block be an eighth too long rather than add another.

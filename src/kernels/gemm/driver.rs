@@ -12,9 +12,7 @@
 //! ones.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
-use rayon::prelude::*;
+use std::sync::OnceLock;
 
 use super::blocked;
 use super::operand::{Operand, suits_strassen};
@@ -26,6 +24,7 @@ use super::schedule::ProductSchedule;
 use super::strassen::{self, PairedRows, SummedPanel};
 use crate::kernels::compute::Compute;
 use crate::kernels::matrix::Matrix;
+use crate::kernels::parallel::{self, Claims};
 use crate::kernels::pool::{self, Buffer};
 use crate::kernels::shared::SharedRows;
 use crate::kernels::tile::kernel::Arithmetic;
@@ -61,11 +60,15 @@ impl Product<'_> {
             paired_rows: self.pair_rows(&schedule),
             schedule,
             result: SharedRows::new(result),
-            next_task: AtomicUsize::new(0),
         };
         // Buffers belong to workers and not to tasks, so that there is at most one set per thread.
-        let workers = run.schedule.tasks.len().min(rayon::current_num_threads());
-        (0..workers).into_par_iter().try_for_each(|_| run.work())
+        let failure = OnceLock::new();
+        parallel::with_workers(run.schedule.tasks.len(), usize::MAX, &|claims| {
+            if let Err(error) = run.work(claims) {
+                failure.get_or_init(|| error);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
     }
 
     /// The runs of parts that take Strassen's scheme, which the result's bits cannot reveal.
@@ -97,7 +100,6 @@ struct ProductRun<'a> {
     schedule: ProductSchedule<'a>,
     paired_rows: Option<PairedRows<'a>>,
     result: SharedRows<'a>,
-    next_task: AtomicUsize,
 }
 
 /// One worker's memory for a panel in each arithmetic, taken when it is first needed.
@@ -109,11 +111,10 @@ struct PanelBuffers {
 
 impl ProductRun<'_> {
     /// Claims tasks until none is left.
-    fn work(&self) -> Result<(), ProductError> {
+    fn work(&self, claims: Claims) -> Result<(), ProductError> {
         let mut buffers = PanelBuffers::default();
         let mut weight_sums = None;
-        let claim = || self.next_task.fetch_add(1, Ordering::Relaxed);
-        while let Some(task) = self.schedule.tasks.get(claim()) {
+        for task in claims.map(|task| &self.schedule.tasks[task]) {
             for index in task.parts.clone() {
                 self.multiply_rounded(index, &task.columns, &mut buffers, &mut weight_sums)?;
                 self.multiply_exact(index, &task.columns, &mut buffers)?;

@@ -7,8 +7,6 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::round::{has_outlier_activations, round_row};
 use crate::kernels::compute::Compute;
 use crate::kernels::math;
@@ -55,17 +53,15 @@ impl Operand {
         let reserved_blocks = reserved_rows / ROWS_PER_RESERVED_BLOCK;
         let mut squares = workspace.matrix_with_capacity(blocks.len(), width, reserved_blocks);
 
-        let first_bad_row = split_into_blocks(blocks, &mut rounded, &mut steps)
-            .into_par_iter()
-            .zip(squares.par_rows_mut(0..blocks.len()))
-            .filter_map(|(block, squares)| {
-                let outcome = vectorized(
-                    #[inline(always)]
-                    || block.fill(&values, compute.arithmetic, squares),
-                );
-                outcome.err()
-            })
-            .min();
+        let mut blocks = split_into_blocks(blocks, &mut rounded, &mut steps);
+        squares.update_with(&mut blocks, |_, squares, block| {
+            let outcome = vectorized(
+                #[inline(always)]
+                || block.fill(&values, compute.arithmetic, squares),
+            );
+            block.bad_row = outcome.err();
+        });
+        let first_bad_row = blocks.iter().find_map(|block| block.bad_row);
         match first_bad_row {
             Some(row) => Err(row),
             None => Ok(Self {
@@ -146,6 +142,7 @@ struct OperandBlock<'a> {
     rounded: &'a mut [i16],
     stride: usize,
     steps: &'a mut [Option<f32>], // (rows)
+    bad_row: Option<usize>,
 }
 
 fn split_into_blocks<'a>(
@@ -168,6 +165,7 @@ fn split_into_blocks<'a>(
             steps: steps
                 .split_off_mut(..rows.len())
                 .expect("blocks lie inside the matrix"),
+            bad_row: None,
         });
     }
     assert!(steps.is_empty(), "blocks must cover all rows");
@@ -179,7 +177,7 @@ impl OperandBlock<'_> {
     /// or with the last if only the sum is not.
     #[inline(always)]
     fn fill(
-        self,
+        &mut self,
         values: &Matrix,
         arithmetic: Arithmetic,
         squares: &mut [f32],

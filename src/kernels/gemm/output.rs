@@ -14,6 +14,7 @@ use super::operand::Operand;
 use super::panel::{Panel, WIDE_COLUMNS};
 use super::part::{Factor, Finish, Part, Route};
 use crate::kernels::math;
+use crate::kernels::parallel::{self, Event};
 use crate::kernels::shared::SharedRows;
 use crate::kernels::simd::vectorized;
 
@@ -35,6 +36,18 @@ impl PanelOutput<'_> {
             self.result
                 .prefetch(route.output as usize, self.result_columns());
         }
+    }
+
+    /// Tells a tracer of a block of `rows`, which reads `reads` times as much as they and the panel hold.
+    pub fn note_traffic(&self, rows: usize, reads: f64) {
+        let columns = self.panel.columns.len();
+        let weight_rows = columns * self.part.factor_count();
+        let operands = ((rows + weight_rows) * self.panel.packing.depth()) as f64 * reads;
+        let results = rows * columns * if self.finish == Finish::Add { 2 } else { 1 };
+        parallel::tell(Event::Traffic {
+            bytes: (operands as usize + results) * size_of::<u32>(),
+            multiply_adds: rows * weight_rows * self.panel.packing.width,
+        });
     }
 
     /// `sums` has the shape (routes, [`WIDE_COLUMNS`]).

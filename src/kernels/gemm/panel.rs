@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::pack::{Packing, RowCondition, StripSlot};
 use super::part::Part;
 use crate::kernels::math;
+use crate::kernels::parallel;
 use crate::kernels::tile::kernel::{Arithmetic, MAX_STRIP_WIDTH, strip_lines};
 
 /// A panel of the plain product has this many columns, those of `up` included.
@@ -62,26 +61,25 @@ impl<'a> Panel<'a> {
         let mut steps = [0.0; WIDE_COLUMNS];
         let mut conditions = [RowCondition::Usable; WIDE_COLUMNS];
 
-        words[..strips * packing.strip_len()]
-            .par_chunks_exact_mut(packing.strip_len())
-            .zip(steps.par_chunks_exact_mut(strip_width))
-            .zip(conditions.par_chunks_exact_mut(strip_width))
+        let slots = words[..strips * packing.strip_len()]
+            .chunks_exact_mut(packing.strip_len())
+            .zip(steps.chunks_exact_mut(strip_width))
+            .zip(conditions.chunks_exact_mut(strip_width))
             .map(|((words, steps), conditions)| StripSlot {
                 words,
                 steps,
                 conditions,
-            })
-            .enumerate()
-            .for_each(|(strip, mut slot)| {
-                let factor = match part.up {
-                    Some(up) if strip >= strips_per_factor => up,
-                    _ => part.factor,
-                };
-                let start = columns.start + strip % strips_per_factor * strip_width;
-                let rows = start..columns.end.min(start + strip_width);
-                packing.pack_strip(factor.weights, rows, &mut slot);
-                math::scale(slot.steps, factor.scale);
             });
+        parallel::for_each(slots.enumerate(), |(strip, mut slot)| {
+            let factor = match part.up {
+                Some(up) if strip >= strips_per_factor => up,
+                _ => part.factor,
+            };
+            let start = columns.start + strip % strips_per_factor * strip_width;
+            let rows = start..columns.end.min(start + strip_width);
+            packing.pack_strip(factor.weights, rows, &mut slot);
+            math::scale(slot.steps, factor.scale);
+        });
         part.factor.weights.finished(columns.clone());
         if let Some(up) = part.up {
             up.weights.finished(columns.clone());

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::operand::{Operand, suits_strassen};
 use super::panel::{PLAIN_COLUMNS, WIDE_COLUMNS};
 use super::part::{Finish, Part, Route};
 use super::strassen::PAIR_BLOCK;
+use crate::kernels::parallel;
 use crate::kernels::shared::ascending;
 
 /// Fewer rows do not repay Strassen's sums of the weights.
@@ -51,10 +50,7 @@ impl<'a> ProductSchedule<'a> {
         finish: Finish,
         result_rows: usize,
     ) -> Self {
-        let parts: Vec<_> = parts
-            .par_iter()
-            .map(|part| ScheduledPart::new(operand, part))
-            .collect();
+        let parts = parallel::map(parts, |part| ScheduledPart::new(operand, part));
         assert_disjoint(&parts, finish, result_rows);
         let strassen_groups = strassen_groups(operand, &parts, finish);
         let panel_columns = if strassen_groups.is_empty() {
@@ -159,7 +155,7 @@ fn strassen_groups(
         }
         first += run.len();
     }
-    if parallel_blocks < STRASSEN_BLOCKS_PER_THREAD * rayon::current_num_threads() {
+    if parallel_blocks < STRASSEN_BLOCKS_PER_THREAD * parallel::threads() {
         return vec![];
     }
     groups

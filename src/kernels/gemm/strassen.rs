@@ -15,14 +15,13 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::operand::{HALF_ROW_SUMS, Operand};
 use super::output::PanelOutput;
 use super::panel::{Panel, WIDE_COLUMNS, panel_len};
 use super::part::Route;
 use crate::kernels::compute::Compute;
 use crate::kernels::matrix::Matrix;
+use crate::kernels::parallel;
 use crate::kernels::scratch::Scratch;
 use crate::kernels::simd::vectorized;
 use crate::kernels::tile::kernel::{Arithmetic, Tile};
@@ -151,11 +150,10 @@ impl<'a> PairedRows<'a> {
         let columns = ROW_SUMS.len() * operand.width() / 2;
         let reserved_pairs = operand.reserved_rows() / 2;
         let mut sums = workspace.matrix_with_capacity(pairs.len(), columns, reserved_pairs);
-        let fits: Vec<bool> = sums
-            .par_rows_mut(0..pairs.len())
-            .zip(pairs)
-            .map(|(sums, pair)| add_row_quarters(operand, pair, sums))
-            .collect();
+        let mut fits = vec![false; pairs.len()];
+        sums.update_with(&mut fits, |pair, sums, fits| {
+            *fits = add_row_quarters(operand, pairs[pair], sums);
+        });
 
         let mut paired_groups = vec![];
         let mut sums_row = 0;
@@ -238,17 +236,15 @@ impl<'a> SummedPanel<'a> {
         let strip_of = |quarter: usize, strip: usize| {
             &panel_quarter(panel, quarter)[strip * panel.packing.strip_len()..][..len]
         };
-        let fits = buffer
-            .par_chunks_exact_mut(kernel.strip_len(half_depth))
-            .enumerate()
-            .all(|(index, out)| {
-                let sum = WEIGHT_SUMS[index / half_strips];
-                let first = strip_of(sum.first, index % half_strips);
-                let second = strip_of(sum.second, index % half_strips);
-                let out = bytemuck::cast_slice_mut(&mut out[..len]);
-                combine(first, second, sum.subtracts, out)
-            });
-        if !fits {
+        let strips = buffer.chunks_exact_mut(kernel.strip_len(half_depth));
+        let fits = parallel::map(strips.enumerate(), |(index, out)| {
+            let sum = WEIGHT_SUMS[index / half_strips];
+            let first = strip_of(sum.first, index % half_strips);
+            let second = strip_of(sum.second, index % half_strips);
+            let out = bytemuck::cast_slice_mut(&mut out[..len]);
+            combine(first, second, sum.subtracts, out)
+        });
+        if fits.contains(&false) {
             return None;
         }
         Some(Self {
@@ -277,14 +273,12 @@ impl<'a> SummedPanel<'a> {
             .div_ceil(blocks)
             .next_multiple_of(kernel.tile_rows());
         let rounds = self.rounds();
-        pairs
-            .par_chunks(block_len)
-            .with_max_len(1)
-            .for_each(|block| {
-                if !compute.is_stopped() {
-                    self.multiply_block(&rounds, rows, block, output);
-                }
-            });
+        parallel::for_each(pairs.chunks(block_len), |block| {
+            if !compute.is_stopped() {
+                output.note_traffic(2 * block.len(), PRODUCTS.len() as f64 / 4.0);
+                self.multiply_block(&rounds, rows, block, output);
+            }
+        });
     }
 
     fn rounds(&self) -> Vec<StrassenRound> {

@@ -5,10 +5,9 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use crate::kernels::compute::Compute;
 use crate::kernels::matrix::Matrix;
+use crate::kernels::parallel;
 use crate::kernels::scratch::Scratch;
 use crate::kernels::shared::{SharedRows, ascending};
 
@@ -74,8 +73,7 @@ pub fn scan_in_bands(
     let mut result = compute.workspace.matrix(rows, heads * head_len);
     let shared = SharedRows::new(&mut result);
     let bands = head_len.div_ceil(BAND);
-    let tasks = 0..sequences.len() * heads * bands;
-    tasks.into_par_iter().with_max_len(1).for_each(|task| {
+    parallel::for_each_index(sequences.len() * heads * bands, |task| {
         if compute.is_stopped() {
             return;
         }

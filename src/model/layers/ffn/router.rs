@@ -7,9 +7,8 @@
 //! ```
 
 use anyhow::{Result, ensure};
-use rayon::prelude::*;
 
-use crate::kernels::{Matrix, Scratch, math};
+use crate::kernels::{Matrix, Scratch, math, parallel};
 use crate::model::binder::Binder;
 use crate::model::pass::input::{Assigned, Assignment};
 use crate::model::pass::viewpoint::Viewpoint;
@@ -17,6 +16,8 @@ use crate::model::spec::{ExpertGroups, Gating, RouterSpec};
 
 /// The weights' sum counts as at least the smallest normal `f16`, as in llama.cpp.
 const LEAST_TOTAL: f32 = 1.0 / 16_384.0;
+/// A task routes at least this many tokens.
+const TASK_ROWS: usize = 16;
 
 pub struct Router {
     pub spec: RouterSpec,
@@ -51,25 +52,21 @@ impl Router {
     pub fn assign(&self, logits: &Matrix, tokens: &[u32], viewpoint: &dyn Viewpoint) -> Assignment {
         let RouterSpec { experts, used, .. } = self.spec;
         let mut chosen = vec![0; logits.rows() * used]; // (rows, used)
-        chosen
-            .par_chunks_exact_mut(used)
-            .enumerate()
-            .for_each(|(row, chosen)| {
-                if let Some(table) = &self.table {
-                    chosen.copy_from_slice(&table[tokens[row] as usize * used..][..used]);
-                } else if viewpoint.routed_like(row) == row {
-                    self.choose(logits.row(row), chosen);
-                }
-            });
+        let mut by_row: Vec<_> = chosen.chunks_exact_mut(used).collect();
+        parallel::update(&mut by_row, TASK_ROWS, |row, chosen| {
+            if let Some(table) = &self.table {
+                chosen.copy_from_slice(&table[tokens[row] as usize * used..][..used]);
+            } else if viewpoint.routed_like(row) == row {
+                self.choose(logits.row(row), chosen);
+            }
+        });
         let chosen_by = |row: usize| &chosen[viewpoint.routed_like(row) * used..][..used];
 
         let mut weights = vec![0.0; logits.rows() * used]; // (rows, used)
-        weights
-            .par_chunks_exact_mut(used)
-            .enumerate()
-            .for_each(|(row, weights)| {
-                self.weigh(logits.row(row), chosen_by(row), weights);
-            });
+        let mut by_row: Vec<_> = weights.chunks_exact_mut(used).collect();
+        parallel::update(&mut by_row, TASK_ROWS, |row, weights| {
+            self.weigh(logits.row(row), chosen_by(row), weights);
+        });
 
         let mut by_expert: Vec<Vec<Assigned>> = vec![vec![]; experts];
         for (row, weights) in weights.chunks_exact(used).enumerate() {

@@ -1,0 +1,145 @@
+//! Every parallel loop of the program. Workers claim its tasks in order, and a task may start a loop
+//! of its own, which idle threads join.
+//!
+//! A run can also be [traced](trace), to find out how it would keep any number of cores busy.
+
+use std::cell::RefCell;
+use std::panic::Location;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rayon::prelude::*;
+
+/// With this many tasks for each thread, little time is lost in waiting for the last.
+const TASKS_PER_THREAD: usize = 16;
+
+/// The threads that work is divided for.
+pub fn threads() -> usize {
+    let traced = TRACER.with_borrow(|tracer| tracer.as_ref().map(|tracer| tracer.threads));
+    traced.unwrap_or_else(rayon::current_num_threads)
+}
+
+/// How many of `count` like items a task should take, if fewer than `least` are not worth one.
+pub fn items_per_task(count: usize, least: usize) -> usize {
+    (count / (TASKS_PER_THREAD * threads())).max(least).max(1)
+}
+
+/// Yields the numbers of the tasks that one worker claims.
+pub struct Claims<'a> {
+    next: &'a AtomicUsize,
+    tasks: usize,
+}
+
+impl Iterator for Claims<'_> {
+    type Item = usize;
+
+    fn next(&mut self) -> Option<usize> {
+        let task = self.next.fetch_add(1, Ordering::Relaxed);
+        (task < self.tasks).then(|| {
+            tell(Event::Task);
+            task
+        })
+    }
+}
+
+/// Shares `tasks` among at most `most_workers` calls of `work`. A worker can keep buffers from one
+/// task to the next, and may give up early.
+#[track_caller]
+pub fn with_workers(tasks: usize, most_workers: usize, work: &(dyn Fn(Claims) + Sync)) {
+    let workers = tasks.min(most_workers).min(threads());
+    let next = &AtomicUsize::new(0);
+    let worker = |_| work(Claims { next, tasks });
+    let place = Location::caller();
+    tell(Event::Fork { place, workers });
+    if workers <= 1 || TRACER.with_borrow(Option::is_some) {
+        (0..workers.min(1)).for_each(worker);
+    } else {
+        (0..workers)
+            .into_par_iter()
+            .with_max_len(1)
+            .for_each(worker);
+    }
+    tell(Event::Join);
+}
+
+#[track_caller]
+pub fn for_each_index(tasks: usize, task: impl Fn(usize) + Sync) {
+    with_workers(tasks, usize::MAX, &|claims| claims.for_each(&task));
+}
+
+/// Makes a task of each item.
+#[track_caller]
+pub fn for_each<T: Send>(items: impl IntoIterator<Item = T>, task: impl Fn(T) + Sync) {
+    // Only one worker ever takes each lock. It lets that worker move the item out.
+    let slot = |item| Mutex::new(Some(item));
+    let slots: Vec<_> = items.into_iter().map(slot).collect();
+    for_each_index(slots.len(), |index| {
+        let item = slots[index].lock().ok().and_then(|mut slot| slot.take());
+        task(item.expect("a task is claimed once"));
+    });
+}
+
+/// Makes a task of each item, and lists the results in the order of the items.
+#[track_caller]
+pub fn map<T: Send, R: Send>(
+    items: impl IntoIterator<Item = T>,
+    task: impl Fn(T) -> R + Sync,
+) -> Vec<R> {
+    let items: Vec<_> = items.into_iter().collect();
+    let mut results: Vec<_> = items.iter().map(|_| None).collect();
+    for_each(items.into_iter().zip(&mut results), |(item, result)| {
+        *result = Some(task(item));
+    });
+    results.into_iter().flatten().collect()
+}
+
+/// Changes each value, which comes with its index. A task takes at least `least` of them.
+#[track_caller]
+pub fn update<T: Send>(values: &mut [T], least: usize, change: impl Fn(usize, &mut T) + Sync) {
+    let len = items_per_task(values.len(), least);
+    for_each(values.chunks_mut(len).enumerate(), |(task, values)| {
+        for (index, value) in (task * len..).zip(values) {
+            change(index, value);
+        }
+    });
+}
+
+/// What happens in a traced run.
+pub enum Event {
+    /// A loop starts, of which this many tasks could run at once.
+    Fork {
+        place: &'static Location<'static>,
+        workers: usize,
+    },
+    /// The next task of the innermost loop starts.
+    Task,
+    /// The innermost loop has ended.
+    Join,
+    /// A block of a weight product reads and writes this much, if it finds nothing in a cache.
+    Traffic { bytes: usize, multiply_adds: usize },
+}
+
+struct Tracer {
+    threads: usize,
+    listener: Box<dyn FnMut(Event)>,
+}
+
+thread_local! {
+    static TRACER: RefCell<Option<Tracer>> = const { RefCell::new(None) };
+}
+
+/// Divides `work` as for `threads`, but runs all of it on this thread and tells the listener.
+pub fn trace<T>(threads: usize, listener: Box<dyn FnMut(Event)>, work: impl FnOnce() -> T) -> T {
+    TRACER.set(Some(Tracer { threads, listener }));
+    let result = work();
+    TRACER.set(None);
+    result
+}
+
+pub(super) fn tell(event: Event) {
+    TRACER.with_borrow_mut(|tracer| {
+        if let Some(tracer) = tracer {
+            (tracer.listener)(event);
+        }
+    });
+}
