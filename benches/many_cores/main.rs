@@ -113,21 +113,21 @@ fn simulate(job: Request, threads: usize, places: usize) -> Result<()> {
         wake_up_seconds,
     };
     let seconds = machine(0.0).seconds_for(&recording.steps);
-    let efficiency = |seconds: f64| 100.0 * recording.cpu_seconds / threads as f64 / seconds;
+    let cpu_seconds: f64 = recording.steps.iter().map(Step::cpu_seconds).sum();
+    let efficiency = |seconds: f64| 100.0 * cpu_seconds / threads as f64 / seconds;
     println!(
         "{threads:4} threads: {:.1}% efficient, {:.1}% with wake-ups; {} chunks, {:.2} ms of CPU per token, \
          {:.0} multiply-adds per byte",
         efficiency(seconds),
         efficiency(machine(WAKE_UP_SECONDS).seconds_for(&recording.steps)),
         wave.chunks.len(),
-        1e3 * recording.cpu_seconds / (wave.chunks.len() * CONTEXT) as f64,
+        1e3 * cpu_seconds / (wave.chunks.len() * CONTEXT) as f64,
         recording.multiply_adds as f64 / recording.bytes as f64,
     );
     for (place, idle) in idle_places(&recording, machine(0.0)).iter().take(places) {
         println!("{:18.1}% {place}", 100.0 * idle / seconds);
     }
     if threads <= std::thread::available_parallelism()?.get() {
-        let workspace = plan.enforce(std::slice::from_ref(job.model));
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads);
         let start = Instant::now();
         pool.build()?

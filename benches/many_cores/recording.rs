@@ -14,7 +14,6 @@ pub struct Recording {
     pub steps: Vec<Step>,
     /// Each loop of `steps` starts at this place in the source.
     pub places: Vec<&'static Location<'static>>,
-    pub cpu_seconds: f64,
     pub bytes: usize,
     pub multiply_adds: usize,
 }
@@ -28,7 +27,31 @@ struct Recorder {
 }
 
 /// Runs `work` on this thread, divided as it would be for `threads`.
-pub fn record(threads: usize, work: impl FnOnce()) -> Recording {
+///
+/// It runs twice, and each stretch counts with its shorter time. A run on many cores is so short
+/// that one interruption of the recording, or the first touch of its memory, would decide it.
+pub fn record(threads: usize, work: impl Fn()) -> Recording {
+    let mut recording = record_once(threads, &work);
+    keep_shorter(&mut recording.steps, &record_once(threads, &work).steps);
+    recording
+}
+
+fn keep_shorter(steps: &mut [Step], others: &[Step]) {
+    assert_eq!(steps.len(), others.len(), "both runs do the same");
+    for pair in steps.iter_mut().zip(others) {
+        match pair {
+            (Step::Work(seconds), Step::Work(other)) => *seconds = seconds.min(*other),
+            (Step::Loop(own), Step::Loop(other)) => {
+                for (task, other) in own.tasks.iter_mut().zip(&other.tasks) {
+                    keep_shorter(task, other);
+                }
+            }
+            _ => unreachable!("both runs do the same"),
+        }
+    }
+}
+
+fn record_once(threads: usize, work: impl FnOnce()) -> Recording {
     let recorder = Rc::new(RefCell::new(Recorder {
         last_reading: thread_seconds(),
         ..Recorder::default()
@@ -83,7 +106,6 @@ impl Recorder {
     fn end_stretch(&mut self) {
         let now = thread_seconds();
         let seconds = now - std::mem::replace(&mut self.last_reading, now);
-        self.recording.cpu_seconds += seconds;
         self.current_steps().push(Step::Work(seconds));
     }
 
