@@ -39,7 +39,7 @@ pub fn prepare(kernel: Kernel, arithmetic: Arithmetic) -> impl FnMut() {
                 sums: &mut sums,
                 sums_stride: COLUMNS,
                 resume: false,
-                upcoming: &rows,
+                upcoming: &[],
             };
             kernel.multiply(arithmetic, tile);
         }

@@ -92,7 +92,7 @@ fn product(bencher: Bencher, (rows, width, columns): (usize, usize, usize)) {
         .map(|row| row..row + SQUARES_BLOCK)
         .collect();
     let compute = compute();
-    let operand = Operand::new(compute, random(rows, width), &blocks).unwrap();
+    let operand = Operand::new(compute, random(rows, width), &blocks, &|_, _| {}).unwrap();
     let routes: Vec<_> = (0..rows as u32)
         .map(|row| Route {
             input: row,

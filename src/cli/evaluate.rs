@@ -10,6 +10,7 @@ use super::console::{self, Console};
 use super::flags::{ComputeFlags, TextFlags};
 use super::inputs;
 use super::progress::{Progress, Unit};
+use super::threads;
 use crate::engine::{Driver, Memory, Plan};
 use crate::gguf::Gguf;
 use crate::jobs::EvaluationJob;
@@ -39,9 +40,8 @@ pub fn run(args: &EvaluateArgs, out: &mut dyn Write) -> Result<()> {
     let (corpus, models) = bind_all(args, &text)?;
     let paths: Vec<_> = [&args.model].into_iter().chain(&args.quants).collect();
 
-    let pool = inputs::thread_pool(args.compute.threads())?;
     let tokens = corpus.chunks.iter().map(Vec::len).sum();
-    let options = inputs::plan_options(&args.compute, &pool);
+    let options = inputs::plan_options(&args.compute);
     let plan = Plan::new(
         &EvaluationJob::needs(&models, tokens),
         &options,
@@ -53,6 +53,9 @@ pub fn run(args: &EvaluateArgs, out: &mut dyn Write) -> Result<()> {
         workspace: &plan.enforce(&models),
         stop: &AtomicBool::new(false),
     };
+    if let Some(note) = threads::note_on_count(&args.compute, &plan) {
+        console::note(&note);
+    }
     for warning in &corpus.warnings {
         console::warn(warning);
     }
@@ -66,7 +69,7 @@ pub fn run(args: &EvaluateArgs, out: &mut dyn Write) -> Result<()> {
         (tokens * models.len()) as f64,
     );
     let mut job = EvaluationJob::new(&models, &corpus.chunks, &plan);
-    let outcome = pool.install(|| {
+    let outcome = threads::pool(&plan)?.install(|| {
         Driver {
             plan: &plan,
             compute,
@@ -97,7 +100,13 @@ pub fn run(args: &EvaluateArgs, out: &mut dyn Write) -> Result<()> {
 fn bind_all(args: &EvaluateArgs, text: &Text) -> Result<(Corpus, Vec<Model>)> {
     let gguf = Gguf::open(&args.model)?;
     let tokenizer = inputs::tokenizer_of(&gguf, &args.model)?;
-    let mut corpus = inputs::cut_text(&tokenizer, &gguf, text, &args.text)?;
+    let mut corpus = inputs::cut_text(
+        &tokenizer,
+        &gguf,
+        text,
+        &args.text,
+        args.compute.memory_limit,
+    )?;
     let mut models = vec![inputs::bind(
         gguf,
         &args.model,

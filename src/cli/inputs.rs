@@ -1,17 +1,17 @@
-//! From flags to a model, chunks and threads, for the main job and for `evaluate`.
+//! From flags to a model and chunks, for the main job and for `evaluate`.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::console::{self, Console};
 use super::flags::{
     ComputeFlags, MAX_CHUNK_LENGTH, ModelFlags, Precision, RopeFlags, RopeScaling, TextFlags,
 };
 use super::progress::{Progress, Unit};
+use super::threads;
 use super::usage::Usage;
-use crate::engine::PlanOptions;
+use crate::engine::{Memory, PlanOptions};
 use crate::gguf::{Gguf, Value};
 use crate::hub;
 use crate::kernels::Arithmetic;
@@ -24,6 +24,7 @@ pub fn cut_text(
     gguf: &Gguf,
     text: &Text,
     flags: &TextFlags,
+    memory_limit: Option<u64>,
 ) -> Result<Corpus> {
     let chunk_size = match flags.ctx_size {
         Some(tokens) => tokens,
@@ -37,8 +38,17 @@ pub fn cut_text(
         limit: flags.chunks,
         parse_special: flags.parse_special,
         split_on: flags.split_on.clone(),
+        memory: room_for_text(memory_limit),
     };
     Corpus::cut(tokenizer, text, &options)
+}
+
+fn room_for_text(memory_limit: Option<u64>) -> usize {
+    // A limit that leaves less than this is too small for the run too, and the plan says by how much.
+    const LEAST: usize = 16 << 20;
+    let memory = Memory::measure();
+    let limit = memory_limit.map_or(memory.available, |bytes| bytes as usize);
+    limit.saturating_sub(memory.resident).max(LEAST)
 }
 
 pub fn load_text(flags: &TextFlags) -> Result<Text> {
@@ -165,10 +175,10 @@ pub fn bind(gguf: Gguf, path: &Path, corpus: &mut Corpus, options: ModelOptions)
 }
 
 /// Gives the options of a plan that every job takes from its flags.
-pub fn plan_options(flags: &ComputeFlags, pool: &ThreadPool) -> PlanOptions {
+pub fn plan_options(flags: &ComputeFlags) -> PlanOptions {
     PlanOptions {
         limit: flags.memory_limit.map(|bytes| bytes as usize),
-        threads: pool.current_num_threads(),
+        threads: threads::wanted(flags),
         ..PlanOptions::default()
     }
 }
@@ -179,14 +189,6 @@ pub fn arithmetic(precision: Precision) -> Arithmetic {
     } else {
         Arithmetic::I16
     }
-}
-
-/// Zero threads means all cores.
-pub fn thread_pool(threads: usize) -> Result<ThreadPool> {
-    ThreadPoolBuilder::new()
-        .num_threads(threads)
-        .build()
-        .context("cannot start the threads")
 }
 
 /// Says why a pass ended. `place` names a sequence.

@@ -15,7 +15,8 @@ pub mod rank;
 pub mod recipe;
 mod signals;
 pub mod statistics;
-pub mod tokenize;
+pub mod threads;
+mod tokenize;
 mod usage;
 
 use std::ffi::OsString;

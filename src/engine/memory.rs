@@ -5,11 +5,14 @@ use std::{env, fs};
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
+use super::placement::Nodes;
+use super::system_files::read_number;
+
 /// All amounts are in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Memory {
     /// This process and the page cache together may take this much, within the limits of its
-    /// container and its Slurm job.
+    /// container, its memory nodes and its Slurm job.
     pub available: usize,
     pub resident: usize,
     pub peak_resident: usize,
@@ -30,9 +33,13 @@ impl Memory {
         unlimited.within_limits(Path::new("/"), &|name| env::var(name).ok())
     }
 
-    /// Lowers what is available to what the control groups under `root` and Slurm's variables allow.
+    /// Lowers what is available to what the control groups and nodes under `root` and Slurm's variables allow.
     fn within_limits(mut self, root: &Path, variable: &dyn Fn(&str) -> Option<String>) -> Self {
-        if let Some(room) = control_group_room(root) {
+        let rooms = [
+            control_group_room(root),
+            Nodes::under(root).room_where_bound(),
+        ];
+        for room in rooms.into_iter().flatten() {
             self.available = self.available.min(room.saturating_add(self.resident));
         }
         if let Some(grant) = slurm_grant(variable) {
@@ -51,19 +58,8 @@ fn own_resident(system: &mut System) -> Option<usize> {
 
 /// `sysinfo` does not report the peak, so it is known on Linux only.
 fn own_peak_resident() -> Option<usize> {
-    let kib = read_field(Path::new("/proc/self/status"), "VmHWM:")?;
+    let kib = read_number(Path::new("/proc/self/status"), "VmHWM:")?;
     Some(kib << 10)
-}
-
-/// Reads the number that follows `name` at the start of a line.
-fn read_field(file: &Path, name: &str) -> Option<usize> {
-    for line in fs::read_to_string(file).ok()?.lines() {
-        let mut words = line.split_whitespace();
-        if words.next() == Some(name) {
-            return words.next()?.parse().ok();
-        }
-    }
-    None
 }
 
 /// The two versions of control groups keep the same figures under different names.
@@ -105,7 +101,7 @@ fn control_group_room(root: &Path) -> Option<usize> {
         };
         for group in Path::new(path.trim_start_matches('/')).ancestors() {
             let folder = root.join(files.mount).join(group);
-            let used = read_field(&folder.join("memory.stat"), files.used).unwrap_or(0);
+            let used = read_number(&folder.join("memory.stat"), files.used).unwrap_or(0);
             for name in files.limits {
                 // A group without a limit has the word `max` there, or no such file.
                 let text = fs::read_to_string(folder.join(name)).unwrap_or_default();
@@ -143,6 +139,7 @@ fn slurm_grant(variable: &dyn Fn(&str) -> Option<String>) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
+    use super::super::system_files::root_with;
     use super::*;
 
     fn available_mib(files: &[(&str, &str)]) -> usize {
@@ -150,12 +147,7 @@ mod tests {
     }
 
     fn available_mib_with(files: &[(&str, &str)], variables: &[(&str, &str)]) -> usize {
-        let root = tempfile::tempdir().unwrap();
-        for (name, text) in files {
-            let path = root.path().join(name);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, text).unwrap();
-        }
+        let root = root_with(files);
         let variable = |name: &str| {
             let (_, value) = variables.iter().find(|(known, _)| *known == name)?;
             Some(value.to_string())

@@ -6,9 +6,11 @@ mod driver;
 mod job;
 mod memory;
 mod needs;
+mod placement;
 mod plan;
 mod read_ahead;
 mod step;
+mod system_files;
 
 pub use checkpoint::container::{ArrayReader, DAMAGED, Identity, Snapshot, UNSET};
 pub use checkpoint::keeper::{Checkpoints, OpenedCheckpoint};
@@ -17,5 +19,6 @@ pub use driver::Driver;
 pub use job::{Job, Wave};
 pub use memory::Memory;
 pub use needs::Needs;
+pub use placement::{Nodes, allowed_cpus};
 pub use plan::{Plan, PlanOptions};
 pub use step::{Monitor, Seams, Step};

@@ -21,6 +21,8 @@ pub struct Needs {
     pub fixed_bytes: usize,
     /// This is more such memory, but taken from the workspace.
     pub fixed_workspace_bytes: usize,
+    /// A row of a wave of chunks takes this much more than one of probes.
+    pub chunk_row_bytes: usize,
     pub probes: usize,
     /// Each probe has this many rows, and so have the clean sequences that go with any wave of probes.
     pub probe_rows: usize,
@@ -50,6 +52,7 @@ impl Needs {
             layers: model.layers.len(),
             fixed_bytes: 0,
             fixed_workspace_bytes: 0,
+            chunk_row_bytes: 0,
             probes: 0,
             probe_rows: 0,
             stored_row_bytes: row_sizes.max().unwrap_or(0),
@@ -66,8 +69,16 @@ impl Needs {
         self.tokens.max((1 + self.probes) * self.probe_rows)
     }
 
-    /// Gives the memory for the rows of a wave and of a batch.
-    pub(super) fn row_bytes(&self, wave_rows: usize, batch_rows: usize) -> usize {
-        wave_rows * self.footprint.per_wave_row + batch_rows * self.footprint.per_batch_row
+    pub(super) fn bytes_per_chunk_row(&self) -> usize {
+        self.footprint.per_wave_row + self.chunk_row_bytes
+    }
+
+    pub(super) fn least_wave_bytes(&self) -> usize {
+        let of_probes = self.least_rows() * self.footprint.per_wave_row;
+        of_probes.max(self.context * self.bytes_per_chunk_row())
+    }
+
+    pub(super) fn batch_bytes(&self, rows: usize) -> usize {
+        rows * self.footprint.per_batch_row
     }
 }

@@ -5,21 +5,24 @@
 
 use std::ops::Range;
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use crate::gguf::{LARGE_PAGE, Span, Tensor};
 use crate::model::{Model, Site};
 
-/// This much is requested between two looks at the position.
+/// A reader takes this much at once.
 const REQUEST_BYTES: usize = 4 * LARGE_PAGE;
 
-/// How far ahead to read, in bytes.
+/// How far ahead to read, and how fast.
 #[derive(Clone, Copy, Debug)]
-pub struct Distances {
-    /// This counts from the end of the weights in use.
+pub struct Pace {
+    /// This many bytes are read beyond the end of the weights in use.
     pub lead: usize,
-    /// This counts from their start.
+    /// No more than this many are read beyond their start.
     pub most: usize,
+    /// Each reader waits for one large page at a time, and a fast disk needs several in flight.
+    pub readers: usize,
 }
 
 pub struct ReadAhead {
@@ -36,7 +39,7 @@ struct StageBytes {
 
 impl ReadAhead {
     /// Reads one trip's weights from `first_stage` on, until it is dropped.
-    pub fn start(model: &Model, first_stage: usize, distances: Distances) -> Self {
+    pub fn start(model: &Model, first_stage: usize, pace: Pace) -> Self {
         let mut spans: Vec<Span> = vec![];
         let mut total = 0;
         let mut append = |more: Vec<Span>| {
@@ -63,9 +66,16 @@ impl ReadAhead {
             model.gguf.tensors()[index].data.expect_whole_reads();
         }
         let (in_use, reached) = channel();
-        let reader = thread::Builder::new().name("read-ahead".into());
-        // Without the thread, weights are read when they are touched.
-        let _ = reader.spawn(move || read(&spans, &reached, distances));
+        let requests = Arc::new(Mutex::new(requests(spans, reached, pace)));
+        for _ in 0..pace.readers {
+            let requests = Arc::clone(&requests);
+            let read = move || {
+                let next = || requests.lock().ok()?.next();
+                std::iter::from_fn(next).for_each(|span| span.prefetch());
+            };
+            // Without the threads, weights are read when they are touched.
+            let _ = thread::Builder::new().name("read-ahead".into()).spawn(read);
+        }
         Self {
             stages,
             total,
@@ -85,7 +95,7 @@ impl ReadAhead {
     }
 
     fn reach(&self, weights: Range<usize>) {
-        // The reader may have finished.
+        // The readers may have finished.
         let _ = self.in_use.send(weights);
     }
 }
@@ -124,26 +134,36 @@ fn spans_of(model: &Model, stage: usize) -> (Vec<Span>, Vec<Span>) {
     (dense, experts)
 }
 
-/// Requests the spans in order, and waits whenever it is too far ahead of the weights in use.
-fn read(spans: &[Span], reached: &Receiver<Range<usize>>, Distances { lead, most }: Distances) {
-    let mut in_use = 0..0;
-    let mut requested = 0;
-    for span in spans {
+/// Yields the spans in pieces, and waits whenever it is too far ahead of the weights in use.
+fn requests(
+    spans: Vec<Span>,
+    reached: Receiver<Range<usize>>,
+    pace: Pace,
+) -> impl Iterator<Item = Span> {
+    let mut pieces = spans.into_iter().flat_map(|span| {
         let len = span.bytes().len();
-        for start in (0..len).step_by(REQUEST_BYTES) {
-            in_use = reached.try_iter().last().unwrap_or(in_use);
-            while requested > in_use.end.saturating_add(lead).min(in_use.start + most) {
-                let Ok(next) = reached.recv() else {
-                    return;
-                };
-                in_use = next;
+        let starts = (0..len).step_by(REQUEST_BYTES);
+        starts.map(move |start| span.slice(start..len.min(start + REQUEST_BYTES)))
+    });
+    let mut in_use = 0..0_usize;
+    let mut requested = 0;
+    std::iter::from_fn(move || {
+        loop {
+            in_use = reached.try_iter().last().unwrap_or(in_use.clone());
+            while requested
+                > in_use
+                    .end
+                    .saturating_add(pace.lead)
+                    .min(in_use.start + pace.most)
+            {
+                in_use = reached.recv().ok()?;
             }
-            let end = len.min(start + REQUEST_BYTES);
-            requested += end - start;
+            let piece = pieces.next()?;
+            requested += piece.bytes().len();
             // Weights that have had their turn are not worth reading.
             if requested > in_use.start {
-                span.slice(start..end).prefetch();
+                return Some(piece);
             }
         }
-    }
+    })
 }

@@ -1,29 +1,42 @@
 //! Bounds how much of the mapped model is resident.
+//!
+//! Weights are used once in a wave, in the order of their use. So the pages that were first read
+//! longest ago are finished, and those go first.
 
+use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
 
-use super::map::{Mapping, Span};
+use super::map::Span;
+
+/// This share of the window is released at once, because each release interrupts all threads.
+const RELEASED_PARTS: usize = 4;
 
 pub struct Pager {
-    mappings: Vec<Arc<Mapping>>,
     /// How many bytes may be resident. `usize::MAX` turns the counting off.
     window: AtomicUsize,
-    /// How many bytes may have become resident since the last release.
-    touched: AtomicUsize,
+    resident: Mutex<Resident>,
+}
+
+#[derive(Default)]
+struct Resident {
+    /// These are large pages, the oldest first.
+    pages: VecDeque<Span>,
+    bytes: usize,
+}
+
+impl Default for Pager {
+    fn default() -> Self {
+        Self {
+            window: usize::MAX.into(),
+            resident: Mutex::default(),
+        }
+    }
 }
 
 impl Pager {
-    pub fn new<'a>(mappings: impl Iterator<Item = &'a Arc<Mapping>>) -> Self {
-        Self {
-            mappings: mappings.cloned().collect(),
-            window: usize::MAX.into(),
-            touched: 0.into(),
-        }
-    }
-
-    /// From now on, lets go of all pages whenever `bytes` may have become resident.
+    /// From now on, lets go of the oldest pages whenever more than `bytes` may be resident.
     pub fn limit(&self, bytes: usize) {
         self.window.store(bytes, Ordering::Relaxed);
     }
@@ -34,17 +47,50 @@ impl Pager {
         if window == usize::MAX {
             return;
         }
-        let bytes = data.note_read(range);
-        let is_full = self.touched.fetch_add(bytes, Ordering::Relaxed) + bytes > window;
-        // Of several threads that find it full, one does the work.
-        if is_full && self.touched.swap(0, Ordering::Relaxed) > window {
-            self.release();
+        for page in data.note_read(range) {
+            let mut resident = self.resident.lock().unwrap_or_else(PoisonError::into_inner);
+            // Other readers wait for the release, or they could outrun it.
+            Span::release_all(resident.add(page, window));
         }
     }
+}
 
-    fn release(&self) {
-        for mapping in &self.mappings {
-            mapping.release();
+impl Resident {
+    /// Returns the pages that must go.
+    fn add(&mut self, page: Span, window: usize) -> Vec<Span> {
+        self.bytes += page.bytes().len();
+        self.pages.push_back(page);
+        let mut finished = vec![];
+        if self.bytes > window {
+            while self.bytes > window - window / RELEASED_PARTS
+                && let Some(oldest) = self.pages.pop_front()
+            {
+                self.bytes -= oldest.bytes().len();
+                finished.push(oldest);
+            }
         }
+        finished
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::super::map::{LARGE_PAGE, Mapping};
+    use super::*;
+
+    #[test]
+    fn only_the_oldest_pages_are_released() {
+        let mapping = Arc::new(Mapping::from_bytes(vec![0; 9 * LARGE_PAGE]));
+        let file = Span::new(&mapping, 0, 9 * LARGE_PAGE).unwrap();
+        let start_of = |page: usize| page * LARGE_PAGE..page * LARGE_PAGE + 1;
+        let pager = Pager::default();
+        pager.limit(8 * LARGE_PAGE);
+        for page in [5, 0, 5, 7, 1, 2, 3, 4, 6, 8] {
+            pager.touched(&file, start_of(page));
+        }
+        let is_released = |&page: &usize| file.note_read(start_of(page)).count() == 1;
+        assert_eq!((0..9).filter(is_released).collect::<Vec<_>>(), [0, 5, 7]);
     }
 }

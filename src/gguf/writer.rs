@@ -38,32 +38,61 @@ impl TensorData<'_> {
 
 /// Writes a whole file, with the header and each tensor padded to the alignment.
 pub fn write(out: &mut dyn Write, metadata: &Metadata, tensors: &[TensorData]) -> Result<()> {
+    let records = tensors.iter().map(|tensor| TensorRecord {
+        name: tensor.name.clone(),
+        shape: tensor.shape.clone(),
+        ty: tensor.ty,
+    });
+    let contents = tensors.iter().map(|tensor| &tensor.bytes);
+    write_in_turn(out, metadata, &records.collect::<Vec<_>>(), contents)
+}
+
+/// What the header says of a tensor.
+pub struct TensorRecord {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub ty: GgmlType,
+}
+
+/// Does the same as [`write`], but asks for each tensor's bytes only when their turn has come.
+pub fn write_in_turn(
+    out: &mut dyn Write,
+    metadata: &Metadata,
+    records: &[TensorRecord],
+    mut contents: impl Iterator<Item = impl AsRef<[u8]>>,
+) -> Result<()> {
     let alignment = header::alignment(metadata)?;
-    let mut header = start_of_header(metadata, tensors.len());
+    let mut header = start_of_header(metadata, records.len());
     let mut offset = 0;
-    for tensor in tensors {
-        let TensorData {
-            name,
-            shape,
-            ty,
-            bytes,
-        } = tensor;
-        let expected = shape
-            .split_first()
-            .and_then(|(&len, rest)| Some(ty.row_bytes(len)? * rest.iter().product::<usize>()));
+    for record in records {
+        encode_record(
+            &record.name,
+            &record.shape,
+            record.ty.id(),
+            offset,
+            &mut header,
+        );
+        offset += record.bytes().unwrap_or(0).next_multiple_of(alignment);
+    }
+    write_padded(out, &header, alignment)?;
+    for record @ TensorRecord { name, shape, .. } in records {
+        let content = contents.next();
+        let bytes = content.as_ref().map_or(&[][..], AsRef::as_ref);
         ensure!(
-            expected == Some(bytes.len()),
+            record.bytes() == Some(bytes.len()),
             "tensor {name} has {} bytes for shape {shape:?}",
             bytes.len()
         );
-        encode_record(name, shape, ty.id(), offset, &mut header);
-        offset += bytes.len().next_multiple_of(alignment);
-    }
-    write_padded(out, &header, alignment)?;
-    for tensor in tensors {
-        write_padded(out, &tensor.bytes, alignment)?;
+        write_padded(out, bytes, alignment)?;
     }
     Ok(())
+}
+
+impl TensorRecord {
+    fn bytes(&self) -> Option<usize> {
+        let (&row_len, rest) = self.shape.split_first()?;
+        Some(self.ty.row_bytes(row_len)? * rest.iter().product::<usize>())
+    }
 }
 
 fn write_padded(out: &mut dyn Write, section: &[u8], alignment: usize) -> Result<()> {

@@ -95,11 +95,10 @@ impl DatEntry<'_> {
             .iter()
             .map(|&bytes| f32::from_le_bytes(bytes).into())
             .collect();
-        let mut entry = Entry { sums, counts };
+        let mut entry = Entry::new(sums, counts);
         entry.check_shape(self.name)?;
-        let width = entry.width();
-        for (values, &count) in entry.sums.chunks_exact_mut(width).zip(&entry.counts) {
-            stored::decode(values, count, self.calls.into());
+        for (values, count) in entry.blocks_mut() {
+            stored::decode(values, *count, self.calls.into());
         }
         Ok(entry)
     }

@@ -1,18 +1,38 @@
 //! What an importance matrix holds for one weight: `sums[c] = Σ x[c]²` over the inputs `x` that it
 //! has seen.
 
+use std::sync::Arc;
+
 use anyhow::{Result, bail, ensure};
 
 /// The statistics of one weight's input.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Entry {
     /// The sums of squares, shaped `[expert][column]`, with one block of columns for each count.
-    pub sums: Vec<f64>,
+    /// Copies share them until one is changed.
+    pub sums: Arc<Vec<f64>>,
     /// The number of tokens for each expert. Dense and per-head weights have one count.
     pub counts: Vec<u64>,
 }
 
 impl Entry {
+    pub fn new(sums: Vec<f64>, counts: Vec<u64>) -> Self {
+        let sums = Arc::new(sums);
+        Self { sums, counts }
+    }
+
+    pub fn sums_mut(&mut self) -> &mut Vec<f64> {
+        Arc::make_mut(&mut self.sums)
+    }
+
+    /// Yields each expert's sums and count, to be changed.
+    pub(super) fn blocks_mut(&mut self) -> impl Iterator<Item = (&mut [f64], &mut u64)> {
+        let width = self.width();
+        Arc::make_mut(&mut self.sums)
+            .chunks_exact_mut(width)
+            .zip(&mut self.counts)
+    }
+
     pub fn width(&self) -> usize {
         self.sums.len() / self.counts.len()
     }

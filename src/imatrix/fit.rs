@@ -181,14 +181,11 @@ impl Imatrix {
         if (0..experts).all(|expert| of_expert(expert).is_none()) {
             return None;
         }
-        let unseen = Entry {
-            sums: vec![0.0; width],
-            counts: vec![0],
-        };
+        let unseen = Entry::new(vec![0.0; width], vec![0]);
         let mut stacked = Entry::default();
         for expert in 0..experts {
             let entry = of_expert(expert).unwrap_or(&unseen);
-            stacked.sums.extend(&entry.sums);
+            stacked.sums_mut().extend(entry.sums.iter());
             stacked.counts.extend(&entry.counts);
         }
         Some(stacked)

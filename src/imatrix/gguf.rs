@@ -11,7 +11,7 @@ use super::matrix::{Imatrix, Unchecked};
 use super::model_id::ModelId;
 use super::provenance::Provenance;
 use super::stored;
-use crate::gguf::{self, Array, Gguf, Metadata, Tensor, TensorData, Value};
+use crate::gguf::{self, Array, Gguf, Metadata, Tensor, TensorRecord, Value};
 use crate::quant::GgmlType;
 
 const SUMS: &str = ".in_sum2";
@@ -29,7 +29,8 @@ const MAX_TENSOR_NAME_BYTES: usize = 63;
 
 pub fn write(imatrix: &Imatrix, out: &mut dyn Write) -> Result<()> {
     let mut metadata = keys(imatrix)?;
-    let mut tensors = vec![];
+    let mut records = vec![];
+    let mut stated_counts = vec![];
     for (name, entry) in &imatrix.entries {
         ensure!(
             name.len() + SUMS.len() <= MAX_TENSOR_NAME_BYTES,
@@ -48,24 +49,35 @@ pub fn write(imatrix: &Imatrix, out: &mut dyn Write) -> Result<()> {
                 Value::from_iter(entry.counts.iter().copied()),
             );
         }
-        let floor = stored::floor(entry);
-        let blocks = entry.blocks().zip(&stated);
-        let values = blocks
-            .flat_map(|((sums, count), &stated)| stored::encode(sums, count, stated.into(), floor));
         let rank = if stated.len() == 1 { 1 } else { 2 };
-        let shape = |width| [width, entry.counts.len()];
-        tensors.push(TensorData::from_f32(
-            format!("{name}{SUMS}"),
-            &shape(entry.width())[..rank],
-            values,
-        ));
-        tensors.push(TensorData::from_f32(
-            format!("{name}{COUNTS}"),
-            &shape(1)[..rank],
-            stated,
-        ));
+        for (suffix, width) in [(SUMS, entry.width()), (COUNTS, 1)] {
+            records.push(TensorRecord {
+                name: format!("{name}{suffix}"),
+                shape: [width, stated.len()][..rank].to_vec(),
+                ty: GgmlType::F32,
+            });
+        }
+        stated_counts.push(stated);
     }
-    gguf::write(out, &metadata, &tensors)
+    let entries = imatrix.entries.values().zip(&stated_counts);
+    let contents = entries.flat_map(|(entry, stated)| encode(entry, stated));
+    gguf::write_in_turn(out, &metadata, &records, contents)
+}
+
+/// Gives the bytes of an entry's two tensors.
+fn encode(entry: &Entry, stated: &[f32]) -> [Vec<u8>; 2] {
+    let floor = stored::floor(entry);
+    let mut sums = Vec::with_capacity(entry.sums.len() * size_of::<f32>());
+    for ((block, count), &stated) in entry.blocks().zip(stated) {
+        sums.extend(stored::encode(block, count, stated.into(), floor).flat_map(f32::to_le_bytes));
+    }
+    [
+        sums,
+        stated
+            .iter()
+            .flat_map(|count| count.to_le_bytes())
+            .collect(),
+    ]
 }
 
 /// Returns the keys that describe the file as a whole.
@@ -178,14 +190,10 @@ fn read_entry(file: &Gguf, name: &str, sums: &Tensor) -> Result<Entry> {
             .with_context(|| format!("key {key} does not fit its entry"))?,
         None => stated.iter().map(|count| count.ceil() as u64).collect(),
     };
-    let mut entry = Entry {
-        sums: values(sums)?,
-        counts,
-    };
+    let mut entry = Entry::new(values(sums)?, counts);
     entry.check_shape(name)?;
-    let width = entry.width();
-    for (block, values) in entry.sums.chunks_exact_mut(width).enumerate() {
-        stored::decode(values, entry.counts[block], stated[block]);
+    for ((values, count), stated) in entry.blocks_mut().zip(stated) {
+        stored::decode(values, *count, stated);
     }
     Ok(entry)
 }

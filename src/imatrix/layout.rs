@@ -1,5 +1,7 @@
 //! The ways in which converters and programs name and shape the entries of one and the same model.
 
+use std::sync::Arc;
+
 use super::entry::Entry;
 use super::matrix::Imatrix;
 use crate::gguf::{layer_of, name_in_layer, split_name};
@@ -90,12 +92,12 @@ impl Imatrix {
             let heads_per_count = (entry.width() / len).max(1) as u64;
             let pooled = |column: usize| entry.sums[column..].iter().step_by(len).sum();
             Some(Entry {
-                sums: (0..len).map(pooled).collect(),
+                sums: Arc::new((0..len).map(pooled).collect()),
                 counts: vec![count.saturating_mul(heads_per_count)],
             })
         } else if len.is_multiple_of(own_len) {
             let repeated = Entry {
-                sums: entry.sums.repeat(len / own_len),
+                sums: Arc::new(entry.sums.repeat(len / own_len)),
                 counts: vec![count],
             };
             Some(repeated.recounted(self.latent_tokens(name)))
@@ -115,10 +117,10 @@ impl Entry {
             && *own > 0
         {
             let factor = count as f64 / *own as f64;
-            for sum in &mut self.sums {
+            *own = count;
+            for sum in self.sums_mut() {
                 *sum *= factor;
             }
-            *own = count;
         }
         self
     }

@@ -206,7 +206,7 @@ impl Entry {
             *self = split;
         }
         let other = other.split(blocks);
-        for (sum, added) in self.sums.iter_mut().zip(&other.sums) {
+        for (sum, added) in self.sums_mut().iter_mut().zip(other.sums.iter()) {
             *sum += added;
         }
         for (count, &added) in self.counts.iter_mut().zip(&other.counts) {
@@ -229,8 +229,7 @@ impl Entry {
             sums: self.sums.clone(),
             counts: vec![self.counts[0]; blocks],
         };
-        let width = split.width();
-        for (sums, count) in split.sums.chunks_exact_mut(width).zip(&mut split.counts) {
+        for (sums, count) in split.blocks_mut() {
             if sums.iter().all(|&sum| sum == NEUTRAL * *count as f64) {
                 sums.fill(0.0);
                 *count = 0;

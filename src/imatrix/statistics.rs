@@ -123,7 +123,7 @@ fn as_stored_in(format: Format, entry: &Entry) -> Cow<'_, Entry> {
         })
     });
     Cow::Owned(Entry {
-        sums: means.collect(),
+        sums: means.collect::<Vec<_>>().into(),
         counts: vec![1],
     })
 }

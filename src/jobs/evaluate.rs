@@ -1,7 +1,7 @@
 //! Evaluating: compares quantized models with their base, a few chunks at a time, so that no logits are stored.
 //!
 //! The same chunks go through each model in turn, as one wave each. After the last of these, all heads run
-//! side by side, one tile of the vocabulary at a time.
+//! side by side, one span of the vocabulary at a time.
 
 use std::ops::Range;
 
@@ -67,12 +67,12 @@ impl<'a> EvaluationJob<'a> {
     fn compare(&mut self, pass: &Pass) -> Result<(), Halt> {
         let mut all = std::mem::take(&mut self.waiting);
         let (base, others) = all.split_first_mut().expect("there is a base");
-        for tile in self.models[0].head.tiles() {
+        for span in self.models[0].head.spans() {
             self.current = 0;
-            let base_tile = base.add_base_tile(pass, &tile)?;
+            let base_span = base.add_base_span(pass, &span)?;
             for other in &mut *others {
                 self.current += 1;
-                other.add_tile(pass, &tile, Some(&base_tile))?;
+                other.add_span(pass, &span, Some(&base_span))?;
             }
         }
         for (index, predictions) in all.iter().enumerate() {

@@ -30,24 +30,16 @@ impl Request<'_> {
     pub fn needs(&self, merged_bytes: usize) -> Needs {
         let model = self.model;
         let mut needs = Needs::of_model(model, self.tokens(0..self.chunks.len()));
-        let sums_in =
-            |slots: Range<usize>| model.slots[slots].iter().map(Squares::bytes).sum::<usize>();
-        let one_stage = (0..model.stage_count())
-            .map(|stage| sums_in(model.slots_of(stage)))
+        let stages = 0..model.stage_count();
+        let one_stage = stages
+            .map(|stage| self.sums_bytes(model.slots_of(stage)))
             .max();
-        // There are the finished sums, those of the wave, and those of the stage that is running.
-        needs.fixed_bytes = 2 * sums_in(0..model.slots.len()) + one_stage.unwrap_or(0);
-        // While an imatrix is saved, each tensor has its own entry, in `f64` and in `f32`.
-        let entries: usize = model
-            .slots
-            .iter()
-            .map(|slot| slot.tensors.len() * Squares::bytes(slot))
-            .sum();
-        needs.fixed_bytes += entries * 3 / 2 + 3 * merged_bytes;
-
-        if self.input_cosines {
-            needs.footprint.per_wave_row += InputCosineObserver::row_bytes(model);
-        }
+        // There are the finished sums, those of the wave, and those of the stage that is running. An
+        // imatrix shares the first, and is encoded one entry at a time.
+        needs.fixed_bytes = 2 * self.sums_bytes(0..model.slots.len())
+            + 2 * one_stage.unwrap_or(0)
+            + 3 * merged_bytes;
+        needs.chunk_row_bytes = 2 * self.trace_bytes();
         if let Some(probes) = self.probes {
             needs.probes = probes.own.len();
             needs.probe_rows = probes.rows();
@@ -55,5 +47,26 @@ impl Request<'_> {
             needs.fixed_workspace_bytes = 4 * probes.rows() * model.head.footprint().per_batch_row;
         }
         needs
+    }
+
+    /// Bounds the size of a checkpoint in a wave of this many rows of chunks, or else of probes.
+    pub fn checkpoint_bytes(&self, chunk_rows: usize, probe_rows: usize) -> usize {
+        let model = self.model;
+        let sums = self.sums_bytes(0..model.slots.len());
+        let stream = model.stream_widths().sum::<usize>() * size_of::<f32>();
+        sums + (sums + chunk_rows * (stream + self.trace_bytes())).max(probe_rows * stream)
+    }
+
+    fn sums_bytes(&self, slots: Range<usize>) -> usize {
+        self.model.slots[slots].iter().map(Squares::bytes).sum()
+    }
+
+    /// Each row of chunks keeps this much of one layer for the next.
+    fn trace_bytes(&self) -> usize {
+        if self.input_cosines {
+            InputCosineObserver::row_bytes(self.model)
+        } else {
+            0
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Elementwise functions and reductions. Call them inside [`super::simd::vectorized`].
 
-use super::simd::{fold_lanes, reduce};
+use super::simd::{LANES, fold_lanes, fold_several, reduce};
 
 /// Adding this rounds a value below 2^22 to a whole number, which then stands in the sum's low
 /// bits.
@@ -62,6 +62,31 @@ pub fn max_magnitude(values: &[f32]) -> f32 {
     )
 }
 
+/// Gives [`sum_of_squares`] and [`max_magnitude`] in one pass.
+#[inline(always)]
+pub fn energy_and_peak(values: &[f32]) -> (f32, f32) {
+    let [energy, peak] = fold_several([values; 3], [0.0; 2], |[energy, peak], [x, ..]| {
+        [energy + x * x, larger(peak, x.abs())]
+    });
+    (reduce(energy, |a, b| a + b), reduce(peak, larger))
+}
+
+/// Gives the dot products a·a, b·b, c·c, a·b, a·c and b·c in one pass.
+#[inline(always)]
+pub fn dots_among(slices: [&[f32]; 3]) -> [f32; 6] {
+    let totals = fold_several(slices, [0.0; 6], |[aa, bb, cc, ab, ac, bc], [a, b, c]| {
+        [
+            aa + a * a,
+            bb + b * b,
+            cc + c * c,
+            ab + a * b,
+            ac + a * c,
+            bc + b * c,
+        ]
+    });
+    totals.map(|lanes| reduce(lanes, |a, b| a + b))
+}
+
 /// e^x within a relative 3e-7. The argument is held within -60 and 80, so that neither the result
 /// nor its product with an ordinary value is subnormal or infinite. NaN stays NaN.
 #[inline(always)]
@@ -117,10 +142,28 @@ pub fn soft_cap(values: &mut [f32], cap: f32) {
 /// Replaces each value by e^(value - top) and returns their sum.
 #[inline(always)]
 pub fn exponentiate(values: &mut [f32], top: f32) -> f32 {
-    for value in values.iter_mut() {
-        *value = exp(*value - top);
+    let (whole, rest) = values.as_chunks_mut::<LANES>();
+    let mut totals = [0.0; LANES];
+    for values in whole {
+        for lane in 0..LANES {
+            values[lane] = exp(values[lane] - top);
+            totals[lane] += values[lane];
+        }
     }
-    sum(values)
+    // Rows of attention are short, so the rest too is taken as one vector.
+    let mut last = [top; LANES];
+    last[..rest.len()].copy_from_slice(rest);
+    let mut totals = std::hint::black_box(totals);
+    for lane in 0..LANES {
+        last[lane] = exp(last[lane] - top);
+        totals[lane] += if (lane as u32) < rest.len() as u32 {
+            last[lane]
+        } else {
+            0.0
+        };
+    }
+    rest.copy_from_slice(&last[..rest.len()]);
+    reduce(std::hint::black_box(totals), |a, b| a + b)
 }
 
 #[inline(always)]

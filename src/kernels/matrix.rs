@@ -6,10 +6,11 @@ use bytemuck::Pod;
 
 use super::parallel;
 use super::pool::{self, Buffer, Pool};
-use super::simd::CACHE_LINE;
+use super::simd::{CACHE_LINE, prefetch};
 
 /// Rows of this many bytes together are enough work to be worth a task of their own.
 const TASK_BYTES: usize = 32 << 10;
+const ROWS_AHEAD: usize = 4;
 
 /// The distance between rows, in values. Rows start on cache lines, and not a power of two apart,
 /// which would crowd them into few cache sets.
@@ -77,6 +78,22 @@ impl<T: Pod + Send + Sync> Matrix<T> {
     #[inline(always)]
     pub fn row_mut(&mut self, row: usize) -> &mut [T] {
         &mut self.values[row * self.stride..][..self.columns]
+    }
+
+    /// Gives some columns of a row, and starts to bring those of a later row into the cache. The
+    /// hardware does not foresee reads that go down the rows.
+    #[inline(always)]
+    pub fn part_going_down(&self, row: usize, column: usize, len: usize) -> &[T] {
+        let ahead = (row + ROWS_AHEAD).min(self.rows - 1);
+        prefetch(&self.row(ahead)[column..][..len]);
+        &self.row(row)[column..][..len]
+    }
+
+    /// Starts to bring a row into the cache. The hardware goes on by itself after the first lines.
+    #[inline(always)]
+    pub fn prefetch_start(&self, row: usize) {
+        let lines = 8 * CACHE_LINE / size_of::<T>();
+        prefetch(&self.row(row)[..lines.min(self.columns)]);
     }
 
     /// Changes `rows` in parallel. `change` gets each row's index within that range.

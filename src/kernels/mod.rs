@@ -19,6 +19,7 @@ mod shared;
 mod simd;
 #[cfg(test)]
 mod tests;
+mod thread_bytes;
 mod tile;
 mod workspace;
 
@@ -26,12 +27,13 @@ pub use activation::Activation;
 pub use attention::*;
 pub use compute::Compute;
 pub use gemm::driver::Product;
-pub use gemm::operand::{Operand, SQUARES_BLOCK};
+pub use gemm::operand::{Operand, PrepareRow, SQUARES_BLOCK};
 pub use gemm::part::{Factor, Finish, Part, ProductError, Route, RowSource};
 pub use gemm::round::round_row;
 pub use matrix::Matrix;
 pub use scan::*;
 pub use scratch::Scratch;
 pub use simd::{prefetch, vectorized};
+pub use thread_bytes::ThreadBytes;
 pub use tile::kernel::{Arithmetic, Kernel, Tile};
 pub use workspace::Workspace;

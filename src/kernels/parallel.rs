@@ -25,7 +25,7 @@ pub fn items_per_task(count: usize, least: usize) -> usize {
 }
 
 /// Yields the numbers of the tasks that one worker claims.
-pub struct Claims<'a> {
+struct Claims<'a> {
     next: &'a AtomicUsize,
     tasks: usize,
 }
@@ -42,13 +42,12 @@ impl Iterator for Claims<'_> {
     }
 }
 
-/// Shares `tasks` among at most `most_workers` calls of `work`. A worker can keep buffers from one
-/// task to the next, and may give up early.
+/// Shares `tasks` among calls of `work`, each of which gets the number of its worker.
 #[track_caller]
-pub fn with_workers(tasks: usize, most_workers: usize, work: &(dyn Fn(Claims) + Sync)) {
+fn share(tasks: usize, most_workers: usize, work: &(dyn Fn(usize, Claims) + Sync)) {
     let workers = tasks.min(most_workers).min(threads());
     let next = &AtomicUsize::new(0);
-    let worker = |_| work(Claims { next, tasks });
+    let worker = |number| work(number, Claims { next, tasks });
     let place = Location::caller();
     tell(Event::Fork { place, workers });
     if workers <= 1 || TRACER.with_borrow(Option::is_some) {
@@ -64,7 +63,18 @@ pub fn with_workers(tasks: usize, most_workers: usize, work: &(dyn Fn(Claims) + 
 
 #[track_caller]
 pub fn for_each_index(tasks: usize, task: impl Fn(usize) + Sync) {
-    with_workers(tasks, usize::MAX, &|claims| claims.for_each(&task));
+    share(tasks, usize::MAX, &|_, claims| claims.for_each(&task));
+}
+
+/// Runs as many tasks at once as there are `states`. Each has one of those to itself.
+#[track_caller]
+pub fn for_each_with<S: Send>(states: Vec<S>, tasks: usize, task: impl Fn(&mut S, usize) + Sync) {
+    assert!(tasks == 0 || !states.is_empty());
+    let states: Vec<_> = states.into_iter().map(Mutex::new).collect();
+    share(tasks, states.len(), &|worker, claims| {
+        let mut state = states[worker].lock().expect("each worker has its own");
+        claims.for_each(|index| task(&mut state, index));
+    });
 }
 
 /// Makes a task of each item.

@@ -4,11 +4,11 @@ use anyhow::{Context, Result, ensure};
 
 use super::self_check;
 use super::tile::kernel::Kernel;
-#[cfg(target_arch = "aarch64")]
-use super::tile::neon;
 use super::tile::plain;
 #[cfg(target_arch = "x86_64")]
 use super::tile::x86;
+#[cfg(target_arch = "aarch64")]
+use super::tile::{i8mm, neon};
 
 impl Kernel {
     /// The kernels that this CPU can run, the fastest first.
@@ -17,7 +17,7 @@ impl Kernel {
         #[cfg(target_arch = "x86_64")]
         kernels.extend(x86::available());
         #[cfg(target_arch = "aarch64")]
-        kernels.extend([neon::KERNEL]);
+        kernels.extend(i8mm::available().into_iter().chain([neon::KERNEL]));
         kernels.push(plain::PORTABLE);
         kernels
     }

@@ -49,7 +49,7 @@ fn product_is_right(kernel: Kernel, arithmetic: Arithmetic) -> bool {
             sums: &mut sums,
             sums_stride: columns,
             resume,
-            upcoming: &rows,
+            upcoming: &[],
         };
         kernel.multiply(arithmetic, tile);
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::matrix::Matrix;
 use super::simd::{CACHE_LINE, prefetch_line};
+use super::tile::kernel::Upcoming;
 
 /// A matrix that tasks write at once. The rule: no two tasks running together touch the same value.
 pub struct SharedRows<'a> {
@@ -37,6 +38,16 @@ impl<'a> SharedRows<'a> {
     pub fn prefetch(&self, row: usize, columns: Range<usize>) {
         for column in columns.step_by(CACHE_LINE / size_of::<f32>()) {
             prefetch_line(self.start.wrapping_add(row * self.stride + column));
+        }
+    }
+
+    /// Names a part for a tile to bring into the cache.
+    #[inline(always)]
+    pub fn upcoming(&self, row: usize, columns: Range<usize>) -> Upcoming {
+        let start = self.start.wrapping_add(row * self.stride + columns.start);
+        Upcoming {
+            start: start.cast_const().cast(),
+            words: columns.len(),
         }
     }
 

@@ -40,6 +40,15 @@ impl InstructionSet {
         is_present.then_some(Self(AVX512))
     }
 
+    /// Whether a vector has 512 bits.
+    pub fn is_wide(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if self.0 == AVX512 {
+            return true;
+        }
+        false
+    }
+
     fn widest() -> Self {
         #[cfg(target_arch = "x86_64")]
         if let Some(widest) = Self::avx512().or_else(Self::avx2) {
@@ -128,26 +137,57 @@ fn with_baseline<T>(work: impl FnOnce() -> T) -> T {
 /// `step` does not use are optimised away.
 #[inline(always)]
 pub fn fold_lanes(
-    [a, b, c]: [&[f32]; 3],
+    slices: [&[f32]; 3],
     initial: f32,
     step: impl Fn(f32, [f32; 3]) -> f32,
 ) -> [f32; LANES] {
+    let [lanes] = fold_several(slices, [initial], |[total], values| [step(total, values)]);
+    lanes
+}
+
+/// Does the same with several accumulators in each lane, which hide each other's latency.
+#[inline(always)]
+pub fn fold_several<const N: usize>(
+    [a, b, c]: [&[f32]; 3],
+    initial: [f32; N],
+    step: impl Fn([f32; N], [f32; 3]) -> [f32; N],
+) -> [[f32; LANES]; N] {
     let (b, b_rest) = b[..a.len()].as_chunks::<LANES>();
     let (c, c_rest) = c[..a.len()].as_chunks::<LANES>();
     let (a, a_rest) = a.as_chunks::<LANES>();
-    let mut lanes = [initial; LANES];
+    let mut totals = [[0.0; LANES]; N];
+    for (lanes, initial) in totals.iter_mut().zip(initial) {
+        *lanes = [initial; LANES];
+    }
     for ((a, b), c) in a.iter().zip(b).zip(c) {
         for lane in 0..LANES {
-            lanes[lane] = step(lanes[lane], [a[lane], b[lane], c[lane]]);
+            step_lane(&mut totals, lane, [a[lane], b[lane], c[lane]], &step);
         }
     }
     // This hides the reduction that follows from the optimiser, which would shape the loop's
     // vectors after it.
-    let mut lanes = std::hint::black_box(lanes);
-    for (((total, &a), &b), &c) in lanes.iter_mut().zip(a_rest).zip(b_rest).zip(c_rest) {
-        *total = step(*total, [a, b, c]);
+    let mut totals = std::hint::black_box(totals);
+    for (lane, ((&a, &b), &c)) in a_rest.iter().zip(b_rest).zip(c_rest).enumerate() {
+        step_lane(&mut totals, lane, [a, b, c], &step);
     }
-    lanes
+    totals
+}
+
+#[inline(always)]
+fn step_lane<const N: usize>(
+    totals: &mut [[f32; LANES]; N],
+    lane: usize,
+    values: [f32; 3],
+    step: &impl Fn([f32; N], [f32; 3]) -> [f32; N],
+) {
+    let mut own = [0.0; N];
+    for index in 0..N {
+        own[index] = totals[index][lane];
+    }
+    own = step(own, values);
+    for index in 0..N {
+        totals[index][lane] = own[index];
+    }
 }
 
 /// Asks for the cache line at `address`, which need not be valid.

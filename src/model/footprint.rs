@@ -1,11 +1,13 @@
 //! The working memory that a part of the model takes, from which waves are planned.
 
+use crate::kernels::ThreadBytes;
+
 /// An upper bound, which a test compares with the workspace's high-water mark.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
     pub per_wave_row: usize,
     pub per_batch_row: usize,
-    pub per_thread: usize,
+    pub per_thread: ThreadBytes,
 }
 
 impl Footprint {

@@ -76,7 +76,7 @@ impl Model {
             is_causal,
             ..
         } = file;
-        let pager = Arc::new(Pager::new(gguf.mappings()));
+        let pager = Arc::new(Pager::default());
         let mut binder = Binder::new(
             &gguf,
             Arc::clone(&pager),

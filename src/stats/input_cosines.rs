@@ -48,7 +48,7 @@ impl<'a> InputCosineObserver<'a> {
         }
     }
 
-    /// Bounds the memory for one row's traces in two layers.
+    /// Bounds the memory for one row's traces in one layer.
     pub fn row_bytes(model: &Model) -> usize {
         let of_layer = |layer| {
             traced_sites(model, layer)
@@ -56,7 +56,7 @@ impl<'a> InputCosineObserver<'a> {
                 .map(Matrix::<i16>::row_bytes)
                 .sum::<usize>()
         };
-        2 * (0..model.layers.len()).map(of_layer).max().unwrap_or(0)
+        (0..model.layers.len()).map(of_layer).max().unwrap_or(0)
     }
 
     /// Returns the traces for the next layer.

@@ -44,9 +44,10 @@ impl Prediction {
     fn add_tile(
         &mut self,
         logits: &mut [f32],
-        tile: &Range<usize>,
+        first_token: usize,
         next_token: Option<usize>,
     ) -> f64 {
+        let tile = first_token..first_token + logits.len();
         if let Some(token) = next_token.filter(|token| tile.contains(token)) {
             self.next_token_logit = logits[token - tile.start];
         }
@@ -89,12 +90,13 @@ pub struct Predictions<'a> {
     pub by_row: Vec<Prediction>,
 }
 
-/// One tile of the distributions that others are compared with.
-pub struct BaseTile {
-    logits: Matrix, // (rows, tile)
-    /// These are exp(logit − top_logit).
-    weights: Matrix, // (rows, tile)
-    shrinks: Vec<f64>, // (rows)
+/// One span of the distributions that others are compared with.
+pub struct BaseSpan {
+    logits: Matrix, // (rows, span)
+    /// These are exp(logit − top_logit), with the top as of their own tile.
+    weights: Matrix, // (rows, span)
+    shrinks: Vec<f64>, // (rows, tiles)
+    tiles: usize,
 }
 
 impl<'a> Predictions<'a> {
@@ -135,46 +137,52 @@ impl<'a> Predictions<'a> {
     }
 
     /// Takes in the whole vocabulary, with no base to compare with.
-    pub fn add_all_tiles(&mut self, pass: &Pass) -> Result<(), Halt> {
-        for tile in self.head.tiles() {
-            self.add_tile(pass, &tile, None)?;
+    pub fn add_all_spans(&mut self, pass: &Pass) -> Result<(), Halt> {
+        for span in self.head.spans() {
+            self.add_span(pass, &span, None)?;
         }
         self.check_finite(pass.sequences)
     }
 
-    /// Takes in one tile, and keeps it for others to compare with. The rows must form one batch.
-    pub fn add_base_tile(&mut self, pass: &Pass, tile: &Range<usize>) -> Result<BaseTile, Halt> {
-        let logits = self.head.logits(pass, &self.batches[0], tile.clone())?;
+    /// Takes in one span, and keeps it for others to compare with. The rows must form one batch.
+    pub fn add_base_span(&mut self, pass: &Pass, span: &Range<usize>) -> Result<BaseSpan, Halt> {
+        let logits = self.head.logits(pass, &self.batches[0], span.clone())?;
         let mut weights = pass.matrix(logits.rows(), logits.columns());
         let sequences = pass.sequences;
-        let mut shrinks = vec![0.0; self.rows.len()];
-        let mut records: Vec<_> = self.by_row.iter_mut().zip(&mut shrinks).collect();
-        weights.update_with(&mut records, |index, weights, (prediction, shrink)| {
+        let tiles = Head::tiles(span.len()).count();
+        let mut shrinks = vec![0.0; self.rows.len() * tiles];
+        let by_row = self.by_row.iter_mut().zip(shrinks.chunks_exact_mut(tiles));
+        let mut records: Vec<_> = by_row.collect();
+        weights.update_with(&mut records, |index, weights, (prediction, shrinks)| {
             weights.copy_from_slice(logits.row(index));
             let next_token = next_token(sequences, self.rows[index]);
-            **shrink = vectorized(
-                #[inline(always)]
-                || prediction.add_tile(weights, tile, next_token),
-            );
+            for (shrink, tile) in shrinks.iter_mut().zip(Head::tiles(span.len())) {
+                let first_token = span.start + tile.start;
+                *shrink = vectorized(
+                    #[inline(always)]
+                    || prediction.add_tile(&mut weights[tile], first_token, next_token),
+                );
+            }
         });
-        Ok(BaseTile {
-            shrinks,
+        Ok(BaseSpan {
             logits,
             weights,
+            shrinks,
+            tiles,
         })
     }
 
-    /// Takes in one tile. The rows repeat those of `base`, if there is one, any number of times.
-    pub fn add_tile(
+    /// Takes in one span. The rows repeat those of `base`, if there is one, any number of times.
+    pub fn add_span(
         &mut self,
         pass: &Pass,
-        tile: &Range<usize>,
-        base: Option<&BaseTile>,
+        span: &Range<usize>,
+        base: Option<&BaseSpan>,
     ) -> Result<(), Halt> {
         let sequences = pass.sequences;
         let mut first = 0;
         for input in &self.batches {
-            let mut logits = self.head.logits(pass, input, tile.clone())?; // (batch rows, tile)
+            let mut logits = self.head.logits(pass, input, span.clone())?; // (batch rows, span)
             let predictions = &mut self.by_row[first..][..input.rows()];
             logits.update_with(predictions, |row, logits, prediction| {
                 let index = first + row;
@@ -185,7 +193,10 @@ impl<'a> Predictions<'a> {
                         if let Some(base) = base {
                             prediction.excess = base.add_excess(index, prediction.excess, logits);
                         }
-                        prediction.add_tile(logits, tile, next_token);
+                        for tile in Head::tiles(span.len()) {
+                            let first_token = span.start + tile.start;
+                            prediction.add_tile(&mut logits[tile], first_token, next_token);
+                        }
                     },
                 );
             });
@@ -227,12 +238,17 @@ fn next_token(sequences: &Sequences, row: u32) -> Option<usize> {
         .map(|&token| token as usize)
 }
 
-impl BaseTile {
+impl BaseSpan {
     #[inline(always)]
-    fn add_excess(&self, index: usize, excess: f64, logits: &[f32]) -> f64 {
-        let row = index % self.shrinks.len();
-        let terms = [self.weights.row(row), self.logits.row(row), logits];
-        let in_tile = math::sum_of(terms, |[weight, base, own]| weight * (base - own));
-        excess * self.shrinks[row] + f64::from(in_tile)
+    fn add_excess(&self, index: usize, mut excess: f64, logits: &[f32]) -> f64 {
+        let row = index % self.logits.rows();
+        let shrinks = &self.shrinks[row * self.tiles..];
+        for (tile, shrink) in Head::tiles(logits.len()).zip(shrinks) {
+            let terms = [self.weights.row(row), self.logits.row(row), logits];
+            let terms = terms.map(|values| &values[tile.clone()]);
+            let in_tile = math::sum_of(terms, |[weight, base, own]| weight * (base - own));
+            excess = excess * shrink + f64::from(in_tile);
+        }
+        excess
     }
 }

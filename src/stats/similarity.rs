@@ -119,11 +119,16 @@ fn normed(residual: &[f32], norm: Option<&Norm>) -> Scratch {
     values
 }
 
-fn serial_cosines([start, middle, end]: [&[f32]; 3]) -> [f32; 3] {
+fn serial_cosines(start_middle_and_end: [&[f32]; 3]) -> [f32; 3] {
+    let dots = vectorized(
+        #[inline(always)]
+        || math::dots_among(start_middle_and_end),
+    );
+    let [start, middle, end, start_middle, start_end, middle_end] = dots.map(f64::from);
     [
-        between(start, end),
-        between(start, middle),
-        between(middle, end),
+        cosine(start_end, start, end),
+        cosine(start_middle, start, middle),
+        cosine(middle_end, middle, end),
     ]
 }
 

@@ -8,19 +8,23 @@
 //! totals in order. So the totals do not depend on how sequences are grouped into waves and batches.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::kernels::{Scratch, math, parallel, vectorized};
-use crate::model::{Arrangement, Assigned, Input, Model, Observer, Slot, Weight, square_blocks};
+use crate::kernels::{parallel, vectorized};
+use crate::model::{Input, Model, Observer, Slot, Weight};
 
-/// One task adds up this many columns.
-const TASK_COLUMNS: usize = 1024;
+/// A task adds up at least this many columns.
+const TASK_COLUMNS: usize = 128;
+/// A task copies this many sums.
+const TASK_SUMS: usize = 1 << 14;
 /// This many tokens' worth of the mean stands in for text that has not been seen.
 const PRIOR_TOKENS: f64 = 2.0;
 
 /// The totals of one [`Slot`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Squares {
-    pub sums: Vec<f64>, // (matrices, width)
+    /// Copies of the totals, and the entries of an imatrix, share these.
+    pub sums: Arc<Vec<f64>>, // (matrices, width)
     /// This many rows went through each matrix.
     pub counts: Vec<u64>,
 }
@@ -35,19 +39,10 @@ pub struct SquaresObserver<'a> {
     observed_rows: usize,
 }
 
-/// The rows of an input that go through one matrix.
-#[derive(Clone)]
-enum MatrixRows<'a> {
-    /// The input has summed these already, block by block.
-    Consecutive(Range<usize>),
-    /// An expert has picked these, so the input's own sums are of no use.
-    Picked(&'a [Assigned]),
-}
-
 impl Squares {
     pub fn empty(slot: &Slot) -> Self {
         Self {
-            sums: vec![0.0; slot.width * slot.matrices],
+            sums: Arc::new(vec![0.0; slot.width * slot.matrices]),
             counts: vec![0; slot.matrices],
         }
     }
@@ -60,25 +55,40 @@ impl Squares {
         self.sums.len() / self.counts.len()
     }
 
-    /// `by_matrix` has one element per matrix.
-    fn add(&mut self, input: &Input, by_matrix: &[MatrixRows]) {
-        for (count, rows) in self.counts.iter_mut().zip(by_matrix) {
-            *count += rows.len() as u64;
+    fn unshared(&self) -> Self {
+        let mut sums = vec![0.0; self.sums.len()];
+        let parts = sums.chunks_mut(TASK_SUMS).zip(self.sums.chunks(TASK_SUMS));
+        parallel::for_each(parts, |(copy, own)| copy.copy_from_slice(own));
+        Self {
+            sums: Arc::new(sums),
+            counts: self.counts.clone(),
         }
+    }
+
+    /// `by_matrix` has the input's rows for each matrix.
+    fn add(&mut self, input: &Input, by_matrix: &[Range<usize>]) {
         let width = self.width();
+        let matrices = by_matrix.iter().filter(|rows| !rows.is_empty()).count();
+        let task_len = parallel::items_per_task(matrices * width, TASK_COLUMNS);
         let mut tasks = vec![];
-        for (sums, rows) in self.sums.chunks_exact_mut(width).zip(by_matrix) {
-            if rows.len() > 0 {
-                let parts = (0..)
-                    .step_by(TASK_COLUMNS)
-                    .zip(sums.chunks_mut(TASK_COLUMNS));
+        let by_width = Arc::make_mut(&mut self.sums).chunks_exact_mut(width);
+        for ((sums, count), rows) in by_width.zip(&mut self.counts).zip(by_matrix) {
+            *count += rows.len() as u64;
+            if !rows.is_empty() {
+                let parts = (0..).step_by(task_len).zip(sums.chunks_mut(task_len));
                 tasks.extend(parts.map(|(first_column, sums)| (rows, first_column, sums)));
             }
         }
         parallel::for_each(tasks, |(rows, first_column, sums)| {
             vectorized(
                 #[inline(always)]
-                || rows.add_squares(input, first_column, sums),
+                || {
+                    for block in input.block_squares(rows.clone()) {
+                        for (sum, &partial) in sums.iter_mut().zip(&block[first_column..]) {
+                            *sum += f64::from(partial);
+                        }
+                    }
+                },
             );
         });
     }
@@ -100,7 +110,7 @@ impl<'a> SquaresObserver<'a> {
         Self {
             slots: &model.slots[slots.clone()],
             first_slot: slots.start,
-            squares: totals[slots].to_vec(),
+            squares: totals[slots].iter().map(Squares::unshared).collect(),
             observed_rows: rows,
         }
     }
@@ -136,61 +146,11 @@ impl Observer for SquaresObserver<'_> {
             return;
         };
         let is_observed = |stream_row: u32| (stream_row as usize) < self.observed_rows;
-        let mut by_matrix = vec![MatrixRows::Consecutive(0..0); self.slots[index].matrices];
-        if let Arrangement::Routed(assignment) = &input.arrangement {
-            for (rows, assigned) in by_matrix.iter_mut().zip(&assignment.by_expert) {
-                let len = assigned.partition_point(|assigned| is_observed(assigned.row));
-                *rows = MatrixRows::Picked(&assigned[..len]);
-            }
-        } else {
-            for run in input.runs() {
-                let len = input.origins[run.rows.clone()].partition_point(|&row| is_observed(row));
-                by_matrix[run.matrix] =
-                    MatrixRows::Consecutive(run.rows.start..run.rows.start + len);
-            }
+        let mut by_matrix = vec![0..0; self.slots[index].matrices];
+        for run in input.runs() {
+            let len = input.origins[run.rows.clone()].partition_point(|&row| is_observed(row));
+            by_matrix[run.matrix] = run.rows.start..run.rows.start + len;
         }
         self.squares[index].add(input, &by_matrix);
-    }
-}
-
-impl MatrixRows<'_> {
-    fn len(&self) -> usize {
-        match self {
-            Self::Consecutive(rows) => rows.len(),
-            Self::Picked(assigned) => assigned.len(),
-        }
-    }
-
-    /// `sums` holds the columns from `first_column` on.
-    #[inline(always)]
-    fn add_squares(&self, input: &Input, first_column: usize, sums: &mut [f64]) {
-        match self {
-            Self::Consecutive(rows) => {
-                for block in input.block_squares(rows.clone()) {
-                    widen_into(sums, &block[first_column..]);
-                }
-            }
-            Self::Picked(assigned) => {
-                let owner = |index: usize| input.owners[assigned[index].row as usize];
-                let mut partial = Scratch::new(sums.len());
-                for block in square_blocks(0..assigned.len(), owner) {
-                    partial.fill(0.0);
-                    for Assigned { row, .. } in &assigned[block] {
-                        math::add_squares(
-                            &mut partial,
-                            &input.values().row(*row as usize)[first_column..],
-                        );
-                    }
-                    widen_into(sums, &partial);
-                }
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn widen_into(sums: &mut [f64], partial: &[f32]) {
-    for (sum, &partial) in sums.iter_mut().zip(partial) {
-        *sum += f64::from(partial);
     }
 }

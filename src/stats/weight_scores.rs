@@ -5,8 +5,9 @@
 //! spectral norm = √(largest eigenvalue of WᵀW)
 //! ```
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use xxhash_rust::xxh3::xxh3_64;
@@ -20,6 +21,8 @@ use crate::quant::{Decoder, StoredRows, is_quantizable};
 const PARTS: usize = 32;
 /// The pager is told, and the stop flag is read, after this many rows.
 const ROWS_AT_ONCE: usize = 128;
+/// This many threads share a matrix, which then stays in their caches from one trip to the next.
+const THREADS_PER_MATRIX: usize = 8;
 const LANCZOS_STEPS: usize = 60;
 const TOLERANCE: f64 = 1e-5;
 
@@ -32,12 +35,21 @@ pub struct WeightScores {
 
 /// One stored matrix, decoded anew on each trip so that it takes no memory.
 struct StoredMatrix<'a> {
+    /// This is the tensor's position in the file.
+    index: usize,
     tensor: &'a Tensor,
     decoder: Decoder,
     rows: Range<usize>,
     pager: &'a Pager,
     /// Once this is set, trips end early and their results mean nothing.
     stop: &'a AtomicBool,
+}
+
+/// What the first look at a matrix gives.
+struct Summary {
+    spectral_norm: f64,
+    /// Each part of the rows has its sum, and the sum of its squares.
+    moments: Vec<[f64; 2]>,
 }
 
 /// One row of the symmetric tridiagonal matrix that Lanczos iteration builds.
@@ -49,67 +61,107 @@ struct LanczosStep {
 }
 
 impl WeightScores {
+    /// Finishes one layer before the next, so that a model larger than memory is read only once.
     pub fn compute(model: &Model, stop: &AtomicBool) -> Result<Self, Halt> {
-        let mut by_layer: Vec<Vec<StoredMatrix>> = model.layers.iter().map(|_| vec![]).collect();
-        let mut spectral_norms = HashMap::new();
-        for (index, tensor) in model.used_tensors() {
-            let Ok(decoder) = Decoder::new(tensor.ty) else {
-                continue;
-            };
-            if !is_quantizable(&tensor.name, &tensor.shape) {
-                continue;
+        let mut scores = Self {
+            zd: vec![0.0; model.layers.len()],
+            spectral_norms: HashMap::new(),
+        };
+        for (layer, matrices) in matrices_by_layer(model, stop) {
+            let summaries = of_each(&matrices, StoredMatrix::summary);
+            for (matrix, summary) in matrices.iter().zip(&summaries) {
+                let largest = scores.spectral_norms.entry(matrix.index).or_default();
+                *largest = largest.max(summary.spectral_norm);
             }
-            let matrix_rows = tensor.shape[1];
-            let mut largest = 0.0_f64;
-            for matrix in 0..tensor.shape[2..].iter().product() {
-                if stop.load(Ordering::Relaxed) {
-                    return Err(Halt::Stopped);
-                }
-                let rows = matrix * matrix_rows..(matrix + 1) * matrix_rows;
-                let stored = StoredMatrix {
-                    tensor,
-                    decoder,
-                    rows,
-                    pager: &model.pager,
-                    stop,
-                };
-                largest = largest.max(stored.spectral_norm());
-                if let Some(layer) = layer_of(&tensor.name) {
-                    by_layer[layer].push(stored);
-                }
+            if let Some(layer) = layer {
+                scores.zd[layer] = zd(&matrices, &summaries);
             }
-            spectral_norms.insert(index, largest);
         }
-        let zd = by_layer.iter().map(|matrices| zd(matrices)).collect();
         model.check_unchanged()?;
         if stop.load(Ordering::Relaxed) {
             return Err(Halt::Stopped);
         }
-        Ok(Self { zd, spectral_norms })
+        Ok(scores)
     }
 }
 
-fn zd(matrices: &[StoredMatrix]) -> f64 {
-    let sum = |of_row: &(dyn Fn(&[f32]) -> f32 + Sync)| -> f64 {
-        let add = |total: &mut f64, row: &[f32]| *total += f64::from(of_row(row));
-        matrices
-            .iter()
-            .flat_map(|matrix| matrix.fold(|| 0.0, add))
-            .sum()
-    };
+fn matrices_by_layer<'a>(
+    model: &'a Model,
+    stop: &'a AtomicBool,
+) -> BTreeMap<Option<usize>, Vec<StoredMatrix<'a>>> {
+    let mut by_layer = BTreeMap::<_, Vec<_>>::new();
+    for (index, tensor) in model.used_tensors() {
+        if let Ok(decoder) = Decoder::new(tensor.ty)
+            && is_quantizable(&tensor.name, &tensor.shape)
+        {
+            let rows = tensor.shape[1];
+            let matrices = (0..tensor.shape[2..].iter().product()).map(|matrix| StoredMatrix {
+                index,
+                tensor,
+                decoder,
+                rows: matrix * rows..(matrix + 1) * rows,
+                pager: &model.pager,
+                stop,
+            });
+            let layer = layer_of(&tensor.name);
+            by_layer.entry(layer).or_default().extend(matrices);
+        }
+    }
+    by_layer
+}
+
+/// Works on a few matrices at once, and lists the results in their order.
+fn of_each<'a, T: Send + Sync>(
+    matrices: &[StoredMatrix<'a>],
+    work: impl Fn(&StoredMatrix<'a>) -> T + Sync,
+) -> Vec<T> {
+    let results: Vec<_> = matrices.iter().map(|_| OnceLock::new()).collect();
+    let teams = vec![(); parallel::threads().div_ceil(THREADS_PER_MATRIX)];
+    parallel::for_each_with(teams, matrices.len(), |(), index| {
+        results[index].get_or_init(|| work(&matrices[index]));
+    });
+    results
+        .into_iter()
+        .filter_map(OnceLock::into_inner)
+        .collect()
+}
+
+fn zd(matrices: &[StoredMatrix], summaries: &[Summary]) -> f64 {
     let sizes = matrices
         .iter()
         .map(|matrix| matrix.rows.len() * matrix.width());
     let count = sizes.sum::<usize>().max(1) as f64;
-    let mean = sum(&math::sum) / count;
-    let variance = sum(&math::sum_of_squares) / count - mean * mean;
-    let threshold = (mean + variance.max(0.0).sqrt()) as f32;
-    sum(&|row| row.iter().filter(|&&weight| weight > threshold).count() as f32) / count
+    let parts = || summaries.iter().flat_map(|summary| &summary.moments);
+    let [mean, mean_square] =
+        [0, 1].map(|power| parts().map(|sums| sums[power]).sum::<f64>() / count);
+    let threshold = (mean + (mean_square - mean * mean).max(0.0).sqrt()) as f32;
+    let above = of_each(matrices, |matrix| {
+        matrix.fold(
+            || 0,
+            #[inline(always)]
+            |above, row| *above += row.iter().filter(|&&weight| weight > threshold).count(),
+        )
+    });
+    above.iter().flatten().sum::<usize>() as f64 / count
 }
 
 impl StoredMatrix<'_> {
     fn width(&self) -> usize {
         self.tensor.shape[0]
+    }
+
+    fn summary(&self) -> Summary {
+        Summary {
+            moments: self.fold(
+                || [0.0; 2],
+                #[inline(always)]
+                |[sum, squares], row| {
+                    *sum += f64::from(math::sum(row));
+                    *squares += f64::from(math::sum_of_squares(row));
+                },
+            ),
+            spectral_norm: self.spectral_norm(),
+        }
     }
 
     /// Folds the decoded rows, with one result for each part of them.
@@ -118,6 +170,9 @@ impl StoredMatrix<'_> {
         start: impl Fn() -> T + Sync,
         add: impl Fn(&mut T, &[f32]) + Sync,
     ) -> Vec<T> {
+        if self.stop.load(Ordering::Relaxed) {
+            return vec![];
+        }
         let part_len = self.rows.len().div_ceil(PARTS);
         let width = self.width();
         let stored = StoredRows::new(self.decoder, self.tensor.data.bytes(), width);

@@ -6,12 +6,16 @@ use anyhow::{Result, bail, ensure};
 
 use super::joined::{Prefix, Text};
 use super::separator::Separator;
-use super::tokenizer::{Extent, Tokenizer};
+use super::tokenizer::{BYTES_PER_ID, Extent, NoRoom, Tokenizer};
 
 /// Prose has about four bytes per token, so the first read is usually enough.
 const BYTES_PER_TOKEN: usize = 5;
 /// The end of one source can change the tokens of the next from at most this far back.
 const SEAM_BYTES: usize = 256;
+/// While a text is decoded or normalized, it takes up to this many times its size.
+const COPIES_OF_TEXT: usize = 3;
+/// Each chunk takes this much besides its ids.
+const BYTES_PER_CHUNK: usize = 80;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ChunkOptions {
@@ -23,6 +27,8 @@ pub struct ChunkOptions {
     pub parse_special: bool,
     /// `--split-on` starts a document wherever this occurs.
     pub split_on: Option<String>,
+    /// Tokenizing takes no more than this many bytes.
+    pub memory: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -90,21 +96,29 @@ impl ChunkOptions {
     }
 }
 
-/// Reads ever longer prefixes until `cut` makes `enough` items of one, or the text ends.
+/// Reads ever longer prefixes until `cut` makes `enough` items of one, or the text ends. `cut` gets
+/// the memory that the prefix leaves.
 fn read_enough<T>(
     text: &Text,
+    memory: usize,
     expected_tokens: usize,
     enough: usize,
-    cut: impl Fn(&Prefix) -> Vec<T>,
+    cut: impl Fn(&Prefix, usize) -> Result<Vec<T>, NoRoom>,
 ) -> Result<(Vec<T>, Prefix)> {
+    let longest = memory / COPIES_OF_TEXT;
     let mut len = expected_tokens.saturating_mul(BYTES_PER_TOKEN);
     loop {
-        let prefix = text.prefix(len)?;
-        let items = cut(&prefix);
-        if prefix.is_whole || items.len() >= enough {
-            return Ok((items, prefix));
+        let prefix = text.prefix(len.min(longest))?;
+        let room = memory.saturating_sub(COPIES_OF_TEXT * prefix.bytes.len());
+        match cut(&prefix, room) {
+            Ok(items) if prefix.is_whole || items.len() >= enough => return Ok((items, prefix)),
+            Ok(_) if len < longest => len = len.saturating_mul(2),
+            _ => bail!(
+                "the text is too long to tokenize in the {} MiB of memory that are left; \
+                 take fewer chunks of it with --chunks, or raise --memory-limit",
+                memory >> 20
+            ),
         }
-        len = len.saturating_mul(2);
     }
 }
 
@@ -118,15 +132,16 @@ fn consecutive(tokenizer: &Tokenizer, text: &Text, options: &ChunkOptions) -> Re
         .saturating_mul(chunk_size)
         .saturating_add(usize::from(skip > 0));
     let enough = options.wanted().saturating_mul(chunk_size).max(needed);
-    let (ids, prefix) = read_enough(text, enough, enough, |prefix| {
-        let mut ids = Vec::from_iter(tokenizer.bos());
+    let (ids, prefix) = read_enough(text, options.memory, enough, enough, |prefix, room| {
         let extent = if prefix.is_whole {
             Extent::Whole
         } else {
             Extent::Start
         };
-        tokenizer.append(&prefix.bytes, extent, options.parse_special, &mut ids);
-        ids
+        let mut ids =
+            tokenizer.encode_within(&prefix.bytes, extent, options.parse_special, room)?;
+        ids.splice(..0, tokenizer.bos());
+        Ok(ids)
     })?;
     let count = ids.len();
     if count < needed && skip == 0 {
@@ -211,29 +226,38 @@ fn by_document(
         "the chunk size (-c) must be at least 2 with --split-on, as BOS takes one place"
     );
     let wanted = options.wanted();
-    let (chunks, prefix) = read_enough(text, wanted.saturating_mul(room), wanted, |prefix| {
-        let mut chunks = vec![];
-        for document in separator.documents(prefix) {
-            let mut ids = vec![];
-            tokenizer.append(
-                document.bytes,
-                document.extent,
-                options.parse_special,
-                &mut ids,
-            );
-            let without_bos = ids.strip_prefix(bos.as_slice()).unwrap_or(&ids);
-            for run in without_bos.chunks(room) {
-                // A short run of a partly read document would grow with more text.
-                if document.extent == Extent::Whole || run.len() == room {
-                    chunks.push((document.source, [&bos, run].concat()));
-                }
-                if chunks.len() == wanted {
-                    return chunks;
+    let tokens = wanted.saturating_mul(room);
+    let (chunks, prefix) = read_enough(
+        text,
+        options.memory,
+        tokens,
+        wanted,
+        |prefix, mut memory| {
+            let mut chunks = vec![];
+            for document in separator.documents(prefix) {
+                let ids = tokenizer.encode_within(
+                    document.bytes,
+                    document.extent,
+                    options.parse_special,
+                    memory,
+                )?;
+                let kept =
+                    ids.len() * BYTES_PER_ID / 2 + ids.len().div_ceil(room) * BYTES_PER_CHUNK;
+                memory = memory.saturating_sub(kept);
+                let without_bos = ids.strip_prefix(bos.as_slice()).unwrap_or(&ids);
+                for run in without_bos.chunks(room) {
+                    // A short run of a partly read document would grow with more text.
+                    if document.extent == Extent::Whole || run.len() == room {
+                        chunks.push((document.source, [&bos, run].concat()));
+                    }
+                    if chunks.len() == wanted {
+                        return Ok(chunks);
+                    }
                 }
             }
-        }
-        chunks
-    })?;
+            Ok(chunks)
+        },
+    )?;
     let count = chunks.len();
     let skip = options.skip;
     ensure!(

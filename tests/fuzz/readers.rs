@@ -123,7 +123,7 @@ fn checkpoint(content: &[u8]) -> Result<()> {
     let chunks = vec![vec![7; 16]; 2];
     let probes = ProbeSet::new(&MODEL, &chunks, Some(1), 1)?;
     let request = in_process::request(&MODEL, &chunks, Some(&probes));
-    let max_rows = plan(&request)?.max_rows;
+    let fitting = plan(&request)?;
     let output = path.with_extension("");
     let mut checkpoints = Checkpoints::beside(
         &output,
@@ -133,7 +133,7 @@ fn checkpoint(content: &[u8]) -> Result<()> {
         None,
     );
     let opened = checkpoints.resume(|content, arrays| {
-        restore(content, arrays, &request, &Workspace::default(), max_rows)
+        restore(content, arrays, &request, &Workspace::default(), &fitting)
     })?;
     run(
         request,

@@ -227,7 +227,7 @@ impl ScoreFlags {
 }
 
 impl ComputeFlags {
-    /// Returns the number of threads asked for. As in rayon, 0 is all cores.
+    /// Returns the number of threads asked for. 0 is all cores.
     pub fn threads(&self) -> usize {
         self.threads_batch.unwrap_or(self.threads)
     }

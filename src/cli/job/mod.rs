@@ -22,8 +22,9 @@ use super::console::{self, Console, Stdout};
 use super::flags::JobFlags;
 use super::signals::Signals;
 use super::usage::Usage;
-use super::{inputs, outputs, statistics};
+use super::{outputs, statistics, threads};
 use crate::atomic::Standard;
+use crate::engine::Memory;
 use crate::kernels::Compute;
 
 pub fn run(flags: &JobFlags, out: &mut Stdout) -> Result<()> {
@@ -49,20 +50,29 @@ fn show_statistics(flags: &JobFlags, out: &mut Stdout) -> Result<()> {
 
 fn calibrate(flags: &JobFlags, console: Console, out: &mut Stdout) -> Result<()> {
     let setup = Setup::new(flags, console)?;
-    let pool = inputs::thread_pool(flags.run.compute.threads())?;
-    let plan = setup.plan(&pool)?;
+    let memory = Memory::measure();
+    let plan = setup.plan(flags.run.compute.memory_limit, memory)?;
     let workspace = plan.enforce(std::slice::from_ref(&setup.model));
     let start = Start::new(&setup, &plan, &workspace)?;
 
-    let overview = overview::describe(&setup, &plan, &start, pool.current_num_threads());
+    let overview = overview::describe(&setup, &plan, &start);
     let uncovered = overview::uncovered(&setup.model);
     let warnings = [
         &setup.warnings[..],
         &setup.warnings_about_in_files(),
         &start.warnings,
+        overview::advice_on_memory(&setup, &plan, &start, memory).as_slice(),
     ]
     .concat();
-    for note in &setup.in_files.notes {
+    let on_threads = threads::note_on_count(&flags.run.compute, &plan);
+    let on_nodes = threads::note_on_nodes(&plan).filter(|_| !flags.run.compute.quiet);
+    for note in setup
+        .in_files
+        .notes
+        .iter()
+        .chain(&on_threads)
+        .chain(&on_nodes)
+    {
         console::note(note);
     }
     if flags.run.dry_run {
@@ -99,7 +109,7 @@ fn calibrate(flags: &JobFlags, console: Console, out: &mut Stdout) -> Result<()>
         checkpoints: start.checkpoints,
         state: start.state,
     };
-    pool.install(|| execution.run(out))
+    threads::pool(&plan)?.install(|| execution.run(out))
 }
 
 fn writes_a_file_to_stdout(flags: &JobFlags) -> bool {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::resume::Start;
 use super::setup::Setup;
-use crate::engine::Plan;
+use crate::engine::{Memory, Plan};
 use crate::gguf::layer_of;
 use crate::jobs::{ProbeSet, Request, State, entry_names};
 use crate::model::{Model, Unused};
@@ -12,7 +12,7 @@ use crate::quant::is_quantizable;
 use crate::units::format_bytes;
 
 /// The waves and the bytes to read are those that are left after the `start`.
-pub fn describe(setup: &Setup, plan: &Plan, start: &Start, threads: usize) -> Vec<String> {
+pub fn describe(setup: &Setup, plan: &Plan, start: &Start) -> Vec<String> {
     let request = setup.request();
     let model = request.model;
     let waves = chunk_waves_left(&request, plan, &start.state);
@@ -36,9 +36,7 @@ pub fn describe(setup: &Setup, plan: &Plan, start: &Start, threads: usize) -> Ve
             waves.iter().max().unwrap_or(&0)
         ),
     ];
-    let mut trips = waves.len();
     if let Some(set) = request.probes {
-        trips += probe_waves_left(set, plan, &start.state);
         lines.push(format!(
             "probes: {} of {} tokens and up to {} layers, as much work as {:.0} chunks",
             set.own.len(),
@@ -47,19 +45,74 @@ pub fn describe(setup: &Setup, plan: &Plan, start: &Start, threads: usize) -> Ve
             set.work_of(&set.own) / model.context as f64
         ));
     }
-    let share_done = start.state.stage().unwrap_or(0) as f64 / model.stage_count() as f64;
     lines.extend([
-        describe_reading(model, plan, trips as f64 - share_done),
+        describe_reading(model, plan, trips_left(&request, plan, &start.state)),
         format!(
             "peak memory: at most {} (limit {})",
             format_bytes(plan.peak_bytes as u64),
             format_bytes(plan.limit as u64)
         ),
-        format!("threads: {threads}, kernel {}", setup.kernel.name()),
+        format!("threads: {}, kernel {}", plan.threads, setup.kernel.name()),
         describe_coverage(model),
     ]);
+    if start.checkpoints.is_some() {
+        let chunk_rows = waves.iter().max().unwrap_or(&0) * model.context;
+        let probe_rows = request.probes.map_or(0, |set| {
+            (1 + plan.probes_in_wave(set.own.len())) * set.rows()
+        });
+        // The old checkpoint stays until the new one is whole.
+        let bytes = 2 * request.checkpoint_bytes(chunk_rows, probe_rows);
+        lines.push(format!(
+            "disk for checkpoints: up to {}",
+            format_bytes(bytes as u64)
+        ));
+    }
     lines.extend(start.line.clone());
     lines
+}
+
+/// Warns if a few times the memory would cut the reading to a third or less.
+pub fn advice_on_memory(
+    setup: &Setup,
+    plan: &Plan,
+    start: &Start,
+    memory: Memory,
+) -> Option<String> {
+    let request = setup.request();
+    let reads_with = |plan: &Plan| match plan.is_cached {
+        true => 1.0,
+        false => trips_left(&request, plan, &start.state).ceil(),
+    };
+    let reads = reads_with(plan);
+    [2, 4, 8].into_iter().find_map(|factor| {
+        let limit = plan.limit.saturating_mul(factor);
+        let available = memory.available.max(limit);
+        let larger = setup.plan(
+            Some(limit as u64),
+            Memory {
+                available,
+                ..memory
+            },
+        );
+        let fewer = reads_with(&larger.ok()?);
+        (reads > 1.0 && 3.0 * fewer <= reads).then(|| {
+            format!(
+                "the model is read {reads} times with {} of memory; {} would cut that to {fewer}",
+                format_bytes(plan.limit as u64),
+                format_bytes(limit as u64)
+            )
+        })
+    })
+}
+
+/// Counts the trips through the model, and what is left of an unfinished one by its share.
+fn trips_left(request: &Request, plan: &Plan, state: &State) -> f64 {
+    let of_chunks = chunk_waves_left(request, plan, state).len();
+    let of_probes = request
+        .probes
+        .map_or(0, |set| probe_waves_left(set, plan, state));
+    let share_done = state.stage().unwrap_or(0) as f64 / request.model.stage_count() as f64;
+    (of_chunks + of_probes) as f64 - share_done
 }
 
 /// Gives the number of chunks in each wave.

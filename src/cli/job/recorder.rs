@@ -1,6 +1,7 @@
 //! What happens after each wave of chunks: running perplexities and periodic saves.
 
 use std::io::{IsTerminal, Write, stdout};
+use std::thread::{self, JoinHandle};
 
 use anyhow::Result;
 
@@ -23,6 +24,8 @@ pub struct Recorder<'a> {
     printed: usize,
     /// The output file holds this many chunks.
     saved: usize,
+    /// The output is written while the next wave runs.
+    saving: Option<JoinHandle<Result<()>>>,
     is_in_line: bool,
     has_warned_of_perplexity: bool,
 }
@@ -41,6 +44,7 @@ impl<'a> Recorder<'a> {
             progress,
             printed: 0,
             saved: totals.chunks,
+            saving: None,
             is_in_line: false,
             has_warned_of_perplexity: false,
         };
@@ -50,6 +54,7 @@ impl<'a> Recorder<'a> {
 
     /// Ends the line of running perplexities, and gives the final one of a complete run.
     pub fn end(&mut self, totals: &Totals, is_complete: bool) {
+        self.wait_for_save();
         if self.is_in_line {
             self.print("\n");
         }
@@ -73,14 +78,28 @@ impl<'a> Recorder<'a> {
     }
 
     pub fn save_on_the_way(&mut self, totals: &Totals) {
+        self.start_save(totals);
+        self.wait_for_save();
+    }
+
+    fn start_save(&mut self, totals: &Totals) {
         if self.setup.saves_on_the_way() && totals.has_chunks() {
             let output = &self.setup.flags.output;
-            let saved = self
-                .setup
-                .imatrix(totals)
-                .and_then(|imatrix| imatrix.write(output.path(), output.format()));
-            self.warn_of_failure(saved.map(drop));
+            let path = output.path().to_owned();
+            let format = output.format();
+            let started = self.setup.imatrix(totals).and_then(|imatrix| {
+                let write = move || imatrix.write(&path, format).map(drop);
+                self.saving = Some(thread::Builder::new().spawn(write)?);
+                Ok(())
+            });
+            self.warn_of_failure(started);
             self.saved = totals.chunks;
+        }
+    }
+
+    fn wait_for_save(&mut self) {
+        if let Some(saving) = self.saving.take() {
+            self.warn_of_failure(saving.join().expect("writing does not panic"));
         }
     }
 
@@ -130,6 +149,8 @@ impl<'a> Recorder<'a> {
 impl Listener for Recorder<'_> {
     fn wave_done(&mut self, totals: &Totals) {
         self.print_perplexities(totals);
+        // A save shares the sums of the wave before, and the plan has no room to keep those any longer.
+        self.wait_for_save();
         let output = &self.setup.flags.output;
         if let Some(path) = output.snapshot_after(totals.chunks)
             && totals.has_chunks()
@@ -139,7 +160,7 @@ impl Listener for Recorder<'_> {
         let is_due =
             output.output_frequency > 0 && totals.chunks - self.saved >= output.output_frequency;
         if is_due && totals.chunks < self.setup.shard.chunks().len() {
-            self.save_on_the_way(totals);
+            self.start_save(totals);
         }
     }
 

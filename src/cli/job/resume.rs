@@ -48,9 +48,8 @@ impl Start {
             interval,
         );
         if flags.resume {
-            let restore = |content, arrays| {
-                jobs::restore(content, arrays, &request, workspace, plan.max_rows)
-            };
+            let restore =
+                |content, arrays| jobs::restore(content, arrays, &request, workspace, plan);
             match checkpoints.resume(restore) {
                 Ok(None) => {}
                 Ok(Some(opened)) => start.resume(opened, &request),

@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rayon::ThreadPool;
 
 use super::files;
 use crate::atomic;
@@ -115,7 +114,7 @@ impl<'a> Setup<'a> {
         format!("chunk {}", self.shard.place_in_text(chunk) + 1)
     }
 
-    pub fn plan(&self, pool: &ThreadPool) -> Result<Plan> {
+    pub fn plan(&self, limit: Option<u64>, memory: Memory) -> Result<Plan> {
         let request = self.request();
         let merged_entries = self.in_files.merged.entries.values();
         let needs = request.needs(
@@ -126,12 +125,13 @@ impl<'a> Setup<'a> {
         let output = &self.flags.output;
         let wants_frequent_saves = (1..USUAL_OUTPUT_FREQUENCY).contains(&output.output_frequency);
         let options = PlanOptions {
+            limit: limit.map(|bytes| bytes as usize),
             boundaries: (output.save_frequency > 0).then_some(output.save_frequency),
             wants_early_result: request.perplexity,
             preferred_wave_chunks: wants_frequent_saves.then_some(output.output_frequency),
-            ..inputs::plan_options(&self.flags.run.compute, pool)
+            ..inputs::plan_options(&self.flags.run.compute)
         };
-        Plan::new(&needs, &options, Memory::measure())
+        Plan::new(&needs, &options, memory)
     }
 }
 
@@ -189,7 +189,9 @@ fn summarize(model: &Model, path: &Path, header_bytes: u64) -> Result<ModelSumma
 
 /// Version 0.1.0 cut some texts differently. To resume one of its checkpoints, the text is cut as it did.
 fn cut_text(flags: &JobFlags, gguf: &Gguf, path: &Path, text: &Text) -> Result<Corpus> {
-    let current = inputs::cut_text(&inputs::tokenizer_of(gguf, path)?, gguf, text, &flags.text)?;
+    let limit = flags.run.compute.memory_limit;
+    let cut_with = |tokenizer| inputs::cut_text(&tokenizer, gguf, text, &flags.text, limit);
+    let current = cut_with(inputs::tokenizer_of(gguf, path)?)?;
     let stored = StoredCheckpoint::all_beside(flags.output.path());
     let is_stored = |corpus: &Corpus| {
         let identity = Identity::from([(
@@ -202,7 +204,7 @@ fn cut_text(flags: &JobFlags, gguf: &Gguf, path: &Path, text: &Text) -> Result<C
         && !stored.is_empty()
         && !is_stored(&current)
         && let Some(tokenizer) = Tokenizer::former(&gguf.metadata)?
-        && let Ok(mut former) = inputs::cut_text(&tokenizer, gguf, text, &flags.text)
+        && let Ok(mut former) = cut_with(tokenizer)
         && is_stored(&former)
     {
         former.warnings.push(

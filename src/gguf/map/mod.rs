@@ -10,7 +10,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
@@ -28,10 +28,8 @@ pub struct Mapping {
     /// This comes first so that it is dropped before the map that it watches.
     watch: Option<Watch>,
     backing: Backing,
-    /// This goes up with each release.
-    period: AtomicU32,
-    /// For each large page, the period in which it was last read.
-    last_read: Box<[AtomicU32]>,
+    /// Each large page is marked from a noted read until its release.
+    is_resident: Box<[AtomicBool]>,
 }
 
 enum Backing {
@@ -68,14 +66,13 @@ impl Mapping {
     }
 
     fn new(len: usize, backing: Backing) -> Self {
-        let last_read = (0..len.div_ceil(LARGE_PAGE))
-            .map(|_| AtomicU32::new(0))
+        let is_resident = (0..len.div_ceil(LARGE_PAGE))
+            .map(|_| AtomicBool::new(false))
             .collect();
         Self {
             watch: None,
             backing,
-            period: AtomicU32::new(1),
-            last_read,
+            is_resident,
         }
     }
 
@@ -99,7 +96,6 @@ impl Mapping {
     /// Takes all pages out of this process's resident set. They stay in the page cache while there
     /// is room.
     pub fn release(&self) {
-        self.period.fetch_add(1, Relaxed);
         self.release_range(0..self.bytes().len());
     }
 
@@ -216,16 +212,32 @@ impl Span {
         }
     }
 
-    /// Notes a read of `range`, and returns the most that it can have added to the resident set.
-    pub fn note_read(&self, range: Range<usize>) -> usize {
-        let period = self.mapping.period.load(Relaxed);
-        let mut bytes = 0;
-        for index in self.pages(range) {
-            if self.mapping.last_read[index].swap(period, Relaxed) != period {
-                bytes += self.mapping.page(index).len();
+    /// Notes a read of `range`, and yields the large pages that it may have made resident.
+    pub(super) fn note_read(&self, range: Range<usize>) -> impl Iterator<Item = Self> {
+        let is_new = |&index: &usize| {
+            // Most reads find the mark, and then leave its cache line shared.
+            let mark = &self.mapping.is_resident[index];
+            !mark.load(Relaxed) && !mark.swap(true, Relaxed)
+        };
+        self.pages(range).filter(is_new).map(|index| Self {
+            mapping: Arc::clone(&self.mapping),
+            range: self.mapping.page(index),
+        })
+    }
+
+    /// Takes pages from [`Self::note_read`] out of the resident set, with one call for each run of them.
+    pub(super) fn release_all(mut pages: Vec<Self>) {
+        pages.sort_unstable_by_key(|page| (Arc::as_ptr(&page.mapping), page.range.start));
+        let follows = |a: &Self, b: &Self| {
+            Arc::ptr_eq(&a.mapping, &b.mapping) && a.range.end == b.range.start
+        };
+        for run in pages.chunk_by(follows) {
+            let mapping = &run[0].mapping;
+            for page in run {
+                mapping.is_resident[page.range.start / LARGE_PAGE].store(false, Relaxed);
             }
+            mapping.release_range(run[0].range.start..run[run.len() - 1].range.end);
         }
-        bytes
     }
 
     /// Returns the indices of the file's large pages that `range` of this span touches.
@@ -272,10 +284,12 @@ mod tests {
     fn a_read_counts_its_large_pages_once_between_releases() {
         let mapping = Arc::new(Mapping::from_bytes(vec![0; 2 * LARGE_PAGE + 100]));
         let span = Span::new(&mapping, LARGE_PAGE - 10, LARGE_PAGE + 110).unwrap();
-        assert_eq!(span.note_read(0..10), LARGE_PAGE);
-        assert_eq!(span.note_read(5..6), 0);
-        assert_eq!(span.note_read(9..LARGE_PAGE + 11), LARGE_PAGE + 100);
-        mapping.release();
-        assert_eq!(span.note_read(9..11), 2 * LARGE_PAGE);
+        let added = |range| -> usize { span.note_read(range).map(|page| page.bytes().len()).sum() };
+        let first: Vec<_> = span.note_read(0..10).collect();
+        assert_eq!(first[0].range, 0..LARGE_PAGE);
+        assert_eq!(added(5..6), 0);
+        assert_eq!(added(9..LARGE_PAGE + 11), LARGE_PAGE + 100);
+        Span::release_all(first);
+        assert_eq!(added(9..11), LARGE_PAGE);
     }
 }

@@ -1,6 +1,7 @@
 //! From totals to the entries that quantizers expect.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use crate::gguf::Tensor;
 use crate::imatrix::{Entry, Imatrix, ModelId};
@@ -58,7 +59,7 @@ fn entry(tensor: &Tensor, slot: &Slot, Squares { sums, counts }: &Squares) -> En
     // ik_llama.cpp stores all heads as one matrix, whose entry pools them.
     let pooled = |column: usize| sums[column..].iter().step_by(slot.width).sum();
     Entry {
-        sums: (0..slot.width).map(pooled).collect(),
+        sums: Arc::new((0..slot.width).map(pooled).collect()),
         counts: vec![counts.iter().sum()],
     }
 }

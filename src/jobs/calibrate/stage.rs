@@ -96,7 +96,7 @@ pub fn run_head(
         }
         let mut predictions =
             Predictions::in_batches(head, pass, &stream.residual, scored_rows(sequences))?;
-        predictions.add_all_tiles(pass)?;
+        predictions.add_all_spans(pass)?;
         Ok(predictions.means(sequences, |index| predictions.by_row[index].loss()))
     })?;
 

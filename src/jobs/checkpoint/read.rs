@@ -1,13 +1,14 @@
 //! From a checkpoint to the state of a run. Nothing in the file is trusted to fit the request.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 use serde_json::Value;
 
 use super::header::{StateHeader, WaveHeader};
-use crate::engine::{ArrayReader, DAMAGED, Wave};
+use crate::engine::{ArrayReader, DAMAGED, Plan, Wave};
 use crate::jobs::probe::twins::Twins;
 use crate::jobs::request::Request;
 use crate::jobs::state::{ChunkCargo, Findings, ProbeCargo, State};
@@ -30,7 +31,7 @@ struct StateReader<'a> {
     arrays: ArrayReader,
     /// Each stored array of sums belongs to this slot of the model.
     slots: Vec<usize>,
-    max_rows: usize,
+    plan: &'a Plan,
 }
 
 pub fn restore(
@@ -38,7 +39,7 @@ pub fn restore(
     arrays: ArrayReader,
     request: &Request,
     workspace: &Workspace,
-    max_rows: usize,
+    plan: &Plan,
 ) -> Result<Restored> {
     let header: StateHeader = serde_json::from_value(content).context(DAMAGED)?;
     ensure!(
@@ -51,7 +52,7 @@ pub fn restore(
         workspace,
         arrays,
         slots,
-        max_rows,
+        plan,
     };
     let findings = Findings {
         totals: reader.totals(header.totals)?,
@@ -136,7 +137,8 @@ impl StateReader<'_> {
         for &slot in &self.slots {
             let squares = &mut totals.squares[slot];
             self.arrays.fill(&mut squares.counts)?;
-            self.arrays.fill(&mut squares.sums)?;
+            self.arrays
+                .fill(Arc::make_mut(&mut squares.sums).as_mut_slice())?;
             ensure!(
                 squares.counts.iter().all(|&count| count < MOST_ROWS),
                 DAMAGED
@@ -167,7 +169,7 @@ impl StateReader<'_> {
         let mut cargo = ChunkCargo::new(finished.chunks..finished.chunks + count, totals);
         let sequences = cargo.sequences(request);
         ensure!(rows > 0 && rows == sequences.rows(), DAMAGED);
-        if rows > self.max_rows {
+        if rows > self.plan.max_rows {
             return Ok(None);
         }
 
@@ -216,7 +218,7 @@ impl StateReader<'_> {
             rows == twins.rows_in(stage.saturating_sub(1)) || rows == twins.rows_in(stage),
             DAMAGED
         );
-        if twins.rows_in(model.head_stage()) > self.max_rows {
+        if twins.rows_in(model.head_stage()) > self.plan.max_probe_rows {
             return Ok(None);
         }
 

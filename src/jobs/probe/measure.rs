@@ -50,10 +50,10 @@ pub fn measure(
         }
     }
 
-    for tile in head.tiles() {
-        let base = clean.add_base_tile(pass, &tile)?;
+    for span in head.spans() {
+        let base = clean.add_base_span(pass, &span)?;
         for predictions in rounded.iter_mut().chain([&mut probed]) {
-            predictions.add_tile(pass, &tile, Some(&base))?;
+            predictions.add_span(pass, &span, Some(&base))?;
         }
     }
     probed.check_finite(sequences)?;

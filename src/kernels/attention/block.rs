@@ -208,7 +208,7 @@ impl QueryBlock<'_> {
             sums: bytemuck::cast_slice_mut(&mut out.values[first_sum..]),
             sums_stride: out.stride,
             resume: extent.adds,
-            upcoming: rows,
+            upcoming: &[],
         };
         self.kernel.multiply(Arithmetic::F32, tile);
     }

@@ -7,31 +7,39 @@ use super::shape::{AttentionShape, HeadLayout, HeadSource, PooledKeys};
 use crate::kernels::compute::Compute;
 use crate::kernels::math;
 use crate::kernels::matrix::{Matrix, stride_for};
-use crate::kernels::parallel::{self, Claims};
-use crate::kernels::pool;
+use crate::kernels::parallel;
 use crate::kernels::scratch::Scratch;
 use crate::kernels::shared::{SharedRows, ascending};
+use crate::kernels::thread_bytes::{ThreadBytes, buffer_bytes, worker_buffers};
 use crate::kernels::tile::kernel::{MAX_STRIP_WIDTH, strip_lines};
 
+/// A task packs the values of this many tokens.
+const TASK_VALUES: usize = 128;
+
 impl AttentionShape<'_> {
-    /// The most memory that one thread takes, for sequences of `len` tokens and with any kernel. It
-    /// counts the thread's scratch memory as well as what comes from the workspace.
-    pub fn thread_bytes(&self, len: usize) -> usize {
+    /// Bounds the memory of a thread, for sequences of `len` tokens and with any kernel.
+    pub fn thread_bytes(&self, len: usize) -> ThreadBytes {
         let keys = self.packed_keys_len(len, MAX_STRIP_WIDTH);
         let values = self.packed_values_len(len, MAX_STRIP_WIDTH);
-        let packed_head = pool::buffer_bound((keys + values) * size_of::<f32>());
-
         let query_stride = stride_for::<f32>(self.key_len);
         let staged_keys = MAX_STRIP_WIDTH * query_stride;
         let queries = QUERY_BLOCK * query_stride;
         let scores = QUERY_BLOCK * sums_stride(len, MAX_STRIP_WIDTH);
         let mixed = QUERY_BLOCK * sums_stride(self.value_len, MAX_STRIP_WIDTH);
-        packed_head + (staged_keys + queries + scores + mixed) * size_of::<f32>()
+        ThreadBytes {
+            buffer: buffer_bytes(keys + values),
+            scratch: (staged_keys + queries + scores + mixed) * size_of::<f32>(),
+        }
     }
 
     /// The same bound for [`Self::run_with_pools`].
-    pub fn thread_bytes_with_pools(&self, len: usize, pool_len: usize) -> usize {
-        self.thread_bytes(len) + self.thread_bytes(len / pool_len)
+    pub fn thread_bytes_with_pools(&self, len: usize, pool_len: usize) -> ThreadBytes {
+        let tokens = self.thread_bytes(len);
+        let pools = self.thread_bytes(len / pool_len);
+        ThreadBytes {
+            buffer: tokens.buffer + pools.buffer,
+            scratch: tokens.scratch + pools.scratch,
+        }
     }
 
     /// `sequences` are consecutive ranges of rows from 0. The result is `None` after a stop.
@@ -70,8 +78,7 @@ impl AttentionShape<'_> {
             rows,
             result: SharedRows::new(&mut result),
         };
-        // Buffers belong to workers and not to tasks, so that there is at most one per thread.
-        parallel::with_workers(run.tasks(), usize::MAX, &|claims| run.work(claims));
+        run.run_tasks();
         if compute.is_stopped() {
             return None;
         }
@@ -116,20 +123,16 @@ struct HeadTask<'a> {
 type WriteVector<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
 
 impl<S: HeadSource> AttentionRun<'_, S> {
-    fn tasks(&self) -> usize {
-        self.sequences.len() * self.shape.kv_heads
-    }
-
-    /// Claims tasks until none is left.
-    fn work(&self, claims: Claims) {
+    fn run_tasks(&self) {
         let longest = self.sequences.iter().map(Range::len).max().unwrap_or(0);
         let tokens_len = self.packed_len(longest);
         let pools_len = self
             .pools
             .map_or(0, |pools| self.packed_len(longest / pools.pool_len));
-        let mut buffer = self.compute.workspace.buffer::<u32>(tokens_len + pools_len);
-        let (for_tokens, for_pools) = buffer.split_at_mut(tokens_len);
-        for task in claims {
+        let tasks = self.sequences.len() * self.shape.kv_heads;
+        let buffers = worker_buffers(self.compute.workspace, tokens_len + pools_len, tasks);
+        parallel::for_each_with(buffers, tasks, |buffer, task| {
+            let (for_tokens, for_pools) = buffer.split_at_mut(tokens_len);
             if self.compute.is_stopped() {
                 return;
             }
@@ -148,7 +151,7 @@ impl<S: HeadSource> AttentionRun<'_, S> {
                 ),
                 pools: self.pack_pools(index, for_pools),
             });
-        }
+        });
     }
 
     /// Counts the words that `len` keys and their values take.
@@ -223,15 +226,26 @@ impl<S: HeadSource> AttentionRun<'_, S> {
         let strip_width = self.compute.kernel.strip_width();
         let strip_len = self.compute.kernel.strip_len(len);
         let value_len = self.shape.value_len;
-        let mut value = Scratch::new(value_len.next_multiple_of(strip_width));
-        value.fill(0.0);
-        for index in 0..len {
-            write(index, &mut value[..value_len]);
-            for (strip, line) in value.chunks_exact(strip_width).enumerate() {
-                let start = strip * strip_len + index * strip_width;
-                words[start..][..strip_width].copy_from_slice(bytemuck::cast_slice(line));
+        // A task writes the same lines of every strip.
+        let mut by_task: Vec<Vec<&mut [u32]>> = vec![];
+        by_task.resize_with(len.div_ceil(TASK_VALUES), Vec::new);
+        for strip in words.chunks_exact_mut(strip_len) {
+            let runs = strip[..len * strip_width].chunks_mut(TASK_VALUES * strip_width);
+            for (task, lines) in by_task.iter_mut().zip(runs) {
+                task.push(lines);
             }
         }
+        parallel::for_each(by_task.into_iter().enumerate(), |(task, mut strips)| {
+            let mut value = Scratch::new(value_len.next_multiple_of(strip_width));
+            value.fill(0.0);
+            for (line, index) in (task * TASK_VALUES..len).take(TASK_VALUES).enumerate() {
+                write(index, &mut value[..value_len]);
+                for (strip, part) in strips.iter_mut().zip(value.chunks_exact(strip_width)) {
+                    strip[line * strip_width..][..strip_width]
+                        .copy_from_slice(bytemuck::cast_slice(part));
+                }
+            }
+        });
         PackedStrips { words, strip_len }
     }
 
@@ -245,7 +259,8 @@ impl<S: HeadSource> AttentionRun<'_, S> {
             if self.compute.is_stopped() {
                 return;
             }
-            let start = index / sharing_heads * block_len;
+            // Later queries see more keys, and the longest blocks should start first.
+            let start = (blocks - 1 - index) / sharing_heads * block_len;
             let head = task.kv_head * sharing_heads + index % sharing_heads;
             self.attend(task, head, start..len.min(start + block_len));
         });
@@ -292,7 +307,10 @@ impl<S: HeadSource> AttentionRun<'_, S> {
             pooled = Some((block, scores));
         }
         let totals = block.weigh(&mut scores, pooled.as_mut(), |position, scores| {
-            self.source.hide(task.sequence.start + position, scores)
+            let row = task.sequence.start + position;
+            let (result_row, columns) = self.place(row, head);
+            self.result.prefetch(result_row, columns);
+            self.source.hide(row, scores)
         });
         block.mix(&scores, &mut mixed);
         if let Some((block, weights)) = &pooled {
@@ -305,13 +323,18 @@ impl<S: HeadSource> AttentionRun<'_, S> {
         }
     }
 
+    /// Finds the row and the columns of the result for one head of one token.
+    fn place(&self, row: usize, head: usize) -> (usize, Range<usize>) {
+        let len = self.shape.value_len;
+        match self.layout {
+            HeadLayout::SideBySide => (row, head * len..(head + 1) * len),
+            HeadLayout::Stacked => (head * self.rows + row, 0..len),
+        }
+    }
+
     fn write(&self, row: usize, head: usize, mixed: &[f32]) {
-        let value_len = self.shape.value_len;
-        let (row, column) = match self.layout {
-            HeadLayout::SideBySide => (row, head * value_len),
-            HeadLayout::Stacked => (head * self.rows + row, 0),
-        };
+        let (row, columns) = self.place(row, head);
         // SAFETY: each pair of row and head has its own place and belongs to one block of queries.
-        unsafe { self.result.part(row, column..column + value_len) }.copy_from_slice(mixed);
+        unsafe { self.result.part(row, columns) }.copy_from_slice(mixed);
     }
 }

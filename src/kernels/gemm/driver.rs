@@ -18,15 +18,16 @@ use super::blocked;
 use super::operand::{Operand, suits_strassen};
 use super::output::PanelOutput;
 use super::pack::Packing;
-use super::panel::{NonFiniteWeight, PLAIN_COLUMNS, Panel, WIDE_COLUMNS, panel_len};
+use super::panel::{NonFiniteWeight, PANEL_COLUMNS, Panel, panel_len};
 use super::part::{Finish, Part, ProductError, Route};
 use super::schedule::ProductSchedule;
 use super::strassen::{self, PairedRows, SummedPanel};
+use super::taper::Taper;
 use crate::kernels::compute::Compute;
 use crate::kernels::matrix::Matrix;
-use crate::kernels::parallel::{self, Claims};
-use crate::kernels::pool::{self, Buffer};
+use crate::kernels::parallel;
 use crate::kernels::shared::SharedRows;
+use crate::kernels::thread_bytes::{ThreadBytes, buffer_bytes, worker_buffers};
 use crate::kernels::tile::kernel::Arithmetic;
 
 pub struct Product<'a> {
@@ -37,34 +38,37 @@ pub struct Product<'a> {
 }
 
 impl Product<'_> {
-    /// The most memory that one thread takes, for rows of `width` values and with any kernel. It
-    /// counts the thread's scratch memory as well as what comes from the workspace.
-    pub fn thread_bytes(width: usize) -> usize {
-        let pooled = |words: usize| pool::buffer_bound(words * size_of::<u32>());
-        let mut columns = PLAIN_COLUMNS;
-        let mut weight_sums = 0;
-        if suits_strassen(width) {
-            columns = WIDE_COLUMNS;
-            weight_sums = pooled(strassen::weight_sums_len(width));
+    /// Bounds the memory of a thread, for rows of `width` values and with any kernel.
+    pub fn thread_bytes(width: usize) -> ThreadBytes {
+        ThreadBytes {
+            buffer: buffer_bytes(buffer_len(width)),
+            scratch: Packing::scratch_bytes(width) + blocked::SUMS_BYTES.max(strassen::SUMS_BYTES),
         }
-        let rounded_panel = pooled(panel_len(columns, Arithmetic::I16.words(width)));
-        let exact_panel = pooled(panel_len(columns, Arithmetic::F32.words(width)));
-        let block_sums = blocked::SUMS_BYTES.max(strassen::SUMS_BYTES);
-        rounded_panel + exact_panel + weight_sums + Packing::scratch_bytes(width) + block_sums
+    }
+
+    /// Whether parts of this many columns keep all threads busy under [`Finish::Add`], where they
+    /// run in turn.
+    pub fn adds_on_all_threads(columns: usize) -> bool {
+        columns.div_ceil(PANEL_COLUMNS) >= parallel::threads()
     }
 
     pub fn run(&self, result: &mut Matrix) -> Result<(), ProductError> {
-        let schedule = ProductSchedule::new(self.operand, self.parts, self.finish, result.rows());
+        let schedule = self.schedule();
+        let tasks = schedule.tasks.len();
+        let len = buffer_len(self.operand.width());
+        let buffers = worker_buffers(self.compute.workspace, len, tasks);
         let run = ProductRun {
             product: self,
             paired_rows: self.pair_rows(&schedule),
             schedule,
             result: SharedRows::new(result),
+            workers: buffers.len(),
         };
-        // Buffers belong to workers and not to tasks, so that there is at most one set per thread.
         let failure = OnceLock::new();
-        parallel::with_workers(run.schedule.tasks.len(), usize::MAX, &|claims| {
-            if let Err(error) = run.work(claims) {
+        parallel::for_each_with(buffers, tasks, |buffer, task| {
+            if failure.get().is_none()
+                && let Err(error) = run.run_task(task, buffer)
+            {
                 failure.get_or_init(|| error);
             }
         });
@@ -73,8 +77,12 @@ impl Product<'_> {
 
     /// The runs of parts that take Strassen's scheme, which the result's bits cannot reveal.
     #[cfg(test)]
-    pub(in crate::kernels) fn strassen_groups(&self, result: &Matrix) -> Vec<Range<usize>> {
-        ProductSchedule::new(self.operand, self.parts, self.finish, result.rows()).strassen_groups
+    pub(in crate::kernels) fn strassen_groups(&self) -> Vec<Range<usize>> {
+        self.schedule().strassen_groups
+    }
+
+    fn schedule(&self) -> ProductSchedule<'_> {
+        ProductSchedule::new(self.compute.kernel, self.operand, self.parts, self.finish)
     }
 
     fn pair_rows(&self, schedule: &ProductSchedule) -> Option<PairedRows<'_>> {
@@ -94,131 +102,137 @@ impl Product<'_> {
     }
 }
 
+/// A worker's buffer holds a panel in `f32`, or one in 16 bits with Strassen's sums behind it.
+fn buffer_len(width: usize) -> usize {
+    let mut rounded = rounded_panel_len(width);
+    if suits_strassen(width) {
+        rounded += strassen::weight_sums_len(width);
+    }
+    rounded.max(panel_len(PANEL_COLUMNS, Arithmetic::F32.words(width)))
+}
+
+fn rounded_panel_len(width: usize) -> usize {
+    panel_len(PANEL_COLUMNS, Arithmetic::I16.words(width))
+}
+
 /// What the workers of one product share.
 struct ProductRun<'a> {
     product: &'a Product<'a>,
     schedule: ProductSchedule<'a>,
     paired_rows: Option<PairedRows<'a>>,
     result: SharedRows<'a>,
+    workers: usize,
 }
 
-/// One worker's memory for a panel in each arithmetic, taken when it is first needed.
-#[derive(Default)]
-struct PanelBuffers {
-    rounded: Option<Buffer<u32>>,
-    exact: Option<Buffer<u32>>,
+/// Some columns of one part.
+struct Piece {
+    part: usize,
+    columns: Range<usize>,
+    taper: Taper,
 }
 
 impl ProductRun<'_> {
-    /// Claims tasks until none is left.
-    fn work(&self, claims: Claims) -> Result<(), ProductError> {
-        let mut buffers = PanelBuffers::default();
-        let mut weight_sums = None;
-        for task in claims.map(|task| &self.schedule.tasks[task]) {
-            for index in task.parts.clone() {
-                self.multiply_rounded(index, &task.columns, &mut buffers, &mut weight_sums)?;
-                self.multiply_exact(index, &task.columns, &mut buffers)?;
-                // This comes last, because a stop may have left blocks of rows undone.
-                if self.product.compute.is_stopped() {
-                    return Err(ProductError::Stopped);
-                }
+    fn run_task(&self, index: usize, buffer: &mut [u32]) -> Result<(), ProductError> {
+        let task = &self.schedule.tasks[index];
+        let later_tasks = (self.schedule.tasks.len() - 1 - index) / self.workers;
+        for part in task.parts.clone() {
+            let piece = Piece {
+                part,
+                columns: task.columns.clone(),
+                taper: Taper {
+                    threads: parallel::threads(),
+                    workers: self.workers,
+                    later_panels: later_tasks * task.parts.len() + (task.parts.end - 1 - part),
+                },
+            };
+            self.multiply_rounded(&piece, buffer)?;
+            let exact_routes = &self.schedule.parts[part].exact_routes;
+            self.pack_and_multiply(&piece, Arithmetic::F32, exact_routes, buffer)?;
+            // This comes last, because a stop may have left blocks of rows undone.
+            if self.product.compute.is_stopped() {
+                return Err(ProductError::Stopped);
             }
         }
         Ok(())
     }
 
-    /// Computes `columns` of part `index` for the rows that were rounded to 16 bits.
-    fn multiply_rounded(
-        &self,
-        index: usize,
-        columns: &Range<usize>,
-        buffers: &mut PanelBuffers,
-        weight_sums: &mut Option<Buffer<u32>>,
-    ) -> Result<(), ProductError> {
-        let routes = &self.schedule.parts[index].rounded_routes;
+    /// Computes a piece for the rows that were rounded to 16 bits.
+    fn multiply_rounded(&self, piece: &Piece, buffer: &mut [u32]) -> Result<(), ProductError> {
+        let routes = &self.schedule.parts[piece.part].rounded_routes;
         if routes.is_empty() {
             return Ok(());
         }
-        let panel = self.pack(index, columns, Arithmetic::I16, buffers)?;
+        let (words, behind) = buffer.split_at_mut(rounded_panel_len(self.product.operand.width()));
+        let panel = self.pack(piece, Arithmetic::I16, words)?;
         if panel.has_outliers() {
             for (columns, arithmetic) in panel.runs_by_arithmetic() {
-                let panel = self.pack(index, &columns, arithmetic, buffers)?;
-                self.multiply_plain(index, &panel, routes);
+                let narrower = Piece { columns, ..*piece };
+                self.pack_and_multiply(&narrower, arithmetic, routes, buffer)?;
             }
         } else {
-            let unpaired = self.multiply_pairs(index, &panel, weight_sums);
-            self.multiply_plain(index, &panel, unpaired.unwrap_or(routes));
+            let unpaired = self.multiply_pairs(piece, &panel, behind);
+            self.multiply_plain(piece, &panel, unpaired.unwrap_or(routes));
         }
         Ok(())
     }
 
-    /// Computes `columns` of part `index` for the rows that stay in `f32`.
-    fn multiply_exact(
+    fn pack_and_multiply(
         &self,
-        index: usize,
-        columns: &Range<usize>,
-        buffers: &mut PanelBuffers,
+        piece: &Piece,
+        arithmetic: Arithmetic,
+        routes: &[Route],
+        buffer: &mut [u32],
     ) -> Result<(), ProductError> {
-        let routes = &self.schedule.parts[index].exact_routes;
         if !routes.is_empty() {
-            let panel = self.pack(index, columns, Arithmetic::F32, buffers)?;
-            self.multiply_plain(index, &panel, routes);
+            self.multiply_plain(piece, &self.pack(piece, arithmetic, buffer)?, routes);
         }
         Ok(())
     }
 
-    fn multiply_plain(&self, index: usize, panel: &Panel, routes: &[Route]) {
-        blocked::multiply(self.product.compute, &self.output(index, panel), routes);
+    fn multiply_plain(&self, piece: &Piece, panel: &Panel, routes: &[Route]) {
+        let output = self.output(piece, panel);
+        blocked::multiply(self.product.compute, &output, routes, piece.taper);
     }
 
     /// Uses Strassen's scheme and returns the routes that are left, or `None` if it does not apply.
-    fn multiply_pairs(
-        &self,
-        index: usize,
-        panel: &Panel,
-        weight_sums: &mut Option<Buffer<u32>>,
-    ) -> Option<&[Route]> {
+    fn multiply_pairs(&self, piece: &Piece, panel: &Panel, sums: &mut [u32]) -> Option<&[Route]> {
         let rows = self.paired_rows.as_ref()?;
-        let group = &rows.groups[self.schedule.strassen_group_of(index)?];
-        if panel.padded_columns() != WIDE_COLUMNS {
+        let group = &rows.groups[self.schedule.strassen_group_of(piece.part)?];
+        if panel.padded_columns() != PANEL_COLUMNS {
             return None;
         }
+        let sums = &mut sums[..strassen::weight_sums_len(panel.packing.width)];
+        let output = self.output(piece, panel);
         let compute = self.product.compute;
-        let len = strassen::weight_sums_len(panel.packing.width);
-        let buffer = weight_sums.get_or_insert_with(|| compute.workspace.buffer(len));
-        let summed = SummedPanel::new(panel, buffer)?;
-        summed.multiply(compute, rows, &group.pairs, &self.output(index, panel));
+        SummedPanel::new(panel, sums)?.multiply(compute, rows, &group.pairs, &output, piece.taper);
         Some(&group.unpaired)
     }
 
     fn pack<'b>(
         &self,
-        index: usize,
-        columns: &Range<usize>,
+        piece: &Piece,
         arithmetic: Arithmetic,
-        buffers: &'b mut PanelBuffers,
+        words: &'b mut [u32],
     ) -> Result<Panel<'b>, ProductError> {
-        let compute = self.product.compute;
         let packing = Packing {
-            kernel: compute.kernel,
+            kernel: self.product.compute.kernel,
             arithmetic,
             width: self.product.operand.width(),
         };
-        let buffer = match arithmetic {
-            Arithmetic::I16 => &mut buffers.rounded,
-            Arithmetic::F32 => &mut buffers.exact,
-        };
-        let len = panel_len(self.schedule.panel_columns, packing.depth());
-        let words = buffer.get_or_insert_with(|| compute.workspace.buffer(len));
-        Panel::pack(packing, &self.product.parts[index], columns.clone(), words).map_err(
-            |NonFiniteWeight { in_up }| ProductError::NonFiniteWeights { part: index, in_up },
+        let part = piece.part;
+        Panel::pack(
+            packing,
+            &self.product.parts[part],
+            piece.columns.clone(),
+            words,
         )
+        .map_err(|NonFiniteWeight { in_up }| ProductError::NonFiniteWeights { part, in_up })
     }
 
-    fn output<'b>(&'b self, index: usize, panel: &'b Panel) -> PanelOutput<'b> {
+    fn output<'b>(&'b self, piece: &Piece, panel: &'b Panel) -> PanelOutput<'b> {
         PanelOutput {
             operand: self.product.operand,
-            part: &self.product.parts[index],
+            part: &self.product.parts[piece.part],
             panel,
             finish: self.product.finish,
             result: &self.result,

@@ -8,5 +8,7 @@ mod pack;
 mod panel;
 pub mod part;
 pub mod round;
+mod rounds;
 mod schedule;
 pub mod strassen;
+mod taper;

@@ -28,19 +28,29 @@ pub(super) fn suits_strassen(width: usize) -> bool {
     width >= 1024 && width.is_multiple_of(4)
 }
 
+/// Makes or changes a row, whose index it gets.
+pub type PrepareRow<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
+
 pub struct Operand {
     values: Matrix, // (rows, width)
     /// The shape is (rows, width padded to whole words). It has no rows in `f32` arithmetic.
     rounded: Matrix<i16>,
-    /// Each row has its step here, or `None` if it is multiplied in `f32`.
-    steps: Vec<Option<f32>>,
+    /// Each row has its step here, or NaN if it is multiplied in `f32`.
+    steps: Vec<f32>,
     squares: Matrix, // (blocks, width)
 }
 
 impl Operand {
     /// `blocks` must cover the rows in order; each gets one row of [`Self::squares`]. Fails with
     /// the first row that is not finite.
-    pub fn new(compute: Compute, values: Matrix, blocks: &[Range<usize>]) -> Result<Self, usize> {
+    ///
+    /// `prepare` gets each row with its index first, so that the row is rounded while it is in the cache.
+    pub fn new(
+        compute: Compute,
+        mut values: Matrix,
+        blocks: &[Range<usize>],
+        prepare: PrepareRow,
+    ) -> Result<Self, usize> {
         let workspace = compute.workspace;
         let rows = values.rows();
         let width = values.columns();
@@ -49,15 +59,15 @@ impl Operand {
             Arithmetic::I16 => workspace.matrix_with_capacity(rows, padded(width), reserved_rows),
             Arithmetic::F32 => workspace.matrix(0, padded(width)),
         };
-        let mut steps = vec![None; rows];
+        let mut steps = vec![0.0; rows];
         let reserved_blocks = reserved_rows / ROWS_PER_RESERVED_BLOCK;
         let mut squares = workspace.matrix_with_capacity(blocks.len(), width, reserved_blocks);
 
-        let mut blocks = split_into_blocks(blocks, &mut rounded, &mut steps);
+        let mut blocks = split_into_blocks(blocks, &mut values, &mut rounded, &mut steps);
         squares.update_with(&mut blocks, |_, squares, block| {
             let outcome = vectorized(
                 #[inline(always)]
-                || block.fill(&values, compute.arithmetic, squares),
+                || block.fill(prepare, compute.arithmetic, squares),
             );
             block.bad_row = outcome.err();
         });
@@ -111,7 +121,7 @@ impl Operand {
     }
 
     pub(in crate::kernels) fn is_rounded(&self, row: usize) -> bool {
-        self.steps[row].is_some()
+        !self.steps[row].is_nan()
     }
 
     /// A row as a tile reads it. In 16-bit arithmetic it must be one that [`Self::is_rounded`].
@@ -123,10 +133,10 @@ impl Operand {
         }
     }
 
-    /// The factor that turns a rounded row back into values.
+    /// The factor that turns a rounded row back into values. For other rows it means nothing.
     #[inline(always)]
     pub(super) fn step(&self, row: usize) -> f32 {
-        self.steps[row].unwrap_or(1.0)
+        self.steps[row]
     }
 }
 
@@ -135,36 +145,42 @@ fn padded(width: usize) -> usize {
     width.next_multiple_of(2)
 }
 
-/// The part of an operand that one task fills.
+/// The part of an operand that is filled in one go.
 struct OperandBlock<'a> {
     rows: Range<usize>,
-    /// The shape is (rows, stride). It is empty in `f32` arithmetic.
+    values: &'a mut [f32], // (rows, values_stride)
+    values_stride: usize,
+    /// The shape is (rows, rounded_stride). It is empty in `f32` arithmetic.
     rounded: &'a mut [i16],
-    stride: usize,
-    steps: &'a mut [Option<f32>], // (rows)
+    rounded_stride: usize,
+    steps: &'a mut [f32], // (rows)
     bad_row: Option<usize>,
 }
 
 fn split_into_blocks<'a>(
     blocks: &[Range<usize>],
+    values: &'a mut Matrix,
     rounded: &'a mut Matrix<i16>,
-    mut steps: &'a mut [Option<f32>],
+    mut steps: &'a mut [f32],
 ) -> Vec<OperandBlock<'a>> {
-    let (mut rounded, stride) = rounded.padded_mut();
+    const INSIDE: &str = "blocks lie inside the matrix";
+    let (mut values, values_stride) = values.padded_mut();
+    let (mut rounded, rounded_stride) = rounded.padded_mut();
     let mut next_row = 0;
     let mut split = Vec::with_capacity(blocks.len());
     for rows in blocks {
         assert_eq!(rows.start, next_row, "blocks must follow each other");
         next_row = rows.end;
+        let len = rows.len();
         split.push(OperandBlock {
             rows: rows.clone(),
+            values: values.split_off_mut(..len * values_stride).expect(INSIDE),
+            values_stride,
             rounded: rounded
-                .split_off_mut(..rows.len() * stride)
+                .split_off_mut(..len * rounded_stride)
                 .unwrap_or_default(),
-            stride,
-            steps: steps
-                .split_off_mut(..rows.len())
-                .expect("blocks lie inside the matrix"),
+            rounded_stride,
+            steps: steps.split_off_mut(..len).expect(INSIDE),
             bad_row: None,
         });
     }
@@ -178,18 +194,21 @@ impl OperandBlock<'_> {
     #[inline(always)]
     fn fill(
         &mut self,
-        values: &Matrix,
+        prepare: PrepareRow,
         arithmetic: Arithmetic,
         squares: &mut [f32],
     ) -> Result<(), usize> {
+        let width = squares.len();
         squares.fill(0.0);
+        self.steps.fill(f32::NAN);
         for (index, row) in self.rows.clone().enumerate() {
-            let values = values.row(row);
+            let values = &mut self.values[index * self.values_stride..][..width];
+            prepare(row, values);
             if arithmetic == Arithmetic::I16 {
-                let rounded = &mut self.rounded[index * self.stride..][..padded(values.len())];
+                let rounded = &mut self.rounded[index * self.rounded_stride..][..padded(width)];
                 let step = round_row(values, rounded).ok_or(row)?;
-                if !has_outlier_activations(values, step) {
-                    self.steps[index] = Some(step);
+                if !has_outlier_activations(values, rounded, step) {
+                    self.steps[index] = step;
                 }
             } else if !math::sum_of_squares(values).is_finite() {
                 return Err(row);

@@ -11,12 +11,13 @@
 use std::ops::Range;
 
 use super::operand::Operand;
-use super::panel::{Panel, WIDE_COLUMNS};
+use super::panel::{PANEL_COLUMNS, Panel};
 use super::part::{Factor, Finish, Part, Route};
 use crate::kernels::math;
 use crate::kernels::parallel::{self, Event};
 use crate::kernels::shared::SharedRows;
 use crate::kernels::simd::vectorized;
+use crate::kernels::tile::kernel::Upcoming;
 
 /// One panel of one part, with the place where its results go. It must belong to a task of a
 /// `ProductSchedule`, and threads that share it must write different routes.
@@ -29,13 +30,11 @@ pub struct PanelOutput<'a> {
 }
 
 impl PanelOutput<'_> {
-    /// Starts to bring the routes' places in the result into the cache.
-    #[inline]
-    pub fn prefetch(&self, routes: &[Route]) {
-        for route in routes {
-            self.result
-                .prefetch(route.output as usize, self.result_columns());
-        }
+    /// Names a route's place in the result.
+    #[inline(always)]
+    pub fn upcoming(&self, route: &Route) -> Upcoming {
+        self.result
+            .upcoming(route.output as usize, self.result_columns())
     }
 
     /// Tells a tracer of a block of `rows`, which reads `reads` times as much as they and the panel hold.
@@ -50,13 +49,13 @@ impl PanelOutput<'_> {
         });
     }
 
-    /// `sums` has the shape (routes, [`WIDE_COLUMNS`]).
-    pub fn write(&self, routes: &[Route], sums: &[u32]) {
+    /// `sums` has the shape (routes, the panel's padded columns).
+    pub fn write<'r>(&self, routes: impl Iterator<Item = &'r Route>, sums: &[u32]) {
         vectorized(
             #[inline(always)]
             || {
-                let spare = &mut [0.0; WIDE_COLUMNS][..self.panel.columns.len()];
-                for (route, sums) in routes.iter().zip(sums.chunks_exact(WIDE_COLUMNS)) {
+                let spare = &mut [0.0; PANEL_COLUMNS][..self.panel.columns.len()];
+                for (route, sums) in routes.zip(sums.chunks_exact(self.panel.padded_columns())) {
                     self.write_row(route, sums, spare);
                 }
             },

@@ -8,18 +8,16 @@ use crate::kernels::math;
 use crate::kernels::parallel;
 use crate::kernels::tile::kernel::{Arithmetic, MAX_STRIP_WIDTH, strip_lines};
 
-/// A panel of the plain product has this many columns, those of `up` included.
-pub const PLAIN_COLUMNS: usize = 128;
-/// Strassen's scheme halves its panels, so they are twice as wide. No panel is wider.
-pub const WIDE_COLUMNS: usize = 2 * PLAIN_COLUMNS;
+/// A panel has up to this many columns, those of `up` included. Each panel reads all of the
+/// operand, so wide ones move fewer bytes.
+pub const PANEL_COLUMNS: usize = 256;
 /// One weight row with outliers sends this many to `f32`. The number decides the bits of the
-/// result, so it depends neither on the kernel nor on the panel, whose size changes with the thread
-/// count.
+/// result, so it does not depend on the kernel.
 const OUTLIER_GROUP: usize = 16;
 
 // Each of two factors must fill its half of a panel with whole strips and whole groups.
-const _: () = assert!((PLAIN_COLUMNS / 2).is_multiple_of(MAX_STRIP_WIDTH));
-const _: () = assert!((PLAIN_COLUMNS / 2).is_multiple_of(OUTLIER_GROUP));
+const _: () = assert!((PANEL_COLUMNS / 2).is_multiple_of(MAX_STRIP_WIDTH));
+const _: () = assert!((PANEL_COLUMNS / 2).is_multiple_of(OUTLIER_GROUP));
 
 /// The words that hold `columns` packed rows of `depth` words, for any kernel.
 pub fn panel_len(columns: usize, depth: usize) -> usize {
@@ -36,9 +34,9 @@ pub struct Panel<'a> {
     /// The columns of `up` start here among a row's sums.
     pub up_offset: usize,
     /// Each column has its rounding step times its factor's scale here.
-    steps: [f32; WIDE_COLUMNS],
+    steps: [f32; PANEL_COLUMNS],
     /// A group of columns is marked if the weights of either factor have outliers.
-    outliers: [bool; WIDE_COLUMNS / OUTLIER_GROUP],
+    outliers: [bool; PANEL_COLUMNS / OUTLIER_GROUP],
 }
 
 /// A weight is NaN or infinite.
@@ -58,8 +56,8 @@ impl<'a> Panel<'a> {
         let strips_per_factor = columns.len().div_ceil(strip_width);
         let strips = strips_per_factor * part.factor_count();
         let up_offset = strips_per_factor * strip_width;
-        let mut steps = [0.0; WIDE_COLUMNS];
-        let mut conditions = [RowCondition::Usable; WIDE_COLUMNS];
+        let mut steps = [0.0; PANEL_COLUMNS];
+        let mut conditions = [RowCondition::Usable; PANEL_COLUMNS];
 
         let slots = words[..strips * packing.strip_len()]
             .chunks_exact_mut(packing.strip_len())
@@ -77,15 +75,12 @@ impl<'a> Panel<'a> {
             };
             let start = columns.start + strip % strips_per_factor * strip_width;
             let rows = start..columns.end.min(start + strip_width);
-            packing.pack_strip(factor.weights, rows, &mut slot);
+            packing.pack_strip(factor.weights, rows.clone(), &mut slot);
+            factor.weights.finished(rows);
             math::scale(slot.steps, factor.scale);
         });
-        part.factor.weights.finished(columns.clone());
-        if let Some(up) = part.up {
-            up.weights.finished(columns.clone());
-        }
 
-        let mut outliers = [false; WIDE_COLUMNS / OUTLIER_GROUP];
+        let mut outliers = [false; PANEL_COLUMNS / OUTLIER_GROUP];
         for (index, condition) in conditions.into_iter().enumerate() {
             match condition {
                 RowCondition::Usable => {}

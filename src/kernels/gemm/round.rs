@@ -11,7 +11,7 @@ use crate::kernels::math::{self, ROUNDER};
 /// The square root of 2^31, less a margin for the error of a sum in `f32`.
 const NORM_LIMIT: f32 = 46_300.0;
 /// Values that round to less than this keep under two digits.
-const FEW_ACTIVATION_STEPS: f32 = 32.0;
+const FEW_ACTIVATION_STEPS: u16 = 32;
 /// The limit for weights is stricter, because a huge weight also magnifies the rounding of its
 /// input, and does so for every token.
 const FEW_WEIGHT_STEPS: f32 = 256.0;
@@ -23,8 +23,7 @@ const SMALL_SHARE_OF_RMS: f32 = 0.35;
 /// a value is not finite or its square is not. Call it inside `vectorized`.
 #[inline(always)]
 pub fn round_row(values: &[f32], out: &mut [i16]) -> Option<f32> {
-    let energy = math::sum_of_squares(values);
-    let peak = math::max_magnitude(values);
+    let (energy, peak) = math::energy_and_peak(values);
     if !energy.is_finite() {
         return None;
     }
@@ -50,18 +49,24 @@ pub fn round_row(values: &[f32], out: &mut [i16]) -> Option<f32> {
 }
 
 /// Whether a few huge values made `step` too coarse for three quarters of the other activations.
+/// `rounded` holds the values in steps.
 #[inline(always)]
-pub fn has_outlier_activations(values: &[f32], step: f32) -> bool {
-    is_mostly_below(values, FEW_ACTIVATION_STEPS * step)
+pub fn has_outlier_activations(values: &[f32], rounded: &[i16], step: f32) -> bool {
+    is_mostly_below(values, rounded, step, FEW_ACTIVATION_STEPS)
 }
 
-/// Asks the same of a row of weights, which `rounded` holds in steps.
+/// Asks the same of a row of weights.
 #[inline(always)]
 pub fn has_outlier_weights(values: &[f32], rounded: &[i16], step: f32) -> bool {
     let rms_steps = NORM_LIMIT / (values.len() as f32).sqrt();
     let few_steps = FEW_WEIGHT_STEPS.min(SMALL_SHARE_OF_RMS * rms_steps) as u16;
-    // Weights are rounded again for every batch, so an ordinary row is cleared by its first few
-    // values.
+    is_mostly_below(values, rounded, step, few_steps)
+}
+
+/// Zeros are left out, because rounding keeps them exact.
+#[inline(always)]
+fn is_mostly_below(values: &[f32], rounded: &[i16], step: f32, few_steps: u16) -> bool {
+    // An ordinary row is cleared by its first few values.
     let mut fine = 0;
     for block in rounded.chunks(256) {
         let is_fine = |level: &i16| u16::from(level.unsigned_abs() > few_steps);
@@ -70,12 +75,7 @@ pub fn has_outlier_weights(values: &[f32], rounded: &[i16], step: f32) -> bool {
             return false;
         }
     }
-    is_mostly_below(values, f32::from(few_steps) * step)
-}
-
-/// Zeros are left out, because rounding keeps them exact.
-#[inline(always)]
-fn is_mostly_below(values: &[f32], threshold: f32) -> bool {
+    let threshold = f32::from(few_steps) * step;
     let mut coarse = 0_u32;
     let mut fine = 0_u32;
     for value in values {

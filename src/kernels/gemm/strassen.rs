@@ -13,26 +13,22 @@
 //! Integer sums are exact, so the result has the same bits as the plain product's. Rows or weights
 //! whose sums would not fit in 16 bits are left to that.
 
-use std::ops::Range;
-
 use super::operand::{HALF_ROW_SUMS, Operand};
 use super::output::PanelOutput;
-use super::panel::{Panel, WIDE_COLUMNS, panel_len};
+use super::panel::{PANEL_COLUMNS, Panel, panel_len};
 use super::part::Route;
+use super::rounds::{Round, Scheme, depth_blocks, multiply_block};
+use super::taper::Taper;
 use crate::kernels::compute::Compute;
 use crate::kernels::matrix::Matrix;
 use crate::kernels::parallel;
-use crate::kernels::scratch::Scratch;
 use crate::kernels::simd::vectorized;
-use crate::kernels::tile::kernel::{Arithmetic, Tile};
-use crate::kernels::tile::rows::RowQueue;
+use crate::kernels::tile::kernel::Arithmetic;
 use crate::kernels::workspace::Workspace;
 
-/// A block has as many whole tiles as fit in this many pairs.
-pub const PAIR_BLOCK: usize = 192;
-const HALF_COLUMNS: usize = WIDE_COLUMNS / 2;
-/// This many words of half a panel are 256 KiB, which stay in the L2 cache.
-const DEPTH_BLOCK: usize = 512;
+/// A block has at most as many whole tiles as fit in this many pairs.
+const PAIR_BLOCK: usize = 192;
+const HALF_COLUMNS: usize = PANEL_COLUMNS / 2;
 /// The sums of a pair are its quarters C0 to C3 in a row, which is also its two rows in a row.
 const PAIR_SUMS: usize = 4 * HALF_COLUMNS;
 /// A thread takes this much scratch memory for the sums of a block.
@@ -178,18 +174,16 @@ impl<'a> PairedRows<'a> {
         }
     }
 
-    /// The words of one pair that `round` multiplies.
+    /// Gives one side of a product for a pair.
     #[inline(always)]
-    fn words(&self, pair: &RoutePair, round: &StrassenRound) -> &[u32] {
-        let (factor, _, _) = PRODUCTS[round.product];
-        let half_row = match factor {
+    fn half_row(&self, pair: &RoutePair, factor: HalfFactor) -> &[u32] {
+        match factor {
             Quarter(quarter) => row_quarter(self.operand, &pair.routes, quarter),
             Sum(sum) => {
                 let sums: &[u32] = bytemuck::cast_slice(self.sums.row(pair.sums_row));
                 &sums[sum * half_depth(self.operand.width())..]
             }
-        };
-        &half_row[round.words.clone()]
+        }
     }
 }
 
@@ -210,13 +204,7 @@ fn row_quarter<'a>(operand: &'a Operand, pair: &[Route; 2], quarter: usize) -> &
     &row[quarter % 2 * half..][..half]
 }
 
-/// One block of the depth of one of the [`PRODUCTS`].
-struct StrassenRound {
-    product: usize,
-    words: Range<usize>,
-}
-
-/// A panel of [`WIDE_COLUMNS`] with its [`WEIGHT_SUMS`].
+/// A panel of [`PANEL_COLUMNS`] with its [`WEIGHT_SUMS`].
 pub struct SummedPanel<'a> {
     panel: &'a Panel<'a>,
     sums: &'a [u32], // (WEIGHT_SUMS, half_strips, half_depth, strip_width)
@@ -228,7 +216,7 @@ impl<'a> SummedPanel<'a> {
     /// Writes the sums to `buffer`, which has [`weight_sums_len`] words. Gives `None` if one
     /// overflows.
     pub fn new(panel: &'a Panel<'a>, buffer: &'a mut [u32]) -> Option<Self> {
-        assert_eq!(panel.padded_columns(), WIDE_COLUMNS);
+        assert_eq!(panel.padded_columns(), PANEL_COLUMNS);
         let kernel = panel.packing.kernel;
         let half_strips = panel.strips / 2;
         let half_depth = half_depth(panel.packing.width);
@@ -255,45 +243,43 @@ impl<'a> SummedPanel<'a> {
         })
     }
 
-    /// Runs the pairs past the panel in even blocks, which idle threads can take.
+    /// Runs the pairs past the panel in blocks, which idle threads can take.
     pub fn multiply(
         &self,
         compute: Compute,
         rows: &PairedRows,
         pairs: &[RoutePair],
         output: &PanelOutput,
+        taper: Taper,
     ) {
-        if pairs.is_empty() {
-            return;
+        let mut scheme = Strassen {
+            rows,
+            half_strips: self.half_strips,
+            rounds: vec![],
+            row_factors: vec![],
+        };
+        let round_depth = compute.kernel.cached_words() / HALF_COLUMNS;
+        for (product, (row_factor, weights, quarter)) in PRODUCTS.into_iter().enumerate() {
+            let (strips, strip_len) = self.strips(weights);
+            for words in depth_blocks(self.half_depth, round_depth) {
+                scheme.row_factors.push(row_factor);
+                scheme.rounds.push(Round {
+                    strips,
+                    strip_len,
+                    first_sum: quarter * HALF_COLUMNS,
+                    resumes: product >= FIRST_PRODUCTS || words.start > 0,
+                    words,
+                });
+            }
         }
-        let kernel = compute.kernel;
-        let blocks = pairs.len().div_ceil(kernel.rows_in_whole_tiles(PAIR_BLOCK));
-        let block_len = pairs
-            .len()
-            .div_ceil(blocks)
-            .next_multiple_of(kernel.tile_rows());
-        let rounds = self.rounds();
-        parallel::for_each(pairs.chunks(block_len), |block| {
+        let most = compute.kernel.rows_in_whole_tiles(PAIR_BLOCK);
+        let blocks = taper.blocks(pairs.len(), most, compute.kernel.tile_rows());
+        parallel::for_each(blocks, |block| {
             if !compute.is_stopped() {
                 output.note_traffic(2 * block.len(), PRODUCTS.len() as f64 / 4.0);
-                self.multiply_block(&rounds, rows, block, output);
+                multiply_block(&scheme, &pairs[block], output);
             }
         });
-    }
-
-    fn rounds(&self) -> Vec<StrassenRound> {
-        let depth = self.half_depth;
-        let block_len = depth
-            .div_ceil(depth.div_ceil(DEPTH_BLOCK))
-            .next_multiple_of(16);
-        let mut rounds = vec![];
-        for product in 0..PRODUCTS.len() {
-            for start in (0..depth).step_by(block_len) {
-                let words = start..depth.min(start + block_len);
-                rounds.push(StrassenRound { product, words });
-            }
-        }
-        rounds
     }
 
     /// Returns the strips of one side of a product, and the words from one strip to the next.
@@ -307,61 +293,43 @@ impl<'a> SummedPanel<'a> {
             }
         }
     }
+}
 
-    fn multiply_block(
-        &self,
-        rounds: &[StrassenRound],
-        rows: &PairedRows,
-        pairs: &[RoutePair],
-        output: &PanelOutput,
-    ) {
-        let kernel = self.panel.packing.kernel;
-        let tile_rows = kernel.tile_rows();
-        // (pairs, PAIR_SUMS)
-        let mut sums =
-            Scratch::<u32>::with_len(pairs.len().next_multiple_of(tile_rows) * PAIR_SUMS);
-        let mut queue = RowQueue::new(kernel);
-        queue.push(pairs, |pair| rows.words(pair, &rounds[0]));
-        for (index, round) in rounds.iter().enumerate() {
-            let (_, weights, quarter) = PRODUCTS[round.product];
-            let (strips, strip_len) = self.strips(weights);
-            let forks = round.product + 1 == FIRST_PRODUCTS && round.words.end == self.half_depth;
-            let is_last = index + 1 == rounds.len();
-            let next_round = rounds.get(index + 1).unwrap_or(round);
-            let mut later_pairs = pairs;
-            let tile_sums = sums.chunks_exact_mut(tile_rows * PAIR_SUMS);
-            for (tile_pairs, sums) in pairs.chunks(tile_rows).zip(tile_sums) {
-                later_pairs = &later_pairs[tile_pairs.len()..];
-                if later_pairs.is_empty() {
-                    queue.push(pairs, |pair| rows.words(pair, next_round));
-                } else {
-                    queue.push(later_pairs, |pair| rows.words(pair, round));
-                }
-                if is_last {
-                    for pair in tile_pairs {
-                        output.prefetch(&pair.routes);
-                    }
-                }
-                let tile = Tile {
-                    rows: queue.current(),
-                    panel: &strips[round.words.start * kernel.strip_width()..],
-                    strip_len,
-                    strips: self.half_strips,
-                    sums: &mut sums[quarter * HALF_COLUMNS..],
-                    sums_stride: PAIR_SUMS,
-                    resume: round.product >= FIRST_PRODUCTS || round.words.start > 0,
-                    upcoming: queue.upcoming(),
-                };
-                kernel.multiply(Arithmetic::I16, tile);
-                if forks {
-                    update(sums, fork);
-                } else if is_last {
-                    update(sums, join);
-                    for (pair, sums) in tile_pairs.iter().zip(sums.chunks_exact(PAIR_SUMS)) {
-                        output.write(&pair.routes, sums);
-                    }
-                }
-            }
+/// The [`PRODUCTS`] in order, each in equally many rounds.
+struct Strassen<'a> {
+    rows: &'a PairedRows<'a>,
+    half_strips: usize,
+    rounds: Vec<Round<'a>>,
+    row_factors: Vec<HalfFactor>, // (rounds)
+}
+
+impl Scheme for Strassen<'_> {
+    type Item = RoutePair;
+
+    fn rounds(&self) -> &[Round<'_>] {
+        &self.rounds
+    }
+
+    fn strips(&self) -> usize {
+        self.half_strips
+    }
+
+    fn routes(pair: &RoutePair) -> &[Route] {
+        &pair.routes
+    }
+
+    #[inline(always)]
+    fn row(&self, pair: &RoutePair, round: usize) -> &[u32] {
+        self.rows.half_row(pair, self.row_factors[round])
+    }
+
+    #[inline(always)]
+    fn after_round(&self, round: usize, sums: &mut [u32]) {
+        let done = round + 1;
+        if done == self.rounds.len() / PRODUCTS.len() * FIRST_PRODUCTS {
+            update(sums, fork);
+        } else if done == self.rounds.len() {
+            update(sums, join);
         }
     }
 }

@@ -47,8 +47,25 @@ pub struct Tile<'a> {
     pub sums_stride: usize,
     /// If this is set, the products are added to `sums`. Otherwise they replace them.
     pub resume: bool,
-    /// The next tile's rows are brought into the cache while this one computes.
-    pub upcoming: &'a [&'a [u32]],
+    /// This memory is brought into the cache while the tile computes, up to its depth in each run.
+    pub upcoming: &'a [Upcoming],
+}
+
+/// A run of words that will be needed soon. It is only ever prefetched, so it need not be valid.
+#[derive(Clone, Copy)]
+pub struct Upcoming {
+    pub start: *const u32,
+    pub words: usize,
+}
+
+impl Upcoming {
+    #[inline(always)]
+    pub fn of(words: &[u32]) -> Self {
+        Self {
+            start: words.as_ptr(),
+            words: words.len(),
+        }
+    }
 }
 
 /// The lines from the start of one strip to the next, for rows of `depth` words.
@@ -111,6 +128,21 @@ impl Kernel {
         self.instructions
     }
 
+    /// With 512-bit vectors, moving Strassen's sums takes longer than the products that they save.
+    pub fn gains_from_strassen(self) -> bool {
+        !self.instructions.is_wide()
+    }
+
+    /// This many words of weights stay in the L2 cache, which is larger in CPUs with 512-bit vectors.
+    pub(in crate::kernels) fn cached_words(self) -> usize {
+        let bytes = if self.instructions.is_wide() {
+            512 << 10
+        } else {
+            256 << 10
+        };
+        bytes / size_of::<u32>()
+    }
+
     /// The words from the start of one strip to the next, for rows of `depth` words.
     #[inline]
     pub(in crate::kernels) fn strip_len(self, depth: usize) -> usize {
@@ -154,7 +186,7 @@ impl Kernel {
     #[inline]
     fn assert_in_bounds(self, tile: &Tile) {
         let TileShape { rows, strip_width } = self.shape;
-        assert!(tile.rows.len() == rows && tile.upcoming.len() == rows && tile.strips > 0);
+        assert!(tile.rows.len() == rows && tile.strips > 0);
         let depth = tile.rows[0].len();
         assert!(tile.rows.iter().all(|row| row.len() == depth));
         let strip_words = depth.saturating_mul(strip_width);

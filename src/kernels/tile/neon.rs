@@ -74,7 +74,7 @@ impl Lanes for NeonIntegers {
     }
 }
 
-struct NeonFloats;
+pub(super) struct NeonFloats;
 
 impl Lanes for NeonFloats {
     const WIDTH: usize = 4;

@@ -8,10 +8,11 @@ pub const PORTABLE: Kernel = shaped::<6, 16, 8, 1>("portable");
 
 /// These have the shapes of the other kernels, so that any CPU can test those.
 #[cfg(test)]
-pub const TWINS: [Kernel; 3] = [
+pub const TWINS: [Kernel; 4] = [
     shaped::<6, 16, 16, 4>("avx512 twin"),
     shaped::<6, 16, 8, 2>("avx2 and avx-vnni twin"),
     shaped::<6, 16, 4, 2>("neon twin"),
+    shaped::<12, 16, 4, 2>("i8mm twin"),
 ];
 
 /// No real kernel has these shapes yet. They prove that nothing outside a kernel assumes one.

@@ -2,11 +2,12 @@
 //!
 //! A *step* keeps `ROWS` x `ACROSS` vectors of sums in registers while it runs down the depth.
 
-use super::kernel::Tile;
-use crate::kernels::simd::prefetch_line;
+use super::kernel::{Tile, Upcoming};
+use crate::kernels::simd::{CACHE_LINE, prefetch_line};
 
 /// With more lines in one turn of the loop, the compiler spills the sums.
 const UNROLL: usize = 2;
+const CACHE_LINE_WORDS: usize = CACHE_LINE / size_of::<u32>();
 
 /// One instruction set's operations on [`Self::WIDTH`] words.
 ///
@@ -45,18 +46,24 @@ pub unsafe fn sweep<L: Lanes, const ROWS: usize, const STRIP: usize, const ACROS
     }
     let columns = tile.strips * STRIP;
     let mut column = 0;
+    // A burst of prefetches would stall, so each step takes a share and spreads it over its depth.
+    let steps = columns.div_ceil(ACROSS * L::WIDTH);
+    let mut shares = tile
+        .upcoming
+        .chunks(tile.upcoming.len().div_ceil(steps).max(1));
+    let mut share = || shares.next().unwrap_or_default();
     // SAFETY: each step stays below `columns`, and the caller promises the rest.
     unsafe {
         while column + ACROSS * L::WIDTH <= columns {
-            step::<L, ROWS, STRIP, ACROSS>(tile, column);
+            step::<L, ROWS, STRIP, ACROSS>(tile, column, share());
             column += ACROSS * L::WIDTH;
         }
         if ACROSS > 2 && column + 2 * L::WIDTH <= columns {
-            step::<L, ROWS, STRIP, 2>(tile, column);
+            step::<L, ROWS, STRIP, 2>(tile, column, share());
             column += 2 * L::WIDTH;
         }
         while ACROSS * L::WIDTH > STRIP && column < columns {
-            step::<L, ROWS, STRIP, 1>(tile, column);
+            step::<L, ROWS, STRIP, 1>(tile, column, share());
             column += L::WIDTH;
         }
     }
@@ -72,6 +79,7 @@ pub unsafe fn sweep<L: Lanes, const ROWS: usize, const STRIP: usize, const ACROS
 unsafe fn step<L: Lanes, const ROWS: usize, const STRIP: usize, const ACROSS: usize>(
     tile: &mut Tile,
     column: usize,
+    upcoming: &[Upcoming],
 ) {
     // SAFETY: `Kernel::multiply` checked that the rows, strips and sums hold every word touched
     // here.
@@ -101,22 +109,20 @@ unsafe fn step<L: Lanes, const ROWS: usize, const STRIP: usize, const ACROSS: us
             // The next step will need these sums.
             prefetch_line(out.wrapping_add(row * tile.sums_stride + STRIP.max(ACROSS * L::WIDTH)));
         }
-        // Each step fetches its share of the upcoming rows, a few words at a time.
-        let share = const { (ACROSS * L::WIDTH).div_ceil(STRIP) };
-        let upcoming: [_; ACROSS] = std::array::from_fn(|row| {
-            let row = (column / STRIP + row).min(ROWS - 1);
-            tile.upcoming.get_unchecked(row).as_ptr()
-        });
         let depth = tile.rows.get_unchecked(0).len();
+        let unrolled_depth = depth - depth % UNROLL;
         let mut index = 0;
-        while index + UNROLL <= depth {
-            upcoming[..share]
-                .iter()
-                .for_each(|row| prefetch_line(row.wrapping_add(index)));
-            for offset in 0..UNROLL {
-                add_line::<L, ROWS, STRIP, ACROSS>(&mut sums, rows, weights, index + offset);
+        while index < unrolled_depth {
+            for run in upcoming {
+                prefetch_line(run.start.wrapping_add(index.min(run.words)));
             }
-            index += UNROLL;
+            let end = unrolled_depth.min(index + CACHE_LINE_WORDS);
+            while index < end {
+                for offset in 0..UNROLL {
+                    add_line::<L, ROWS, STRIP, ACROSS>(&mut sums, rows, weights, index + offset);
+                }
+                index += UNROLL;
+            }
         }
         for index in index..depth {
             add_line::<L, ROWS, STRIP, ACROSS>(&mut sums, rows, weights, index);

@@ -1,5 +1,6 @@
 //! AVX2, AVX-VNNI and AVX-512.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::kernel::{Kernel, Tile, TileRoutine, TileShape};
@@ -115,11 +116,47 @@ macro_rules! routine {
 }
 
 routine!(avx2_i16, "avx2", 2 x __m256i, |sum, a, b| _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)));
-routine!(avx_vnni, "avx2,avxvnni", 2 x __m256i, |sum, a, b| _mm256_dpwssd_avx_epi32(sum, a, b));
+routine!(avx_vnni, "avx2,avxvnni", 2 x __m256i, |sum, a, b| add_pairs_256(sum, a, b));
 routine!(avx2_f32, "avx2,fma", 2 x __m256, |sum, a, b| _mm256_fmadd_ps(a, b, sum));
 routine!(avx512_i16, "avx512f,avx512bw", 4 x __m512i, |sum, a, b| _mm512_add_epi32(sum, _mm512_madd_epi16(a, b)));
-routine!(avx512_vnni, "avx512f,avx512vnni", 4 x __m512i, |sum, a, b| _mm512_dpwssd_epi32(sum, a, b));
+routine!(avx512_vnni, "avx512f,avx512vnni", 4 x __m512i, |sum, a, b| add_pairs_512(sum, a, b));
 routine!(avx512_f32, "avx512f", 4 x __m512, |sum, a, b| _mm512_fmadd_ps(a, b, sum));
+
+/// Given the intrinsic for `vpdpwssd`, the compiler may split it into two instructions again.
+macro_rules! add_pairs {
+    ($name:ident, $features:literal, $vector:ty, $class:ident, $instruction:literal) => {
+        #[inline]
+        #[target_feature(enable = $features)]
+        fn $name(mut sum: $vector, a: $vector, b: $vector) -> $vector {
+            // SAFETY: the instruction is among the function's features, and touches only registers.
+            unsafe {
+                asm!(
+                    $instruction,
+                    inout($class) sum,
+                    in($class) a,
+                    in($class) b,
+                    options(pure, nomem, nostack, preserves_flags),
+                );
+            }
+            sum
+        }
+    };
+}
+
+add_pairs!(
+    add_pairs_256,
+    "avx2,avxvnni",
+    __m256i,
+    ymm_reg,
+    "{{vex}} vpdpwssd {}, {}, {}"
+);
+add_pairs!(
+    add_pairs_512,
+    "avx512f,avx512vnni",
+    __m512i,
+    zmm_reg,
+    "vpdpwssd {}, {}, {}"
+);
 
 /// Transposes [`STRIP`] rows into `strip`, eight words of eight rows at a time.
 #[target_feature(enable = "avx2")]

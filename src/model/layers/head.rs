@@ -1,4 +1,4 @@
-//! The last norm and the logits, which are made one tile of the vocabulary at a time.
+//! The last norm and the logits, which are made one span of the vocabulary at a time.
 //!
 //! ```text
 //! logits = cap · tanh(scale · output · norm(x) / cap)
@@ -24,6 +24,8 @@ use crate::model::weight::Weight;
 
 /// This is fixed, because the rounding of a softmax that is taken in tiles depends on where they end.
 const TILE_TOKENS: usize = 1024;
+/// One product makes the logits of a span of up to this many tiles.
+const MOST_TILES: usize = 8;
 
 pub struct Head {
     blend: EndBlend,
@@ -80,9 +82,10 @@ impl Head {
     pub fn footprint(&self) -> Footprint {
         let width = self.weight.width;
         let blend = self.blend.footprint();
-        let logits = Matrix::<f32>::row_bytes(TILE_TOKENS);
+        let logits = Matrix::<f32>::row_bytes(self.span_tokens());
         Footprint {
-            per_wave_row: 0,
+            // All scored rows are made ready before the first span.
+            per_wave_row: Operand::row_bytes(width),
             per_batch_row: Operand::row_bytes(width) + logits.max(blend.per_batch_row),
             per_thread: Product::thread_bytes(width).max(blend.per_thread),
         }
@@ -123,16 +126,30 @@ impl Head {
         pass.unobserved_input(&self.weight, values, rows.to_vec())
     }
 
-    /// Lists the tokens of each tile.
-    pub fn tiles(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        let vocabulary = self.weight.rows;
-        (0..vocabulary)
-            .step_by(TILE_TOKENS)
-            .map(move |start| start..vocabulary.min(start + TILE_TOKENS))
+    /// Wide models run on many threads, which need wide products. Their logits still take little
+    /// memory beside their layers.
+    fn span_tokens(&self) -> usize {
+        (self.weight.width / 512).clamp(1, MOST_TILES) * TILE_TOKENS
     }
 
-    pub fn logits(&self, pass: &Pass, input: &Input, tile: Range<usize>) -> Result<Matrix, Halt> {
-        let mut logits = pass.project(input, [&self.weight.slice(tile)])?; // (rows, tile)
+    /// Lists the tokens of each span.
+    pub fn spans(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let vocabulary = self.weight.rows;
+        let len = self.span_tokens();
+        (0..vocabulary)
+            .step_by(len)
+            .map(move |start| start..vocabulary.min(start + len))
+    }
+
+    /// Lists the columns of each tile in a span of `len` tokens.
+    pub fn tiles(len: usize) -> impl Iterator<Item = Range<usize>> {
+        (0..len)
+            .step_by(TILE_TOKENS)
+            .map(move |start| start..len.min(start + TILE_TOKENS))
+    }
+
+    pub fn logits(&self, pass: &Pass, input: &Input, span: Range<usize>) -> Result<Matrix, Halt> {
+        let mut logits = pass.project(input, [&self.weight.slice(span)])?; // (rows, span)
         if let Some(cap) = self.cap {
             logits.update(0..input.rows(), |_, logits| {
                 vectorized(

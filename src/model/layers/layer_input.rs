@@ -13,7 +13,7 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::embedding::Embedding;
-use super::norm::Norm;
+use super::norm::{Norm, Normed};
 use crate::kernels::{Activation, math};
 use crate::kernels::{Matrix, Operand, Product, vectorized};
 use crate::model::binder::{Binder, WeightShape};
@@ -80,9 +80,8 @@ impl LayerInput {
         }
     }
 
-    /// `x` holds the stream's `rows`.
-    pub fn run(&self, pass: &mut Pass, x: Matrix, rows: &Range<usize>) -> Result<Matrix, Halt> {
-        let x = pass.input(&self.gate, x, rows)?;
+    pub fn run(&self, pass: &mut Pass, x: Normed, rows: &Range<usize>) -> Result<Matrix, Halt> {
+        let x = x.input(pass, &self.gate, rows)?;
         let mut gates = pass.project(&x, [&self.gate])?; // (rows, len)
         drop(x);
 

@@ -11,9 +11,13 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use crate::kernels::{Matrix, Workspace, math, vectorized};
+use crate::kernels::{Matrix, math, vectorized};
 use crate::model::binder::Binder;
+use crate::model::pass::Pass;
+use crate::model::pass::halt::Halt;
+use crate::model::pass::input::Input;
 use crate::model::spec::{NormKind, NormSpec, NormTensors};
+use crate::model::weight::Weight;
 
 #[derive(Clone)]
 pub struct Norm {
@@ -119,13 +123,22 @@ impl<'a> Normed<'a> {
         }
     }
 
-    /// Makes a normed copy of some rows.
-    pub fn copy(self, workspace: &Workspace, rows: &Range<usize>) -> Matrix {
-        workspace.matrix_from_rows(rows.len(), self.residual.columns(), |row, out| {
-            out.copy_from_slice(self.residual.row(rows.start + row));
-            if let Some(norm) = self.norm {
-                norm.apply(out);
-            }
-        })
+    pub fn write_row(self, row: usize, out: &mut [f32]) {
+        out.copy_from_slice(self.residual.row(row));
+        if let Some(norm) = self.norm {
+            norm.apply(out);
+        }
+    }
+
+    /// Makes the stream's `rows` the input of `weight`.
+    pub fn input(
+        self,
+        pass: &mut Pass,
+        weight: &Weight,
+        rows: &Range<usize>,
+    ) -> Result<Input, Halt> {
+        let values = pass.matrix(rows.len(), self.residual.columns());
+        let write = |row: usize, out: &mut [f32]| self.write_row(rows.start + row, out);
+        pass.prepared_input(weight, values, rows, &write)
     }
 }

@@ -167,12 +167,11 @@ impl Sublayer {
         pass: &mut Pass,
         tap: &Tap,
         latest: &Matrix,
-        mut operator: impl FnMut(&mut Pass, Matrix, &Batch) -> Result<Matrix, Halt>,
+        mut operator: impl FnMut(&mut Pass, Normed, &Batch) -> Result<Matrix, Halt>,
     ) -> Result<Matrix, Halt> {
         let mut state = pass.matrix(latest.rows(), self.residual_width);
         for batch in pass.batches() {
-            let normed = self.normed(tap).copy(pass.compute.workspace, &batch.rows); // (batch rows, width)
-            let y = operator(pass, normed, &batch)?; // (batch rows, width)
+            let y = operator(pass, self.normed(tap), &batch)?; // (batch rows, width)
             state.update(batch.rows.clone(), |row, values| {
                 values[..self.width].copy_from_slice(y.row(row));
                 self.join(tap, batch.rows.start + row, values, latest);

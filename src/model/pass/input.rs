@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::halt::Halt;
-use crate::kernels::{Compute, Matrix, Operand, SQUARES_BLOCK};
+use crate::kernels::{Compute, Matrix, Operand, PrepareRow, SQUARES_BLOCK};
 use crate::model::site::Site;
 use crate::model::stream::Sequences;
 use crate::model::weight::Weight;
@@ -14,8 +14,6 @@ pub struct Input {
     pub arrangement: Arrangement,
     /// Each row belongs to this row of the stream. They ascend within a run.
     pub origins: Vec<u32>,
-    /// Each row belongs to this sequence.
-    pub owners: Vec<u32>,
     pub(super) operand: Operand,
     /// The operand has summed the squares of each of these blocks of rows.
     blocks: Vec<Range<usize>>,
@@ -27,9 +25,7 @@ pub enum Arrangement {
     Tokens,
     /// Each head has a run with a row for every token.
     Heads(Vec<RowRun>),
-    /// Each token has one row, and each expert picks those of its own tokens.
-    Routed(Arc<Assignment>),
-    /// Some experts have a run each, with a row for each of their tokens.
+    /// Some experts have a run each, in their order, with a row for each of some of their tokens.
     Experts(Vec<RowRun>, Arc<Assignment>),
 }
 
@@ -64,26 +60,23 @@ impl Input {
         values: Matrix,
         origins: Vec<u32>,
         arrangement: Arrangement,
+        prepare: PrepareRow,
     ) -> Result<Self, Halt> {
-        let owners: Vec<_> = origins
-            .iter()
-            .map(|&row| sequences.owners[row as usize])
-            .collect();
         let mut blocks = vec![];
         for run in arrangement.runs(origins.len()) {
-            blocks.extend(square_blocks(run.rows, |row| owners[row]));
+            blocks.extend(square_blocks(sequences, &origins, run.rows));
         }
-        let operand = Operand::new(compute, values, &blocks).map_err(|row| Halt::NotFinite {
-            tensor: weight.name.to_string(),
-            in_weights: false,
-            sequence: owners[row] as usize,
-        })?;
+        let operand =
+            Operand::new(compute, values, &blocks, prepare).map_err(|row| Halt::NotFinite {
+                tensor: weight.name.to_string(),
+                in_weights: false,
+                sequence: sequences.owners[origins[row] as usize] as usize,
+            })?;
         let site = weight.site.expect("a table has no input");
         Ok(Self {
             site,
             arrangement,
             origins,
-            owners,
             operand,
             blocks,
         })
@@ -109,18 +102,22 @@ impl Input {
 
     /// Gives the rows of the stream for which [`Self::of_token`] may have something.
     pub fn token_rows(&self) -> Range<usize> {
-        let rows = self.origins.iter().map(|&row| row as usize);
-        rows.clone().min().unwrap_or(0)..rows.max().map_or(0, |last| last + 1)
+        let runs = self.runs();
+        let by_run = || runs.iter().map(|run| &self.origins[run.rows.clone()]);
+        let first = by_run().filter_map(<[u32]>::first).min();
+        let last = by_run().filter_map(<[u32]>::last).max();
+        first.map_or(0, |&row| row as usize)..last.map_or(0, |&row| row as usize + 1)
     }
 
     /// Finds the one row that stands for a row of the stream. Inside experts it is that of the first choice.
     pub fn of_token(&self, stream_row: usize) -> Option<&[f32]> {
         let rows = match &self.arrangement {
-            Arrangement::Tokens | Arrangement::Routed(_) => 0..self.rows(),
+            Arrangement::Tokens => 0..self.rows(),
             Arrangement::Heads(_) => return None,
             Arrangement::Experts(runs, assignment) => {
                 let expert = assignment.first_choices[stream_row] as usize;
-                runs.iter().find(|run| run.matrix == expert)?.rows.clone()
+                let run = runs.binary_search_by_key(&expert, |run| run.matrix).ok()?;
+                runs[run].rows.clone()
             }
         };
         let index = self.origins[rows.clone()]
@@ -133,7 +130,7 @@ impl Input {
 impl Arrangement {
     fn runs(&self, rows: usize) -> Vec<RowRun> {
         match self {
-            Self::Tokens | Self::Routed(_) => vec![RowRun {
+            Self::Tokens => vec![RowRun {
                 matrix: 0,
                 rows: 0..rows,
             }],
@@ -143,18 +140,16 @@ impl Arrangement {
 }
 
 /// Cuts `rows` wherever their sequence changes, and into pieces short enough to sum in `f32`.
-pub fn square_blocks(
-    rows: Range<usize>,
-    owner: impl Fn(usize) -> u32,
+fn square_blocks(
+    sequences: &Sequences,
+    origins: &[u32],
+    mut rows: Range<usize>,
 ) -> impl Iterator<Item = Range<usize>> {
-    let mut start = rows.start;
     std::iter::from_fn(move || {
-        let longest = (start..rows.end).take(SQUARES_BLOCK);
-        let last = longest
-            .take_while(|&row| owner(row) == owner(start))
-            .last()?;
-        let block = start..last + 1;
-        start = block.end;
-        Some(block)
+        let longest = &origins[rows.start..rows.end.min(rows.start + SQUARES_BLOCK)];
+        let sequence = &sequences.ranges[sequences.owners[*longest.first()? as usize] as usize];
+        let start = rows.start;
+        rows.start += longest.partition_point(|&row| (row as usize) < sequence.end);
+        Some(start..rows.start)
     })
 }

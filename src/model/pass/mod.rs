@@ -11,10 +11,9 @@ mod source;
 pub mod viewpoint;
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use self::halt::Halt;
-use self::input::{Arrangement, Assignment, Input};
+use self::input::{Arrangement, Input};
 use self::multiplication::{Multiplication, Variant};
 use self::observer::Observer;
 use self::source::WeightSource;
@@ -22,7 +21,8 @@ use self::viewpoint::Viewpoint;
 use super::stream::{Batch, Sequences};
 use super::weight::Weight;
 use crate::kernels::{
-    AttentionShape, Compute, Finish, HeadLayout, HeadSource, Matrix, Product, ProductError,
+    AttentionShape, Compute, Finish, HeadLayout, HeadSource, Matrix, PrepareRow, Product,
+    ProductError,
 };
 
 pub struct Pass<'a> {
@@ -73,8 +73,19 @@ impl Pass<'_> {
         values: Matrix,
         rows: &Range<usize>,
     ) -> Result<Input, Halt> {
+        self.prepared_input(weight, values, rows, &|_, _| {})
+    }
+
+    /// Lets `prepare` make or change each row first, which saves a pass over the memory.
+    pub(super) fn prepared_input(
+        &mut self,
+        weight: &Weight,
+        values: Matrix,
+        rows: &Range<usize>,
+        prepare: PrepareRow,
+    ) -> Result<Input, Halt> {
         let origins = (rows.start as u32..rows.end as u32).collect();
-        self.arranged_input(weight, values, origins, Arrangement::Tokens)
+        self.arranged_input(weight, values, origins, Arrangement::Tokens, prepare)
     }
 
     /// Makes an input for heads or experts. `origins` gives each row's row of the stream.
@@ -84,6 +95,7 @@ impl Pass<'_> {
         values: Matrix,
         origins: Vec<u32>,
         arrangement: Arrangement,
+        prepare: PrepareRow,
     ) -> Result<Input, Halt> {
         let input = Input::new(
             self.compute,
@@ -92,6 +104,7 @@ impl Pass<'_> {
             values,
             origins,
             arrangement,
+            prepare,
         )?;
         self.observer.input(&input);
         Ok(input)
@@ -111,19 +124,8 @@ impl Pass<'_> {
             values,
             origins,
             Arrangement::Tokens,
+            &|_, _| {},
         )
-    }
-
-    /// Lets a router's input serve its experts too, without rounding it again.
-    pub(super) fn route(
-        &mut self,
-        input: &mut Input,
-        experts: &Weight,
-        assignment: Arc<Assignment>,
-    ) {
-        input.site = experts.site.expect("experts have a site");
-        input.arrangement = Arrangement::Routed(assignment);
-        self.observer.input(input);
     }
 
     /// Multiplies an input with several dense weights, and puts their results side by side.
@@ -144,6 +146,18 @@ impl Pass<'_> {
         let mut result = self.matrix(input.rows(), column);
         self.multiply(input, &multiplications, Finish::Store, &mut result)?;
         Ok(result)
+    }
+
+    /// Multiplies an input with a dense weight, into the rows of `result` from `first_row` on.
+    pub(super) fn project_into(
+        &self,
+        input: &Input,
+        weight: &Weight,
+        result: &mut Matrix,
+        first_row: usize,
+    ) -> Result<(), Halt> {
+        let multiplication = Multiplication::of_rows(weight, 0..input.rows(), first_row);
+        self.multiply(input, &[multiplication], Finish::Store, result)
     }
 
     /// Every weight product of the model ends up here.
@@ -185,10 +199,11 @@ impl Pass<'_> {
                     source, up, routes, ..
                 } = &variants[part];
                 let culprit = up.filter(|_| in_up).unwrap_or(*source);
+                let origin = input.origins[routes[0].input as usize];
                 Err(Halt::NotFinite {
                     tensor: culprit.weight.name.to_string(),
                     in_weights: true,
-                    sequence: input.owners[routes[0].input as usize] as usize,
+                    sequence: self.sequences.owners[origin as usize] as usize,
                 })
             }
         }

@@ -35,6 +35,14 @@ use table::StringTable;
 /// pattern looks further than three pieces ahead, and a character cut in half adds up to three
 /// more.
 const UNSETTLED_PIECES: usize = 16;
+/// Merging a piece takes at most this much memory for each of its bytes.
+const BYTES_TO_MERGE: usize = 50;
+/// An id is stored twice: in the list of all, and in its chunk.
+pub(super) const BYTES_PER_ID: usize = 2 * size_of::<u32>();
+
+/// A text's ids, and the work on them, would take more than the memory that was given.
+#[derive(Debug)]
+pub(super) struct NoRoom;
 
 pub struct Tokenizer {
     tokens: StringTable,
@@ -115,25 +123,25 @@ impl Tokenizer {
     /// Returns the ids of a text, without BOS. With `parse_special`, a control token's spelling
     /// gives that token.
     pub fn encode(&self, text: &[u8], parse_special: bool) -> Vec<u32> {
-        let mut ids = vec![];
-        self.append(text, Extent::Whole, parse_special, &mut ids);
-        ids
+        self.encode_within(text, Extent::Whole, parse_special, usize::MAX)
+            .expect("there is no limit")
     }
 
     /// Returns ids that begin the encoding of every text that begins with `start`.
     pub fn encode_start(&self, start: &[u8], parse_special: bool) -> Vec<u32> {
-        let mut ids = vec![];
-        self.append(start, Extent::Start, parse_special, &mut ids);
-        ids
+        self.encode_within(start, Extent::Start, parse_special, usize::MAX)
+            .expect("there is no limit")
     }
 
-    pub(super) fn append(
+    /// Takes no more than `room` bytes of memory besides copies of the text.
+    pub(super) fn encode_within(
         &self,
         text: &[u8],
         extent: Extent,
         parse_special: bool,
-        ids: &mut Vec<u32>,
-    ) {
+        room: usize,
+    ) -> Result<Vec<u32>, NoRoom> {
+        let mut ids = vec![];
         let mut merger = Merger::default();
         let fragments = self
             .special
@@ -141,13 +149,23 @@ impl Tokenizer {
         for fragment in fragments {
             match fragment {
                 Fragment::Token(id) => ids.push(id),
-                Fragment::Text(text, extent) => self.append_plain(text, extent, &mut merger, ids),
+                Fragment::Text(text, extent) => {
+                    self.append_plain(text, extent, &mut merger, room, &mut ids)?
+                }
             }
         }
+        Ok(ids)
     }
 
     /// Appends the ids of a text that has no special tokens.
-    fn append_plain(&self, text: &[u8], extent: Extent, merger: &mut Merger, ids: &mut Vec<u32>) {
+    fn append_plain(
+        &self,
+        text: &[u8],
+        extent: Extent,
+        merger: &mut Merger,
+        room: usize,
+        ids: &mut Vec<u32>,
+    ) -> Result<(), NoRoom> {
         let held_back = if extent == Extent::Whole {
             0
         } else {
@@ -159,11 +177,19 @@ impl Tokenizer {
         };
         let mut waiting = VecDeque::new();
         let mut spelling = vec![];
+        let mut longest = 0;
+        let mut fits = true;
         let mut on_piece = |piece| {
             waiting.push_back(piece);
             if waiting.len() > held_back
                 && let Some(piece) = waiting.pop_front()
             {
+                // The merger keeps the memory of its longest piece.
+                longest = longest.max(<[u8]>::len(piece));
+                fits &= ids.len() * BYTES_PER_ID + longest * BYTES_TO_MERGE <= room;
+                if !fits {
+                    return;
+                }
                 match &self.algorithm {
                     Algorithm::Bpe(bpe) => {
                         bpe.encode(&self.tokens, piece, &mut spelling, merger, ids)
@@ -176,6 +202,7 @@ impl Tokenizer {
             Algorithm::Bpe(bpe) => bpe.split(&text, extent, &mut on_piece),
             Algorithm::Spm(spm) => spm.split(&text, &mut on_piece),
         }
+        if fits { Ok(()) } else { Err(NoRoom) }
     }
 }
 

@@ -59,8 +59,7 @@ impl Dense {
             down,
             activation,
         } = &self.mlp;
-        let x = x.copy(pass.compute.workspace, &rows); // (rows, width)
-        let x = pass.input(gate, x, &rows)?;
+        let x = x.input(pass, gate, &rows)?; // (rows, width)
 
         let inward = Multiplication {
             up: up.as_ref(),
@@ -73,8 +72,7 @@ impl Dense {
         let Some(result) = result else {
             return Ok(());
         };
-        let outward = Multiplication::of_rows(down, 0..rows.len(), rows.start);
-        pass.multiply(&hidden, &[outward], Finish::Store, result)?;
+        pass.project_into(&hidden, down, result, rows.start)?;
         drop(hidden);
         if let Some(output_gate) = &self.output_gate {
             let gates = pass.project(&x, [output_gate])?; // (rows, 1)

@@ -1,4 +1,4 @@
-//! A mixture of experts. Each expert takes its rows of the whole wave at once, so it is read only once.
+//! A mixture of experts. Each expert takes its rows of the whole wave in one turn, so it is read only once.
 //!
 //! ```text
 //! y = post_norm(Σₑ weightₑ · mlpₑ(x))     over the experts e that the router chooses from ffn_gate_inp · x
@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::group::Group;
+use super::group::{Group, Source};
 use super::mlp::Mlp;
 use super::router::Router;
 use super::space::ExpertSpace;
@@ -20,13 +20,12 @@ use crate::model::footprint::Footprint;
 use crate::model::layers::norm::{Norm, Normed};
 use crate::model::pass::Pass;
 use crate::model::pass::halt::Halt;
-use crate::model::pass::input::Arrangement;
 use crate::model::site::Site;
 use crate::model::spec::{ExpertsSpec, RouterInput, RouterSpec};
 use crate::model::weight::Weight;
 
-/// One choice of an expert stands in the assignment and in the routes to and from that expert.
-const BYTES_PER_CHOICE: usize = 64;
+/// One choice of an expert stands in the router's lists and in the assignment.
+const BYTES_PER_CHOICE: usize = 48;
 
 pub struct Experts {
     router: Router,
@@ -98,20 +97,12 @@ impl Experts {
         } else {
             0
         };
-        let weighted_inputs = if self.weighs_inputs {
-            Operand::row_bytes(width)
-        } else {
-            0
-        };
+        // An expert's rows of one sequence may be so few that each has its own sums of squares.
+        let squares = Matrix::<f32>::row_bytes(width) + Matrix::<f32>::row_bytes(hidden);
+        let for_router = Operand::row_bytes(self.router_weight.width);
         Footprint {
-            // One expert may get every row of the wave.
-            per_wave_row: Operand::row_bytes(width)
-                + routing
-                + Operand::row_bytes(hidden)
-                + own_sum
-                + weighted_inputs
-                + self.space.as_ref().map_or(0, ExpertSpace::row_bytes),
-            per_batch_row: Operand::row_bytes(width),
+            per_wave_row: routing + own_sum + self.space.as_ref().map_or(0, ExpertSpace::row_bytes),
+            per_batch_row: for_router.max(self.mlp.footprint().per_batch_row + squares),
             per_thread: self
                 .mlp
                 .footprint()
@@ -154,10 +145,8 @@ impl Experts {
         layer_start: &Matrix,
         mut sum: Option<&mut Matrix>,
     ) -> Result<(), Halt> {
-        let workspace = pass.compute.workspace;
-        let rows = 0..x.residual.rows();
+        let rows = x.residual.rows();
         let x = x.or_through(self.norm.as_ref());
-
         let for_router = match self.router_input {
             RouterInput::LayerStart => Normed {
                 residual: layer_start,
@@ -165,42 +154,37 @@ impl Experts {
             },
             _ => x.or_through(self.router_norm.as_ref()),
         };
-        let for_router = for_router.copy(workspace, &rows);
-        let mut input = pass.input(&self.router_weight, for_router, &rows)?; // (rows, width)
-        let logits = pass.project(&input, [&self.router_weight])?; // (rows, experts)
-        let assignment = Arc::new(self.router.assign(
-            &logits,
-            &pass.sequences.tokens,
-            pass.viewpoint,
-        ));
+
+        let mut logits = pass.matrix(rows, self.router.spec.experts);
+        let into_space = self.space.as_ref().map(|space| &space.down);
+        let mut narrowed = into_space.map(|down| pass.matrix(rows, down.rows)); // (rows, space)
+        for batch in pass.batches() {
+            let input = for_router.input(pass, &self.router_weight, &batch.rows)?;
+            pass.project_into(&input, &self.router_weight, &mut logits, batch.rows.start)?;
+            if let Some((down, narrowed)) = into_space.zip(narrowed.as_mut()) {
+                pass.project_into(&input, down, narrowed, batch.rows.start)?;
+            }
+        }
+        let tokens = &pass.sequences.tokens;
+        let assignment = Arc::new(self.router.assign(&logits, tokens, pass.viewpoint));
         drop(logits);
 
-        if self.weighs_inputs {
-            // Each group makes an input of its own from the router's.
-        } else if self.space.is_some() || self.router_input != RouterInput::Normed {
-            let narrowed = match &self.space {
-                Some(space) => Some(pass.project(&input, [&space.down])?), // (rows, space)
-                None => None,
-            };
-            let origins = std::mem::take(&mut input.origins);
-            drop(input);
-            let values = narrowed.unwrap_or_else(|| x.copy(workspace, &rows));
-            let arrangement = Arrangement::Routed(Arc::clone(&assignment));
-            input = pass.arranged_input(&self.mlp.gate, values, origins, arrangement)?;
-        } else {
-            pass.route(&mut input, &self.mlp.gate, Arc::clone(&assignment));
-        }
-
+        let source = Source {
+            rows: match &narrowed {
+                Some(residual) => Normed {
+                    residual,
+                    norm: None,
+                },
+                None => x,
+            },
+            is_weighted: self.weighs_inputs,
+        };
         let share = |expert: usize| expert as f64 / self.router.spec.experts as f64;
-        for experts in Group::cut(&assignment, rows.len()) {
+        for group in Group::all(pass, &self.mlp, &assignment) {
+            let experts = group.experts();
             pass.observer
                 .experts(share(experts.start)..share(experts.end));
-            let group = Group::new(&self.mlp, &assignment, experts);
-            if self.weighs_inputs {
-                group.run_weighing_inputs(pass, &input, sum.as_deref_mut())?;
-            } else {
-                group.run(pass, &input, sum.as_deref_mut())?;
-            }
+            group.run(pass, source, sum.as_deref_mut())?;
         }
         Ok(())
     }

@@ -1,129 +1,159 @@
 //! Some experts that run together, with one product inward and one outward.
+//!
+//! A group gathers its own rows from the stream. It has no more than a batch, so that the memory of a
+//! long wave is little more than its stream.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::mlp::Mlp;
-use crate::kernels::{Finish, Matrix, Route, math};
+use crate::kernels::{Finish, Matrix, PrepareRow, Product, Route, math, vectorized};
+use crate::model::layers::norm::Normed;
 use crate::model::pass::Pass;
 use crate::model::pass::halt::Halt;
 use crate::model::pass::input::{Arrangement, Assigned, Assignment, Input, RowRun};
 use crate::model::pass::multiplication::Multiplication;
 use crate::model::weight::Weight;
 
-/// The group has one row for each choice of one of its experts.
+/// What the experts read.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub rows: Normed<'a>,
+    /// Whether the router's weights apply to the inputs, and not to the results. The weighted rows
+    /// are then what the imatrix records.
+    pub is_weighted: bool,
+}
+
+/// The group has one row for each of some choices of its experts.
 pub struct Group<'a> {
     mlp: &'a Mlp,
     assignment: &'a Arc<Assignment>,
-    /// Each expert that has tokens has one run of the group's rows.
+    /// Each of its experts has one run of the group's rows.
     runs: Vec<RowRun>,
     /// Each of the group's rows has a row of the stream and a weight.
-    choices: Vec<&'a Assigned>,
+    choices: Vec<Assigned>,
 }
 
 impl<'a> Group<'a> {
-    /// Cuts the experts into groups with at most `max_rows` in all, which is what one of them alone could get.
-    pub fn cut(assignment: &Assignment, max_rows: usize) -> Vec<Range<usize>> {
-        let mut groups = vec![];
-        let mut first = 0;
-        let mut rows = 0;
-        for (expert, assigned) in assignment.by_expert.iter().enumerate() {
-            if rows + assigned.len() > max_rows {
-                groups.push(first..expert);
-                first = expert;
-                rows = 0;
+    /// Lists the groups in the order of their experts. Only an expert that has more rows than a batch
+    /// is in several, and is then cut between two sequences.
+    pub fn all(pass: &Pass, mlp: &'a Mlp, assignment: &'a Arc<Assignment>) -> Vec<Self> {
+        let sequence_of = |choice: &Assigned| pass.sequences.owners[choice.row as usize];
+        let mut groups: Vec<Self> = vec![];
+        for (expert, choices) in assignment.by_expert.iter().enumerate() {
+            let mut rest = &choices[..];
+            while !rest.is_empty() {
+                let mut len = rest.len();
+                if let Some(first_left_out) = rest.get(pass.batch_rows) {
+                    // A sequence is never cut, even if it is longer than a batch.
+                    let end = sequence_of(first_left_out).max(sequence_of(&rest[0]) + 1);
+                    len = rest.partition_point(|choice| sequence_of(choice) < end);
+                }
+                let has_room = |group: &Self| group.choices.len() + len <= pass.batch_rows;
+                if !groups.last().is_some_and(has_room) {
+                    groups.push(Self {
+                        mlp,
+                        assignment,
+                        runs: vec![],
+                        choices: vec![],
+                    });
+                }
+                let group = groups.last_mut().expect("there is one with room");
+                group.add(expert, &rest[..len]);
+                rest = &rest[len..];
             }
-            rows += assigned.len();
         }
-        groups.push(first..assignment.by_expert.len());
         groups
     }
 
-    pub fn new(mlp: &'a Mlp, assignment: &'a Arc<Assignment>, experts: Range<usize>) -> Self {
-        let mut runs = vec![];
-        let mut choices = vec![];
-        for expert in experts.filter(|&expert| !assignment.by_expert[expert].is_empty()) {
-            let first_row = choices.len();
-            choices.extend(&assignment.by_expert[expert]);
-            runs.push(RowRun {
-                matrix: expert,
-                rows: first_row..choices.len(),
-            });
-        }
-        Self {
-            mlp,
-            assignment,
-            runs,
-            choices,
-        }
+    fn add(&mut self, expert: usize, choices: &[Assigned]) {
+        let first_row = self.choices.len();
+        self.choices.extend_from_slice(choices);
+        self.runs.push(RowRun {
+            matrix: expert,
+            rows: first_row..self.choices.len(),
+        });
     }
 
-    /// Adds weightₑ · mlpₑ(x) to `sum`. Without one, it ends after the last input.
-    pub fn run(&self, pass: &mut Pass, x: &Input, sum: Option<&mut Matrix>) -> Result<(), Halt> {
-        let hidden = self.inward(pass, x, x.rows(), |row| self.choices[row].row)?;
-        self.outward(pass, &hidden, sum, |row| self.choices[row].weight)
+    pub fn experts(&self) -> Range<usize> {
+        self.runs[0].matrix..self.runs[self.runs.len() - 1].matrix + 1
     }
 
-    /// Adds mlpₑ(weightₑ · x) instead. The weighted rows are what the imatrix records.
-    pub fn run_weighing_inputs(
+    /// Adds weightₑ · mlpₑ(x), or mlpₑ(weightₑ · x), to `sum`. Without one, it ends after the last input.
+    pub fn run(
         &self,
         pass: &mut Pass,
-        x: &Input,
+        source: Source,
         sum: Option<&mut Matrix>,
     ) -> Result<(), Halt> {
-        let gate = &self.mlp.gate;
-        let values = x.values();
-        let mut weighted = self.matrix(pass, gate.width, x.rows()); // (choices, width)
-        weighted.update(0..self.choices.len(), |row, out| {
-            let choice = self.choices[row];
-            out.copy_from_slice(values.row(choice.row as usize));
-            math::scale(out, choice.weight);
+        let hidden = self.inward(pass, source)?;
+        let Some(sum) = sum else {
+            return Ok(());
+        };
+        let weight_of = |row: usize| {
+            if source.is_weighted {
+                1.0
+            } else {
+                self.choices[row].weight
+            }
+        };
+        let down = &self.mlp.down;
+        if Product::adds_on_all_threads(down.rows) {
+            let outward = self.multiplications(down, None, |row| Route {
+                input: row as u32,
+                output: self.choices[row].row,
+                weight: weight_of(row),
+            });
+            return pass.multiply(&hidden, &outward, Finish::Add, sum);
+        }
+        // With the results apart, all experts can run at once. The sum has the same bits.
+        let mut results = self.matrix(pass, down.rows); // (choices, width)
+        let outward = self.multiplications(down, None, same_row);
+        pass.multiply(&hidden, &outward, Finish::Store, &mut results)?;
+        sum.update(0..sum.rows(), |stream_row, sum| {
+            for row in self.rows_of(stream_row) {
+                vectorized(
+                    #[inline(always)]
+                    || math::add_scaled(sum, results.row(row), weight_of(row)),
+                );
+            }
         });
-        let weighted = self.input(pass, gate, weighted)?;
-        let hidden = self.inward(pass, &weighted, x.rows(), |row| row as u32)?;
-        self.outward(pass, &hidden, sum, |_| 1.0)
+        Ok(())
     }
 
-    /// Makes the hidden values. `row_of_x` says where each of the group's rows finds its input.
-    fn inward(
-        &self,
-        pass: &mut Pass,
-        x: &Input,
-        wave_rows: usize,
-        row_of_x: impl Fn(usize) -> u32,
-    ) -> Result<Input, Halt> {
+    /// Makes the hidden values.
+    fn inward(&self, pass: &mut Pass, source: Source) -> Result<Input, Halt> {
         let Mlp {
             gate,
             up,
             down,
             activation,
         } = self.mlp;
-        let inward = self.multiplications(gate, up.as_ref(), |row| Route {
-            input: row_of_x(row),
-            output: row as u32,
-            weight: 1.0,
-        });
-        let mut hidden = self.matrix(pass, gate.rows, wave_rows); // (choices, hidden)
-        pass.multiply(x, &inward, Finish::Activate(*activation), &mut hidden)?;
-        self.input(pass, down, hidden)
+        let gather = |row: usize, out: &mut [f32]| {
+            if let Some(next) = self.choices.get(row + 1) {
+                source.rows.residual.prefetch_start(next.row as usize);
+            }
+            let choice = self.choices[row];
+            source.rows.write_row(choice.row as usize, out);
+            if source.is_weighted {
+                math::scale(out, choice.weight);
+            }
+        };
+        let x = self.input(pass, gate, self.matrix(pass, gate.width), &gather)?; // (choices, width)
+        let inward = self.multiplications(gate, up.as_ref(), same_row);
+        let mut hidden = self.matrix(pass, gate.rows); // (choices, hidden)
+        pass.multiply(&x, &inward, Finish::Activate(*activation), &mut hidden)?;
+        drop(x);
+        self.input(pass, down, hidden, &|_, _| {})
     }
 
-    fn outward(
-        &self,
-        pass: &Pass,
-        hidden: &Input,
-        sum: Option<&mut Matrix>,
-        weight_of: impl Fn(usize) -> f32,
-    ) -> Result<(), Halt> {
-        let Some(sum) = sum else {
-            return Ok(());
-        };
-        let outward = self.multiplications(&self.mlp.down, None, |row| Route {
-            input: row as u32,
-            output: self.choices[row].row,
-            weight: weight_of(row),
-        });
-        pass.multiply(hidden, &outward, Finish::Add, sum)
+    /// Lists the group's rows for one row of the stream, in the order of the experts.
+    fn rows_of(&self, stream_row: usize) -> impl Iterator<Item = usize> {
+        self.runs.iter().filter_map(move |run| {
+            let choices = &self.choices[run.rows.clone()];
+            let found = choices.binary_search_by_key(&stream_row, |choice| choice.row as usize);
+            Some(run.rows.start + found.ok()?)
+        })
     }
 
     fn multiplications(
@@ -142,15 +172,29 @@ impl<'a> Group<'a> {
         self.runs.iter().map(of_run).collect()
     }
 
-    /// Every group takes room for the whole wave, so that all of them reuse one buffer.
-    fn matrix(&self, pass: &Pass, columns: usize, wave_rows: usize) -> Matrix {
+    /// Every group takes room for a whole batch, so that all of them reuse one buffer.
+    fn matrix(&self, pass: &Pass, columns: usize) -> Matrix {
         let workspace = pass.compute.workspace;
-        workspace.matrix_with_capacity(self.choices.len(), columns, wave_rows)
+        workspace.matrix_with_capacity(self.choices.len(), columns, pass.batch_rows)
     }
 
-    fn input(&self, pass: &mut Pass, weight: &Weight, values: Matrix) -> Result<Input, Halt> {
+    fn input(
+        &self,
+        pass: &mut Pass,
+        weight: &Weight,
+        values: Matrix,
+        prepare: PrepareRow,
+    ) -> Result<Input, Halt> {
         let origins = self.choices.iter().map(|choice| choice.row).collect();
         let arrangement = Arrangement::Experts(self.runs.clone(), Arc::clone(self.assignment));
-        pass.arranged_input(weight, values, origins, arrangement)
+        pass.arranged_input(weight, values, origins, arrangement, prepare)
+    }
+}
+
+fn same_row(row: usize) -> Route {
+    Route {
+        input: row as u32,
+        output: row as u32,
+        weight: 1.0,
     }
 }

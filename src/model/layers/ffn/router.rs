@@ -8,7 +8,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::kernels::{Matrix, Scratch, math, parallel};
+use crate::kernels::{Matrix, Scratch, math, parallel, vectorized};
 use crate::model::binder::Binder;
 use crate::model::pass::input::{Assigned, Assignment};
 use crate::model::pass::viewpoint::Viewpoint;
@@ -92,9 +92,14 @@ impl Router {
         values.copy_from_slice(logits);
         match self.spec.gating {
             Gating::Softmax => softmax(&mut values),
-            Gating::Sigmoid => values
-                .iter_mut()
-                .for_each(|value| *value = math::sigmoid(*value)),
+            Gating::Sigmoid => vectorized(
+                #[inline(always)]
+                || {
+                    for value in values.iter_mut() {
+                        *value = math::sigmoid(*value);
+                    }
+                },
+            ),
             Gating::RootOfSoftplus => values
                 .iter_mut()
                 .for_each(|value| *value = math::softplus(*value).sqrt()),
@@ -112,7 +117,7 @@ impl Router {
         if let Some(groups) = self.spec.groups {
             close_worse_groups(&mut scores, groups);
         }
-        chosen.copy_from_slice(&best(&scores, self.spec.used));
+        write_best(&scores, chosen);
     }
 
     fn weigh(&self, logits: &[f32], chosen: &[u32], weights: &mut [f32]) {
@@ -135,14 +140,14 @@ impl Router {
 /// A group's score is the sum of its two best experts'.
 fn close_worse_groups(scores: &mut [f32], groups: ExpertGroups) {
     let group_len = scores.len() / groups.count;
-    let group_score = |group: &[f32]| {
-        best(group, 2)
-            .iter()
-            .map(|&index| group[index as usize])
-            .sum()
-    };
-    let group_scores: Vec<f32> = scores.chunks_exact(group_len).map(group_score).collect();
-    let open = best(&group_scores, groups.used);
+    let mut group_scores = Scratch::new(groups.count);
+    for (score, group) in group_scores.iter_mut().zip(scores.chunks_exact(group_len)) {
+        let best = &mut [0; 2][..group_len.min(2)];
+        write_best(group, best);
+        *score = best.iter().map(|&index| group[index as usize]).sum();
+    }
+    let mut open = Scratch::with_len(groups.used);
+    write_best(&group_scores, &mut open);
     for (group, scores) in (0..).zip(scores.chunks_exact_mut(group_len)) {
         if !open.contains(&group) {
             scores.fill(f32::NEG_INFINITY);
@@ -155,18 +160,19 @@ fn softmax(values: &mut [f32]) {
     math::scale(values, 1.0 / total);
 }
 
-/// Finds the indices of the `count` largest scores, in falling order. Of equal scores, the first wins.
-fn best(scores: &[f32], count: usize) -> Vec<u32> {
-    let mut best: Vec<u32> = Vec::with_capacity(count + 1);
-    for (index, &score) in (0..).zip(scores) {
-        let last_as_good = best
-            .iter()
-            .rposition(|&other| scores[other as usize] >= score);
-        let place = last_as_good.map_or(0, |place| place + 1);
+/// Fills `best` with the indices of the largest scores, in falling order. Of equal scores, the first wins.
+fn write_best(scores: &[f32], best: &mut [u32]) {
+    let count = best.len();
+    for (index, &score) in scores.iter().enumerate() {
+        let mut place = index.min(count);
+        while place > 0 && scores[best[place - 1] as usize] < score {
+            if place < count {
+                best[place] = best[place - 1];
+            }
+            place -= 1;
+        }
         if place < count {
-            best.insert(place, index);
-            best.truncate(count);
+            best[place] = index as u32;
         }
     }
-    best
 }

@@ -39,7 +39,9 @@ impl ExpertSpace {
 
     /// Bounds what each row of a wave takes on top of the experts' own memory.
     pub fn row_bytes(&self) -> usize {
-        Operand::row_bytes(self.down.width) + Operand::row_bytes(self.down.rows)
+        // The sum lies first beside the narrowed rows, and then as an input beside its result.
+        let beside = Matrix::<f32>::row_bytes(self.down.width.max(self.down.rows));
+        Operand::row_bytes(self.down.rows) + beside
     }
 
     /// Takes the sum of the experts' results back to the width of the stream.

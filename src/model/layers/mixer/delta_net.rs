@@ -18,6 +18,7 @@ use super::interface::Mixer;
 use crate::kernels::{DeltaRule, DeltaStep, Matrix, Operand, Product, math, vectorized};
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
+use crate::model::layers::norm::Normed;
 use crate::model::pass::Pass;
 use crate::model::pass::halt::Halt;
 use crate::model::site::Site;
@@ -324,21 +325,19 @@ impl Mixer for DeltaNet {
     fn run(
         &self,
         pass: &mut Pass,
-        x: Matrix,
+        x: Normed,
         batch: &Batch,
         _: &mut [Matrix],
     ) -> Result<Matrix, Halt> {
-        let x = pass.input(&self.projections[0], x, &batch.rows)?;
+        let x = x.input(pass, &self.projections[0], &batch.rows)?;
         let projected = pass.project(&x, &self.projections)?; // (rows, q + k + v + z + beta + dt)
         drop(x);
 
-        let mut mixed = self.mix(pass, &projected, batch)?; // (rows, value_heads · head_len)
-        mixed.update(0..batch.rows.len(), |row, mixed| {
+        let mixed = self.mix(pass, &projected, batch)?; // (rows, value_heads · head_len)
+        let mixed = pass.prepared_input(&self.output, mixed, &batch.rows, &|row, mixed| {
             self.norm_and_gate(projected.row(row), mixed)
-        });
+        })?;
         drop(projected);
-
-        let mixed = pass.input(&self.output, mixed, &batch.rows)?;
         pass.project(&mixed, [&self.output])
     }
 }

@@ -22,6 +22,7 @@ use crate::kernels::{
 };
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
+use crate::model::layers::norm::Normed;
 use crate::model::pass::Pass;
 use crate::model::pass::halt::Halt;
 use crate::model::pass::input::Input;
@@ -206,27 +207,25 @@ impl Mixer for Kda {
     fn run(
         &self,
         pass: &mut Pass,
-        x: Matrix,
+        x: Normed,
         batch: &Batch,
         _: &mut [Matrix],
     ) -> Result<Matrix, Halt> {
         let head_len = self.spec.head_len;
-        let x = pass.input(&self.query.weight, x, &batch.rows)?;
-        let mut mixed = self.scan(pass, &x, batch)?; // (rows, heads, head_len)
+        let x = x.input(pass, &self.query.weight, &batch.rows)?;
+        let mixed = self.scan(pass, &x, batch)?; // (rows, heads, head_len)
         let gates = self.gate.run(pass, &x, batch)?; // (rows, heads, head_len)
         drop(x);
 
-        mixed.update(0..batch.rows.len(), |row, mixed| {
+        let mixed = pass.prepared_input(&self.output, mixed, &batch.rows, &|row, mixed| {
             let heads = mixed
                 .chunks_mut(head_len)
                 .zip(gates.row(row).chunks(head_len));
             for (head, (y, z)) in heads.enumerate() {
                 self.norm.apply(head, y, z);
             }
-        });
+        })?;
         drop(gates);
-
-        let mixed = pass.input(&self.output, mixed, &batch.rows)?;
         pass.project(&mixed, [&self.output])
     }
 }

@@ -19,7 +19,7 @@ use crate::kernels::{
 };
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
-use crate::model::layers::norm::Norm;
+use crate::model::layers::norm::{Norm, Normed};
 use crate::model::pass::Pass;
 use crate::model::pass::halt::Halt;
 use crate::model::site::Site;
@@ -182,13 +182,13 @@ impl Mixer for Mamba {
     fn run(
         &self,
         pass: &mut Pass,
-        x: Matrix,
+        x: Normed,
         batch: &Batch,
         _: &mut [Matrix],
     ) -> Result<Matrix, Halt> {
         let inner_len = self.spec.inner_len;
         let rows = batch.rows.len();
-        let x = pass.input(&self.input, x, &batch.rows)?;
+        let x = x.input(pass, &self.input, &batch.rows)?;
         let projected = pass.project(&x, [&self.input])?; // (rows, u + z)
         drop(x);
 

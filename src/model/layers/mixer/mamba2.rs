@@ -16,6 +16,7 @@ use super::interface::Mixer;
 use crate::kernels::{Matrix, Operand, Product, StateSpaceScan, StateSpaceStep, math, vectorized};
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
+use crate::model::layers::norm::Normed;
 use crate::model::pass::Pass;
 use crate::model::pass::halt::Halt;
 use crate::model::site::Site;
@@ -180,12 +181,12 @@ impl Mixer for Mamba2 {
     fn run(
         &self,
         pass: &mut Pass,
-        x: Matrix,
+        x: Normed,
         batch: &Batch,
         _: &mut [Matrix],
     ) -> Result<Matrix, Halt> {
         let rows = batch.rows.len();
-        let x = pass.input(&self.input, x, &batch.rows)?;
+        let x = x.input(pass, &self.input, &batch.rows)?;
         let projected = pass.project(&x, [&self.input])?; // (rows, z + u + B + C + t)
         drop(x);
 
@@ -195,14 +196,11 @@ impl Mixer for Mamba2 {
             self.convolution
                 .write_activated(&history, self.spec.inner_len, 0, out);
         });
-        let mut mixed = self.scan(pass, &projected, &convolved, batch)?; // (rows, inner_len)
-        mixed.update(0..rows, |row, mixed| {
+        let mixed = self.scan(pass, &projected, &convolved, batch)?; // (rows, inner_len)
+        let mixed = pass.prepared_input(&self.output, mixed, &batch.rows, &|row, mixed| {
             self.skip_gate_and_norm(convolved.row(row), projected.row(row), mixed)
-        });
-        drop(convolved);
-        drop(projected);
-
-        let mixed = pass.input(&self.output, mixed, &batch.rows)?;
+        })?;
+        drop((convolved, projected));
         pass.project(&mixed, [&self.output])
     }
 }

@@ -12,6 +12,7 @@ use super::interface::Mixer;
 use crate::kernels::{Matrix, Operand, Product, math, vectorized};
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
+use crate::model::layers::norm::Normed;
 use crate::model::pass::Pass;
 use crate::model::pass::halt::Halt;
 use crate::model::site::Site;
@@ -55,13 +56,13 @@ impl Mixer for ShortConv {
     fn run(
         &self,
         pass: &mut Pass,
-        x: Matrix,
+        x: Normed,
         batch: &Batch,
         _: &mut [Matrix],
     ) -> Result<Matrix, Halt> {
         let width = self.input.width;
         let rows = batch.rows.len();
-        let x = pass.input(&self.input, x, &batch.rows)?;
+        let x = x.input(pass, &self.input, &batch.rows)?;
         let mut projected = pass.project(&x, [&self.input])?; // (rows, b + c + u)
         drop(x);
 

@@ -14,7 +14,7 @@ use anyhow::Result;
 
 use self::table::NgramTable;
 use super::mixer::convolution::{Convolution, History};
-use super::norm::Norm;
+use super::norm::{Norm, Normed};
 use crate::kernels::{Matrix, Operand, Product, Scratch, math, vectorized};
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
@@ -72,8 +72,7 @@ impl Ngram {
         }
     }
 
-    /// `streams` holds the batch's rows, and is turned into the result.
-    pub fn run(&self, pass: &mut Pass, mut streams: Matrix, batch: &Batch) -> Result<Matrix, Halt> {
+    pub fn run(&self, pass: &mut Pass, x: Normed, batch: &Batch) -> Result<Matrix, Halt> {
         let rows = batch.rows.len();
         let channels = self.key.rows;
         let embedded = self.table.embed(pass, &batch.rows); // (rows, heads · head_len)
@@ -81,13 +80,14 @@ impl Ngram {
         let projected = pass.project(&embedded, [&self.key, &self.value])?; // (rows, streams + 1, width)
         drop(embedded);
 
-        streams.update(0..rows, |row, streams| {
+        // The shape is (rows, streams, width).
+        let mut values = pass.matrix_from_rows(rows, channels, |row, streams| {
+            x.write_row(batch.rows.start + row, streams);
             let (keys, value) = projected.row(row).split_at(channels);
             self.gate_value(keys, value, streams);
         });
         drop(projected);
 
-        let mut values = streams; // (rows, streams, width)
         let normed = pass.matrix_from_rows(rows, channels, |row, out| {
             out.copy_from_slice(values.row(row));
             self.value_norm.apply_to_each(self.value.rows, out);

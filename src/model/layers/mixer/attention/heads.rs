@@ -135,7 +135,7 @@ impl ProjectedHeads<'_> {
     }
 
     fn copy(&self, row: usize, column: usize, out: &mut [f32]) {
-        out.copy_from_slice(&self.projected.row(row)[column..][..out.len()]);
+        out.copy_from_slice(self.projected.part_going_down(row, column, out.len()));
     }
 }
 

@@ -19,6 +19,7 @@ use super::interface::Mixer;
 use crate::kernels::{AttentionShape, HeadLayout, Matrix, Operand, Product};
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
+use crate::model::layers::norm::Normed;
 use crate::model::pass::Pass;
 use crate::model::pass::halt::Halt;
 use crate::model::site::{Site, Unused};
@@ -173,12 +174,12 @@ impl Mixer for Attention {
     fn run(
         &self,
         pass: &mut Pass,
-        x: Matrix,
+        x: Normed,
         batch: &Batch,
         shared: &mut [Matrix],
     ) -> Result<Matrix, Halt> {
         let rows = 0..batch.rows.len();
-        let x = pass.input(&self.projections[0], x, &batch.rows)?;
+        let x = x.input(pass, &self.projections[0], &batch.rows)?;
         let mut projected = pass.project(&x, &self.projections)?; // (rows, queries + keys + values + gates)
         drop(x);
         self.steps.prepare(&self.spec, &mut projected);

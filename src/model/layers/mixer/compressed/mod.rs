@@ -25,7 +25,7 @@ use crate::kernels::{
 };
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
-use crate::model::layers::norm::Norm;
+use crate::model::layers::norm::{Norm, Normed};
 use crate::model::layers::rope::Rope;
 use crate::model::pass::Pass;
 use crate::model::pass::halt::Halt;
@@ -185,13 +185,13 @@ impl Mixer for CompressedAttention {
     fn run(
         &self,
         pass: &mut Pass,
-        x: Matrix,
+        x: Normed,
         batch: &Batch,
         _: &mut [Matrix],
     ) -> Result<Matrix, Halt> {
         let rows = batch.rows.len();
         let rank = self.query_down.rows;
-        let x = pass.input(&self.query_down, x, &batch.rows)?;
+        let x = x.input(pass, &self.query_down, &batch.rows)?;
         let compressed = pass.project(&x, [&self.query_down, &self.kv])?; // (rows, rank + head_len)
         let mut pooled = None; // (pools, head_len)
         if let Some(pooling) = &self.pooling {

@@ -95,8 +95,8 @@ impl GroupedOutput {
                 matrix: group,
                 rows: 0..rows.len(),
             };
-            let results =
-                pass.arranged_input(weight, results, origins, Arrangement::Heads(vec![run]))?;
+            let arrangement = Arrangement::Heads(vec![run]);
+            let results = pass.arranged_input(weight, results, origins, arrangement, &|_, _| {})?;
             let multiplication = Multiplication {
                 matrix: group,
                 column: group * weight.rows,

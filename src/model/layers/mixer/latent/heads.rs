@@ -22,7 +22,7 @@ pub struct LatentHeads<'a> {
 impl LatentHeads<'_> {
     pub fn query(&self, row: usize, head: usize) -> &[f32] {
         let len = self.spec.key_len();
-        &self.queries.row(row)[head * len..][..len]
+        self.queries.part_going_down(row, head * len, len)
     }
 
     fn hide(&self, row: usize, scores: &mut [f32]) {
@@ -61,7 +61,9 @@ impl ExpandedHeads<'_> {
             ..
         } = *self.heads.spec;
         let len = nope_len + value_len;
-        self.keys_and_values.row(row)[head * len..][..len].split_at(nope_len)
+        self.keys_and_values
+            .part_going_down(row, head * len, len)
+            .split_at(nope_len)
     }
 }
 

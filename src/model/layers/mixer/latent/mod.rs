@@ -25,10 +25,12 @@ use self::heads::{AbsorbedHeads, ExpandedHeads, LatentHeads};
 use self::indexer::{CHOICES, Indexer};
 use super::gated_norm::gate;
 use super::interface::Mixer;
-use crate::kernels::{AttentionShape, Finish, HeadLayout, Matrix, Operand, Product, math};
+use crate::kernels::{
+    AttentionShape, Finish, HeadLayout, Matrix, Operand, Product, math, parallel,
+};
 use crate::model::binder::{Binder, WeightShape};
 use crate::model::footprint::Footprint;
-use crate::model::layers::norm::Norm;
+use crate::model::layers::norm::{Norm, Normed};
 use crate::model::layers::rope::Rope;
 use crate::model::pass::Pass;
 use crate::model::pass::halt::Halt;
@@ -258,17 +260,17 @@ impl LatentAttention {
             origins.extend(batch.rows.start as u32..batch.rows.end as u32);
         }
 
-        // The shape is (group, rows, nope_len).
-        let nope = pass.matrix_from_rows(origins.len(), nope_len, |index, out| {
+        let write_nope = |index: usize, out: &mut [f32]| {
             out.copy_from_slice(&heads.query(index % rows, group.start + index / rows)[..nope_len]);
-        });
-        let nope =
-            pass.arranged_input(key, nope, origins.clone(), Arrangement::Heads(runs.clone()))?;
+        };
+        let nope = pass.matrix(origins.len(), nope_len); // (group, rows, nope_len)
+        let by_head = || Arrangement::Heads(runs.clone());
+        let nope = pass.arranged_input(key, nope, origins.clone(), by_head(), &write_nope)?;
         let into_latent = |run: &RowRun| Multiplication {
             matrix: run.matrix,
             ..Multiplication::of_rows(key, run.rows.clone(), run.rows.start)
         };
-        let inward: Vec<_> = runs.iter().map(into_latent).collect();
+        let inward = parallel::map(&runs, into_latent);
         let mut queries = pass.matrix(origins.len(), latent_len); // (group, rows, latent_len)
         pass.multiply(&nope, &inward, Finish::Store, &mut queries)?;
         drop(nope);
@@ -286,8 +288,8 @@ impl LatentAttention {
             column: run.matrix * value_len,
             ..Multiplication::of_rows(value, run.rows.clone(), 0)
         };
-        let outward: Vec<_> = runs.iter().map(out_of_latent).collect();
-        let latents = pass.arranged_input(value, latents, origins, Arrangement::Heads(runs))?;
+        let outward = parallel::map(&runs, out_of_latent);
+        let latents = pass.arranged_input(value, latents, origins, by_head(), &|_, _| {})?;
         pass.multiply(&latents, &outward, Finish::Store, mixed)
     }
 }
@@ -392,13 +394,13 @@ impl Mixer for LatentAttention {
     fn run(
         &self,
         pass: &mut Pass,
-        x: Matrix,
+        x: Normed,
         batch: &Batch,
         shared: &mut [Matrix],
     ) -> Result<Matrix, Halt> {
         let rows = batch.rows.len();
         let query_len = self.query.rows;
-        let x = pass.input(&self.query, x, &batch.rows)?;
+        let x = x.input(pass, &self.query, &batch.rows)?;
         let compressed = pass.project(&x, [&self.query, &self.kv_down])?; // (rows, query_len + latent_len + rope_len)
         let gates = self.gate.as_ref().map(|gate| pass.project(&x, [gate]));
         let gates = gates.transpose()?;

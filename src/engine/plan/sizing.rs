@@ -1,0 +1,180 @@
+//! The steps that lead to a plan: how much memory each part takes, and how large it is worth making.
+
+use anyhow::{Result, bail};
+
+use crate::engine::memory::Memory;
+use crate::engine::needs::Needs;
+use crate::engine::read_ahead::Pace;
+use crate::gguf::LARGE_PAGE;
+
+pub const MIB: usize = 1 << 20;
+/// On few threads, more rows at once gain nothing.
+const BATCH_ROWS: usize = 2048;
+/// With this many rows for each thread, even a narrow product has a few large blocks for each.
+const ROWS_PER_THREAD: usize = 64;
+/// Small waves give early results. These sizes keep decoding the weights to a few percent of the work.
+const SMALL_WAVE_ROWS: usize = 4096;
+const ROWS_PER_EXPERT: f64 = 512.0;
+/// These two are cautious guesses, used only to judge what is long.
+const WORK_PER_THREAD_SECOND: f64 = 4e10;
+const READ_BYTES_PER_SECOND: f64 = 1e9;
+/// Checkpoints fall between layers, so no layer may take much longer than this.
+const LAYER_SECONDS: f64 = 240.0;
+/// Weights that are read much earlier than this may be evicted before their turn, and are then read twice.
+const LEAD_SECONDS: f64 = 3.0;
+/// With this many large pages in flight, a disk that takes 10 ms for each gives 3 GB/s.
+const MOST_READERS: usize = 16;
+
+#[derive(Clone, Copy)]
+pub struct Sizing<'a> {
+    needs: &'a Needs,
+    memory: Memory,
+    pub threads: usize,
+}
+
+impl<'a> Sizing<'a> {
+    /// Threads beyond the first may take half of the memory that is left under the `ceiling`.
+    pub fn with_threads_that_fit(
+        needs: &'a Needs,
+        memory: Memory,
+        most: usize,
+        ceiling: usize,
+    ) -> Self {
+        let with = |threads| Self {
+            needs,
+            memory,
+            threads,
+        };
+        let one = with(1);
+        let allowed = one.fixed_bytes() + ceiling.saturating_sub(one.least_limit()) / 2;
+        let mut candidates = (2..=most).rev().map(with);
+        candidates
+            .find(|sizing| sizing.fixed_bytes() <= allowed)
+            .unwrap_or(one)
+    }
+
+    fn readers(&self) -> usize {
+        self.threads.clamp(2, MOST_READERS)
+    }
+
+    /// Counts the memory that does not depend on the number of rows, apart from the model's pages.
+    pub fn fixed_bytes(&self) -> usize {
+        let needs = self.needs;
+        let page = needs.model_bytes.min(LARGE_PAGE);
+        // A thread holds on to the rows that it is decoding, and to the large page that they end in.
+        let pages = 128 * needs.stored_row_bytes + page;
+        let stack = MIB;
+        let for_threads =
+            needs.footprint.per_thread.total(self.threads) + self.threads * (pages + stack);
+        let for_job = needs.fixed_bytes + needs.fixed_workspace_bytes;
+        self.memory.resident + for_job + for_threads + self.readers() * page + 8 * MIB
+    }
+
+    fn least_window(&self) -> usize {
+        self.needs.model_bytes.min(8 * MIB)
+    }
+
+    /// Gives the smallest limit that works.
+    fn least_limit(&self) -> usize {
+        let rows = self.needs.least_wave_bytes() + self.needs.batch_bytes(self.needs.context);
+        (self.fixed_bytes() + self.least_window() + rows).max(self.memory.peak_resident)
+    }
+
+    /// Checks the limit that was asked for, or chooses one.
+    pub fn limit(&self, asked: Option<usize>) -> Result<usize> {
+        let least = self.least_limit();
+        let ceiling = asked.unwrap_or(self.memory.available);
+        if ceiling < least {
+            let cause = if asked.is_some() {
+                "the memory limit is"
+            } else {
+                "the memory available is"
+            };
+            // What is resident at the start varies a little from run to run.
+            let enough = (least + least / 100).div_ceil(MIB) + 2;
+            bail!(
+                "{cause} {} MiB, too little for one chunk; the smallest limit that works is {enough}MiB, \
+                 and a smaller -c needs less",
+                ceiling / MIB
+            );
+        }
+        // The last quarter is for the page cache, which reading ahead needs, and for other programs.
+        Ok(asked.unwrap_or(self.memory.available / 4 * 3).max(least))
+    }
+
+    /// Gives the size of a wave that is just large enough to run at full speed.
+    pub fn small_wave_rows(&self) -> usize {
+        let needs = self.needs;
+        // Each token goes through about `work / weights` of the experts.
+        let for_experts = (ROWS_PER_EXPERT * needs.weights / needs.work) as usize;
+        let wanted = SMALL_WAVE_ROWS
+            .max(for_experts)
+            .max(self.useful_batch_rows());
+        wanted.min(needs.tokens).max(needs.context)
+    }
+
+    fn bytes_with_small_waves(&self) -> usize {
+        let wave = self.small_wave_rows() * self.needs.bytes_per_chunk_row();
+        self.fixed_bytes() + wave + self.needs.batch_bytes(BATCH_ROWS)
+    }
+
+    pub fn is_cached(&self, limit: usize) -> bool {
+        self.needs.model_bytes + self.bytes_with_small_waves().min(limit) <= self.memory.available
+    }
+
+    /// Says how much of the model may be resident, unless all of it fits with room to spare.
+    pub fn window(&self, limit: usize) -> Option<usize> {
+        let fits_easily = self.needs.model_bytes + 2 * self.bytes_with_small_waves() <= limit;
+        if fits_easily && self.is_cached(limit) {
+            return None;
+        }
+        let spare = limit - self.least_limit();
+        Some((self.least_window() + spare / 16).min(512 * MIB))
+    }
+
+    fn useful_batch_rows(&self) -> usize {
+        BATCH_ROWS.max(ROWS_PER_THREAD * self.threads)
+    }
+
+    /// A batch leaves enough for the smallest wave. It takes at most half of the room, or a quarter
+    /// if each further wave costs a read of the model.
+    pub fn batch_rows(&self, room: usize, is_cached: bool) -> usize {
+        let needs = self.needs;
+        let per_batch_row = needs.footprint.per_batch_row;
+        let share = room / if is_cached { 2 } else { 4 };
+        let in_share = share / (per_batch_row + needs.bytes_per_chunk_row());
+        let beside_least_wave = (room - needs.least_wave_bytes()) / per_batch_row;
+        self.useful_batch_rows()
+            .min(needs.most_rows())
+            .min(in_share)
+            .min(beside_least_wave)
+            .max(needs.context)
+    }
+
+    /// Besides memory, a wave is bounded by the time that one layer may take, and by the job.
+    pub fn timely_rows(&self) -> usize {
+        let needs = self.needs;
+        let timely = (LAYER_SECONDS * needs.layers as f64 / self.wave_seconds(1)) as usize;
+        timely.min(needs.most_rows()).max(needs.least_rows())
+    }
+
+    fn wave_seconds(&self, rows: usize) -> f64 {
+        rows as f64 * self.needs.work / (WORK_PER_THREAD_SECOND * self.threads as f64)
+    }
+
+    /// Whether one more read of the model is small beside the work on a wave.
+    pub fn is_reading_cheap(&self, wave_rows: usize) -> bool {
+        let read_seconds = self.needs.model_bytes as f64 / READ_BYTES_PER_SECOND;
+        self.wave_seconds(wave_rows) > 10.0 * read_seconds
+    }
+
+    pub fn read_ahead(&self, wave_rows: usize, peak_bytes: usize) -> Pace {
+        let used_per_second = self.needs.model_bytes as f64 / self.wave_seconds(wave_rows);
+        let page_cache = self.memory.available.saturating_sub(peak_bytes);
+        Pace {
+            lead: ((used_per_second * LEAD_SECONDS) as usize).max(256 * MIB),
+            most: (page_cache / 3).clamp(16 * MIB, 4096 * MIB),
+            readers: self.readers(),
+        }
+    }
+}
