@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::panic::Location;
 use std::rc::Rc;
 
-use lim_imatrix::kernels::parallel::{self, Event};
+use lim_imatrix::kernels::parallel::{self, TraceEvent};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::replay::{Loop, Step};
@@ -70,9 +70,9 @@ fn thread_seconds() -> f64 {
 }
 
 impl Recorder {
-    fn hear(&mut self, event: Event) {
+    fn hear(&mut self, event: TraceEvent) {
         match event {
-            Event::Fork { place, workers } => {
+            TraceEvent::Fork { place, workers } => {
                 self.end_stretch();
                 if self.open.is_empty() {
                     self.recording.places.push(place);
@@ -80,7 +80,7 @@ impl Recorder {
                 let tasks = vec![];
                 self.open.push(Loop { workers, tasks });
             }
-            Event::Task => {
+            TraceEvent::Task => {
                 // What a worker does before its first task counts as part of that task.
                 if self.open.last().is_some_and(|open| !open.tasks.is_empty()) {
                     self.end_stretch();
@@ -88,12 +88,12 @@ impl Recorder {
                 let innermost = self.open.last_mut().expect("a task is in a loop");
                 innermost.tasks.push(vec![]);
             }
-            Event::Join => {
+            TraceEvent::Join => {
                 self.end_stretch();
                 let ended = self.open.pop().expect("a loop has started");
                 self.current_steps().push(Step::Loop(ended));
             }
-            Event::Traffic {
+            TraceEvent::Traffic {
                 bytes,
                 multiply_adds,
             } => {

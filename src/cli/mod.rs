@@ -15,8 +15,8 @@ pub mod rank;
 pub mod recipe;
 mod signals;
 pub mod statistics;
-pub mod threads;
-mod tokenize;
+mod threads;
+pub mod tokenize;
 mod usage;
 
 use std::ffi::OsString;

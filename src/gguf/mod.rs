@@ -20,4 +20,4 @@ pub use names::{layer_of, name_in_layer, split_layer, split_name};
 pub use pager::Pager;
 pub use tensor::Tensor;
 pub use value::{Array, Value};
-pub use writer::{TensorData, TensorRecord, header_len, write, write_in_turn};
+pub use writer::{TensorData, TensorInfo, header_len, write, write_in_turn};

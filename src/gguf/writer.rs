@@ -38,7 +38,7 @@ impl TensorData<'_> {
 
 /// Writes a whole file, with the header and each tensor padded to the alignment.
 pub fn write(out: &mut dyn Write, metadata: &Metadata, tensors: &[TensorData]) -> Result<()> {
-    let records = tensors.iter().map(|tensor| TensorRecord {
+    let records = tensors.iter().map(|tensor| TensorInfo {
         name: tensor.name.clone(),
         shape: tensor.shape.clone(),
         ty: tensor.ty,
@@ -48,7 +48,7 @@ pub fn write(out: &mut dyn Write, metadata: &Metadata, tensors: &[TensorData]) -
 }
 
 /// What the header says of a tensor.
-pub struct TensorRecord {
+pub struct TensorInfo {
     pub name: String,
     pub shape: Vec<usize>,
     pub ty: GgmlType,
@@ -58,7 +58,7 @@ pub struct TensorRecord {
 pub fn write_in_turn(
     out: &mut dyn Write,
     metadata: &Metadata,
-    records: &[TensorRecord],
+    records: &[TensorInfo],
     mut contents: impl Iterator<Item = impl AsRef<[u8]>>,
 ) -> Result<()> {
     let alignment = header::alignment(metadata)?;
@@ -75,7 +75,7 @@ pub fn write_in_turn(
         offset += record.bytes().unwrap_or(0).next_multiple_of(alignment);
     }
     write_padded(out, &header, alignment)?;
-    for record @ TensorRecord { name, shape, .. } in records {
+    for record @ TensorInfo { name, shape, .. } in records {
         let content = contents.next();
         let bytes = content.as_ref().map_or(&[][..], AsRef::as_ref);
         ensure!(
@@ -88,7 +88,7 @@ pub fn write_in_turn(
     Ok(())
 }
 
-impl TensorRecord {
+impl TensorInfo {
     fn bytes(&self) -> Option<usize> {
         let (&row_len, rest) = self.shape.split_first()?;
         Some(self.ty.row_bytes(row_len)? * rest.iter().product::<usize>())

@@ -11,7 +11,7 @@ use super::matrix::{Imatrix, Unchecked};
 use super::model_id::ModelId;
 use super::provenance::Provenance;
 use super::stored;
-use crate::gguf::{self, Array, Gguf, Metadata, Tensor, TensorRecord, Value};
+use crate::gguf::{self, Array, Gguf, Metadata, Tensor, TensorInfo, Value};
 use crate::quant::GgmlType;
 
 const SUMS: &str = ".in_sum2";
@@ -51,7 +51,7 @@ pub fn write(imatrix: &Imatrix, out: &mut dyn Write) -> Result<()> {
         }
         let rank = if stated.len() == 1 { 1 } else { 2 };
         for (suffix, width) in [(SUMS, entry.width()), (COUNTS, 1)] {
-            records.push(TensorRecord {
+            records.push(TensorInfo {
                 name: format!("{name}{suffix}"),
                 shape: [width, stated.len()][..rank].to_vec(),
                 ty: GgmlType::F32,

@@ -12,10 +12,7 @@ const ROUTER: &str = "blk.0.ffn_gate_inp.weight";
 const EXPERTS: &str = "blk.0.ffn_up_exps.weight";
 
 fn entry(sums: &[f64], counts: &[u64]) -> Entry {
-    Entry {
-        sums: sums.to_vec(),
-        counts: counts.to_vec(),
-    }
+    Entry::new(sums.to_vec(), counts.to_vec())
 }
 
 fn imatrix<'a>(entries: impl IntoIterator<Item = (&'a str, Entry)>) -> Imatrix {
@@ -150,7 +147,7 @@ fn assert_close(found: &Imatrix, expected: &Imatrix) {
             (&found.counts, found.sums.len()),
             (&expected.counts, expected.sums.len())
         );
-        for (found, expected) in found.sums.iter().zip(&expected.sums) {
+        for (found, expected) in found.sums.iter().zip(expected.sums.iter()) {
             assert!(
                 (found - expected).abs() <= 2e-7 * expected,
                 "{found} is not {expected}"
@@ -445,10 +442,10 @@ proptest! {
         for (format, experts) in &shards {
             let (counts, sums): (Vec<_>, Vec<_>) = experts.iter().map(|&(n, mean)| (n, n as f64 * mean)).unzip();
             for expert in 0..4 {
-                whole.sums[expert] += sums[expert];
+                whole.sums_mut()[expert] += sums[expert];
                 whole.counts[expert] += counts[expert];
             }
-            let shard = imatrix([(EXPERTS, Entry { sums, counts })]);
+            let shard = imatrix([(EXPERTS, Entry::new(sums, counts))]);
             merged.merge(&parsed(&encoded(&shard, FORMATS[*format])).unwrap()).unwrap();
         }
         assert_close(&merged, &imatrix([(EXPERTS, whole)]));

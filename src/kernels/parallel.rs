@@ -25,18 +25,18 @@ pub fn items_per_task(count: usize, least: usize) -> usize {
 }
 
 /// Yields the numbers of the tasks that one worker claims.
-struct Claims<'a> {
+struct TaskClaims<'a> {
     next: &'a AtomicUsize,
     tasks: usize,
 }
 
-impl Iterator for Claims<'_> {
+impl Iterator for TaskClaims<'_> {
     type Item = usize;
 
     fn next(&mut self) -> Option<usize> {
         let task = self.next.fetch_add(1, Ordering::Relaxed);
         (task < self.tasks).then(|| {
-            tell(Event::Task);
+            tell(TraceEvent::Task);
             task
         })
     }
@@ -44,12 +44,12 @@ impl Iterator for Claims<'_> {
 
 /// Shares `tasks` among calls of `work`, each of which gets the number of its worker.
 #[track_caller]
-fn share(tasks: usize, most_workers: usize, work: &(dyn Fn(usize, Claims) + Sync)) {
+fn share(tasks: usize, most_workers: usize, work: &(dyn Fn(usize, TaskClaims) + Sync)) {
     let workers = tasks.min(most_workers).min(threads());
     let next = &AtomicUsize::new(0);
-    let worker = |number| work(number, Claims { next, tasks });
+    let worker = |number| work(number, TaskClaims { next, tasks });
     let place = Location::caller();
-    tell(Event::Fork { place, workers });
+    tell(TraceEvent::Fork { place, workers });
     if workers <= 1 || TRACER.with_borrow(Option::is_some) {
         (0..workers.min(1)).for_each(worker);
     } else {
@@ -58,7 +58,7 @@ fn share(tasks: usize, most_workers: usize, work: &(dyn Fn(usize, Claims) + Sync
             .with_max_len(1)
             .for_each(worker);
     }
-    tell(Event::Join);
+    tell(TraceEvent::Join);
 }
 
 #[track_caller]
@@ -115,7 +115,7 @@ pub fn update<T: Send>(values: &mut [T], least: usize, change: impl Fn(usize, &m
 }
 
 /// What happens in a traced run.
-pub enum Event {
+pub enum TraceEvent {
     /// A loop starts, of which this many tasks could run at once.
     Fork {
         place: &'static Location<'static>,
@@ -131,7 +131,7 @@ pub enum Event {
 
 struct Tracer {
     threads: usize,
-    listener: Box<dyn FnMut(Event)>,
+    listener: Box<dyn FnMut(TraceEvent)>,
 }
 
 thread_local! {
@@ -139,14 +139,18 @@ thread_local! {
 }
 
 /// Divides `work` as for `threads`, but runs all of it on this thread and tells the listener.
-pub fn trace<T>(threads: usize, listener: Box<dyn FnMut(Event)>, work: impl FnOnce() -> T) -> T {
+pub fn trace<T>(
+    threads: usize,
+    listener: Box<dyn FnMut(TraceEvent)>,
+    work: impl FnOnce() -> T,
+) -> T {
     TRACER.set(Some(Tracer { threads, listener }));
     let result = work();
     TRACER.set(None);
     result
 }
 
-pub(super) fn tell(event: Event) {
+pub(super) fn tell(event: TraceEvent) {
     TRACER.with_borrow_mut(|tracer| {
         if let Some(tracer) = tracer {
             (tracer.listener)(event);

@@ -289,7 +289,7 @@ fn every_kernel_of_this_cpu_can_be_chosen_and_gives_the_same_sums() {
         imatrix
             .entries
             .into_values()
-            .flat_map(|entry| entry.sums)
+            .flat_map(|entry| entry.sums.to_vec())
             .collect::<Vec<_>>()
     };
     let portable = sums_with("portable");

@@ -207,10 +207,7 @@ fn the_peers_names_are_fitted_to_the_model() {
         |old| {
             let stacked = old.entries.remove("blk.1.ffn_down_exps.weight").unwrap();
             for (expert, (sums, count)) in stacked.blocks().enumerate() {
-                let entry = lim_imatrix::imatrix::Entry {
-                    sums: sums.to_vec(),
-                    counts: vec![count],
-                };
+                let entry = lim_imatrix::imatrix::Entry::new(sums.to_vec(), vec![count]);
                 old.entries
                     .insert(format!("blk.1.ffn_down.{expert}.weight"), entry);
             }

@@ -1,9 +1,13 @@
 //! The paths that every real model takes and the small ones are too small for.
 
+use std::env;
+
+use lim_imatrix::kernels::Kernel;
 use lim_imatrix::quant::GgmlType;
+use sha2::{Digest, Sha256};
 
 use crate::architectures::assert_agrees;
-use crate::harness::Folder;
+use crate::harness::{Folder, Run};
 use crate::support::tiny::{self, Tiny, WIDE, WIDE_CHUNK};
 use crate::{fixtures, llama_cpp};
 
@@ -83,19 +87,53 @@ fn the_recorded_divergence_is_that_of_llama_cpp() {
     }
 }
 
-/// With 640 rows, the gate and up matrices make 16 of Strassen's tasks. That is enough for up to 4 threads, so 5
-/// take the plain product. The outliers send one strip in a panel to `f32`, whatever the panel's size.
-#[test]
-fn strassen_on_several_threads_gives_the_bytes_of_the_plain_product() {
+fn folder_with_outliers() -> Folder {
     let mut model = Tiny::new(WIDE).build();
     model.edit("blk.0.ffn_up.weight", |weights| weights[100 * 1024] = 50.0);
     let folder = Folder::with(&model);
     folder.write("text.txt", tiny::text(1, 2 * WIDE_CHUNK + 10));
-    let [one, three, plain] = [1, 3, 5].map(|threads| {
+    folder
+}
+
+/// Two chunks are enough rows for Strassen's scheme, and a wave of one chunk is not. The outliers send one strip
+/// in a panel to `f32`.
+#[test]
+fn strassen_on_any_threads_gives_the_bytes_of_the_plain_product() {
+    let folder = folder_with_outliers();
+    let mut kernels = Kernel::available().into_iter();
+    let kernel = kernels.find(|kernel| kernel.gains_from_strassen());
+    let kernel = kernel.unwrap().name();
+    let [one, many, plain] = ["-t 1", "-t 40", "-t 3 --output-frequency 1"].map(|flags| {
         let run = folder.job(&format!(
-            "-c {WIDE_CHUNK} -t {threads} -lsim --process-output"
+            "-c {WIDE_CHUNK} {flags} --kernel {kernel} -lsim --process-output"
         ));
         (run.stdout, folder.read("imatrix.dat"))
     });
-    assert!(one == plain && three == plain);
+    assert!(one == plain && many == plain);
+}
+
+#[test]
+#[ignore = "needs ON_AVX512 and RELEASE_BINARY"]
+fn emulated_avx512_gives_the_bytes_of_avx2() {
+    let folder = folder_with_outliers();
+    let job = format!("-q -m model.gguf -f text.txt -c {WIDE_CHUNK} -lsim --process-output");
+    let stdout = folder
+        .run(&format!("{job} --kernel avx2"))
+        .succeeded()
+        .stdout;
+    let digest = Sha256::digest(folder.read("imatrix.dat"));
+    let digest: String = digest.iter().map(|byte| format!("{byte:02x}")).collect();
+
+    let script = format!(
+        "for kernel in avx512-vnni avx512; do
+            ./lim-imatrix {job} -o imatrix.dat --kernel $kernel 2>/dev/null && sha256sum imatrix.dat
+        done"
+    );
+    let [emulator, binary] =
+        ["ON_AVX512", "RELEASE_BINARY"].map(|name| env::var(name).expect(name));
+    let mut command = folder.program(emulator, "");
+    command.args([&script, &binary, "model.gguf", "text.txt"]);
+    let emulated = Run::of(&script, command.output().unwrap()).succeeded();
+    let expected = format!("{stdout}{digest}  imatrix.dat\n");
+    assert_eq!(emulated.stdout, expected.repeat(2));
 }

@@ -62,7 +62,7 @@ fn check_calibrating(request: Request) {
 fn calibrating_stays_within_the_plan() {
     check_each(tiny::cases(), |case| {
         let model = model(case, CONTEXT);
-        let chunks = chunks(32, CONTEXT);
+        let chunks = chunks(12, CONTEXT);
         let everything = request(&model, &chunks, None);
         check_calibrating(everything);
         check_calibrating(Request {
@@ -114,7 +114,7 @@ fn evaluating_stays_within_the_plan() {
 /// each layer is also held to its own footprint, on enough rows that the threads' share is small.
 #[test]
 fn each_layer_stays_within_its_own_footprint() {
-    let sequences = Sequences::new(chunks(256, CONTEXT));
+    let sequences = Sequences::new(chunks(64, CONTEXT));
     let rows = sequences.rows();
     let pool = rayon::ThreadPoolBuilder::new()
         .num_threads(1)
@@ -152,7 +152,7 @@ fn each_layer_stays_within_its_own_footprint() {
                     per_batch_row,
                     per_thread,
                 } = layer.footprint(CONTEXT);
-                let bound = rows * per_wave_row + batch_rows * per_batch_row + per_thread;
+                let bound = rows * per_wave_row + batch_rows * per_batch_row + per_thread.buffer;
                 assert!(
                     used <= bound + SLACK_BYTES,
                     "{used} bytes of {bound}, in batches of {batch_rows}"

@@ -52,7 +52,7 @@ fn file_with(bytes: &[u8]) -> Result<(TempDir, PathBuf)> {
 
 /// A GGUF header. Weights follow it here, so that no effort goes into changing those.
 fn model(header: &[u8]) -> Result<()> {
-    let filled_with = |byte: u8| Gguf::from_bytes([header, &vec![byte; 1 << 20]].concat());
+    let filled_with = |byte: u8| Gguf::from_bytes([header, &vec![byte; 2 << 20]].concat());
     let mut gguf = filled_with(0x3c)?;
     // No other byte makes a table of experts valid.
     if gguf.tensors().iter().any(|each| each.ty == GgmlType::I32) {
@@ -168,6 +168,7 @@ fn text(bytes: &[u8]) -> Result<()> {
         limit: Some(3),
         parse_special,
         split_on,
+        memory: 1 << 20,
     };
     chunks(
         tokenizer,

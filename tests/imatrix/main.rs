@@ -24,10 +24,7 @@ fn entry(seed: u64, width: usize, counts: &[u64]) -> Entry {
         .zip(noise(seed))
         .map(|(count, x)| count * 4.0 * x * x * x)
         .collect();
-    Entry {
-        sums,
-        counts: counts.to_vec(),
-    }
+    Entry::new(sums, counts.to_vec())
 }
 
 fn imatrix(entries: impl IntoIterator<Item = (String, Entry)>) -> Imatrix {

@@ -104,10 +104,7 @@ fn both_formats_weigh_each_expert_by_its_own_means() {
         sums.iter()
             .map(move |sum| if count == 0 { 1.0 } else { sum / count as f64 })
     });
-    let means = Entry {
-        sums: means.collect(),
-        counts: vec![1],
-    };
+    let means = Entry::new(means.collect(), vec![1]);
     let expected = quantize_with(&folder, &means, Format::Dat, "q3_K");
     for (format, name) in FORMATS {
         assert!(
@@ -130,7 +127,7 @@ fn both_formats_weigh_each_expert_by_its_own_means() {
 fn weights_without_importance_survive() {
     let folder = folder_with_model();
     let mut dead = entry(2, SHAPE[0], &[1024, 1024, 1024]);
-    dead.sums[..SHAPE[0]].fill(0.0);
+    dead.sums_mut()[..SHAPE[0]].fill(0.0);
     let first_expert = SHAPE[0] * SHAPE[1];
     for ty in [
         "q4_0", "q4_1", "q2_K", "q3_K", "q4_K", "q5_K", "q6_K", "iq3_s", "iq4_nl", "iq4_xs",

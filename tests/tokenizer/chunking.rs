@@ -12,6 +12,7 @@ const FOUR: ChunkOptions = ChunkOptions {
     limit: None,
     parse_special: false,
     split_on: None,
+    memory: usize::MAX,
 };
 const WITH_BOS: &str = "llama-bpe";
 const NO_BOS: &str = "gpt-2";
@@ -221,4 +222,25 @@ fn a_limit_leaves_the_rest_of_a_long_file_unread() {
         (text.warnings.len(), warnings(Some(8)), warnings(None)),
         (0, 0, 1)
     );
+}
+
+#[test]
+fn a_text_is_cut_only_if_its_copies_its_ids_and_its_longest_piece_fit_in_memory() {
+    let words = "abc def\n".repeat(2000);
+    let one_piece = "a".repeat(words.len());
+    for options in [FOUR, split_on("\n")] {
+        let fits = |text: &str, memory: usize, limit: Option<usize>| {
+            let options = ChunkOptions {
+                memory,
+                limit,
+                ..options.clone()
+            };
+            !cut(NO_BOS, text, options).contains("too long to tokenize")
+        };
+        assert!(fits(&words, 30 * words.len(), None));
+        assert!(!fits(&words, 8 * words.len(), None));
+        assert!(!fits(&words, 2 * words.len(), None));
+        assert!(fits(&words, 4 * words.len(), Some(8)));
+        assert!(!fits(&one_piece, 30 * words.len(), None));
+    }
 }

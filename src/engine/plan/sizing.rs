@@ -107,9 +107,10 @@ impl<'a> Sizing<'a> {
         let needs = self.needs;
         // Each token goes through about `work / weights` of the experts.
         let for_experts = (ROWS_PER_EXPERT * needs.weights / needs.work) as usize;
-        let wanted = SMALL_WAVE_ROWS
-            .max(for_experts)
-            .max(self.useful_batch_rows());
+        let batch_rows = self.useful_batch_rows();
+        // A few rows beyond whole batches would make all batches smaller.
+        let batches = (SMALL_WAVE_ROWS.max(for_experts) + batch_rows / 2) / batch_rows;
+        let wanted = batches.max(1) * batch_rows;
         wanted.min(needs.tokens).max(needs.context)
     }
 

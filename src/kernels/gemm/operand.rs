@@ -11,6 +11,7 @@ use super::round::{has_outlier_activations, round_row};
 use crate::kernels::compute::Compute;
 use crate::kernels::math;
 use crate::kernels::matrix::Matrix;
+use crate::kernels::parallel;
 use crate::kernels::simd::vectorized;
 use crate::kernels::tile::kernel::Arithmetic;
 
@@ -19,6 +20,8 @@ pub const SQUARES_BLOCK: usize = 32;
 /// Blocks end early where a sequence or an expert's rows end, so memory is reserved for half-full
 /// ones.
 const ROWS_PER_RESERVED_BLOCK: usize = SQUARES_BLOCK / 2;
+/// A task rounds at least about this many values.
+const TASK_VALUES: usize = 1 << 14;
 /// Strassen's scheme keeps this many sums of half rows for each pair of rows.
 pub(super) const HALF_ROW_SUMS: usize = 5;
 
@@ -63,11 +66,13 @@ impl Operand {
         let reserved_blocks = reserved_rows / ROWS_PER_RESERVED_BLOCK;
         let mut squares = workspace.matrix_with_capacity(blocks.len(), width, reserved_blocks);
 
-        let mut blocks = split_into_blocks(blocks, &mut values, &mut rounded, &mut steps);
-        squares.update_with(&mut blocks, |_, squares, block| {
+        let mut blocks =
+            split_into_blocks(blocks, &mut values, &mut rounded, &mut steps, &mut squares);
+        let least = TASK_VALUES / (SQUARES_BLOCK * width.max(1));
+        parallel::update(&mut blocks, least, |_, block| {
             let outcome = vectorized(
                 #[inline(always)]
-                || block.fill(prepare, compute.arithmetic, squares),
+                || block.fill(prepare, compute.arithmetic),
             );
             block.bad_row = outcome.err();
         });
@@ -153,7 +158,8 @@ struct OperandBlock<'a> {
     /// The shape is (rows, rounded_stride). It is empty in `f32` arithmetic.
     rounded: &'a mut [i16],
     rounded_stride: usize,
-    steps: &'a mut [f32], // (rows)
+    steps: &'a mut [f32],   // (rows)
+    squares: &'a mut [f32], // (width)
     bad_row: Option<usize>,
 }
 
@@ -162,13 +168,16 @@ fn split_into_blocks<'a>(
     values: &'a mut Matrix,
     rounded: &'a mut Matrix<i16>,
     mut steps: &'a mut [f32],
+    squares: &'a mut Matrix,
 ) -> Vec<OperandBlock<'a>> {
     const INSIDE: &str = "blocks lie inside the matrix";
     let (mut values, values_stride) = values.padded_mut();
     let (mut rounded, rounded_stride) = rounded.padded_mut();
+    let width = squares.columns();
+    let (squares, squares_stride) = squares.padded_mut();
     let mut next_row = 0;
     let mut split = Vec::with_capacity(blocks.len());
-    for rows in blocks {
+    for (rows, squares) in blocks.iter().zip(squares.chunks_exact_mut(squares_stride)) {
         assert_eq!(rows.start, next_row, "blocks must follow each other");
         next_row = rows.end;
         let len = rows.len();
@@ -181,6 +190,7 @@ fn split_into_blocks<'a>(
                 .unwrap_or_default(),
             rounded_stride,
             steps: steps.split_off_mut(..len).expect(INSIDE),
+            squares: &mut squares[..width],
             bad_row: None,
         });
     }
@@ -192,12 +202,8 @@ impl OperandBlock<'_> {
     /// Rounds the block's rows and sums their squares. Fails with the first row that is not finite,
     /// or with the last if only the sum is not.
     #[inline(always)]
-    fn fill(
-        &mut self,
-        prepare: PrepareRow,
-        arithmetic: Arithmetic,
-        squares: &mut [f32],
-    ) -> Result<(), usize> {
+    fn fill(&mut self, prepare: PrepareRow, arithmetic: Arithmetic) -> Result<(), usize> {
+        let squares = &mut *self.squares;
         let width = squares.len();
         squares.fill(0.0);
         self.steps.fill(f32::NAN);

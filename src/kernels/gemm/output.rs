@@ -14,7 +14,7 @@ use super::operand::Operand;
 use super::panel::{PANEL_COLUMNS, Panel};
 use super::part::{Factor, Finish, Part, Route};
 use crate::kernels::math;
-use crate::kernels::parallel::{self, Event};
+use crate::kernels::parallel::{self, TraceEvent};
 use crate::kernels::shared::SharedRows;
 use crate::kernels::simd::vectorized;
 use crate::kernels::tile::kernel::Upcoming;
@@ -43,7 +43,7 @@ impl PanelOutput<'_> {
         let weight_rows = columns * self.part.factor_count();
         let operands = ((rows + weight_rows) * self.panel.packing.depth()) as f64 * reads;
         let results = rows * columns * if self.finish == Finish::Add { 2 } else { 1 };
-        parallel::tell(Event::Traffic {
+        parallel::tell(TraceEvent::Traffic {
             bytes: (operands as usize + results) * size_of::<u32>(),
             multiply_adds: rows * weight_rows * self.panel.packing.width,
         });

@@ -1,8 +1,8 @@
 //! The workspace's count, and the bounds that memory plans are built from.
 
 use super::support::{
-    RandomHeads, blocks, causal_attention, compute, fastest, matrix, multiply_and_tell, noise,
-    on_threads, random,
+    RandomHeads, blocks, causal_attention, compute, fastest, fastest_with_strassen, matrix,
+    multiply_and_tell, noise, on_threads, random,
 };
 use crate::kernels::attention::HeadLayout;
 use crate::kernels::compute::Compute;
@@ -10,6 +10,8 @@ use crate::kernels::gemm::driver::Product;
 use crate::kernels::gemm::operand::Operand;
 use crate::kernels::gemm::part::Finish;
 use crate::kernels::matrix::Matrix;
+use crate::kernels::parallel;
+use crate::kernels::thread_bytes::{ThreadBytes, buffer_bytes, worker_buffers};
 use crate::kernels::tile::kernel::{Arithmetic, Kernel};
 use crate::kernels::tile::plain::OTHER_SHAPES;
 use crate::kernels::workspace::Workspace;
@@ -66,7 +68,7 @@ fn spiked_operand(compute: Compute, rows: usize, width: usize) -> Operand {
             };
         }
     });
-    Operand::new(compute, values, &blocks(rows, 16)).unwrap()
+    Operand::new(compute, values, &blocks(rows, 16), &|_, _| {}).unwrap()
 }
 
 #[test]
@@ -100,7 +102,7 @@ fn a_plain_product_stays_within_its_thread_bytes() {
             on_threads(threads, product).unwrap();
             let used = workspace.high_water_mark();
             assert!(
-                used > 0 && used <= threads * Product::thread_bytes(width),
+                used > 0 && used <= Product::thread_bytes(width).in_workspace(threads),
                 "{width}"
             );
         }
@@ -112,12 +114,12 @@ fn strassen_stays_within_the_bounds_and_needs_most_of_them() {
     for (rows, width) in [(528, 1024), (512, 4100)] {
         let weights = matrix(512, width, |row, column| noise(row + 600, column));
         let workspace = Workspace::default();
-        let compute = counted(fastest(), &workspace);
+        let compute = counted(fastest_with_strassen(), &workspace);
         let operand = spiked_operand(compute, rows, width);
         let product = || multiply_and_tell(compute, &operand, (&weights, None), Finish::Store);
         let (_, took_strassen) = on_threads(1, product).unwrap();
         assert!(took_strassen);
-        let bound = rows * Operand::row_bytes(width) + Product::thread_bytes(width);
+        let bound = rows * Operand::row_bytes(width) + Product::thread_bytes(width).buffer;
         let used = workspace.high_water_mark();
         assert!((bound * 4 / 5..=bound).contains(&used), "{used} of {bound}");
     }
@@ -135,8 +137,23 @@ fn attention_stays_within_its_thread_bytes() {
                 shape.run(compute, &sequences, &RandomHeads, HeadLayout::SideBySide)
             });
             let result = (len + 1) * Matrix::<f32>::row_bytes(shape.heads * head_len) + SLACK;
-            let bound = result + threads * shape.thread_bytes(len);
+            let bound = result + shape.thread_bytes(len).in_workspace(threads);
             assert!(workspace.high_water_mark() <= bound, "{len} x {head_len}");
         }
+    }
+}
+
+#[test]
+fn only_some_of_many_threads_get_large_buffers() {
+    for (threads, mib, expected) in [(192, 8, 192), (192, 20, 81), (64, 40, 32), (16, 40, 16)] {
+        let words = (mib << 20) / size_of::<u32>();
+        let workspace = Workspace::default();
+        let take = || worker_buffers(&workspace, words, 1000).len();
+        assert_eq!(parallel::trace(threads, Box::new(drop), take), expected);
+        let bytes = ThreadBytes {
+            buffer: buffer_bytes(words),
+            scratch: 0,
+        };
+        assert!(workspace.high_water_mark() <= bytes.in_workspace(threads));
     }
 }

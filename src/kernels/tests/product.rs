@@ -19,7 +19,13 @@ use crate::kernels::tile::plain::{OTHER_SHAPES, PORTABLE};
 #[test]
 fn products_match_f64_on_ragged_shapes() {
     for kernel in kernels() {
-        for (rows, columns, width) in [(1, 1, 1), (7, 17, 33), (200, 113, 20), (13, 150, 1301)] {
+        for (rows, columns, width) in [
+            (1, 1, 1),
+            (7, 17, 33),
+            (200, 113, 20),
+            (13, 150, 1301),
+            (3, 260, 2051),
+        ] {
             let weights = random(1, columns, width);
             let up = random(2, columns, width);
             for (arithmetic, precision) in [(Arithmetic::I16, 1e-5), (Arithmetic::F32, 1e-7)] {
@@ -260,6 +266,34 @@ fn parts_that_overlap_are_refused() {
         finish: Finish::Store,
     };
     let _ = product.run(&mut random(3, 3, 40));
+}
+
+#[test]
+#[should_panic(expected = "two routes have the same output")]
+fn parts_that_store_to_the_same_row_are_refused() {
+    let weights = random(1, 20, 8);
+    let routes = routes(0..5);
+    let product = Product {
+        compute: compute(fastest()),
+        operand: &operand(random(2, 5, 8), Arithmetic::I16).unwrap(),
+        parts: &[part(&weights, &routes[2..]), part(&weights, &routes[..3])],
+        finish: Finish::Store,
+    };
+    let _ = product.run(&mut random(3, 5, 20));
+}
+
+#[test]
+fn every_kernel_gives_the_same_integer_sums() {
+    // The depths end at each place in a group of four words, and the last takes several rounds.
+    for width in [1, 3, 5, 8, 2300] {
+        let weights = random(1, 37, width);
+        let operand = operand(random(2, 15, width), Arithmetic::I16).unwrap();
+        let expected = multiply(PORTABLE, &operand, (&weights, None), Finish::Store).unwrap();
+        for kernel in kernels() {
+            let found = multiply(kernel, &operand, (&weights, None), Finish::Store).unwrap();
+            assert_same_bits(&found, &expected, kernel.name());
+        }
+    }
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::support::{
-    WORKSPACE, assert_same_bits, compute, fastest, matrix, multiply, multiply_and_tell, noise,
-    on_threads, operand, part, random, routes,
+    WORKSPACE, assert_same_bits, compute, fastest_with_strassen, matrix, multiply,
+    multiply_and_tell, noise, on_threads, operand, part, random, routes,
 };
 use crate::kernels::activation::Activation;
 use crate::kernels::gemm::driver::Product;
@@ -31,13 +31,13 @@ fn strassen_gives_the_bits_of_the_plain_product() {
         )
         .unwrap()
     };
-    let kernel = fastest();
+    let kernel = fastest_with_strassen();
     let all = rows(0..771);
     let paired_rows = PairedRows::new(&WORKSPACE, &all, &[&routes(0..771)]);
     assert_eq!(paired_rows.groups[0].unpaired.len(), 7);
     for (up, finish, threads) in [
         (None, Finish::Store, 1),
-        (Some(&up), Finish::Activate(Activation::Silu), 3),
+        (Some(&up), Finish::Activate(Activation::Silu), 40),
     ] {
         let (paired, took_strassen) = on_threads(threads, || {
             multiply_and_tell(compute(kernel), &all, (&weights, up), finish).unwrap()
@@ -62,14 +62,14 @@ fn strassen_takes_each_expert_with_rows_of_its_own() {
             .each_ref()
             .map(|(weights, routes)| part(weights, &routes[..count.min(routes.len())]));
         let product = Product {
-            compute: compute(fastest()),
+            compute: compute(fastest_with_strassen()),
             operand: &operand,
             parts: &parts,
             finish: Finish::Add,
         };
         let mut result = matrix(600, 512, |_, _| 0.0);
         product.run(&mut result).unwrap();
-        (product.strassen_groups(&result), result)
+        (product.strassen_groups(), result)
     };
     let (groups, paired) = on_threads(1, || first_rows(600));
     let (no_groups, plain) = on_threads(1, || first_rows(500));
@@ -91,7 +91,7 @@ fn strassen_gives_the_same_bits_with_any_shape_of_tile() {
         assert!(took_strassen);
         result
     };
-    let expected = result_of(fastest());
+    let expected = result_of(fastest_with_strassen());
     for kernel in OTHER_SHAPES {
         assert_same_bits(&result_of(kernel), &expected, kernel.name());
     }
@@ -108,12 +108,12 @@ fn strassen_keeps_sums_only_for_the_rows_that_the_operand_has_reserved() {
         values.update(0..600, |_, row| row.fill(1.0));
         let operand = operand(values, Arithmetic::I16).unwrap();
         let product = Product {
-            compute: compute(fastest()),
+            compute: compute(fastest_with_strassen()),
             operand: &operand,
             parts: &parts,
             finish: Finish::Add,
         };
-        let groups = on_threads(1, || product.strassen_groups(&WORKSPACE.matrix(550, 512)));
+        let groups = product.strassen_groups();
         assert_eq!(groups.len(), expected_groups);
     }
 }

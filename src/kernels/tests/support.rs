@@ -33,6 +33,13 @@ pub fn fastest() -> Kernel {
     Kernel::available()[0]
 }
 
+pub fn fastest_with_strassen() -> Kernel {
+    let mut available = Kernel::available().into_iter();
+    available
+        .find(|kernel| kernel.gains_from_strassen())
+        .unwrap()
+}
+
 /// Repeatable values between -1 and 1.
 pub fn noise(seed: usize, index: usize) -> f32 {
     let bits = xxhash_rust::xxh3::xxh3_64_with_seed(&index.to_le_bytes(), seed as u64);
@@ -65,7 +72,7 @@ pub fn kernels() -> impl Iterator<Item = Kernel> {
     let names: &[&str] = if ARCH == "x86_64" {
         &["avx512-vnni", "avx512", "avx-vnni", "avx2"]
     } else {
-        &["neon"]
+        &["i8mm", "neon"]
     };
     for &name in names {
         if available.iter().all(|kernel| kernel.name() != name) {
@@ -74,7 +81,14 @@ pub fn kernels() -> impl Iterator<Item = Kernel> {
             std::io::stderr().write_all(notice.as_bytes()).unwrap();
         }
     }
-    available.into_iter().chain(TWINS).chain(OTHER_SHAPES)
+    // An emulator has time only for the kernels that need it.
+    let prefix = std::env::var("LIM_TEST_KERNELS").unwrap_or_default();
+    let all = available.into_iter().chain(TWINS).chain(OTHER_SHAPES);
+    let chosen: Vec<_> = all
+        .filter(|kernel| kernel.name().starts_with(&prefix))
+        .collect();
+    assert!(!chosen.is_empty(), "this CPU has no kernel {prefix}");
+    chosen.into_iter()
 }
 
 impl RowSource for Matrix {
@@ -115,6 +129,7 @@ pub fn operand(values: Matrix, arithmetic: Arithmetic) -> Result<Operand, usize>
         },
         values,
         &blocks,
+        &|_, _| {},
     )
 }
 
@@ -179,7 +194,7 @@ pub fn multiply_and_tell(
         finish,
     };
     product.run(&mut result)?;
-    let took_strassen = !product.strassen_groups(&result).is_empty();
+    let took_strassen = !product.strassen_groups().is_empty();
     Ok((result, took_strassen))
 }
 

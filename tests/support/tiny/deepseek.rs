@@ -72,8 +72,8 @@ pub fn lite(b: &mut Builder) {
 }
 
 /// Has what only large models have. Its 20 heads form two groups, and its latents of 160 values make a chunk's
-/// keys and values two groups each. The text's tokens lie in four tiles of the vocabulary. Its rows are long
-/// enough for Strassen's scheme, and its hidden rows for a second task of squares.
+/// keys and values two groups each. The text's tokens lie in four tiles of the vocabulary, which make two
+/// spans. Its rows are long enough for Strassen's scheme.
 pub fn wide(b: &mut Builder) {
     const MANY_HEADS: usize = 20;
     const LONG_LATENT: usize = 160;

@@ -1,15 +1,16 @@
-//! Times whole runs of lim-imatrix and of other programs with the same command line, in turn.
+//! Times whole runs of lim-imatrix and of other programs with the same command line.
 //!
 //! `cargo bench --bench side_by_side -- -f calib.txt --peer PATH/llama-imatrix --case model.gguf:16`
 
-#[path = "micro/bare_loop.rs"]
+#[path = "../micro/bare_loop.rs"]
 mod bare_loop;
+mod turns;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::Parser;
 use lim_imatrix::kernels::{Arithmetic, Kernel};
 
@@ -20,6 +21,9 @@ struct Args {
     /// The calibration text
     #[arg(short, long)]
     file: Option<PathBuf>,
+    /// Another build of lim-imatrix
+    #[arg(long)]
+    earlier: Vec<PathBuf>,
     /// llama.cpp's llama-imatrix
     #[arg(long)]
     peer: Vec<PathBuf>,
@@ -64,6 +68,7 @@ fn main() -> Result<()> {
 /// Our own program comes first.
 fn contenders(args: &Args) -> Vec<Contender<'_>> {
     let mut programs = vec![(Path::new(env!("CARGO_BIN_EXE_lim-imatrix")), true)];
+    programs.extend(args.earlier.iter().map(|build| (build.as_path(), true)));
     programs.extend(args.peer.iter().map(|peer| (peer.as_path(), false)));
     programs.extend(args.ik_peer.iter().map(|peer| (peer.as_path(), true)));
     programs
@@ -87,7 +92,8 @@ fn run_case(args: &Args, text: &Path, model: &str, chunks: usize) -> Result<()> 
     let mut limits = vec![];
     for _ in 0..args.rounds {
         limits.push(bare_loop_rate(args.threads)?);
-        for (index, contender) in contenders.iter_mut().enumerate() {
+        let mut commands = vec![];
+        for (index, contender) in contenders.iter().enumerate() {
             let mut command = Command::new(contender.program);
             command.args(["-m", model, "--chunks", &chunks.to_string()]);
             command.args(["-c", &CONTEXT.to_string()]);
@@ -96,14 +102,16 @@ fn run_case(args: &Args, text: &Path, model: &str, chunks: usize) -> Result<()> 
                 command.arg("--layer-similarity");
             }
             command.arg("-f").arg(text);
-            command.arg("-o").arg(folder.path().join("out.dat"));
-            let (seconds, perplexity) = time(&mut command)?;
-            contender.seconds.push(seconds);
-            contender.perplexity = perplexity;
-            if index == 0 {
-                limits.push(bare_loop_rate(args.threads)?);
-            }
+            command
+                .arg("-o")
+                .arg(folder.path().join(format!("{index}.dat")));
+            commands.push(command);
         }
+        for (contender, run) in contenders.iter_mut().zip(turns::time_in_turns(commands)?) {
+            contender.seconds.push(run.seconds);
+            contender.perplexity = perplexity_in(&run.output)?;
+        }
+        limits.push(bare_loop_rate(args.threads)?);
     }
     println!("{model}, {chunks} chunks");
     print_results(&contenders, &limits, chunks * CONTEXT);
@@ -112,7 +120,7 @@ fn run_case(args: &Args, text: &Path, model: &str, chunks: usize) -> Result<()> 
 
 fn print_results(contenders: &[Contender], limits: &[f64], tokens: usize) {
     println!(
-        "{:8.1} GOP/s in the bare loop, the mean of {limits:.0?} around our runs",
+        "{:8.1} GOP/s in the bare loop, the mean of {limits:.0?} around the runs",
         mean(limits)
     );
     for contender in contenders {
@@ -151,25 +159,10 @@ fn bare_loop_rate(threads: usize) -> Result<f64> {
     Ok(operations as f64 / 1e9 / start.elapsed().as_secs_f64())
 }
 
-/// Returns the seconds and the final perplexity, which shows that the programs did the same work.
-fn time(command: &mut Command) -> Result<(f64, String)> {
-    let start = Instant::now();
-    let output = command
-        .output()
-        .with_context(|| format!("cannot run {command:?}"))?;
-    let seconds = start.elapsed().as_secs_f64();
-    ensure!(
-        output.status.success(),
-        "{command:?} ended with {}",
-        output.status
-    );
-    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    let perplexity = said
-        .split("PPL = ")
-        .nth(1)
-        .and_then(|rest| rest.split(' ').next());
-    Ok((
-        seconds,
-        perplexity.context("it printed no perplexity")?.to_owned(),
-    ))
+/// The final perplexity shows that the programs did the same work.
+fn perplexity_in(output: &str) -> Result<String> {
+    let (_, rest) = output
+        .split_once("PPL = ")
+        .context("a program printed no perplexity")?;
+    Ok(rest.split(' ').next().unwrap_or_default().to_owned())
 }
