@@ -9,7 +9,7 @@ use crate::gguf::LARGE_PAGE;
 
 pub const MIB: usize = 1 << 20;
 /// On few threads, more rows at once gain nothing.
-const BATCH_ROWS: usize = 2048;
+const BATCH_ROWS: usize = 4096;
 /// With this many rows for each thread, even a narrow product has a few large blocks for each.
 const ROWS_PER_THREAD: usize = 64;
 /// Small waves give early results. These sizes keep decoding the weights to a few percent of the work.
