@@ -131,5 +131,6 @@ fn a_giant_is_read_only_a_few_times_in_little_memory() {
     let ample = plan(&folder, "-t 16 --memory-limit 12GiB");
     assert!(!ample.stderr.contains("would cut that"), "{}", ample.stderr);
     let starved = plan(&folder, "-t 192 --memory-limit 4GiB");
-    starved.says(&["of 192 threads, because", "GiB would cut that to"]);
+    starved.says(&["of 192 threads, because"]);
+    starved.says(&["GiB would cut that to"]);
 }

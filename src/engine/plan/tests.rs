@@ -62,12 +62,12 @@ fn wave_lens(options: PlanOptions, available: usize, chunks: usize) -> Vec<usize
 
 #[test]
 fn a_giant_model_is_read_a_few_times_and_a_cached_one_often() {
-    assert_eq!(wave_lens(options(None), 30 * GIB, 213), [2, 211]);
+    assert_eq!(wave_lens(options(None), 32 * GIB, 213), [2, 211]);
     let patient = PlanOptions {
         wants_early_result: false,
         ..options(None)
     };
-    assert_eq!(wave_lens(patient, 30 * GIB, 213), [213]);
+    assert_eq!(wave_lens(patient, 32 * GIB, 213), [213]);
     let cached = wave_lens(options(None), 1000 * GIB, 213);
     assert!(cached.iter().all(|chunks| (15..=16).contains(chunks)));
 }
