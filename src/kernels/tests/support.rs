@@ -82,12 +82,17 @@ pub fn kernels() -> impl Iterator<Item = Kernel> {
         }
     }
     // An emulator has time only for the kernels that need it.
-    let prefix = std::env::var("LIM_TEST_KERNELS").unwrap_or_default();
-    let all = available.into_iter().chain(TWINS).chain(OTHER_SHAPES);
-    let chosen: Vec<_> = all
-        .filter(|kernel| kernel.name().starts_with(&prefix))
-        .collect();
-    assert!(!chosen.is_empty(), "this CPU has no kernel {prefix}");
+    let chosen: Vec<_> = match std::env::var("LIM_TEST_KERNELS") {
+        Ok(list) => list
+            .split(',')
+            .map(|name| Kernel::named(Some(name)).unwrap())
+            .collect(),
+        Err(_) => available
+            .into_iter()
+            .chain(TWINS)
+            .chain(OTHER_SHAPES)
+            .collect(),
+    };
     chosen.into_iter()
 }
 

@@ -41,6 +41,7 @@ pub fn available() -> Option<Kernel> {
         name: "i8mm",
         instructions: InstructionSet::BASELINE,
         shape: const { TileShape::new(ROWS, STRIP) },
+        gains_from_strassen: true,
         multiply_i16: multiply,
         multiply_f32: sweep::<NeonFloats, ROWS, STRIP, 2>,
         interleave: plain::interleave::<STRIP>,
@@ -179,7 +180,8 @@ fn add_byte_products(sums: [uint32x4_t; 4], a: SplitPair, b: SplitPair) -> [uint
             a_high = in(vreg) a[1],
             b_low = in(vreg) b[0],
             b_high = in(vreg) b[1],
-            options(pure, nomem, nostack, preserves_flags),
+            // Without `pure` and `nomem`, the compiler cannot gather the loads and so run out of registers.
+            options(nostack, preserves_flags),
         );
     }
     [high, mixed, transposed, low]

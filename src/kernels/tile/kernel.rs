@@ -102,6 +102,7 @@ pub struct Kernel {
     /// Elementwise loops use these instructions once the kernel is selected.
     pub(super) instructions: InstructionSet,
     pub(super) shape: TileShape,
+    pub(super) gains_from_strassen: bool,
     pub(super) multiply_i16: TileRoutine,
     pub(super) multiply_f32: TileRoutine,
     pub(super) interleave: PackRoutine,
@@ -128,9 +129,9 @@ impl Kernel {
         self.instructions
     }
 
-    /// With 512-bit vectors, moving Strassen's sums takes longer than the products that they save.
+    /// Whether the products that Strassen's scheme saves take longer than moving its sums.
     pub fn gains_from_strassen(self) -> bool {
-        !self.instructions.is_wide()
+        self.gains_from_strassen
     }
 
     /// This many words of weights stay in the L2 cache, which is larger in CPUs with 512-bit vectors.

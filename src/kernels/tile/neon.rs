@@ -1,6 +1,7 @@
 //! NEON, which every 64-bit Arm CPU has.
 
 use std::arch::aarch64::*;
+use std::arch::asm;
 
 use super::kernel::{Kernel, TileShape};
 use super::plain;
@@ -15,6 +16,7 @@ pub const KERNEL: Kernel = Kernel {
     name: "neon",
     instructions: InstructionSet::BASELINE,
     shape: TileShape::new(ROWS, STRIP),
+    gains_from_strassen: true,
     multiply_i16: sweep::<NeonIntegers, ROWS, STRIP, 2>,
     multiply_f32: sweep::<NeonFloats, ROWS, STRIP, 4>,
     interleave: plain::interleave::<STRIP>,
@@ -25,19 +27,20 @@ struct NeonIntegers;
 
 impl Lanes for NeonIntegers {
     const WIDTH: usize = 4;
-    type Vector = int16x8_t;
+    /// As whole words, a pair of values takes one load to broadcast.
+    type Vector = uint32x4_t;
     type Sum = [int32x4_t; 2];
 
     #[inline(always)]
-    unsafe fn load(words: *const u32) -> int16x8_t {
+    unsafe fn load(words: *const u32) -> uint32x4_t {
         // SAFETY: the trait requires a valid pointer.
-        unsafe { vld1q_s16(words.cast()) }
+        unsafe { vld1q_u32(words) }
     }
 
     #[inline(always)]
-    unsafe fn splat(word: u32) -> int16x8_t {
+    unsafe fn splat(word: u32) -> uint32x4_t {
         // SAFETY: NEON is present.
-        unsafe { vreinterpretq_s16_u32(vdupq_n_u32(word)) }
+        unsafe { vdupq_n_u32(word) }
     }
 
     #[inline(always)]
@@ -56,15 +59,24 @@ impl Lanes for NeonIntegers {
         }
     }
 
+    /// From the intrinsics, the compiler makes a loop that builds `a` value by value and spills the sums.
     #[inline(always)]
-    unsafe fn multiply_add([low, high]: Self::Sum, a: int16x8_t, b: int16x8_t) -> Self::Sum {
-        // SAFETY: NEON is present.
+    unsafe fn multiply_add(sum: Self::Sum, a: uint32x4_t, b: uint32x4_t) -> Self::Sum {
+        let [mut low, mut high] = sum;
+        // SAFETY: NEON is present, and the instructions touch only registers.
         unsafe {
-            [
-                vmlal_s16(low, vget_low_s16(a), vget_low_s16(b)),
-                vmlal_high_s16(high, a, b),
-            ]
+            asm!(
+                "smlal {low:v}.4s, {a:v}.4h, {b:v}.4h",
+                "smlal2 {high:v}.4s, {a:v}.8h, {b:v}.8h",
+                low = inout(vreg) low,
+                high = inout(vreg) high,
+                a = in(vreg) a,
+                b = in(vreg) b,
+                // Without `pure` and `nomem`, the compiler cannot gather the loads and so run out of registers.
+                options(nostack, preserves_flags),
+            );
         }
+        [low, high]
     }
 
     #[inline(always)]

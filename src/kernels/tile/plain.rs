@@ -31,6 +31,7 @@ const fn shaped<const ROWS: usize, const STRIP: usize, const WIDTH: usize, const
         name,
         instructions: InstructionSet::BASELINE,
         shape: TileShape::new(ROWS, STRIP),
+        gains_from_strassen: true,
         multiply_i16: sweep::<PlainLanes<WIDTH, true>, ROWS, STRIP, ACROSS>,
         multiply_f32: sweep::<PlainLanes<WIDTH, false>, ROWS, STRIP, ACROSS>,
         interleave: interleave::<STRIP>,

@@ -6,7 +6,7 @@ use super::kernel::{Tile, Upcoming};
 use crate::kernels::simd::{CACHE_LINE, prefetch_line};
 
 /// With more lines in one turn of the loop, the compiler spills the sums.
-const UNROLL: usize = 2;
+const UNROLL: usize = if cfg!(target_arch = "aarch64") { 1 } else { 2 };
 const CACHE_LINE_WORDS: usize = CACHE_LINE / size_of::<u32>();
 
 /// One instruction set's operations on [`Self::WIDTH`] words.

@@ -17,12 +17,11 @@ pub fn available() -> Vec<Kernel> {
     let mut kernels = vec![];
     if let Some(avx512) = InstructionSet::avx512() {
         if is_x86_feature_detected!("avx512vnni") {
-            kernels.push(kernel(
-                "avx512-vnni",
-                avx512,
-                avx512_vnni::run,
-                avx512_f32::run,
-            ));
+            kernels.push(Kernel {
+                // It multiplies so fast that Strassen's scheme was measured to slow it down.
+                gains_from_strassen: false,
+                ..kernel("avx512-vnni", avx512, avx512_vnni::run, avx512_f32::run)
+            });
         }
         kernels.push(kernel("avx512", avx512, avx512_i16::run, avx512_f32::run));
     }
@@ -48,6 +47,7 @@ fn kernel(
         name,
         instructions,
         shape: const { TileShape::new(ROWS, STRIP) },
+        gains_from_strassen: true,
         multiply_i16,
         multiply_f32,
         interleave,
