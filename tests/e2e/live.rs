@@ -15,11 +15,12 @@ fn each_architecture_agrees_with_other_seeds() {
     let runs =
         tiny::checked_by(tiny::Reference::B9222).flat_map(|case| [(case, 2, 3), (case, 3, 4)]);
     check_each(runs, |&(case, seed, layers)| {
-        // llama.cpp rounds GELU to F16, which with this seed is enough to send a token to another expert.
-        let seed = if (case, seed) == ("gemma4-moe", 2) {
-            4
-        } else {
-            seed
+        let (seed, layers) = match (case, seed) {
+            // llama.cpp rounds GELU to F16, which with this seed is enough to send a token to another expert.
+            ("gemma4-moe", 2) => (4, layers),
+            // llama.cpp aborts without the fourth layer, which is the first to scale its queries by position.
+            ("llama4", 2) => (seed, 5),
+            _ => (seed, layers),
         };
         let folder = Folder::with(&Tiny::new(case).seed(seed).layers(layers).build());
         folder.write("text.txt", tiny::text(seed, 200));
