@@ -1,6 +1,6 @@
 //! The paths that every real model takes and the small ones are too small for.
 
-use std::env;
+use std::{env, thread};
 
 use lim_imatrix::kernels::Kernel;
 use lim_imatrix::quant::GgmlType;
@@ -124,16 +124,20 @@ fn emulated_avx512_gives_the_bytes_of_avx2() {
     let digest = Sha256::digest(folder.read("imatrix.dat"));
     let digest: String = digest.iter().map(|byte| format!("{byte:02x}")).collect();
 
-    let script = format!(
-        "for kernel in avx512-vnni avx512; do
-            ./lim-imatrix {job} -o imatrix.dat --kernel $kernel 2>/dev/null && sha256sum imatrix.dat
-        done"
-    );
+    let expected = format!("{stdout}{digest}  imatrix.dat\n");
+
     let [emulator, binary] =
         ["ON_AVX512", "RELEASE_BINARY"].map(|name| env::var(name).expect(name));
-    let mut command = folder.program(emulator, "");
-    command.args([&script, &binary, "model.gguf", "text.txt"]);
-    let emulated = Run::of(&script, command.output().unwrap()).succeeded();
-    let expected = format!("{stdout}{digest}  imatrix.dat\n");
-    assert_eq!(emulated.stdout, expected.repeat(2));
+    // An emulator uses one core for minutes, so both run at once.
+    let emulators = ["avx512-vnni", "avx512"].map(|kernel| {
+        let script = format!(
+            "./lim-imatrix {job} -o imatrix.dat --kernel {kernel} 2>/dev/null && sha256sum imatrix.dat"
+        );
+        let mut command = folder.program(&emulator, "");
+        command.args([&script, &binary, "model.gguf", "text.txt"]);
+        thread::spawn(move || Run::of(&script, command.output().unwrap()))
+    });
+    for emulated in emulators.map(|running| running.join().unwrap()) {
+        assert_eq!(emulated.succeeded().stdout, expected);
+    }
 }
