@@ -30,6 +30,8 @@ pub mod recipe;
 #[doc(hidden)]
 pub mod report;
 #[doc(hidden)]
+pub mod rounding;
+#[doc(hidden)]
 pub mod stats;
 #[doc(hidden)]
 pub mod text;

@@ -11,9 +11,9 @@ use syn::visit::{self, Visit};
 use syn::{Expr, Item, Pat, Token, UseTree};
 
 /// The top-level modules. Each may use only those before it.
-const ORDER: [&str; 16] = [
-    "units", "foreign", "atomic", "quant", "gguf", "kernels", "text", "model", "stats", "imatrix",
-    "engine", "jobs", "recipe", "report", "hub", "cli",
+const ORDER: [&str; 17] = [
+    "units", "foreign", "atomic", "quant", "gguf", "kernels", "rounding", "text", "model", "stats",
+    "imatrix", "engine", "jobs", "recipe", "report", "hub", "cli",
 ];
 
 /// A path from the root of the crate, such as `["gguf", "value", "Value"]`.

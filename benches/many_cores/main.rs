@@ -106,7 +106,7 @@ fn simulate(job: Request, threads: usize, places: usize) -> Result<()> {
         ..job
     };
     let kernel = Kernel::select(None)?;
-    let workspace = plan.enforce(std::slice::from_ref(job.model));
+    let workspace = plan.enforce([job.model]);
     let recording = record(threads, || run(wave, &plan, kernel, &workspace));
     let machine = |wake_up_seconds| Machine {
         cores: threads,

@@ -1,10 +1,10 @@
 //! The `evaluate` command.
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::console::{self, Console};
 use super::flags::{ComputeFlags, TextFlags};
@@ -38,6 +38,7 @@ pub fn run(args: &EvaluateArgs, out: &mut dyn Write) -> Result<()> {
     let text = inputs::load_text(&args.text)?;
     let kernel = Kernel::select(args.compute.kernel.as_deref())?;
     let (corpus, models) = bind_all(args, &text)?;
+    let models: Vec<_> = models.iter().collect();
     let paths: Vec<_> = [&args.model].into_iter().chain(&args.quants).collect();
 
     let tokens = corpus.chunks.iter().map(Vec::len).sum();
@@ -50,7 +51,7 @@ pub fn run(args: &EvaluateArgs, out: &mut dyn Write) -> Result<()> {
     let compute = Compute {
         kernel,
         arithmetic: inputs::arithmetic(args.compute.precision),
-        workspace: &plan.enforce(&models),
+        workspace: &plan.enforce(models.iter().copied()),
         stop: &AtomicBool::new(false),
     };
     if let Some(note) = threads::note_on_count(&args.compute, &plan) {
@@ -118,24 +119,7 @@ fn bind_all(args: &EvaluateArgs, text: &Text) -> Result<(Corpus, Vec<Model>)> {
         "no chunk is long enough to score; raise -c"
     );
     for path in &args.quants {
-        models.push(bind_like(&models[0], path)?);
+        models.push(inputs::bind_like(&models[0], Gguf::open(path)?, path)?);
     }
     Ok((corpus, models))
-}
-
-fn bind_like(base: &Model, path: &Path) -> Result<Model> {
-    let options = ModelOptions {
-        context: base.context,
-        ..ModelOptions::default()
-    };
-    let model = Model::bind(Gguf::open(path)?, &options)
-        .with_context(|| format!("cannot use {}", path.display()))?;
-    let tokens = |model: &Model| model.gguf.metadata.get("tokenizer.ggml.tokens").cloned();
-    let is_comparable = model.vocabulary() == base.vocabulary() && tokens(&model) == tokens(base);
-    ensure!(
-        is_comparable,
-        "cannot compare {} with the base: their vocabularies differ",
-        path.display()
-    );
-    Ok(model)
 }

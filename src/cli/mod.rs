@@ -1,5 +1,6 @@
 //! Flags, progress and exit codes.
 
+mod checkpoints;
 mod console;
 mod evaluate;
 pub mod flags;
@@ -9,10 +10,12 @@ mod job;
 mod manual;
 mod merge_reports;
 mod outputs;
+mod overview;
 mod program;
 mod progress;
 pub mod rank;
 pub mod recipe;
+mod refine;
 mod signals;
 pub mod statistics;
 mod threads;
@@ -52,6 +55,7 @@ enum Command {
     Rank(rank::RankArgs),
     Recipe(recipe::RecipeArgs),
     Evaluate(evaluate::EvaluateArgs),
+    Refine(refine::RefineArgs),
     Tokenize(tokenize::TokenizeArgs),
     MergeReports(merge_reports::MergeReportsArgs),
     /// Print a completion script for a shell
@@ -104,6 +108,7 @@ fn run(args: Vec<OsString>, out: &mut Stdout) -> Result<()> {
         Some(Command::Rank(args)) => rank::run(&args, out)?,
         Some(Command::Recipe(args)) => recipe::run(&args, out)?,
         Some(Command::Evaluate(args)) => evaluate::run(&args, out)?,
+        Some(Command::Refine(args)) => refine::run(&args, out)?,
         Some(Command::Tokenize(args)) => tokenize::run(&args, out)?,
         Some(Command::MergeReports(args)) => merge_reports::run(&args)?,
         Some(Command::Completions { shell }) => {

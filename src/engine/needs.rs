@@ -13,6 +13,8 @@ pub struct Needs {
     /// No sequence has more tokens than this.
     pub context: usize,
     pub tokens: usize,
+    /// Whether all chunks must be in one wave.
+    pub is_one_wave: bool,
     pub model_bytes: usize,
     /// This counts the values in all tensors.
     pub weights: f64,
@@ -44,6 +46,7 @@ impl Needs {
             work: model.work(),
             context: model.context,
             tokens,
+            is_one_wave: false,
             model_bytes: model.gguf.file_bytes() as usize,
             weights: tensors
                 .iter()
@@ -59,9 +62,17 @@ impl Needs {
         }
     }
 
-    /// No wave can be smaller than one chunk, or than one probe with its clean sequences.
+    pub(super) fn least_chunk_rows(&self) -> usize {
+        if self.is_one_wave {
+            self.tokens
+        } else {
+            self.context
+        }
+    }
+
+    /// No wave can be smaller than its chunks allow, or than one probe with its clean sequences.
     pub(super) fn least_rows(&self) -> usize {
-        self.context.max(2 * self.probe_rows)
+        self.least_chunk_rows().max(2 * self.probe_rows)
     }
 
     /// No wave can be larger than all chunks, or than all probes.
@@ -75,7 +86,7 @@ impl Needs {
 
     pub(super) fn least_wave_bytes(&self) -> usize {
         let of_probes = self.least_rows() * self.footprint.per_wave_row;
-        of_probes.max(self.context * self.bytes_per_chunk_row())
+        of_probes.max(self.least_chunk_rows() * self.bytes_per_chunk_row())
     }
 
     pub(super) fn batch_bytes(&self, rows: usize) -> usize {

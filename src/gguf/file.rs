@@ -152,6 +152,31 @@ impl Gguf {
         }
     }
 
+    /// Reads a tensor from another file from now on, if both have it.
+    pub fn take_tensor_from(&mut self, other: &Self, name: &str) {
+        if let Some((index, theirs)) = self.index_of(name).zip(other.tensor(name)) {
+            self.tensors[index] = theirs.clone();
+        }
+    }
+
+    /// Gives the shard that holds one of its own tensors, and the tensor's offset in that.
+    pub fn place_of(&self, tensor: &Tensor) -> (usize, usize) {
+        let mut shards = self.mappings().enumerate();
+        let place =
+            shards.find_map(|(shard, mapping)| Some((shard, tensor.data.offset_in(mapping)?)));
+        place.expect("the tensor is one of this file's")
+    }
+
+    /// Takes all shards out of the resident set; see [`Mapping::release`].
+    pub fn release(&self) {
+        self.mappings().for_each(|mapping| mapping.release());
+    }
+
+    /// Names the first shard.
+    pub fn path(&self) -> &Path {
+        &self.files[0].0
+    }
+
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.files.iter().map(|(path, _)| path.as_path())
     }

@@ -18,6 +18,7 @@ pub use map::{FileChanged, LARGE_PAGE, Mapping, Span};
 pub use metadata::Metadata;
 pub use names::{layer_of, name_in_layer, split_layer, split_name};
 pub use pager::Pager;
+pub use shards::shard_suffix;
 pub use tensor::Tensor;
 pub use value::{Array, Value};
 pub use writer::{TensorData, TensorInfo, header_len, write, write_in_turn};

@@ -82,8 +82,13 @@ impl SplitKeys {
     }
 
     fn suffix(self) -> String {
-        format!("-{:05}-of-{:05}.gguf", self.index + 1, self.count)
+        shard_suffix(self.index, self.count)
     }
+}
+
+/// Gives the end of a shard's name. `index` counts from 0.
+pub fn shard_suffix(index: usize, count: usize) -> String {
+    format!("-{:05}-of-{count:05}.gguf", index + 1)
 }
 
 /// Opens all shards in order, given any one of them.

@@ -12,3 +12,10 @@ pub struct Tensor {
     pub ty: GgmlType,
     pub data: Span,
 }
+
+impl Tensor {
+    /// Counts the rows of all its matrices.
+    pub fn rows(&self) -> usize {
+        self.shape[1..].iter().product()
+    }
+}

@@ -20,7 +20,7 @@ pub struct Evaluation {
 
 pub struct EvaluationJob<'a> {
     /// The base comes first.
-    models: &'a [Model],
+    models: &'a [&'a Model],
     chunks: &'a [Vec<u32>],
     plan: &'a Plan,
     /// The models are working on chunks from this one on.
@@ -34,8 +34,8 @@ pub struct EvaluationJob<'a> {
 }
 
 impl<'a> EvaluationJob<'a> {
-    pub fn needs(models: &[Model], tokens: usize) -> Needs {
-        let mut needs = Needs::of_model(&models[0], tokens);
+    pub fn needs(models: &[&Model], tokens: usize) -> Needs {
+        let mut needs = Needs::of_model(models[0], tokens);
         for model in &models[1..] {
             let other = Needs::of_model(model, tokens);
             needs.footprint = needs.footprint.then(other.footprint);
@@ -51,7 +51,7 @@ impl<'a> EvaluationJob<'a> {
         needs
     }
 
-    pub fn new(models: &'a [Model], chunks: &'a [Vec<u32>], plan: &'a Plan) -> Self {
+    pub fn new(models: &'a [&'a Model], chunks: &'a [Vec<u32>], plan: &'a Plan) -> Self {
         let results = vec![Evaluation::default(); models.len()];
         Self {
             models,
@@ -97,7 +97,7 @@ impl<'a> Job<'a> for EvaluationJob<'a> {
     type Cargo = Range<usize>;
 
     fn model(&self) -> &'a Model {
-        &self.models[self.current]
+        self.models[self.current]
     }
 
     fn next_wave(&mut self, step: Step) -> Result<Option<Wave<Self::Cargo>>, Halt> {

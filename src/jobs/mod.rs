@@ -1,9 +1,10 @@
-//! The jobs that the engine's driver runs: calibrating, probing and evaluating.
+//! The jobs that the engine's driver runs: calibrating, probing, evaluating and refining.
 
 mod calibrate;
 mod checkpoint;
 mod evaluate;
 mod probe;
+mod refine;
 mod request;
 mod shard;
 mod state;
@@ -16,6 +17,12 @@ pub use checkpoint::write::StateSnapshot;
 pub use evaluate::{Evaluation, EvaluationJob};
 pub use probe::job::ProbeJob;
 pub use probe::set::{ProbeResult, ProbeSet};
+pub use refine::draft::Draft;
+pub use refine::job::RefineJob;
+pub use refine::kinship::check_made_from;
+pub use refine::request::{RefineRequest, Refinement};
+pub use refine::split::ChunkSplit;
+pub use refine::state::{Outcomes, RefineSnapshot, RefineState};
 pub use request::Request;
 pub use shard::Shard;
 pub use state::{Findings, State};

@@ -80,6 +80,11 @@ impl<T: Pod + Send + Sync> Matrix<T> {
         &mut self.values[row * self.stride..][..self.columns]
     }
 
+    /// Lists the rows as they lie in memory, without their padding.
+    pub fn bytes_by_row(&self) -> impl Iterator<Item = &[u8]> {
+        (0..self.rows).map(|row| bytemuck::cast_slice(self.row(row)))
+    }
+
     /// Gives some columns of a row, and starts to bring those of a later row into the cache. The
     /// hardware does not foresee reads that go down the rows.
     #[inline(always)]

@@ -21,6 +21,7 @@ mod simd;
 mod tests;
 mod thread_bytes;
 mod tile;
+mod triangle;
 mod workspace;
 
 pub use activation::Activation;
@@ -36,4 +37,5 @@ pub use scratch::Scratch;
 pub use simd::{prefetch, vectorized};
 pub use thread_bytes::ThreadBytes;
 pub use tile::kernel::{Arithmetic, Kernel, Tile};
+pub use triangle::*;
 pub use workspace::Workspace;

@@ -75,6 +75,12 @@ impl Pool {
         self.lock().most_used_bytes
     }
 
+    pub fn release_idle(&self) {
+        let mut state = self.lock();
+        state.idle.clear();
+        state.idle_bytes = 0;
+    }
+
     fn lock(&self) -> MutexGuard<'_, PoolState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -36,6 +36,11 @@ impl Workspace {
         self.pool.most_used_bytes()
     }
 
+    /// Gives all idle buffers back to the system.
+    pub fn release_idle(&self) {
+        self.pool.release_idle();
+    }
+
     /// The content is unspecified until it is written.
     pub fn matrix<T: Pod + Send + Sync>(&self, rows: usize, columns: usize) -> Matrix<T> {
         self.matrix_with_capacity(rows, columns, rows)

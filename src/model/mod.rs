@@ -26,7 +26,7 @@ pub use layers::head::Head;
 pub use layers::layer::Layer;
 pub use layers::norm::Norm;
 pub use pass::halt::Halt;
-pub use pass::input::Input;
+pub use pass::input::{Assigned, Input, RowRun};
 pub use pass::observer::{Observer, ResidualState, Unobserved};
 pub use pass::viewpoint::{Alteration, AsStored, Viewpoint};
 pub use pass::{Demand, Pass};

@@ -151,6 +151,11 @@ impl Model {
         !self.slots_of(self.head_stage()).is_empty()
     }
 
+    /// Whether the output matrix is also the table of token embeddings.
+    pub fn has_tied_embedding(&self) -> bool {
+        self.head.weight.tensor == self.embedding.tokens.tensor
+    }
+
     pub fn vocabulary(&self) -> usize {
         self.embedding.tokens.rows
     }

@@ -1,7 +1,9 @@
-//! ggml tensor types: their sizes, their decoders, and which tensors get quantized.
+//! ggml tensor types: their sizes, their decoders and codebooks, and which tensors get quantized.
 
 mod bits;
+mod codebook;
 mod decoder;
+mod encoders;
 mod grids;
 mod i_quants;
 mod ik;
@@ -12,7 +14,9 @@ mod rows;
 mod simple;
 mod types;
 
+pub use codebook::{Codebook, GRID_RUN, GroupScale, Levels, PointGrid, SCALE_GROUP};
 pub use decoder::Decoder;
+pub use encoders::MINUS;
 pub use quantizable::{is_quantizable, is_quantizable_by_ik};
 pub use rows::StoredRows;
 pub use types::{Dialect, GgmlType};

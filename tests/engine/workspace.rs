@@ -101,6 +101,7 @@ fn evaluating_stays_within_the_plan() {
         ["llama", "gemma4-per-layer", "qwen35moe", "deepseek4"],
         |case| {
             let models = [case; 3].map(|case| model(case, CONTEXT));
+            let models = models.each_ref();
             let chunks = chunks(32, CONTEXT);
             check(&EvaluationJob::needs(&models, 32 * CONTEXT), |driver| {
                 let mut job = EvaluationJob::new(&models, &chunks, driver.plan);

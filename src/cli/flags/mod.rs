@@ -18,7 +18,7 @@ pub use normalize::{Normalized, normalize};
 pub use rope::{RopeFlags, RopeScaling};
 pub use table::long_help;
 pub use text::{TextFlags, TextSources};
-pub use values::{MAX_CHUNK_LENGTH, Unsettable};
+pub use values::{MAX_CHUNK_LENGTH, Unsettable, seconds};
 
 use crate::atomic;
 use crate::gguf::Value;

@@ -5,6 +5,7 @@ use anyhow::{Result, anyhow, ensure};
 use super::recorder::Recorder;
 use super::results;
 use super::setup::Setup;
+use crate::cli::checkpoints::keep;
 use crate::cli::console::{self, Stdout};
 use crate::cli::inputs::describe_halt;
 use crate::cli::progress::{Progress, Unit};
@@ -129,13 +130,8 @@ impl Execution<'_> {
         let Some(checkpoints) = &mut self.checkpoints else {
             return "this output has no checkpoints".into();
         };
-        match checkpoints.save(&StateSnapshot::of(&self.setup.model, &self.state)) {
-            Ok(path) => format!(
-                "the same command with {flags} goes on from {}",
-                path.display()
-            ),
-            Err(error) => format!("{error:#}"),
-        }
+        let snapshot = StateSnapshot::of(&self.setup.model, &self.state);
+        keep(checkpoints, &snapshot, flags)
     }
 
     /// Keeps all that was good before a bad value or a change to the model, and says so after the cause.

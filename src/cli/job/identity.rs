@@ -1,12 +1,12 @@
 //! What makes a checkpoint this job's. Released files hold these names and values, so they must never change.
 
-use super::setup::{CHUNKS_IN_IDENTITY, Setup};
+use super::setup::Setup;
+use crate::cli::checkpoints::{CHUNKS_IN_IDENTITY, precision_name};
 use crate::cli::in_files::InFiles;
 use crate::cli::inputs;
 use crate::engine::{Identity, UNSET};
 use crate::imatrix::chunks_fingerprint;
 use crate::jobs::Shard;
-use crate::kernels::Arithmetic;
 
 pub fn identity(setup: &Setup) -> Identity {
     let request = setup.request();
@@ -16,10 +16,6 @@ pub fn identity(setup: &Setup) -> Identity {
         count,
     } = &setup.shard;
     let switch = |is_on: bool| if is_on { "on" } else { "off" }.to_owned();
-    let precision = match setup.arithmetic {
-        Arithmetic::F32 => "f32",
-        Arithmetic::I16 => "i16",
-    };
     let sensitivity = match request.probes {
         Some(_) => format!("effort {}", setup.flags.scores.probe_effort),
         None => switch(false),
@@ -34,7 +30,7 @@ pub fn identity(setup: &Setup) -> Identity {
         ("chunk size", corpus.chunk_size.to_string()),
         (CHUNKS_IN_IDENTITY, chunks_fingerprint(&corpus.chunks)),
         ("shard", format!("{number}/{count}")),
-        ("precision", precision.to_owned()),
+        ("precision", precision_name(setup.arithmetic).to_owned()),
         (
             "RoPE setting",
             inputs::rope_overrides(&setup.flags.rope).describe(),

@@ -52,7 +52,7 @@ fn calibrate(flags: &JobFlags, console: Console, out: &mut Stdout) -> Result<()>
     let setup = Setup::new(flags, console)?;
     let memory = Memory::measure();
     let plan = setup.plan(flags.run.compute.memory_limit, memory)?;
-    let workspace = plan.enforce(std::slice::from_ref(&setup.model));
+    let workspace = plan.enforce([&setup.model]);
     let start = Start::new(&setup, &plan, &workspace)?;
 
     let overview = overview::describe(&setup, &plan, &start);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::resume::Start;
 use super::setup::Setup;
+use crate::cli::overview::{describe_memory, describe_model, describe_threads};
 use crate::engine::{Memory, Plan};
 use crate::gguf::layer_of;
 use crate::jobs::{ProbeSet, Request, State, entry_names};
@@ -17,13 +18,7 @@ pub fn describe(setup: &Setup, plan: &Plan, start: &Start) -> Vec<String> {
     let model = request.model;
     let waves = chunk_waves_left(&request, plan, &start.state);
     let mut lines = vec![
-        format!(
-            "model: {}, {}, {} layers, {}",
-            setup.summary.file.escape_debug(),
-            model.architecture,
-            model.layers.len(),
-            format_bytes(model.gguf.file_bytes())
-        ),
+        describe_model(model, &setup.summary.file),
         format!("tokens: {}", request.tokens(0..request.chunks.len())),
         format!(
             "chunks: {} of up to {} tokens",
@@ -47,12 +42,8 @@ pub fn describe(setup: &Setup, plan: &Plan, start: &Start) -> Vec<String> {
     }
     lines.extend([
         describe_reading(model, plan, trips_left(&request, plan, &start.state)),
-        format!(
-            "peak memory: at most {} (limit {})",
-            format_bytes(plan.peak_bytes as u64),
-            format_bytes(plan.limit as u64)
-        ),
-        format!("threads: {}, kernel {}", plan.threads, setup.kernel.name()),
+        describe_memory(plan),
+        describe_threads(plan, setup.kernel),
         describe_coverage(model),
     ]);
     if start.checkpoints.is_some() {

@@ -7,14 +7,13 @@ use anyhow::Result;
 use super::identity::identity;
 use super::setup::Setup;
 use crate::atomic;
-use crate::engine::{Checkpoints, OpenedCheckpoint, Plan, StoredCheckpoint};
+use crate::cli::checkpoints::{REWRITTEN_MODEL, warnings_about_kept};
+use crate::engine::{Checkpoints, OpenedCheckpoint, Plan};
 use crate::jobs::{self, Request, Restored, State};
 use crate::kernels::Workspace;
 
 const LOST_WAVE: &str =
     "the unfinished wave in the checkpoint does not fit in this memory limit, so it starts again";
-const REWRITTEN_MODEL: &str = "the model's file has been written or copied since the checkpoint; its keys and \
-    samples of its weights are the same, but if any weight was changed, start again without --resume";
 
 pub struct Start {
     /// An output that is a stream has none.
@@ -59,7 +58,7 @@ impl Start {
                 Err(error) => return Err(error),
             }
         } else {
-            start.warnings = kept_checkpoints(&checkpoints);
+            start.warnings = warnings_about_kept(&checkpoints);
         }
         start.checkpoints = Some(checkpoints);
         Ok(start)
@@ -83,24 +82,6 @@ impl Start {
             self.warnings.push(REWRITTEN_MODEL.into());
         }
     }
-}
-
-/// Says how to go on from each checkpoint that a run without `--resume` finds.
-fn kept_checkpoints(checkpoints: &Checkpoints) -> Vec<String> {
-    let (own, others) = checkpoints.stored();
-    let own = own.into_iter().map(|StoredCheckpoint { path, .. }| {
-        format!(
-            "{} is kept until this run has got further; stop now and add --resume to go on from it",
-            path.display()
-        )
-    });
-    let others = others.into_iter().map(|StoredCheckpoint { path, .. }| {
-        format!(
-            "{} is of another job and is kept; that job's command with --resume goes on from it, or you can remove it",
-            path.display()
-        )
-    });
-    own.chain(others).collect()
 }
 
 fn describe(state: &State, request: &Request) -> String {

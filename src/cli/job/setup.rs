@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 
 use super::files;
 use crate::atomic;
+use crate::cli::checkpoints::CHUNKS_IN_IDENTITY;
 use crate::cli::console::Console;
 use crate::cli::flags::{JobFlags, USUAL_OUTPUT_FREQUENCY};
 use crate::cli::in_files::{InFiles, TargetModel};
@@ -18,9 +19,6 @@ use crate::kernels::{Arithmetic, Kernel};
 use crate::model::{Model, ModelOptions};
 use crate::report::{self, ModelSummary};
 use crate::text::{Corpus, Text, Tokenizer};
-
-/// A checkpoint holds the fingerprint of its chunks under this name.
-pub const CHUNKS_IN_IDENTITY: &str = "text or choice of chunks";
 
 pub struct Setup<'a> {
     pub flags: &'a JobFlags,

@@ -14,6 +14,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::Xxh3;
 
+use crate::kernels::{Matrix, Workspace};
+use crate::model::{Model, Stream};
+
 pub const MAGIC: &[u8; 8] = b"LIMCKPT\n";
 pub const UNSET: &str = "none";
 pub const DAMAGED: &str = "it is damaged";
@@ -63,6 +66,34 @@ impl ArrayReader {
         self.file
             .read_exact(bytemuck::cast_slice_mut(values))
             .context(DAMAGED)
+    }
+
+    pub fn matrix<T: Pod + Send + Sync>(
+        &mut self,
+        workspace: &Workspace,
+        rows: usize,
+        columns: usize,
+    ) -> Result<Matrix<T>> {
+        ensure!(
+            (rows * columns * size_of::<T>()) as u64 <= self.bytes_left(),
+            DAMAGED
+        );
+        let mut matrix = workspace.matrix(rows, columns);
+        for row in 0..rows {
+            self.fill(matrix.row_mut(row))?;
+        }
+        Ok(matrix)
+    }
+
+    pub fn stream(&mut self, model: &Model, workspace: &Workspace, rows: usize) -> Result<Stream> {
+        let mut matrices = vec![];
+        for width in model.stream_widths() {
+            matrices.push(self.matrix(workspace, rows, width)?);
+        }
+        Ok(Stream {
+            residual: matrices.remove(0),
+            shared: matrices,
+        })
     }
 
     pub fn bytes_left(&self) -> u64 {

@@ -123,9 +123,10 @@ impl Plan {
     }
 
     /// Limits the models' resident pages, and makes a workspace that keeps no more than planned.
-    pub fn enforce(&self, models: &[Model]) -> Workspace {
+    pub fn enforce<'a>(&self, models: impl IntoIterator<Item = &'a Model>) -> Workspace {
         if let Some(window) = self.window {
-            for model in models {
+            let models: Vec<_> = models.into_iter().collect();
+            for model in &models {
                 model.pager.limit(window / models.len());
             }
         }

@@ -92,9 +92,12 @@ impl<'a> Sizing<'a> {
             };
             // What is resident at the start varies a little from run to run.
             let enough = (least + least / 100).div_ceil(MIB) + 2;
+            let [wave, remedy] = match self.needs.is_one_wave {
+                true => ["all chunks at once", "fewer --chunks need less"],
+                false => ["one chunk", "a smaller -c needs less"],
+            };
             bail!(
-                "{cause} {} MiB, too little for one chunk; the smallest limit that works is {enough}MiB, \
-                 and a smaller -c needs less",
+                "{cause} {} MiB, too little for {wave}; the smallest limit that works is {enough}MiB, and {remedy}",
                 ceiling / MIB
             );
         }
@@ -111,7 +114,7 @@ impl<'a> Sizing<'a> {
         // A few rows beyond whole batches would make all batches smaller.
         let batches = (SMALL_WAVE_ROWS.max(for_experts) + batch_rows / 2) / batch_rows;
         let wanted = batches.max(1) * batch_rows;
-        wanted.min(needs.tokens).max(needs.context)
+        wanted.min(needs.tokens).max(needs.least_chunk_rows())
     }
 
     fn bytes_with_small_waves(&self) -> usize {

@@ -23,6 +23,7 @@ fn giant() -> Needs {
         work: 4e10,
         context: 512,
         tokens: 213 * 512,
+        is_one_wave: false,
         model_bytes: 665 * GIB,
         weights: 6.7e11,
         layers: 61,

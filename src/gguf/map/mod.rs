@@ -179,6 +179,11 @@ impl Span {
         }
     }
 
+    /// Says where it starts, if it lies in this file.
+    pub(super) fn offset_in(&self, mapping: &Arc<Mapping>) -> Option<usize> {
+        Arc::ptr_eq(&self.mapping, mapping).then_some(self.range.start)
+    }
+
     /// Takes the whole file out of the resident set; see [`Mapping::release`].
     pub fn release_mapping(&self) {
         self.mapping.release();

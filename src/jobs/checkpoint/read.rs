@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use bytemuck::Pod;
 use serde_json::Value;
 
 use super::header::{StateHeader, WaveHeader};
@@ -12,8 +11,7 @@ use crate::engine::{ArrayReader, DAMAGED, Plan, Wave};
 use crate::jobs::probe::twins::Twins;
 use crate::jobs::request::Request;
 use crate::jobs::state::{ChunkCargo, Findings, ProbeCargo, State};
-use crate::kernels::{Matrix, Workspace};
-use crate::model::Stream;
+use crate::kernels::Workspace;
 use crate::stats::{Totals, traced_sites};
 
 /// No run counts this many rows, and sums of smaller counts cannot overflow.
@@ -174,10 +172,14 @@ impl StateReader<'_> {
         }
 
         cargo.totals = self.totals(cargo.totals)?;
-        let stream = self.stream(rows)?;
+        let stream = self
+            .arrays
+            .stream(self.request.model, self.workspace, rows)?;
         if request.input_cosines && (1..=request.model.head_stage()).contains(&stage) {
             for (site, width) in traced_sites(request.model, stage - 1) {
-                cargo.traces.insert(site, self.matrix(rows, width)?);
+                cargo
+                    .traces
+                    .insert(site, self.arrays.matrix(self.workspace, rows, width)?);
             }
         }
         Ok(Some(Wave {
@@ -234,31 +236,10 @@ impl StateReader<'_> {
         Ok(Some(Wave {
             stage,
             sequences: twins.sequences(rows),
-            stream: self.stream(rows)?,
+            stream: self
+                .arrays
+                .stream(self.request.model, self.workspace, rows)?,
             cargo,
         }))
-    }
-
-    fn stream(&mut self, rows: usize) -> Result<Stream> {
-        let mut matrices = vec![];
-        for width in self.request.model.stream_widths() {
-            matrices.push(self.matrix(rows, width)?);
-        }
-        Ok(Stream {
-            residual: matrices.remove(0),
-            shared: matrices,
-        })
-    }
-
-    fn matrix<T: Pod + Send + Sync>(&mut self, rows: usize, columns: usize) -> Result<Matrix<T>> {
-        ensure!(
-            (rows * columns * size_of::<T>()) as u64 <= self.arrays.bytes_left(),
-            DAMAGED
-        );
-        let mut matrix = self.workspace.matrix(rows, columns);
-        for row in 0..rows {
-            self.arrays.fill(matrix.row_mut(row))?;
-        }
-        Ok(matrix)
     }
 }

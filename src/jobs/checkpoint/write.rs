@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use bytemuck::{Pod, cast_slice};
+use bytemuck::cast_slice;
 use serde_json::Value;
 
 use super::header::{StateHeader, WaveHeader};
@@ -93,15 +93,11 @@ impl Snapshot for StateSnapshot<'_> {
         let stream = stream
             .into_iter()
             .flat_map(|stream| stream.matrices())
-            .flat_map(rows_of);
+            .flat_map(Matrix::bytes_by_row);
         let traces = cargo
             .into_iter()
             .flat_map(|cargo| cargo.traces.values())
-            .flat_map(rows_of);
+            .flat_map(Matrix::bytes_by_row);
         Box::new(sums.chain(stream).chain(traces))
     }
-}
-
-fn rows_of<T: Pod + Send + Sync>(matrix: &Matrix<T>) -> impl Iterator<Item = &[u8]> {
-    (0..matrix.rows()).map(|row| cast_slice(matrix.row(row)))
 }

@@ -27,17 +27,8 @@ pub fn round_row(values: &[f32], out: &mut [i16]) -> Option<f32> {
     if !energy.is_finite() {
         return None;
     }
-    let root_len = (values.len() as f32).sqrt();
-    // The squares of tiny values vanish, so their norm is bounded from the largest.
-    let norm = if peak < 1e-15 {
-        peak * root_len
-    } else {
-        energy.sqrt()
-    };
-    // Rounding moves each value by at most a half, and so the norm by at most half the root of the
-    // length.
-    let step = (norm / (NORM_LIMIT - 0.5 * root_len)).max(peak / f32::from(i16::MAX));
-    let factor = if peak < 1e-30 { 0.0 } else { 1.0 / step };
+    let step = step_for(energy, peak, values.len());
+    let factor = inverse_step(step, peak);
     let (rounded, padding) = out.split_at_mut(values.len());
     for (rounded, value) in rounded.iter_mut().zip(values) {
         *rounded = (value * factor + ROUNDER).to_bits() as i16;
@@ -46,6 +37,27 @@ pub fn round_row(values: &[f32], out: &mut [i16]) -> Option<f32> {
         padding.fill(0);
     }
     Some(step)
+}
+
+/// Gives the step for `len` values with this sum of squares and this largest magnitude.
+#[inline(always)]
+pub fn step_for(energy: f32, peak: f32, len: usize) -> f32 {
+    let root_len = (len as f32).sqrt();
+    // The squares of tiny values vanish, so their norm is bounded from the largest.
+    let norm = if peak < 1e-15 {
+        peak * root_len
+    } else {
+        energy.sqrt()
+    };
+    // Rounding moves each value by at most a half, and so the norm by at most half the root of the
+    // length.
+    (norm / (NORM_LIMIT - 0.5 * root_len)).max(peak / f32::from(i16::MAX))
+}
+
+/// Values so small that the inverse could overflow become zeros.
+#[inline(always)]
+pub fn inverse_step(step: f32, peak: f32) -> f32 {
+    if peak < 1e-30 { 0.0 } else { 1.0 / step }
 }
 
 /// Whether a few huge values made `step` too coarse for three quarters of the other activations.

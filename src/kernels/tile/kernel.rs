@@ -171,6 +171,21 @@ impl Kernel {
         unsafe { (self.interleave)(rows, stride, strip) }
     }
 
+    /// Spreads one word of each of several rows over `strips`, for rows of `depth` words.
+    #[inline(always)]
+    pub(in crate::kernels) fn write_line(
+        self,
+        strips: &mut [u32],
+        depth: usize,
+        line: usize,
+        words: &[u32],
+    ) {
+        let width = self.strip_width();
+        for (strip, words) in words.chunks_exact(width).enumerate() {
+            strips[strip * self.strip_len(depth) + line * width..][..width].copy_from_slice(words);
+        }
+    }
+
     #[inline]
     pub fn multiply(self, arithmetic: Arithmetic, mut tile: Tile) {
         self.assert_in_bounds(&tile);

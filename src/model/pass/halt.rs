@@ -14,6 +14,8 @@ pub enum Halt {
     },
     /// The model's file is no longer what was opened.
     Changed(FileChanged),
+    /// The job cannot go on, for this cause outside the pass.
+    Failed(String),
 }
 
 impl Halt {

@@ -42,6 +42,9 @@ pub struct Assignment {
     pub by_expert: Vec<Vec<Assigned>>,
     /// Each row has this expert as its best.
     pub first_choices: Vec<u32>,
+    /// Whether the factors apply to the experts' inputs, and not to their results. The weighted rows
+    /// are then what the imatrix records.
+    pub weighs_inputs: bool,
 }
 
 /// A row of the stream, with the factor on an expert's result for it.
@@ -92,6 +95,14 @@ impl Input {
 
     pub fn runs(&self) -> Vec<RowRun> {
         self.arrangement.runs(self.rows())
+    }
+
+    /// Only an input inside experts has one.
+    pub fn assignment(&self) -> Option<&Assignment> {
+        match &self.arrangement {
+            Arrangement::Experts(_, assignment) => Some(assignment),
+            _ => None,
+        }
     }
 
     /// Lists the sums of squares of each column, for each block of `rows`. Those must be whole sequences.

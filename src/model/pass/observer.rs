@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::input::Input;
-use crate::kernels::{Matrix, math};
+use crate::kernels::{Matrix, PrepareRow, math};
 
 /// All of the residual, between two sublayers.
 #[derive(Clone, Copy)]
@@ -30,6 +30,9 @@ pub trait Observer {
     /// Sees an input before any weight is multiplied with it. Each row of a site comes once, in order.
     fn input(&mut self, _input: &Input) {}
 
+    /// Can have any row of the stream written as the layer's experts would read it, before they share them out.
+    fn expert_rows(&mut self, _write_row: PrepareRow) {}
+
     /// Learns which of the layer's experts run next, on a scale from 0 to 1.
     fn experts(&mut self, _shares: Range<f64>) {}
 
@@ -46,6 +49,11 @@ impl Observer for Unobserved {}
 impl Observer for Vec<&mut dyn Observer> {
     fn input(&mut self, input: &Input) {
         self.iter_mut().for_each(|observer| observer.input(input));
+    }
+
+    fn expert_rows(&mut self, write_row: PrepareRow) {
+        self.iter_mut()
+            .for_each(|observer| observer.expert_rows(write_row));
     }
 
     fn experts(&mut self, shares: Range<f64>) {

@@ -1,0 +1,137 @@
+//! The last check of `refine`: whole files are compared with the base, on the held-out chunks.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::cli::console::{self, Console};
+use crate::cli::inputs;
+use crate::cli::progress::{Progress, Unit};
+use crate::engine::{Driver, Memory, Plan, PlanOptions};
+use crate::gguf::Gguf;
+use crate::jobs::{EvaluationJob, RefineRequest, Refinement};
+use crate::kernels::Compute;
+use crate::model::{Halt, Model};
+use crate::report::{Kept, Verdict};
+
+/// A tied embedding is put back in pieces of this size.
+const PIECE_BYTES: usize = 4 << 20;
+
+pub struct Judge<'a> {
+    pub request: &'a RefineRequest<'a>,
+    pub plan: &'a Plan,
+    pub compute: Compute<'a>,
+    pub console: Console,
+}
+
+impl Judge<'_> {
+    /// This is planned before the long work, so that it cannot fail after it.
+    pub fn plan(
+        request: &RefineRequest,
+        sources: &[Model],
+        options: &PlanOptions,
+        memory: Memory,
+    ) -> Result<Plan> {
+        let largest = sources.iter().max_by_key(|source| source.gguf.file_bytes());
+        let source = largest.expect("there is a quantized file");
+        let mut needs = EvaluationJob::needs(
+            &[request.base, source, source, source],
+            request.split.held_out_rows(),
+        );
+        // The two further models that are bound take no more than those that are there.
+        needs.fixed_bytes += memory.resident;
+        Plan::new(&needs, options, memory)
+    }
+
+    pub fn run(&self, file: usize, source: &Model) -> Result<Verdict, Halt> {
+        let base = self.request.base;
+        let drafts = self
+            .bind_drafts(file, source)
+            .map_err(|error| Halt::Failed(format!("{error:#}")))?;
+        let models: Vec<&Model> = [base, source].into_iter().chain(&drafts).collect();
+        base.gguf.release();
+        let work = self.request.split.held_out_rows() * models.len();
+        let progress = Progress::new(self.console, "judging", Unit::Tokens, 0.0, work as f64);
+        let mut job = EvaluationJob::new(&models, &self.request.split.held_out, self.plan);
+        let mut driver = Driver {
+            plan: self.plan,
+            compute: Compute {
+                workspace: &self.plan.enforce(models.iter().copied()),
+                ..self.compute
+            },
+            monitor: &progress,
+            checkpoints: None,
+        };
+        driver.run(&mut job, &mut None)?;
+        progress.finish();
+        source.gguf.release();
+
+        let divergence =
+            |model: usize| Some(job.results.get(model)?.divergence.estimate()?.mean.max(0.0));
+        let before = divergence(1).unwrap_or_default();
+        let mut verdict = Verdict {
+            before,
+            after: before,
+            kept: Kept::Nothing,
+        };
+        for (model, kept) in [(3, Kept::AllButEmbedding), (2, Kept::All)] {
+            if let Some(after) = divergence(model)
+                && after < verdict.after
+            {
+                verdict = Verdict {
+                    before,
+                    after,
+                    kept,
+                };
+            }
+            if crate::rounding::tune("SHOW", 0.0) > 0.0 {
+                eprintln!("KL {model} {:?}", divergence(model));
+            }
+        }
+        Ok(verdict)
+    }
+
+    /// Binds the draft. A tied embedding was rounded for the logits alone, and its rows are also looked up. So
+    /// the draft is then bound a second time, with the old embedding.
+    fn bind_drafts(&self, file: usize, source: &Model) -> Result<Vec<Model>> {
+        let base = self.request.base;
+        let path: &Path = &self.request.files[file].draft.paths[0];
+        let mut drafts = vec![inputs::bind_like(base, Gguf::open(path)?, path)?];
+        let name = &*base.head.weight.name;
+        let is_refined = self
+            .request
+            .refinable_in(file)
+            .any(|tensor| tensor.original.name == name);
+        if base.has_tied_embedding() && is_refined {
+            let mut gguf = Gguf::open(path)?;
+            gguf.take_tensor_from(&source.gguf, name);
+            drafts.push(inputs::bind_like(base, gguf, path)?);
+        }
+        Ok(drafts)
+    }
+}
+
+/// Puts back the old codes wherever the verdict does not keep the new ones.
+pub fn carry_out(verdict: &Verdict, base: &Model, file: &Refinement) -> Result<()> {
+    let Refinement { source, draft } = file;
+    match verdict.kept {
+        Kept::All => Ok(()),
+        Kept::AllButEmbedding => {
+            let embedding = source
+                .tensor(&base.head.weight.name)
+                .expect("it has all of the base's tensors");
+            for (index, piece) in embedding.data.bytes().chunks(PIECE_BYTES).enumerate() {
+                draft.write(source, embedding, index * PIECE_BYTES, piece)?;
+                source.release();
+            }
+            Ok(source.check_unchanged()?)
+        }
+        Kept::Nothing => {
+            console::warn(&format!(
+                "new codes did not bring {} nearer to the base, so its output is a plain copy",
+                source.path().display()
+            ));
+            draft.copy_from(source)
+        }
+    }
+}

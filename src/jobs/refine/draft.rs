@@ -1,0 +1,61 @@
+//! An output while it is made: a copy of the quantized file, in which rows are overwritten.
+
+use std::fs::{self, File};
+use std::io::{self, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::gguf::{Gguf, Tensor};
+
+pub struct Draft {
+    /// Each shard of the quantized file has its copy here.
+    pub paths: Vec<PathBuf>,
+}
+
+impl Draft {
+    /// Makes every shard equal to that of `source`.
+    pub fn copy_from(&self, source: &Gguf) -> Result<()> {
+        for (original, path) in source.paths().zip(&self.paths) {
+            let copy = || io::copy(&mut File::open(original)?, &mut File::create(path)?);
+            copy().with_context(|| cannot_write(path))?;
+        }
+        Ok(source.check_unchanged()?)
+    }
+
+    /// Whether every shard is there, and as long as that of `source`.
+    pub fn is_copy_of(&self, source: &Gguf) -> bool {
+        let mut pairs = self.paths.iter().zip(source.mappings());
+        pairs.all(|(path, mapping)| {
+            fs::metadata(path).is_ok_and(|copy| copy.len() == mapping.bytes().len() as u64)
+        })
+    }
+
+    /// Overwrites one of `source`'s tensors, from its byte `start` on.
+    pub fn write(&self, source: &Gguf, tensor: &Tensor, start: usize, bytes: &[u8]) -> Result<()> {
+        let (shard, offset) = source.place_of(tensor);
+        // With a file of its own, a thread needs no lock, and no descriptor stays open.
+        with_file(&self.paths[shard], |mut file| {
+            file.seek(SeekFrom::Start((offset + start) as u64))?;
+            file.write_all(bytes)
+        })
+    }
+
+    /// Waits until all that was written is on the disk.
+    pub fn sync(&self) -> Result<()> {
+        self.paths
+            .iter()
+            .try_for_each(|path| with_file(path, File::sync_data))
+    }
+}
+
+fn with_file(path: &Path, work: impl FnOnce(&File) -> io::Result<()>) -> Result<()> {
+    let opened = File::options().write(true).open(path);
+    opened
+        .and_then(|file| work(&file))
+        .with_context(|| cannot_write(path))
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}

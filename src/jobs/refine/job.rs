@@ -1,0 +1,107 @@
+//! Takes all chunks through the base as one wave, and refines each stage's weights on the way.
+
+use super::observer::RefiningObserver;
+use super::request::{Refinable, RefineRequest};
+use super::state::{RefineSnapshot, RefineState};
+use crate::engine::{Job, Seams, Snapshot, Step, Wave};
+use crate::model::{Demand, Halt, Model, Stage};
+use crate::rounding::Outcome;
+
+pub struct RefineJob<'a> {
+    pub request: &'a RefineRequest<'a>,
+    pub state: &'a mut RefineState,
+}
+
+impl RefineJob<'_> {
+    /// Gives the work that is done, and all of it.
+    pub fn work(&self) -> (f64, f64) {
+        let tokens = self.request.split.sequences.rows() as f64;
+        let shares = self.request.base.shares_of_work();
+        (
+            tokens * shares[..self.state.stages].iter().sum::<f64>(),
+            tokens,
+        )
+    }
+
+    /// Makes a stage count, if no file has changed under it and its rows are safely in the drafts.
+    fn commit(&mut self, outcomes: Vec<(Refinable, Outcome)>) -> Result<(), Halt> {
+        let request = self.request;
+        request.base.check_unchanged()?;
+        for file in &request.files {
+            file.source.check_unchanged().map_err(Halt::Changed)?;
+            file.draft
+                .sync()
+                .map_err(|error| Halt::Failed(format!("{error:#}")))?;
+        }
+        for (tensor, outcome) in &outcomes {
+            if !outcome.before.is_finite() {
+                let is_base_sound = outcome.signal.is_finite();
+                let file = if is_base_sound {
+                    request.files[tensor.file].source
+                } else {
+                    &request.base.gguf
+                };
+                return Err(Halt::Failed(format!(
+                    "NaN or infinity in the weights of {}, in {}",
+                    tensor.original.name,
+                    file.path().display()
+                )));
+            }
+        }
+        for (tensor, outcome) in outcomes {
+            self.state.outcomes[tensor.file].insert(tensor.original.name.clone(), outcome);
+        }
+        self.state.stages += 1;
+        Ok(())
+    }
+}
+
+impl<'a> Job<'a> for RefineJob<'a> {
+    type Cargo = ();
+
+    fn model(&self) -> &'a Model {
+        self.request.base
+    }
+
+    fn next_wave(&mut self, step: Step) -> Result<Option<Wave<()>>, Halt> {
+        if self.state.stages > 0 {
+            return Ok(None);
+        }
+        let sequences = self.request.split.sequences.clone();
+        Ok(Some(Wave {
+            stage: 0,
+            stream: step.embed(&sequences, Seams::none())?,
+            sequences,
+            cargo: (),
+        }))
+    }
+
+    fn stage_work(&self, wave: &Wave<()>) -> f64 {
+        wave.stream.rows() as f64 * self.model().shares_of_work()[wave.stage]
+    }
+
+    fn run_stage(&mut self, wave: &mut Wave<()>, stage: Stage<'a>, step: Step) -> Result<(), Halt> {
+        let Wave {
+            sequences, stream, ..
+        } = wave;
+        let mut observer = RefiningObserver::new(self.request, step.compute, self.state.stages);
+        let seams = Seams::observed_by(vec![&mut observer]);
+        let residual = step.run(sequences, seams, |pass| match stage {
+            Stage::Layer(layer) => layer.run(pass, stream, Demand::Result),
+            Stage::Head(head) => head.show_inputs(pass, &stream.residual).map(|()| None),
+            Stage::Prediction(_) => Ok(None),
+        })?;
+        self.commit(observer.finish()?)?;
+        // Until here, the stage could be run again.
+        if let Some(residual) = residual {
+            stream.residual = residual;
+        }
+        Ok(())
+    }
+
+    fn finish_wave(&mut self, _: Wave<()>) {}
+
+    fn snapshot<'s>(&'s self, wave: Option<&'s Wave<()>>) -> Option<Box<dyn Snapshot + 's>> {
+        Some(Box::new(RefineSnapshot::of(self.state, wave)))
+    }
+}

@@ -1,0 +1,11 @@
+//! Refining: rounds the weights of quantized files again, with the covariance of the base's inputs.
+
+pub mod draft;
+pub mod job;
+pub mod kinship;
+mod needs;
+mod observer;
+pub mod request;
+pub mod split;
+pub mod state;
+mod target;

@@ -1,0 +1,70 @@
+//! The upper triangle of a square matrix, which takes half the memory of the whole.
+
+use crate::kernels::parallel;
+use crate::kernels::pool::{self, Buffer};
+use crate::kernels::workspace::Workspace;
+
+/// A task changes at least this many rows.
+const TASK_ROWS: usize = 32;
+
+/// Each row starts at the diagonal, so row `r` holds the columns from `r` on.
+pub struct Triangle {
+    values: Buffer<f32>,
+    size: usize,
+}
+
+impl Triangle {
+    /// Fills the rows in parallel. `fill` gets each row with its index.
+    pub fn from_rows(
+        workspace: &Workspace,
+        size: usize,
+        fill: impl Fn(usize, &mut [f32]) + Sync,
+    ) -> Self {
+        let values = workspace.buffer(value_count(size));
+        let mut triangle = Self { values, size };
+        triangle.update(fill);
+        triangle
+    }
+
+    /// The most that one takes from the workspace.
+    pub fn bytes(size: usize) -> usize {
+        pool::buffer_bound(value_count(size) * size_of::<f32>())
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    #[inline(always)]
+    pub fn row(&self, row: usize) -> &[f32] {
+        let len = self.size - row;
+        &self.values[value_count(self.size) - value_count(len)..][..len]
+    }
+
+    /// Reads the triangle as a symmetric matrix.
+    #[inline(always)]
+    pub fn symmetric_at(&self, row: usize, column: usize) -> f32 {
+        self.row(row.min(column))[row.abs_diff(column)]
+    }
+
+    pub fn diagonal(&self) -> Vec<f32> {
+        (0..self.size).map(|row| self.row(row)[0]).collect()
+    }
+
+    /// Changes the rows in parallel.
+    pub fn update(&mut self, change: impl Fn(usize, &mut [f32]) + Sync) {
+        parallel::update(&mut self.rows_mut(), TASK_ROWS, |index, row| {
+            change(index, row)
+        });
+    }
+
+    pub(super) fn rows_mut(&mut self) -> Vec<&mut [f32]> {
+        let mut rest = &mut self.values[..];
+        let lens = (1..=self.size).rev();
+        lens.filter_map(|len| rest.split_off_mut(..len)).collect()
+    }
+}
+
+fn value_count(size: usize) -> usize {
+    size * (size + 1) / 2
+}
