@@ -80,6 +80,14 @@ impl Codebook {
         })
     }
 
+    /// Lists the types that have one.
+    pub fn types() -> impl Iterator<Item = GgmlType> {
+        GgmlType::ALL
+            .iter()
+            .copied()
+            .filter(|&ty| Self::of(ty).is_some())
+    }
+
     /// This many neighbouring values get their codes together.
     pub fn run_len(&self) -> usize {
         match self.levels {

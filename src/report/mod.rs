@@ -21,6 +21,6 @@ pub use html::write_html;
 pub use imatrix_tables::write_imatrix_statistics;
 pub use ranking::{Ranked, Ranking, Scope};
 pub use recipe_summary::RecipeSummary;
-pub use refinement::{Kept, Verdict, refinable_types, write_refinement};
+pub use refinement::{Kept, Verdict, write_refinement};
 pub use schema::*;
 pub use tables::{write_lim_scores, write_ranking, write_similarity, write_weight_scores};

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crate::gguf::{Tensor, split_name};
 use crate::jobs::{Outcomes, RefineRequest};
-use crate::quant::{Codebook, GgmlType};
+use crate::quant::Codebook;
 use crate::rounding::Outcome;
 
 /// Which of the new codes an output has.
@@ -32,13 +32,6 @@ struct KindTotals {
     rows: usize,
     /// Each tensor's errors are counted as shares of its signal.
     shares: Outcome,
-}
-
-pub fn refinable_types() -> String {
-    let types = GgmlType::ALL
-        .iter()
-        .filter(|&&ty| Codebook::of(ty).is_some());
-    types.map(|ty| ty.name()).collect::<Vec<_>>().join(", ")
 }
 
 /// Prints what became of the request's `file`, whose output is at `path`.

@@ -7,16 +7,15 @@ use super::panel::{QuantizedMatrix, RowPanel};
 use crate::kernels::{self, Compute, PANEL_ROWS, Triangle, parallel};
 use crate::quant::GRID_RUN;
 
-/// These are tried in turn, for as long as each beats the one before it.
-pub const DAMPINGS: [f32; 5] = [2.0, 0.7, 0.25, 0.08, 0.025];
-/// Held-out text is more like the rest than a user's will be, so less damping must win by this factor.
-const CLEAR_GAIN: f64 = 0.99;
+/// These are tried in turn, for as long as each beats the one before it. Still less would often win on the held-out
+/// chunks, but they are more like the rest of the text than any other text is.
+pub const DAMPINGS: [f32; 3] = [2.0, 0.7, 0.25];
 /// A trial rounds this many rows.
 const TRIAL_ROWS: usize = 2 * PANEL_ROWS;
 
 pub struct MatrixTask<'a> {
     pub matrix: &'a dyn QuantizedMatrix,
-    /// It chooses among these, of which there must be at least one.
+    /// It chooses among these, which are one value or neighbours in [`DAMPINGS`].
     pub dampings: &'a [f32],
 }
 
@@ -87,7 +86,6 @@ impl Factors<'_> {
 
 fn try_dampings(factors: &mut Factors, all_trials: &mut [Trials]) {
     let Factors { compute, order, .. } = *factors;
-    let clear = f64::from(super::tune("CLEAR", CLEAR_GAIN as f32));
     for damping in DAMPINGS {
         let is_next = |trials: &&mut Trials| trials.next_damping() == Some(damping);
         let waiting: Vec<_> = all_trials.iter_mut().filter(is_next).collect();
@@ -107,7 +105,7 @@ fn try_dampings(factors: &mut Factors, all_trials: &mut [Trials]) {
                 RowPanel::new(compute, order, matrix, rows).round(factor)
             });
             let error: f64 = errors.iter().sum();
-            if error < clear * trials.least_error {
+            if error < trials.least_error {
                 trials.best += usize::from(trials.least_error.is_finite());
                 trials.least_error = error;
             }

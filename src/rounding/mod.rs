@@ -14,7 +14,3 @@ pub use covariance::{Covariance, Evidence, HeldOut};
 pub use matrix::{DAMPINGS, MatrixTask, refine_matrices, refining_bytes};
 pub use outcome::Outcome;
 pub use panel::{QuantizedMatrix, RowPanel};
-
-pub fn tune(name: &str, default: f32) -> f32 {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}

@@ -9,6 +9,8 @@ use crate::kernels::{self, Compute, Matrix, Triangle, math};
 
 /// If most inputs are always zero, this share of the mean stands in for the median.
 const LEAST_MEDIAN: f32 = 1e-4;
+/// The fewer rows there are, the more of the covariance is chance. This is added with one row for each column.
+const SCARCITY_DAMPING: f32 = 0.25;
 
 pub struct ColumnOrder<'a> {
     evidence: &'a Evidence,
@@ -63,16 +65,13 @@ impl<'a> ColumnOrder<'a> {
     pub fn factor(&self, compute: Compute, damping: f32) -> Option<Triangle> {
         let covariance = &self.evidence.covariance;
         let width = covariance.size();
-        // The fewer rows there are for each column, the more of the covariance is chance.
-        let damping =
-            damping + super::tune("SCARCE", 0.25) * width as f32 / self.evidence.rows.max(1) as f32;
-        let share = super::tune("MEDIAN", 1.0);
+        let damping = damping + SCARCITY_DAMPING * width as f32 / self.evidence.rows.max(1) as f32;
         let damped = Triangle::from_rows(compute.workspace, width, |place, row| {
             let own = self.columns[place];
             for (entry, &column) in row.iter_mut().zip(&self.columns[place..]) {
                 *entry = covariance.symmetric_at(own, column);
             }
-            row[0] += damping * ((2.0 - share) * row[0] + share * self.median);
+            row[0] += damping * (row[0] + self.median);
         });
         kernels::cholesky(compute, damped)
     }

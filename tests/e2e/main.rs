@@ -20,6 +20,7 @@ mod mixers;
 mod outputs;
 mod prediction;
 mod real_model;
+mod refine;
 mod scores;
 mod split;
 mod streams;

@@ -1,6 +1,6 @@
 //! Threads and memory limits change the speed of a run and nothing else.
 
-use crate::harness::{BINARY, JOB, check_each};
+use crate::harness::{JOB, check_each};
 use crate::support::tiny::{IK_LAYOUT, Tiny};
 use crate::{EVERYTHING, folder_with, results, smallest_limit};
 
@@ -35,23 +35,7 @@ fn results_are_the_same_bytes_for_any_threads_and_waves() {
 fn resident_memory_stays_under_a_limit_that_is_smaller_than_the_model() {
     let folder = folder_with(Tiny::new("mixtral").width(512).layers(20), 6);
     let flags = "-t 2 -q -lsim --lim-scores --weight-scores";
-    let peak_mib = |more: &str| {
-        let mut command = folder.program(BINARY, &format!("{JOB} {flags} {more}"));
-        let mut child = command.stdout(std::process::Stdio::null()).spawn().unwrap();
-        let mut peak = 0;
-        while child.try_wait().unwrap().is_none() {
-            let status =
-                std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
-            let kib = status
-                .split("VmHWM:")
-                .nth(1)
-                .and_then(|rest| rest.split_whitespace().next()?.parse().ok());
-            peak = kib.unwrap_or(peak);
-            std::thread::sleep(std::time::Duration::from_millis(1));
-        }
-        assert!(child.wait().unwrap().success());
-        peak >> 10
-    };
+    let peak_mib = |more: &str| crate::peak_mib(&folder, &format!("{JOB} {flags} {more}"));
     let limit: usize = smallest_limit(&folder, flags);
     let (free, bounded) = (
         peak_mib("-o free.dat"),

@@ -1,4 +1,4 @@
-//! Tests of long runs through the real binary: limits, stops, faults, shards, probes and evaluation.
+//! Tests of long runs through the real binary: limits, stops, faults, shards, probes, evaluation and refining.
 
 #[allow(dead_code, reason = "these tests use a part")]
 #[path = "../e2e/harness.rs"]
@@ -14,6 +14,7 @@ mod faults;
 mod giant;
 mod limits;
 mod many_cores;
+mod refine;
 mod released;
 mod scores;
 mod shards;
@@ -54,7 +55,11 @@ fn results(folder: &Folder, stdout: String) -> (String, Vec<u8>, Vec<u8>) {
 
 /// The limit that a refusal names, in MiB.
 fn smallest_limit(folder: &Folder, flags: &str) -> usize {
-    let run = folder.run(&format!("{} {flags} --memory-limit 1MiB", harness::JOB));
+    smallest_limit_of(folder, &format!("{} {flags}", harness::JOB))
+}
+
+fn smallest_limit_of(folder: &Folder, args: &str) -> usize {
+    let run = folder.run(&format!("{args} --memory-limit 1MiB"));
     run.failed(1, &["smallest limit that works"]);
     run.stderr
         .split("works is ")
@@ -65,6 +70,26 @@ fn smallest_limit(folder: &Folder, flags: &str) -> usize {
         .unwrap()
         .parse()
         .unwrap()
+}
+
+/// Runs the binary, which must succeed, and gives the most memory that it had resident.
+#[cfg(target_os = "linux")]
+fn peak_mib(folder: &Folder, args: &str) -> usize {
+    let mut command = folder.program(harness::BINARY, args);
+    let mut child = command.stdout(std::process::Stdio::null()).spawn().unwrap();
+    let mut peak = 0;
+    while child.try_wait().unwrap().is_none() {
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
+        let kib = status
+            .split("VmHWM:")
+            .nth(1)
+            .and_then(|rest| rest.split_whitespace().next()?.parse().ok());
+        peak = kib.unwrap_or(peak);
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    assert!(child.wait().unwrap().success());
+    peak >> 10
 }
 
 /// `LIM_FUZZ_FACTOR` makes the seeded searches longer.

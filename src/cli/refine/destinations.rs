@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf, is_separator};
 use anyhow::{Context, Result, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::args::RefineArgs;
 use crate::atomic;
-use crate::cli::flags::TextFlags;
 use crate::cli::outputs::{Claims, FileKind};
 use crate::engine::{Identity, StoredCheckpoint};
 use crate::gguf::{Gguf, shard_suffix};
@@ -28,12 +28,12 @@ pub struct Destinations {
 impl Destinations {
     /// Refuses outputs that cannot be written, or that would replace an input or each other. It makes nothing.
     pub fn new(
-        asked: &Path,
+        args: &RefineArgs,
         identity: &Identity,
         base: &Model,
         sources: &[Model],
-        text: &TextFlags,
     ) -> Result<Self> {
+        let asked = &args.output;
         let is_folder =
             sources.len() > 1 || asked.is_dir() || asked.to_string_lossy().ends_with(is_separator);
         let paths_for = |source: &Model| match is_folder {
@@ -44,7 +44,7 @@ impl Destinations {
 
         let mut claims = Claims::default();
         claims.protect(
-            text.sources().iter().filter_map(TextSource::path),
+            args.text.sources().iter().filter_map(TextSource::path),
             "the text",
         );
         claims.protect(base.gguf.paths(), "the base");

@@ -1,15 +1,14 @@
 //! The last check of `refine`: whole files are compared with the base, on the held-out chunks.
 
-use std::path::Path;
-
 use anyhow::Result;
 
+use super::setup::RefineSetup;
 use crate::cli::console::{self, Console};
 use crate::cli::inputs;
 use crate::cli::progress::{Progress, Unit};
-use crate::engine::{Driver, Memory, Plan, PlanOptions};
+use crate::engine::{Driver, Memory, Needs, Plan};
 use crate::gguf::Gguf;
-use crate::jobs::{EvaluationJob, RefineRequest, Refinement};
+use crate::jobs::{Evaluation, EvaluationJob, RefineRequest, Refinement};
 use crate::kernels::Compute;
 use crate::model::{Halt, Model};
 use crate::report::{Kept, Verdict};
@@ -18,6 +17,7 @@ use crate::report::{Kept, Verdict};
 const PIECE_BYTES: usize = 4 << 20;
 
 pub struct Judge<'a> {
+    pub setup: &'a RefineSetup<'a>,
     pub request: &'a RefineRequest<'a>,
     pub plan: &'a Plan,
     pub compute: Compute<'a>,
@@ -25,31 +25,26 @@ pub struct Judge<'a> {
 }
 
 impl Judge<'_> {
-    /// This is planned before the long work, so that it cannot fail after it.
-    pub fn plan(
-        request: &RefineRequest,
-        sources: &[Model],
-        options: &PlanOptions,
-        memory: Memory,
-    ) -> Result<Plan> {
-        let largest = sources.iter().max_by_key(|source| source.gguf.file_bytes());
+    /// These are known before the long work, so that a lack of memory cannot end the run after it.
+    pub fn needs(setup: &RefineSetup, memory: Memory) -> Needs {
+        let largest = setup
+            .sources
+            .iter()
+            .max_by_key(|source| source.gguf.file_bytes());
         let source = largest.expect("there is a quantized file");
-        let mut needs = EvaluationJob::needs(
-            &[request.base, source, source, source],
-            request.split.held_out_rows(),
-        );
+        let models = [&setup.base, source, source, source];
+        let mut needs = EvaluationJob::needs(&models, setup.split.held_out_rows());
         // The two further models that are bound take no more than those that are there.
         needs.fixed_bytes += memory.resident;
-        Plan::new(&needs, options, memory)
+        needs
     }
 
-    pub fn run(&self, file: usize, source: &Model) -> Result<Verdict, Halt> {
-        let base = self.request.base;
-        let drafts = self
-            .bind_drafts(file, source)
-            .map_err(|error| Halt::Failed(format!("{error:#}")))?;
+    pub fn run(&self, file: usize) -> Result<Verdict, Halt> {
+        let base = &self.setup.base;
+        let source = &self.setup.sources[file];
+        self.setup.release_models();
+        let drafts = self.bind_drafts(file, source).map_err(Halt::failed)?;
         let models: Vec<&Model> = [base, source].into_iter().chain(&drafts).collect();
-        base.gguf.release();
         let work = self.request.split.held_out_rows() * models.len();
         let progress = Progress::new(self.console, "judging", Unit::Tokens, 0.0, work as f64);
         let mut job = EvaluationJob::new(&models, &self.request.split.held_out, self.plan);
@@ -64,28 +59,32 @@ impl Judge<'_> {
         };
         driver.run(&mut job, &mut None)?;
         progress.finish();
-        source.gguf.release();
 
-        let divergence =
-            |model: usize| Some(job.results.get(model)?.divergence.estimate()?.mean.max(0.0));
-        let before = divergence(1).unwrap_or_default();
+        let divergence = |result: &Evaluation| {
+            result
+                .divergence
+                .estimate()
+                .unwrap_or_default()
+                .mean
+                .max(0.0)
+        };
+        let before = divergence(&job.results[1]);
         let mut verdict = Verdict {
             before,
             after: before,
             kept: Kept::Nothing,
         };
-        for (model, kept) in [(3, Kept::AllButEmbedding), (2, Kept::All)] {
-            if let Some(after) = divergence(model)
-                && after < verdict.after
-            {
+        for (result, kept) in job.results[2..]
+            .iter()
+            .zip([Kept::All, Kept::AllButEmbedding])
+        {
+            let after = divergence(result);
+            if after < verdict.after {
                 verdict = Verdict {
                     before,
                     after,
                     kept,
                 };
-            }
-            if crate::rounding::tune("SHOW", 0.0) > 0.0 {
-                eprintln!("KL {model} {:?}", divergence(model));
             }
         }
         Ok(verdict)
@@ -95,7 +94,7 @@ impl Judge<'_> {
     /// the draft is then bound a second time, with the old embedding.
     fn bind_drafts(&self, file: usize, source: &Model) -> Result<Vec<Model>> {
         let base = self.request.base;
-        let path: &Path = &self.request.files[file].draft.paths[0];
+        let path = &self.request.files[file].draft.paths[0];
         let mut drafts = vec![inputs::bind_like(base, Gguf::open(path)?, path)?];
         let name = &*base.head.weight.name;
         let is_refined = self

@@ -1,109 +1,39 @@
-//! The `refine` command.
+//! The `refine` command: rounds the files again, judges them, and only then gives them their names.
 
+mod args;
 mod destinations;
 mod judgement;
 mod overview;
 mod rounding;
+mod setup;
 
 use std::io::Write;
-use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 
-use self::destinations::Destinations;
+pub use self::args::RefineArgs;
 use self::judgement::Judge;
 use self::rounding::Rounding;
+use self::setup::RefineSetup;
 use super::console::{self, Console};
-use super::flags::{ComputeFlags, TextFlags};
+use super::inputs::{describe_halt, plan_options};
 use super::signals::Signals;
-use super::{inputs, threads};
+use super::threads;
 use crate::engine::{Memory, Plan};
-use crate::gguf::Gguf;
-use crate::jobs::{ChunkSplit, RefineRequest, Refinement, check_made_from};
-use crate::kernels::{Compute, Kernel};
-use crate::model::{Model, ModelOptions};
-use crate::report;
-use crate::text::{Corpus, Text};
-
-/// Round quantized files again with error feedback: the same types and size, and less error
-#[derive(Debug, clap::Args)]
-pub struct RefineArgs {
-    /// The model that the files were quantized from, best in BF16 or F16
-    #[arg(short, long, value_name = "BASE")]
-    model: PathBuf,
-    /// The quantized files, which are left as they are; of a split one, any shard
-    #[arg(value_name = "QUANT", required = true)]
-    quants: Vec<PathBuf>,
-    /// The refined file; for several, a folder in which they keep their names
-    #[arg(short, long, value_name = "PATH")]
-    output: PathBuf,
-    #[command(flatten)]
-    text: TextFlags,
-    #[command(flatten)]
-    compute: ComputeFlags,
-    /// Print the plan (tokens, memory, disk, tensors) and stop
-    #[arg(long)]
-    dry_run: bool,
-    /// Go on from the last checkpoint, if there is one
-    #[arg(long)]
-    resume: bool,
-    /// Time between checkpoints [default: from what one costs]
-    #[arg(long, value_name = "SECONDS", value_parser = super::flags::seconds, hide_short_help = true)]
-    checkpoint_interval: Option<f64>,
-}
+use crate::jobs::RefineRequest;
+use crate::kernels::Compute;
+use crate::report::{self, Verdict};
 
 pub fn run(args: &RefineArgs, out: &mut dyn Write) -> Result<()> {
     let console = Console::new(args.compute.quiet);
-    let text = inputs::load_text(&args.text)?;
-    let kernel = Kernel::select(args.compute.kernel.as_deref())?;
-    let (corpus, base) = bind_base(args, &text)?;
-    let sources = args
-        .quants
-        .iter()
-        .map(|path| bind_source(&base, path))
-        .collect::<Result<Vec<_>>>()?;
-    let split = ChunkSplit::new(&corpus.chunks, base.context)?;
-    let arithmetic = inputs::arithmetic(args.compute.precision);
-    let identity = rounding::identity(&base, &sources, &corpus, arithmetic)?;
-    let destinations = Destinations::new(&args.output, &identity, &base, &sources, &args.text)?;
+    let setup = RefineSetup::new(args)?;
+    let request = setup.request();
+    let [plan, judging_plan] = plans(&setup, &request)?;
+    let workspace = plan.enforce([&setup.base]);
+    let mut rounding = Rounding::new(&setup, &request);
 
-    let options = inputs::plan_options(&args.compute);
-    let files = sources
-        .iter()
-        .zip(&destinations.drafts)
-        .map(|(source, draft)| Refinement {
-            source: &source.gguf,
-            draft,
-        });
-    let request = RefineRequest {
-        base: &base,
-        files: files.collect(),
-        split: &split,
-        threads: options.threads,
-    };
-    ensure!(
-        request.slots().next().is_some(),
-        "there is nothing to refine: the types that can be are {}",
-        report::refinable_types()
-    );
-    let memory = Memory::measure();
-    let plan = Plan::new(&request.needs(), &options, memory)?;
-    let judging_plan = Judge::plan(&request, &sources, &options, memory)?;
-    let signals = Signals::default();
-    let workspace = plan.enforce([&base]);
-    let compute = Compute {
-        kernel,
-        arithmetic,
-        workspace: &workspace,
-        stop: &signals.stop,
-    };
-
-    let mut rounding = Rounding::new(&request, &destinations, identity, args.checkpoint_interval);
-    let mut warnings = [
-        &corpus.warnings[..],
-        overview::warning_about_text(&request).as_slice(),
-    ]
-    .concat();
+    let mut warnings = setup.corpus.warnings.clone();
+    warnings.extend(overview::warning_about_text(&request));
     warnings.extend(rounding.start(args.resume, args.dry_run, &workspace)?);
     if let Some(note) = threads::note_on_count(&args.compute, &plan) {
         console::note(&note);
@@ -111,94 +41,82 @@ pub fn run(args: &RefineArgs, out: &mut dyn Write) -> Result<()> {
     for warning in &warnings {
         console::warn(warning);
     }
-    for line in overview::describe(&request, [&plan, &judging_plan], kernel)
-        .iter()
-        .chain(&rounding.line)
-    {
-        if args.dry_run {
-            writeln!(out, "{line}")?;
-        } else {
-            console.say(line);
-        }
-    }
+    let mut lines = overview::describe(&request, [&plan, &judging_plan], setup.kernel);
+    lines.extend(rounding.line.clone());
     if args.dry_run {
-        return Ok(());
+        return Ok(writeln!(out, "{}", lines.join("\n"))?);
+    }
+    for line in &lines {
+        console.say(line);
     }
 
     rounding.prepare_drafts()?;
+    let signals = Signals::default();
     signals.catch()?;
-    let chunk_name = |chunk: usize| format!("chunk {}", corpus.skipped + split.order[chunk] + 1);
+    let compute = Compute {
+        kernel: setup.kernel,
+        arithmetic: setup.arithmetic,
+        workspace: &workspace,
+        stop: &signals.stop,
+    };
     if let Err(halt) = threads::pool(&plan)?.install(|| rounding.run(&plan, compute, console)) {
-        return Err(rounding.give_up(&halt, inputs::describe_halt(&halt, chunk_name), &signals));
+        let cause = describe_halt(&halt, |sequence| setup.chunk_name(sequence));
+        return Err(rounding.give_up(&halt, cause, &signals));
     }
     workspace.release_idle();
 
     let judge = Judge {
+        setup: &setup,
         request: &request,
         plan: &judging_plan,
         compute,
         console,
     };
-    let mut verdicts = vec![];
-    for (index, source) in sources.iter().enumerate() {
-        match threads::pool(&judging_plan)?.install(|| judge.run(index, source)) {
-            Ok(verdict) => verdicts.push(verdict),
-            Err(halt) => {
-                let cause = inputs::describe_halt(&halt, |_| "a held-out chunk".into());
-                let context = format!("cannot judge {}", source.gguf.path().display());
-                return Err(rounding.give_up(&halt, cause.context(context), &signals));
-            }
-        }
-    }
-    for (file, verdict) in request.files.iter().zip(&verdicts) {
-        judgement::carry_out(verdict, &base, file)
-            .map_err(|error| anyhow!("{error:#}; {}", rounding.keep()))?;
-    }
-    destinations.publish()?;
+    let verdicts = judge_all(&judge, &mut rounding, &signals)?;
+    setup.destinations.publish()?;
     rounding.checkpoints.remove();
-    for (index, verdict) in verdicts.iter().enumerate() {
-        let path = &destinations.outputs[index][0];
-        report::write_refinement(
-            path,
-            &request,
-            index,
-            &rounding.state.outcomes[index],
-            verdict,
-            out,
-        )?;
+    for (file, verdict) in verdicts.iter().enumerate() {
+        let path = &setup.destinations.outputs[file][0];
+        let outcomes = &rounding.state.outcomes[file];
+        report::write_refinement(path, &request, file, outcomes, verdict, out)?;
     }
     Ok(())
 }
 
-fn bind_base(args: &RefineArgs, text: &Text) -> Result<(Corpus, Model)> {
-    let gguf = Gguf::open(&args.model)?;
-    let tokenizer = inputs::tokenizer_of(&gguf, &args.model)?;
-    let mut corpus = inputs::cut_text(
-        &tokenizer,
-        &gguf,
-        text,
-        &args.text,
-        args.compute.memory_limit,
-    )?;
-    let output = ["output.weight", "token_embd.weight"]
-        .into_iter()
-        .find(|name| gguf.tensor(name).is_some());
-    let options = ModelOptions {
-        recorded_output: output.map(str::to_owned),
-        ..ModelOptions::default()
-    };
-    let base = inputs::bind(gguf, &args.model, &mut corpus, options)?;
-    Ok((corpus, base))
+/// Plans the rounding and the judging.
+fn plans(setup: &RefineSetup, request: &RefineRequest) -> Result<[Plan; 2]> {
+    let options = plan_options(&setup.args.compute);
+    let memory = Memory::measure();
+    let all_needs = [request.needs(), Judge::needs(setup, memory)];
+    let least_limits = all_needs
+        .each_ref()
+        .map(|needs| Plan::least_limit(needs, memory));
+    let [rounding, judging] = all_needs.map(|needs| Plan::new(&needs, &options, memory));
+    // An error must name a limit that is enough for both.
+    if least_limits[1] > least_limits[0]
+        && let Err(error) = judging
+    {
+        return Err(error);
+    }
+    Ok([rounding?, judging?])
 }
 
-fn bind_source(base: &Model, path: &std::path::Path) -> Result<Model> {
-    let gguf = Gguf::open(path)?;
-    check_made_from(&base.gguf, &gguf).with_context(|| {
-        format!(
-            "{} was not made from {}",
-            path.display(),
-            base.gguf.path().display()
-        )
-    })?;
-    inputs::bind_like(base, gguf, path)
+/// Leaves each draft with the codes that its verdict keeps.
+fn judge_all(judge: &Judge, rounding: &mut Rounding, signals: &Signals) -> Result<Vec<Verdict>> {
+    let files = &judge.request.files;
+    let pool = threads::pool(judge.plan)?;
+    let mut verdicts = vec![];
+    for (index, file) in files.iter().enumerate() {
+        let verdict = pool.install(|| judge.run(index)).map_err(|halt| {
+            let cause = describe_halt(&halt, |_| "a held-out chunk".into());
+            let context = format!("cannot judge {}", file.source.path().display());
+            rounding.give_up(&halt, cause.context(context), signals)
+        })?;
+        verdicts.push(verdict);
+    }
+    for (file, verdict) in files.iter().zip(&verdicts) {
+        judgement::carry_out(verdict, judge.request.base, file)
+            .map_err(|error| anyhow!("{error:#}; {}", rounding.keep()))?;
+    }
+    Ok(verdicts)
 }

@@ -6,16 +6,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::destinations::Destinations;
+use super::setup::RefineSetup;
 use crate::cli::checkpoints::{self, REWRITTEN_MODEL};
 use crate::cli::console::Console;
 use crate::cli::progress::{Progress, Unit};
 use crate::cli::signals::Signals;
-use crate::engine::{Checkpoints, Driver, Identity, Plan, Wave};
-use crate::imatrix::{chunks_fingerprint, model_fingerprint};
+use crate::engine::{Checkpoints, Driver, Plan, Wave};
 use crate::jobs::{RefineJob, RefineRequest, RefineSnapshot, RefineState};
-use crate::kernels::{Arithmetic, Compute, Workspace};
-use crate::model::{Halt, Model};
-use crate::text::Corpus;
+use crate::kernels::{Compute, Workspace};
+use crate::model::Halt;
 
 pub struct Rounding<'a> {
     request: &'a RefineRequest<'a>,
@@ -27,49 +26,15 @@ pub struct Rounding<'a> {
     pub line: Option<String>,
 }
 
-/// Released checkpoints hold these names and values, and the drafts' folder is named after them.
-pub fn identity(
-    base: &Model,
-    sources: &[Model],
-    corpus: &Corpus,
-    arithmetic: Arithmetic,
-) -> Result<Identity> {
-    let fingerprints: Result<Vec<_>> = sources
-        .iter()
-        .map(|source| model_fingerprint(&source.gguf))
-        .collect();
-    let entries = [
-        ("command", "refine".to_owned()),
-        ("model", model_fingerprint(&base.gguf)?),
-        ("list of quantized files", fingerprints?.join(",")),
-        (
-            checkpoints::CHUNKS_IN_IDENTITY,
-            chunks_fingerprint(&corpus.chunks),
-        ),
-        (
-            "precision",
-            checkpoints::precision_name(arithmetic).to_owned(),
-        ),
-    ];
-    Ok(entries
-        .into_iter()
-        .map(|(name, value)| (name.to_owned(), value))
-        .collect())
-}
-
 impl<'a> Rounding<'a> {
-    pub fn new(
-        request: &'a RefineRequest<'a>,
-        destinations: &'a Destinations,
-        identity: Identity,
-        interval: Option<f64>,
-    ) -> Self {
+    pub fn new(setup: &'a RefineSetup, request: &'a RefineRequest<'a>) -> Self {
+        let destinations = &setup.destinations;
         let checkpoints = Checkpoints::beside(
             &destinations.outputs[0][0],
-            identity,
-            &request.base.gguf,
+            setup.identity.clone(),
+            &setup.base.gguf,
             RefineState::progress_of,
-            interval.map(Duration::from_secs_f64),
+            setup.args.checkpoint_interval.map(Duration::from_secs_f64),
         );
         Self {
             request,

@@ -122,6 +122,11 @@ impl Plan {
         })
     }
 
+    /// Gives the smallest limit for which there is a plan.
+    pub fn least_limit(needs: &Needs, memory: Memory) -> usize {
+        Sizing::with_threads_that_fit(needs, memory, 1, 0).least_limit()
+    }
+
     /// Limits the models' resident pages, and makes a workspace that keeps no more than planned.
     pub fn enforce<'a>(&self, models: impl IntoIterator<Item = &'a Model>) -> Workspace {
         if let Some(window) = self.window {

@@ -75,7 +75,7 @@ impl<'a> Sizing<'a> {
     }
 
     /// Gives the smallest limit that works.
-    fn least_limit(&self) -> usize {
+    pub fn least_limit(&self) -> usize {
         let rows = self.needs.least_wave_bytes() + self.needs.batch_bytes(self.needs.context);
         (self.fixed_bytes() + self.least_window() + rows).max(self.memory.peak_resident)
     }

@@ -29,9 +29,7 @@ impl RefineJob<'_> {
         request.base.check_unchanged()?;
         for file in &request.files {
             file.source.check_unchanged().map_err(Halt::Changed)?;
-            file.draft
-                .sync()
-                .map_err(|error| Halt::Failed(format!("{error:#}")))?;
+            file.draft.sync().map_err(Halt::failed)?;
         }
         for (tensor, outcome) in &outcomes {
             if !outcome.before.is_finite() {

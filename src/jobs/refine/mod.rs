@@ -9,3 +9,4 @@ pub mod request;
 pub mod split;
 pub mod state;
 mod target;
+mod tensors;

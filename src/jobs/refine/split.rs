@@ -51,6 +51,11 @@ impl ChunkSplit {
         })
     }
 
+    /// Whether a row of the stream helps to choose the codes.
+    pub fn is_fitted(&self, row: u32) -> bool {
+        (row as usize) < self.first_held_out_row
+    }
+
     pub fn held_out_rows(&self) -> usize {
         self.sequences.rows() - self.first_held_out_row
     }

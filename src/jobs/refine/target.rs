@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use super::request::{Refinable, RefineRequest, Refinement};
 use crate::gguf::Pager;
 use crate::kernels::vectorized;
-use crate::model::Slot;
+use crate::model::{Halt, Slot};
 use crate::quant::{Codebook, Decoder, StoredRows};
 use crate::rounding::QuantizedMatrix;
 
@@ -19,7 +19,7 @@ pub struct TargetMatrix<'a> {
     rows: usize,
     row_bytes: usize,
     /// This keeps the first failure to write.
-    failure: &'a OnceLock<String>,
+    failure: &'a OnceLock<Halt>,
 }
 
 impl<'a> TargetMatrix<'a> {
@@ -28,7 +28,7 @@ impl<'a> TargetMatrix<'a> {
         slot: &Slot,
         tensor: Refinable<'a>,
         matrix: usize,
-        failure: &'a OnceLock<String>,
+        failure: &'a OnceLock<Halt>,
     ) -> Self {
         let original = tensor.original;
         let decoder = Decoder::new(original.ty).expect("the base is bound");
@@ -78,7 +78,7 @@ impl QuantizedMatrix for TargetMatrix<'_> {
         let Refinement { source, draft } = self.file;
         let start = (self.first_row + first_row) * self.row_bytes;
         if let Err(error) = draft.write(source, self.tensor.quantized, start, bytes) {
-            self.failure.get_or_init(|| format!("{error:#}"));
+            self.failure.get_or_init(|| Halt::failed(error));
         }
     }
 }

@@ -10,3 +10,4 @@ mod scans;
 mod selection;
 mod strassen;
 mod support;
+mod triangle;

@@ -19,6 +19,10 @@ pub enum Halt {
 }
 
 impl Halt {
+    pub fn failed(error: anyhow::Error) -> Self {
+        Self::Failed(format!("{error:#}"))
+    }
+
     /// Gives the sequence its number outside the pass.
     pub fn renumbered(mut self, number: impl FnOnce(usize) -> usize) -> Self {
         if let Self::NotFinite { sequence, .. } = &mut self {

@@ -42,9 +42,6 @@ pub struct Assignment {
     pub by_expert: Vec<Vec<Assigned>>,
     /// Each row has this expert as its best.
     pub first_choices: Vec<u32>,
-    /// Whether the factors apply to the experts' inputs, and not to their results. The weighted rows
-    /// are then what the imatrix records.
-    pub weighs_inputs: bool,
 }
 
 /// A row of the stream, with the factor on an expert's result for it.

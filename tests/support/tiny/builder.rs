@@ -326,7 +326,7 @@ impl Builder {
     }
 }
 
-fn encode(ty: GgmlType, values: &[f32]) -> Vec<u8> {
+pub fn encode(ty: GgmlType, values: &[f32]) -> Vec<u8> {
     match ty {
         GgmlType::F32 => values
             .iter()
@@ -345,6 +345,7 @@ fn encode(ty: GgmlType, values: &[f32]) -> Vec<u8> {
             .flat_map(|&value| (value as i32).to_le_bytes())
             .collect(),
         GgmlType::Q8_0 => values.chunks(32).flat_map(q8_0_block).collect(),
+        GgmlType::Q4_0 => values.chunks(32).flat_map(q4_0_block).collect(),
         other => panic!("tiny models are not written in {other}"),
     }
 }
@@ -358,6 +359,14 @@ fn q8_0_block(values: &[f32]) -> impl Iterator<Item = u8> {
         .iter()
         .map(move |value| (value / step).round() as i8 as u8);
     f16::from_f32(step).to_le_bytes().into_iter().chain(levels)
+}
+
+fn q4_0_block(values: &[f32]) -> impl Iterator<Item = u8> {
+    let largest = values.iter().max_by(|a, b| a.abs().total_cmp(&b.abs()));
+    let step = largest.unwrap() / -8.0;
+    let code = move |value: f32| ((value / step).round() + 8.0).min(15.0) as u8;
+    let pairs = (0..16).map(move |index| code(values[index]) | (code(values[index + 16]) << 4));
+    f16::from_f32(step).to_le_bytes().into_iter().chain(pairs)
 }
 
 fn vocabulary(gap: usize) -> Metadata {

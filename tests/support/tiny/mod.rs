@@ -21,7 +21,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use lim_imatrix::gguf::{self, Metadata, TensorData, Value};
-use lim_imatrix::quant::GgmlType;
+use lim_imatrix::quant::{GgmlType, is_quantizable};
 
 use super::random::Random;
 use builder::Builder;
@@ -135,6 +135,12 @@ pub fn text(seed: u64, len: usize) -> String {
         .collect()
 }
 
+/// Does the same with six letters. A random model's inputs have little in common, unless they come from few tokens.
+pub fn text_of_few_letters(seed: u64, len: usize) -> String {
+    let letter = |byte: u8| char::from(b'a' + byte % 6);
+    text(seed, len).bytes().map(letter).collect()
+}
+
 /// The choices for one model.
 #[derive(Clone, Copy)]
 pub struct Tiny {
@@ -231,15 +237,22 @@ impl Model {
     pub fn edit(&mut self, name: &str, change: impl FnOnce(&mut [f32])) {
         let tensor = self.tensor_mut(name);
         assert_eq!(tensor.ty, GgmlType::F32);
-        let mut values: Vec<_> = tensor
-            .bytes
-            .as_chunks()
-            .0
-            .iter()
-            .map(|&b| f32::from_le_bytes(b))
-            .collect();
+        let mut values = values_of(tensor);
         change(&mut values);
         *tensor = TensorData::from_f32(name, &tensor.shape, values);
+    }
+
+    /// Rounds every F32 tensor that a quantizer would, and whose rows fit, to the nearest levels of `ty`.
+    pub fn quantized(&self, ty: GgmlType) -> Self {
+        let mut copy = self.clone();
+        for tensor in &mut copy.tensors {
+            let fits = tensor.ty == GgmlType::F32 && ty.row_bytes(tensor.shape[0]).is_some();
+            if fits && is_quantizable(&tensor.name, &tensor.shape) {
+                tensor.bytes = builder::encode(ty, &values_of(tensor)).into();
+                tensor.ty = ty;
+            }
+        }
+        copy
     }
 
     /// Byte-level BPE with DeepSeek-V3's rule, in which a space merges with a tilde and nothing else merges.
@@ -297,4 +310,9 @@ impl Model {
         };
         groups.iter().enumerate().map(write_shard).collect()
     }
+}
+
+fn values_of(tensor: &TensorData) -> Vec<f32> {
+    let (words, _) = tensor.bytes.as_chunks();
+    words.iter().map(|&word| f32::from_le_bytes(word)).collect()
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::group::Group;
+use super::group::{Group, Source};
 use super::mlp::Mlp;
 use super::router::Router;
 use super::space::ExpertSpace;
@@ -166,22 +166,21 @@ impl Experts {
             }
         }
         let tokens = &pass.sequences.tokens;
-        let assignment =
-            Arc::new(
-                self.router
-                    .assign(&logits, tokens, pass.viewpoint, self.weighs_inputs),
-            );
+        let assignment = Arc::new(self.router.assign(&logits, tokens, pass.viewpoint));
         drop(logits);
 
-        let source = match &narrowed {
-            Some(residual) => Normed {
-                residual,
-                norm: None,
+        let source = Source {
+            rows: match &narrowed {
+                Some(residual) => Normed {
+                    residual,
+                    norm: None,
+                },
+                None => x,
             },
-            None => x,
+            is_weighted: self.weighs_inputs,
         };
         pass.observer
-            .expert_rows(&|row, out| source.write_row(row, out));
+            .expert_rows(&|row, out| source.rows.write_row(row, out));
         let share = |expert: usize| expert as f64 / self.router.spec.experts as f64;
         for group in Group::all(pass, &self.mlp, &assignment) {
             let experts = group.experts();

@@ -15,6 +15,15 @@ use crate::model::pass::input::{Arrangement, Assigned, Assignment, Input, RowRun
 use crate::model::pass::multiplication::Multiplication;
 use crate::model::weight::Weight;
 
+/// What the experts read.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub rows: Normed<'a>,
+    /// Whether the router's weights apply to the inputs, and not to the results. The weighted rows
+    /// are then what the imatrix records.
+    pub is_weighted: bool,
+}
+
 /// The group has one row for each of some choices of its experts.
 pub struct Group<'a> {
     mlp: &'a Mlp,
@@ -74,7 +83,7 @@ impl<'a> Group<'a> {
     pub fn run(
         &self,
         pass: &mut Pass,
-        source: Normed,
+        source: Source,
         sum: Option<&mut Matrix>,
     ) -> Result<(), Halt> {
         let hidden = self.inward(pass, source)?;
@@ -82,7 +91,7 @@ impl<'a> Group<'a> {
             return Ok(());
         };
         let weight_of = |row: usize| {
-            if self.assignment.weighs_inputs {
+            if source.is_weighted {
                 1.0
             } else {
                 self.choices[row].weight
@@ -113,7 +122,7 @@ impl<'a> Group<'a> {
     }
 
     /// Makes the hidden values.
-    fn inward(&self, pass: &mut Pass, source: Normed) -> Result<Input, Halt> {
+    fn inward(&self, pass: &mut Pass, source: Source) -> Result<Input, Halt> {
         let Mlp {
             gate,
             up,
@@ -122,11 +131,11 @@ impl<'a> Group<'a> {
         } = self.mlp;
         let gather = |row: usize, out: &mut [f32]| {
             if let Some(next) = self.choices.get(row + 1) {
-                source.residual.prefetch_start(next.row as usize);
+                source.rows.residual.prefetch_start(next.row as usize);
             }
             let choice = self.choices[row];
-            source.write_row(choice.row as usize, out);
-            if self.assignment.weighs_inputs {
+            source.rows.write_row(choice.row as usize, out);
+            if source.is_weighted {
                 math::scale(out, choice.weight);
             }
         };

@@ -49,13 +49,7 @@ impl Router {
     }
 
     /// `logits` has the shape (rows, experts). A row that takes another's experts still weighs them itself.
-    pub fn assign(
-        &self,
-        logits: &Matrix,
-        tokens: &[u32],
-        viewpoint: &dyn Viewpoint,
-        weighs_inputs: bool,
-    ) -> Assignment {
+    pub fn assign(&self, logits: &Matrix, tokens: &[u32], viewpoint: &dyn Viewpoint) -> Assignment {
         let RouterSpec { experts, used, .. } = self.spec;
         let mut chosen = vec![0; logits.rows() * used]; // (rows, used)
         let mut by_row: Vec<_> = chosen.chunks_exact_mut(used).collect();
@@ -90,7 +84,6 @@ impl Router {
         Assignment {
             by_expert,
             first_choices,
-            weighs_inputs,
         }
     }
 

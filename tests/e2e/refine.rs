@@ -1,0 +1,79 @@
+//! `refine` on the files of llama.cpp's quantizer, judged by llama.cpp.
+
+use std::fs;
+
+use lim_imatrix::gguf::Gguf;
+use lim_imatrix::quant::Codebook;
+
+use crate::harness::{Folder, check_each};
+use crate::llama_cpp;
+use crate::support::tiny::{self, Tiny};
+
+const TEXT: &str = "-f text.txt -c 64";
+
+fn divergence(folder: &Folder, file: &str) -> f64 {
+    let args = format!(
+        "-m {file} -f other.txt -c 64 -b 64 -t 1 --kl-divergence-base logits --kl-divergence"
+    );
+    // On a busy machine llama.cpp can exit before its logging thread has printed the summary.
+    let mut attempts = (0..20).map(|_| llama_cpp::run(folder, "llama-perplexity", &args).stdout);
+    let mean = |said: String| {
+        said.split_once("Mean    KLD:")?
+            .1
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    };
+    attempts
+        .find_map(mean)
+        .expect("llama-perplexity prints a summary")
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
+fn llama_cpp_finds_less_divergence_in_every_type() {
+    let folder = Folder::with(&Tiny::new("llama").width(256).layers(1).build());
+    folder.write("text.txt", tiny::text_of_few_letters(1, 16 * 64 + 10));
+    folder.write("other.txt", tiny::text_of_few_letters(2, 2 * 64 + 10));
+    folder.job("-o imatrix.gguf");
+    llama_cpp::run(
+        &folder,
+        "llama-perplexity",
+        "-m model.gguf -f other.txt -c 64 -b 64 -t 1 --kl-divergence-base logits",
+    );
+
+    let types: Vec<_> = Codebook::types().collect();
+    fs::create_dir(folder.path("stock")).unwrap();
+    let mut files = String::new();
+    for ty in &types {
+        // Only these tensors have rows of 256 values, which every type fits.
+        let rules = format!(
+            "--tensor-type attn_={ty} --tensor-type ffn_gate={ty} --tensor-type ffn_up={ty}"
+        );
+        llama_cpp::run(
+            &folder,
+            "llama-quantize",
+            &format!(
+                "--imatrix imatrix.gguf {rules} --leave-output-tensor --token-embedding-type f16 --tensor-type ffn_down=f16 model.gguf stock/{ty}.gguf q8_0 1"
+            ),
+        );
+        files += &format!(" stock/{ty}.gguf");
+    }
+    folder
+        .run(&format!("refine -m model.gguf {TEXT} {files} -o refined"))
+        .succeeded();
+    check_each(types, |ty| {
+        let names = ["stock", "refined"].map(|kind| format!("{kind}/{ty}.gguf"));
+        assert_eq!(
+            Gguf::open(&folder.path(&names[1]))
+                .unwrap()
+                .tensor("blk.0.ffn_up.weight")
+                .unwrap()
+                .ty,
+            *ty
+        );
+        let [before, after] = names.map(|name| divergence(&folder, &name));
+        assert!(after < 0.8 * before, "{after} of {before}");
+    });
+}

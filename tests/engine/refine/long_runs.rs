@@ -1,0 +1,126 @@
+//! Threads, memory limits and stops change the speed of `refine` and nothing else.
+
+use super::{REFINE, folder_for, refine};
+use crate::harness::{Folder, check_each};
+use crate::smallest_limit_of;
+use crate::support::tiny::Tiny;
+
+const CHECKPOINT: &str = "out.gguf.checkpoint";
+
+fn command(flags: &str) -> String {
+    format!("{REFINE} quant.gguf -o out.gguf {flags}")
+}
+
+fn results(folder: &Folder, flags: &str) -> (String, Vec<u8>) {
+    (refine(folder, flags).stdout, folder.read("out.gguf"))
+}
+
+#[test]
+fn the_output_is_the_same_bytes_for_any_threads_and_limit() {
+    check_each(["llama-tied", "deepseek2", "qwen3next", "llama4"], |case| {
+        let folder = folder_for(&Tiny::new(case).width(224).build(), 12);
+        let expected = results(&folder, "-t 1");
+        assert!(expected.1 != folder.read("quant.gguf"));
+        let least = smallest_limit_of(&folder, &command("-t 2"));
+        for flags in ["-t 23", &format!("-t 2 --memory-limit {least}MiB")] {
+            assert!(results(&folder, flags) == expected, "{flags}");
+        }
+    });
+}
+
+/// The covariances of all layers would take several times the limit.
+#[cfg(target_os = "linux")]
+#[test]
+fn resident_memory_stays_under_the_smallest_limit() {
+    let folder = folder_for(&Tiny::new("mixtral").width(1024).layers(3).build(), 8);
+    let limit = smallest_limit_of(&folder, &command("-t 2"));
+    let peak = crate::peak_mib(
+        &folder,
+        &command(&format!("-t 2 -q --memory-limit {limit}MiB")),
+    );
+    assert!(limit / 2 < peak && peak < limit, "{peak} MiB of {limit}");
+}
+
+#[cfg(unix)]
+mod stops {
+    use std::fs;
+
+    use super::*;
+    use crate::harness::Run;
+    use crate::stops::{finish, send, start};
+
+    fn long_job() -> Folder {
+        folder_for(&Tiny::new("mixtral").layers(12).build(), 24)
+    }
+
+    /// Sends the signal once there is a new checkpoint.
+    fn interrupt(folder: &Folder, flags: &str, signal: &str) -> Run {
+        let stored = || fs::read(folder.path(CHECKPOINT)).ok();
+        let old = stored();
+        let mut child = start(
+            folder,
+            &command(&format!("--checkpoint-interval 0 {flags}")),
+            || stored() != old,
+        );
+        send(signal, &mut child);
+        finish(child)
+    }
+
+    #[test]
+    fn any_pattern_of_stops_and_kills_gives_the_same_bytes() {
+        let expected = results(&long_job(), "");
+        let folder = long_job();
+        let mut stops = 0;
+        for signal in ["TERM", "KILL"].into_iter().cycle() {
+            let run = interrupt(&folder, "--resume", signal);
+            if folder.path("out.gguf").exists() {
+                break;
+            }
+            if signal == "TERM" {
+                assert_eq!(run.code, Some(143), "{run}");
+                run.says(&["SIGTERM", "--resume", CHECKPOINT]);
+            }
+            stops += 1;
+        }
+        assert!(stops >= 3, "{stops}");
+        assert!(folder.read("out.gguf") == expected.1);
+    }
+
+    #[test]
+    fn a_fresh_start_does_not_spoil_what_a_checkpoint_relies_on() {
+        let expected = results(&long_job(), "");
+        let folder = long_job();
+        for _ in 0..2 {
+            interrupt(&folder, "--resume", "TERM");
+        }
+        let second = folder.path(&format!("{CHECKPOINT}.2"));
+        let mut child = start(&folder, &command("--checkpoint-interval 0"), || {
+            second.exists()
+        });
+        send("KILL", &mut child);
+        finish(child).says(&["warning", CHECKPOINT, "is kept"]);
+        assert!(results(&folder, "--resume") == expected);
+        assert_eq!(
+            folder.files(),
+            ["model.gguf", "out.gguf", "quant.gguf", "text.txt"]
+        );
+    }
+
+    #[test]
+    fn another_job_and_a_lost_draft_are_refused() {
+        let folder = long_job();
+        interrupt(&folder, "", "TERM");
+        folder.refuses(&command("--resume --chunks 9"), &["different text"]);
+        folder.refuses(
+            "-m model.gguf -f text.txt -c 64 -o out.gguf --resume",
+            &[CHECKPOINT, "different"],
+        );
+        let drafts = folder
+            .files()
+            .into_iter()
+            .find(|name| name.contains(".draft-"))
+            .unwrap();
+        fs::remove_dir_all(folder.path(&drafts)).unwrap();
+        folder.refuses(&command("--resume"), &["missing", &drafts]);
+    }
+}

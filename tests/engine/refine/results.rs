@@ -1,0 +1,145 @@
+//! What refining gains, and what it leaves alone.
+
+use lim_imatrix::gguf::layer_of;
+use lim_imatrix::quant::GgmlType;
+
+use super::{REFINE, changed_tensors, divergences, few_letters, folder_for, refine};
+use crate::harness::check_each;
+use crate::support::tiny::{self, Tiny};
+
+const FILES: [&str; 2] = ["quant.gguf", "out.gguf"];
+
+#[test]
+fn every_architecture_gains_on_text_that_it_has_not_seen() {
+    check_each(tiny::cases(), |case| {
+        let mut base = Tiny::new(case).build();
+        // Refining cannot change what is looked up, so the tables have no error here.
+        let quantized = base.quantized(GgmlType::Q4_0);
+        let folder = folder_for(&base, 8);
+        for (tensor, rounded) in base.tensors.iter_mut().zip(quantized.tensors) {
+            if layer_of(&tensor.name).is_some() {
+                *tensor = rounded;
+            }
+        }
+        folder.write("quant.gguf", base.bytes());
+        let summary = refine(&folder, "-t 1").stdout;
+        assert!(changed_tensors(&folder, FILES).len() > 3, "{summary}");
+        let [before, after] = divergences(&folder, FILES);
+        assert!(after < before, "{after} of {before}\n{summary}");
+    });
+}
+
+#[test]
+fn the_summary_names_every_quantized_tensor_and_the_input_stays() {
+    let base = Tiny::new("mixtral").build();
+    let folder = folder_for(&base, 16);
+    let mut quantized = base.quantized(GgmlType::Q4_0);
+    let name = "blk.1.attn_v.weight";
+    *quantized.tensor_mut(name) = base.quantized(GgmlType::Q8_0).tensor_mut(name).clone();
+    folder.write("quant.gguf", quantized.bytes());
+    let summary = refine(&folder, "").stdout;
+    assert!(folder.read("quant.gguf") == quantized.bytes());
+    assert_eq!(
+        folder.files(),
+        ["model.gguf", "out.gguf", "quant.gguf", "text.txt"]
+    );
+
+    let changed = changed_tensors(&folder, FILES);
+    for kind in ["attn_q", "attn_v", "ffn_up_exps", "ffn_down_exps", "output"] {
+        let row = summary
+            .lines()
+            .find_map(|line| line.strip_prefix(&format!("{kind} ")))
+            .expect(kind);
+        let numbers: Vec<f64> = row
+            .split_whitespace()
+            .filter_map(|word| word.parse().ok())
+            .collect();
+        let [tensors, before, after, ..] = numbers[..] else {
+            panic!("{summary}")
+        };
+        let is_of_kind = |name: &&String| lim_imatrix::gguf::split_name(name).1 == kind;
+        assert_eq!(
+            changed.iter().filter(is_of_kind).count() as f64,
+            tensors,
+            "{summary}"
+        );
+        // The nearest levels of Q4_0 leave about 0.6% of the energy of such weights.
+        assert!(
+            (0.003..0.012).contains(&before) && after < 0.8 * before,
+            "{summary}"
+        );
+    }
+    assert!(
+        summary.contains("their types cannot be refined: 1 attn_v (q8_0)\n"),
+        "{summary}"
+    );
+    assert!(
+        summary.contains("does not go through them in a product: 1 token_embd (q4_0)\n"),
+        "{summary}"
+    );
+}
+
+/// The embedding alone is quantized. With a weak last norm, its error in the logits hardly counts.
+#[test]
+fn a_tied_embedding_gets_new_codes_only_if_the_file_gains() {
+    const EMBEDDING: &str = "token_embd.weight";
+    let is_refined_with = |change: &dyn Fn(&mut tiny::Model)| {
+        let mut base = Tiny::new("llama-tied").build();
+        change(&mut base);
+        let folder = folder_for(&base, 32);
+        let summary = refine(&folder, "").stdout;
+        let is_changed = changed_tensors(&folder, FILES).contains(&EMBEDDING.to_owned());
+        assert_eq!(
+            summary.contains("did not gain: 1 token_embd"),
+            !is_changed,
+            "{summary}"
+        );
+        is_changed
+    };
+    assert!(
+        is_refined_with(&|_| {})
+            != is_refined_with(&|base| {
+                // The rows of the text's six letters are then exact, until feedback moves them.
+                base.edit("output_norm.weight", |weights| {
+                    weights.iter_mut().for_each(|weight| *weight *= 0.1)
+                });
+            })
+    );
+}
+
+#[test]
+fn a_file_that_does_not_gain_is_copied() {
+    let mut base = Tiny::new("llama").build();
+    // Nothing reads this attention, so its new codes win their own trial and change no logit.
+    base.edit("blk.0.attn_output.weight", |weights| weights.fill(0.0));
+    let folder = folder_for(&base, 8);
+    let name = "blk.0.attn_v.weight";
+    *base.tensor_mut(name) = base.quantized(GgmlType::Q4_0).tensor_mut(name).clone();
+    folder.write("quant.gguf", base.bytes());
+    let run = refine(&folder, "");
+    run.says(&["warning", "quant.gguf", "plain copy"]);
+    assert!(run.stdout.contains("did not gain: 1 attn_v"), "{run}");
+    assert!(folder.read("out.gguf") == base.bytes());
+}
+
+#[test]
+fn refining_twice_changes_nothing_more() {
+    let folder = folder_for(&Tiny::new("qwen3moe").build(), 8);
+    refine(&folder, "");
+    folder
+        .run(&format!("{REFINE} out.gguf -o again.gguf"))
+        .succeeded();
+    assert!(folder.read("again.gguf") == folder.read("out.gguf"));
+}
+
+#[test]
+fn a_short_text_gets_a_warning_and_one_chunk_an_error() {
+    let folder = folder_for(&Tiny::new("llama").build(), 3);
+    refine(&folder, "").says(&["warning", "short", "128 tokens", "needs 192"]);
+    folder.write("text.txt", few_letters(1, 4));
+    assert!(!refine(&folder, "").stderr.contains("warning"));
+    folder.refuses(
+        &format!("{REFINE} quant.gguf -o new.gguf --chunks 1"),
+        &["two chunks"],
+    );
+}
