@@ -35,7 +35,7 @@ fn divergence(folder: &Folder, file: &str) -> f64 {
 fn llama_cpp_finds_less_divergence_in_every_type() {
     let folder = Folder::with(&Tiny::new("llama").width(256).layers(1).build());
     folder.write("text.txt", tiny::text_of_few_letters(1, 16 * 64 + 10));
-    folder.write("other.txt", tiny::text_of_few_letters(2, 2 * 64 + 10));
+    folder.write("other.txt", tiny::text_of_few_letters(2, 4 * 64 + 10));
     folder.job("-o imatrix.gguf");
     llama_cpp::run(
         &folder,

@@ -74,7 +74,7 @@ impl<'a> Rounding<'a> {
         (self.state, self.wave) = opened.content;
         let layers = self.request.base.layers.len();
         self.line = Some(format!(
-            "resuming from {}: {} layers of {layers} are done",
+            "resuming from {}: {} of {layers} layers are done",
             opened.path.display(),
             self.state.stages.min(layers)
         ));

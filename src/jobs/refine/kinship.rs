@@ -40,7 +40,7 @@ pub fn check_made_from(base: &Gguf, quantized: &Gguf) -> Result<()> {
             original.shape
         );
         // Tables of integers have no decoder.
-        let (Some(ours), Some(theirs)) = (sample(original), sample(copy)) else {
+        let Some((ours, theirs)) = sample(original).zip(sample(copy)) else {
             continue;
         };
         let is_alike = if copy.ty == GgmlType::F32 {

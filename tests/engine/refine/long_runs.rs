@@ -1,8 +1,13 @@
 //! Threads, memory limits and stops change the speed of `refine` and nothing else.
 
-use super::{REFINE, folder_for, refine};
+use std::fs;
+
+use lim_imatrix::gguf::layer_of;
+
+use super::{REFINE, changed_tensors, folder_for, refine};
 use crate::harness::{Folder, check_each};
 use crate::smallest_limit_of;
+use crate::support::released::stored;
 use crate::support::tiny::Tiny;
 
 const CHECKPOINT: &str = "out.gguf.checkpoint";
@@ -28,23 +33,53 @@ fn the_output_is_the_same_bytes_for_any_threads_and_limit() {
     });
 }
 
-/// The covariances of all layers would take several times the limit.
 #[cfg(target_os = "linux")]
 #[test]
-fn resident_memory_stays_under_the_smallest_limit() {
-    let folder = folder_for(&Tiny::new("mixtral").width(1024).layers(3).build(), 8);
+fn resident_memory_stays_under_a_limit_that_is_smaller_than_the_model() {
+    let folder = folder_for(&Tiny::new("mixtral").width(1024).layers(9).build(), 4);
     let limit = smallest_limit_of(&folder, &command("-t 2"));
     let peak = crate::peak_mib(
         &folder,
         &command(&format!("-t 2 -q --memory-limit {limit}MiB")),
     );
-    assert!(limit / 2 < peak && peak < limit, "{peak} MiB of {limit}");
+    assert!(peak < limit, "{peak} MiB of {limit}");
+    assert!(folder.read("model.gguf").len() >> 20 > limit);
+}
+
+/// The stored files are from after the first layer.
+#[test]
+fn a_released_checkpoint_goes_on_with_its_draft() {
+    const DRAFTS: &str = "out.gguf.draft-9c06c55ec85e12cf";
+    let folder = folder_for(&Tiny::new("llama").build(), 2);
+    fs::create_dir(folder.path(DRAFTS)).unwrap();
+    folder.write(
+        &format!("{DRAFTS}/out.gguf"),
+        stored(2, "refine-draft.gguf"),
+    );
+    folder.write("draft.gguf", stored(2, "refine-draft.gguf"));
+    folder.write(CHECKPOINT, stored(2, "refine.checkpoint"));
+    let run = refine(&folder, "--resume");
+    run.says(&["resuming", "1 of 2 layers"]);
+    let later = changed_tensors(&folder, ["draft.gguf", "out.gguf"]);
+    assert!(
+        later.len() == 8 && later.iter().all(|name| layer_of(name) != Some(0)),
+        "{later:?}"
+    );
+    assert_eq!(
+        changed_tensors(&folder, ["quant.gguf", "out.gguf"]).len(),
+        15
+    );
+    // The summary has the tensors of both layers.
+    assert!(
+        run.stdout
+            .lines()
+            .any(|line| line.split_whitespace().take(2).eq(["attn_q", "2"])),
+        "{run}"
+    );
 }
 
 #[cfg(unix)]
 mod stops {
-    use std::fs;
-
     use super::*;
     use crate::harness::Run;
     use crate::stops::{finish, send, start};
@@ -55,12 +90,12 @@ mod stops {
 
     /// Sends the signal once there is a new checkpoint.
     fn interrupt(folder: &Folder, flags: &str, signal: &str) -> Run {
-        let stored = || fs::read(folder.path(CHECKPOINT)).ok();
-        let old = stored();
+        let current = || fs::read(folder.path(CHECKPOINT)).ok();
+        let old = current();
         let mut child = start(
             folder,
             &command(&format!("--checkpoint-interval 0 {flags}")),
-            || stored() != old,
+            || current() != old,
         );
         send(signal, &mut child);
         finish(child)

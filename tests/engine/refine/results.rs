@@ -79,16 +79,16 @@ fn the_summary_names_every_quantized_tensor_and_the_input_stays() {
     );
 }
 
-/// The embedding alone is quantized. With a weak last norm, its error in the logits hardly counts.
+/// Feedback lowers the embedding's error in the logits, and raises it in the rows that are looked up. Which counts
+/// more differs from one random model to the next.
 #[test]
 fn a_tied_embedding_gets_new_codes_only_if_the_file_gains() {
-    const EMBEDDING: &str = "token_embd.weight";
-    let is_refined_with = |change: &dyn Fn(&mut tiny::Model)| {
-        let mut base = Tiny::new("llama-tied").build();
-        change(&mut base);
-        let folder = folder_for(&base, 32);
+    let is_refined = |seed: u64| {
+        let folder = folder_for(&Tiny::new("llama-tied").seed(seed).build(), 8);
         let summary = refine(&folder, "").stdout;
-        let is_changed = changed_tensors(&folder, FILES).contains(&EMBEDDING.to_owned());
+        let changed = changed_tensors(&folder, FILES);
+        let is_changed = changed.contains(&"token_embd.weight".to_owned());
+        assert!(changed.len() > 10, "{summary}");
         assert_eq!(
             summary.contains("did not gain: 1 token_embd"),
             !is_changed,
@@ -96,15 +96,7 @@ fn a_tied_embedding_gets_new_codes_only_if_the_file_gains() {
         );
         is_changed
     };
-    assert!(
-        is_refined_with(&|_| {})
-            != is_refined_with(&|base| {
-                // The rows of the text's six letters are then exact, until feedback moves them.
-                base.edit("output_norm.weight", |weights| {
-                    weights.iter_mut().for_each(|weight| *weight *= 0.1)
-                });
-            })
-    );
+    assert!((1..100).any(is_refined) && !(1..100).all(is_refined));
 }
 
 #[test]
