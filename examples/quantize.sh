@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# From a BF16 model to an evaluated quant: calibrates, builds a stock mix and a recipe of the same size, and
-# compares the two on a text that calibration has not seen.
-# Needs lim-imatrix and llama.cpp's llama-quantize on PATH. Further arguments go to the calibration run.
+# From a BF16 model to an evaluated quant: calibrates, builds a stock mix and a recipe of the same size, refines
+# both, and compares all four on a text that calibration has not seen.
+# Needs lim-imatrix and llama.cpp's llama-quantize on PATH. Further arguments go to the imatrix run.
 set -euo pipefail
 
 if (($# < 5)); then
@@ -27,4 +27,6 @@ lim-imatrix recipe "$report" --size $((size)) >"$rules"
 # The rules choose every type, so here the mix only labels the file.
 llama-quantize --imatrix "$imatrix" --tensor-type-file "$rules" "$model" "$folder/recipe.gguf" "$mix"
 
-lim-imatrix evaluate -m "$model" -f "$evaluation" "$folder/stock.gguf" "$folder/recipe.gguf"
+lim-imatrix refine -m "$model" -f "$calibration" --resume "$folder"/{stock,recipe}.gguf -o "$folder/refined"
+
+lim-imatrix evaluate -m "$model" -f "$evaluation" "$folder"/{,refined/}{stock,recipe}.gguf

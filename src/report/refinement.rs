@@ -47,17 +47,12 @@ pub fn write_refinement(
     let mut copied = BTreeMap::<_, Vec<&Tensor>>::new();
     for tensor in request.files[file].source.tensors() {
         let is_embedding = tensor.name == *request.base.head.weight.name;
+        let original = request.base.gguf.tensor(&tensor.name);
+        let is_no_smaller = original.is_some_and(|original| original.data.bytes().len() <= tensor.data.bytes().len());
         let reason = match outcomes.get(&tensor.name) {
             _ if tensor.ty.block_len() == 1 => continue,
             None if Codebook::of(tensor.ty).is_none() => "their types cannot be refined",
-            None if request
-                .base
-                .gguf
-                .tensor(&tensor.name)
-                .is_some_and(|base| base.ty == tensor.ty) =>
-            {
-                "the base has them in the same type"
-            }
+            None if is_no_smaller => "the base has them in no more bits",
             None => "the text does not go through them in a product",
             Some(_) if verdict.kept == Kept::Nothing => "the file as a whole did not gain",
             Some(_) if verdict.kept == Kept::AllButEmbedding && is_embedding => {

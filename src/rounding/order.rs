@@ -61,12 +61,15 @@ impl<'a> ColumnOrder<'a> {
             .collect()
     }
 
-    /// Gives `None` if there is no factor, as for inputs that are all zero.
+    /// Gives `None` if there is no factor, as for inputs that are all zero, and after a stop.
     pub fn factor(&self, compute: Compute, damping: f32) -> Option<Triangle> {
         let covariance = &self.evidence.covariance;
         let width = covariance.size();
         let damping = damping + SCARCITY_DAMPING * width as f32 / self.evidence.rows.max(1) as f32;
         let damped = Triangle::from_rows(compute.workspace, width, |place, row| {
+            if compute.is_stopped() {
+                return;
+            }
             let own = self.columns[place];
             for (entry, &column) in row.iter_mut().zip(&self.columns[place..]) {
                 *entry = covariance.symmetric_at(own, column);

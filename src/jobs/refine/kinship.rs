@@ -43,7 +43,7 @@ pub fn check_made_from(base: &Gguf, quantized: &Gguf) -> Result<()> {
         let Some((ours, theirs)) = sample(original).zip(sample(copy)) else {
             continue;
         };
-        let is_alike = if copy.ty == GgmlType::F32 {
+        let is_alike = if copy.ty == GgmlType::F32 && original.ty == GgmlType::F32 {
             bytemuck::cast_slice::<_, u32>(&ours) == bytemuck::cast_slice::<_, u32>(&theirs)
         } else {
             let norms = math::sum_of_squares(&ours).sqrt() * math::sum_of_squares(&theirs).sqrt();

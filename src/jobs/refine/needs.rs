@@ -46,6 +46,7 @@ impl RefineRequest<'_> {
         }
         let by_stage = gathering.iter().zip(&refining).map(|(a, b)| a + b);
         needs.fixed_workspace_bytes = by_stage.max().unwrap_or(0);
+        // Every thread may have a panel, so those count as scratch memory and not as workers' buffers.
         needs.footprint.per_thread.scratch += thread_bytes;
         needs
     }

@@ -39,9 +39,9 @@ impl<'a> RefineRequest<'a> {
         for (file, Refinement { source, .. }) in self.files.iter().enumerate() {
             for &index in &slot.tensors {
                 let original = &self.base.gguf.tensors()[index];
-                // A tensor of the base's own type has no error to make up for.
+                // A base that has no more bits would be a worse aim than the tensor itself.
                 if let Some(quantized) = source.tensor(&original.name)
-                    && quantized.ty != original.ty
+                    && quantized.data.bytes().len() < original.data.bytes().len()
                     && let Some(codebook) = Codebook::of(quantized.ty)
                 {
                     found.push(Refinable {

@@ -115,6 +115,16 @@ fn a_file_that_does_not_gain_is_copied() {
 }
 
 #[test]
+fn a_base_with_no_more_bits_is_no_aim() {
+    let folder = folder_for(&Tiny::new("llama").build(), 8);
+    let mut base = Tiny::new("llama").build();
+    let name = "blk.0.attn_k.weight";
+    *base.tensor_mut(name) = base.quantized(GgmlType::Q4_0).tensor_mut(name).clone();
+    folder.write("model.gguf", base.bytes());
+    assert!(refine(&folder, "").stdout.contains("no more bits: 1 attn_k (q4_0)"));
+}
+
+#[test]
 fn refining_twice_changes_nothing_more() {
     let folder = folder_for(&Tiny::new("qwen3moe").build(), 8);
     refine(&folder, "");
