@@ -48,7 +48,8 @@ pub fn write_refinement(
     for tensor in request.files[file].source.tensors() {
         let is_embedding = tensor.name == *request.base.head.weight.name;
         let original = request.base.gguf.tensor(&tensor.name);
-        let is_no_smaller = original.is_some_and(|original| original.data.bytes().len() <= tensor.data.bytes().len());
+        let is_no_smaller = original
+            .is_some_and(|original| original.data.bytes().len() <= tensor.data.bytes().len());
         let reason = match outcomes.get(&tensor.name) {
             _ if tensor.ty.block_len() == 1 => continue,
             None if Codebook::of(tensor.ty).is_none() => "their types cannot be refined",

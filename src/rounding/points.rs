@@ -101,31 +101,63 @@ impl PointSearch {
             }
             for lane in 0..SEARCH_LANES {
                 let row = first_lane + lane;
-                let negatives = values.iter().filter(|column| column[row] < 0.0).count();
-                let extra = |part: &usize| {
-                    choices[*part].flipped.costs[lane] - choices[*part].plain.costs[lane]
+                let in_lane = LaneChoice {
+                    values: std::array::from_fn(|column| values[column][row]),
+                    pulls: pulls.each_ref().map(|pulls| pulls[lane]),
+                    choices: &choices[..parts],
+                    lane,
                 };
-                let mut flipped_part = None;
-                if self.grid.has_even_signs && negatives % 2 == 1 {
-                    flipped_part = (0..parts).min_by(|a, b| extra(a).total_cmp(&extra(b)));
-                }
-                for (part, choices) in choices[..parts].iter().enumerate() {
-                    let first = part * LEN;
-                    let mut index = choices.plain.points[lane] as usize;
-                    let mut flipped_axis = None;
-                    if flipped_part == Some(part) {
-                        index = choices.flipped.points[lane] as usize;
-                        let price = |axis: &usize| pulls[first + axis][lane] * points[index][*axis];
-                        flipped_axis = (0..LEN).min_by(|a, b| price(a).total_cmp(&price(b)));
-                    }
-                    for (axis, &coordinate) in points[index].iter().enumerate() {
-                        let value = &mut values[first + axis][row];
-                        let is_negative = (*value < 0.0) != (flipped_axis == Some(axis));
-                        *value =
-                            f32::from_bits(coordinate.to_bits() | (u32::from(is_negative) << 31));
-                        codes[first + axis][row] = index as u16 | (MINUS * u16::from(is_negative));
-                    }
-                }
+                in_lane.settle(points, self.grid.has_even_signs, |column, level, code| {
+                    values[column][row] = level;
+                    codes[column][row] = code;
+                });
+            }
+        }
+    }
+}
+
+/// One row's run, once the search has found the best points for each of its parts.
+struct LaneChoice<'a> {
+    values: [f32; GRID_RUN],
+    pulls: [f32; GRID_RUN],
+    choices: &'a [PointChoices],
+    lane: usize,
+}
+
+impl LaneChoice<'_> {
+    /// Calls `set` with each column's signed coordinate and code. If a sign must change, the cheapest does.
+    fn settle<const LEN: usize>(
+        &self,
+        points: &[[f32; LEN]],
+        has_even_signs: bool,
+        mut set: impl FnMut(usize, f32, u16),
+    ) {
+        let Self { choices, lane, .. } = *self;
+        let negatives = self.values.iter().filter(|&&value| value < 0.0).count();
+        let extra =
+            |part: &usize| choices[*part].flipped.costs[lane] - choices[*part].plain.costs[lane];
+        let mut flipped_part = None;
+        if has_even_signs && negatives % 2 == 1 {
+            flipped_part = (0..choices.len()).min_by(|a, b| extra(a).total_cmp(&extra(b)));
+        }
+        for (part, choices) in choices.iter().enumerate() {
+            let first = part * LEN;
+            let mut index = choices.plain.points[lane] as usize;
+            let mut flipped_axis = None;
+            if flipped_part == Some(part) {
+                index = choices.flipped.points[lane] as usize;
+                let price = |axis: &usize| self.pulls[first + axis] * points[index][*axis];
+                flipped_axis = (0..LEN).min_by(|a, b| price(a).total_cmp(&price(b)));
+            }
+            for (axis, &coordinate) in points[index].iter().enumerate() {
+                let is_negative = (self.values[first + axis] < 0.0) != (flipped_axis == Some(axis));
+                // Signs are random, so a branch on them would be slow.
+                let level = f32::from_bits(coordinate.to_bits() | (u32::from(is_negative) << 31));
+                set(
+                    first + axis,
+                    level,
+                    index as u16 | (MINUS * u16::from(is_negative)),
+                );
             }
         }
     }

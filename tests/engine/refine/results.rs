@@ -121,7 +121,11 @@ fn a_base_with_no_more_bits_is_no_aim() {
     let name = "blk.0.attn_k.weight";
     *base.tensor_mut(name) = base.quantized(GgmlType::Q4_0).tensor_mut(name).clone();
     folder.write("model.gguf", base.bytes());
-    assert!(refine(&folder, "").stdout.contains("no more bits: 1 attn_k (q4_0)"));
+    assert!(
+        refine(&folder, "")
+            .stdout
+            .contains("no more bits: 1 attn_k (q4_0)")
+    );
 }
 
 #[test]
