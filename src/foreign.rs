@@ -2,6 +2,7 @@
 
 const GGML: &str = "a model in the obsolete GGML format";
 const GGUF: &str = "a GGUF file";
+pub const PARQUET: &str = "a Parquet file (give it to --dataset)";
 const SAFETENSORS: &str =
     "a safetensors file (llama.cpp's convert_hf_to_gguf.py makes a GGUF from it)";
 const ZIP: &str = "a zip archive or a PyTorch checkpoint";
@@ -15,10 +16,7 @@ const SIGNATURES: &[(&[u8], &str)] = &[
     (b"\x28\xb5\x2f\xfd", "a zstd file (unpack it with `unzstd`)"),
     (b"\xfd7zXZ\x00", "an xz file (unpack it with `unxz`)"),
     (b"PK\x03\x04", ZIP),
-    (
-        b"PAR1\x15",
-        "a Parquet file (export its text column to a text file)",
-    ),
+    (b"PAR1\x15", PARQUET),
     (b"tjgg", GGML),
     (b"lmgg", GGML),
 ];
@@ -26,6 +24,14 @@ const SIGNATURES: &[(&[u8], &str)] = &[
 /// Whether a file that starts with these bytes has one of the formats that models come in.
 pub fn may_be_model(start: &[u8]) -> bool {
     identify(start).is_some_and(|kind| [GGML, GGUF, SAFETENSORS, ZIP].contains(&kind))
+}
+
+/// Whether a text starts with a JSON object, or with an array of them.
+pub fn is_json(text: &[u8]) -> bool {
+    let text = text.trim_ascii_start();
+    let item = text.strip_prefix(b"[").unwrap_or(text).trim_ascii_start();
+    item.strip_prefix(b"{")
+        .is_some_and(|fields| fields.trim_ascii_start().starts_with(b"\""))
 }
 
 /// Judges a file by its first bytes, and names it in a phrase that fits "it is ...".

@@ -6,7 +6,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::console::{self, Console};
 use super::flags::{
-    ComputeFlags, MAX_CHUNK_LENGTH, ModelFlags, Precision, RopeFlags, RopeScaling, TextFlags,
+    ComputeFlags, DataFlags, MAX_CHUNK_LENGTH, ModelFlags, Precision, RopeFlags, RopeScaling,
+    TextFlags,
 };
 use super::progress::{Progress, Unit};
 use super::threads;
@@ -16,13 +17,13 @@ use crate::gguf::{Gguf, Value};
 use crate::hub;
 use crate::kernels::Arithmetic;
 use crate::model::{Halt, Model, ModelOptions, RopeOverrides, Scaling};
-use crate::text::{ChunkOptions, Corpus, Text, Tokenizer};
+use crate::text::{CalibrationData, ChunkOptions, Corpus, Tokenizer};
 
 /// Cuts the text with a vocabulary of the model in `gguf`.
 pub fn cut_text(
     tokenizer: &Tokenizer,
     gguf: &Gguf,
-    text: &Text,
+    data: &CalibrationData,
     flags: &TextFlags,
     memory_limit: Option<u64>,
 ) -> Result<Corpus> {
@@ -36,11 +37,11 @@ pub fn cut_text(
         chunk_size,
         skip: flags.from_chunk,
         limit: flags.chunks,
-        parse_special: flags.parse_special,
-        split_on: flags.split_on.clone(),
+        parse_special: flags.data.parse_special,
+        split_on: flags.data.marker(),
         memory: room_for_text(memory_limit),
     };
-    Corpus::cut(tokenizer, text, &options)
+    Corpus::cut(data, tokenizer, &gguf.metadata, &options)
 }
 
 fn room_for_text(memory_limit: Option<u64>) -> usize {
@@ -51,11 +52,11 @@ fn room_for_text(memory_limit: Option<u64>) -> usize {
     limit.saturating_sub(memory.resident).max(LEAST)
 }
 
-pub fn load_text(flags: &TextFlags) -> Result<Text> {
-    if flags.sources().is_empty() {
-        return Err(Usage("there is no text; name a file with -f".into()).into());
+pub fn load_data(flags: &DataFlags) -> Result<CalibrationData> {
+    if flags.is_empty() {
+        return Err(Usage("there is no text; name a file with -f or --dataset".into()).into());
     }
-    Text::load(flags.sources(), flags.escape)
+    CalibrationData::load(&flags.request())
 }
 
 pub fn check_model_is_named(flags: &ModelFlags) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Flags, progress and exit codes.
 
 mod checkpoints;
+mod compare;
 mod console;
 mod evaluate;
 pub mod flags;
@@ -56,6 +57,7 @@ enum Command {
     Recipe(recipe::RecipeArgs),
     Evaluate(evaluate::EvaluateArgs),
     Refine(refine::RefineArgs),
+    Compare(compare::CompareArgs),
     Tokenize(tokenize::TokenizeArgs),
     MergeReports(merge_reports::MergeReportsArgs),
     /// Print a completion script for a shell
@@ -109,6 +111,7 @@ fn run(args: Vec<OsString>, out: &mut Stdout) -> Result<()> {
         Some(Command::Recipe(args)) => recipe::run(&args, out)?,
         Some(Command::Evaluate(args)) => evaluate::run(&args, out)?,
         Some(Command::Refine(args)) => refine::run(&args, out)?,
+        Some(Command::Compare(args)) => compare::run(&args, out)?,
         Some(Command::Tokenize(args)) => tokenize::run(&args, out)?,
         Some(Command::MergeReports(args)) => merge_reports::run(&args)?,
         Some(Command::Completions { shell }) => {

@@ -23,6 +23,7 @@ pub enum FileKind {
     Checkpoint,
     Report,
     Page,
+    Recipe,
 }
 
 impl FileKind {
@@ -57,6 +58,7 @@ impl FileKind {
             Self::Checkpoint => "a checkpoint",
             Self::Report => "a report",
             Self::Page => "a page",
+            Self::Recipe => "a recipe",
         }
     }
 }

@@ -8,14 +8,14 @@ use anyhow::Result;
 
 use super::console;
 use super::flags::enums;
-use crate::report::{Ranking, Report, Scope, write_ranking};
+use crate::report::{Ranking, RankingSource, Scope, write_ranking};
 
 /// Print the layers in order of importance
 #[derive(Debug, clap::Args)]
 pub struct RankArgs {
-    /// A file written by --report, or one per shard
-    #[arg(value_name = "REPORT", required = true)]
-    pub reports: Vec<PathBuf>,
+    /// A report, or the imatrix or saved output of a run with --layer-similarity; or one per shard
+    #[arg(value_name = "FILE", required = true)]
+    pub files: Vec<PathBuf>,
 
     /// The score to rank by
     #[arg(long, value_name = "SCORE", default_value = "layer", value_parser = enums::ranking())]
@@ -39,14 +39,14 @@ pub struct RankArgs {
 }
 
 pub fn run(args: &RankArgs, out: &mut dyn Write) -> Result<()> {
-    let report = Report::read_all(&args.reports)?;
+    let source = RankingSource::read(&args.files)?;
     let scope = if args.experts {
         Scope::Experts
     } else {
         Scope::AllLayers
     };
-    let mut ranked = report.rank(args.by, scope)?;
-    if let Some(warning) = report.incompleteness() {
+    let mut ranked = source.rank(args.by, scope)?;
+    for warning in source.warnings(args.by) {
         console::warn(&warning);
     }
     if let Some(top) = args.top {

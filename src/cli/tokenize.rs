@@ -1,47 +1,24 @@
-//! `lim-imatrix tokenize`: the token ids of a text.
+//! `lim-imatrix tokenize`: the token ids of a text, or of each record and document.
 
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use super::console;
-use crate::gguf::Gguf;
-use crate::text::{Text, TextSource, Tokenizer};
+use super::flags::DataFlags;
+use super::{console, inputs};
+use crate::gguf::{Gguf, Metadata};
+use crate::text::{CalibrationData, ChunkOptions, Mixture, Tokenizer};
 
-/// Print the token ids of a text
+/// Print the token ids of a text, or a line of them for each record
 #[derive(Debug, clap::Args)]
-#[command(group = clap::ArgGroup::new("text").required(true))]
 pub struct TokenizeArgs {
     /// GGUF model, or a file with only its vocabulary
     #[arg(short, long, value_name = "MODEL")]
     model: PathBuf,
 
-    /// Text file, or - for standard input; several are joined
-    #[arg(short, long, value_name = "FILE", group = "text")]
-    file: Vec<PathBuf>,
-
-    /// File whose bytes are taken as they are (also -bf)
-    #[arg(long, value_name = "FILE", group = "text")]
-    binary_file: Vec<PathBuf>,
-
-    /// The text itself
-    #[arg(
-        short,
-        long,
-        value_name = "TEXT",
-        group = "text",
-        allow_hyphen_values = true
-    )]
-    prompt: Option<String>,
-
-    /// Read control tokens such as <|im_start|> as tokens, not as plain text
-    #[arg(long)]
-    parse_special: bool,
-
-    /// Process escapes: \n \r \t \' \" \\ \xHH
-    #[arg(short, long)]
-    escape: bool,
+    #[command(flatten)]
+    data: DataFlags,
 
     /// Leave out the BOS token that the vocabulary adds
     #[arg(long)]
@@ -49,33 +26,80 @@ pub struct TokenizeArgs {
 }
 
 pub fn run(args: &TokenizeArgs, out: &mut dyn Write) -> Result<()> {
-    let files = args.file.iter().cloned().map(TextSource::File);
-    let binaries = args.binary_file.iter().cloned().map(TextSource::Binary);
-    let sources: Vec<_> = files
-        .chain(binaries)
-        .chain(args.prompt.clone().map(TextSource::Prompt))
-        .collect();
     // The text comes first, because its error is the one that explains swapped -m and -f.
-    let text = Text::load(&sources, args.escape)?;
-    let tokenizer = Tokenizer::from_metadata(&Gguf::open(&args.model)?.metadata)
+    let data = inputs::load_data(&args.data)?;
+    let metadata = &Gguf::open(&args.model)?.metadata;
+    let tokenizer = Tokenizer::from_metadata(metadata)
         .with_context(|| format!("cannot use the vocabulary of {}", args.model.display()))?;
-    let whole = text.prefix(usize::MAX)?;
-    for warning in text.warnings.iter().chain(&whole.warnings) {
-        console::warn(warning);
+    let options = ChunkOptions {
+        chunk_size: usize::MAX,
+        skip: 0,
+        limit: None,
+        parse_special: args.data.parse_special,
+        split_on: args.data.marker(),
+        memory: usize::MAX,
+    };
+    let mut printer = IdPrinter {
+        tokenizer: &tokenizer,
+        options: &options,
+        skipped_ids: usize::from(args.no_bos && tokenizer.bos().is_some()),
+        out: BufWriter::new(out),
+    };
+    let warnings = if data.has_datasets() || options.split_on.is_some() {
+        printer.print_documents(&data, metadata)?
+    } else {
+        printer.print_text(&data)?
+    };
+    printer.out.flush()?;
+    for warning in warnings {
+        console::warn(&warning);
+    }
+    Ok(())
+}
+
+/// Its methods return the warnings about what they print.
+struct IdPrinter<'a> {
+    tokenizer: &'a Tokenizer,
+    options: &'a ChunkOptions,
+    /// Each line leaves out this many ids at its start.
+    skipped_ids: usize,
+    out: BufWriter<&'a mut dyn Write>,
+}
+
+impl IdPrinter<'_> {
+    fn print_text(&mut self, data: &CalibrationData) -> Result<Vec<String>> {
+        let whole = data.text.prefix(usize::MAX)?;
+        let mut ids = self
+            .tokenizer
+            .encode(&whole.bytes, self.options.parse_special);
+        ids.splice(..0, self.tokenizer.bos());
+        self.print(&ids)?;
+        let mut warnings = [&data.text.warnings[..], &whole.warnings].concat();
+        warnings.extend(
+            self.options
+                .warning_about_control_tokens(self.tokenizer, &whole.bytes),
+        );
+        Ok(warnings)
     }
 
-    let mut ids = tokenizer.encode(&whole.bytes, args.parse_special);
-    if !args.no_bos
-        && let Some(bos) = tokenizer.bos()
-    {
-        ids.insert(0, bos);
+    fn print_documents(
+        &mut self,
+        data: &CalibrationData,
+        metadata: &Metadata,
+    ) -> Result<Vec<String>> {
+        let mut mixture = Mixture::new(data, self.tokenizer, metadata, self.options)?;
+        while let Some((_, ids)) = mixture.next_chunk()? {
+            self.print(&ids)?;
+        }
+        Ok(mixture.warnings())
     }
-    let mut out = BufWriter::new(out);
-    write!(out, "[")?;
-    for (index, id) in ids.iter().enumerate() {
-        let separator = if index == 0 { "" } else { ", " };
-        write!(out, "{separator}{id}")?;
+
+    fn print(&mut self, ids: &[u32]) -> Result<()> {
+        write!(self.out, "[")?;
+        for (index, id) in ids[self.skipped_ids..].iter().enumerate() {
+            let separator = if index == 0 { "" } else { ", " };
+            write!(self.out, "{separator}{id}")?;
+        }
+        Ok(writeln!(self.out, "]")?)
     }
-    writeln!(out, "]")?;
-    Ok(out.flush()?)
 }

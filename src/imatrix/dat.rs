@@ -3,8 +3,8 @@
 //! ```text
 //! entries    their number; for each its name, its calls and its values (mean × calls, as f32)
 //! trailer    the number of chunks, the last dataset
-//! extension  LIMIMATX, its version, the chunk size, two fingerprints, the provenance, all datasets;
-//!            for each entry its true counts as u64
+//! extension  LIMIMATX, its version, the chunk size, two fingerprints, the provenance, from version 3
+//!            the layers' scores, all datasets; for each entry its true counts as u64
 //! ```
 //!
 //! Other integers have 32 bits, all are little-endian, and a text or a list starts with its length.
@@ -16,10 +16,10 @@ use anyhow::{Context, Result, bail, ensure};
 use byteorder::{ByteOrder, LittleEndian, WriteBytesExt};
 
 use super::entry::Entry;
-use super::format::{EXTENSION_VERSION, check_extension_version};
+use super::format::{EXTENSION_VERSION, VERSION_WITHOUT_SCORES, check_extension_version};
 use super::matrix::Imatrix;
-use super::model_id::ModelId;
 use super::provenance::Provenance;
+use super::scores::StoredScores;
 use super::stored;
 use crate::foreign;
 use crate::gguf::Mapping;
@@ -51,12 +51,21 @@ pub fn write(imatrix: &Imatrix, out: &mut dyn Write) -> Result<()> {
     out.write_u32::<LittleEndian>(imatrix.chunk_count.min(MAX_INTEGER))?;
     write_text(datasets.last().unwrap_or(&""), out)?;
 
+    let scores = imatrix.scores.to_json();
+    let version = if scores.is_some() {
+        EXTENSION_VERSION
+    } else {
+        VERSION_WITHOUT_SCORES
+    };
     out.write_all(EXTENSION_MAGIC)?;
-    out.write_u32::<LittleEndian>(EXTENSION_VERSION)?;
+    out.write_u32::<LittleEndian>(version)?;
     out.write_u32::<LittleEndian>(chunk_size)?;
     write_text(imatrix.model.lineage.as_deref().unwrap_or_default(), out)?;
     write_text(imatrix.model.norms.as_deref().unwrap_or_default(), out)?;
     write_text(&imatrix.provenance.to_json()?, out)?;
+    if let Some(scores) = scores {
+        write_text(&scores, out)?;
+    }
     write_len(datasets.len(), out)?;
     for name in datasets {
         write_text(name, out)?;
@@ -114,7 +123,8 @@ pub fn is_start_of_one(start: &[u8]) -> bool {
         && input.name().is_ok()
 }
 
-pub fn model_id(file: &Mapping) -> Result<ModelId> {
+/// Reads all but the entries.
+pub fn read_description(file: &Mapping) -> Result<Imatrix> {
     let mut input = DatReader(file.bytes());
     for _ in 0..input.u32()? {
         input.record()?;
@@ -124,7 +134,7 @@ pub fn model_id(file: &Mapping) -> Result<ModelId> {
     let mut imatrix = Imatrix::default();
     read_trailer(&mut input, &mut imatrix)?;
     read_start_of_extension(&mut input, &mut imatrix)?;
-    Ok(imatrix.model)
+    Ok(imatrix)
 }
 
 pub fn read(file: &[u8], assumed_chunk_size: u32) -> Result<Imatrix> {
@@ -196,6 +206,9 @@ fn read_start_of_extension(input: &mut DatReader, imatrix: &mut Imatrix) -> Resu
     if version >= 2 {
         imatrix.model.norms = input.text()?;
         imatrix.provenance = Provenance::from_json(&input.text()?.unwrap_or_default())?;
+    }
+    if version >= 3 {
+        imatrix.scores = StoredScores::from_json(&input.text()?.unwrap_or_default())?;
     }
     imatrix.datasets.clear();
     for _ in 0..input.u32()? {

@@ -7,7 +7,6 @@ use anyhow::{Context, Result, ensure};
 
 use super::format::Format;
 use super::matrix::{Imatrix, Unchecked};
-use super::model_id::ModelId;
 use super::{dat, gguf, stored};
 use crate::atomic;
 use crate::gguf::{Gguf, MAGIC, Mapping};
@@ -48,12 +47,13 @@ impl Imatrix {
         read.with_context(|| format!("cannot read {}", path.display()))
     }
 
-    /// Reads the model that a file names, without the memory that its entries would take.
-    pub fn read_model_id(path: &Path) -> Result<ModelId> {
-        match Format::of_file(path)? {
-            Format::Gguf => gguf::model_id(&Gguf::open(path)?.metadata),
-            Format::Dat => dat::model_id(&Mapping::open(path)?),
-        }
+    /// Reads what a file says of itself, without the memory that its entries would take.
+    pub fn read_description(path: &Path) -> Result<Self> {
+        let read = match Format::of_file(path)? {
+            Format::Gguf => gguf::read_description(&Gguf::open(path)?.metadata, 0),
+            Format::Dat => dat::read_description(&Mapping::open(path)?),
+        };
+        read.with_context(|| format!("cannot read {}", path.display()))
     }
 
     /// Tells whether a file that starts with these bytes is an importance matrix, whole or not.

@@ -6,8 +6,10 @@ use anyhow::{Context, Result, ensure};
 
 use crate::gguf::{MAGIC, Mapping};
 
-/// The version of what this program adds to either format.
-pub const EXTENSION_VERSION: u32 = 2;
+/// The latest version of what this program adds to either format. It adds the layers' scores.
+pub const EXTENSION_VERSION: u32 = 3;
+/// A file without those scores has this version, so that older programs can still read it.
+pub const VERSION_WITHOUT_SCORES: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {

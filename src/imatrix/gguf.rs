@@ -6,10 +6,11 @@ use std::io::Write;
 use anyhow::{Context, Result, ensure};
 
 use super::entry::{Entry, check_values};
-use super::format::{EXTENSION_VERSION, check_extension_version};
+use super::format::{EXTENSION_VERSION, VERSION_WITHOUT_SCORES, check_extension_version};
 use super::matrix::{Imatrix, Unchecked};
 use super::model_id::ModelId;
 use super::provenance::Provenance;
+use super::scores::StoredScores;
 use super::stored;
 use crate::gguf::{self, Array, Gguf, Metadata, Tensor, TensorInfo, Value};
 use crate::quant::GgmlType;
@@ -23,6 +24,7 @@ const VERSION_KEY: &str = "lim_imatrix.version";
 const LINEAGE_KEY: &str = "lim_imatrix.model";
 const NORMS_KEY: &str = "lim_imatrix.model_norms";
 const PROVENANCE_KEY: &str = "lim_imatrix.provenance";
+const SCORES_KEY: &str = "lim_imatrix.layers";
 /// With an entry's name after it, this key holds its true counts, where the `f32` tensor cannot.
 const TRUE_COUNTS_PREFIX: &str = "lim_imatrix.counts.";
 const MAX_TENSOR_NAME_BYTES: usize = 63;
@@ -92,7 +94,7 @@ fn keys(imatrix: &Imatrix) -> Result<Metadata> {
     metadata.set(DATASETS_KEY, Value::from_iter(datasets));
     metadata.set(CHUNK_COUNT_KEY, imatrix.chunk_count);
     metadata.set(CHUNK_SIZE_KEY, imatrix.chunk_size.max(1));
-    metadata.set(VERSION_KEY, EXTENSION_VERSION);
+    metadata.set(VERSION_KEY, VERSION_WITHOUT_SCORES);
     for (key, fingerprint) in [
         (LINEAGE_KEY, &imatrix.model.lineage),
         (NORMS_KEY, &imatrix.model.norms),
@@ -102,6 +104,10 @@ fn keys(imatrix: &Imatrix) -> Result<Metadata> {
         }
     }
     metadata.set(PROVENANCE_KEY, imatrix.provenance.to_json()?.as_str());
+    if let Some(scores) = imatrix.scores.to_json() {
+        metadata.set(VERSION_KEY, EXTENSION_VERSION);
+        metadata.set(SCORES_KEY, scores.as_str());
+    }
     Ok(metadata)
 }
 
@@ -113,19 +119,33 @@ pub fn is_start_of_one(start: &[u8]) -> bool {
     start.windows(TYPE.len()).any(|window| window == TYPE)
 }
 
-pub fn model_id(metadata: &Metadata) -> Result<ModelId> {
+/// Reads all but the entries.
+pub fn read_description(metadata: &Metadata, assumed_chunk_size: u32) -> Result<Imatrix> {
+    if let Some(version) = metadata.usize(VERSION_KEY)? {
+        check_extension_version(version)?;
+    }
     let text = |key| anyhow::Ok(metadata.str(key)?.map(str::to_owned));
-    Ok(ModelId {
-        lineage: text(LINEAGE_KEY)?,
-        norms: text(NORMS_KEY)?,
+    let provenance = metadata.str(PROVENANCE_KEY)?.map(Provenance::from_json);
+    let scores = metadata.str(SCORES_KEY)?.map(StoredScores::from_json);
+    Ok(Imatrix {
+        entries: BTreeMap::new(),
+        datasets: datasets(metadata)?,
+        chunk_size: match number(metadata, CHUNK_SIZE_KEY)? {
+            0 => assumed_chunk_size,
+            size => size,
+        },
+        chunk_count: number(metadata, CHUNK_COUNT_KEY)?,
+        model: ModelId {
+            lineage: text(LINEAGE_KEY)?,
+            norms: text(NORMS_KEY)?,
+        },
+        provenance: provenance.transpose()?.unwrap_or_default(),
+        scores: scores.transpose()?.unwrap_or_default(),
     })
 }
 
 pub fn read(file: &Gguf, assumed_chunk_size: u32) -> Result<Unchecked> {
-    let metadata = &file.metadata;
-    if let Some(version) = metadata.usize(VERSION_KEY)? {
-        check_extension_version(version)?;
-    }
+    let description = read_description(&file.metadata, assumed_chunk_size)?;
     let mut entries = BTreeMap::new();
     let mut unread = vec![];
     for tensor in file.tensors() {
@@ -144,20 +164,9 @@ pub fn read(file: &Gguf, assumed_chunk_size: u32) -> Result<Unchecked> {
         !entries.is_empty(),
         "it is a GGUF file without an importance matrix (a model goes after -m)"
     );
-
     let imatrix = Imatrix {
         entries,
-        datasets: datasets(metadata)?,
-        chunk_size: match number(metadata, CHUNK_SIZE_KEY)? {
-            0 => assumed_chunk_size,
-            size => size,
-        },
-        chunk_count: number(metadata, CHUNK_COUNT_KEY)?,
-        model: model_id(metadata)?,
-        provenance: match metadata.str(PROVENANCE_KEY)? {
-            Some(json) => Provenance::from_json(json)?,
-            None => Provenance::default(),
-        },
+        ..description
     };
     Ok(Unchecked { imatrix, unread })
 }

@@ -9,6 +9,7 @@ use super::entry::{Entry, check_values};
 use super::messages::abridged;
 use super::model_id::ModelId;
 use super::provenance::Provenance;
+use super::scores::StoredScores;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Imatrix {
@@ -20,6 +21,7 @@ pub struct Imatrix {
     pub chunk_count: u32,
     pub model: ModelId,
     pub provenance: Provenance,
+    pub scores: StoredScores,
 }
 
 /// What a file holds, before its values have been checked.

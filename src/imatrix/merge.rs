@@ -65,6 +65,7 @@ impl Imatrix {
             self.model.norms.clone_from(&other.model.norms);
         }
         self.provenance.extend(&other.provenance);
+        self.scores.pool(&other.scores);
         self.datasets.extend(other.datasets.iter().cloned());
         let mut seen = HashSet::new();
         self.datasets.retain(|name| seen.insert(name.clone()));
@@ -169,7 +170,7 @@ impl Imatrix {
 
     /// Guesses the number of experts in an entry, for files that do not say: they take the same
     /// input as the router.
-    fn experts_by_router(&self, name: &str, entry_len: usize) -> Option<usize> {
+    pub(super) fn experts_by_router(&self, name: &str, entry_len: usize) -> Option<usize> {
         let (Some(block), kind) = split_name(name) else {
             return None;
         };
@@ -221,7 +222,7 @@ impl Entry {
 
     /// Gives each expert the single count that another program's `.dat` file has for them all,
     /// except for those that hold only the neutral value.
-    fn split(&self, blocks: usize) -> Cow<'_, Self> {
+    pub(super) fn split(&self, blocks: usize) -> Cow<'_, Self> {
         if self.counts.len() == blocks {
             return Cow::Borrowed(self);
         }

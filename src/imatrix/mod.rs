@@ -1,5 +1,6 @@
 //! The importance matrix, its merging and its two file formats.
 
+mod comparison;
 mod dat;
 mod entry;
 mod files;
@@ -13,11 +14,13 @@ mod merge;
 mod messages;
 mod model_id;
 mod provenance;
+mod scores;
 mod statistics;
 mod stored;
 #[cfg(test)]
 mod tests;
 
+pub use comparison::{Comparison, EntryDifference, ExpertCoverage};
 pub use entry::Entry;
 pub use fingerprint::{chunk_digest, chunks_fingerprint, model_fingerprint, model_id};
 pub use fit::Fitting;
@@ -26,4 +29,5 @@ pub use matrix::{Imatrix, Unchecked};
 pub use messages::abridged;
 pub use model_id::{Kinship, ModelId};
 pub use provenance::{Provenance, RunRecord};
+pub use scores::StoredScores;
 pub use statistics::{LayerAverages, Statistics, layer_averages};

@@ -6,21 +6,46 @@
 use std::ops::Range;
 
 use crate::engine::{Job, Needs, Plan, Seams, Step, Wave};
-use crate::model::{Demand, Halt, Model, Pass, Sequences, Stage};
-use crate::stats::{Predictions, RunningMean, scored_rows};
+use crate::model::{
+    AsStored, Demand, Halt, Model, Pass, Sequences, Stage, Viewpoint, WithRoundedInputs,
+};
+use crate::stats::{Evaluation, Predictions, scored_rows};
 
-/// Each mean has one sample per scored token.
-#[derive(Clone, Debug, Default)]
-pub struct Evaluation {
-    pub loss: RunningMean,
-    pub divergence: RunningMean,
-    /// A sample is 1 if the likeliest token is the base's, and 0 if not.
-    pub agreement: RunningMean,
+/// A model, and the way in which it is run.
+#[derive(Clone, Copy)]
+pub struct Contestant<'a> {
+    pub model: &'a Model,
+    /// Whether activations are rounded to 8 bits, as llama.cpp does on a CPU.
+    pub rounds_inputs: bool,
+}
+
+impl<'a> Contestant<'a> {
+    pub fn weights_only(model: &'a Model) -> Self {
+        Self {
+            model,
+            rounds_inputs: false,
+        }
+    }
+
+    fn viewpoint(self) -> &'static dyn Viewpoint {
+        if self.rounds_inputs {
+            &WithRoundedInputs
+        } else {
+            &AsStored
+        }
+    }
+
+    fn seams<'s>(self) -> Seams<'s> {
+        Seams {
+            observers: vec![],
+            viewpoint: self.viewpoint(),
+        }
+    }
 }
 
 pub struct EvaluationJob<'a> {
     /// The base comes first.
-    models: &'a [&'a Model],
+    contestants: &'a [Contestant<'a>],
     chunks: &'a [Vec<u32>],
     plan: &'a Plan,
     /// The models are working on chunks from this one on.
@@ -29,15 +54,21 @@ pub struct EvaluationJob<'a> {
     waiting: Vec<Predictions<'a>>,
     /// The index of the model that is being worked on. After a halt, it is the one at fault.
     pub current: usize,
-    /// There is one per model.
+    /// There is one for each contestant.
     pub results: Vec<Evaluation>,
 }
 
 impl<'a> EvaluationJob<'a> {
-    pub fn needs(models: &[&Model], tokens: usize) -> Needs {
-        let mut needs = Needs::of_model(models[0], tokens);
-        for model in &models[1..] {
-            let other = Needs::of_model(model, tokens);
+    pub fn needs(contestants: &[Contestant], tokens: usize) -> Needs {
+        let mut needs = Needs::of_model(contestants[0].model, tokens);
+        for contestant in &contestants[1..] {
+            let mut other = Needs::of_model(contestant.model, tokens);
+            if contestant.rounds_inputs {
+                // An input and its rounded copy exist together. The weights are those of another contestant.
+                other.footprint.per_wave_row *= 2;
+                other.footprint.per_batch_row *= 2;
+                other.model_bytes = 0;
+            }
             needs.footprint = needs.footprint.then(other.footprint);
             needs.work += other.work;
             needs.model_bytes += other.model_bytes;
@@ -45,16 +76,17 @@ impl<'a> EvaluationJob<'a> {
             needs.layers += other.layers;
         }
         // Every head's input is kept until all heads have run.
-        for model in models {
-            needs.footprint.per_wave_row += model.head.footprint().per_batch_row;
+        for contestant in contestants {
+            needs.footprint.per_wave_row += contestant.model.head.footprint().per_batch_row;
+            needs.fixed_bytes += Evaluation::bytes(tokens);
         }
         needs
     }
 
-    pub fn new(models: &'a [&'a Model], chunks: &'a [Vec<u32>], plan: &'a Plan) -> Self {
-        let results = vec![Evaluation::default(); models.len()];
+    pub fn new(contestants: &'a [Contestant<'a>], chunks: &'a [Vec<u32>], plan: &'a Plan) -> Self {
+        let results = vec![Evaluation::default(); contestants.len()];
         Self {
-            models,
+            contestants,
             chunks,
             plan,
             first_chunk: 0,
@@ -64,28 +96,25 @@ impl<'a> EvaluationJob<'a> {
         }
     }
 
-    fn compare(&mut self, pass: &Pass) -> Result<(), Halt> {
+    fn compare(&mut self, pass: &mut Pass) -> Result<(), Halt> {
         let mut all = std::mem::take(&mut self.waiting);
         let (base, others) = all.split_first_mut().expect("there is a base");
-        for span in self.models[0].head.spans() {
+        for span in self.contestants[0].model.head.spans() {
             self.current = 0;
+            pass.viewpoint = &AsStored;
             let base_span = base.add_base_span(pass, &span)?;
             for other in &mut *others {
                 self.current += 1;
+                pass.viewpoint = self.contestants[self.current].viewpoint();
                 other.add_span(pass, &span, Some(&base_span))?;
             }
         }
         for (index, predictions) in all.iter().enumerate() {
             self.current = index;
-            self.models[index].check_unchanged()?;
+            self.contestants[index].model.check_unchanged()?;
             predictions.check_finite(pass.sequences)?;
-            let result = &mut self.results[index];
             for (own, base) in predictions.by_row.iter().zip(&all[0].by_row) {
-                result.loss.add(own.loss(), 1.0);
-                result.divergence.add(own.divergence(base), 1.0);
-                result
-                    .agreement
-                    .add(f64::from(own.top_token == base.top_token), 1.0);
+                self.results[index].add(own, base);
             }
         }
         Ok(())
@@ -97,7 +126,7 @@ impl<'a> Job<'a> for EvaluationJob<'a> {
     type Cargo = Range<usize>;
 
     fn model(&self) -> &'a Model {
-        self.models[self.current]
+        self.contestants[self.current].model
     }
 
     fn next_wave(&mut self, step: Step) -> Result<Option<Wave<Self::Cargo>>, Halt> {
@@ -130,18 +159,17 @@ impl<'a> Job<'a> for EvaluationJob<'a> {
         let Wave {
             sequences, stream, ..
         } = wave;
+        let seams = self.contestants[self.current].seams();
         match stage {
-            Stage::Layer(layer) => {
-                step.run_layer(layer, sequences, stream, Seams::none(), Demand::Result)
-            }
+            Stage::Layer(layer) => step.run_layer(layer, sequences, stream, seams, Demand::Result),
             Stage::Prediction(_) => Ok(()),
-            Stage::Head(head) => step.run(sequences, Seams::none(), |pass| {
+            Stage::Head(head) => step.run(sequences, seams, |pass| {
                 let rows = scored_rows(sequences);
                 self.waiting.push(match self.current {
                     0 => Predictions::at_once(head, pass, &stream.residual, rows, &|_| {})?,
                     _ => Predictions::in_batches(head, pass, &stream.residual, rows)?,
                 });
-                if self.waiting.len() == self.models.len() {
+                if self.waiting.len() == self.contestants.len() {
                     self.compare(pass)?;
                 }
                 Ok(())

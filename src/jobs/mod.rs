@@ -14,7 +14,7 @@ pub use calibrate::job::{CalibrationJob, Listener, Setback};
 pub use checkpoint::header::checkpoint_progress;
 pub use checkpoint::read::{Restored, restore};
 pub use checkpoint::write::StateSnapshot;
-pub use evaluate::{Evaluation, EvaluationJob};
+pub use evaluate::{Contestant, EvaluationJob};
 pub use probe::job::ProbeJob;
 pub use probe::set::{ProbeResult, ProbeSet};
 pub use refine::draft::Draft;

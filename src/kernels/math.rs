@@ -205,3 +205,14 @@ pub fn inverse_rms(values: &[f32], epsilon: f32) -> f32 {
         f32::NAN
     }
 }
+
+/// Rounds each block to 8 bits with a step of its own, as llama.cpp rounds activations on a CPU.
+#[inline(always)]
+pub fn round_to_8_bits(values: &mut [f32], block_len: usize) {
+    for block in values.chunks_mut(block_len) {
+        let step = larger(max_magnitude(block), f32::MIN_POSITIVE) / 127.0;
+        for value in block {
+            *value = (*value / step + ROUNDER - ROUNDER) * step;
+        }
+    }
+}

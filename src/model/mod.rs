@@ -28,7 +28,7 @@ pub use layers::norm::Norm;
 pub use pass::halt::Halt;
 pub use pass::input::{Assigned, Input, RowRun};
 pub use pass::observer::{Observer, ResidualState, Unobserved};
-pub use pass::viewpoint::{Alteration, AsStored, Viewpoint};
+pub use pass::viewpoint::{Alteration, AsStored, Viewpoint, WithRoundedInputs};
 pub use pass::{Demand, Pass};
 pub use prediction::PredictionLayer;
 pub use site::{Site, Slot, Unused};

@@ -165,6 +165,15 @@ impl GgmlType {
         self.layout().block_len
     }
 
+    /// On a CPU, llama.cpp rounds the input of a quantized weight to 8 bits, in blocks of this length.
+    pub const fn input_block_len(self) -> Option<usize> {
+        match self.block_len() {
+            1 => None,
+            256 => Some(256),
+            _ => Some(32),
+        }
+    }
+
     pub const fn block_bytes(self) -> usize {
         self.layout().block_bytes
     }

@@ -1,7 +1,7 @@
 //! The types that are worth offering to tensors that must share one.
 
 use super::knapsack::Offer;
-use super::palette::Palette;
+use super::pins::TypePolicy;
 use super::subject::Subject;
 use crate::quant::GgmlType;
 
@@ -15,8 +15,9 @@ pub struct TypeOffer {
 
 /// Returns the types that suit all of these tensors, by rising size. It leaves out each that
 /// another beats in both size and cost.
-pub fn offers(tensors: &[Subject], palette: &Palette) -> Vec<TypeOffer> {
-    let suitable: Vec<_> = tensors.iter().map(|tensor| tensor.types(palette)).collect();
+pub fn offers(tensors: &[Subject], policy: &TypePolicy) -> Vec<TypeOffer> {
+    let types_of = |tensor: &Subject| tensor.types(policy.palette_for(tensor.name));
+    let suitable: Vec<_> = tensors.iter().map(types_of).collect();
     let offer_of = |ty: GgmlType| {
         let mut total = TypeOffer {
             ty,

@@ -5,6 +5,7 @@ mod knapsack;
 mod label;
 mod menu;
 mod palette;
+mod pins;
 mod plan;
 mod rules;
 mod stakes;
@@ -13,8 +14,9 @@ mod ties;
 
 pub use label::nearest_label;
 pub use palette::{Palette, Quantizer};
+pub use pins::{Pin, TypePolicy};
 pub use plan::{Planner, Recipe};
-pub use rules::{quantize_command, rules};
+pub use rules::{QuantizeCommand, model_stem, rules};
 pub use stakes::{measured_stakes, ranked_stakes};
 pub use subject::{Subject, TypeChoice};
 pub use ties::Ties;

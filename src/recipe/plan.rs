@@ -7,9 +7,9 @@ use anyhow::{Result, anyhow};
 
 use super::knapsack::{self, Menu};
 use super::menu;
-use super::palette::{Palette, Quantizer};
+use super::palette::Quantizer;
+use super::pins::TypePolicy;
 use super::subject::{ALIGNMENT, Subject, TypeChoice};
-use super::ties::Ties;
 use crate::quant::{GgmlType, is_quantizable, is_quantizable_by_ik};
 use crate::units::format_bytes;
 
@@ -51,7 +51,8 @@ struct TiedGroup<'a> {
 
 impl<'a> Planner<'a> {
     /// `header_bytes` is unpadded, and without the keys that name the imatrix.
-    pub fn new(header_bytes: u64, tensors: &[Subject<'a>], palette: &Palette, ties: Ties) -> Self {
+    pub fn new(header_bytes: u64, tensors: &[Subject<'a>], policy: &TypePolicy) -> Result<Self> {
+        policy.check_pins(tensors)?;
         let header_bytes = (header_bytes + IMATRIX_KEY_BYTES).next_multiple_of(ALIGNMENT);
         let mut planner = Self {
             header_bytes,
@@ -67,14 +68,14 @@ impl<'a> Planner<'a> {
             planner.weights += tensor.weights();
             if !is_quantizable(tensor.name, tensor.shape) {
                 planner.copied_bytes += tensor.bytes_as(tensor.ty);
-                if palette.quantizer() == Quantizer::Ik
+                if policy.palette.quantizer() == Quantizer::Ik
                     && is_quantizable_by_ik(tensor.name, tensor.shape)
                 {
                     planner.kept.push(tensor.choice(tensor.ty));
                 }
                 continue;
             }
-            let group = match ties.key(tensor.name) {
+            let group = match policy.ties.key(tensor.name) {
                 Some(tie) => *group_of_tie.entry(tie).or_insert(groups.len()),
                 None => groups.len(),
             };
@@ -84,17 +85,17 @@ impl<'a> Planner<'a> {
             groups[group].push(*tensor);
         }
         for group in groups {
-            planner.add(group, palette);
+            planner.add(group, policy);
         }
-        planner
+        Ok(planner)
     }
 
-    fn add(&mut self, tensors: Vec<Subject<'a>>, palette: &Palette) {
-        let offers = menu::offers(&tensors, palette);
+    fn add(&mut self, tensors: Vec<Subject<'a>>, policy: &TypePolicy) {
+        let offers = menu::offers(&tensors, policy);
         if offers.is_empty() {
             // No type suits them all, so they cannot be tied. A single tensor always has a type.
             for tensor in tensors {
-                self.add(vec![tensor], palette);
+                self.add(vec![tensor], policy);
             }
             return;
         }

@@ -1,6 +1,7 @@
 //! A recipe in the words of `llama-quantize`.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use super::palette::Quantizer;
 use super::subject::TypeChoice;
@@ -43,43 +44,43 @@ fn literal(text: &str) -> String {
     text.bytes().map(escape).collect()
 }
 
-/// Returns the shell command that applies the rules saved in `recipe.txt`.
-pub fn quantize_command(
-    quantizer: Quantizer,
-    imatrix: &str,
-    model: &str,
-    requantize: bool,
-    label: &str,
-) -> String {
-    let rules = match quantizer {
-        Quantizer::Llama => "--tensor-type-file recipe.txt",
-        Quantizer::Ik => r#"--custom-q "$(cat recipe.txt)""#,
-    };
-    let requantize = if requantize {
-        " --allow-requantize"
-    } else {
-        ""
-    };
-    // ik_llama.cpp cannot read an imatrix in the GGUF format.
-    let needs_dat = quantizer == Quantizer::Ik && imatrix.ends_with(".gguf");
-    let output = shell_path(&format!("{}-recipe.gguf", stem(model)));
-    let model = shell_path(model);
-    let converted = shell_path(&format!("{imatrix}.dat"));
-    let mut imatrix = shell_path(imatrix);
-    let mut conversion = String::new();
-    if needs_dat {
-        conversion = format!("lim-imatrix --in-file {imatrix} -o {converted} && ");
-        imatrix = converted;
+/// The shell command that applies a recipe. All its files are paths, which it quotes.
+pub struct QuantizeCommand<'a> {
+    pub quantizer: Quantizer,
+    pub imatrix: &'a str,
+    pub rules_file: &'a str,
+    pub model: &'a str,
+    pub output: &'a str,
+    pub requantizes: bool,
+    /// The rules cover every tensor. This type only labels the file, but a float type would turn them off.
+    pub label: &'a str,
+}
+
+impl fmt::Display for QuantizeCommand<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [mut imatrix, rules_file, model, output] =
+            [self.imatrix, self.rules_file, self.model, self.output].map(shell_path);
+        // ik_llama.cpp cannot read an imatrix in the GGUF format.
+        if self.quantizer == Quantizer::Ik && self.imatrix.ends_with(".gguf") {
+            let converted = shell_path(&format!("{}.dat", self.imatrix));
+            write!(out, "lim-imatrix --in-file {imatrix} -o {converted} && ")?;
+            imatrix = converted;
+        }
+        write!(out, "llama-quantize")?;
+        if self.requantizes {
+            write!(out, " --allow-requantize")?;
+        }
+        write!(out, " --imatrix {imatrix}")?;
+        match self.quantizer {
+            Quantizer::Llama => write!(out, " --tensor-type-file {rules_file}")?,
+            Quantizer::Ik => write!(out, r#" --custom-q "$(cat {rules_file})""#)?,
+        }
+        write!(out, " {model} {output} {}", self.label)
     }
-    // The rules cover every tensor. The base type only labels the file, but a float type would turn
-    // them off.
-    format!(
-        "{conversion}llama-quantize{requantize} --imatrix {imatrix} {rules} {model} {output} {label}"
-    )
 }
 
 /// Returns a model's file name without `.gguf` and without a shard's `-00001-of-00009`.
-fn stem(file: &str) -> &str {
+pub fn model_stem(file: &str) -> &str {
     let stem = file.strip_suffix(".gguf").unwrap_or(file);
     let is_count = |text: &str| text.len() == 5 && text.bytes().all(|byte| byte.is_ascii_digit());
     match stem.rsplitn(4, '-').collect::<Vec<_>>()[..] {
@@ -133,25 +134,33 @@ mod tests {
     }
 
     #[test]
-    fn a_split_model_gives_one_output() {
-        assert_eq!(
-            quantize_command(
-                Quantizer::Llama,
-                "-i.dat",
-                "v3-00001-of-00030.gguf",
-                true,
-                "Q3_K_M"
-            ),
-            "llama-quantize --allow-requantize --imatrix ./-i.dat --tensor-type-file recipe.txt \
-             v3-00001-of-00030.gguf v3-recipe.gguf Q3_K_M"
-        );
+    fn a_split_model_has_one_stem() {
+        assert_eq!(model_stem("v3-00001-of-00030.gguf"), "v3");
     }
 
     #[test]
-    fn a_gguf_imatrix_is_converted_for_ik_llama_cpp() {
-        let command = quantize_command(Quantizer::Ik, "i.gguf", "m.gguf", false, "Q8_0");
-        let start = "lim-imatrix --in-file i.gguf -o i.gguf.dat && llama-quantize --imatrix i.gguf.dat --custom-q";
-        assert!(command.starts_with(start), "{command}");
+    fn the_command_suits_its_quantizer() {
+        let mut command = QuantizeCommand {
+            quantizer: Quantizer::Llama,
+            imatrix: "-i.gguf",
+            rules_file: "my rules.txt",
+            model: "m.gguf",
+            output: "q.gguf",
+            requantizes: true,
+            label: "Q3_K_M",
+        };
+        assert_eq!(
+            command.to_string(),
+            "llama-quantize --allow-requantize --imatrix ./-i.gguf --tensor-type-file 'my rules.txt' \
+             m.gguf q.gguf Q3_K_M"
+        );
+        command.quantizer = Quantizer::Ik;
+        command.requantizes = false;
+        assert_eq!(
+            command.to_string(),
+            "lim-imatrix --in-file ./-i.gguf -o ./-i.gguf.dat && llama-quantize --imatrix ./-i.gguf.dat \
+             --custom-q \"$(cat 'my rules.txt')\" m.gguf q.gguf Q3_K_M"
+        );
     }
 
     #[cfg(unix)]

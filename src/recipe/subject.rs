@@ -57,10 +57,10 @@ impl<'a> Subject<'a> {
     /// blocks.
     pub(super) fn cost(&self, ty: GgmlType, error: f64) -> f64 {
         let [short_blocks, long_blocks] = self.input_rounding;
-        let rounding = match ty.block_len() {
-            1 => 0.0,
-            256 => long_blocks,
-            _ => short_blocks,
+        let rounding = match ty.input_block_len() {
+            None => 0.0,
+            Some(256) => long_blocks,
+            Some(_) => short_blocks,
         };
         self.sensitivity * error + rounding
     }

@@ -8,21 +8,25 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::schema::{Report, SCHEMA_VERSION};
+use crate::imatrix::Imatrix;
 use crate::{atomic, foreign};
 
 /// This leaves ample room, since DeepSeek-V3's report is about 1 MiB.
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
+/// Reads a file up to one byte past the limit for a report.
+pub(super) fn read_bounded(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = vec![];
+    File::open(path)?
+        .take(MAX_FILE_BYTES + 1)
+        .read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
 impl Report {
     /// Reads a report and checks it, so that its users need not.
     pub fn read(path: &Path) -> Result<Self> {
-        let read = || {
-            let mut bytes = vec![];
-            File::open(path)?
-                .take(MAX_FILE_BYTES + 1)
-                .read_to_end(&mut bytes)?;
-            Self::from_json(&bytes)
-        };
+        let read = || Self::from_json(&read_bounded(path)?);
         read().with_context(|| format!("cannot read {}", path.display()))
     }
 
@@ -53,7 +57,9 @@ impl Report {
 
         let json = bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes);
         if !json.trim_ascii_start().starts_with(b"{") {
-            let kind = if bytes.starts_with(b"GGUF") {
+            let kind = if Imatrix::is_start_of_one(&bytes[..bytes.len().min(4096)]) {
+                Some("an importance matrix")
+            } else if bytes.starts_with(b"GGUF") {
                 Some("a GGUF file")
             } else {
                 foreign::identify(bytes)

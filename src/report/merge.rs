@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::schema::Report;
-use crate::stats::{BlockScores, Estimate, RunningMean};
+use crate::stats::Estimate;
 
 impl Report {
     /// Joins reports that are given in any order. Some shards may be missing: see
@@ -132,12 +132,7 @@ impl Report {
         pool_optional(&mut self.loss, other.loss);
 
         for (ours, theirs) in self.layers.iter_mut().zip(other.layers) {
-            pool_block(&mut ours.similarity, theirs.similarity);
-            pool_block(&mut ours.lim, theirs.lim);
-            ours.zd = ours.zd.or(theirs.zd);
-            for (tokens, more) in ours.expert_tokens.iter_mut().zip(theirs.expert_tokens) {
-                *tokens = tokens.saturating_add(more);
-            }
+            ours.pool(&theirs);
         }
         for (ours, theirs) in self.tensors.iter_mut().zip(other.tensors) {
             ours.has_entry |= theirs.has_entry;
@@ -154,23 +149,10 @@ impl Report {
     }
 }
 
-/// Makes `ours` the estimate that one pass over the samples of both would give.
-fn pool(ours: &mut Estimate, theirs: Estimate) {
-    let mut mean = RunningMean::from(*ours);
-    mean.merge(&theirs.into());
-    *ours = mean.estimate().unwrap_or_default();
-}
-
 fn pool_optional(ours: &mut Option<Estimate>, theirs: Option<Estimate>) {
     match (ours.as_mut(), theirs) {
-        (Some(ours), Some(theirs)) => pool(ours, theirs),
+        (Some(ours), Some(theirs)) => ours.pool(theirs),
         (None, _) => *ours = theirs,
         (Some(_), None) => {}
     }
-}
-
-fn pool_block(ours: &mut BlockScores, theirs: BlockScores) {
-    pool(&mut ours.layer, theirs.layer);
-    pool(&mut ours.attention, theirs.attention);
-    pool(&mut ours.ffn, theirs.ffn);
 }

@@ -6,13 +6,13 @@ use anyhow::{Context, Result};
 
 use super::schema::Report;
 use crate::quant::GgmlType;
-use crate::recipe::{Palette, Planner, Subject, Ties, measured_stakes, ranked_stakes};
+use crate::recipe::{Planner, Subject, TypePolicy, measured_stakes, ranked_stakes};
 use crate::stats::{Ranking, Scope};
 
 impl Report {
     /// Fails if the report lacks the score. With [`Ranking::Sensitivity`], a recipe's cost is a KL
     /// divergence.
-    pub fn planner(&self, by: Ranking, palette: &Palette, ties: Ties) -> Result<Planner<'_>> {
+    pub fn planner(&self, by: Ranking, policy: &TypePolicy) -> Result<Planner<'_>> {
         let mut input_roundings = HashMap::new();
         let sensitivities = if by == Ranking::Sensitivity {
             self.check_probes()?;
@@ -43,11 +43,6 @@ impl Report {
                 input_rounding: input_rounding.unwrap_or_default(),
             });
         }
-        Ok(Planner::new(
-            self.model.header_bytes,
-            &subjects,
-            palette,
-            ties,
-        ))
+        Planner::new(self.model.header_bytes, &subjects, policy)
     }
 }

@@ -3,8 +3,16 @@
 use anyhow::{Result, ensure};
 
 use super::schema::Report;
+use crate::stats::{LayerScores, ScoreRecords, sensitivities};
 pub use crate::stats::{Ranked, Ranking, Scope};
-use crate::stats::{ScoreRecords, sensitivities};
+
+pub(super) fn check_scope(layers: &[LayerScores], scope: Scope) -> Result<()> {
+    ensure!(
+        scope == Scope::AllLayers || layers.iter().any(LayerScores::has_experts),
+        "the model has no layers with routed experts"
+    );
+    Ok(())
+}
 
 impl Report {
     /// Sets every tensor's `sensitivity` from the probes, or clears it if none has measured the
@@ -18,11 +26,7 @@ impl Report {
 
     /// Returns the layers in order of importance. Fails if the report lacks the score.
     pub fn rank(&self, by: Ranking, scope: Scope) -> Result<Vec<Ranked>> {
-        let has_experts = self.layers.iter().any(|layer| layer.has_experts());
-        ensure!(
-            scope == Scope::AllLayers || has_experts,
-            "the model has no layers with routed experts"
-        );
+        check_scope(&self.layers, scope)?;
         if by == Ranking::Sensitivity {
             self.check_probes()?;
         }

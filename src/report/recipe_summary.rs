@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 
 use super::schema::Report;
-use crate::quant::GgmlType;
-use crate::recipe::{Palette, Recipe, nearest_label, quantize_command};
+use crate::gguf::split_name;
+use crate::recipe::{QuantizeCommand, Recipe, TypePolicy, model_stem, nearest_label, rules};
 use crate::stats::Ranking;
 use crate::units::format_bytes;
 
@@ -13,10 +13,10 @@ use crate::units::format_bytes;
 pub struct RecipeSummary<'a> {
     pub report: &'a Report,
     pub by: Ranking,
-    pub palette: &'a Palette,
+    pub policy: &'a TypePolicy,
     /// The file size that was asked for, in bytes.
     pub limit: u64,
-    pub recipe: &'a Recipe<'a>,
+    pub recipe: Recipe<'a>,
     pub bits_per_weight: f64,
 }
 
@@ -24,9 +24,16 @@ pub struct RecipeSummary<'a> {
 struct TypeTotal {
     tensors: usize,
     bytes: u64,
+    has_fallback: bool,
 }
 
 impl RecipeSummary<'_> {
+    pub fn rules(&self) -> String {
+        let choices = [&self.recipe.choices[..], &self.recipe.kept].concat();
+        rules(&choices, self.policy.palette.quantizer())
+    }
+
+    /// Says all about a recipe whose rules go to stdout.
     pub fn lines(&self) -> Vec<String> {
         let bytes = self.recipe.file_bytes;
         let mut lines = self.type_table();
@@ -35,17 +42,53 @@ impl RecipeSummary<'_> {
             format_bytes(bytes),
             self.bits_per_weight
         ));
-        if self.by == Ranking::Sensitivity {
-            lines.push(format!("predicted KL divergence: {:.5}", self.recipe.cost));
-            lines.extend(self.rounding_note());
+        if let Some(experts) = self.expert_bytes() {
+            let [experts, rest] = [experts, bytes - experts].map(format_bytes);
+            lines.push(format!("routed experts: {experts}; the rest: {rest}"));
         }
+        if let Some(divergence) = self.divergence() {
+            lines.push(format!("predicted KL divergence: {divergence:.5}"));
+        }
+        lines.extend(self.caveats());
+        lines.push("With the rules saved as recipe.txt, run:".to_owned());
+        let output = format!("{}-recipe.gguf", model_stem(&self.report.model.file));
+        lines.push(self.command("recipe.txt", &output));
+        lines
+    }
+
+    /// Only sensitivities predict one.
+    pub(super) fn divergence(&self) -> Option<f64> {
+        match self.by {
+            Ranking::Sensitivity => Some(self.recipe.cost),
+            _ => None,
+        }
+    }
+
+    /// Gives the size of the routed experts' weights, if there are any. People keep those on the CPU.
+    pub(super) fn expert_bytes(&self) -> Option<u64> {
+        let choices = self.recipe.choices.iter();
+        let experts = choices.filter(|choice| split_name(choice.name).1.ends_with("_exps"));
+        experts
+            .map(|choice| choice.bytes)
+            .reduce(|sum, bytes| sum + bytes)
+    }
+
+    pub(super) fn label(&self) -> &'static str {
+        nearest_label(&self.recipe.choices, self.bits_per_weight)
+    }
+
+    /// Gives the notes and warnings.
+    pub fn caveats(&self) -> Vec<String> {
+        let bytes = self.recipe.file_bytes;
+        let mut lines = Vec::from_iter(self.rounding_note());
         if let Some(warning) = self.report.incompleteness() {
             lines.push(format!("warning: {warning}"));
         }
         if bytes < self.limit - self.limit / 100 {
             lines.push(format!(
-                "warning: the file is {:.1}% smaller than asked, because these types allow no size nearer to it",
-                100.0 * (self.limit - bytes) as f64 / self.limit as f64
+                "warning: the file is {:.1}% smaller than asked, because these types allow no size nearer to {}",
+                100.0 * (self.limit - bytes) as f64 / self.limit as f64,
+                format_bytes(self.limit)
             ));
         }
         if self.requantizes() {
@@ -54,9 +97,25 @@ impl RecipeSummary<'_> {
                     .to_owned(),
             );
         }
-        lines.push("With the rules saved as recipe.txt, run:".to_owned());
-        lines.push(self.command());
         lines
+    }
+
+    pub fn command(&self, rules_file: &str, output: &str) -> String {
+        let imatrix = match self.report.calibration.imatrix.as_str() {
+            // Shards each name their own imatrix, and the merged one's name is not known here.
+            "" => "imatrix.dat",
+            name => name,
+        };
+        let command = QuantizeCommand {
+            quantizer: self.policy.palette.quantizer(),
+            imatrix,
+            rules_file,
+            model: &self.report.model.file,
+            output,
+            requantizes: self.requantizes(),
+            label: self.label(),
+        };
+        command.to_string()
     }
 
     fn requantizes(&self) -> bool {
@@ -69,48 +128,32 @@ impl RecipeSummary<'_> {
             let total = totals.entry(choice.ty.name()).or_default();
             total.tensors += 1;
             total.bytes += choice.bytes;
+            total.has_fallback |= !self.policy.palette_for(choice.name).contains(choice.ty);
         }
         let mut lines = vec![format!("{:<8} {:>7} {:>11}", "type", "tensors", "size")];
-        for (name, TypeTotal { tensors, bytes }) in totals {
-            let asked_for = GgmlType::from_name(name).is_some_and(|ty| self.palette.contains(ty));
-            let remark = if asked_for {
-                ""
-            } else {
-                "  fallback: no allowed type suits these"
+        for (name, total) in totals {
+            let remark = match total.has_fallback {
+                true => "  fallback: no allowed type suits these",
+                false => "",
             };
-            let size = format_bytes(bytes);
-            lines.push(format!("{name:<8} {tensors:7} {size:>11}{remark}"));
+            let size = format_bytes(total.bytes);
+            lines.push(format!("{name:<8} {:7} {size:>11}{remark}", total.tensors));
         }
         lines
     }
 
-    /// Explains why `evaluate` may find the recipe worse than a stock mix.
+    /// Explains why the recipe's weights alone may be worse than a stock mix's.
     fn rounding_note(&self) -> Option<String> {
         let probes = &self.report.probes;
         let [short_blocks, long_blocks] = probes.iter().find_map(|probe| probe.input_rounding)?;
-        let matters = long_blocks - short_blocks > self.recipe.cost / 4.0;
+        let matters = long_blocks - short_blocks > self.divergence()? / 4.0;
         if !matters {
             return None;
         }
         Some(format!(
             "note: on a CPU, llama.cpp's rounding of the output matrix's input adds up to {long_blocks:.3} to this \
-             model's divergence. The recipe allows for that, which `evaluate` does not count; --weights-only \
-             leaves it out."
+             model's divergence. The recipe allows for that, as does `evaluate`'s figure with 8-bit activations; \
+             --weights-only leaves it out."
         ))
-    }
-
-    fn command(&self) -> String {
-        let imatrix = match self.report.calibration.imatrix.as_str() {
-            // Shards each name their own imatrix, and the merged one's name is not known here.
-            "" => "imatrix.dat",
-            name => name,
-        };
-        quantize_command(
-            self.palette.quantizer(),
-            imatrix,
-            &self.report.model.file,
-            self.requantizes(),
-            nearest_label(&self.recipe.choices, self.bits_per_weight),
-        )
     }
 }

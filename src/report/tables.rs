@@ -24,13 +24,16 @@ const KINDS_WITHOUT_SHARED_BASIS: &[&str] = &[
     "proj",
 ];
 
+/// Each table of `--layer-similarity` has this word in its heading.
+pub(super) const SIMILARITY_TABLES: [(&str, Ranking); 3] = [
+    ("layer", Ranking::Layer),
+    ("attention", Ranking::Attention),
+    ("ffn", Ranking::Ffn),
+];
+
 /// Prints the tables of `--layer-similarity`, exactly as ik_llama.cpp does.
 pub fn write_similarity(report: &Report, out: &mut dyn Write) -> io::Result<()> {
-    for (title, by) in [
-        ("layer", Ranking::Layer),
-        ("attention", Ranking::Attention),
-        ("ffn", Ranking::Ffn),
-    ] {
+    for (title, by) in SIMILARITY_TABLES {
         let ranked = report.records().by_importance(by, Scope::AllLayers);
         if !ranked.is_empty() {
             writeln!(out, "\n======================== sorted {title} importances")?;

@@ -62,6 +62,15 @@ impl RunningMean {
     }
 }
 
+impl Estimate {
+    /// Becomes the estimate that one pass over the samples of both would give.
+    pub fn pool(&mut self, other: Self) {
+        let mut mean = RunningMean::from(*self);
+        mean.merge(&other.into());
+        *self = mean.estimate().unwrap_or_default();
+    }
+}
+
 impl From<Estimate> for RunningMean {
     fn from(estimate: Estimate) -> Self {
         let degrees_of_freedom = estimate.samples.saturating_sub(1) as f64;

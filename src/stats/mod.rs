@@ -3,6 +3,7 @@
 
 mod cosine;
 mod estimate;
+mod evaluation;
 mod input_cosines;
 mod lim;
 mod perplexity;
@@ -16,6 +17,7 @@ mod totals;
 mod weight_scores;
 
 pub use estimate::{Estimate, RunningMean};
+pub use evaluation::{Evaluation, EvaluationFigures, Measured};
 pub use input_cosines::{InputCosineObserver, Traces, traced_sites};
 pub use lim::{layer_scores, tensor_scores};
 pub use perplexity::Perplexity;

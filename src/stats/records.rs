@@ -27,7 +27,25 @@ pub struct LayerScores {
     pub expert_tokens: Vec<u64>,
 }
 
+impl BlockScores {
+    fn pool(&mut self, other: &Self) {
+        self.layer.pool(other.layer);
+        self.attention.pool(other.attention);
+        self.ffn.pool(other.ffn);
+    }
+}
+
 impl LayerScores {
+    /// Adds the scores of the same layer on other chunks.
+    pub fn pool(&mut self, other: &Self) {
+        self.similarity.pool(&other.similarity);
+        self.lim.pool(&other.lim);
+        self.zd = self.zd.or(other.zd);
+        for (tokens, &more) in self.expert_tokens.iter_mut().zip(&other.expert_tokens) {
+            *tokens = tokens.saturating_add(more);
+        }
+    }
+
     pub fn has_experts(&self) -> bool {
         !self.expert_tokens.is_empty()
     }

@@ -4,32 +4,14 @@ use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
 
+use super::documents;
 use super::joined::{Prefix, Text};
-use super::separator::Separator;
-use super::tokenizer::{BYTES_PER_ID, Extent, NoRoom, Tokenizer};
+use super::options::ChunkOptions;
+use super::prefixes::read_enough;
+use super::tokenizer::{Extent, Tokenizer};
 
-/// Prose has about four bytes per token, so the first read is usually enough.
-const BYTES_PER_TOKEN: usize = 5;
 /// The end of one source can change the tokens of the next from at most this far back.
 const SEAM_BYTES: usize = 256;
-/// While a text is decoded or normalized, it takes up to this many times its size.
-const COPIES_OF_TEXT: usize = 3;
-/// Each chunk takes this much besides its ids.
-const BYTES_PER_CHUNK: usize = 80;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ChunkOptions {
-    pub chunk_size: usize,
-    /// `--chunk` discards this many chunks at the start.
-    pub skip: usize,
-    /// `--chunks` keeps at most this many.
-    pub limit: Option<usize>,
-    pub parse_special: bool,
-    /// `--split-on` starts a document wherever this occurs.
-    pub split_on: Option<String>,
-    /// Tokenizing takes no more than this many bytes.
-    pub memory: usize,
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chunks {
@@ -45,29 +27,13 @@ pub struct Chunks {
 }
 
 pub fn chunks(tokenizer: &Tokenizer, text: &Text, options: &ChunkOptions) -> Result<Chunks> {
-    ensure!(
-        options.chunk_size > 0,
-        "the chunk size (-c) must be at least 1"
-    );
-    ensure!(
-        options.limit != Some(0),
-        "the number of chunks (--chunks) must be at least 1"
-    );
-    let mut result = match &options.split_on {
+    options.check()?;
+    let mut result = match options.split_on {
         None => consecutive(tokenizer, text, options)?,
-        Some(separator) => {
-            let separator = Separator::new(text.spell(separator))?;
-            by_document(tokenizer, text, options, &separator)?
-        }
+        Some(_) => by_document(tokenizer, text, options)?,
     };
     let count = result.chunks.len();
-    if let Some(limit) = options.limit
-        && count < limit
-    {
-        result.warnings.push(format!(
-            "--chunks asks for {limit} chunks, but the text gives only {count}"
-        ));
-    }
+    result.warnings.extend(options.shortfall(count));
     // The sources that were never reached have no chunks.
     result.chunks_by_source.resize(text.names.len(), 0..0);
     for chunks in &mut result.chunks_by_source {
@@ -86,40 +52,6 @@ pub fn chunks(tokenizer: &Tokenizer, text: &Text, options: &ChunkOptions) -> Res
         ));
     }
     Ok(result)
-}
-
-impl ChunkOptions {
-    /// Counts the chunks that must be cut, which includes the skipped ones.
-    fn wanted(&self) -> usize {
-        self.limit
-            .map_or(usize::MAX, |limit| limit.saturating_add(self.skip))
-    }
-}
-
-/// Reads ever longer prefixes until `cut` makes `enough` items of one, or the text ends. `cut` gets
-/// the memory that the prefix leaves.
-fn read_enough<T>(
-    text: &Text,
-    memory: usize,
-    expected_tokens: usize,
-    enough: usize,
-    cut: impl Fn(&Prefix, usize) -> Result<Vec<T>, NoRoom>,
-) -> Result<(Vec<T>, Prefix)> {
-    let longest = memory / COPIES_OF_TEXT;
-    let mut len = expected_tokens.saturating_mul(BYTES_PER_TOKEN);
-    loop {
-        let prefix = text.prefix(len.min(longest))?;
-        let room = memory.saturating_sub(COPIES_OF_TEXT * prefix.bytes.len());
-        match cut(&prefix, room) {
-            Ok(items) if prefix.is_whole || items.len() >= enough => return Ok((items, prefix)),
-            Ok(_) if len < longest => len = len.saturating_mul(2),
-            _ => bail!(
-                "the text is too long to tokenize in the {} MiB of memory that are left; \
-                 take fewer chunks of it with --chunks, or raise --memory-limit",
-                memory >> 20
-            ),
-        }
-    }
 }
 
 /// Cuts as llama.cpp does, into equal runs of tokens with BOS written over the first of each.
@@ -179,11 +111,16 @@ fn consecutive(tokenizer: &Tokenizer, text: &Text, options: &ChunkOptions) -> Re
         .into_iter()
         .map(chunks_of)
         .collect();
+    let on_control_tokens = options.warning_about_control_tokens(tokenizer, &prefix.bytes);
     Ok(Chunks {
         chunks,
         opening: with_bos(&ids[..chunk_size]),
         chunks_by_source,
-        warnings: prefix.warnings,
+        warnings: prefix
+            .warnings
+            .into_iter()
+            .chain(on_control_tokens)
+            .collect(),
     })
 }
 
@@ -212,106 +149,20 @@ fn tokens_by_source(
     ranges
 }
 
-/// Every document starts a chunk, and no token is lost: BOS goes in front, and tails are kept.
-fn by_document(
-    tokenizer: &Tokenizer,
-    text: &Text,
-    options: &ChunkOptions,
-    separator: &Separator,
-) -> Result<Chunks> {
-    let bos = Vec::from_iter(tokenizer.bos());
-    let room = options.chunk_size - bos.len();
+fn by_document(tokenizer: &Tokenizer, text: &Text, options: &ChunkOptions) -> Result<Chunks> {
+    let cut = documents::cut_text(tokenizer, text, options)?;
     ensure!(
-        room > 0,
-        "the chunk size (-c) must be at least 2 with --split-on, as BOS takes one place"
-    );
-    let wanted = options.wanted();
-    let tokens = wanted.saturating_mul(room);
-    let (chunks, prefix) = read_enough(
-        text,
-        options.memory,
-        tokens,
-        wanted,
-        |prefix, mut memory| {
-            let mut chunks = vec![];
-            for document in separator.documents(prefix) {
-                let ids = tokenizer.encode_within(
-                    document.bytes,
-                    document.extent,
-                    options.parse_special,
-                    memory,
-                )?;
-                let kept =
-                    ids.len() * BYTES_PER_ID / 2 + ids.len().div_ceil(room) * BYTES_PER_CHUNK;
-                memory = memory.saturating_sub(kept);
-                let without_bos = ids.strip_prefix(bos.as_slice()).unwrap_or(&ids);
-                for run in without_bos.chunks(room) {
-                    // A short run of a partly read document would grow with more text.
-                    if document.extent == Extent::Whole || run.len() == room {
-                        chunks.push((document.source, [&bos, run].concat()));
-                    }
-                    if chunks.len() == wanted {
-                        return Ok(chunks);
-                    }
-                }
-            }
-            Ok(chunks)
-        },
-    )?;
-    let count = chunks.len();
-    let skip = options.skip;
-    ensure!(
-        count > 0,
+        !cut.chunks.is_empty(),
         "the text has 0 tokens outside its separators; give a text with at least one document"
     );
-    ensure!(
-        count > skip,
-        "the text gives {count} chunks, and --chunk skips {skip}; give a smaller --chunk"
-    );
-    let (sources, mut chunks): (Vec<usize>, Vec<_>) = chunks.into_iter().unzip();
-    let first_of = |source: usize| sources.partition_point(|&earlier| earlier < source);
-    let chunks_by_source = (0..text.names.len())
-        .map(|source| first_of(source)..first_of(source + 1))
-        .collect();
-    let opening = chunks[0].clone();
-    chunks.drain(..skip);
-
-    let mut warnings = prefix.warnings;
-    warnings.extend(separator_warning(
-        tokenizer,
-        separator,
-        &prefix.bytes,
-        options,
-    ));
+    options.check_skip(cut.chunks.len())?;
+    let first_of = |source: usize| cut.sources.partition_point(|&earlier| earlier < source);
     Ok(Chunks {
-        chunks,
-        opening,
-        chunks_by_source,
-        warnings,
+        chunks_by_source: (0..text.names.len())
+            .map(|source| first_of(source)..first_of(source + 1))
+            .collect(),
+        opening: cut.chunks[0].clone(),
+        chunks: cut.chunks.into_iter().skip(options.skip).collect(),
+        warnings: cut.warnings,
     })
-}
-
-/// Notices a separator that lacks the flag that would make it mean what the user meant.
-fn separator_warning(
-    tokenizer: &Tokenizer,
-    separator: &Separator,
-    text: &[u8],
-    options: &ChunkOptions,
-) -> Option<String> {
-    let shown = String::from_utf8_lossy(&separator.bytes);
-    if !separator.occurs_in(text) {
-        let mut warning = format!("--split-on {shown:?} does not occur in the text that is used");
-        if shown.contains('\\') {
-            warning.push_str("; escapes such as \\n need -e");
-        }
-        return Some(warning);
-    }
-    let as_special = tokenizer.encode(&separator.bytes, true);
-    let as_given = tokenizer.encode(&separator.bytes, options.parse_special);
-    if as_special != as_given {
-        return Some(format!(
-            "{shown:?} holds a control token, which is plain text without --parse-special"
-        ));
-    }
-    None
 }

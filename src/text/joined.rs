@@ -8,6 +8,7 @@ use super::encoding::{self, DecodedText, START_BYTES};
 use super::escapes::unescape;
 use super::reader::SourceReader;
 use super::source::TextSource;
+use super::tokenizer::Extent;
 use crate::{foreign, gguf};
 
 /// [`Text::load`] checks this much. Flaws further on are reported by whatever reads that far.
@@ -15,6 +16,8 @@ const CHECKED_BYTES: usize = 1 << 20;
 /// A partly read source may end inside a character, a line end or an escape, so this much of its
 /// end is held back.
 const UNSETTLED_BYTES: usize = 16;
+const JSON_FLAW: &str = "is JSON, so its braces and escapes become part of the text; to use its records, \
+                         give it to --dataset";
 
 /// Sources that have been checked. It holds no file's content, only what was read from pipes.
 pub struct Text {
@@ -69,7 +72,13 @@ impl Text {
             let is_whole = raw.len() < wanted;
             budget = budget.saturating_sub(raw.len());
 
-            let DecodedText { mut bytes, flaws } = decode(source, raw, is_whole)?;
+            let DecodedText {
+                mut bytes,
+                mut flaws,
+            } = decode(source, raw, is_whole)?;
+            if source.path().is_some() && foreign::is_json(&bytes) {
+                flaws.push(JSON_FLAW.to_owned());
+            }
             for flaw in flaws {
                 let warning = format!("{} {flaw}", source.label());
                 if !self.warnings.contains(&warning) {
@@ -113,6 +122,16 @@ impl fmt::Debug for Text {
 }
 
 impl Prefix {
+    /// Gives the bytes of one source, and says whether they are all of it.
+    pub(super) fn source(&self, index: usize) -> (&[u8], Extent) {
+        let start = self.source_starts[index];
+        match self.source_starts.get(index + 1) {
+            Some(&end) => (&self.bytes[start..end], Extent::Whole),
+            None if self.is_whole => (&self.bytes[start..], Extent::Whole),
+            None => (&self.bytes[start..], Extent::Start),
+        }
+    }
+
     fn push_source(&mut self, bytes: Vec<u8>) {
         self.source_starts.push(self.bytes.len());
         // Most texts have one source, which can be large, so the first is moved rather than copied.

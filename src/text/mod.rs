@@ -1,18 +1,31 @@
-//! Text files to chunks of token ids.
+//! Text files and data sets to chunks of token ids.
 
+mod chat;
 mod chunking;
 mod corpus;
+mod data;
+mod dataset;
+mod documents;
 mod encoding;
 mod escapes;
 mod joined;
 mod line_ends;
+mod mixture;
+mod options;
+mod prefixes;
 mod reader;
 mod separator;
 mod source;
 mod tokenizer;
 
-pub use chunking::{ChunkOptions, Chunks, chunks};
-pub use corpus::Corpus;
+pub use chat::{ChatTemplate, Conversation, TemplateTokens};
+pub use chunking::{Chunks, chunks};
+pub use corpus::{Corpus, Portion};
+pub use data::{CalibrationData, DataRequest};
+pub use encoding::decode;
 pub use joined::{Prefix, Text};
+pub use mixture::Mixture;
+pub use options::ChunkOptions;
+pub use separator::Marker;
 pub use source::TextSource;
 pub use tokenizer::Tokenizer;

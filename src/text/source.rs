@@ -20,7 +20,7 @@ impl TextSource {
         }
     }
 
-    pub(super) fn is_stdin(&self) -> bool {
+    pub fn is_stdin(&self) -> bool {
         self.path() == Some(Path::new("-"))
     }
 

@@ -8,10 +8,11 @@ use lim_imatrix::kernels::Kernel;
 use crate::harness::{BINARY, Folder, JOB, Run, check_each};
 use crate::support::tiny::Tiny;
 
-const SUBCOMMANDS: [&str; 8] = [
+const SUBCOMMANDS: [&str; 9] = [
     "rank",
     "recipe",
     "evaluate",
+    "compare",
     "refine",
     "tokenize",
     "merge-reports",

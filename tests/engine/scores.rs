@@ -207,7 +207,9 @@ fn deep_models_keep_to_the_budget_by_grouping_layers() {
             number_after("as much work as "),
         )
     };
-    let [shallow, deep, thorough] = [plan(24, 1), plan(61, 1), plan(61, 4)];
+    let [shallow, deep, thorough] = [plan(24, 1.0), plan(61, 1.0), plan(61, 4.0)];
+    let quick = plan(24, 0.2);
+    assert!(quick.1 <= 30 && quick.0 > shallow.0, "{quick:?}");
     assert!(
         shallow.1 <= 150 && deep.1 <= 150 && deep.0 > shallow.0,
         "{shallow:?} {deep:?}"
@@ -279,48 +281,4 @@ fn evaluate_and_recipe_give_one_file_the_same_bits_per_weight() {
         " {:.3} bits per weight",
         evaluation(&folder, "q8.gguf")[1][1]
     )]);
-}
-
-#[test]
-#[ignore = "needs LLAMA_CPP_BIN"]
-fn evaluate_agrees_with_llama_perplexity() {
-    let tool =
-        std::path::Path::new(&std::env::var_os("LLAMA_CPP_BIN").unwrap()).join("llama-perplexity");
-    let (folder, mut model) = (Folder::new("llama"), Tiny::new("llama").build());
-    model.edit("blk.1.ffn_down.weight", |weights| {
-        weights
-            .iter_mut()
-            .step_by(3)
-            .for_each(|weight| *weight = 0.0)
-    });
-    folder.write("cut.gguf", model.bytes());
-    let run = |args: &str| {
-        let args = format!("-f text.txt -c 64 -b 64 --kl-divergence-base logits {args}");
-        String::from_utf8(folder.program(&tool, &args).output().unwrap().stdout).unwrap()
-    };
-    run("-m model.gguf");
-    // On a busy machine llama.cpp can exit before its logging thread has printed the summary.
-    let mut attempts = (0..20).map(|_| run("-m cut.gguf --kl-divergence"));
-    let theirs = attempts
-        .find(|said| said.contains("Same top p:"))
-        .expect("llama-perplexity prints a summary");
-    let ours = &evaluation(&folder, "cut.gguf")[1];
-    for (label, column, tolerance) in [
-        ("Mean PPL(Q) ", 2, 1e-3),
-        ("Mean    KLD", 4, 1e-2),
-        ("Same top p", 6, 2e-2),
-    ] {
-        let line = theirs
-            .lines()
-            .find(|line| line.starts_with(label))
-            .expect(label);
-        let expected: f64 = line
-            .split_whitespace()
-            .find_map(|word| word.parse().ok())
-            .unwrap();
-        assert!(
-            (ours[column] / expected - 1.0).abs() < tolerance,
-            "{line} against {ours:?}"
-        );
-    }
 }

@@ -1,9 +1,10 @@
 //! The memory plan is a true bound on what the workspace hands out, for every tiny model and every job.
 
 use lim_imatrix::engine::{Driver, Needs};
-use lim_imatrix::jobs::{EvaluationJob, ProbeSet, Request, State};
+use lim_imatrix::jobs::{Contestant, EvaluationJob, ProbeSet, Request, State};
 use lim_imatrix::kernels::Workspace;
 use lim_imatrix::model::{AsStored, Demand, Footprint, Model, Pass, Sequences, Unobserved};
+use lim_imatrix::quant::GgmlType;
 
 use crate::harness::check_each;
 use crate::support::in_process::{self, bind, request};
@@ -84,7 +85,7 @@ fn probing_stays_within_the_plan() {
     check_each(tiny::cases(), |case| {
         let model = model(case, CONTEXT);
         let chunks = chunks(1, CONTEXT);
-        let probes = ProbeSet::new(&model, &chunks, None, 1).unwrap();
+        let probes = ProbeSet::new(&model, &chunks, None, 1.0).unwrap();
         let request = Request {
             input_cosines: false,
             ..request(&model, &chunks, Some(&probes))
@@ -100,8 +101,11 @@ fn evaluating_stays_within_the_plan() {
     check_each(
         ["llama", "gemma4-per-layer", "qwen35moe", "deepseek4"],
         |case| {
-            let models = [case; 3].map(|case| model(case, CONTEXT));
-            let models = models.each_ref();
+            let base = model(case, CONTEXT);
+            let quantized = Tiny::new(case).build().quantized(GgmlType::Q8_0);
+            let quantized = bind(quantized.bytes(), CONTEXT).unwrap();
+            let mut models = [&base, &quantized, &quantized].map(Contestant::weights_only);
+            models[2].rounds_inputs = true;
             let chunks = chunks(32, CONTEXT);
             check(&EvaluationJob::needs(&models, 32 * CONTEXT), |driver| {
                 let mut job = EvaluationJob::new(&models, &chunks, driver.plan);

@@ -21,9 +21,9 @@ use lim_imatrix::jobs::{ProbeSet, Request, State, checkpoint_progress, restore};
 use lim_imatrix::kernels::Workspace;
 use lim_imatrix::model::Model;
 use lim_imatrix::quant::GgmlType;
-use lim_imatrix::recipe::{Palette, Quantizer, Ties, rules};
+use lim_imatrix::recipe::{Palette, Quantizer, Ties, TypePolicy, rules};
 use lim_imatrix::report::{self, Ranking, Report, Scope};
-use lim_imatrix::text::{ChunkOptions, Text, TextSource, Tokenizer, chunks};
+use lim_imatrix::text::{ChunkOptions, Marker, Text, TextSource, Tokenizer, chunks};
 use tempfile::TempDir;
 
 use self::support::in_process;
@@ -99,7 +99,11 @@ fn report(json: &[u8]) -> Result<()> {
         (Ranking::Ffn, Quantizer::Ik),
         (Ranking::Sensitivity, Quantizer::Llama),
     ] {
-        let planner = report.planner(by, &Palette::standard(quantizer), Ties::All)?;
+        let policy = TypePolicy {
+            ties: Ties::All,
+            ..TypePolicy::new(Palette::standard(quantizer))
+        };
+        let planner = report.planner(by, &policy)?;
         let limit = planner
             .feasible()
             .start()
@@ -121,7 +125,7 @@ fn checkpoint(content: &[u8]) -> Result<()> {
     let (_folder, path) = file_with(&support::released::join_checkpoint(header, arrays))?;
 
     let chunks = vec![vec![7; 16]; 2];
-    let probes = ProbeSet::new(&MODEL, &chunks, Some(1), 1)?;
+    let probes = ProbeSet::new(&MODEL, &chunks, Some(1), 1.0)?;
     let request = in_process::request(&MODEL, &chunks, Some(&probes));
     let fitting = plan(&request)?;
     let output = path.with_extension("");
@@ -161,7 +165,7 @@ fn text(bytes: &[u8]) -> Result<()> {
     assert!(whole.starts_with(&tokenizer.encode_start(&bytes[..bytes.len() / 2], parse_special)));
 
     let (_folder, path) = file_with(bytes)?;
-    let split_on = splits.then(|| "\n".into());
+    let split_on = splits.then(|| Marker::Kept("\n".into()));
     let options = ChunkOptions {
         chunk_size: 4,
         skip: 1,

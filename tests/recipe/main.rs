@@ -2,6 +2,7 @@
 
 mod commands;
 mod fixtures;
+mod ladders;
 mod pages;
 mod quantizer;
 mod reports;

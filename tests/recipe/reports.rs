@@ -2,7 +2,7 @@
 
 use std::io::sink;
 
-use lim_imatrix::recipe::{Palette, Quantizer, Ties, rules};
+use lim_imatrix::recipe::{Palette, Quantizer, TypePolicy, rules};
 use lim_imatrix::report::*;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -140,7 +140,7 @@ fn exercise(bytes: &[u8]) {
         assert!(ranked.iter().all(|row| row.score.is_finite()));
     }
     for by in [Ranking::Sensitivity, Ranking::Ffn] {
-        let Ok(planner) = report.planner(by, &Palette::standard(Quantizer::Ik), Ties::GateUp)
+        let Ok(planner) = report.planner(by, &TypePolicy::new(Palette::standard(Quantizer::Ik)))
         else {
             continue;
         };

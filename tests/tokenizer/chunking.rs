@@ -1,6 +1,6 @@
 //! How the ids are cut into chunks.
 
-use lim_imatrix::text::{ChunkOptions, Text, TextSource, chunks};
+use lim_imatrix::text::{ChunkOptions, Marker, Text, TextSource, chunks};
 
 use crate::samples::{PROSE, jumble};
 use crate::text::files;
@@ -19,7 +19,7 @@ const NO_BOS: &str = "gpt-2";
 
 fn split_on(separator: &str) -> ChunkOptions {
     ChunkOptions {
-        split_on: Some(separator.to_owned()),
+        split_on: Some(Marker::Kept(separator.to_owned())),
         ..FOUR
     }
 }
@@ -176,7 +176,7 @@ fn a_limit_gives_the_first_chunks_of_the_whole_text() {
     let text = text.unwrap();
     for tokenizer in [bpe("deepseek-v3"), spm(), gemma4()].iter().map(load) {
         for split_on in [None, Some("<|im_start|>"), Some("\n\n")] {
-            let split_on = split_on.map(String::from);
+            let split_on = split_on.map(|marker| Marker::Kept(marker.into()));
             let options = ChunkOptions {
                 chunk_size: 64,
                 parse_special: true,

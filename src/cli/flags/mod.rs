@@ -17,7 +17,7 @@ use clap::{Args, ValueEnum};
 pub use normalize::{Normalized, normalize};
 pub use rope::{RopeFlags, RopeScaling};
 pub use table::long_help;
-pub use text::{TextFlags, TextSources};
+pub use text::{DataFlags, TextFlags};
 pub use values::{MAX_CHUNK_LENGTH, Unsettable, seconds};
 
 use crate::atomic;
@@ -132,9 +132,9 @@ pub struct ScoreFlags {
     /// Measure what quantizing each tensor costs, for `recipe`
     #[arg(long)]
     pub sensitivity: bool,
-    /// Spend N times as much on --sensitivity, for finer and less noisy probes
+    /// Spend N times as much on --sensitivity: 0.25 for a quick look, 4 for less noise
     #[arg(long, value_name = "N", default_value = "1", value_parser = values::probe_effort)]
-    pub probe_effort: usize,
+    pub probe_effort: f64,
     /// Write all scores as JSON, for `rank` and `recipe`
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,

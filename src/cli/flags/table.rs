@@ -237,12 +237,12 @@ pub const GROUPS: &[FlagGroup] = &[
         "only text models are run",
     ),
     refused(
-        "--chat-template --chat-template-file --chat-template-kwargs",
-        "no template is applied to the text; write the chats in it, and give --parse-special",
+        "--chat-template --chat-template-kwargs",
+        "--dataset uses the model's template or --chat-template-file, with each record's chat_template_kwargs",
     ),
     refused(
         "--chunk-size --chunk-separator",
-        "chunks are set with -c and --split-on",
+        "chunks are set with -c, --split-on and --separator",
     ),
     refused(
         "--kl-divergence --save-all-logits|--kl-divergence-base",

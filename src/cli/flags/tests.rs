@@ -6,7 +6,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::normalize::normalize_with;
 use super::*;
-use crate::text::TextSource;
+use crate::text::{Marker, TextSource};
 
 /// A summary.
 #[derive(Debug, Parser)]
@@ -71,14 +71,19 @@ fn defaults_are_those_of_the_peers() {
         ..
     } = job("");
     assert_eq!(
-        (text.ctx_size, text.chunks, text.from_chunk, text.escape),
+        (
+            text.ctx_size,
+            text.chunks,
+            text.from_chunk,
+            text.data.request().escapes
+        ),
         (Some(512), None, 0, false)
     );
     assert_eq!(
         (output.path(), output.format, output.output_frequency),
         ("imatrix.dat".as_ref(), None, 10)
     );
-    assert_eq!((scores.no_ppl, scores.probe_effort), (false, 1));
+    assert_eq!((scores.no_ppl, scores.probe_effort), (false, 1.0));
     assert_eq!(
         (run.compute.threads(), run.compute.precision),
         (0, Precision::I16)
@@ -113,10 +118,10 @@ fn values_stay_as_typed_and_texts_keep_their_order() {
         TextSource::File("-".into()),
         TextSource::File("rank".into()),
     ];
-    assert_eq!(flags.text.sources(), expected);
+    assert_eq!(flags.text.data.request().sources, expected);
     assert_eq!(
-        (flags.text.split_on.as_deref(), flags.text.chunks),
-        (Some("--"), None)
+        (flags.text.data.marker(), flags.text.chunks),
+        (Some(Marker::Kept("--".into())), None)
     );
     assert_eq!(
         (flags.run.compute.threads(), flags.output.path()),
@@ -153,14 +158,18 @@ fn the_last_of_a_repeated_flag_wins_and_lists_grow() {
     let flags =
         job("-c 1 -c 2 -lsim -lsim -e --no-escape --no-ppl --ppl --in-file a,b --in-file c");
     assert_eq!(
-        (flags.text.ctx_size, flags.text.escape, flags.scores.no_ppl),
+        (
+            flags.text.ctx_size,
+            flags.text.data.request().escapes,
+            flags.scores.no_ppl
+        ),
         (Some(2), false, false)
     );
     assert_eq!(flags.output.in_files, ["a", "b", "c"].map(PathBuf::from));
     let flags = job("--no-escape -e --ppl --no-ppl --rope-freq-scale 0.5 --rope-scale 4");
     assert_eq!(
         (
-            flags.text.escape,
+            flags.text.data.request().escapes,
             flags.scores.no_ppl,
             flags.rope.freq_scale()
         ),

@@ -7,12 +7,12 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
 use super::values::{self, Unsettable};
-use crate::text::TextSource;
+use crate::text::{DataRequest, Marker, TextSource};
 
 #[derive(Args, Clone, Debug)]
 pub struct TextFlags {
     #[command(flatten)]
-    sources: TextSources,
+    pub data: DataFlags,
     /// Tokens in a chunk; 0 is the model's training length
     #[arg(short, long, value_name = "N", default_value = "512", value_parser = values::chunk_length)]
     pub ctx_size: Unsettable<usize>,
@@ -27,15 +27,40 @@ pub struct TextFlags {
         default_value_t = 0
     )]
     pub from_chunk: usize,
+}
+
+/// What is read, and how it becomes tokens.
+#[derive(Args, Clone, Debug)]
+pub struct DataFlags {
+    #[command(flatten)]
+    sources: TextSources,
+    /// Conversations or texts: JSON Lines, JSON, Parquet, or a folder. Several are mixed evenly
+    #[arg(long = "dataset", value_name = "PATH")]
+    datasets: Vec<PathBuf>,
+    /// A Jinja template for the conversations, in place of the model's
+    #[arg(
+        long,
+        value_name = "FILE",
+        requires = "datasets",
+        hide_short_help = true
+    )]
+    chat_template_file: Option<PathBuf>,
+    /// Leave out a record that has no usable content or that the template refuses, and go on
+    #[arg(long, requires = "datasets", hide_short_help = true)]
+    skip_bad_records: bool,
     /// Start a new chunk at each document that STRING marks
     #[arg(long, value_name = "STRING", value_parser = NonEmptyStringValueParser::new())]
-    pub split_on: Option<String>,
+    split_on: Option<String>,
+    /// Split as --split-on does, and drop STRING
+    #[arg(long, value_name = "STRING", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(conflicts_with = "split_on", hide_short_help = true)]
+    separator: Option<String>,
     /// Read control tokens such as <|im_start|> as tokens, not as text
     #[arg(long)]
     pub parse_special: bool,
     /// Read \n, \r, \t, \', \", \\ and \xHH in the text as escapes
     #[arg(short, long, overrides_with = "no_escape", hide_short_help = true)]
-    pub escape: bool,
+    escape: bool,
     /// Leave backslashes as they are (the default)
     #[arg(long, hide_short_help = true)]
     no_escape: bool,
@@ -47,10 +72,27 @@ impl TextFlags {
     pub fn chunk_size_of_dat(&self) -> u32 {
         self.ctx_size.unwrap_or(512) as u32
     }
+}
 
-    /// Returns the parts of the text, in the order of the command line.
-    pub fn sources(&self) -> &[TextSource] {
-        &self.sources.0
+impl DataFlags {
+    /// The parts of the text are in the order of the command line.
+    pub fn request(&self) -> DataRequest<'_> {
+        DataRequest {
+            sources: &self.sources.0,
+            escapes: self.escape,
+            datasets: &self.datasets,
+            template_file: self.chat_template_file.as_deref(),
+            skips_bad_records: self.skip_bad_records,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sources.0.is_empty() && self.datasets.is_empty()
+    }
+
+    pub fn marker(&self) -> Option<Marker> {
+        let dropped = self.separator.clone().map(Marker::Dropped);
+        self.split_on.clone().map(Marker::Kept).or(dropped)
     }
 }
 

@@ -6,7 +6,6 @@ use crate::gguf::Value;
 
 const MAX_THREADS: i64 = 4096;
 pub const MAX_CHUNK_LENGTH: usize = 1 << 24;
-const MAX_PROBE_EFFORT: i64 = 1000;
 
 /// An `Option` that a value parser fills, for flags where llama.cpp writes "not set" as 0 or -1.
 /// The alias keeps clap from reading it as "the flag is absent".
@@ -43,13 +42,11 @@ pub fn chunk_limit(text: &str) -> Result<Option<usize>> {
     Ok(chunks.try_into().ok())
 }
 
-pub fn probe_effort(text: &str) -> Result<usize> {
-    let effort = whole_number(text)?;
-    ensure!(
-        (1..=MAX_PROBE_EFFORT).contains(&effort),
-        "expected 1 to {MAX_PROBE_EFFORT}"
-    );
-    Ok(effort as usize)
+pub fn probe_effort(text: &str) -> Result<f64> {
+    text.parse()
+        .ok()
+        .filter(|effort| (0.01..=1000.0).contains(effort))
+        .context("expected 0.01 to 1000, such as 0.25 or 4")
 }
 
 pub fn seconds(text: &str) -> Result<f64> {

@@ -1,6 +1,6 @@
 //! The checks on the main job's output files, and the last write of its imatrix.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
@@ -9,18 +9,15 @@ use crate::cli::flags::{JobFlags, OutputFlags};
 use crate::cli::outputs::{Claims, FileKind};
 use crate::engine::StoredCheckpoint;
 use crate::imatrix::{Format, Imatrix, Kinship, ModelId};
-use crate::text::TextSource;
 
 /// Refuses outputs that cannot be written, or that would replace an input or each other.
 pub fn claim_outputs<'a>(
     flags: &JobFlags,
+    texts: &[PathBuf],
     model_files: impl Iterator<Item = &'a Path>,
 ) -> Result<Claims> {
     let mut claims = Claims::default();
-    claims.protect(
-        flags.text.sources().iter().filter_map(TextSource::path),
-        "the text",
-    );
+    claims.protect(texts, "the text");
     claims.protect(model_files, "the model");
     claims.add_output(flags.output.path(), FileKind::Imatrix)?;
     // Only the imatrix may replace a file that it adds to.
@@ -50,8 +47,9 @@ pub fn warning_about_default_output(output: &OutputFlags, model: &ModelId) -> Op
     if output.is_named() || FileKind::of_existing(output.path()) != Some(FileKind::Imatrix) {
         return None;
     }
-    let whose = match Imatrix::read_model_id(output.path())
+    let whose = match Imatrix::read_description(output.path())
         .unwrap_or_default()
+        .model
         .kinship(model)
     {
         Kinship::SameLayout | Kinship::OtherLayout => return None,

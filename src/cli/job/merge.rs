@@ -30,6 +30,7 @@ pub fn run(flags: &JobFlags, console: Console) -> Result<()> {
     });
     claim_outputs(
         flags,
+        &[],
         gguf.iter()
             .flat_map(Gguf::paths)
             .chain(flags.model.path.as_deref()),

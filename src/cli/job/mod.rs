@@ -31,7 +31,7 @@ pub fn run(flags: &JobFlags, out: &mut Stdout) -> Result<()> {
     let console = Console::new(flags.run.compute.quiet);
     if flags.output.show_statistics {
         show_statistics(flags, out)
-    } else if !flags.output.in_files.is_empty() && flags.text.sources().is_empty() {
+    } else if !flags.output.in_files.is_empty() && flags.text.data.is_empty() {
         merge::run(flags, console)
     } else {
         calibrate(flags, console, out)

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::resume::Start;
 use super::setup::Setup;
-use crate::cli::overview::{describe_memory, describe_model, describe_threads};
+use crate::cli::overview::{describe_datasets, describe_memory, describe_model, describe_threads};
 use crate::engine::{Memory, Plan};
 use crate::gguf::layer_of;
 use crate::jobs::{ProbeSet, Request, State, entry_names};
@@ -31,6 +31,7 @@ pub fn describe(setup: &Setup, plan: &Plan, start: &Start) -> Vec<String> {
             waves.iter().max().unwrap_or(&0)
         ),
     ];
+    lines.extend(describe_datasets(&setup.shard.corpus));
     if let Some(set) = request.probes {
         lines.push(format!(
             "probes: {} of {} tokens and up to {} layers, as much work as {:.0} chunks",

@@ -18,7 +18,7 @@ use crate::jobs::{ProbeSet, Request, Shard};
 use crate::kernels::{Arithmetic, Kernel};
 use crate::model::{Model, ModelOptions};
 use crate::report::{self, ModelSummary};
-use crate::text::{Corpus, Text, Tokenizer};
+use crate::text::{CalibrationData, Corpus, Tokenizer};
 
 pub struct Setup<'a> {
     pub flags: &'a JobFlags,
@@ -41,7 +41,7 @@ impl<'a> Setup<'a> {
         let output = &flags.output;
         inputs::check_model_is_named(&flags.model)?;
         // The text comes first, because its error is the one that explains swapped -m and -f.
-        let text = inputs::load_text(&flags.text)?;
+        let data = inputs::load_data(&flags.text.data)?;
         let kernel = Kernel::select(flags.run.compute.kernel.as_deref())?;
         let path = inputs::model_path(&flags.model, console)?;
         let mut gguf = Gguf::open(&path)?;
@@ -52,10 +52,10 @@ impl<'a> Setup<'a> {
             let added = gguf.add_prediction_layers(Gguf::open(draft)?);
             added.with_context(|| format!("cannot use {} with -md", draft.display()))?;
         }
-        let claims = files::claim_outputs(flags, gguf.paths())?;
+        let claims = files::claim_outputs(flags, &data.paths, gguf.paths())?;
         let mut warnings = inputs::override_keys(&mut gguf, &flags.model.override_kv);
 
-        let mut corpus = cut_text(flags, &gguf, &path, &text)?;
+        let mut corpus = cut_text(flags, &gguf, &path, &data)?;
         let model = inputs::bind(gguf, &path, &mut corpus, model_options(flags))?;
         warnings.append(&mut corpus.warnings);
         warnings.extend(warnings_about_flags(flags, &model));
@@ -186,9 +186,9 @@ fn summarize(model: &Model, path: &Path, header_bytes: u64) -> Result<ModelSumma
 }
 
 /// Version 0.1.0 cut some texts differently. To resume one of its checkpoints, the text is cut as it did.
-fn cut_text(flags: &JobFlags, gguf: &Gguf, path: &Path, text: &Text) -> Result<Corpus> {
+fn cut_text(flags: &JobFlags, gguf: &Gguf, path: &Path, data: &CalibrationData) -> Result<Corpus> {
     let limit = flags.run.compute.memory_limit;
-    let cut_with = |tokenizer| inputs::cut_text(&tokenizer, gguf, text, &flags.text, limit);
+    let cut_with = |tokenizer| inputs::cut_text(&tokenizer, gguf, data, &flags.text, limit);
     let current = cut_with(inputs::tokenizer_of(gguf, path)?)?;
     let stored = StoredCheckpoint::all_beside(flags.output.path());
     let is_stored = |corpus: &Corpus| {
@@ -199,6 +199,7 @@ fn cut_text(flags: &JobFlags, gguf: &Gguf, path: &Path, text: &Text) -> Result<C
         stored.iter().any(|checkpoint| checkpoint.is_of(&identity))
     };
     if flags.run.resume
+        && !data.has_datasets()
         && !stored.is_empty()
         && !is_stored(&current)
         && let Some(tokenizer) = Tokenizer::former(&gguf.metadata)?

@@ -16,7 +16,6 @@ use crate::engine::{Identity, StoredCheckpoint};
 use crate::gguf::{Gguf, shard_suffix};
 use crate::jobs::Draft;
 use crate::model::Model;
-use crate::text::TextSource;
 
 pub struct Destinations {
     /// Each file has a path for each of its shards.
@@ -29,6 +28,7 @@ impl Destinations {
     /// Refuses outputs that cannot be written, or that would replace an input or each other. It makes nothing.
     pub fn new(
         args: &RefineArgs,
+        texts: &[PathBuf],
         identity: &Identity,
         base: &Model,
         sources: &[Model],
@@ -43,10 +43,7 @@ impl Destinations {
         let outputs: Vec<Vec<_>> = sources.iter().map(paths_for).collect();
 
         let mut claims = Claims::default();
-        claims.protect(
-            args.text.sources().iter().filter_map(TextSource::path),
-            "the text",
-        );
+        claims.protect(texts, "the text");
         claims.protect(base.gguf.paths(), "the base");
         claims.protect(
             sources.iter().flat_map(|source| source.gguf.paths()),

@@ -8,10 +8,11 @@ use crate::cli::inputs;
 use crate::cli::progress::{Progress, Unit};
 use crate::engine::{Driver, Memory, Needs, Plan};
 use crate::gguf::Gguf;
-use crate::jobs::{Evaluation, EvaluationJob, RefineRequest, Refinement};
+use crate::jobs::{Contestant, EvaluationJob, RefineRequest, Refinement};
 use crate::kernels::Compute;
 use crate::model::{Halt, Model};
 use crate::report::{Kept, Verdict};
+use crate::stats::Evaluation;
 
 /// A tied embedding is put back in pieces of this size.
 const PIECE_BYTES: usize = 4 << 20;
@@ -32,7 +33,7 @@ impl Judge<'_> {
             .iter()
             .max_by_key(|source| source.gguf.file_bytes());
         let source = largest.expect("there is a quantized file");
-        let models = [&setup.base, source, source, source];
+        let models = [&setup.base, source, source, source].map(Contestant::weights_only);
         let mut needs = EvaluationJob::needs(&models, setup.split.held_out_rows());
         // The two further models that are bound take no more than those that are there.
         needs.fixed_bytes += memory.resident;
@@ -47,7 +48,12 @@ impl Judge<'_> {
         let models: Vec<&Model> = [base, source].into_iter().chain(&drafts).collect();
         let work = self.request.split.held_out_rows() * models.len();
         let progress = Progress::new(self.console, "judging", Unit::Tokens, 0.0, work as f64);
-        let mut job = EvaluationJob::new(&models, &self.request.split.held_out, self.plan);
+        let contestants: Vec<_> = models
+            .iter()
+            .copied()
+            .map(Contestant::weights_only)
+            .collect();
+        let mut job = EvaluationJob::new(&contestants, &self.request.split.held_out, self.plan);
         let mut driver = Driver {
             plan: self.plan,
             compute: Compute {
@@ -60,14 +66,7 @@ impl Judge<'_> {
         driver.run(&mut job, &mut None)?;
         progress.finish();
 
-        let divergence = |result: &Evaluation| {
-            result
-                .divergence
-                .estimate()
-                .unwrap_or_default()
-                .mean
-                .max(0.0)
-        };
+        let divergence = |result: &Evaluation| result.figures().kl_divergence.mean;
         let before = divergence(&job.results[1]);
         let mut verdict = Verdict {
             before,

@@ -41,7 +41,12 @@ pub fn run(args: &RefineArgs, out: &mut dyn Write) -> Result<()> {
     for warning in &warnings {
         console::warn(warning);
     }
-    let mut lines = overview::describe(&request, [&plan, &judging_plan], setup.kernel);
+    let mut lines = overview::describe(
+        &request,
+        &setup.corpus,
+        [&plan, &judging_plan],
+        setup.kernel,
+    );
     lines.extend(rounding.line.clone());
     if args.dry_run {
         return Ok(writeln!(out, "{}", lines.join("\n"))?);

@@ -4,10 +4,16 @@ use crate::cli::{inputs, overview};
 use crate::engine::Plan;
 use crate::jobs::RefineRequest;
 use crate::kernels::Kernel;
+use crate::text::Corpus;
 use crate::units::format_bytes;
 
 /// The `plans` are those of the rounding and of the last check.
-pub fn describe(request: &RefineRequest, plans: [&Plan; 2], kernel: Kernel) -> Vec<String> {
+pub fn describe(
+    request: &RefineRequest,
+    corpus: &Corpus,
+    plans: [&Plan; 2],
+    kernel: Kernel,
+) -> Vec<String> {
     let RefineRequest { base, split, .. } = request;
     let tokens = split.sequences.rows();
     let mut lines = vec![
@@ -20,6 +26,7 @@ pub fn describe(request: &RefineRequest, plans: [&Plan; 2], kernel: Kernel) -> V
             split.held_out.len()
         ),
     ];
+    lines.extend(overview::describe_datasets(corpus));
     let mut output_bytes = 0;
     for (index, file) in request.files.iter().enumerate() {
         let tensors: Vec<_> = request.refinable_in(index).collect();

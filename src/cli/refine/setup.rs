@@ -15,7 +15,7 @@ use crate::jobs::{ChunkSplit, RefineRequest, Refinement, check_made_from};
 use crate::kernels::{Arithmetic, Kernel};
 use crate::model::{Model, ModelOptions};
 use crate::quant::Codebook;
-use crate::text::{Corpus, Text};
+use crate::text::{CalibrationData, Corpus};
 
 pub struct RefineSetup<'a> {
     pub args: &'a RefineArgs,
@@ -32,10 +32,10 @@ pub struct RefineSetup<'a> {
 
 impl<'a> RefineSetup<'a> {
     pub fn new(args: &'a RefineArgs) -> Result<Self> {
-        let text = inputs::load_text(&args.text)?;
+        let data = inputs::load_data(&args.text.data)?;
         let kernel = Kernel::select(args.compute.kernel.as_deref())?;
         let arithmetic = inputs::arithmetic(args.compute.precision);
-        let (corpus, base) = bind_base(args, &text)?;
+        let (corpus, base) = bind_base(args, &data)?;
         let mut sources = vec![];
         for path in &args.quants {
             sources.push(bind_source(&base, path)?);
@@ -44,7 +44,7 @@ impl<'a> RefineSetup<'a> {
         let setup = Self {
             args,
             split: ChunkSplit::new(&corpus.chunks, base.context)?,
-            destinations: Destinations::new(args, &identity, &base, &sources)?,
+            destinations: Destinations::new(args, &data.paths, &identity, &base, &sources)?,
             base,
             sources,
             corpus,
@@ -91,11 +91,11 @@ impl<'a> RefineSetup<'a> {
     }
 }
 
-fn bind_base(args: &RefineArgs, text: &Text) -> Result<(Corpus, Model)> {
+fn bind_base(args: &RefineArgs, data: &CalibrationData) -> Result<(Corpus, Model)> {
     let gguf = Gguf::open(&args.model)?;
     let tokenizer = inputs::tokenizer_of(&gguf, &args.model)?;
     let limit = args.compute.memory_limit;
-    let mut corpus = inputs::cut_text(&tokenizer, &gguf, text, &args.text, limit)?;
+    let mut corpus = inputs::cut_text(&tokenizer, &gguf, data, &args.text, limit)?;
     let mut outputs = ["output.weight", "token_embd.weight"].into_iter();
     let output = outputs.find(|name| gguf.tensor(name).is_some());
     let options = ModelOptions {

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::gguf::Tensor;
-use crate::imatrix::{Entry, Imatrix, ModelId};
+use crate::imatrix::{Entry, Imatrix, ModelId, StoredScores};
 use crate::jobs::shard::Shard;
 use crate::model::{Model, Slot};
-use crate::stats::{Squares, Totals};
+use crate::stats::{Squares, Totals, layer_scores};
 
 pub fn entry_names(model: &Model) -> impl Iterator<Item = &str> {
     let indices = model.slots.iter().flat_map(|slot| &slot.tensors);
@@ -39,6 +39,7 @@ pub fn to_imatrix(
         chunk_count: totals.held().count() as u32,
         model: id.clone(),
         provenance: shard.provenance(totals, job_len),
+        scores: StoredScores::new(layer_scores(model, totals, None)),
     }
 }
 

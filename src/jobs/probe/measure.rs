@@ -39,7 +39,7 @@ pub fn measure(
     let mut rounded = vec![];
     if twins.probes.iter().any(|probe| is_output(probe)) {
         for len in INPUT_BLOCKS {
-            let round = |values: &mut [f32]| values.chunks_mut(len).for_each(round_to_8_bits);
+            let round = |values: &mut [f32]| math::round_to_8_bits(values, len);
             rounded.push(Predictions::at_once(
                 head,
                 pass,
@@ -88,13 +88,6 @@ fn compared_rows(sequences: &[Range<usize>]) -> Vec<u32> {
         .iter()
         .flat_map(|rows| (rows.start + rows.len() / 8) as u32..rows.end as u32)
         .collect()
-}
-
-fn round_to_8_bits(block: &mut [f32]) {
-    let step = math::max_magnitude(block).max(f32::MIN_POSITIVE) / 127.0;
-    for value in block {
-        *value = (*value / step).round() * step;
-    }
 }
 
 fn mean_divergence(predictions: &Predictions, base: &Predictions) -> f64 {

@@ -16,6 +16,8 @@ use crate::stats::{Probe, RunningMean};
 const SEQUENCE_LEN: usize = 128;
 const LEAST_SEQUENCES: usize = 4;
 const MOST_SEQUENCES: usize = 8;
+/// A quick look may go down to this many, which still give a standard error.
+const QUICK_SEQUENCES: usize = 2;
 /// This is the default work. With decoding on top, it takes less time than 200 chunks.
 const BUDGET_TOKENS: f64 = 150.0 * 512.0;
 
@@ -57,12 +59,7 @@ type TensorsByKind<'a> = BTreeMap<&'a str, BTreeMap<usize, Vec<usize>>>;
 
 impl ProbeSet {
     /// `chunks` are those of all shards, and `effort` multiplies the budget.
-    pub fn new(
-        model: &Model,
-        chunks: &[Vec<u32>],
-        bos: Option<u32>,
-        effort: usize,
-    ) -> Result<Self> {
+    pub fn new(model: &Model, chunks: &[Vec<u32>], bos: Option<u32>, effort: f64) -> Result<Self> {
         let len = chunks
             .iter()
             .map(Vec::len)
@@ -74,7 +71,7 @@ impl ProbeSet {
         let stage_work = stage_work(model);
         let sequences_in_budget = |probes: &[ProbeSpec]| {
             let work_per_row: f64 = probes.iter().map(|probe| probe.work_per_row).sum();
-            (BUDGET_TOKENS * effort as f64 / (len as f64 * work_per_row)) as usize
+            (BUDGET_TOKENS * effort / (len as f64 * work_per_row)) as usize
         };
 
         // Layers share a probe until the budget pays for enough sequences.
@@ -84,7 +81,13 @@ impl ProbeSet {
             group_len += 1;
             probes = group(&kinds, &stage_work, group_len);
         }
-        let count = sequences_in_budget(&probes).clamp(LEAST_SEQUENCES, MOST_SEQUENCES * effort);
+        let least = if effort < 1.0 {
+            QUICK_SEQUENCES
+        } else {
+            LEAST_SEQUENCES
+        };
+        let most = ((MOST_SEQUENCES as f64 * effort) as usize).max(LEAST_SEQUENCES);
+        let count = sequences_in_budget(&probes).clamp(least, most);
         Ok(Self {
             own: (0..probes.len()).collect(),
             probes,

@@ -88,6 +88,22 @@ impl Operand {
         }
     }
 
+    /// Makes a copy whose rows have gone through `change`. It takes as much memory again.
+    pub fn changed(
+        &self,
+        compute: Compute,
+        blocks: &[Range<usize>],
+        change: &(dyn Fn(&mut [f32]) + Sync),
+    ) -> Result<Self, usize> {
+        let workspace = compute.workspace;
+        let copy =
+            workspace.matrix_with_capacity(self.values.rows(), self.width(), self.reserved_rows());
+        Self::new(compute, copy, blocks, &|row, values| {
+            values.copy_from_slice(self.values.row(row));
+            change(values);
+        })
+    }
+
     /// The most that one reserved row takes from the workspace, with its values and while it is
     /// multiplied.
     ///

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::halt::Halt;
-use crate::kernels::{Compute, Matrix, Operand, PrepareRow, SQUARES_BLOCK};
+use crate::kernels::{Compute, Matrix, Operand, PrepareRow, SQUARES_BLOCK, math, vectorized};
 use crate::model::site::Site;
 use crate::model::stream::Sequences;
 use crate::model::weight::Weight;
@@ -80,6 +80,17 @@ impl Input {
             operand,
             blocks,
         })
+    }
+
+    /// Gives the operand with its values rounded to 8 bits in blocks, unless that makes one overflow.
+    pub(super) fn in_8_bits(&self, compute: Compute, block_len: usize) -> Option<Operand> {
+        let round = |values: &mut [f32]| {
+            vectorized(
+                #[inline(always)]
+                || math::round_to_8_bits(values, block_len),
+            );
+        };
+        self.operand.changed(compute, &self.blocks, &round).ok()
     }
 
     pub fn rows(&self) -> usize {

@@ -21,7 +21,7 @@ use self::viewpoint::Viewpoint;
 use super::stream::{Batch, Sequences};
 use super::weight::Weight;
 use crate::kernels::{
-    AttentionShape, Compute, Finish, HeadLayout, HeadSource, Matrix, PrepareRow, Product,
+    AttentionShape, Compute, Finish, HeadLayout, HeadSource, Matrix, Operand, PrepareRow, Product,
     ProductError,
 };
 
@@ -176,18 +176,39 @@ impl Pass<'_> {
                 weight.name
             );
         }
+        let block_len = |each: &Multiplication| {
+            let len = each.weight.ty.input_block_len();
+            len.filter(|_| self.viewpoint.rounds_inputs())
+        };
+        for alike in multiplications.chunk_by(|a, b| block_len(a) == block_len(b)) {
+            let rounded = block_len(&alike[0]).and_then(|len| input.in_8_bits(self.compute, len));
+            let operand = rounded.as_ref().unwrap_or(&input.operand);
+            self.run_product(operand, &input.origins, alike, finish, result)?;
+        }
+        Ok(())
+    }
+
+    /// `origins` gives each of the operand's rows its row of the stream.
+    fn run_product(
+        &self,
+        operand: &Operand,
+        origins: &[u32],
+        multiplications: &[Multiplication],
+        finish: Finish,
+        result: &mut Matrix,
+    ) -> Result<(), Halt> {
         let viewed: Vec<_> = multiplications
             .iter()
             .map(|each| each.viewed_from(self.viewpoint))
             .collect();
         let variants: Vec<_> = viewed
             .iter()
-            .flat_map(|each| each.variants(&input.origins))
+            .flat_map(|each| each.variants(origins))
             .collect();
         let parts: Vec<_> = variants.iter().map(Variant::part).collect();
         let product = Product {
             compute: self.compute,
-            operand: &input.operand,
+            operand,
             parts: &parts,
             finish,
         };
@@ -199,7 +220,7 @@ impl Pass<'_> {
                     source, up, routes, ..
                 } = &variants[part];
                 let culprit = up.filter(|_| in_up).unwrap_or(*source);
-                let origin = input.origins[routes[0].input as usize];
+                let origin = origins[routes[0].input as usize];
                 Err(Halt::NotFinite {
                     tensor: culprit.weight.name.to_string(),
                     in_weights: true,

@@ -12,6 +12,11 @@ pub trait Viewpoint: Sync {
 
     /// Names the row whose choice of experts this row takes. That row must choose for itself.
     fn routed_like(&self, row: usize) -> usize;
+
+    /// Whether a quantized weight gets its input in 8 bits, as it does in llama.cpp on a CPU.
+    fn rounds_inputs(&self) -> bool {
+        false
+    }
 }
 
 pub trait Alteration: Sync {
@@ -32,5 +37,22 @@ impl Viewpoint for AsStored {
 
     fn routed_like(&self, row: usize) -> usize {
         row
+    }
+}
+
+/// The same, but with llama.cpp's rounding of the inputs.
+pub struct WithRoundedInputs;
+
+impl Viewpoint for WithRoundedInputs {
+    fn alteration(&self, _: &Weight, _: usize) -> Option<Box<dyn Alteration + '_>> {
+        None
+    }
+
+    fn routed_like(&self, row: usize) -> usize {
+        row
+    }
+
+    fn rounds_inputs(&self) -> bool {
+        true
     }
 }

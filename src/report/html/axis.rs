@@ -83,6 +83,14 @@ impl Axis {
     }
 }
 
+/// Chooses the unit for an axis of file sizes, and gives its name and its bytes.
+pub fn size_unit(largest_bytes: u64) -> (&'static str, f64) {
+    match largest_bytes < 2 << 30 {
+        true => ("MiB", f64::from(1 << 20)),
+        false => ("GiB", f64::from(1 << 30)),
+    }
+}
+
 /// Returns the lowest and the highest value, or zeros if there is none.
 pub fn extent(mut values: impl Iterator<Item = f64>) -> (f64, f64) {
     let mut low = values.next().unwrap_or(0.0);

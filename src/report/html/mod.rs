@@ -1,11 +1,13 @@
-//! The report as one page, without scripts or outside files.
+//! Reports as single pages, without scripts or outside files.
 //!
 //! `maud` escapes whatever a template is given. The templates end each element with a line end, so
 //! that two pages can be compared line by line.
 
 mod axis;
 mod depth;
+mod evaluation;
 mod experts;
+mod frame;
 mod heat;
 mod name;
 mod page;
@@ -13,4 +15,5 @@ mod plot;
 mod sensitivity;
 mod svg;
 
+pub use evaluation::write_evaluation_html;
 pub use page::write_html;

@@ -1,17 +1,14 @@
-//! The frame of the page, and the facts at its top.
+//! The page of a calibration, and the facts at its top.
 
 use std::io::Write;
 
 use anyhow::Result;
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{Markup, html};
 
 use super::name::ShownName;
-use super::{depth, experts, sensitivity};
+use super::{depth, experts, frame, sensitivity};
 use crate::report::schema::Report;
 use crate::stats::Perplexity;
-
-/// The browser is told to run and fetch nothing, whatever the page holds.
-const CONTENT_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 
 pub fn write_html(report: &Report, out: &mut dyn Write) -> Result<()> {
     Ok(out.write_all(page(report).into_string().as_bytes())?)
@@ -23,29 +20,16 @@ fn page(report: &Report) -> Markup {
     } else {
         ShownName(&report.model.name)
     };
-    html! {
-        (DOCTYPE) "\n"
-        html lang="en" { "\n"
-            head { "\n"
-                meta charset="utf-8"; "\n"
-                meta name="viewport" content="width=device-width, initial-scale=1"; "\n"
-                meta http-equiv="Content-Security-Policy" content=(CONTENT_POLICY); "\n"
-                title { (title) ": calibration report" } "\n"
-                style { "\n" (PreEscaped(include_str!("page.css"))) } "\n"
-            } "\n"
-            body { "\n"
-                h1 { (title) } "\n"
-                (facts(report))
-                @if let Some(lack) = report.incompleteness() {
-                    p class="warning" { "Incomplete: " (lack) "." } "\n"
-                }
-                (depth::section(report))
-                (sensitivity::section(report))
-                (experts::section(report))
-                footer { "Written by " (ShownName(&report.generator)) } "\n"
-            } "\n"
-        } "\n"
-    }
+    let content = html! {
+        (facts(report))
+        @if let Some(lack) = report.incompleteness() {
+            p class="warning" { "Incomplete: " (lack) "." } "\n"
+        }
+        (depth::section(report))
+        (sensitivity::section(report))
+        (experts::section(report))
+    };
+    frame::page(&title, "calibration report", &report.generator, content)
 }
 
 fn facts(report: &Report) -> Markup {
@@ -63,11 +47,5 @@ fn facts(report: &Report) -> Markup {
         let value = format!("{:.4} ± {:.4}", perplexity.value, perplexity.standard_error);
         facts.push(("Perplexity", value));
     }
-    html! {
-        dl { "\n"
-            @for (term, value) in &facts {
-                div { dt { (term) } dd { (ShownName(value)) } } "\n"
-            }
-        } "\n"
-    }
+    frame::facts(&facts)
 }

@@ -51,11 +51,14 @@ impl Plot {
         }
     }
 
-    /// The label stands to the upper right of the point, clear of its dot.
+    /// The label stands to the upper right of the point, clear of its dot. Near the right edge it goes to the left.
     pub fn label(&self, point: (f64, f64), label: &str) -> Markup {
+        const CHARACTER_WIDTH: f64 = 6.5;
         let (x, y) = self.place(point);
+        let is_left = x + CHARACTER_WIDTH * label.chars().count() as f64 > RIGHT;
+        let x = if is_left { x - 6.0 } else { x + 6.0 };
         html! {
-            text x=(coordinate(x + 6.0)) y=(coordinate(y - 3.0)) { (label) } "\n"
+            text class=[is_left.then_some("end")] x=(coordinate(x)) y=(coordinate(y - 3.0)) { (label) } "\n"
         }
     }
 

@@ -2,13 +2,13 @@
 
 use maud::{Markup, html};
 
-use super::axis::{Axis, extent};
+use super::axis::{Axis, extent, size_unit};
 use super::heat::{self, HeatMap};
 use super::name::ShownName;
 use super::plot::{self, Plot};
 use crate::gguf::split_name;
 use crate::quant::GgmlType::{self, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K};
-use crate::recipe::{Palette, Planner, Quantizer, Ties};
+use crate::recipe::{Palette, Planner, Quantizer, TypePolicy};
 use crate::report::number::significant;
 use crate::report::ranking::Ranking;
 use crate::report::schema::Report;
@@ -84,7 +84,7 @@ fn tensor_map(report: &Report) -> Markup {
 fn size_section(report: &Report) -> Markup {
     let palette = Palette::standard(Quantizer::Llama);
     // A shard's report lacks the other shards' probes, and the page says so at its top.
-    let Ok(planner) = report.planner(Ranking::Sensitivity, &palette, Ties::GateUp) else {
+    let Ok(planner) = report.planner(Ranking::Sensitivity, &TypePolicy::new(palette)) else {
         return Markup::default();
     };
     let series = [
@@ -121,9 +121,7 @@ fn size_curve(report: &Report, planner: &Planner) -> Markup {
     let mut marked = best.clone();
     marked.dedup_by(|(next_bytes, _), (kept_bytes, _)| *next_bytes - *kept_bytes < spacing);
 
-    let is_small = *sizes.end() < 2 << 30;
-    let unit = if is_small { "MiB" } else { "GiB" };
-    let unit_bytes = f64::from(if is_small { 1 << 20 } else { 1 << 30 });
+    let (unit, unit_bytes) = size_unit(*sizes.end());
     let point = |(bytes, cost): SizeAndCost| (bytes as f64 / unit_bytes, cost.log10());
     let describe = |(bytes, cost): SizeAndCost| {
         let size = format_bytes(bytes);
@@ -158,7 +156,7 @@ fn size_curve(report: &Report, planner: &Planner) -> Markup {
 fn uniform_recipe(report: &Report, ty: GgmlType) -> Option<SizeAndCost> {
     let palette = Palette::of(Quantizer::Llama, &[ty.name()]).ok()?;
     let planner = report
-        .planner(Ranking::Sensitivity, &palette, Ties::GateUp)
+        .planner(Ranking::Sensitivity, &TypePolicy::new(palette))
         .ok()?;
     planner.frontier().first().copied()
 }

@@ -120,6 +120,17 @@ impl Tokenizer {
         self.bos
     }
 
+    /// Returns a token's spelling in the vocabulary, if there is such a token.
+    pub(super) fn spelling(&self, id: usize) -> Option<String> {
+        let bytes = (id < self.tokens.len()).then(|| self.tokens.get(id as u32))?;
+        Some(String::from_utf8_lossy(bytes).into_owned())
+    }
+
+    /// Spells one of the control tokens that a text holds.
+    pub(super) fn control_token_in(&self, text: &[u8]) -> Option<String> {
+        self.spelling(self.special.control_token_in(&self.tokens, text)? as usize)
+    }
+
     /// Returns the ids of a text, without BOS. With `parse_special`, a control token's spelling
     /// gives that token.
     pub fn encode(&self, text: &[u8], parse_special: bool) -> Vec<u32> {

@@ -31,6 +31,7 @@ pub enum Fragment<'t> {
 struct Special {
     id: u32,
     len: usize,
+    is_control: bool,
     swallows_whitespace: bool,
 }
 
@@ -45,7 +46,7 @@ struct TokenSpan {
 /// Tokens in the order in which they claim text: the longest first.
 struct SpecialSet {
     tokens: Vec<Special>,
-    /// This is built on first use, as a run needs only one of the sets.
+    /// This is built on first use, as a run may need only one of the sets.
     matcher: OnceLock<Matcher>,
 }
 
@@ -72,6 +73,7 @@ impl SpecialTokens {
                 all.push(Special {
                     id,
                     len: text.len(),
+                    is_control: kinds[id as usize] == TokenKind::Control,
                     swallows_whitespace: phi3
                         && !matches!(text, b"<unk>" | b"<s>" | b"<|endoftext|>"),
                 });
@@ -83,10 +85,7 @@ impl SpecialTokens {
             "the special tokens have {total} bytes; the limit is {MAX_TOTAL_BYTES}"
         );
         all.sort_by_key(|token| Reverse(token.len));
-        let user_defined = all
-            .iter()
-            .copied()
-            .filter(|token| kinds[token.id as usize] == TokenKind::UserDefined);
+        let user_defined = all.iter().copied().filter(|token| !token.is_control);
         let set = |tokens| SpecialSet {
             tokens,
             matcher: OnceLock::new(),
@@ -95,6 +94,13 @@ impl SpecialTokens {
             user_defined: set(user_defined.collect()),
             all: set(all),
         })
+    }
+
+    /// Finds the last control token that a text spells.
+    pub fn control_token_in(&self, tokens: &StringTable, text: &[u8]) -> Option<u32> {
+        let found = self.all.matcher(tokens).find(text);
+        let mut spelled = found.map(|(_, index)| self.all.tokens[index as usize]);
+        spelled.find(|token| token.is_control).map(|token| token.id)
     }
 
     /// Cuts a text into special tokens and the non-empty runs between them. Of the start of a text,
@@ -111,14 +117,7 @@ impl SpecialTokens {
         } else {
             &self.user_defined
         };
-        let matcher = set.matcher.get_or_init(|| {
-            let spellings: Vec<_> = set
-                .tokens
-                .iter()
-                .map(|token| tokens.get(token.id))
-                .collect();
-            Matcher::new(&spellings)
-        });
+        let matcher = set.matcher(tokens);
         let mut found: Vec<_> = matcher.find(text).collect();
         let text = if extent == Extent::Whole {
             text
@@ -144,6 +143,13 @@ impl SpecialTokens {
 }
 
 impl SpecialSet {
+    fn matcher(&self, tokens: &StringTable) -> &Matcher {
+        self.matcher.get_or_init(|| {
+            let spelling = |token: &Special| tokens.get(token.id);
+            Matcher::new(&self.tokens.iter().map(spelling).collect::<Vec<_>>())
+        })
+    }
+
     /// Returns the last position that no occurrence crosses, however the text goes on.
     fn settled_len(&self, text_len: usize, found: &[(usize, u32)]) -> usize {
         let unseen = self.tokens.first().map_or(0, |longest| longest.len);
@@ -178,6 +184,7 @@ impl SpecialSet {
                         id,
                         len,
                         swallows_whitespace,
+                        ..
                     } = self.tokens[token as usize];
                     let is_free_space =
                         |&at: &usize| !taken[at] && matches!(text[at], b' ' | b'\t'..=b'\r');

@@ -1,0 +1,51 @@
+//! Writes the recipes of several sizes into a folder.
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::targets::SizeTarget;
+use crate::atomic;
+use crate::cli::outputs::{Claims, FileKind};
+use crate::recipe::model_stem;
+use crate::report::{RecipeSummary, write_ladder};
+
+/// There is a summary for each target. The table goes to `out`, and the lines for stderr are returned.
+pub fn write(
+    folder: &Path,
+    targets: &[SizeTarget],
+    summaries: Vec<RecipeSummary>,
+    out: &mut dyn Write,
+) -> Result<Vec<String>> {
+    fs::create_dir_all(folder)
+        .with_context(|| format!("cannot make the folder {}", folder.display()))?;
+    let rules_path = |target: &SizeTarget| folder.join(format!("{}.txt", target.name));
+    let mut claims = Claims::default();
+    for target in targets {
+        claims.add_output(&rules_path(target), FileKind::Recipe)?;
+    }
+
+    let mut rungs = vec![];
+    let mut caveats = vec![];
+    let mut commands = vec!["To quantize them, run:".to_owned()];
+    for (target, summary) in targets.iter().zip(summaries) {
+        let path = rules_path(target);
+        atomic::replace(&path, |file| Ok(writeln!(file, "{}", summary.rules())?))?;
+        for caveat in summary.caveats() {
+            if !caveats.contains(&caveat) {
+                caveats.push(caveat);
+            }
+        }
+        // A report names the model without folders, unless someone has changed it.
+        let model = model_stem(&summary.report.model.file).replace(std::path::is_separator, "_");
+        let quantized = folder.join(format!("{model}-{}.gguf", target.name));
+        let rules_file = path.to_string_lossy().into_owned();
+        commands.push(summary.command(&rules_file, &quantized.to_string_lossy()));
+        rungs.push((rules_file, summary));
+    }
+    write_ladder(&rungs, out)?;
+    out.flush()?;
+    Ok([caveats, commands].concat())
+}

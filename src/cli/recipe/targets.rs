@@ -1,0 +1,78 @@
+//! The sizes that recipes are asked for.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cli::inputs;
+use crate::cli::usage::Usage;
+use crate::gguf::Gguf;
+use crate::recipe::{Planner, model_stem};
+use crate::units::parse_bytes;
+
+pub struct SizeTarget {
+    /// Its files in a ladder are named after this.
+    pub name: String,
+    amount: Amount,
+}
+
+enum Amount {
+    Bytes(u64),
+    BitsPerWeight(f64),
+}
+
+impl SizeTarget {
+    pub fn of_bits(bits: f64) -> Self {
+        Self {
+            name: format!("{bits}bpw"),
+            amount: Amount::BitsPerWeight(bits),
+        }
+    }
+
+    /// Reads the value of `--size`: sizes or GGUF files, with commas between them.
+    pub fn parse_all(text: &str) -> Result<Vec<Self>> {
+        // A file's name may have a comma too.
+        if Path::new(text).is_file() {
+            return Ok(vec![Self::parse(text)?]);
+        }
+        text.split(',').map(Self::parse).collect()
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let path = Path::new(text);
+        let (name, bytes) = match parse_bytes(text) {
+            Ok(bytes) => (text.split_whitespace().collect(), bytes),
+            Err(_) if path.exists() || text.ends_with(".gguf") => {
+                let gguf = Gguf::open(path).context("cannot take the size of a file")?;
+                let name = format!("like-{}", model_stem(&inputs::file_name(path)));
+                (name, gguf.file_bytes())
+            }
+            Err(error) => {
+                return Err(Usage(format!(
+                    "invalid value {text:?} for --size: {error}, or a GGUF file"
+                ))
+                .into());
+            }
+        };
+        Ok(Self {
+            name,
+            amount: Amount::Bytes(bytes),
+        })
+    }
+
+    pub fn file_bytes(&self, planner: &Planner) -> u64 {
+        match self.amount {
+            Amount::Bytes(bytes) => bytes,
+            Amount::BitsPerWeight(bits) => planner.file_bytes(bits),
+        }
+    }
+}
+
+pub fn parse_bits(text: &str) -> Result<f64> {
+    let bits = text.parse().unwrap_or(f64::NAN);
+    ensure!(
+        bits > 0.0 && bits <= 1000.0,
+        "expected a number of bits such as 3.5"
+    );
+    Ok(bits)
+}

@@ -1,0 +1,63 @@
+//! Jinja, set up as `transformers` sets it up for chat templates.
+
+use std::fmt::Write;
+
+use chrono::NaiveDate;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{Environment, Error, ErrorKind};
+use regex::Regex;
+
+use super::tojson::tojson;
+
+/// An environment holds one template, under this name.
+pub const TEMPLATE_NAME: &str = "the chat template";
+/// A template comes from someone else's file, so it must end within this many instructions.
+const MOST_INSTRUCTIONS: u64 = 20_000_000;
+/// Some templates write today's date. A job must get the same chunks on any day, to be resumed or shared out.
+const TODAY: NaiveDate = NaiveDate::from_ymd_opt(2026, 1, 1).unwrap();
+
+pub fn compile(source: &str) -> Result<Environment<'static>, Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(
+        SyntaxConfig::builder()
+            .trim_blocks(true)
+            .lstrip_blocks(true)
+            .build()?,
+    );
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_fuel(Some(MOST_INSTRUCTIONS));
+    environment.set_debug(false);
+    environment.add_filter("tojson", tojson);
+    environment.add_function("raise_exception", raise_exception);
+    environment.add_function("strftime_now", strftime_now);
+    // Jinja2 reads any line end in a template as `\n`.
+    let source = without_generation_tags(source).replace("\r\n", "\n");
+    environment.add_template_owned(TEMPLATE_NAME, source)?;
+    Ok(environment)
+}
+
+/// `{% generation %}` marks the assistant's words for training, and writes its content as it is.
+fn without_generation_tags(source: &str) -> String {
+    let tag = |name: &str| {
+        Regex::new(&format!(r"(\{{%[-+]?\s*){name}(\s*[-+]?%\}})")).expect("the pattern is valid")
+    };
+    let opened = tag("generation").replace_all(source, "${1}if true${2}");
+    tag("endgeneration")
+        .replace_all(&opened, "${1}endif${2}")
+        .into_owned()
+}
+
+fn raise_exception(message: String) -> Result<String, Error> {
+    Err(Error::new(ErrorKind::InvalidOperation, message))
+}
+
+fn strftime_now(format: &str) -> Result<String, Error> {
+    let mut date = String::new();
+    write!(
+        date,
+        "{}",
+        TODAY.and_time(Default::default()).format(format)
+    )
+    .map_err(|_| Error::new(ErrorKind::InvalidOperation, "the date's format is invalid"))?;
+    Ok(date)
+}

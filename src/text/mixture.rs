@@ -1,0 +1,137 @@
+//! Mixes the chunks of several data sets: the next always comes from the one that has given the fewest tokens.
+//!
+//! So any number of chunks from the start holds all of them evenly, and the same chunks on every run.
+
+use std::collections::VecDeque;
+
+use anyhow::{Result, ensure};
+
+use super::data::CalibrationData;
+use super::dataset::{RecordCutter, Records};
+use super::documents;
+use super::options::ChunkOptions;
+use super::prefixes::too_long;
+use super::tokenizer::Tokenizer;
+use crate::gguf::Metadata;
+
+pub struct Mixture<'a> {
+    cutter: RecordCutter<'a>,
+    /// The data sets are in the order given. The text comes after them, if there is one.
+    parts: Vec<MixturePart<'a>>,
+}
+
+struct MixturePart<'a> {
+    name: String,
+    /// This is `None` once all have been read.
+    records: Option<Records<'a>>,
+    /// These have been cut, and wait for their turn.
+    chunks: VecDeque<Vec<u32>>,
+    tokens_given: usize,
+}
+
+impl<'a> Mixture<'a> {
+    /// `metadata` is that of the tokenizer's model.
+    pub fn new(
+        data: &'a CalibrationData,
+        tokenizer: &'a Tokenizer,
+        metadata: &'a Metadata,
+        options: &'a ChunkOptions,
+    ) -> Result<Self> {
+        options.check()?;
+        documents::check_chunk_size(tokenizer, options)?;
+        let template = data.template.as_deref();
+        let mut cutter = RecordCutter::new(
+            tokenizer,
+            metadata,
+            template,
+            options,
+            data.skips_bad_records,
+        );
+        let mut parts = vec![];
+        for dataset in &data.datasets {
+            cutter.warn(dataset.warning());
+            let mut part = MixturePart {
+                name: dataset.name.clone(),
+                records: Some(dataset.records(options.memory)),
+                chunks: VecDeque::new(),
+                tokens_given: 0,
+            };
+            // Even a data set that the chunks do not reach must be one that can be used.
+            part.refill(&mut cutter)?;
+            ensure!(
+                !part.chunks.is_empty(),
+                "the data set {} has no record with any text{}",
+                dataset.path.display(),
+                cutter
+                    .skipped_records()
+                    .map(|skipped| format!("; {skipped}"))
+                    .unwrap_or_default()
+            );
+            parts.push(part);
+        }
+        if !data.text.names.is_empty() {
+            parts.push(MixturePart {
+                name: data.text.names.join(" + "),
+                records: None,
+                chunks: cutter.cut_text(&data.text)?.into(),
+                tokens_given: 0,
+            });
+        }
+        Ok(Self { cutter, parts })
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.parts.iter().map(|part| part.name.as_str())
+    }
+
+    /// Gives a chunk with the position of its data set among the names.
+    pub fn next_chunk(&mut self) -> Result<Option<(usize, Vec<u32>)>> {
+        let mut turns: Vec<_> = self.parts.iter_mut().enumerate().collect();
+        turns.sort_by_key(|(_, part)| part.tokens_given);
+        for (index, part) in turns {
+            part.refill(&mut self.cutter)?;
+            if let Some(chunk) = part.chunks.pop_front() {
+                part.tokens_given += chunk.len();
+                return Ok(Some((index, chunk)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Takes as many chunks as the options want, with those that will be skipped.
+    pub(super) fn take_wanted(&mut self, options: &ChunkOptions) -> Result<Vec<(usize, Vec<u32>)>> {
+        let mut taken = vec![];
+        let mut bytes = 0;
+        while taken.len() < options.wanted()
+            && let Some((part, chunk)) = self.next_chunk()?
+        {
+            bytes += documents::chunk_bytes(&chunk);
+            // The other half is for the record that is being read.
+            if bytes > options.memory / 2 {
+                return Err(too_long(options.memory));
+            }
+            taken.push((part, chunk));
+        }
+        Ok(taken)
+    }
+
+    /// Says what was wrong with the records that have been read.
+    pub fn warnings(self) -> Vec<String> {
+        self.cutter.into_warnings()
+    }
+}
+
+impl MixturePart<'_> {
+    /// Reads on until a chunk waits or the data set ends.
+    fn refill(&mut self, cutter: &mut RecordCutter) -> Result<()> {
+        while self.chunks.is_empty()
+            && let Some(records) = &mut self.records
+        {
+            match records.next_record()? {
+                Some(record) => self.chunks.extend(cutter.cut(record)?),
+                None => self.records = None,
+            }
+        }
+        Ok(())
+    }
+}

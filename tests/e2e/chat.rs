@@ -1,0 +1,185 @@
+//! Chat templates, against Jinja2 as `transformers` sets it up.
+//!
+//! The ignored tests need a Python that has `transformers` and `jinja2`:
+//!
+//!     TRANSFORMERS_PYTHON=FILE LIM_TEST_TEMPLATES=llama.cpp/models/templates \
+//!         cargo test --test e2e -- --ignored --nocapture chat::
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use lim_imatrix::text::{ChatTemplate, Conversation, TemplateTokens};
+use serde_json::{Value, json};
+
+use crate::llama_cpp::required_path;
+
+pub fn data_path(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/data/chat")
+        .join(name)
+}
+
+pub fn data(name: &str) -> String {
+    fs::read_to_string(data_path(name)).unwrap()
+}
+
+fn conversations() -> Vec<Conversation> {
+    let parse = |line| Conversation::from_record(&serde_json::from_str(line).unwrap()).unwrap();
+    data("conversations.jsonl").lines().map(parse).collect()
+}
+
+fn compile(source: &str) -> anyhow::Result<ChatTemplate> {
+    let tokens = TemplateTokens {
+        bos: "<s>".into(),
+        eos: "</s>".into(),
+    };
+    ChatTemplate::new(source, tokens)
+}
+
+fn render(source: &str, record: Value) -> anyhow::Result<String> {
+    compile(source)?.render(&Conversation::from_record(&record)?)
+}
+
+/// Gives each conversation's text, or `None` where the template fails.
+fn by_jinja2(source: &str) -> Vec<Option<String>> {
+    let template = compile(source).unwrap();
+    let requests: Vec<_> = conversations()
+        .iter()
+        .map(|each| json!([source, template.variables(each)]))
+        .collect();
+    let script = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/tests/e2e/chat_reference/render.py"
+    );
+    let mut python = assert_cmd::Command::new(required_path("TRANSFORMERS_PYTHON"));
+    let run = python
+        .arg(script)
+        .write_stdin(json!(requests).to_string())
+        .assert()
+        .success();
+    serde_json::from_slice(&run.get_output().stdout).unwrap()
+}
+
+/// These are the texts that Jinja2 gave for the stored template and conversations.
+pub fn rendered_by_jinja2() -> Vec<String> {
+    serde_json::from_str(&data("rendered.json")).unwrap()
+}
+
+#[test]
+fn a_template_gives_the_text_that_jinja2_gave() {
+    let template = compile(&data("template.jinja")).unwrap();
+    let ours: Vec<_> = conversations()
+        .iter()
+        .map(|each| template.render(each).unwrap())
+        .collect();
+    assert_eq!(ours, rendered_by_jinja2());
+}
+
+#[test]
+#[ignore = "needs TRANSFORMERS_PYTHON, and rewrites the fixture"]
+fn regenerate() {
+    let texts = serde_json::to_string_pretty(&by_jinja2(&data("template.jinja"))).unwrap();
+    fs::write(data_path("rendered.json"), texts + "\n").unwrap();
+}
+
+#[test]
+#[ignore = "needs TRANSFORMERS_PYTHON and LIM_TEST_TEMPLATES"]
+fn real_templates_give_the_text_of_jinja2() {
+    let files = fs::read_dir(required_path("LIM_TEST_TEMPLATES")).unwrap();
+    let mut paths: Vec<_> = files.map(|file| file.unwrap().path()).collect();
+    paths.retain(|path| path.extension().is_some_and(|end| end == "jinja"));
+    let [mut equal, mut refused, mut different] = [0; 3];
+    for path in &paths {
+        let source = fs::read_to_string(path).unwrap();
+        let template = compile(&source).unwrap_or_else(|error| panic!("{path:?}: {error}"));
+        for (number, (conversation, theirs)) in
+            (1..).zip(conversations().iter().zip(by_jinja2(&source)))
+        {
+            match (template.render(conversation), theirs) {
+                (Ok(ours), Some(theirs)) if ours == theirs => equal += 1,
+                (Err(error), None) => {
+                    println!("both refuse conversation {number} with {path:?}: {error}");
+                    refused += 1;
+                }
+                (ours, theirs) => {
+                    println!(
+                        "DIFFERENT: conversation {number} with {path:?}\n{ours:?}\n{theirs:?}"
+                    );
+                    different += 1;
+                }
+            }
+        }
+    }
+    println!(
+        "{} templates: {equal} texts are equal, {refused} refused by both, {different} differ",
+        paths.len()
+    );
+    assert!(equal > 0 && different == 0);
+}
+
+#[test]
+fn each_form_of_a_conversation_means_the_same() {
+    let plain = json!({
+        "tools": [{"type": "function", "function": {"name": "add"}}],
+        "messages": [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": "Add one."},
+            {"role": "assistant", "content": "", "tool_calls": [
+                {"type": "function", "function": {"name": "add", "arguments": {"b": 1, "a": 2}}},
+            ]},
+            {"role": "tool", "content": "{\"sum\": 3}"},
+            {"role": "assistant", "content": "Three.", "reasoning_content": "It says 3."},
+        ],
+    });
+    let sharegpt = json!({
+        "system": "Be brief.",
+        "tools": "[{\"name\": \"add\"}]",
+        "messages": null,
+        "conversations": [
+            {"from": "human", "value": "Add one."},
+            {"from": "function_call", "value": "{\"name\": \"add\", \"arguments\": {\"b\": 1, \"a\": 2}}"},
+            {"from": "observation", "value": {"sum": 3}},
+            {"from": "gpt", "value": "Three.", "thinking": "It says 3."},
+        ],
+    });
+    let mut openai = plain.clone();
+    let messages = &mut openai["messages"];
+    messages[1]["content"] =
+        json!([{"type": "text", "text": "Add "}, {"type": "text", "text": "one."}]);
+    messages[1]["tool_calls"] = json!([]);
+    messages[2]["content"] = Value::Null;
+    messages[2]["tool_calls"][0]["function"]["arguments"] = "{\"b\":1,\"a\":2}".into();
+    *messages = messages.to_string().into();
+
+    let expected = Conversation::from_record(&plain).unwrap();
+    for record in [sharegpt, openai] {
+        assert_eq!(Conversation::from_record(&record).unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_template_that_wants_openais_form_of_a_call_gets_it() {
+    let source = "{% for m in messages %}{% if m.content is none %}\
+                  {{ 'call ' + m.tool_calls[0].function.arguments }}{% else %}{{ m.content }};{% endif %}{% endfor %}";
+    let record = json!({"messages": [
+        {"role": "user", "content": "Go."},
+        {"role": "assistant", "tool_calls": [{"name": "go", "arguments": {"to": "Århus", "by": 2}}]},
+    ]});
+    assert_eq!(
+        render(source, record).unwrap(),
+        r#"Go.;call {"to": "Århus", "by": 2}"#
+    );
+}
+
+#[test]
+fn a_template_cannot_run_for_ever_or_read_files() {
+    let record = json!({"messages": [{"role": "user", "content": "Hi."}]});
+    for source in [
+        "{% if messages | length == 1 %}{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{% endif %}",
+        "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
+        "{% include 'Cargo.toml' %}",
+    ] {
+        let error = render(source, record.clone()).unwrap_err().to_string();
+        assert!(error.contains("line 1 of the template"), "{error}");
+    }
+}
