@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# From a BF16 model to an evaluated quant: calibrates, builds a stock mix and a recipe of the same size, refines
-# both, and compares all four on a text that calibration has not seen.
-# Needs lim-imatrix and llama.cpp's llama-quantize on PATH. Further arguments go to the imatrix run.
+# From a BF16 model to a table for its card: calibrates, builds a stock mix and a recipe of the same size, refines
+# both, and compares them on data that calibration has not seen. BPW=3,5 adds recipes of those bits per weight.
+# CALIBRATION and EVALUATION are texts that end in .txt, or else data sets.
+# Needs lim-imatrix and llama.cpp's llama-quantize on PATH. Further arguments go to the imatrix run and to `refine`.
 set -euo pipefail
 
 if (($# < 5)); then
-  echo "usage: $0 MODEL.gguf CALIBRATION.txt EVALUATION.txt MIX FOLDER [FLAG...]   (MIX: such as Q3_K_M)" >&2
+  echo "usage: [BPW=3,5] $0 MODEL.gguf CALIBRATION EVALUATION MIX FOLDER [FLAG...]   (MIX: such as Q3_K_M)" >&2
   exit 2
 fi
 model=$1 calibration=$2 evaluation=$3 mix=$4 folder=$5
@@ -15,18 +16,25 @@ shift 5
 hash lim-imatrix llama-quantize
 [[ -r $evaluation ]] || { echo "cannot read $evaluation" >&2; exit 1; }
 mkdir -p -- "$folder"
-imatrix=$folder/imatrix.gguf report=$folder/report.json rules=$folder/recipe.txt
+imatrix=$folder/imatrix.gguf report=$folder/report.json stock=$folder/stock.gguf
 
-lim-imatrix -m "$model" -f "$calibration" -o "$imatrix" --resume \
-  --sensitivity --report "$report" --html "$folder/report.html" "$@"
+flag_for() {
+  if [[ $1 == *.txt ]]; then echo --file; else echo --dataset; fi
+}
+data=("$(flag_for "$calibration")" "$calibration" "$@")
 
-llama-quantize --imatrix "$imatrix" "$model" "$folder/stock.gguf" "$mix"
+lim-imatrix -m "$model" "${data[@]}" -o "$imatrix" --resume --sensitivity --report "$report" --html "$folder/report.html"
 
-size=$(wc -c <"$folder/stock.gguf")
-lim-imatrix recipe "$report" --size $((size)) >"$rules"
-# The rules choose every type, so here the mix only labels the file.
-llama-quantize --imatrix "$imatrix" --tensor-type-file "$rules" "$model" "$folder/recipe.gguf" "$mix"
+llama-quantize --imatrix "$imatrix" "$model" "$stock" "$mix"
+files=("$stock")
+ladder=$(lim-imatrix recipe "$report" --size "$stock" ${BPW:+--bpw "$BPW"} -o "$folder")
+# Each row of the table ends with the label that suits the recipe, and the file of its rules.
+while read -r label rules; do
+  files+=("${rules%.txt}.gguf")
+  llama-quantize --imatrix "$imatrix" --tensor-type-file "$rules" "$model" "${rules%.txt}.gguf" "$label"
+done < <(sed -nE 's/^[-0-9. KMGTiB]+ (I?Q[0-9][A-Z0-9_]*) +/\1 /p' <<<"$ladder")
 
-lim-imatrix refine -m "$model" -f "$calibration" --resume "$folder"/{stock,recipe}.gguf -o "$folder/refined"
+lim-imatrix refine -m "$model" "${data[@]}" --resume "${files[@]}" -o "$folder/refined"
 
-lim-imatrix evaluate -m "$model" -f "$evaluation" "$folder"/{,refined/}{stock,recipe}.gguf
+lim-imatrix evaluate -m "$model" "$(flag_for "$evaluation")" "$evaluation" "$stock" "$folder"/refined/*.gguf \
+  --markdown --html "$folder/card.html" | tee "$folder/card.md"

@@ -387,7 +387,7 @@ fn bad_files_get_their_cause() {
         .windows(8)
         .position(|window| window == b"LIMIMATX")
         .unwrap();
-    newer[at + 8] = 3;
+    newer[at + 8] = 4;
     let mut model = vec![];
     crate::gguf::write(&mut model, &Default::default(), &[]).unwrap();
     for (bytes, cause) in [

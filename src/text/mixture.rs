@@ -35,16 +35,23 @@ impl<'a> Mixture<'a> {
         data: &'a CalibrationData,
         tokenizer: &'a Tokenizer,
         metadata: &'a Metadata,
-        options: &'a ChunkOptions,
+        options: &ChunkOptions,
     ) -> Result<Self> {
         options.check()?;
         documents::check_chunk_size(tokenizer, options)?;
         let template = data.template.as_deref();
+        // Half of the memory is for the chunks that are taken. The parts share the rest, for those that wait.
+        let part_count = data.datasets.len() + usize::from(!data.text.names.is_empty());
+        let memory = options.memory / 2 / part_count.max(1);
+        let part_options = ChunkOptions {
+            memory,
+            ..options.clone()
+        };
         let mut cutter = RecordCutter::new(
             tokenizer,
             metadata,
             template,
-            options,
+            part_options,
             data.skips_bad_records,
         );
         let mut parts = vec![];
@@ -52,7 +59,7 @@ impl<'a> Mixture<'a> {
             cutter.warn(dataset.warning());
             let mut part = MixturePart {
                 name: dataset.name.clone(),
-                records: Some(dataset.records(options.memory)),
+                records: Some(dataset.records(memory)),
                 chunks: VecDeque::new(),
                 tokens_given: 0,
             };
@@ -106,7 +113,6 @@ impl<'a> Mixture<'a> {
             && let Some((part, chunk)) = self.next_chunk()?
         {
             bytes += documents::chunk_bytes(&chunk);
-            // The other half is for the record that is being read.
             if bytes > options.memory / 2 {
                 return Err(too_long(options.memory));
             }

@@ -40,13 +40,17 @@ fn render(source: &str, record: Value) -> anyhow::Result<String> {
     compile(source)?.render(&Conversation::from_record(&record)?)
 }
 
-/// Gives each conversation's text, or `None` where the template fails.
-fn by_jinja2(source: &str) -> Vec<Option<String>> {
-    let template = compile(source).unwrap();
-    let requests: Vec<_> = conversations()
-        .iter()
-        .map(|each| json!([source, template.variables(each)]))
-        .collect();
+/// Gives the text of each conversation in each template in turn, or `None` where the template fails.
+fn by_jinja2(sources: &[String]) -> Vec<Option<String>> {
+    let mut requests = vec![];
+    for source in sources {
+        let template = compile(source).unwrap();
+        requests.extend(
+            conversations()
+                .iter()
+                .map(|each| json!([source, template.variables(each)])),
+        );
+    }
     let script = concat!(
         env!("CARGO_MANIFEST_DIR"),
         "/tests/e2e/chat_reference/render.py"
@@ -78,7 +82,7 @@ fn a_template_gives_the_text_that_jinja2_gave() {
 #[test]
 #[ignore = "needs TRANSFORMERS_PYTHON, and rewrites the fixture"]
 fn regenerate() {
-    let texts = serde_json::to_string_pretty(&by_jinja2(&data("template.jinja"))).unwrap();
+    let texts = serde_json::to_string_pretty(&by_jinja2(&[data("template.jinja")])).unwrap();
     fs::write(data_path("rendered.json"), texts + "\n").unwrap();
 }
 
@@ -88,14 +92,16 @@ fn real_templates_give_the_text_of_jinja2() {
     let files = fs::read_dir(required_path("LIM_TEST_TEMPLATES")).unwrap();
     let mut paths: Vec<_> = files.map(|file| file.unwrap().path()).collect();
     paths.retain(|path| path.extension().is_some_and(|end| end == "jinja"));
+    let sources: Vec<_> = paths
+        .iter()
+        .map(|path| fs::read_to_string(path).unwrap())
+        .collect();
+    let mut texts = by_jinja2(&sources).into_iter();
     let [mut equal, mut refused, mut different] = [0; 3];
-    for path in &paths {
-        let source = fs::read_to_string(path).unwrap();
-        let template = compile(&source).unwrap_or_else(|error| panic!("{path:?}: {error}"));
-        for (number, (conversation, theirs)) in
-            (1..).zip(conversations().iter().zip(by_jinja2(&source)))
-        {
-            match (template.render(conversation), theirs) {
+    for (path, source) in paths.iter().zip(&sources) {
+        let template = compile(source).unwrap();
+        for (number, conversation) in (1..).zip(&conversations()) {
+            match (template.render(conversation), texts.next().unwrap()) {
                 (Ok(ours), Some(theirs)) if ours == theirs => equal += 1,
                 (Err(error), None) => {
                     println!("both refuse conversation {number} with {path:?}: {error}");
@@ -175,7 +181,7 @@ fn a_template_that_wants_openais_form_of_a_call_gets_it() {
 fn a_template_cannot_run_for_ever_or_read_files() {
     let record = json!({"messages": [{"role": "user", "content": "Hi."}]});
     for source in [
-        "{% if messages | length == 1 %}{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{% endif %}",
+        "{% if messages | length == 1 %}{% for a in range(99999) %}{% set text = messages[0].content * a %}{% endfor %}{% endif %}",
         "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
         "{% include 'Cargo.toml' %}",
     ] {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use lim_imatrix::gguf::Gguf;
+use lim_imatrix::imatrix::Imatrix;
 use regex::Regex;
 
 use crate::harness::{Folder, check_each};
@@ -162,12 +163,17 @@ fn stdout_holds_the_perplexity_and_then_the_tables() {
 }
 
 #[test]
-fn scores_do_not_change_the_imatrix() {
+fn scores_change_nothing_else_in_the_imatrix() {
     let folder = Folder::new("qwen35moe");
     folder.job("--no-ppl -o plain.dat");
     let run =
         folder.job("-lsim --lim-scores --weight-scores --report report.json --html report.html");
-    assert_eq!(folder.read("imatrix.dat"), folder.read("plain.dat"));
+    let mut scored = Imatrix::read(&folder.path("imatrix.dat"), 64).unwrap();
+    assert!(!std::mem::take(&mut scored.scores).layers.is_empty());
+    assert_eq!(
+        scored,
+        Imatrix::read(&folder.path("plain.dat"), 64).unwrap()
+    );
     assert!(
         run.stdout.contains("Tensor: ffn_gate_inp") && run.stdout.contains("ZD"),
         "{run}"

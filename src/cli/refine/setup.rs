@@ -43,7 +43,7 @@ impl<'a> RefineSetup<'a> {
         let identity = identity(&base, &sources, &corpus, arithmetic)?;
         let setup = Self {
             args,
-            split: ChunkSplit::new(&corpus.chunks, base.context)?,
+            split: ChunkSplit::new(&corpus.chunks)?,
             destinations: Destinations::new(args, &data.paths, &identity, &base, &sources)?,
             base,
             sources,

@@ -20,7 +20,7 @@ pub struct ChunkSplit {
 
 impl ChunkSplit {
     /// The held-out chunks are spread evenly over the text, so that they are of every kind that it has.
-    pub fn new(chunks: &[Vec<u32>], context: usize) -> Result<Self> {
+    pub fn new(chunks: &[Vec<u32>]) -> Result<Self> {
         // A shorter chunk has no token to score.
         let scorable: Vec<_> = (0..chunks.len())
             .filter(|&chunk| chunks[chunk].len() > 2)
@@ -29,8 +29,10 @@ impl ChunkSplit {
             scorable.len() >= 2,
             "refining needs at least two chunks of three tokens or more, because one is held out"
         );
+        // Conversations may be far shorter than the chunk size.
+        let tokens: usize = scorable.iter().map(|&chunk| chunks[chunk].len()).sum();
         let count = (scorable.len() / HELD_OUT_PARTS)
-            .min(MOST_HELD_OUT_TOKENS / context)
+            .min(MOST_HELD_OUT_TOKENS * scorable.len() / tokens)
             .max(1);
         let held_out: Vec<_> = (0..count)
             .map(|index| scorable[(2 * index + 1) * scorable.len() / (2 * count)])
@@ -58,5 +60,17 @@ impl ChunkSplit {
 
     pub fn held_out_rows(&self) -> usize {
         self.sequences.rows() - self.first_held_out_row
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_long_chunk_does_not_leave_the_short_ones_with_too_few_held_out() {
+        let mut chunks = vec![vec![0; 100]; 399];
+        chunks.push(vec![0; 4096]);
+        assert_eq!(ChunkSplit::new(&chunks).unwrap().held_out_rows(), 3700);
     }
 }

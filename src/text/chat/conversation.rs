@@ -167,9 +167,11 @@ fn text_of(content: Value) -> Result<String> {
             let mut text = String::new();
             for part in &parts {
                 let kind = &part["type"];
-                let piece = part["text"].as_str();
+                let piece = part["text"].as_str().or(part["value"].as_str());
+                let piece =
+                    piece.filter(|_| kind.as_str().is_some_and(|kind| kind.ends_with("text")));
                 text += piece.with_context(|| {
-                    format!("it has a part of type {kind}, and only text is run")
+                    format!("it has a part of type {kind}, and only text is read")
                 })?;
             }
             Ok(text)

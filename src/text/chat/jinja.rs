@@ -12,7 +12,7 @@ use super::tojson::tojson;
 /// An environment holds one template, under this name.
 pub const TEMPLATE_NAME: &str = "the chat template";
 /// A template comes from someone else's file, so it must end within this many instructions.
-const MOST_INSTRUCTIONS: u64 = 20_000_000;
+const MOST_INSTRUCTIONS: u64 = 5_000_000;
 /// Some templates write today's date. A job must get the same chunks on any day, to be resumed or shared out.
 const TODAY: NaiveDate = NaiveDate::from_ymd_opt(2026, 1, 1).unwrap();
 

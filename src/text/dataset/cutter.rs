@@ -19,7 +19,7 @@ const MOST_WARNINGS: usize = 10;
 pub struct RecordCutter<'a> {
     tokenizer: &'a Tokenizer,
     metadata: &'a Metadata,
-    options: &'a ChunkOptions,
+    options: ChunkOptions,
     template_source: Option<&'a str>,
     /// These are compiled for the first conversation, since a model that is given none needs no template.
     templates: Option<ModelTemplates>,
@@ -41,7 +41,7 @@ impl<'a> RecordCutter<'a> {
         tokenizer: &'a Tokenizer,
         metadata: &'a Metadata,
         template_source: Option<&'a str>,
-        options: &'a ChunkOptions,
+        options: ChunkOptions,
         skips_bad_records: bool,
     ) -> Self {
         Self {
@@ -67,7 +67,7 @@ impl<'a> RecordCutter<'a> {
     }
 
     pub fn cut_text(&mut self, text: &Text) -> Result<Vec<Vec<u32>>> {
-        let cut = documents::cut_text(self.tokenizer, text, self.options)?;
+        let cut = documents::cut_text(self.tokenizer, text, &self.options)?;
         self.warn(text.warnings.iter().cloned().chain(cut.warnings));
         Ok(cut.chunks)
     }
@@ -96,10 +96,10 @@ impl<'a> RecordCutter<'a> {
         }
         let ChunkOptions {
             chunk_size, memory, ..
-        } = *self.options;
+        } = self.options;
         let ids = self
             .tokenizer
-            .encode_within(text.as_bytes(), Extent::Whole, parse_special, memory / 2)
+            .encode_within(text.as_bytes(), Extent::Whole, parse_special, memory)
             .map_err(|_| too_long(memory))?;
         Ok(documents::cut_ids(self.tokenizer, &ids, chunk_size).collect())
     }

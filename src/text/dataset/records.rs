@@ -29,6 +29,8 @@ pub struct Records<'a> {
     unread: slice::Iter<'a, PathBuf>,
     /// The file that is being read has its name for messages here.
     current: Option<(String, RecordFile)>,
+    /// Among several files, JSON is known by its name alone, since a text may start as JSON does.
+    is_one_file: bool,
     memory: usize,
 }
 
@@ -42,6 +44,7 @@ impl<'a> Records<'a> {
         Self {
             unread: files.iter(),
             current: None,
+            is_one_file: files.len() == 1,
             memory,
         }
     }
@@ -60,7 +63,7 @@ impl<'a> Records<'a> {
                 return Ok(None);
             };
             let label = TextSource::File(path.clone()).label();
-            match RecordFile::open(path, self.memory)
+            match RecordFile::open(path, self.is_one_file, self.memory)
                 .with_context(|| format!("cannot read {label}"))?
             {
                 Some(file) => self.current = Some((label, file)),
@@ -72,7 +75,7 @@ impl<'a> Records<'a> {
 
 impl RecordFile {
     /// Gives `None` for a text.
-    fn open(path: &Path, memory: usize) -> Result<Option<Self>> {
+    fn open(path: &Path, is_alone: bool, memory: usize) -> Result<Option<Self>> {
         ensure!(
             !has_extension(path, &UNREAD_FORMATS),
             "a data set is JSON Lines, JSON, Parquet or text; save it as one of those"
@@ -97,8 +100,8 @@ impl RecordFile {
             !has_extension(path, &["parquet"]),
             "it does not start as a Parquet file does"
         );
-        let is_json =
-            has_records(path) || foreign::is_json(&encoding::decode(&start, false)?.bytes);
+        let is_json = has_records(path)
+            || (is_alone && foreign::is_json(&encoding::decode(&start, false)?.bytes));
         ensure!(
             is_json || !is_pipe,
             "it is not JSON; a text in a pipe goes after -f"
