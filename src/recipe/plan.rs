@@ -26,8 +26,8 @@ pub struct Recipe<'a> {
     /// The real file is smaller by what the imatrix's path and the text's name leave of their 127
     /// bytes.
     pub file_bytes: u64,
-    /// The sum of each tensor's sensitivity times its type's relative error, and of its input's
-    /// rounding.
+    /// The sum of each tensor's sensitivity times its type's relative error, and of the share of its
+    /// input's rounding that counts.
     pub cost: f64,
 }
 
@@ -182,5 +182,37 @@ impl<'a> Planner<'a> {
             format_bytes(low),
             format_bytes(high),
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::recipe::Palette;
+
+    /// The size has room for the output in q8_0 only if the layer is in q2_K, which costs 0.2 more in all.
+    fn output_type(rounding: f64) -> GgmlType {
+        let subject = |name, sensitivity, input_rounding| Subject {
+            name,
+            shape: &[256, 256],
+            ty: GgmlType::BF16,
+            has_entry: true,
+            sensitivity,
+            input_rounding,
+        };
+        let tensors = [
+            subject("output.weight", 1.0, [0.0, rounding]),
+            subject("blk.0.ffn_down.weight", 0.09, [0.0, 0.0]),
+        ];
+        let palette = Palette::of(Quantizer::Llama, &["q2_K", "q4_K", "q6_K", "q8_0"]).unwrap();
+        let planner = Planner::new(0, &tensors, &TypePolicy::new(palette)).unwrap();
+        let recipe = planner.plan(planner.file_bytes(5.57)).unwrap();
+        recipe.choices[0].ty
+    }
+
+    #[test]
+    fn the_layers_pay_for_the_outputs_rounding_only_if_it_costs_twice_as_much() {
+        assert_eq!(output_type(0.3), GgmlType::Q6_K);
+        assert_eq!(output_type(0.5), GgmlType::Q8_0);
     }
 }

@@ -5,6 +5,9 @@ use crate::quant::GgmlType;
 
 /// The quantizers pad the header and every tensor to this.
 pub const ALIGNMENT: u64 = 32;
+/// Only CPUs round an input in the way that was measured, while an error in the weights costs on any device.
+/// Counted in full, the rounding can take so many bits from the layers that the file is worse everywhere.
+const ROUNDING_SHARE: f64 = 0.5;
 
 /// A tensor of the model. Its rows fit its type.
 #[derive(Clone, Copy, Debug)]
@@ -53,8 +56,8 @@ impl<'a> Subject<'a> {
         types
     }
 
-    /// The cost is `sensitivity × relative error`, plus that of rounding the input for this type's
-    /// blocks.
+    /// The cost is `sensitivity × relative error`, plus a share of that of rounding the input for
+    /// this type's blocks.
     pub(super) fn cost(&self, ty: GgmlType, error: f64) -> f64 {
         let [short_blocks, long_blocks] = self.input_rounding;
         let rounding = match ty.input_block_len() {
@@ -62,7 +65,7 @@ impl<'a> Subject<'a> {
             Some(256) => long_blocks,
             Some(_) => short_blocks,
         };
-        self.sensitivity * error + rounding
+        self.sensitivity * error + ROUNDING_SHARE * rounding
     }
 
     pub(super) fn choice(&self, ty: GgmlType) -> TypeChoice<'a> {

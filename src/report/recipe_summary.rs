@@ -152,8 +152,8 @@ impl RecipeSummary<'_> {
         }
         Some(format!(
             "note: on a CPU, llama.cpp's rounding of the output matrix's input adds up to {long_blocks:.3} to this \
-             model's divergence. The recipe allows for that, as does `evaluate`'s figure with 8-bit activations; \
-             --weights-only leaves it out."
+             model's divergence. The recipe counts half of that, and with --weights-only none. `evaluate` \
+             measures it as part of the figure with 8-bit activations."
         ))
     }
 }

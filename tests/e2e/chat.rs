@@ -157,8 +157,20 @@ fn each_form_of_a_conversation_means_the_same() {
     messages[2]["tool_calls"][0]["function"]["arguments"] = "{\"b\":1,\"a\":2}".into();
     *messages = messages.to_string().into();
 
+    let mut in_parts = plain.clone();
+    let messages = &mut in_parts["messages"];
+    messages[1]["role"] = " User ".into();
+    messages[2] = json!({"role": "assistant", "content": [
+        {"type": "tool_call", "value": "{\"name\": \"add\", \"arguments\": {\"b\": 1, \"a\": 2}}"},
+    ]});
+    messages[4] = json!({"role": "assistant", "content": [
+        {"type": "reasoning", "value": "It says "},
+        {"type": "thinking", "thinking": "3."},
+        {"type": "text", "value": "Three."},
+    ]});
+
     let expected = Conversation::from_record(&plain).unwrap();
-    for record in [sharegpt, openai] {
+    for record in [sharegpt, openai, in_parts] {
         assert_eq!(Conversation::from_record(&record).unwrap(), expected);
     }
 }

@@ -102,16 +102,6 @@ fn a_saved_log_ranks_as_the_report_does() {
 fn stored_imatrices_of_version_3_keep_their_scores() {
     let folder = Folder::new("mixtral");
     folder.job("--chunks 2 -c 16 --layer-similarity -o new.dat");
-    if std::env::var("WRITE3").is_ok() {
-        for n in ["imatrix.dat", "imatrix.gguf"] {
-            folder.job(&format!("--chunks 2 -c 16 --layer-similarity -o {n}"));
-            std::fs::write(
-                format!("/work/main/tests/data/version-3/{n}"),
-                folder.read(n),
-            )
-            .unwrap();
-        }
-    }
     let cosines = |file: &str| -> Vec<f64> {
         let table = rank(&folder, &format!("{file} --by ffn --experts"));
         table

@@ -118,8 +118,12 @@ fn message(written: Value) -> Result<Fields> {
     let role = role
         .as_ref()
         .and_then(Value::as_str)
-        .context("it has no role")?;
+        .context("it has no role")?
+        .trim();
     let mut content = take(["content", "value"]);
+    if let Some(Value::Array(parts)) = &mut content {
+        move_parts_to_fields(parts, &mut fields);
+    }
 
     // In ShareGPT's form, a call is a message of its own.
     let calls = match role {
@@ -146,6 +150,30 @@ fn message(written: Value) -> Result<Fields> {
     fields.shift_insert(0, "role".into(), standard_role(role).into());
     fields.shift_insert(1, "content".into(), content.into());
     Ok(fields)
+}
+
+/// Some data sets have reasoning and calls among the parts of the content, where templates do not look for them.
+fn move_parts_to_fields(parts: &mut Vec<Value>, fields: &mut Fields) {
+    let mut reasoning = String::new();
+    let mut calls = vec![];
+    parts.retain(|part| {
+        let kind = part["type"].as_str().unwrap_or_default();
+        let payload = ["value", "text", kind]
+            .iter()
+            .find_map(|&name| part.get(name));
+        match (kind, payload) {
+            ("reasoning" | "thinking", Some(Value::String(text))) => reasoning += text,
+            ("tool_call", Some(call)) => calls.push(unquoted(call)),
+            _ => return true,
+        }
+        false
+    });
+    if !reasoning.is_empty() {
+        fields.insert("reasoning_content".into(), reasoning.into());
+    }
+    if !calls.is_empty() {
+        fields.insert("tool_calls".into(), calls.into());
+    }
 }
 
 fn standard_role(role: &str) -> &str {
