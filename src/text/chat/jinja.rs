@@ -4,7 +4,8 @@ use std::fmt::Write;
 
 use chrono::NaiveDate;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{Environment, Error, ErrorKind};
+use minijinja::value::ValueKind;
+use minijinja::{Environment, Error, ErrorKind, Value};
 use regex::Regex;
 
 use super::tojson::tojson;
@@ -28,6 +29,8 @@ pub fn compile(source: &str) -> Result<Environment<'static>, Error> {
     environment.set_fuel(Some(MOST_INSTRUCTIONS));
     environment.set_debug(false);
     environment.add_filter("tojson", tojson);
+    environment.add_test("iterable", is_iterable);
+    environment.add_test("sequence", is_sequence);
     environment.add_function("raise_exception", raise_exception);
     environment.add_function("strftime_now", strftime_now);
     // Jinja2 reads any line end in a template as `\n`.
@@ -45,6 +48,17 @@ fn without_generation_tags(source: &str) -> String {
     tag("endgeneration")
         .replace_all(&opened, "${1}endif${2}")
         .into_owned()
+}
+
+/// Python cannot iterate over `None`, and templates use this test to see whether there are tools.
+fn is_iterable(value: &Value) -> bool {
+    !value.is_none() && value.try_iter().is_ok()
+}
+
+/// To Jinja2, a sequence is anything that has a length and items.
+fn is_sequence(value: &Value) -> bool {
+    use ValueKind::{Map, Seq, String, Undefined};
+    matches!(value.kind(), Seq | String | Map | Undefined)
 }
 
 fn raise_exception(message: String) -> Result<String, Error> {
