@@ -214,16 +214,27 @@ fn assemble(
     }
 }
 
-/// Gives the shortest end of a path that none of the others has, since its folders may be private.
+/// Names a file with few of its folders, which may be private. The files of one folder get the same ones.
 fn distinct_name(path: &Path, all: &[&PathBuf]) -> String {
-    let parts: Vec<_> = path.components().collect();
-    let mut ends = (0..parts.len())
-        .rev()
-        .map(|start| PathBuf::from_iter(&parts[start..]));
-    let is_distinct = |end: &PathBuf| {
+    let neighbours = all.iter().filter(|other| other.parent() == path.parent());
+    let parts = neighbours.map(|other| distinct_parts(other, all)).max();
+    last_parts(path, parts.unwrap_or(1))
+        .to_string_lossy()
+        .into_owned()
+}
+
+/// Counts the parts in the shortest end of a path that none of the others has.
+fn distinct_parts(path: &Path, all: &[&PathBuf]) -> usize {
+    let whole = path.components().count();
+    let is_distinct = |&count: &usize| {
+        let end = last_parts(path, count);
         all.iter()
-            .all(|other| *other == path || !other.ends_with(end))
+            .all(|other| *other == path || !other.ends_with(&end))
     };
-    let name = ends.find(is_distinct).unwrap_or(path.to_owned());
-    name.to_string_lossy().into_owned()
+    (1..whole).find(is_distinct).unwrap_or(whole)
+}
+
+fn last_parts(path: &Path, count: usize) -> PathBuf {
+    let skipped = path.components().count().saturating_sub(count);
+    path.components().skip(skipped).collect()
 }

@@ -149,12 +149,13 @@ fn every_format_has_the_same_figures_and_no_private_folder() {
     for (path, step) in [
         ("private/stock/<q>|.gguf", 3),
         ("private/refined/<q>|.gguf", 9),
+        ("private/refined/only.gguf", 5),
     ] {
         fs::create_dir_all(folder.path(path).parent().unwrap()).unwrap();
         folder.write(path, thinned(Tiny::new("llama").build(), step).bytes());
     }
     let files = "private/stock/<q>|.gguf private/refined/<q>|.gguf";
-    let json = figures(&folder, files);
+    let json = figures(&folder, &format!("{files} private/refined/only.gguf"));
     let run = folder
         .run(&format!(
             "evaluate {JOB} {files} --markdown --html page.html"
@@ -163,6 +164,7 @@ fn every_format_has_the_same_figures_and_no_private_folder() {
     let page = String::from_utf8(folder.read("page.html")).unwrap();
     assert_eq!(json["scored_tokens"], 4 * 31);
     assert_eq!(json["files"][2]["name"], "refined/<q>|.gguf");
+    assert_eq!(json["files"][3]["name"], "refined/only.gguf");
 
     let row = run.stdout.lines().nth(4).unwrap();
     assert!(row.starts_with(r"| refined/\<q\>\|.gguf | "), "{row}");

@@ -13,6 +13,7 @@ mod compare;
 mod coverage;
 mod datasets;
 mod evaluate;
+mod examples;
 mod fixtures;
 mod formats;
 mod harness;

@@ -94,7 +94,7 @@ fn a_pin_that_cannot_be_kept_is_an_error() {
 fn a_ladder_holds_the_recipe_of_each_size() {
     let report = TINY.report();
     let scratch = tempfile::tempdir().unwrap();
-    let other = scratch.path().join("other.gguf");
+    let other = scratch.path().join("model-other.gguf");
     let tensor = TensorData::from_f32("t", &[150_000], vec![0.0; 150_000]);
     gguf::write(
         &mut fs::File::create(&other).unwrap(),

@@ -21,7 +21,9 @@ pub fn write(
 ) -> Result<Vec<String>> {
     fs::create_dir_all(folder)
         .with_context(|| format!("cannot make the folder {}", folder.display()))?;
-    let rules_path = |target: &SizeTarget| folder.join(format!("{}.txt", target.name));
+    // A report names the model without folders, unless someone has changed it.
+    let model = model_stem(&summaries[0].report.model.file).replace(std::path::is_separator, "_");
+    let rules_path = |target: &SizeTarget| folder.join(format!("{}.txt", target.name(&model)));
     let mut claims = Claims::default();
     for target in targets {
         claims.add_output(&rules_path(target), FileKind::Recipe)?;
@@ -38,9 +40,7 @@ pub fn write(
                 caveats.push(caveat);
             }
         }
-        // A report names the model without folders, unless someone has changed it.
-        let model = model_stem(&summary.report.model.file).replace(std::path::is_separator, "_");
-        let quantized = folder.join(format!("{model}-{}.gguf", target.name));
+        let quantized = folder.join(format!("{model}-{}.gguf", target.name(&model)));
         let rules_file = path.to_string_lossy().into_owned();
         commands.push(summary.command(&rules_file, &quantized.to_string_lossy()));
         rungs.push((rules_file, summary));

@@ -11,20 +11,21 @@ use crate::recipe::{Planner, model_stem};
 use crate::units::parse_bytes;
 
 pub struct SizeTarget {
-    /// Its files in a ladder are named after this.
-    pub name: String,
+    /// This is the size as it was written, or the stem of the file to match.
+    label: String,
     amount: Amount,
 }
 
 enum Amount {
     Bytes(u64),
     BitsPerWeight(f64),
+    SizeOfFile(u64),
 }
 
 impl SizeTarget {
     pub fn of_bits(bits: f64) -> Self {
         Self {
-            name: format!("{bits}bpw"),
+            label: format!("{bits}bpw"),
             amount: Amount::BitsPerWeight(bits),
         }
     }
@@ -40,29 +41,43 @@ impl SizeTarget {
 
     fn parse(text: &str) -> Result<Self> {
         let path = Path::new(text);
-        let (name, bytes) = match parse_bytes(text) {
-            Ok(bytes) => (text.split_whitespace().collect(), bytes),
+        match parse_bytes(text) {
+            Ok(bytes) => Ok(Self {
+                label: text.split_whitespace().collect(),
+                amount: Amount::Bytes(bytes),
+            }),
             Err(_) if path.exists() || text.ends_with(".gguf") => {
                 let gguf = Gguf::open(path).context("cannot take the size of a file")?;
-                let name = format!("like-{}", model_stem(&inputs::file_name(path)));
-                (name, gguf.file_bytes())
+                Ok(Self {
+                    label: model_stem(&inputs::file_name(path)).to_owned(),
+                    amount: Amount::SizeOfFile(gguf.file_bytes()),
+                })
             }
-            Err(error) => {
-                return Err(Usage(format!(
-                    "invalid value {text:?} for --size: {error}, or a GGUF file"
-                ))
-                .into());
-            }
+            Err(error) => Err(Usage(format!(
+                "invalid value {text:?} for --size: {error}, or a GGUF file"
+            ))
+            .into()),
+        }
+    }
+
+    /// Names its files in a ladder. A file to match loses the first words that it shares with the model's stem.
+    pub fn name(&self, model: &str) -> String {
+        let Amount::SizeOfFile(_) = self.amount else {
+            return self.label.clone();
         };
-        Ok(Self {
-            name,
-            amount: Amount::Bytes(bytes),
-        })
+        let mut rest = self.label.as_str();
+        for word in model.split('-') {
+            match rest.split_once('-') {
+                Some((first, others)) if first == word => rest = others,
+                _ => break,
+            }
+        }
+        format!("like-{rest}")
     }
 
     pub fn file_bytes(&self, planner: &Planner) -> u64 {
         match self.amount {
-            Amount::Bytes(bytes) => bytes,
+            Amount::Bytes(bytes) | Amount::SizeOfFile(bytes) => bytes,
             Amount::BitsPerWeight(bits) => planner.file_bytes(bits),
         }
     }
