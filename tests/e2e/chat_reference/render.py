@@ -10,7 +10,7 @@ import sys
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 # lim-imatrix gives templates this date on any day.
-TODAY = datetime.datetime(2026, 1, 1)
+TODAY = datetime.date(2026, 1, 1)
 
 
 def render(template, variables):
