@@ -194,7 +194,7 @@ mod tests {
     fn output_type(rounding: f64) -> GgmlType {
         let subject = |name, sensitivity, input_rounding| Subject {
             name,
-            shape: &[256, 256],
+            shape: &[256, 4096],
             ty: GgmlType::BF16,
             has_entry: true,
             sensitivity,

@@ -51,15 +51,19 @@ fn size_plot(files: &[EvaluatedFile]) -> Markup {
         y: Axis::powers_of_ten(points().map(|(_, y)| y)),
         bottom: 420.0,
     };
+    let label = |file: &EvaluatedFile| {
+        (
+            point(file, &file.weights_only),
+            file.name.escape_debug().to_string(),
+        )
+    };
     let marks = html! {
         @for (class, file, figures) in &dots {
             @let divergence = significant(figures.kl_divergence.mean, 3);
             @let tooltip = format!("{}, {}: {divergence}", file.name.escape_debug(), format_bytes(file.bytes));
             (plot.dot(class, point(file, figures), &tooltip))
         }
-        @for file in files {
-            (plot.label(point(file, &file.weights_only), &file.name.escape_debug().to_string()))
-        }
+        (plot.labels(files.iter().map(label).collect()))
     };
     html! {
         (plot::legend(&[("first", "weights alone"), ("second", "with 8-bit activations")]))

@@ -144,10 +144,10 @@ fn size_curve(report: &Report, planner: &Planner) -> Markup {
         @for recipe in marked {
             (plot.dot("first", point(recipe), &describe(recipe)))
         }
-        @for (ty, recipe) in uniform {
+        @for &(ty, recipe) in &uniform {
             (plot.dot("second", point(recipe), &format!("{ty}: {}", describe(recipe))))
-            (plot.label(point(recipe), &ty.to_string()))
         }
+        (plot.labels(uniform.iter().map(|&(ty, recipe)| (point(recipe), ty.to_string())).collect()))
     };
     plot.figure(&format!("file size, {unit}"), "KL divergence", marks)
 }
