@@ -253,7 +253,7 @@ fn mistakes_are_named() {
         ),
         ("--bpw 4 --types iq4_k", "add --format ik"),
         ("--bpw nan", "expected a number of bits"),
-        ("--bpw 4 --size 1G", "cannot be used with"),
+        ("--bpw 4 --size 1G", "several sizes need -o"),
         ("--by ffn", "--size"),
     ] {
         let error = error_of(&[&report], &format!("recipe {flags}"));

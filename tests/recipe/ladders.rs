@@ -33,7 +33,7 @@ fn bytes_of(report: &Report, rules: &str, part: &str) -> u64 {
 #[test]
 fn pinned_types_are_kept_inside_the_budget() {
     let report = MIXTURE.report();
-    let size = 4_000_000_000;
+    let size = 5_500_000_000;
     let pins = "--pin attn_v=f16 --pin _exps=iq2_s,q3_K,q4_K --pin .=q8_0";
     let (rules, notes) = run(
         &[&report],
@@ -95,7 +95,7 @@ fn a_ladder_holds_the_recipe_of_each_size() {
     let report = TINY.report();
     let scratch = tempfile::tempdir().unwrap();
     let other = scratch.path().join("model-other.gguf");
-    let tensor = TensorData::from_f32("t", &[150_000], vec![0.0; 150_000]);
+    let tensor = TensorData::from_f32("t", &[400_000], vec![0.0; 400_000]);
     gguf::write(
         &mut fs::File::create(&other).unwrap(),
         &Metadata::default(),
@@ -104,7 +104,7 @@ fn a_ladder_holds_the_recipe_of_each_size() {
     .unwrap();
     let folder = scratch.path().join("new/ladder");
     let line = format!(
-        "recipe --bpw 4.5,6 --size 700kB,{} -o {}",
+        "recipe --bpw 4.5,6 --size 1400kB,{} -o {}",
         other.display(),
         folder.display()
     );
@@ -113,7 +113,7 @@ fn a_ladder_holds_the_recipe_of_each_size() {
     let alone = [
         ("4.5bpw", "--bpw 4.5".to_owned()),
         ("6bpw", "--bpw 6".to_owned()),
-        ("700kB", "--size 700000".to_owned()),
+        ("1400kB", "--size 1400000".to_owned()),
         (
             "like-other",
             format!("--size {}", other.metadata().unwrap().len()),
