@@ -18,14 +18,20 @@ const COPIED_BY_LLAMA_CPP: &[&str] = &[
     "indexer.q_proj.weight",
     "indexer.k_proj.weight",
 ];
+/// ik_llama.cpp also copies these, whatever the rules say.
+const COPIED_BY_IK: &[&str] = &["ssm_x.weight", "ssm_dt.weight"];
 
 /// Tells whether llama.cpp's `llama-quantize` would convert this tensor, rather than copy it.
 pub fn is_quantizable(name: &str, shape: &[usize]) -> bool {
-    is_quantizable_by_ik(name, shape) && !COPIED_BY_LLAMA_CPP.iter().any(|part| name.contains(part))
+    is_weight_matrix(name, shape) && !COPIED_BY_LLAMA_CPP.iter().any(|part| name.contains(part))
 }
 
-/// Tells whether ik_llama.cpp's quantizer would convert this tensor. It converts a few more.
+/// Tells whether ik_llama.cpp's quantizer would convert this tensor.
 pub fn is_quantizable_by_ik(name: &str, shape: &[usize]) -> bool {
+    is_weight_matrix(name, shape) && !COPIED_BY_IK.iter().any(|part| name.contains(part))
+}
+
+fn is_weight_matrix(name: &str, shape: &[usize]) -> bool {
     // ggml does not count trailing dimensions of 1.
     let is_matrix = shape.iter().skip(1).any(|&size| size > 1);
     is_matrix

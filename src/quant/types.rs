@@ -165,11 +165,18 @@ impl GgmlType {
         self.layout().block_len
     }
 
-    /// On a CPU, llama.cpp rounds the input of a quantized weight to 8 bits, in blocks of this length.
+    /// `bf16_r16` has blocks only because it interleaves pairs of floats.
+    pub const fn is_quantized(self) -> bool {
+        self.block_len() > 1 && !matches!(self, Self::BF16_R16)
+    }
+
+    /// On a CPU, the input of a quantized weight is rounded to 8 bits, in blocks of this length. For a
+    /// type that both projects have, it is llama.cpp's.
     pub const fn input_block_len(self) -> Option<usize> {
-        match self.block_len() {
-            1 => None,
-            256 => Some(256),
+        match self {
+            _ if !self.is_quantized() => None,
+            Self::IQ1_KT | Self::IQ2_KT | Self::IQ3_KT | Self::IQ4_KT => Some(32),
+            _ if self.block_len() == 256 => Some(256),
             _ => Some(32),
         }
     }

@@ -60,6 +60,7 @@ const RELATIVE_ERRORS: &[MeasuredType] = &[
     // Floats are taken as exact, because models are published in 16 bits.
     measured(F16, 0.0, Some(0.0)),
     measured(BF16, 0.0, Some(0.0)),
+    measured(F32, 0.0, Some(0.0)),
 ];
 
 pub fn measured_types() -> impl Iterator<Item = GgmlType> {

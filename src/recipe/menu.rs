@@ -13,8 +13,7 @@ pub struct TypeOffer {
     error: f64,
 }
 
-/// Returns the types that suit all of these tensors, by rising size. It leaves out each that
-/// another beats in both size and cost.
+/// Returns the types that suit all of these tensors, by rising size.
 pub fn offers(tensors: &[Subject], policy: &TypePolicy) -> Vec<TypeOffer> {
     let types_of = |tensor: &Subject| tensor.types(policy.palette_for(tensor.name));
     let suitable: Vec<_> = tensors.iter().map(types_of).collect();
@@ -27,7 +26,7 @@ pub fn offers(tensors: &[Subject], policy: &TypePolicy) -> Vec<TypeOffer> {
         for (tensor, types) in tensors.iter().zip(&suitable) {
             let &(_, error) = types.iter().find(|(own, _)| *own == ty)?;
             total.offer.bytes += tensor.bytes_as(ty);
-            total.offer.cost += tensor.cost(ty, error);
+            total.offer.cost += tensor.cost(ty, error, policy.palette.quantizer());
             total.error += error;
         }
         Some(total)
@@ -40,9 +39,13 @@ pub fn offers(tensors: &[Subject], policy: &TypePolicy) -> Vec<TypeOffer> {
         let by_size = a.offer.bytes.cmp(&b.offer.bytes);
         by_size.then(a.error.total_cmp(&b.error))
     });
+    offers
+}
+
+/// Leaves out each offer that another beats in both size and cost.
+pub fn drop_beaten(offers: &mut Vec<TypeOffer>) {
     // The weights' error is compared first, because a type must not win through a rounding that
     // only CPUs do.
     offers.dedup_by(|larger, kept| larger.error >= kept.error);
     offers.dedup_by(|larger, kept| larger.offer.cost >= kept.offer.cost);
-    offers
 }

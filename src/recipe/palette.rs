@@ -3,8 +3,8 @@
 use anyhow::{Result, bail, ensure};
 
 use super::errors::{measured_types, relative_error};
-use crate::quant::Dialect;
 use crate::quant::GgmlType::{self, *};
+use crate::quant::{Dialect, is_quantizable, is_quantizable_by_ik};
 
 /// Whose `llama-quantize` will read the recipe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,12 +16,15 @@ pub enum Quantizer {
 }
 
 /// Floats gain next to nothing over q8_0, and trellis types are slow to make and to run on a CPU.
-const ONLY_ON_REQUEST: &[GgmlType] = &[F16, BF16, IQ1_KT, IQ2_KT, IQ3_KT, IQ4_KT];
+const ONLY_ON_REQUEST: &[GgmlType] = &[F32, F16, BF16, IQ1_KT, IQ2_KT, IQ3_KT, IQ4_KT];
 
 #[derive(Clone, Debug)]
 pub struct Palette {
     quantizer: Quantizer,
+    /// The types that tensors may be converted to.
     types: Vec<GgmlType>,
+    /// The types that a tensor may stay in, if it is stored so.
+    keepable: Vec<GgmlType>,
 }
 
 impl Quantizer {
@@ -30,6 +33,19 @@ impl Quantizer {
             (self, ty.dialect()),
             (_, Dialect::Both) | (Self::Llama, Dialect::Mainline) | (Self::Ik, Dialect::Ik)
         )
+    }
+
+    /// Whether a recipe chooses this tensor's type. Any other stays as it is.
+    pub(super) fn chooses_for(self, name: &str, shape: &[usize]) -> bool {
+        is_quantizable(name, shape) && (self == Self::Llama || is_quantizable_by_ik(name, shape))
+    }
+
+    /// Gives the length of the blocks in which this project's CPU code rounds the input of such weights.
+    pub(super) fn input_block_len(self, ty: GgmlType) -> Option<usize> {
+        match (self, ty) {
+            (Self::Ik, Q4_K | Q5_K | Q6_K) => Some(32),
+            _ => ty.input_block_len(),
+        }
     }
 
     fn type_named(self, name: &str) -> Result<GgmlType> {
@@ -65,9 +81,12 @@ impl Palette {
     pub fn standard(quantizer: Quantizer) -> Self {
         let types =
             measured_types().filter(|ty| quantizer.knows(*ty) && !ONLY_ON_REQUEST.contains(ty));
+        let all = GgmlType::ALL.iter().copied();
+        let keepable = all.filter(|&ty| quantizer.knows(ty) && ty.is_quantized());
         Self {
             quantizer,
             types: types.collect(),
+            keepable: keepable.collect(),
         }
     }
 
@@ -78,7 +97,11 @@ impl Palette {
             types.push(quantizer.type_named(name.as_ref().trim())?);
         }
         ensure!(!types.is_empty(), "a recipe needs at least one type");
-        Ok(Self { quantizer, types })
+        Ok(Self {
+            quantizer,
+            keepable: types.clone(),
+            types,
+        })
     }
 
     pub fn quantizer(&self) -> Quantizer {
@@ -86,7 +109,11 @@ impl Palette {
     }
 
     pub fn contains(&self, ty: GgmlType) -> bool {
-        self.types.contains(&ty)
+        self.types.contains(&ty) || self.keeps(ty)
+    }
+
+    pub(super) fn keeps(&self, stored: GgmlType) -> bool {
+        self.keepable.contains(&stored)
     }
 
     /// Returns the types for one tensor, with their relative errors. The list is never empty: where

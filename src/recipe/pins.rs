@@ -6,7 +6,6 @@ use regex::Regex;
 use super::palette::{Palette, Quantizer};
 use super::subject::Subject;
 use super::ties::Ties;
-use crate::quant::is_quantizable;
 
 pub struct TypePolicy {
     pub palette: Palette,
@@ -86,7 +85,10 @@ impl TypePolicy {
     pub(super) fn check_pins(&self, tensors: &[Subject]) -> Result<()> {
         let mut is_used = vec![false; self.pins.len()];
         for tensor in tensors {
-            if is_quantizable(tensor.name, tensor.shape)
+            if self
+                .palette
+                .quantizer()
+                .chooses_for(tensor.name, tensor.shape)
                 && let Some(index) = self.pin_of(tensor.name)
             {
                 is_used[index] = true;

@@ -10,7 +10,7 @@ use super::menu;
 use super::palette::Quantizer;
 use super::pins::TypePolicy;
 use super::subject::{ALIGNMENT, Subject, TypeChoice};
-use crate::quant::{GgmlType, is_quantizable, is_quantizable_by_ik};
+use crate::quant::{GgmlType, is_quantizable_by_ik};
 use crate::units::format_bytes;
 
 /// The most that the four `quantize.imatrix.*` keys take: their names (104 bytes in all), each
@@ -35,6 +35,8 @@ pub struct Planner<'a> {
     header_bytes: u64,
     /// The size of the tensors that the quantizer copies.
     copied_bytes: u64,
+    /// The size of all other tensors in the largest types allowed, even where those gain nothing.
+    most_chosen_bytes: u64,
     weights: u64,
     kept: Vec<TypeChoice<'a>>,
     /// Each group picks from the menu at the same index.
@@ -57,20 +59,20 @@ impl<'a> Planner<'a> {
         let mut planner = Self {
             header_bytes,
             copied_bytes: 0,
+            most_chosen_bytes: 0,
             weights: 0,
             kept: vec![],
             groups: vec![],
             menus: vec![],
         };
+        let quantizer = policy.palette.quantizer();
         let mut groups: Vec<Vec<Subject>> = vec![];
         let mut group_of_tie = HashMap::new();
         for tensor in tensors {
             planner.weights += tensor.weights();
-            if !is_quantizable(tensor.name, tensor.shape) {
+            if !quantizer.chooses_for(tensor.name, tensor.shape) {
                 planner.copied_bytes += tensor.bytes_as(tensor.ty);
-                if policy.palette.quantizer() == Quantizer::Ik
-                    && is_quantizable_by_ik(tensor.name, tensor.shape)
-                {
+                if quantizer == Quantizer::Ik && is_quantizable_by_ik(tensor.name, tensor.shape) {
                     planner.kept.push(tensor.choice(tensor.ty));
                 }
                 continue;
@@ -91,14 +93,16 @@ impl<'a> Planner<'a> {
     }
 
     fn add(&mut self, tensors: Vec<Subject<'a>>, policy: &TypePolicy) {
-        let offers = menu::offers(&tensors, policy);
-        if offers.is_empty() {
+        let mut offers = menu::offers(&tensors, policy);
+        let Some(largest) = offers.last() else {
             // No type suits them all, so they cannot be tied. A single tensor always has a type.
             for tensor in tensors {
                 self.add(vec![tensor], policy);
             }
             return;
-        }
+        };
+        self.most_chosen_bytes += largest.offer.bytes;
+        menu::drop_beaten(&mut offers);
         let types = offers.iter().map(|item| item.ty).collect();
         self.groups.push(TiedGroup { tensors, types });
         self.menus
@@ -137,10 +141,10 @@ impl<'a> Planner<'a> {
     }
 
     /// Finds the cheapest recipe of at most `limit` bytes. It is within 1% of that unless the types
-    /// are too far apart.
+    /// are too far apart, or the stored ones are smaller.
     pub fn plan(&self, limit: u64) -> Result<Recipe<'a>> {
         let least = limit - limit / 100;
-        if limit < *self.feasible().start() || least > *self.feasible().end() {
+        if limit < *self.feasible().start() || least > self.fixed_bytes() + self.most_chosen_bytes {
             return Err(self.out_of_range(limit));
         }
         // The aim is high enough for the real file, whose header may be shorter, and for bits per

@@ -91,7 +91,7 @@ pub fn model_stem(file: &str) -> &str {
 
 /// Quotes a path as one shell word, which no program takes for an option and no terminal for a
 /// command.
-fn shell_path(path: &str) -> String {
+pub fn shell_path(path: &str) -> String {
     let path = if path.starts_with('-') {
         format!("./{path}")
     } else {

@@ -1,6 +1,6 @@
 //! One tensor as the planner sees it, and what it takes and costs in each type.
 
-use super::palette::Palette;
+use super::palette::{Palette, Quantizer};
 use crate::quant::GgmlType;
 
 /// The quantizers pad the header and every tensor to this.
@@ -48,9 +48,8 @@ impl<'a> Subject<'a> {
     /// Returns the types that suit it, with their relative errors.
     pub(super) fn types(&self, palette: &Palette) -> Vec<(GgmlType, f64)> {
         let mut types = palette.for_tensor(self.shape[0], self.has_entry);
-        // A model stored as MXFP4 was published that way, and the quantizer copies such a tensor
-        // without loss.
-        if self.ty == GgmlType::MXFP4 && palette.contains(self.ty) {
+        // The stored weights are the original, and the quantizer copies a tensor that keeps its type.
+        if palette.keeps(self.ty) {
             types.insert(0, (self.ty, 0.0));
         }
         types
@@ -58,9 +57,9 @@ impl<'a> Subject<'a> {
 
     /// The cost is `sensitivity × relative error`, plus a share of that of rounding the input for
     /// this type's blocks.
-    pub(super) fn cost(&self, ty: GgmlType, error: f64) -> f64 {
+    pub(super) fn cost(&self, ty: GgmlType, error: f64, quantizer: Quantizer) -> f64 {
         let [short_blocks, long_blocks] = self.input_rounding;
-        let rounding = match ty.input_block_len() {
+        let rounding = match quantizer.input_block_len(ty) {
             None => 0.0,
             Some(256) => long_blocks,
             Some(_) => short_blocks,
@@ -69,7 +68,7 @@ impl<'a> Subject<'a> {
     }
 
     pub(super) fn choice(&self, ty: GgmlType) -> TypeChoice<'a> {
-        let requantized = self.ty.block_len() > 1 && self.ty != ty;
+        let requantized = self.ty.is_quantized() && self.ty != ty;
         TypeChoice {
             name: self.name,
             ty,

@@ -86,14 +86,15 @@ impl RecipeSummary<'_> {
         }
         if bytes < self.limit - self.limit / 100 {
             lines.push(format!(
-                "warning: the file is {:.1}% smaller than asked, because these types allow no size nearer to {}",
+                "warning: the file is {:.1}% smaller than asked, because these types allow no size nearer to {} that is any better",
                 100.0 * (self.limit - bytes) as f64 / self.limit as f64,
                 format_bytes(self.limit)
             ));
         }
         if self.requantizes() {
             lines.push(
-                "warning: the calibrated file is quantized; use the original below if you have it"
+                "warning: the calibrated file is quantized, and is taken to be the original; if it is a Q8_0 copy, \
+                 use the original below"
                     .to_owned(),
             );
         }
