@@ -50,7 +50,7 @@ fn tls_config(settings: &Settings, endpoint: &Uri) -> Result<TlsConfig> {
         && endpoint.scheme_str() == Some("https")
     {
         let roots = read_certificates(path)
-            .with_context(|| format!("cannot use SSL_CERT_FILE {}", path.display()))?;
+            .with_context(|| format!("cannot use the certificates in {}", path.display()))?;
         tls = tls.root_certs(roots);
     }
     Ok(tls.build())

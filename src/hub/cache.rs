@@ -32,32 +32,36 @@ impl Cache {
         self.folder.join("snapshots").join(commit).join(name)
     }
 
-    /// Keeps other processes from this blob until the result is dropped.
-    pub fn lock(&self, id: &str, on_wait: impl FnOnce()) -> Result<File> {
+    /// Keeps other processes from this blob until the result is dropped. Gives `None` if no lock can be
+    /// had, as on some file systems of clusters.
+    pub fn lock(&self, id: &str, on_wait: impl FnOnce()) -> Option<File> {
         let path = self.locks.join(format!("{id}.lock"));
-        create_folder_of(&path)?;
-        let file = File::options()
-            .create(true)
-            .append(true)
-            .open(&path)
-            .with_context(|| format!("cannot write {}", path.display()))?;
-        // Where the file system has no locks, the checksum still catches a clash.
-        if let Err(TryLockError::WouldBlock) = file.try_lock() {
-            on_wait();
-            file.lock()?;
+        create_folder_of(&path).ok()?;
+        let file = File::create(&path).ok()?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                on_wait();
+                file.lock().ok()?;
+            }
+            Err(TryLockError::Error(_)) => return None,
         }
-        Ok(file)
+        Some(file)
     }
 
     /// Makes a blob appear in a snapshot under its name.
     pub fn link(&self, id: &str, commit: &str, name: &str) -> Result<()> {
         let path = self.snapshot_file(commit, name);
         create_folder_of(&path)?;
-        // Whatever is there dangles or has the wrong size.
-        let _ = fs::remove_file(&path);
         let target = format!("{}blobs/{id}", "../".repeat(1 + name.split('/').count()));
-        // Where there are no links, the blob itself moves into the snapshot.
-        let linked = symlink(&target, &path).or_else(|_| fs::rename(self.blob(id), &path));
+        // A rename replaces what dangles or has the wrong size, and never leaves another run without the file.
+        let link = tempfile::Builder::new()
+            .make_in(atomic::folder_of(&path), |link| symlink(&target, link));
+        let linked = match link {
+            Ok(link) => link.persist(&path).map_err(|failure| failure.error),
+            // Where there are no links, the blob itself moves into the snapshot.
+            Err(_) => fs::rename(self.blob(id), &path),
+        };
         linked.with_context(|| format!("cannot write {}", path.display()))
     }
 

@@ -8,12 +8,14 @@ use std::thread;
 use anyhow::{Context, Result, bail};
 use backon::BackoffBuilder;
 use sha2::{Digest, Sha256};
+use tempfile::TempPath;
 
 use super::cache::{Cache, create_folder_of};
 use super::client::Client;
 use super::event::Event;
 use super::listing::RemoteFile;
 use super::retry::{self, Transient};
+use crate::atomic;
 
 /// A download is given up after this many retries in a row that get no further than before.
 const RETRIES: usize = 4;
@@ -39,13 +41,21 @@ pub fn fetch(
         "waiting for another process that is downloading {}",
         file.name
     );
-    let _lock = cache.lock(file.id(), || progress(Event::Note(&waiting)))?;
+    let lock = cache.lock(file.id(), || progress(Event::Note(&waiting)));
     // Whoever held the lock may have finished the file.
     if is_whole(&path) {
         return Ok(path);
     }
     if !is_whole(&blob) {
-        let mut partial = PartialFile::open(blob.with_extension("incomplete"), file, progress)?;
+        // The checksum covers what this run has written, so nobody else may write to the same file.
+        let private = lock
+            .is_none()
+            .then(|| private_file_beside(&blob))
+            .transpose()?;
+        let part = private
+            .as_deref()
+            .map_or(blob.with_extension("incomplete"), Path::to_owned);
+        let mut partial = PartialFile::open(part, file, progress)?;
         let resumed = partial.len > 0;
         partial.complete(client, commit, progress)?;
         if resumed && !partial.is_intact() {
@@ -64,6 +74,17 @@ pub fn fetch(
     }
     cache.link(file.id(), commit, &file.name)?;
     Ok(path)
+}
+
+/// Makes an empty file that is removed when the result is dropped.
+fn private_file_beside(blob: &Path) -> Result<TempPath> {
+    create_folder_of(blob)?;
+    // Unlike the crate's own files, this one has the usual permissions, which a shared cache needs.
+    let file = tempfile::Builder::new()
+        .suffix(".incomplete")
+        .make_in(atomic::folder_of(blob), |path| File::create_new(path))
+        .with_context(|| format!("cannot write {}", blob.display()))?;
+    Ok(file.into_temp_path())
 }
 
 /// The start of a file on disk, with its hash so far.
@@ -150,7 +171,7 @@ impl<'a> PartialFile<'a> {
                 pauses = schedule.build();
             }
             let Some(pause) = pauses.next() else {
-                bail!("{failure}; the same command goes on from here");
+                bail!("{failure}; the same command goes on from what is in the cache");
             };
             let note = format!("{}: {failure}; trying again", self.remote.name);
             progress(Event::Note(&note));

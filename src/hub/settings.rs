@@ -58,14 +58,27 @@ impl Settings {
             let file = path("HF_TOKEN_PATH").or_else(|| in_hf_home("token"))?;
             trimmed(&fs::read_to_string(file).ok()?)
         };
-        let offline = text("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
+        let token = text("HF_TOKEN")
+            .or_else(|| text("HUGGING_FACE_HUB_TOKEN"))
+            .or_else(saved_token);
+        let is_on = |value: Option<String>| {
+            let word = value.unwrap_or_default().to_lowercase();
+            matches!(word.as_str(), "1" | "true" | "yes" | "on")
+        };
+        // People set these to wait longer than the other client's 10 seconds.
+        let timeout = ["HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"]
+            .into_iter()
+            .filter_map(|name| text(name)?.parse().ok())
+            .fold(60, u32::max);
         Ok(Self {
             endpoint: endpoint.trim_end_matches('/').to_owned(),
-            token: text("HF_TOKEN").or_else(saved_token),
+            token: token.filter(|_| !is_on(text("HF_HUB_DISABLE_IMPLICIT_TOKEN"))),
             cache,
-            certificates: path("SSL_CERT_FILE"),
-            offline: matches!(offline.as_str(), "1" | "true" | "yes" | "on"),
-            timeout: Duration::from_secs(60),
+            certificates: ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"]
+                .into_iter()
+                .find_map(path),
+            offline: is_on(text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE"))),
+            timeout: Duration::from_secs(timeout.into()),
             pause: Duration::from_secs(1),
             request_bytes: 1 << 30,
         })
@@ -122,5 +135,22 @@ mod tests {
             ("http://localhost:1", "given", true)
         );
         assert_eq!(set.certificates.unwrap(), Path::new("ca.pem"));
+
+        assert_eq!(with(&[("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]).token, None);
+        let older = with(&[
+            ("HUGGING_FACE_HUB_TOKEN", "old"),
+            ("TRANSFORMERS_OFFLINE", "1"),
+            ("REQUESTS_CA_BUNDLE", "ca.pem"),
+            ("HF_HUB_DOWNLOAD_TIMEOUT", "300"),
+        ]);
+        assert_eq!(
+            (
+                &*older.token.unwrap(),
+                older.offline,
+                older.timeout.as_secs()
+            ),
+            ("old", true, 300)
+        );
+        assert_eq!(older.certificates.unwrap(), Path::new("ca.pem"));
     }
 }

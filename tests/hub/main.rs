@@ -319,6 +319,23 @@ fn two_runs_share_one_download() {
 }
 
 #[test]
+fn without_locks_no_run_writes_into_the_part_of_another() {
+    let world = World::new();
+    fs::create_dir_all(world.in_cache("blobs")).unwrap();
+    // A file in the place of their folder leaves no way to take locks.
+    fs::write(world.settings.cache.join(".locks"), "").unwrap();
+    let theirs = world.in_cache(&format!("blobs/{}.incomplete", sha256(&content(SINGLE))));
+    fs::write(&theirs, &content(SINGLE)[..500]).unwrap();
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| world.assert_fetches_single());
+        }
+    });
+    assert!(fs::read(&theirs).unwrap() == content(SINGLE)[..500]);
+    assert_eq!(fs::read_dir(world.in_cache("blobs")).unwrap().count(), 2);
+}
+
+#[test]
 fn the_cache_serves_when_offline_or_when_the_hub_is_down() {
     let mut world = World::new();
     world.assert_fetches_single();
