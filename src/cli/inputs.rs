@@ -12,7 +12,7 @@ use super::flags::{
 use super::progress::{Progress, Unit};
 use super::threads;
 use super::usage::Usage;
-use crate::engine::{Memory, PlanOptions};
+use crate::engine::{Memory, PlanOptions, allowed_cpus};
 use crate::gguf::{Gguf, Value};
 use crate::hub;
 use crate::kernels::Arithmetic;
@@ -197,6 +197,7 @@ pub fn plan_options(flags: &ComputeFlags) -> PlanOptions {
     PlanOptions {
         limit: flags.memory_limit.map(|bytes| bytes as usize),
         threads: threads::wanted(flags),
+        cpus: Some(allowed_cpus()),
         ..PlanOptions::default()
     }
 }

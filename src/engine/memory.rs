@@ -42,7 +42,10 @@ impl Memory {
         for room in rooms.into_iter().flatten() {
             self.available = self.available.min(room.saturating_add(self.resident));
         }
-        if let Some(grant) = slurm_grant(variable) {
+        // The tasks of a step start together, so each still sees the others' memory as free.
+        let tasks = slurm_tasks_on_node(variable).unwrap_or(1);
+        self.available /= tasks;
+        if let Some(grant) = slurm_grant(variable, tasks) {
             self.available = self.available.min(grant);
         }
         self
@@ -66,19 +69,20 @@ fn own_peak_resident() -> Option<usize> {
 struct ControlGroupFiles {
     mount: &'static str,
     limits: &'static [&'static str],
-    /// This field of `memory.stat` leaves out the page cache, which gives way when memory is short.
-    used: &'static str,
+    /// The fields of `memory.stat` for programs' own memory and for tmpfs. The rest of the page cache
+    /// gives way when memory is short.
+    used: [&'static str; 2],
 }
 
 const CONTROL_GROUPS_V1: ControlGroupFiles = ControlGroupFiles {
     mount: "sys/fs/cgroup/memory",
     limits: &["memory.limit_in_bytes"],
-    used: "total_rss",
+    used: ["total_rss", "total_shmem"],
 };
 const CONTROL_GROUPS_V2: ControlGroupFiles = ControlGroupFiles {
     mount: "sys/fs/cgroup",
     limits: &["memory.max", "memory.high"],
-    used: "anon",
+    used: ["anon", "shmem"],
 };
 
 /// Finds the least room in this process's control group and those above it. Slurm and systemd set
@@ -101,7 +105,8 @@ fn control_group_room(root: &Path) -> Option<usize> {
         };
         for group in Path::new(path.trim_start_matches('/')).ancestors() {
             let folder = root.join(files.mount).join(group);
-            let used = read_number(&folder.join("memory.stat"), files.used).unwrap_or(0);
+            let read = |field| read_number(&folder.join("memory.stat"), field);
+            let used = files.used.into_iter().filter_map(read).sum();
             for name in files.limits {
                 // A group without a limit has the word `max` there, or no such file.
                 let text = fs::read_to_string(folder.join(name)).unwrap_or_default();
@@ -114,24 +119,40 @@ fn control_group_room(root: &Path) -> Option<usize> {
     rooms.into_iter().min()
 }
 
-/// Finds the bytes that Slurm has granted. Many clusters set no control group, and kill a job that
-/// they see above its grant.
-fn slurm_grant(variable: &dyn Fn(&str) -> Option<String>) -> Option<usize> {
+/// Counts the tasks that `srun` has started on this node. In its list, `2(x3),1` stands for 2, 2, 2, 1.
+fn slurm_tasks_on_node(variable: &dyn Fn(&str) -> Option<String>) -> Option<usize> {
+    let mut node: usize = variable("SLURM_NODEID")?.parse().ok()?;
+    for item in variable("SLURM_STEP_TASKS_PER_NODE")?.split(',') {
+        let (tasks, nodes) = item.split_once("(x").unwrap_or((item, "1"));
+        let nodes = nodes.trim_end_matches(')').parse().ok()?;
+        if node < nodes {
+            return tasks.parse().ok().filter(|&tasks| tasks > 0);
+        }
+        node -= nodes;
+    }
+    None
+}
+
+/// Finds the bytes that Slurm has granted to each of the node's `tasks`. Many clusters set no control
+/// group, and kill a job that they see above its grant.
+fn slurm_grant(variable: &dyn Fn(&str) -> Option<String>, tasks: usize) -> Option<usize> {
     let number = |name: &str| match variable(name)?.trim().parse::<usize>() {
         // A grant of 0 is all of the node's memory.
         Ok(0) | Err(_) => None,
         Ok(number) => Some(number),
     };
-    let cpus = number("SLURM_CPUS_PER_TASK").or_else(|| number("SLURM_CPUS_ON_NODE"));
+    let cpus = number("SLURM_CPUS_PER_TASK")
+        .map(|cpus| cpus.saturating_mul(tasks))
+        .or_else(|| number("SLURM_CPUS_ON_NODE"));
     let gpus = number("SLURM_GPUS_ON_NODE");
     let mut grants = vec![];
     for (name, count) in [
         ("SLURM_MEM_PER_NODE", 1),
-        ("SLURM_MEM_PER_CPU", cpus.unwrap_or(1)),
+        ("SLURM_MEM_PER_CPU", cpus.unwrap_or(tasks)),
         ("SLURM_MEM_PER_GPU", gpus.unwrap_or(1)),
     ] {
         if let Some(mib) = number(name) {
-            grants.push(mib.saturating_mul(count).saturating_mul(1 << 20));
+            grants.push(mib.saturating_mul(count).saturating_mul(1 << 20) / tasks);
         }
     }
     grants.into_iter().min()
@@ -199,6 +220,26 @@ mod tests {
     }
 
     #[test]
+    fn the_tasks_on_a_node_share_its_memory() {
+        let on_node = |node, grant: &[(&str, &str)]| {
+            let step = [
+                ("SLURM_STEP_TASKS_PER_NODE", "4(x2),2,1"),
+                ("SLURM_NODEID", node),
+            ];
+            available_mib_with(&[], &[&step, grant].concat())
+        };
+        let of_node = [("SLURM_MEM_PER_NODE", "2000")];
+        assert_eq!(
+            ["0", "1", "2", "3"].map(|node| on_node(node, &of_node)),
+            [500, 500, 1000, 2000]
+        );
+        let by_cpu = |cpus| on_node("0", &[("SLURM_MEM_PER_CPU", "100"), (cpus, "8")]);
+        assert_eq!(by_cpu("SLURM_CPUS_ON_NODE"), 200);
+        assert_eq!(by_cpu("SLURM_CPUS_PER_TASK"), 800);
+        assert_eq!(on_node("2", &[]), 4096);
+    }
+
+    #[test]
     fn the_tightest_limit_counts() {
         assert_eq!(available_mib(&[]), 8193);
         let nested = [
@@ -207,10 +248,10 @@ mod tests {
             ("sys/fs/cgroup/slurm/memory.max", "1073741824\n"),
             (
                 "sys/fs/cgroup/slurm/memory.stat",
-                "anon_thp 7\nanon 25165824\n",
+                "anon_thp 7\nanon 25165824\nshmem 104857600\n",
             ),
         ];
-        assert_eq!(available_mib(&nested), 1001);
+        assert_eq!(available_mib(&nested), 901);
         // A container sees its own group at the root of the mount, whatever the path says.
         let first_version = [
             ("proc/self/cgroup", "5:cpu:/x\n4:memory:/docker/abc\n"),

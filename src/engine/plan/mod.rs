@@ -29,6 +29,8 @@ pub struct PlanOptions {
     pub limit: Option<usize>,
     /// The plan takes fewer if the memory is too small for these.
     pub threads: usize,
+    /// The CPUs that the threads share. Without it, each thread has its own.
+    pub cpus: Option<usize>,
     /// Waves end at multiples of this many chunks.
     pub boundaries: Option<usize>,
     /// Whether the first chunks give a result that is worth one more read of the model.
@@ -65,7 +67,7 @@ pub struct Plan {
 impl Plan {
     pub fn new(needs: &Needs, options: &PlanOptions, memory: Memory) -> Result<Self> {
         let ceiling = options.limit.unwrap_or(memory.available);
-        let sizing = Sizing::with_threads_that_fit(needs, memory, options.threads, ceiling);
+        let sizing = Sizing::with_threads_that_fit(needs, memory, options, ceiling);
         let threads = sizing.threads;
         let limit = sizing.limit(options.limit)?;
         let is_cached = sizing.is_cached(limit);
@@ -124,7 +126,7 @@ impl Plan {
 
     /// Gives the smallest limit for which there is a plan.
     pub fn least_limit(needs: &Needs, memory: Memory) -> usize {
-        Sizing::with_threads_that_fit(needs, memory, 1, 0).least_limit()
+        Sizing::with_threads_that_fit(needs, memory, &PlanOptions::default(), 0).least_limit()
     }
 
     /// Limits the models' resident pages, and makes a workspace that keeps no more than planned.

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 
+use super::PlanOptions;
 use crate::engine::memory::Memory;
 use crate::engine::needs::Needs;
 use crate::engine::read_ahead::Pace;
@@ -30,6 +31,8 @@ pub struct Sizing<'a> {
     needs: &'a Needs,
     memory: Memory,
     pub threads: usize,
+    /// The threads that run at one time.
+    running: usize,
 }
 
 impl<'a> Sizing<'a> {
@@ -37,17 +40,18 @@ impl<'a> Sizing<'a> {
     pub fn with_threads_that_fit(
         needs: &'a Needs,
         memory: Memory,
-        most: usize,
+        options: &PlanOptions,
         ceiling: usize,
     ) -> Self {
         let with = |threads| Self {
             needs,
             memory,
             threads,
+            running: options.cpus.map_or(threads, |cpus| cpus.min(threads)),
         };
         let one = with(1);
         let allowed = one.fixed_bytes() + ceiling.saturating_sub(one.least_limit()) / 2;
-        let mut candidates = (2..=most).rev().map(with);
+        let mut candidates = (2..=options.threads).rev().map(with);
         candidates
             .find(|sizing| sizing.fixed_bytes() <= allowed)
             .unwrap_or(one)
@@ -163,7 +167,7 @@ impl<'a> Sizing<'a> {
     }
 
     fn wave_seconds(&self, rows: usize) -> f64 {
-        rows as f64 * self.needs.work / (WORK_PER_THREAD_SECOND * self.threads as f64)
+        rows as f64 * self.needs.work / (WORK_PER_THREAD_SECOND * self.running as f64)
     }
 
     /// Whether one more read of the model is small beside the work on a wave.

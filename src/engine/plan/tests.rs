@@ -124,6 +124,23 @@ fn smaller_waves_are_granted_only_if_the_model_is_cached() {
 }
 
 #[test]
+fn threads_beyond_the_cpus_read_no_further_ahead() {
+    let lead = |threads, cpus| {
+        let options = PlanOptions {
+            threads,
+            cpus: Some(cpus),
+            ..options(None)
+        };
+        Plan::new(&giant(), &options, memory(30 * GIB))
+            .unwrap()
+            .read_ahead
+            .lead
+    };
+    assert_eq!(lead(128, 8), lead(8, 8));
+    assert!(lead(128, 128) > 2 * lead(8, 8));
+}
+
+#[test]
 fn threads_give_way_before_a_limit_is_refused() {
     let threads_in = |limit: usize| {
         let options = PlanOptions {
