@@ -13,7 +13,7 @@ use super::shards::{self, ShardFile};
 use super::tensor::Tensor;
 
 /// One GGUF file, or all the shards of a split one.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Gguf {
     pub metadata: Metadata,
     tensors: Vec<Tensor>,

@@ -5,6 +5,7 @@ mod file;
 mod header;
 mod map;
 mod metadata;
+mod mistakes;
 mod names;
 mod pager;
 mod shards;

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
-use super::header;
 use super::map::Mapping;
 use super::metadata::Metadata;
 use super::tensor::Tensor;
+use super::{header, mistakes};
 
 /// One file on its own.
 pub struct ShardFile {
@@ -22,6 +22,10 @@ impl ShardFile {
     pub fn open(path: &Path) -> Result<Self> {
         Mapping::open(path)
             .and_then(|mapping| Self::parse(path.to_owned(), mapping))
+            .map_err(|error| match mistakes::about(path) {
+                Some(advice) => anyhow!("{error:#}; {advice}"),
+                None => error,
+            })
             .with_context(|| format!("cannot read {}", path.display()))
     }
 
@@ -96,11 +100,17 @@ pub(super) fn with_siblings(named: ShardFile) -> Result<Vec<ShardFile>> {
     let Some(split) = SplitKeys::of(&named)? else {
         return Ok(vec![named]);
     };
-    let path = named.path;
+    let path = &named.path;
+    ensure!(
+        !mistakes::is_followed_by_another(&named.mapping, &named.metadata, &named.tensors),
+        "{} holds several shards, as if joined by cat; name the first of the shards themselves, or merge them \
+         with llama-gguf-split --merge",
+        path.display()
+    );
     let mut parts = vec![];
     for index in 0..split.count {
         let expected = SplitKeys { index, ..split };
-        let sibling = sibling_path(&path, split, expected)?;
+        let sibling = sibling_path(path, split, expected)?;
         ensure!(
             sibling.exists(),
             "shard {} of {} is missing: {}",

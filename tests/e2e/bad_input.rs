@@ -32,6 +32,42 @@ fn missing_files_are_named() {
 }
 
 #[test]
+fn what_is_named_in_place_of_a_model_gets_its_way_out() {
+    let model = Tiny::new("llama").build();
+    let folder = Folder::with(&model);
+    std::fs::create_dir(folder.path("hub")).unwrap();
+    folder.write("hub/model.safetensors", "");
+    let whole = folder.read("model.gguf");
+    let (first, second) = whole.split_at(whole.len() / 2);
+    folder.write("m.gguf.part1of2", first);
+    folder.write("m.gguf-split-b", second);
+    let shards = model.write_split(&folder.path("s"), 8);
+    let joined: Vec<_> = shards
+        .iter()
+        .flat_map(|path| std::fs::read(path).unwrap())
+        .collect();
+    folder.write("joined.gguf", joined);
+    let cases = [
+        ("hub", "convert_hf_to_gguf.py"),
+        (".", "such as ./joined.gguf"),
+        ("owner/Model-7B-GGUF:Q8_0", "-hf owner/Model-7B-GGUF:Q8_0"),
+        ("https://huggingface.co/owner/model", "-hf owner/model"),
+        ("m.gguf.part1of2", "join all pieces"),
+        ("m.gguf-split-b", "join all pieces"),
+        ("joined.gguf", "llama-gguf-split --merge"),
+    ];
+    check_each(cases, |(name, way)| {
+        folder.refuses(&format!("-m {name} -f text.txt"), &[way])
+    });
+    assert!(
+        !folder
+            .run("-m models/absent.gguf -f text.txt")
+            .stderr
+            .contains("-hf")
+    );
+}
+
+#[test]
 fn a_truncated_model_is_called_truncated() {
     let folder = Folder::new("llama");
     let whole = folder.read("model.gguf");

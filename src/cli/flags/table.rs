@@ -191,12 +191,15 @@ pub const GROUPS: &[FlagGroup] = &[
          -ctx-ckpt-t|--ctx-checkpoints-tolerance -ctx-ckpt-e|--ctx-checkpoints-eviction -cram|--cache-ram \
          -crs|--cache-ram-similarity -cram-n-min|--cache-ram-n-min -npp -ntg -npl --context-file --junk \
          --pos --positive-file --negative-file --pca-batch --pca-iter --method \
-         --spec-ckpt-mode|--recurrent-ckpt-mode -a|--alias",
+         --spec-ckpt-mode|--recurrent-ckpt-mode -a|--alias --draft|--draft-max|--draft-n \
+         --draft-min|--draft-n-min --draft-p-min --spec-ngram-min-hits --spec-ngram-size-m --spec-ngram-size-n \
+         --spec-stage --suffix-corpus --suffix-max-depth --suffix-pattern-len",
     ),
     ignored(
         Topic::OtherTools,
         ValueCount::Zero,
         "--prompt-cache-all --prompt-cache-ro --adaptive-updt-w-cur --spec-autotune --no-mmproj-offload \
+         -no-mtp|--no-multi-token-prediction \
          -i|--interactive -if|--interactive-first -cnv|--conversation -mli|--multiline-input --simple-io \
          -sp|--special --no-display-prompt --infill --spm-infill --in-prefix-bos --perplexity|--all-logits \
          --hellaswag --winogrande --multiple-choice --send-done --webui-mcp-proxy|--ui-mcp-proxy --no-slots \
