@@ -1,29 +1,38 @@
-//! The shell scripts in `examples/`, with real quantizers.
+//! The shell scripts in `examples/` and the commands of the README and the guide, with real quantizers.
 
 use std::path::Path;
+use std::process::Command;
 
-use lim_imatrix::gguf::Gguf;
+use lim_imatrix::gguf::{Gguf, TensorData};
 use lim_imatrix::quant::GgmlType;
+use serde_json::json;
 
 use crate::harness::{BINARY, Folder, Run};
 use crate::llama_cpp::required_path;
-use crate::support::tiny::{self, Tiny};
+use crate::support::random::Random;
+use crate::support::tiny::{self, Model, Tiny};
 
-/// Runs a script with our binary and the tools of one peer on `PATH`.
 fn run_script(folder: &Folder, peer: &str, line: &str, settings: &[(&str, &str)]) -> Run {
     let (script, args) = line.split_once(' ').unwrap();
     let script = Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("examples")
         .join(script);
+    let mut command = folder.program(script, args);
+    command.envs(settings.iter().copied());
+    run_with_tools(command, peer)
+}
+
+/// Puts our binary and the tools of one peer on `PATH`.
+fn run_with_tools(mut command: Command, peer: &str) -> Run {
     let mut folders = vec![
         Path::new(BINARY).parent().unwrap().to_owned(),
         required_path(peer),
     ];
     folders.extend(std::env::split_paths(&std::env::var_os("PATH").unwrap()));
-    let mut command = folder.program(script, args);
-    command.env("PATH", std::env::join_paths(folders).unwrap());
-    command.envs(settings.iter().copied());
-    Run::of(line, command.output().unwrap()).succeeded()
+    let output = command
+        .env("PATH", std::env::join_paths(folders).unwrap())
+        .output();
+    Run::of(&format!("{:?}", command.get_args()), output.unwrap()).succeeded()
 }
 
 fn first_ranked(folder: &Folder, flags: &str) -> usize {
@@ -95,4 +104,72 @@ fn one_script_leads_from_a_data_set_to_a_refined_ladder_and_its_table() {
     ];
     assert_eq!(names[1..3], ["model.gguf", "out/stock.gguf"]);
     assert_eq!(names[3..], refined);
+}
+
+/// Runs the shell blocks of a page in order, and each quantize command that `recipe` prints.
+fn follow_page(page: &str, mut model: Model) -> Folder {
+    let template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}";
+    model.metadata.set("tokenizer.chat_template", template);
+    let folder = Folder::with(&model);
+    folder.write("calib.txt", tiny::text(1, 1100));
+    let chat = |seed| {
+        let turn = |role, seed| json!({"role": role, "content": tiny::text(seed, 8)});
+        format!(
+            "{}\n",
+            json!({"messages": [turn("user", seed), turn("assistant", seed + 1000)]})
+        )
+    };
+    folder.write("chats.jsonl", (0..120).map(chat).collect::<String>());
+    folder.write("held-out.jsonl", (120..124).map(chat).collect::<String>());
+
+    let mut script = String::from(
+        r#"set -e
+        lim-imatrix() {
+            command lim-imatrix "$@" 2>messages || { cat messages >&2; return 1; }
+            eval "$(grep '^llama-quantize' messages)"
+        }
+        "#,
+    );
+    for block in page.split("```sh\n").skip(1) {
+        let (commands, _) = block.split_once("```").unwrap();
+        for line in commands.lines() {
+            // The other checks run cargo, and only ik_llama.cpp has the flag.
+            if line.starts_with("cargo ") || line.contains("--custom-q") {
+                println!("SKIPPED in the manual's commands: {line}");
+            } else {
+                script += &format!("{line}\n");
+            }
+        }
+    }
+    folder.write("page.sh", script);
+    run_with_tools(folder.program("bash", "-x page.sh"), "LLAMA_CPP_BIN");
+    folder
+}
+
+/// Like SmolLM2-135M, the model has rows that suit no type under 4.25 bits.
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
+fn the_commands_of_the_readme_run() {
+    let folder = follow_page(include_str!("../../README.md"), Tiny::new("llama").build());
+    assert_eq!(folder.path("refined").read_dir().unwrap().count(), 3);
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
+fn the_commands_of_the_guide_run() {
+    // As in real models, the experts have most of the weights, in rows that take K-quants.
+    const FFN: usize = 1024;
+    let mut model = Tiny::new("mixtral").width(256).layers(1).build();
+    model.metadata.set("llama.feed_forward_length", FFN as u32);
+    let mut random = Random::new(1, "experts");
+    for (kind, width, rows) in [("gate", 256, FFN), ("up", 256, FFN), ("down", FFN, 256)] {
+        let tensor = model.tensor_mut(&format!("blk.0.ffn_{kind}_exps.weight"));
+        let shape = [width, rows, tensor.shape[2]];
+        let values = (0..shape.iter().product()).map(|_| random.below(2001) as f32 * 1e-4 - 0.1);
+        *tensor = TensorData::from_f32(&tensor.name, &shape, values);
+    }
+    let folder = follow_page(include_str!("../../docs/guide.md"), model);
+    let card = String::from_utf8(folder.read("card.md")).unwrap();
+    assert!(card.contains("model-5bpw.gguf"), "{card}");
+    assert!(folder.path("split/model-4bpw.gguf").exists());
 }
