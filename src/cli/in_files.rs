@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::outputs::resolved;
+use super::outputs::{FileKind, resolved};
 use crate::gguf::Gguf;
 use crate::imatrix::{Imatrix, ModelId, Provenance, Unchecked, abridged, model_id};
+use crate::jobs;
 
 /// The model that `-m` names.
 pub struct TargetModel<'a> {
@@ -63,7 +64,7 @@ impl InFiles {
             .position(|path| resolved(path) == resolved(output));
         let mut own = None;
         if let Some(index) = output_index {
-            let imatrix = files.read_one(&paths[index], chunk_size_of_dat)?;
+            let imatrix = files.read_one(&paths[index], chunk_size_of_dat, model)?;
             files.output = Some(OwnOutput {
                 provenance: imatrix.provenance.clone(),
                 fingerprint: imatrix.fingerprint(),
@@ -77,7 +78,7 @@ impl InFiles {
             {
                 own
             } else {
-                let other = files.read_one(path, chunk_size_of_dat)?;
+                let other = files.read_one(path, chunk_size_of_dat, model)?;
                 if files.output_holds(&other.provenance) {
                     files.left_out += 1;
                     files.warnings.push(format!(
@@ -120,11 +121,28 @@ impl InFiles {
         })
     }
 
-    fn read_one(&mut self, path: &Path, chunk_size_of_dat: u32) -> Result<Imatrix> {
+    fn read_one(
+        &mut self,
+        path: &Path,
+        chunk_size_of_dat: u32,
+        model: Option<&TargetModel>,
+    ) -> Result<Imatrix> {
+        let found = if FileKind::of_existing(path) == Some(FileKind::Checkpoint) {
+            let imatrix = model
+                .context("it is a checkpoint, whose sums need its model: name that with -m")
+                .and_then(|model| jobs::imatrix_from_checkpoint(path, model.gguf))
+                .with_context(|| format!("cannot read {}", path.display()))?;
+            Unchecked {
+                imatrix,
+                unread: vec![],
+            }
+        } else {
+            Imatrix::read_unchecked(path, chunk_size_of_dat)?
+        };
         let Unchecked {
             mut imatrix,
             unread,
-        } = Imatrix::read_unchecked(path, chunk_size_of_dat)?;
+        } = found;
         imatrix
             .check_entries()
             .with_context(|| format!("cannot read {}", path.display()))?;

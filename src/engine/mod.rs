@@ -12,7 +12,9 @@ mod read_ahead;
 mod step;
 mod system_files;
 
-pub use checkpoint::container::{ArrayReader, DAMAGED, Identity, Snapshot, UNSET};
+pub use checkpoint::container::{
+    ArrayReader, DAMAGED, Identity, Snapshot, UNSET, open as open_checkpoint,
+};
 pub use checkpoint::keeper::{Checkpoints, OpenedCheckpoint};
 pub use checkpoint::stored::StoredCheckpoint;
 pub use driver::Driver;

@@ -13,6 +13,7 @@ pub use calibrate::export::{entry_names, to_imatrix};
 pub use calibrate::job::{CalibrationJob, Listener, Setback};
 pub use checkpoint::header::checkpoint_progress;
 pub use checkpoint::read::{Restored, restore};
+pub use checkpoint::salvage::imatrix_from_checkpoint;
 pub use checkpoint::write::StateSnapshot;
 pub use evaluate::{Contestant, EvaluationJob};
 pub use probe::job::ProbeJob;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::probe::coarse::Damage;
-use super::probe::set::ProbeResult;
+use super::probe::set::{ProbeResult, ProbeSet};
 use super::request::Request;
 use crate::engine::Wave;
 use crate::model::Sequences;
@@ -20,6 +20,8 @@ pub struct State {
 /// What the finished waves have found.
 pub struct Findings {
     pub totals: Totals,
+    /// The fingerprint of the set that the probes are of.
+    pub(super) probe_set: Option<String>,
     /// These are in the order of the shard's probes.
     pub probes: Vec<ProbeResult>,
     /// These sequences of the probes gave NaN or infinity. Each index counts among those that were then left.
@@ -51,6 +53,7 @@ impl State {
     pub fn new(request: &Request) -> Self {
         let findings = Findings {
             totals: Totals::empty(request.model),
+            probe_set: request.probes.map(ProbeSet::fingerprint),
             probes: vec![],
             skipped_sequences: vec![],
         };

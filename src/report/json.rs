@@ -81,8 +81,12 @@ impl Report {
             version <= SCHEMA_VERSION.into(),
             "it has schema version {version}, and this program reads up to {SCHEMA_VERSION}: update lim-imatrix"
         );
-        let report: Self = serde_json::from_slice(json).context("the report is damaged")?;
+        let mut report: Self = serde_json::from_slice(json).context("the report is damaged")?;
         report.validate().context("the report is damaged")?;
+        // Releases up to 0.3.0 split such a probe wrongly.
+        if report.probes.iter().any(|probe| probe.tensors.len() > 1) {
+            report.derive_sensitivity();
+        }
         Ok(report)
     }
 

@@ -1,8 +1,11 @@
 //! Turns probes into one sensitivity per tensor:
 //!
 //! ```text
-//! sensitivity = its probe's divergence × smoothing factor × its share of the probe's errors
+//! sensitivity = its probe's divergence × smoothing factor / the probe's tensors
 //! ```
+//!
+//! Reports up to release 0.3.0 have probes of several layers. Their relative errors do not split those: a tensor
+//! with huge inputs has the smallest, and costs most.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -29,8 +32,8 @@ pub fn sensitivities(probes: &[Probe]) -> HashMap<&str, f64> {
         };
         // Rounding can leave a tiny divergence below zero.
         let total = divergence.mean.max(0.0) * factor;
-        for (name, share) in probe.tensors.iter().zip(shares(probe)) {
-            by_name.insert(name.as_str(), total * share);
+        for name in &probe.tensors {
+            by_name.insert(name.as_str(), total / probe.tensors.len() as f64);
         }
     }
     by_name
@@ -51,21 +54,6 @@ pub fn relative_noise(probes: &[Probe]) -> HashMap<&str, f64> {
         }
     }
     noise
-}
-
-/// Splits a probe among its tensors by their relative errors, or evenly if it has none.
-fn shares(probe: &Probe) -> Vec<f64> {
-    let count = probe.tensors.len();
-    let total: f64 = probe.relative_errors.iter().sum();
-    if total > 0.0 && probe.relative_errors.len() == count {
-        probe
-            .relative_errors
-            .iter()
-            .map(|error| error / total)
-            .collect()
-    } else {
-        vec![1.0 / count as f64; count]
-    }
 }
 
 /// Returns, for each probe, the factor that moves it towards the probes of its kind before and
@@ -150,9 +138,8 @@ mod tests {
     }
 
     #[test]
-    fn a_probe_is_split_by_relative_errors() {
-        assert_eq!(derived(&[(8.0, 0.1, &[0.25, 0.75])]), [2.0, 6.0]);
-        assert_eq!(derived(&[(8.0, 0.1, &[0.0, 0.0])]), [4.0, 4.0]);
+    fn a_probe_is_split_evenly_whatever_its_relative_errors() {
+        assert_eq!(derived(&[(8.0, 0.1, &[0.001, 0.02])]), [4.0, 4.0]);
         assert_eq!(derived(&[(-1e-9, 0.0, &[0.5])]), [0.0]);
     }
 

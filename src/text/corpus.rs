@@ -12,6 +12,7 @@ use super::options::ChunkOptions;
 use super::tokenizer::Tokenizer;
 use crate::gguf::Metadata;
 
+#[derive(Default)]
 pub struct Corpus {
     pub chunks: Vec<Vec<u32>>,
     pub chunk_size: usize,

@@ -84,7 +84,7 @@ fn a_damaged_or_newer_one_is_refused() {
     for (bytes, cause) in cut
         .into_iter()
         .chain(flipped)
-        .chain([(sealed(changed(8)), "version 3")])
+        .chain([(sealed([&good[..8], &[4], &good[9..]].concat()), "version 4")])
     {
         folder.write(CHECKPOINT, bytes);
         folder.refuses(

@@ -16,14 +16,14 @@ pub const FLAGS: &str = "--chunks 2 -c 16 --sensitivity --report report.json";
 /// The checkpoint is from inside a wave of `chunks` or of `probes`.
 pub fn folder_with_checkpoint(stage: &str) -> Folder {
     let folder = Folder::new("mixtral");
-    folder.write(CHECKPOINT, stored(1, &format!("{stage}.checkpoint")));
+    folder.write(CHECKPOINT, stored(3, &format!("{stage}.checkpoint")));
     folder
 }
 
 /// Compares the folder's results with those that the release got. Another kernel may round attention differently,
 /// in the last bits.
-fn assert_same_as_released(folder: &Folder, version: u32) {
-    folder.write("old.dat", stored(version, "imatrix.dat"));
+fn assert_same_as_released(folder: &Folder, version: u32, imatrix: &str) {
+    folder.write("old.dat", stored(version, imatrix));
     folder.write("old.json", stored(version, "report.json"));
     let errors = entries::errors(&folder.entries("imatrix.dat"), &folder.entries("old.dat"));
     assert!(errors.worst < 1e-4, "{errors:?}");
@@ -48,7 +48,46 @@ fn checkpoints_resume_to_the_result_of_their_release() {
         folder
             .job(&format!("{FLAGS} --resume"))
             .says(&["resuming", "a wave at layer"]);
-        assert_same_as_released(&folder, 1);
+        assert_same_as_released(&folder, 3, "resumed.dat");
+    });
+}
+
+#[test]
+fn checkpoints_of_version_1_keep_their_chunks_and_measure_their_probes_again() {
+    check_each(
+        [("chunks", "a wave at layer"), ("probes", "measured again")],
+        |(stage, words)| {
+            let folder = Folder::new("mixtral");
+            folder.write(CHECKPOINT, stored(1, &format!("{stage}.checkpoint")));
+            let run = folder.job(&format!("{FLAGS} --resume"));
+            run.says(&[words]);
+            run.says(&["output matrix", "no entry"]);
+            assert_same_as_released(&folder, 1, "imatrix.dat");
+        },
+    );
+}
+
+#[test]
+fn a_checkpoint_of_other_chunks_stays_whole_and_its_message_leads_to_its_sums() {
+    check_each([(1, ""), (3, "--process-output")], |(version, flags)| {
+        let folder = Folder::new("mixtral");
+        let checkpoint = stored(*version, "chunks.checkpoint");
+        folder.write(CHECKPOINT, &checkpoint);
+        let refusal = folder.run(&format!("{JOB} {FLAGS} --chunk 1 --resume"));
+        refusal.failed(1, &["cannot resume", "different text"]);
+        let (_, command) = refusal.stderr.split_once("lim-imatrix ").unwrap();
+        folder.run(command).succeeded().says(&["from 1 chunks"]);
+        let expected = folder.imatrix(&format!("{JOB} -c 16 --chunks 1 {flags}"));
+        let found = folder.entries("finished.dat");
+        assert!(
+            found.keys().eq(expected.keys()) && entries::errors(&found, &expected).worst < 1e-4
+        );
+        assert!(folder.read(CHECKPOINT) == checkpoint);
+
+        folder.write("other.gguf", Tiny::new("mixtral").seed(2).build().bytes());
+        let salvage = format!("--in-file {CHECKPOINT} -o new.dat");
+        folder.refuses(&format!("{salvage} -m other.gguf"), &["another model"]);
+        folder.refuses(&salvage, &["checkpoint", "-m"]);
     });
 }
 
@@ -61,9 +100,9 @@ fn files_of_version_2_keep_what_was_skipped() {
     for stage in ["chunks", "probes"] {
         folder.write(CHECKPOINT, stored(2, &format!("{stage}.checkpoint")));
         let run = folder.job(flags);
-        run.says(&["resuming", "a wave at layer"]);
+        run.says(&["resuming", "chunks of 3 are done"]);
         assert!(!run.stderr.contains("that chunk is skipped"), "{run}");
-        assert_same_as_released(&folder, 2);
+        assert_same_as_released(&folder, 2, "imatrix.dat");
     }
     assert_eq!(report(&folder, "old.json").calibration.missing_chunks, 1);
     let new = Imatrix::read(&folder.path("imatrix.dat"), 512).unwrap();

@@ -3,7 +3,7 @@
 use lim_imatrix::quant::{GgmlType, is_quantizable};
 use lim_imatrix::report::{Report, TensorSummary};
 
-use crate::harness::{Folder, check_each};
+use crate::harness::{Folder, JOB, assert_same, check_each};
 use crate::support::entries::floats;
 use crate::support::tiny::{self, Tiny};
 use crate::{folder_with, report};
@@ -184,7 +184,7 @@ fn an_outlier_before_the_output_steers_its_recipe_to_short_blocks() {
 }
 
 #[test]
-fn deep_models_keep_to_the_budget_by_grouping_layers() {
+fn deep_models_keep_to_the_budget_with_a_probe_for_each_tensor() {
     let plan = |layers, effort| {
         let folder = folder_with(Tiny::new("deepseek2").width(512).layers(layers), 200);
         let plan = folder
@@ -192,29 +192,92 @@ fn deep_models_keep_to_the_budget_by_grouping_layers() {
                 "-c 512 --dry-run --sensitivity --probe-effort {effort}"
             ))
             .stdout;
-        let number_after = |words| {
-            plan.rsplit(words)
-                .next()
-                .unwrap()
-                .split(' ')
-                .next()
-                .unwrap()
-                .parse::<usize>()
-                .unwrap()
+        let line = plan
+            .lines()
+            .find(|line| line.starts_with("probes:"))
+            .unwrap();
+        let numbers: Vec<usize> = line
+            .split(' ')
+            .filter_map(|word| word.parse().ok())
+            .collect();
+        let [probes, tokens, _sequences, chunks] = numbers[..] else {
+            panic!("{line}")
         };
-        (
-            number_after("tokens and up to "),
-            number_after("as much work as "),
-        )
+        (probes, tokens, chunks)
     };
     let [shallow, deep, thorough] = [plan(24, 1.0), plan(61, 1.0), plan(61, 4.0)];
-    let quick = plan(24, 0.2);
-    assert!(quick.1 <= 30 && quick.0 > shallow.0, "{quick:?}");
     assert!(
-        shallow.1 <= 150 && deep.1 <= 150 && deep.0 > shallow.0,
+        shallow.2 <= 150 && deep.2 <= 150 && deep.1 < shallow.1,
         "{shallow:?} {deep:?}"
     );
-    assert!(thorough.0 == 1 && thorough.1 <= 600, "{thorough:?}");
+    assert!(
+        thorough.0 == deep.0 && thorough.1 > 3 * deep.1 && thorough.2 <= 600,
+        "{thorough:?}"
+    );
+    let quick = plan(24, 0.3);
+    assert!(quick.0 == shallow.0 && quick.2 <= 45, "{quick:?}");
+}
+
+#[test]
+fn a_quick_look_finds_the_one_costly_tensor_among_its_neighbours() {
+    let mut model = Tiny::new("llama").layers(8).build();
+    // Large weights leave the tensor's relative error as it is.
+    model.edit("blk.3.ffn_down.weight", |weights| {
+        weights.iter_mut().for_each(|weight| *weight *= 8.0)
+    });
+    let folder = Folder::with(&model);
+    let [full, quick] = ["1", "0.01"]
+        .map(|effort| report_of(&folder, &format!("--sensitivity --probe-effort {effort}")));
+    let cost = |report, layer| {
+        tensor(report, &format!("blk.{layer}.ffn_down.weight"))
+            .sensitivity
+            .unwrap()
+    };
+    assert!((0.7..1.4).contains(&(cost(&quick, 3) / cost(&full, 3))));
+    assert!(cost(&quick, 3) > 4.0 * cost(&quick, 4));
+}
+
+#[test]
+fn probes_draw_on_every_data_set_and_on_short_chunks() {
+    let folder = Folder::new("llama");
+    let probes = |data: &str| {
+        let args =
+            format!("-m model.gguf {data} --sensitivity --probe-effort 0.01 --report report.json");
+        folder.run(&args).succeeded();
+        report(&folder, "report.json").probes
+    };
+    folder.write("a.txt", tiny::text(1, 600));
+    for (mine, theirs) in [("a.txt", "b.txt"), ("b.txt", "a.txt")] {
+        let [one, other] = [2, 3].map(|seed| {
+            folder.write("b.txt", tiny::text(seed, 600));
+            probes(&format!(
+                "--dataset {mine} --dataset {theirs} -c 32 --chunks 32"
+            ))
+        });
+        assert_ne!(one, other);
+    }
+    let [one, other] = [0, 100].map(|first| {
+        let short = (first..first + 20).map(|seed| tiny::text(seed, 20));
+        let documents: Vec<_> = short.chain([tiny::text(999, 130)]).collect();
+        folder.write("b.txt", documents.join("@@@"));
+        probes("-f b.txt --separator @@@ -c 256")
+    });
+    assert_ne!(one, other);
+}
+
+#[test]
+fn a_report_gives_the_output_matrix_its_entry_tied_or_not() {
+    for (case, name) in [("llama", "output.weight"), ("gemma2", "token_embd.weight")] {
+        let folder = Folder::new(case);
+        let expected = folder.imatrix(&format!(
+            "{JOB} --process-output --output-tensor-name {name}"
+        ));
+        for flags in ["--sensitivity", "--report report.json"] {
+            assert_same(&folder.imatrix(&format!("{JOB} {flags}")), &expected);
+        }
+        assert!(tensor(&report(&folder, "report.json"), name).has_entry);
+        assert!(!folder.imatrix(JOB).contains_key(name));
+    }
 }
 
 /// Bytes, bits per weight, and then each figure with its error.

@@ -1,7 +1,7 @@
 //! The memory plan is a true bound on what the workspace hands out, for every tiny model and every job.
 
 use lim_imatrix::engine::{Driver, Needs};
-use lim_imatrix::jobs::{Contestant, EvaluationJob, ProbeSet, Request, State};
+use lim_imatrix::jobs::{Contestant, EvaluationJob, Request, State};
 use lim_imatrix::kernels::Workspace;
 use lim_imatrix::model::{AsStored, Demand, Footprint, Model, Pass, Sequences, Unobserved};
 use lim_imatrix::quant::GgmlType;
@@ -85,7 +85,7 @@ fn probing_stays_within_the_plan() {
     check_each(tiny::cases(), |case| {
         let model = model(case, CONTEXT);
         let chunks = chunks(1, CONTEXT);
-        let probes = ProbeSet::new(&model, &chunks, None, 1.0).unwrap();
+        let probes = in_process::probes(&model, &chunks).unwrap();
         let request = Request {
             input_cosines: false,
             ..request(&model, &chunks, Some(&probes))

@@ -17,7 +17,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use lim_imatrix::engine::{Checkpoints, Identity, Plan};
 use lim_imatrix::gguf::Gguf;
 use lim_imatrix::imatrix::{Format, Imatrix};
-use lim_imatrix::jobs::{ProbeSet, Request, State, checkpoint_progress, restore};
+use lim_imatrix::jobs::{Request, State, checkpoint_progress, restore};
 use lim_imatrix::kernels::Workspace;
 use lim_imatrix::model::Model;
 use lim_imatrix::quant::GgmlType;
@@ -122,10 +122,13 @@ fn checkpoint(content: &[u8]) -> Result<()> {
         .position(|&byte| byte == b'\n')
         .context("there is no header")?;
     let (header, arrays) = (&content[..header_len], &content[header_len + 1..]);
-    let (_folder, path) = file_with(&support::released::join_checkpoint(header, arrays))?;
-
     let chunks = vec![vec![7; 16]; 2];
-    let probes = ProbeSet::new(&MODEL, &chunks, Some(1), 1.0)?;
+    let probes = in_process::probes(&MODEL, &chunks)?;
+    // The probes of another set would be dropped unread.
+    let opening = format!(r#"{{"probe_set":"{}","#, probes.fingerprint());
+    let header = [opening.as_bytes(), header.get(1..).unwrap_or_default()].concat();
+    let (_folder, path) = file_with(&support::released::join_checkpoint(&header, arrays))?;
+
     let request = in_process::request(&MODEL, &chunks, Some(&probes));
     let fitting = plan(&request)?;
     let output = path.with_extension("");

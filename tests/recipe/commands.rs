@@ -292,3 +292,127 @@ fn a_costly_rounding_of_the_outputs_input_is_avoided_and_explained_unless_only_w
         usual
     );
 }
+
+fn with_experts_as(ty: &str) -> Report {
+    let mut report = Shape {
+        experts: 32,
+        ..DENSE
+    }
+    .report();
+    for tensor in report
+        .tensors
+        .iter_mut()
+        .filter(|t| t.name.contains("_exps"))
+    {
+        tensor.ty = ty.into();
+    }
+    report
+}
+
+#[test]
+fn a_tensor_in_few_bits_keeps_its_type_or_gets_a_smaller_one() {
+    for (stored, format) in [
+        ("q4_0", "llama"),
+        ("q5_0", "llama"),
+        ("iq4_nl", "llama"),
+        ("nvfp4", "llama"),
+        ("tq2_0", "llama"),
+        ("q3_K", "ik"),
+        ("iq4_kt", "ik"),
+    ] {
+        let report = with_experts_as(stored);
+        let expert_types = |bpw: f64| {
+            let mut types = types(&report, &format!("--bpw {bpw} --format {format}"));
+            types.retain(|name, _| name.contains("_exps"));
+            types.into_values()
+        };
+        assert!(
+            expert_types(bits(stored)).all(|ty| ty == stored || bits(&ty) < bits(stored)),
+            "{stored}"
+        );
+        assert!(expert_types(7.0).all(|ty| ty == stored), "{stored}");
+    }
+    let (_, notes) = run(&[&with_experts_as("q4_0")], "recipe --bpw 7").unwrap();
+    assert!(
+        notes.contains("smaller than asked") && !notes.contains("requantize"),
+        "{notes}"
+    );
+}
+
+#[test]
+fn interleaved_floats_are_not_quantized() {
+    let (_, notes) = run(
+        &[&with_experts_as("bf16_r16")],
+        "recipe --bpw 5 --format ik",
+    )
+    .unwrap();
+    assert!(!notes.contains("requantize"), "{notes}");
+}
+
+#[test]
+fn a_pin_takes_f32() {
+    let types = types(&DENSE.report(), r"--bpw 5 --pin blk\.0\.attn_k=f32");
+    assert_eq!(types["blk.0.attn_k.weight"], "f32");
+    assert_eq!(
+        types
+            .iter()
+            .filter(|(name, ty)| *ty == "f32" && !name.contains("norm"))
+            .count(),
+        1
+    );
+}
+
+#[test]
+fn each_quantizer_is_charged_for_its_own_habits() {
+    let mut report = Shape {
+        tied: false,
+        ..DENSE
+    }
+    .report();
+    report.probes.last_mut().unwrap().input_rounding = Some([0.0, 100.0]);
+    let output = |format| {
+        types(
+            &report,
+            &format!("--bpw 5 --types q4_K,q5_K,q6_K,q8_0 --format {format}"),
+        )["output.weight"]
+            .clone()
+    };
+    assert_eq!(output("llama"), "q8_0");
+    assert_ne!(output("ik"), "q8_0");
+
+    report.tensors.push(TensorSummary {
+        name: "blk.0.ssm_x.weight".into(),
+        shape: vec![2048, 2048],
+        ty: "f32".into(),
+        ..Default::default()
+    });
+    let recipe = |format| {
+        run(&[&report], &format!("recipe --bpw 5 --format {format}"))
+            .unwrap()
+            .0
+    };
+    assert!(recipe("llama").contains("ssm_x") && !recipe("ik").contains("ssm_x"));
+}
+
+#[test]
+fn an_earlier_probe_of_two_layers_is_split_evenly() {
+    let mut report = DENSE.report();
+    let names = ["blk.10.ffn_down.weight", "blk.11.ffn_down.weight"];
+    report.probes.retain(|probe| probe.tensors != names[1..]);
+    let probe = report
+        .probes
+        .iter_mut()
+        .find(|probe| probe.tensors == names[..1])
+        .unwrap();
+    probe.tensors.push(names[1].into());
+    probe.relative_errors.push(1e-4);
+    let read = Report::from_json(&serde_json::to_vec(&report).unwrap()).unwrap();
+    let [first, second] = names.map(|name| {
+        read.tensors
+            .iter()
+            .find(|t| t.name == name)
+            .unwrap()
+            .sensitivity
+    });
+    assert!(first.is_some() && first == second);
+}

@@ -5,10 +5,13 @@ use std::sync::atomic::AtomicBool;
 use anyhow::Result;
 use lim_imatrix::engine::{Driver, Memory, Monitor, Needs, Plan, PlanOptions};
 use lim_imatrix::gguf::Gguf;
-use lim_imatrix::jobs::{CalibrationJob, Listener, ProbeJob, ProbeSet, Request, Setback, State};
+use lim_imatrix::jobs::{
+    CalibrationJob, Listener, ProbeJob, ProbeSet, Request, Setback, Shard, State,
+};
 use lim_imatrix::kernels::{Arithmetic, Compute, Kernel, Workspace};
 use lim_imatrix::model::{Halt, Model, ModelOptions};
 use lim_imatrix::stats::Totals;
+use lim_imatrix::text::Corpus;
 
 pub struct Silent;
 
@@ -100,4 +103,12 @@ pub fn probe(driver: &mut Driver, request: Request, state: &mut State) -> Result
     let set = request.probes.expect("the request has probes");
     let mut job = ProbeJob::new(request, set, driver.plan, &mut state.findings, &|_| {});
     driver.run(&mut job, &mut state.probe_wave)
+}
+
+pub fn probes(model: &Model, chunks: &[Vec<u32>]) -> Result<ProbeSet> {
+    let corpus = Corpus {
+        chunks: chunks.to_vec(),
+        ..Corpus::default()
+    };
+    ProbeSet::new(model, &Shard::new(corpus, 1, 1)?, 1.0)
 }

@@ -8,6 +8,8 @@ use crate::engine::{Identity, UNSET};
 use crate::imatrix::chunks_fingerprint;
 use crate::jobs::Shard;
 
+pub const OUTPUT_IN_IDENTITY: &str = "setting of --process-output";
+
 pub fn identity(setup: &Setup) -> Identity {
     let request = setup.request();
     let Shard {
@@ -35,10 +37,7 @@ pub fn identity(setup: &Setup) -> Identity {
             "RoPE setting",
             inputs::rope_overrides(&setup.flags.rope).describe(),
         ),
-        (
-            "setting of --process-output",
-            switch(setup.model.has_output_entry()),
-        ),
+        (OUTPUT_IN_IDENTITY, switch(setup.model.has_output_entry())),
         ("setting of perplexity", switch(request.perplexity)),
         ("setting of layer similarity", switch(request.similarity)),
         ("setting of LIM scores", switch(request.input_cosines)),

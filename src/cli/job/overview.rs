@@ -34,10 +34,10 @@ pub fn describe(setup: &Setup, plan: &Plan, start: &Start) -> Vec<String> {
     lines.extend(describe_datasets(&setup.shard.corpus));
     if let Some(set) = request.probes {
         lines.push(format!(
-            "probes: {} of {} tokens and up to {} layers, as much work as {:.0} chunks",
+            "probes: {} of {} tokens in {} sequences, as much work as {:.0} chunks",
             set.own.len(),
             set.rows(),
-            set.group_len,
+            set.sequences.ranges.len(),
             set.work_of(&set.own) / model.context as f64
         ));
     }

@@ -2,18 +2,22 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use super::identity::identity;
 use super::setup::Setup;
 use crate::atomic;
-use crate::cli::checkpoints::{REWRITTEN_MODEL, warnings_about_kept};
-use crate::engine::{Checkpoints, OpenedCheckpoint, Plan};
+use crate::cli::checkpoints::{CHUNKS_IN_IDENTITY, REWRITTEN_MODEL, warnings_about_kept};
+use crate::engine::{Checkpoints, Identity, OpenedCheckpoint, Plan, StoredCheckpoint};
 use crate::jobs::{self, Request, Restored, State};
 use crate::kernels::Workspace;
+use crate::recipe::shell_path;
 
 const LOST_WAVE: &str =
     "the unfinished wave in the checkpoint does not fit in this memory limit, so it starts again";
+
+const LOST_PROBES: &str =
+    "the checkpoint's probes were chosen by an earlier release, so they are measured again";
 
 pub struct Start {
     /// An output that is a stream has none.
@@ -55,7 +59,7 @@ impl Start {
                 Err(error) if flags.dry_run => {
                     start.warnings.push(format!("a run would fail: {error:#}"))
                 }
-                Err(error) => return Err(error),
+                Err(error) => return Err(with_way_to_sums(error, setup)),
             }
         } else {
             start.warnings = warnings_about_kept(&checkpoints);
@@ -68,6 +72,7 @@ impl Start {
         let Restored {
             state,
             has_lost_wave,
+            has_lost_probes,
         } = opened.content;
         self.line = Some(format!(
             "resuming from {}: {}",
@@ -78,9 +83,31 @@ impl Start {
         if has_lost_wave {
             self.warnings.push(LOST_WAVE.into());
         }
+        if has_lost_probes {
+            self.warnings.push(LOST_PROBES.into());
+        }
         if opened.is_model_rewritten {
             self.warnings.push(REWRITTEN_MODEL.into());
         }
+    }
+}
+
+/// If this model has a checkpoint of other chunks, says how to keep its work.
+fn with_way_to_sums(error: anyhow::Error, setup: &Setup) -> anyhow::Error {
+    let mut settings = identity(setup);
+    let chunks = Identity::from_iter(settings.remove_entry(CHUNKS_IN_IDENTITY));
+    settings.retain(|name, _| name == "model");
+    let stored = StoredCheckpoint::all_beside(setup.flags.output.path());
+    let has_other_chunks =
+        |stored: &&StoredCheckpoint| stored.is_of(&settings) && !stored.is_of(&chunks);
+    match stored.iter().find(has_other_chunks) {
+        Some(StoredCheckpoint { path, .. }) => anyhow!(
+            "{error:#}. A new release may cut the same data differently. To write its finished chunks as an imatrix: \
+             lim-imatrix -m {} --in-file {} -o finished.dat",
+            shell_path(&setup.model.gguf.path().to_string_lossy()),
+            shell_path(&path.to_string_lossy())
+        ),
+        None => error,
     }
 }
 

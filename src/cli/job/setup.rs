@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::files;
+use super::identity::OUTPUT_IN_IDENTITY;
 use crate::atomic;
 use crate::cli::checkpoints::CHUNKS_IN_IDENTITY;
 use crate::cli::console::Console;
@@ -56,7 +57,8 @@ impl<'a> Setup<'a> {
         let mut warnings = inputs::override_keys(&mut gguf, &flags.model.override_kv);
 
         let mut corpus = cut_text(flags, &gguf, &path, &data)?;
-        let model = inputs::bind(gguf, &path, &mut corpus, model_options(flags))?;
+        let options = model_options(flags, &gguf, &mut warnings);
+        let model = inputs::bind(gguf, &path, &mut corpus, options)?;
         warnings.append(&mut corpus.warnings);
         warnings.extend(warnings_about_flags(flags, &model));
         let (number, count) = flags.run.shard.unwrap_or((1, 1));
@@ -73,10 +75,7 @@ impl<'a> Setup<'a> {
         }
         let mut probes = None;
         if flags.scores.sensitivity {
-            let Corpus { chunks, bos, .. } = &shard.corpus;
-            probes = Some(
-                ProbeSet::new(&model, chunks, *bos, flags.scores.probe_effort)?.for_shard(&shard),
-            );
+            probes = Some(ProbeSet::new(&model, &shard, flags.scores.probe_effort)?);
         }
         Ok(Self {
             flags,
@@ -133,15 +132,46 @@ impl<'a> Setup<'a> {
     }
 }
 
-fn model_options(flags: &JobFlags) -> ModelOptions {
-    let name = flags
-        .output
+/// Names the output matrix if it is to get an entry. A recipe needs one, tied or not.
+fn recorded_output(flags: &JobFlags, gguf: &Gguf, warnings: &mut Vec<String>) -> Option<String> {
+    let JobFlags { output, scores, .. } = flags;
+    let name = output
         .output_tensor_name
         .as_deref()
         .unwrap_or("output.weight");
+    let asked = output.process_output.then(|| name.to_owned());
+    if !scores.sensitivity && scores.report.is_none() {
+        return asked;
+    }
+    // The sums that a checkpoint lacks for its finished chunks cannot be made up.
+    let without_entry = Identity::from([(OUTPUT_IN_IDENTITY.into(), "off".into())]);
+    let stored = StoredCheckpoint::all_beside(output.path());
+    if flags.run.resume
+        && !stored.is_empty()
+        && stored
+            .iter()
+            .all(|checkpoint| checkpoint.is_of(&without_entry))
+    {
+        warnings.push(
+            "the checkpoint has no sums for the output matrix, so that gets no entry; a run without --resume gives it one".into(),
+        );
+        return asked;
+    }
+    let is_tied = gguf.tensor("output.weight").is_none();
+    Some(
+        if is_tied {
+            "token_embd.weight"
+        } else {
+            "output.weight"
+        }
+        .into(),
+    )
+}
+
+fn model_options(flags: &JobFlags, gguf: &Gguf, warnings: &mut Vec<String>) -> ModelOptions {
     ModelOptions {
         rope: inputs::rope_overrides(&flags.rope),
-        recorded_output: flags.output.process_output.then(|| name.to_owned()),
+        recorded_output: recorded_output(flags, gguf, warnings),
         runs_prediction_layers: flags.output.nextn || flags.model.model_draft.is_some(),
         ..ModelOptions::default()
     }

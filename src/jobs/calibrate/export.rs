@@ -22,16 +22,9 @@ pub fn to_imatrix(
     totals: &Totals,
     job_len: usize,
 ) -> Imatrix {
-    let mut entries = BTreeMap::new();
-    for (slot, squares) in model.slots.iter().zip(&totals.squares) {
-        for &index in &slot.tensors {
-            let tensor = &model.gguf.tensors()[index];
-            entries.insert(tensor.name.clone(), entry(tensor, slot, squares));
-        }
-    }
     let first = shard.share().start;
     Imatrix {
-        entries,
+        entries: entries(model, totals),
         datasets: shard
             .corpus
             .names_in(totals.held().map(|chunk| first + chunk)),
@@ -41,6 +34,17 @@ pub fn to_imatrix(
         provenance: shard.provenance(totals, job_len),
         scores: StoredScores::new(layer_scores(model, totals, None)),
     }
+}
+
+pub fn entries(model: &Model, totals: &Totals) -> BTreeMap<String, Entry> {
+    let mut entries = BTreeMap::new();
+    for (slot, squares) in model.slots.iter().zip(&totals.squares) {
+        for &index in &slot.tensors {
+            let tensor = &model.gguf.tensors()[index];
+            entries.insert(tensor.name.clone(), entry(tensor, slot, squares));
+        }
+    }
+    entries
 }
 
 fn entry(tensor: &Tensor, slot: &Slot, Squares { sums, counts }: &Squares) -> Entry {

@@ -14,6 +14,8 @@ pub struct StateHeader {
     /// Each array of sums is that of the slot with this tensor. Several may be for one slot, and are then equal.
     pub slots: Vec<String>,
     pub totals: Totals,
+    /// The fingerprint of the set that the probes are of. Versions 1 and 2 lack it.
+    pub probe_set: Option<String>,
     pub probes: Vec<ProbeResult>,
     #[serde(default)]
     pub skipped_sequences: Vec<usize>,

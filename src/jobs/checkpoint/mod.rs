@@ -2,4 +2,5 @@
 
 pub mod header;
 pub mod read;
+pub mod salvage;
 pub mod write;

@@ -8,10 +8,12 @@ use serde_json::Value;
 
 use super::header::{StateHeader, WaveHeader};
 use crate::engine::{ArrayReader, DAMAGED, Plan, Wave};
+use crate::jobs::probe::set::ProbeSet;
 use crate::jobs::probe::twins::Twins;
 use crate::jobs::request::Request;
 use crate::jobs::state::{ChunkCargo, Findings, ProbeCargo, State};
 use crate::kernels::Workspace;
+use crate::model::Model;
 use crate::stats::{Totals, traced_sites};
 
 /// No run counts this many rows, and sums of smaller counts cannot overflow.
@@ -21,6 +23,8 @@ pub struct Restored {
     pub state: State,
     /// Whether an unfinished wave was left out, because it would have more than the rows that fit.
     pub has_lost_wave: bool,
+    /// Whether probes were left out, because they were of other tensors or tokens than this run's.
+    pub has_lost_probes: bool,
 }
 
 struct StateReader<'a> {
@@ -39,12 +43,20 @@ pub fn restore(
     workspace: &Workspace,
     plan: &Plan,
 ) -> Result<Restored> {
-    let header: StateHeader = serde_json::from_value(content).context(DAMAGED)?;
+    let mut header: StateHeader = serde_json::from_value(content).context(DAMAGED)?;
+    let probe_set = request.probes.map(ProbeSet::fingerprint);
+    let mut has_lost_probes = false;
+    if header.probe_set != probe_set {
+        let probe_wave = header.wave.take_if(|wave| wave.totals.is_none());
+        has_lost_probes = probe_wave.is_some() || !header.probes.is_empty();
+        header.probes.clear();
+        header.skipped_sequences.clear();
+    }
     ensure!(
         fits_chunks(&header, request) && fits_probes(&header, request),
         DAMAGED
     );
-    let slots = slots_named(&header.slots, request).context(DAMAGED)?;
+    let slots = slots_named(&header.slots, request.model).context(DAMAGED)?;
     let mut reader = StateReader {
         request,
         workspace,
@@ -54,6 +66,7 @@ pub fn restore(
     };
     let findings = Findings {
         totals: reader.totals(header.totals)?,
+        probe_set,
         probes: header.probes,
         skipped_sequences: header.skipped_sequences,
     };
@@ -76,10 +89,14 @@ pub fn restore(
         }
     }
     let has_lost_wave = has_wave && state.stage().is_none();
-    ensure!(has_lost_wave || reader.arrays.bytes_left() == 0, DAMAGED);
+    ensure!(
+        has_lost_wave || has_lost_probes || reader.arrays.bytes_left() == 0,
+        DAMAGED
+    );
     Ok(Restored {
         state,
         has_lost_wave,
+        has_lost_probes,
     })
 }
 
@@ -106,43 +123,47 @@ fn fits_probes(header: &StateHeader, request: &Request) -> bool {
 }
 
 /// Finds the slot of each named tensor. Every slot must be among them.
-fn slots_named(names: &[String], request: &Request) -> Option<Vec<usize>> {
-    let model = request.model;
-    let mut slots = vec![];
-    for name in names {
+pub(super) fn slots_named(names: &[String], model: &Model) -> Option<Vec<usize>> {
+    let slot_of = |name: &String| {
         let tensor = model.gguf.index_of(name)?;
-        slots.push(
-            model
-                .slots
-                .iter()
-                .position(|slot| slot.tensors.contains(&tensor))?,
-        );
-    }
+        model
+            .slots
+            .iter()
+            .position(|slot| slot.tensors.contains(&tensor))
+    };
+    let slots: Vec<_> = names.iter().map(slot_of).collect::<Option<_>>()?;
     (0..model.slots.len())
         .all(|slot| slots.contains(&slot))
         .then_some(slots)
 }
 
+/// Gives the `small` totals of the header their arrays, which are for these `slots` in turn.
+pub(super) fn read_totals(
+    small: Totals,
+    model: &Model,
+    slots: &[usize],
+    arrays: &mut ArrayReader,
+) -> Result<Totals> {
+    ensure!(small.layers.len() == model.layers.len(), DAMAGED);
+    let mut totals = Totals {
+        squares: Totals::empty(model).squares,
+        ..small
+    };
+    for &slot in slots {
+        let squares = &mut totals.squares[slot];
+        arrays.fill(&mut squares.counts)?;
+        arrays.fill(Arc::make_mut(&mut squares.sums).as_mut_slice())?;
+        ensure!(
+            squares.counts.iter().all(|&count| count < MOST_ROWS),
+            DAMAGED
+        );
+    }
+    Ok(totals)
+}
+
 impl StateReader<'_> {
-    /// Gives the `small` totals of the header their arrays.
     fn totals(&mut self, small: Totals) -> Result<Totals> {
-        let model = self.request.model;
-        ensure!(small.layers.len() == model.layers.len(), DAMAGED);
-        let mut totals = Totals {
-            squares: Totals::empty(model).squares,
-            ..small
-        };
-        for &slot in &self.slots {
-            let squares = &mut totals.squares[slot];
-            self.arrays.fill(&mut squares.counts)?;
-            self.arrays
-                .fill(Arc::make_mut(&mut squares.sums).as_mut_slice())?;
-            ensure!(
-                squares.counts.iter().all(|&count| count < MOST_ROWS),
-                DAMAGED
-            );
-        }
-        Ok(totals)
+        read_totals(small, self.request.model, &self.slots, &mut self.arrays)
     }
 
     /// Gives `None` for a wave that does not fit in memory.

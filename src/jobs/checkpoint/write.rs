@@ -70,6 +70,7 @@ impl Snapshot for StateSnapshot<'_> {
                 .map(|slot| self.tensor_name(slot.tensors[0]))
                 .collect(),
             totals: self.findings.totals.without_squares(),
+            probe_set: self.findings.probe_set.clone(),
             probes: self.findings.probes.clone(),
             skipped_sequences: self.findings.skipped_sequences.clone(),
             wave: self.wave_header(),

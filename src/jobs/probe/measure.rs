@@ -86,7 +86,7 @@ pub fn measure(
 fn compared_rows(sequences: &[Range<usize>]) -> Vec<u32> {
     sequences
         .iter()
-        .flat_map(|rows| (rows.start + rows.len() / 8) as u32..rows.end as u32)
+        .flat_map(|rows| (rows.start + rows.len().div_ceil(8)) as u32..rows.end as u32)
         .collect()
 }
 

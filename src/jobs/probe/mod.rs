@@ -1,4 +1,4 @@
-//! Probing: how far the logits move when a few tensors are quantized coarsely and all others left exact.
+//! Probing: how far the logits move when one tensor is quantized coarsely and all others left exact.
 //!
 //! Many probes share one trip through the model. Each has its own copy of a few short sequences, whose rows
 //! alone see the coarse weights.

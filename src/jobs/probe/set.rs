@@ -1,6 +1,8 @@
-//! Which tensors are coarsened together, on which tokens, and what the budget allows.
+//! Which tensors are probed, and on how many tokens.
 //!
-//! Work is counted in tokens of calibration through the whole model.
+//! Every tensor has a probe of its own, since a few cost many times as much as their neighbours, and nothing
+//! cheaper tells which. So the more tensors a model has, the fewer tokens each gets. Work is counted in tokens
+//! of calibration through the whole model.
 
 use std::collections::BTreeMap;
 
@@ -8,16 +10,22 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::gguf::{name_in_layer, split_layer};
+use crate::imatrix::chunks_fingerprint;
 use crate::jobs::shard::Shard;
 use crate::model::{Model, Sequences, Stage};
 use crate::quant::is_quantizable;
 use crate::stats::{Probe, RunningMean};
+use crate::text::{Candidate, Corpus};
 
-const SEQUENCE_LEN: usize = 128;
+/// The most and the fewest tokens that a sequence is cut to.
+const LONGEST: usize = 128;
+const SHORTEST: usize = 16;
+/// Sequences get shorter rather than fewer than this, because texts differ more than the places in one.
+const SEQUENCES: usize = 8;
+/// The fewest, for a quick look.
 const LEAST_SEQUENCES: usize = 4;
-const MOST_SEQUENCES: usize = 8;
-/// A quick look may go down to this many, which still give a standard error.
-const QUICK_SEQUENCES: usize = 2;
+/// The most tokens of a probe at the default effort.
+const MOST_TOKENS: f64 = 1024.0;
 /// This is the default work. With decoding on top, it takes less time than 200 chunks.
 const BUDGET_TOKENS: f64 = 150.0 * 512.0;
 
@@ -38,8 +46,6 @@ pub struct ProbeSet {
     /// This shard runs the probes with these indices.
     pub own: Vec<usize>,
     pub sequences: Sequences,
-    /// One probe covers at most this many layers.
-    pub group_len: usize,
     /// This is the work for one row in each stage.
     pub stage_work: Vec<f64>,
 }
@@ -54,54 +60,34 @@ pub struct ProbeResult {
     pub input_rounding: Option<[f64; 2]>,
 }
 
-/// For each kind of tensor, the stages that have it, with the positions of its tensors there.
-type TensorsByKind<'a> = BTreeMap<&'a str, BTreeMap<usize, Vec<usize>>>;
-
 impl ProbeSet {
-    /// `chunks` are those of all shards, and `effort` multiplies the budget.
-    pub fn new(model: &Model, chunks: &[Vec<u32>], bos: Option<u32>, effort: f64) -> Result<Self> {
-        let len = chunks
-            .iter()
-            .map(Vec::len)
-            .max()
-            .unwrap_or(0)
-            .min(SEQUENCE_LEN);
-        ensure!(len >= 2, "--sensitivity needs chunks of at least 2 tokens");
-        let kinds = tensors_by_kind(model);
+    /// `effort` multiplies the budget. The probes are dealt out to the shards in turn.
+    pub fn new(model: &Model, shard: &Shard, effort: f64) -> Result<Self> {
         let stage_work = stage_work(model);
-        let sequences_in_budget = |probes: &[ProbeSpec]| {
-            let work_per_row: f64 = probes.iter().map(|probe| probe.work_per_row).sum();
-            (BUDGET_TOKENS * effort / (len as f64 * work_per_row)) as usize
-        };
-
-        // Layers share a probe until the budget pays for enough sequences.
-        let mut group_len = 1;
-        let mut probes = group(&kinds, &stage_work, group_len);
-        while sequences_in_budget(&probes) < LEAST_SEQUENCES && group_len < model.layers.len() {
-            group_len += 1;
-            probes = group(&kinds, &stage_work, group_len);
-        }
-        let least = if effort < 1.0 {
-            QUICK_SEQUENCES
-        } else {
-            LEAST_SEQUENCES
-        };
-        let most = ((MOST_SEQUENCES as f64 * effort) as usize).max(LEAST_SEQUENCES);
-        let count = sequences_in_budget(&probes).clamp(least, most);
+        let probes = probes_of(model, &stage_work);
+        let work_per_row: f64 = probes.iter().map(|probe| probe.work_per_row).sum();
+        let most = MOST_TOKENS * effort.max(0.5);
+        let tokens = (BUDGET_TOKENS * effort / work_per_row).min(most) as usize;
         Ok(Self {
-            own: (0..probes.len()).collect(),
+            own: (shard.number - 1..probes.len())
+                .step_by(shard.count)
+                .collect(),
             probes,
-            sequences: spread_sequences(chunks, len, count, bos),
-            group_len,
+            sequences: draw_sequences(&shard.corpus, tokens)?,
             stage_work,
         })
     }
 
-    /// Deals the probes out to the shards in turn, and keeps this one's.
-    pub fn for_shard(mut self, shard: &Shard) -> Self {
-        self.own
-            .retain(|index| index % shard.count == shard.number - 1);
-        self
+    /// Tells one set from another, so that a checkpoint's results are never taken for other probes.
+    pub fn fingerprint(&self) -> String {
+        let sequences = self.sequences.ranges.iter();
+        let mut lists: Vec<_> = sequences
+            .map(|rows| self.sequences.tokens[rows.clone()].to_vec())
+            .collect();
+        for probe in &self.probes {
+            lists.push(probe.tensors.iter().map(|&tensor| tensor as u32).collect());
+        }
+        chunks_fingerprint(&lists)
     }
 
     /// Takes out one sequence after another. Each index counts among the sequences that are then left.
@@ -168,22 +154,46 @@ impl ProbeSet {
     }
 }
 
-/// Takes up to `count` windows of `len` tokens, evenly spread over the text. Each starts with `bos`, if any.
-fn spread_sequences(chunks: &[Vec<u32>], len: usize, count: usize, bos: Option<u32>) -> Sequences {
-    let windows: Vec<_> = chunks
+/// Cuts the chunks into windows, and draws about `tokens` from them. Each starts with BOS, if the model has one.
+fn draw_sequences(corpus: &Corpus, tokens: usize) -> Result<Sequences> {
+    let least_count = corpus.portions.len().clamp(LEAST_SEQUENCES, SEQUENCES);
+    let longest = (tokens / SEQUENCES).clamp(SHORTEST, LONGEST);
+    let mut windows = vec![];
+    let mut candidates = vec![];
+    for (chunk, ids) in corpus
+        .chunks
         .iter()
-        .flat_map(|chunk| chunk.chunks_exact(len))
-        .collect();
-    let count = count.min(windows.len());
-    Sequences::new((0..count).map(|index| {
-        let mut tokens = windows[(2 * index + 1) * windows.len() / (2 * count)].to_vec();
-        tokens[0] = bos.unwrap_or(tokens[0]);
-        tokens
-    }))
+        .enumerate()
+        .filter(|(_, ids)| ids.len() >= 2)
+    {
+        let parts = ids.len().div_ceil(longest);
+        for part in 0..parts {
+            let window = &ids[part * ids.len() / parts..(part + 1) * ids.len() / parts];
+            windows.push(window);
+            candidates.push(Candidate {
+                chunk,
+                tokens: window.len(),
+            });
+        }
+    }
+    ensure!(
+        !windows.is_empty(),
+        "--sensitivity needs chunks of at least 2 tokens"
+    );
+
+    let all_tokens: usize = windows.iter().map(|window| window.len()).sum();
+    let count = (tokens * windows.len() / all_tokens).max(least_count);
+    let drawn = corpus.sample(&candidates, count);
+    Ok(Sequences::new(drawn.into_iter().map(|index| {
+        let mut ids = windows[index].to_vec();
+        ids[0] = corpus.bos.unwrap_or(ids[0]);
+        ids
+    })))
 }
 
-fn tensors_by_kind(model: &Model) -> TensorsByKind<'_> {
-    let mut kinds = TensorsByKind::new();
+/// Lists the probes by their first stages.
+fn probes_of(model: &Model, stage_work: &[f64]) -> Vec<ProbeSpec> {
+    let mut by_place = BTreeMap::<_, Vec<_>>::new();
     for (index, tensor) in model.used_tensors() {
         if !is_quantizable(&tensor.name, &tensor.shape) {
             continue;
@@ -202,49 +212,22 @@ fn tensors_by_kind(model: &Model) -> TensorsByKind<'_> {
         {
             kind = "attn_v_b.weight";
         }
-        kinds
-            .entry(kind)
-            .or_default()
-            .entry(stage)
-            .or_default()
-            .push(index);
+        by_place.entry((stage, kind)).or_default().push(index);
     }
-    kinds
+    let probe = |((first_stage, _), tensors)| ProbeSpec {
+        tensors,
+        first_stage,
+        work_per_row: stage_work[first_stage..].iter().sum(),
+    };
+    by_place.into_iter().map(probe).collect()
 }
 
 fn stage_work(model: &Model) -> Vec<f64> {
     let token_work = model.work();
     let multiply_adds = model.stages().map(|stage| match stage {
-        Stage::Layer(layer) => layer.work(SEQUENCE_LEN),
+        Stage::Layer(layer) => layer.work(LONGEST),
         Stage::Head(head) => head.work(),
         Stage::Prediction(_) => 0.0,
     });
     multiply_adds.map(|work| work / token_work).collect()
-}
-
-/// The first and last layer of a kind stay alone, because they are often far more sensitive than the rest.
-fn group(kinds: &TensorsByKind, stage_work: &[f64], group_len: usize) -> Vec<ProbeSpec> {
-    let mut probes = vec![];
-    for by_stage in kinds.values() {
-        let stages: Vec<usize> = by_stage.keys().copied().collect();
-        let (first, rest) = stages.split_at(1);
-        let (middle, last) = rest.split_at(rest.len().saturating_sub(1));
-        for stages in [first]
-            .into_iter()
-            .chain(middle.chunks(group_len))
-            .chain(last.chunks(1))
-        {
-            probes.push(ProbeSpec {
-                tensors: stages
-                    .iter()
-                    .flat_map(|stage| &by_stage[stage])
-                    .copied()
-                    .collect(),
-                first_stage: stages[0],
-                work_per_row: stage_work[stages[0]..].iter().sum(),
-            });
-        }
-    }
-    probes.sort_by_key(|probe| probe.first_stage);
-    probes
 }
