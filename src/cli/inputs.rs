@@ -41,7 +41,11 @@ pub fn cut_text(
         split_on: flags.data.marker(),
         memory: room_for_text(memory_limit),
     };
-    Corpus::cut(data, tokenizer, &gguf.metadata, &options)
+    let corpus = Corpus::cut(data, tokenizer, &gguf.metadata, &options)?;
+    for note in &corpus.notes {
+        console::note(note);
+    }
+    Ok(corpus)
 }
 
 fn room_for_text(memory_limit: Option<u64>) -> usize {

@@ -91,7 +91,11 @@ impl IdPrinter<'_> {
         while let Some((_, ids)) = mixture.next_chunk()? {
             self.print(&ids)?;
         }
-        Ok(mixture.warnings())
+        let remarks = mixture.finish()?;
+        for note in &remarks.notes {
+            console::note(note);
+        }
+        Ok(remarks.warnings)
     }
 
     fn print(&mut self, ids: &[u32]) -> Result<()> {

@@ -22,6 +22,8 @@ pub struct Corpus {
     pub bos: Option<u32>,
     pub vocabulary_len: usize,
     pub warnings: Vec<String>,
+    /// What was taken from folders and records, where there was a choice.
+    pub notes: Vec<String>,
     /// Whether the chunks are mixed from data sets, so that each has just one portion.
     pub is_mixed: bool,
     pub portions: Vec<Portion>,
@@ -50,6 +52,7 @@ impl Corpus {
             bos: tokenizer.bos(),
             vocabulary_len: tokenizer.vocab_len(),
             warnings: vec![],
+            notes: vec![],
             is_mixed: data.has_datasets(),
             portions: vec![],
         };
@@ -57,6 +60,10 @@ impl Corpus {
             corpus.fill_from_mixture(Mixture::new(data, tokenizer, metadata, options)?, options)?;
         } else {
             corpus.fill_from_text(&data.text, tokenizer, options)?;
+        }
+        if corpus.is_mixed || options.split_on.is_some() {
+            let warning = options.warning_about_few_tokens(&corpus.chunks);
+            corpus.warnings.extend(warning);
         }
         Ok(corpus)
     }
@@ -94,7 +101,9 @@ impl Corpus {
             self.portions[portion].chunks.push(self.chunks.len());
             self.chunks.push(chunk);
         }
-        self.warnings = mixture.warnings();
+        let remarks = mixture.finish()?;
+        self.notes = remarks.notes;
+        self.warnings = remarks.warnings;
         self.warnings.extend(options.shortfall(self.chunks.len()));
         for Portion { name, chunks } in &self.portions {
             if chunks.is_empty() {

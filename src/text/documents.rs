@@ -79,7 +79,7 @@ pub fn check_chunk_size(tokenizer: &Tokenizer, options: &ChunkOptions) -> Result
 }
 
 /// Cuts one document. If it starts with BOS, it does not get a second.
-pub fn cut_ids(
+fn cut_ids(
     tokenizer: &Tokenizer,
     ids: &[u32],
     chunk_size: usize,

@@ -74,6 +74,15 @@ pub fn check_start(raw_start: &[u8]) -> Result<()> {
     Ok(())
 }
 
+/// Whether over a tenth of a file's start is control characters or no UTF-8. A text in Latin-1 has less.
+pub fn is_binary(raw_start: &[u8]) -> bool {
+    let start = to_utf8(raw_start).unwrap_or_default();
+    let is_control =
+        |byte: &&u8| byte.is_ascii_control() && !byte.is_ascii_whitespace() && **byte != 0x1b;
+    let invalid: usize = start.utf8_chunks().map(|run| run.invalid().len()).sum();
+    invalid + start.iter().filter(is_control).count() > (start.len() / 10).max(4)
+}
+
 /// UTF-16 is known by its byte order mark. Everything else passes through, less a mark.
 fn to_utf8(raw: &[u8]) -> Result<Vec<u8>> {
     let mut text = Vec::with_capacity(raw.len());

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use anyhow::{Result, ensure};
 
 use super::data::CalibrationData;
-use super::dataset::{RecordCutter, Records};
+use super::dataset::{DatasetChunks, RecordCutter, Remarks};
 use super::documents;
 use super::options::ChunkOptions;
 use super::prefixes::too_long;
@@ -18,13 +18,15 @@ pub struct Mixture<'a> {
     cutter: RecordCutter<'a>,
     /// The data sets are in the order given. The text comes after them, if there is one.
     parts: Vec<MixturePart<'a>>,
+    /// What was taken from each folder.
+    notes: Vec<String>,
 }
 
 struct MixturePart<'a> {
     name: String,
-    /// This is `None` once all have been read.
-    records: Option<Records<'a>>,
-    /// These have been cut, and wait for their turn.
+    /// `None` for the text, which is cut at once.
+    unread: Option<DatasetChunks<'a>>,
+    /// Chunks that have been cut, and wait for their turn.
     chunks: VecDeque<Vec<u32>>,
     tokens_given: usize,
 }
@@ -39,7 +41,6 @@ impl<'a> Mixture<'a> {
     ) -> Result<Self> {
         options.check()?;
         documents::check_chunk_size(tokenizer, options)?;
-        let template = data.template.as_deref();
         // Half of the memory is for the chunks that are taken. The parts share the rest, for those that wait.
         let part_count = data.datasets.len() + usize::from(!data.text.names.is_empty());
         let memory = options.memory / 2 / part_count.max(1);
@@ -50,16 +51,15 @@ impl<'a> Mixture<'a> {
         let mut cutter = RecordCutter::new(
             tokenizer,
             metadata,
-            template,
-            part_options,
-            data.skips_bad_records,
+            part_options.clone(),
+            &data.record_options,
         );
         let mut parts = vec![];
         for dataset in &data.datasets {
-            cutter.warn(dataset.warning());
+            cutter.warn(dataset.warnings.iter().cloned());
             let mut part = MixturePart {
                 name: dataset.name.clone(),
-                records: Some(dataset.records(memory)),
+                unread: Some(DatasetChunks::new(dataset, &cutter)),
                 chunks: VecDeque::new(),
                 tokens_given: 0,
             };
@@ -79,12 +79,17 @@ impl<'a> Mixture<'a> {
         if !data.text.names.is_empty() {
             parts.push(MixturePart {
                 name: data.text.names.join(" + "),
-                records: None,
-                chunks: cutter.cut_text(&data.text)?.into(),
+                unread: None,
+                chunks: cutter.cut_text(&data.text, &part_options)?.into(),
                 tokens_given: 0,
             });
         }
-        Ok(Self { cutter, parts })
+        let notes = data.datasets.iter().filter_map(|it| it.note.clone());
+        Ok(Self {
+            cutter,
+            parts,
+            notes: notes.collect(),
+        })
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -121,22 +126,21 @@ impl<'a> Mixture<'a> {
         Ok(taken)
     }
 
-    /// Says what was wrong with the records that have been read.
-    pub fn warnings(self) -> Vec<String> {
-        self.cutter.into_warnings()
+    /// Says what was taken, and what was wrong with the records that have been read.
+    pub fn finish(self) -> Result<Remarks> {
+        let mut remarks = self.cutter.finish()?;
+        remarks.notes.splice(..0, self.notes);
+        Ok(remarks)
     }
 }
 
-impl MixturePart<'_> {
+impl<'a> MixturePart<'a> {
     /// Reads on until a chunk waits or the data set ends.
-    fn refill(&mut self, cutter: &mut RecordCutter) -> Result<()> {
-        while self.chunks.is_empty()
-            && let Some(records) = &mut self.records
+    fn refill(&mut self, cutter: &mut RecordCutter<'a>) -> Result<()> {
+        if self.chunks.is_empty()
+            && let Some(unread) = &mut self.unread
         {
-            match records.next_record()? {
-                Some(record) => self.chunks.extend(cutter.cut(record)?),
-                None => self.records = None,
-            }
+            self.chunks.extend(unread.next_chunk(cutter)?);
         }
         Ok(())
     }

@@ -5,6 +5,9 @@ use anyhow::{Result, ensure};
 use super::separator::Marker;
 use super::tokenizer::Tokenizer;
 
+/// More tokens than this change an imatrix little.
+const AMPLE_TOKENS: usize = 100_000;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ChunkOptions {
     pub chunk_size: usize,
@@ -17,6 +20,15 @@ pub struct ChunkOptions {
     pub split_on: Option<Marker>,
     /// Tokenizing takes no more than this many bytes.
     pub memory: usize,
+}
+
+/// How the records of data sets are read.
+pub struct RecordOptions {
+    /// The names of `--text-field`, in lower case.
+    pub text_fields: Vec<String>,
+    /// The source of a chat template that replaces the model's.
+    pub template: Option<String>,
+    pub skips_bad_records: bool,
 }
 
 impl ChunkOptions {
@@ -54,6 +66,24 @@ impl ChunkOptions {
         Some(format!(
             "--chunks asks for {limit} chunks, but the text gives only {count}"
         ))
+    }
+
+    /// Warns if chunks that may be short hold far fewer tokens than full ones would.
+    pub(super) fn warning_about_few_tokens(&self, chunks: &[Vec<u32>]) -> Option<String> {
+        let tokens: usize = chunks.iter().map(Vec::len).sum();
+        let (least, advice) = match self.limit {
+            Some(limit) if limit == chunks.len() => (
+                limit.saturating_mul(self.chunk_size) / 4,
+                "the records are short, so raise --chunks",
+            ),
+            // A plain text must give as much.
+            _ => (self.chunk_size.saturating_mul(2), "give more data"),
+        };
+        (tokens < least.min(AMPLE_TOKENS)).then(|| {
+            format!(
+                "the chunks hold only {tokens} tokens, where {AMPLE_TOKENS} are usual; {advice}"
+            )
+        })
     }
 
     /// Warns of a text that was probably written with the model's control tokens in mind.

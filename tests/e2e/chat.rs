@@ -13,6 +13,8 @@ use serde_json::{Value, json};
 
 use crate::llama_cpp::required_path;
 
+const MEMORY: usize = 64 << 20;
+
 pub fn data_path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("tests/data/chat")
@@ -33,11 +35,13 @@ fn compile(source: &str) -> anyhow::Result<ChatTemplate> {
         bos: "<s>".into(),
         eos: "</s>".into(),
     };
-    ChatTemplate::new(source, tokens)
+    ChatTemplate::new(source, tokens, MEMORY)
 }
 
 fn render(source: &str, record: Value) -> anyhow::Result<String> {
-    compile(source)?.render(&Conversation::from_record(&record)?)
+    Ok(compile(source)?
+        .render(&Conversation::from_record(&record)?)?
+        .text)
 }
 
 /// Gives the text of each conversation in each template in turn, or `None` where the template fails.
@@ -45,11 +49,13 @@ fn by_jinja2(sources: &[String]) -> Vec<Option<String>> {
     let mut requests = vec![];
     for source in sources {
         let template = compile(source).unwrap();
-        requests.extend(
-            conversations()
-                .iter()
-                .map(|each| json!([source, template.variables(each)])),
-        );
+        for each in conversations() {
+            let variables = match template.render(&each) {
+                Ok(rendered) => rendered.variables,
+                Err(_) => template.variables(&each),
+            };
+            requests.push(json!([source, variables]));
+        }
     }
     let script = concat!(
         env!("CARGO_MANIFEST_DIR"),
@@ -74,7 +80,7 @@ fn a_template_gives_the_text_that_jinja2_gave() {
     let template = compile(&data("template.jinja")).unwrap();
     let ours: Vec<_> = conversations()
         .iter()
-        .map(|each| template.render(each).unwrap())
+        .map(|each| template.render(each).unwrap().text)
         .collect();
     assert_eq!(ours, rendered_by_jinja2());
 }
@@ -116,7 +122,8 @@ fn real_templates_give_the_text_of_jinja2() {
     for (path, source) in paths.iter().zip(&sources) {
         let template = compile(source).unwrap();
         for (number, conversation) in (1..).zip(&conversations()) {
-            match (template.render(conversation), texts.next().unwrap()) {
+            let ours = template.render(conversation).map(|it| it.text);
+            match (ours, texts.next().unwrap()) {
                 (Ok(ours), Some(theirs)) if ours == theirs => equal += 1,
                 (Err(error), None) => {
                     println!("both refuse conversation {number} with {path:?}: {error}");
@@ -194,8 +201,22 @@ fn each_form_of_a_conversation_means_the_same() {
         {"type": "text", "value": "Three."},
     ]});
 
+    let mut legacy = plain.clone();
+    legacy["functions"] = json!([{"name": "add", "description": null}]);
+    legacy["tools"] = Value::Null;
+    let messages = &mut legacy["messages"];
+    messages[0]["role"] = "developer".into();
+    messages[1] = json!({"role": "prompter", "text": "Add one."});
+    messages[2] = json!({"role": "bot", "function_call": {"name": "add", "parameters": {"b": 1, "c": null, "a": 2}}});
+    messages[3]["role"] = "function".into();
+    messages[4]["reasoning_content"] = "".into();
+    messages[4]["reasoning"] = "It says 3.".into();
+
+    let mut with_parts_as_system = sharegpt.clone();
+    with_parts_as_system["system"] = json!([{"type": "text", "text": "Be brief."}]);
+
     let expected = Conversation::from_record(&plain).unwrap();
-    for record in [sharegpt, openai, in_parts] {
+    for record in [sharegpt, openai, in_parts, legacy, with_parts_as_system] {
         assert_eq!(Conversation::from_record(&record).unwrap(), expected);
     }
 }
@@ -233,7 +254,240 @@ fn a_template_cannot_run_for_ever_or_read_files() {
         "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
         "{% include 'Cargo.toml' %}",
     ] {
-        let error = render(source, record.clone()).unwrap_err().to_string();
+        let error = format!("{:#}", render(source, record.clone()).unwrap_err());
         assert!(error.contains("line 1 of the template"), "{error}");
+    }
+}
+
+#[test]
+fn a_template_that_grows_without_bound_is_stopped() {
+    let record = json!({"messages": [{"role": "user", "content": "Hi."}]});
+    let repeated = |start: &str, step: &str| {
+        format!(
+            "{{% set n = namespace(x={start}) %}}{{% for i in range(9999) %}}{step}{{% endfor %}}{{{{ n.x | tojson }}}}"
+        )
+    };
+    let branches = |count| format!("{{% if 0 %}}{}{{% endif %}}", "{% elif 0 %}".repeat(count));
+    let cases = [
+        (
+            repeated("'ab'", "{% set n.x = n.x ~ n.x %}"),
+            "does not end",
+        ),
+        (repeated("[1]", "{%- set n.x = n.x + n.x -%}"), "items"),
+        (repeated("[]", "{% set n.x = [n.x] %}"), "nested"),
+        (repeated("[]", "{% set n.x = [] + [n.x] %}"), "nested"),
+        (repeated("1", "{% set n.x = n %}"), "nested"),
+        (repeated("1", "{{ 'a' * 9999 }}"), "--memory-limit"),
+        (format!("{{{{ 1{} }}}}", "+1".repeat(9999)), "bytes of code"),
+        (branches(9999), "tags"),
+        ("a".repeat(2 << 20), "1 MiB"),
+    ];
+    for (source, cause) in cases {
+        let error = format!("{:#}", render(&source, record.clone()).unwrap_err());
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn the_checks_on_a_template_leave_its_text_alone() {
+    let source = "{# it's {% set #}{% set n = namespace() %}{% set n.a = '%} {% set n.b = 1 %}' -%}\n  {{ n.a }}\n\
+                  {% set n.c = 2 %}\n{% raw %}{% set n.d = 3 %}{% endraw %}{{ n.c }}";
+    let record = json!({"messages": [{"role": "user", "content": "Hi."}]});
+    assert_eq!(
+        render(source, record).unwrap(),
+        "%} {% set n.b = 1 %}\n{% set n.d = 3 %}2"
+    );
+}
+
+/// A template that does `body` for each message `m`.
+fn for_each_message(body: &str) -> String {
+    format!("{{% for m in messages %}}{body}{{% endfor %}}")
+}
+
+#[test]
+fn system_messages_move_to_where_the_template_has_room() {
+    let record = json!({"system": "S1", "messages": [
+        {"role": "developer", "content": "S2"},
+        {"role": "user", "content": "U1"},
+        {"role": "assistant", "content": "A1"},
+        {"role": "system", "content": "S3"},
+        {"role": "user", "content": "U2"},
+    ]});
+    let write = "[{{ m.role[0] }}]{{ m.content }}";
+    let unless = |test: &str| format!("{{% if not ({test}) %}}{write}{{% endif %}}");
+    let refusing = |test: &str| {
+        format!("{{% if {test} %}}{{{{ raise_exception('no') }}}}{{% endif %}}{write}")
+    };
+    let one_at_start = "[s]S1\n\nS2[u]U1[a]A1[u]S3\nU2";
+    let in_user_messages = "[u]S1\nS2\nU1[a]A1[u]S3\nU2";
+    for (body, text) in [
+        (write.to_owned(), "[s]S1[s]S2[u]U1[a]A1[s]S3[u]U2"),
+        (
+            unless("m.role == 'system' and not loop.first"),
+            one_at_start,
+        ),
+        (
+            refusing("m.role == 'system' and not loop.first"),
+            one_at_start,
+        ),
+        (unless("m.role == 'system'"), in_user_messages),
+        (refusing("m.role == 'system'"), in_user_messages),
+    ] {
+        assert_eq!(
+            render(&for_each_message(&body), record.clone()).unwrap(),
+            text
+        );
+    }
+}
+
+#[test]
+fn reasoning_is_given_in_the_form_that_the_template_reads() {
+    let record = json!({"messages": [
+        {"role": "user", "content": "U"},
+        {"role": "assistant", "content": "A", "reasoning": "R"},
+    ]});
+    let structured = |inside: &str| {
+        format!(
+            "{{% if m.content is string %}}{{{{ m.content }}}}{{% else %}}{inside}{{% endif %}}"
+        )
+    };
+    for (body, text) in [
+        ("{{ m.thinking }}{{ m.content }}".into(), "URA"),
+        ("{{ m.reasoning }}{{ m.content }}".into(), "URA"),
+        // This one has no place for it, and would print any parts as they are.
+        ("{{ m.content | trim }}".into(), "UA"),
+        (
+            "<think></think>{{ m.content }}".into(),
+            "<think></think>U<think></think>A",
+        ),
+        (
+            "{{ m.thought if add_thoughts }}{{ m.content }}".into(),
+            "URA",
+        ),
+        (
+            "{{ m.reasoning_content if enable_thinking }}{{ m.content }}".into(),
+            "URA",
+        ),
+        (
+            "{{ m.reasoning_content if reasoning_effort == 'high' }}{{ m.content }}".into(),
+            "URA",
+        ),
+        (
+            structured("{% for p in m.content %}({{ p[p.type] }}){% endfor %}"),
+            "U(R)(A)",
+        ),
+        (
+            structured("{% for b in m.content.blocks %}({{ b.type }} {{ b.text }}){% endfor %}"),
+            "U(thoughts R)(response A)",
+        ),
+        (
+            "{{ m.content }}{{ '<think>' if add_generation_prompt }}".into(),
+            "U<think>\nR\n</think>\n\nA",
+        ),
+    ] {
+        assert_eq!(
+            render(&for_each_message(&body), record.clone()).unwrap(),
+            text
+        );
+    }
+
+    // A record's own choice stands.
+    let mut record = record;
+    record["chat_template_kwargs"] = json!({"enable_thinking": false});
+    let source = for_each_message("{{ m.reasoning_content if enable_thinking }}{{ m.content }}");
+    assert_eq!(render(&source, record).unwrap(), "UA");
+}
+
+#[test]
+fn what_a_template_leaves_out_is_counted() {
+    let source = for_each_message(
+        "{% if m.role in ['user', 'assistant'] %}{{ m.reasoning_content if loop.last }}\
+         {{ m.content.split('</think>')[-1] | trim | tojson }}{% endif %}",
+    );
+    let record = json!({"tools": [{"name": "t"}], "messages": [
+        {"role": "user", "content": " A \"word\"\n"},
+        // The same words stand in the text for another reason.
+        {"role": "narrator", "content": "word"},
+        {"role": "assistant", "content": "<think>12345</think>Yes."},
+        {"role": "assistant", "content": "Yes.", "thinking": "123"},
+        {"role": "assistant", "content": "Yes.", "thinking": "kept"},
+    ]});
+    let conversation = Conversation::from_record(&record).unwrap();
+    let rendered = compile(&source).unwrap().render(&conversation).unwrap();
+    let losses = [
+        "tool definitions: 1 of 1, with 43 characters",
+        "reasoning: 2 of 3, with 8 characters",
+        "messages of the role narrator: 1 of 1, with 4 characters",
+    ];
+    assert_eq!(
+        rendered.omissions.warnings(),
+        losses.map(|loss| format!("the chat template leaves out the {loss}"))
+    );
+}
+
+#[test]
+fn a_template_that_writes_eos_needs_one() {
+    let without_eos =
+        |body| ChatTemplate::new(&for_each_message(body), TemplateTokens::default(), MEMORY);
+    assert!(without_eos("{{ m.content }}").is_ok());
+    let error = without_eos("{{ m.content + eos_token }}").err().unwrap();
+    assert!(error.to_string().contains("eos_token_id"), "{error}");
+}
+
+#[test]
+#[ignore = "needs LIM_TEST_TEMPLATES"]
+fn real_templates_keep_each_part_or_say_that_they_do_not() {
+    const WORD: &str = "marigold";
+    let message = |role: &str, content: &str| json!({"role": role, "content": content});
+    let [question, answer] = [message("user", "Why?"), message("assistant", "So.")];
+    let reasoned = json!({"role": "assistant", "content": "So.", "reasoning": WORD});
+    let cases = [
+        (
+            "developer message",
+            json!([message("developer", WORD), question, answer]),
+        ),
+        (
+            "second system message",
+            json!([
+                message("system", "Hi."),
+                message("system", WORD),
+                question,
+                answer
+            ]),
+        ),
+        (
+            "late system message",
+            json!([question, answer, message("system", WORD), question, answer]),
+        ),
+        ("last reasoning", json!([question, reasoned])),
+        (
+            "earlier reasoning",
+            json!([question, reasoned, question, answer]),
+        ),
+    ];
+    let files = fs::read_dir(required_path("LIM_TEST_TEMPLATES")).unwrap();
+    let mut paths: Vec<_> = files.map(|file| file.unwrap().path()).collect();
+    paths.retain(|path| path.extension().is_some_and(|end| end == "jinja"));
+    for (name, messages) in cases {
+        let conversation = Conversation::from_record(&json!({"messages": messages})).unwrap();
+        let [mut kept, mut reported, mut refused] = [0; 3];
+        for path in &paths {
+            let template = compile(&fs::read_to_string(path).unwrap()).unwrap();
+            let Ok(rendered) = template.render(&conversation) else {
+                refused += 1;
+                continue;
+            };
+            let is_kept = rendered.text.contains(WORD);
+            assert_eq!(
+                is_kept,
+                rendered.omissions.warnings().is_empty(),
+                "{name}: {path:?}"
+            );
+            *(if is_kept { &mut kept } else { &mut reported }) += 1;
+        }
+        println!(
+            "{name}: {kept} keep it, {reported} leave it out with a warning, {refused} refuse"
+        );
+        assert!(kept > 0);
     }
 }

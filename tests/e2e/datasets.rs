@@ -10,10 +10,11 @@ use crate::support::entries;
 use crate::support::tiny::Tiny;
 
 const BOS: u32 = 1;
+const SPACE: u32 = 259;
 const PLAN: &str = "-m model.gguf -c 64 --dry-run";
 
 /// The model has the stored template, and `chats.jsonl` the stored conversations.
-fn folder_with_chats() -> Folder {
+pub fn folder_with_chats() -> Folder {
     let mut model = Tiny::new("llama").build();
     model
         .metadata
@@ -25,7 +26,7 @@ fn folder_with_chats() -> Folder {
     folder
 }
 
-fn tokenize(folder: &Folder, flags: &str) -> Run {
+pub fn tokenize(folder: &Folder, flags: &str) -> Run {
     folder.run(&format!("tokenize -m model.gguf {flags}"))
 }
 
@@ -38,17 +39,23 @@ fn ids(folder: &Folder, flags: &str) -> Vec<Vec<u32>> {
 }
 
 /// Spells each line of ids, which in the tiny vocabulary are bytes, without its BOS.
-fn texts(folder: &Folder, flags: &str) -> Vec<String> {
+pub fn texts(folder: &Folder, flags: &str) -> Vec<String> {
     let spell = |ids: Vec<u32>| {
         ids[1..]
             .iter()
-            .map(|&id| char::from((id - 3) as u8))
+            .map(|&id| {
+                if id == SPACE {
+                    ' '
+                } else {
+                    char::from((id - 3) as u8)
+                }
+            })
             .collect()
     };
     ids(folder, flags).into_iter().map(spell).collect()
 }
 
-fn text_records(texts: &[&str]) -> String {
+pub fn text_records(texts: &[&str]) -> String {
     texts
         .iter()
         .map(|text| json!({"text": text}).to_string() + "\n")
@@ -114,7 +121,10 @@ fn every_format_and_way_to_save_it_gives_the_same_ids() {
         "array.json joined.txt utf16 windows.jsonl snappy.parquet zstd.parquet gzip.parquet hub";
     check_each(names.split(' '), |name| {
         let run = tokenize(&folder, &format!("--dataset {name}")).succeeded();
-        assert!(run.stdout == expected && run.stderr.is_empty(), "{run}");
+        assert!(run.stdout == expected, "{run}");
+        // The template keeps only the last turn's reasoning.
+        run.says(&["warning"]);
+        run.says(&["leaves out the reasoning: 2 of 3"]);
     });
     let mut piped = folder.command("tokenize -m model.gguf --dataset -");
     piped
@@ -147,7 +157,7 @@ fn each_text_of_a_folder_is_a_record_and_unread_files_are_named() {
         texts(&folder, "--dataset set"),
         ["one#more", "three", "four"]
     );
-    tokenize(&folder, "--dataset set").says(&["warning", "not read", "b.py"]);
+    tokenize(&folder, "--dataset set").says(&["note", "left out: b.py"]);
 }
 
 #[test]
@@ -172,11 +182,12 @@ fn data_sets_take_turns_by_their_tokens() {
 #[test]
 fn a_job_runs_on_the_chunks_that_its_plan_shows() {
     let folder = Folder::new("llama");
-    // Each of these records is a full chunk and a short one.
-    folder.write("long.jsonl", text_records(&["x".repeat(70).as_str(); 3]));
-    folder.write("short.jsonl", text_records(&["y".repeat(31).as_str(); 9]));
-    let job =
-        "-m model.gguf -c 64 --dataset long.jsonl --dataset short.jsonl --chunks 5 -o out.gguf";
+    // Each of these records is a full chunk and a short one, since conversations are not packed.
+    let chat = |text: String| json!({"messages": [{"role": "user", "content": text}]}).to_string();
+    folder.write("long.jsonl", chat("x".repeat(70)).repeat(3));
+    folder.write("short.jsonl", chat("y".repeat(31)).repeat(9));
+    folder.write("t.jinja", "{{ messages[0].content }}");
+    let job = "-m model.gguf -c 64 --dataset long.jsonl --dataset short.jsonl --chat-template-file t.jinja --chunks 5 -o out.gguf";
     let run = folder.run(job).succeeded();
     run.says(&["data set: long.jsonl, 72 tokens in 2 chunks"]);
     run.says(&["data set: short.jsonl, 96 tokens in 3 chunks"]);
@@ -217,7 +228,7 @@ fn only_the_start_of_a_huge_data_set_is_read() {
         let run = folder
             .run(&format!("{PLAN} --dataset {name} --chunks 8"))
             .succeeded();
-        assert!(run.stdout.contains("72 tokens in 8 chunks"), "{run}");
+        assert!(run.stdout.contains("512 tokens in 8 chunks"), "{run}");
     }
 }
 
@@ -228,10 +239,11 @@ fn a_bad_record_gets_its_file_line_and_cause() {
     let message = |message: Value| json!({"messages": [message]}).to_string();
     let cases = [
         (r#"{"text": "cut"#.to_owned(), "invalid JSON"),
-        ("fine".into(), "must be a JSON object"),
+        ("7".into(), "a JSON object"),
+        ("fine".into(), "invalid JSON"),
         (
             r#"{"prompt": "a", "answer": "b"}"#.into(),
-            "no messages, conversations or text, only prompt, answer",
+            "only prompt, answer; --text-field",
         ),
         (r#"{"text": 7}"#.into(), "its text is not a string"),
         (r#"{"messages": []}"#.into(), "empty"),
@@ -279,8 +291,8 @@ fn a_file_that_is_no_data_set_is_named_for_what_it_is() {
     let cases: [(&str, &[u8], &str); 7] = [
         ("cut.json", b"[{\"text\": \"a\"},\n", "cut short"),
         ("none.json", b"[]", "no record"),
-        ("set.csv", b"text\na\n", "JSON Lines"),
-        ("set.jsonl.gz", b"\x1f\x8b\x08\0", "gunzip"),
+        ("set.arrow", b"\xff\xff\xff\xff", "to_parquet"),
+        ("set.jsonl.xz", b"\xfd7zXZ\0", "unxz"),
         (
             "lfs.parquet",
             b"version https://git-lfs.github.com/spec/v1",
@@ -383,10 +395,9 @@ fn a_separator_is_dropped() {
         ["abc", "defg"]
     );
     let run = folder.job("--separator </s> --dry-run");
-    assert!(
-        run.stdout.contains("tokens: 9\n") && run.stderr.is_empty(),
-        "{run}"
-    );
+    assert!(run.stdout.contains("tokens: 9\n"), "{run}");
+    run.says(&["warning"]);
+    run.says(&["only 9 tokens"]);
     folder
         .job("--separator @ --dry-run")
         .says(&["warning", "--separator \"@\" does not occur"]);

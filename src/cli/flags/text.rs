@@ -34,9 +34,12 @@ pub struct TextFlags {
 pub struct DataFlags {
     #[command(flatten)]
     sources: TextSources,
-    /// Conversations or texts: JSON Lines, JSON, Parquet, or a folder. Several are mixed evenly
+    /// Conversations or texts: JSON Lines, JSON, CSV, Parquet, or a folder. Several are mixed evenly
     #[arg(long = "dataset", value_name = "PATH")]
     datasets: Vec<PathBuf>,
+    /// The field of the records that holds the text or the messages. Several are joined
+    #[arg(long = "text-field", value_name = "NAME", requires = "datasets")]
+    text_fields: Vec<String>,
     /// A Jinja template for the conversations, in place of the model's
     #[arg(
         long,
@@ -45,7 +48,7 @@ pub struct DataFlags {
         hide_short_help = true
     )]
     chat_template_file: Option<PathBuf>,
-    /// Leave out a record that has no usable content or that the template refuses, and go on
+    /// Leave out a record that cannot be read or that the template refuses, and go on
     #[arg(long, requires = "datasets", hide_short_help = true)]
     skip_bad_records: bool,
     /// Start a new chunk at each document that STRING marks
@@ -81,6 +84,7 @@ impl DataFlags {
             sources: &self.sources.0,
             escapes: self.escape,
             datasets: &self.datasets,
+            text_fields: &self.text_fields,
             template_file: self.chat_template_file.as_deref(),
             skips_bad_records: self.skip_bad_records,
         }

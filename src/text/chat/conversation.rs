@@ -3,41 +3,67 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
-/// Templates read a message's reasoning under either of the first two names.
-const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+/// The names that data sets have for a message's reasoning. A [`Conversation`] uses the first.
+pub const REASONING_FIELDS: [&str; 5] = [
+    "reasoning_content",
+    "thinking",
+    "reasoning",
+    "thought",
+    "tool_plan",
+];
+/// The longest traces of agents have a few thousand.
+const MOST_MESSAGES: usize = 10_000;
 
-type Fields = Map<String, Value>;
+pub(super) type Fields = Map<String, Value>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Conversation {
     /// Each has a `role`, and a string as its `content`. The `arguments` of a tool call are an object.
     pub(super) messages: Vec<Fields>,
-    /// These are the template's other variables, such as `tools`.
+    /// The template's other variables, such as `tools`.
     pub(super) variables: Fields,
 }
 
 impl Conversation {
     /// A record has its messages in one of these.
     pub const MESSAGE_FIELDS: [&str; 3] = ["messages", "conversations", "conversation"];
-    pub const OTHER_FIELDS: [&str; 4] = ["system", "tools", "documents", "chat_template_kwargs"];
-
-    pub fn is_in(record: &Value) -> bool {
-        messages_in(record).is_some()
-    }
+    pub const OTHER_FIELDS: [&str; 6] = [
+        "system",
+        "system_prompt",
+        "tools",
+        "functions",
+        "documents",
+        "chat_template_kwargs",
+    ];
 
     pub fn from_record(record: &Value) -> Result<Self> {
-        let Some(Value::Array(written)) = messages_in(record).map(unquoted) else {
+        let written = first_of(record, &Self::MESSAGE_FIELDS);
+        let Value::Array(written) = unquoted(written) else {
             bail!("its messages are not a list");
         };
+        Self::new(written, record)
+    }
+
+    /// Takes all but the messages from the `record`.
+    pub fn new(written: Vec<Value>, record: &Value) -> Result<Self> {
         ensure!(!written.is_empty(), "its list of messages is empty");
+        ensure!(
+            written.len() <= MOST_MESSAGES,
+            "it has {} messages, and the limit is {MOST_MESSAGES}",
+            written.len()
+        );
         let mut messages = vec![];
         for (number, written) in (1..).zip(written) {
+            let written = unquoted(&written);
             messages.push(message(written).with_context(|| format!("message {number}"))?);
         }
-        if let Some(system) = record["system"].as_str().filter(|text| !text.is_empty())
-            && messages[0]["role"] != "system"
-        {
-            messages.insert(0, message(json!({"role": "system", "content": system}))?);
+        let system = first_of(record, &["system", "system_prompt"]);
+        if !system.is_null() {
+            let system = json!({"role": "system", "content": unquoted_parts(system)});
+            let system = message(system).context("its system prompt")?;
+            if system["content"] != "" && system["content"] != messages[0]["content"] {
+                messages.insert(0, system);
+            }
         }
         Ok(Self {
             messages,
@@ -45,46 +71,63 @@ impl Conversation {
         })
     }
 
-    /// Whether any message has something in this field.
-    pub(super) fn has(&self, field: &str) -> bool {
-        let is_filled = |message: &Fields| message.get(field).is_some_and(|value| value != "");
-        self.messages.iter().any(is_filled)
+    pub fn awaits_answer(&self) -> bool {
+        self.messages
+            .last()
+            .is_some_and(|last| last["role"] == "user")
     }
 
-    /// Gives the messages as OpenAI's API has them: arguments are a string, and a bare call has null as content.
-    pub(super) fn openai_messages(&self) -> Vec<Fields> {
-        let mut messages = self.messages.clone();
-        for message in &mut messages {
-            let Some(Value::Array(calls)) = message.get_mut("tool_calls") else {
-                continue;
-            };
-            for call in calls {
-                let arguments = &mut call["function"]["arguments"];
-                if !arguments.is_string() {
-                    *arguments = super::tojson::with_spaces(arguments).into();
-                }
-            }
-            if message["content"] == "" {
-                message["content"] = Value::Null;
-            }
-        }
-        messages
+    /// Adds the messages of a conversation that continues this one.
+    pub fn append(&mut self, rest: Self) {
+        self.messages.extend(rest.messages);
+    }
+
+    /// Gives the words of all messages without their roles, for a model that has no template.
+    pub fn plain_text(&self) -> String {
+        let parts = self.messages.iter().flat_map(|message| {
+            ["reasoning_content", "content"].map(|name| message.get(name)?.as_str())
+        });
+        parts.flatten().collect::<Vec<_>>().join("\n")
     }
 }
 
-fn messages_in(record: &Value) -> Option<&Value> {
-    let mut fields = Conversation::MESSAGE_FIELDS
-        .iter()
-        .map(|name| &record[name]);
-    fields.find(|value| !value.is_null())
+/// Gives the first of these fields that has a value, or null.
+pub fn first_of<'v>(record: &'v Value, names: &[&str]) -> &'v Value {
+    let mut values = names.iter().map(|name| &record[name]);
+    values
+        .find(|value| !value.is_null())
+        .unwrap_or(&Value::Null)
 }
 
 /// Data sets often store a list or an object as a string of JSON, to give its column one type.
-fn unquoted(value: &Value) -> Value {
+pub fn unquoted(value: &Value) -> Value {
     match value.as_str() {
         Some("") => Value::Null,
         Some(text) => serde_json::from_str(text).unwrap_or_else(|_| value.clone()),
-        None => value.clone(),
+        None => without_nulls(value),
+    }
+}
+
+/// Unquotes a list of typed parts or messages. Any other string is a text, even if it is JSON.
+pub fn unquoted_parts(value: &Value) -> Value {
+    let parts = unquoted(value);
+    match first_of(&parts[0], &["type", "role", "from"]).is_string() {
+        true => parts,
+        false => value.clone(),
+    }
+}
+
+/// Arrow gives every object of a column the same fields, and fills in null for those that one did not have.
+fn without_nulls(value: &Value) -> Value {
+    match value {
+        Value::Array(items) => items.iter().map(without_nulls).collect(),
+        Value::Object(fields) => {
+            let filled = fields.iter().filter(|(_, value)| !value.is_null());
+            filled
+                .map(|(name, value)| (name, without_nulls(value)))
+                .collect()
+        }
+        other => other.clone(),
     }
 }
 
@@ -94,8 +137,11 @@ fn variables(record: &Value) -> Result<Fields> {
         Value::Null => Fields::new(),
         _ => bail!("its chat_template_kwargs are not an object"),
     };
-    for name in ["tools", "documents"] {
-        let mut items = match unquoted(&record[name]) {
+    for (name, written) in [
+        ("tools", first_of(record, &["tools", "functions"])),
+        ("documents", &record["documents"]),
+    ] {
+        let mut items = match unquoted(written) {
             Value::Array(items) if !items.is_empty() => items,
             Value::Array(_) | Value::Null => continue,
             _ => bail!("its {name} are not a list"),
@@ -113,38 +159,42 @@ fn message(written: Value) -> Result<Fields> {
         bail!("it is not an object");
     };
     fields.retain(|_, value| !value.is_null());
-    let mut take = |names: [&str; 2]| names.iter().find_map(|&name| fields.shift_remove(name));
-    let role = take(["role", "from"]);
+    let role = take(&mut fields, &["role", "from"]);
     let role = role
         .as_ref()
         .and_then(Value::as_str)
         .context("it has no role")?
         .trim();
-    let mut content = take(["content", "value"]);
+    let mut content = take(&mut fields, &["content", "value", "text"]);
+    let mut calls = vec![];
+    // In ShareGPT's form, a call is a message of its own.
+    if matches!(role, "function_call" | "tool_call") {
+        calls.extend(content.take());
+    }
+    for name in ["tool_calls", "function_call"] {
+        calls.extend(fields.shift_remove(name));
+    }
+    let mut reasoning = vec![];
+    for name in REASONING_FIELDS {
+        reasoning.extend(fields.shift_remove(name).map(text_of).transpose()?);
+    }
     if let Some(Value::Array(parts)) = &mut content {
-        move_parts_to_fields(parts, &mut fields);
+        reasoning.push(take_out_of_parts(parts, &mut calls));
     }
 
-    // In ShareGPT's form, a call is a message of its own.
-    let calls = match role {
-        "function_call" => content.take(),
-        _ => fields.shift_remove("tool_calls"),
-    };
-    let calls = tool_calls(&calls.unwrap_or_default())?;
+    let calls = tool_calls(&calls)?;
     if !calls.is_empty() {
         fields.insert("tool_calls".into(), calls.into());
     }
-    let reasoning = REASONING_FIELDS
-        .iter()
-        .find_map(|&name| fields.get(name))
-        .cloned();
-    if let Some(reasoning) = &reasoning {
-        fields.entry("thinking").or_insert(reasoning.clone());
-        fields.insert("reasoning_content".into(), reasoning.clone());
+    // Some data sets have the same reasoning under several names.
+    reasoning.retain(|text| !text.is_empty());
+    reasoning.dedup();
+    if !reasoning.is_empty() {
+        fields.insert("reasoning_content".into(), reasoning.join("\n\n").into());
     }
     let content = match content {
         Some(content) => text_of(content)?,
-        None if reasoning.is_some() || fields.contains_key("tool_calls") => String::new(),
+        None if !reasoning.is_empty() || fields.contains_key("tool_calls") => String::new(),
         None => bail!("it has no content"),
     };
     fields.shift_insert(0, "role".into(), standard_role(role).into());
@@ -152,38 +202,34 @@ fn message(written: Value) -> Result<Fields> {
     Ok(fields)
 }
 
-/// Some data sets have reasoning and calls among the parts of the content, where templates do not look for them.
-fn move_parts_to_fields(parts: &mut Vec<Value>, fields: &mut Fields) {
+fn take(fields: &mut Fields, names: &[&str]) -> Option<Value> {
+    names.iter().find_map(|&name| fields.shift_remove(name))
+}
+
+/// Some data sets have reasoning and calls among the parts of the content. Returns the reasoning.
+fn take_out_of_parts(parts: &mut Vec<Value>, calls: &mut Vec<Value>) -> String {
     let mut reasoning = String::new();
-    let mut calls = vec![];
     parts.retain(|part| {
         let kind = part["type"].as_str().unwrap_or_default();
-        let payload = ["value", "text", kind]
-            .iter()
-            .find_map(|&name| part.get(name));
-        match (kind, payload) {
-            ("reasoning" | "thinking", Some(Value::String(text))) => reasoning += text,
-            ("tool_call", Some(call)) => calls.push(unquoted(call)),
+        match (kind, first_of(part, &["value", "text", kind])) {
+            ("reasoning" | "thinking", Value::String(text)) => reasoning += text,
+            ("tool_call" | "tool_use", Value::Null) => calls.push(part.clone()),
+            ("tool_call", call) => calls.push(call.clone()),
             _ => return true,
         }
         false
     });
-    if !reasoning.is_empty() {
-        fields.insert("reasoning_content".into(), reasoning.into());
-    }
-    if !calls.is_empty() {
-        fields.insert("tool_calls".into(), calls.into());
-    }
+    reasoning
 }
 
 fn standard_role(role: &str) -> &str {
     match role.to_ascii_lowercase().as_str() {
-        "system" => "system",
-        "user" | "human" => "user",
-        "assistant" | "gpt" | "chatgpt" | "bard" | "bing" | "model" | "function_call" => {
-            "assistant"
-        }
-        "tool" | "observation" | "function" | "function_response" => "tool",
+        "system" | "developer" => "system",
+        "user" | "human" | "prompter" => "user",
+        "assistant" | "gpt" | "chatgpt" | "bard" | "bing" | "model" | "bot" | "chatbot" | "ai"
+        | "function_call" | "tool_call" => "assistant",
+        "tool" | "observation" | "function" | "function_response" | "tool_response"
+        | "tool_result" | "ipython" => "tool",
         _ => role,
     }
 }
@@ -209,29 +255,43 @@ fn text_of(content: Value) -> Result<String> {
     }
 }
 
-fn tool_calls(written: &Value) -> Result<Vec<Value>> {
-    let calls = match unquoted(written) {
-        Value::Null => vec![],
-        Value::Array(calls) => calls,
-        single => vec![single],
-    };
-    let mut calls: Vec<_> = calls.into_iter().map(as_function).collect();
+/// Each of `written` is a call or a list of them.
+fn tool_calls(written: &[Value]) -> Result<Vec<Value>> {
+    let mut calls = vec![];
+    for written in written {
+        match unquoted(written) {
+            Value::Null => {}
+            Value::Array(several) => calls.extend(several.into_iter().map(as_function)),
+            single => calls.push(as_function(single)),
+        }
+    }
     for call in &mut calls {
-        ensure!(
-            call["function"]["name"].is_string(),
-            "it has a tool call without a name"
-        );
-        let arguments = &mut call["function"]["arguments"];
-        *arguments = match unquoted(arguments) {
-            Value::Null => json!({}),
+        let function = call["function"].as_object_mut();
+        let function = function
+            .filter(|function| function.get("name").is_some_and(Value::is_string))
+            .context("it has a tool call without a name")?;
+        let arguments = take(function, &["arguments", "parameters", "input", "args"]);
+        let arguments = match arguments.unwrap_or_default() {
+            quoted @ Value::String(_) => unquoted(&quoted),
             given => given,
         };
+        let arguments = if arguments.is_null() {
+            json!({})
+        } else {
+            arguments
+        };
+        function.insert("arguments".into(), arguments);
     }
     Ok(calls)
 }
 
 /// Templates expect a tool or a call under the key `function`, which some data sets leave out.
 fn as_function(item: Value) -> Value {
+    let item = if item.is_string() {
+        unquoted(&item)
+    } else {
+        item
+    };
     if item.get("function").is_some() {
         return item;
     }

@@ -8,16 +8,15 @@ use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, Value};
 use regex::Regex;
 
+use super::limits::{self, StepLimit};
 use super::tojson::tojson;
 
 /// An environment holds one template, under this name.
 pub const TEMPLATE_NAME: &str = "the chat template";
-/// A template comes from someone else's file, so it must end within this many instructions.
-const MOST_INSTRUCTIONS: u64 = 5_000_000;
 /// Some templates write today's date. A job must get the same chunks on any day, to be resumed or shared out.
 const TODAY: NaiveDate = NaiveDate::from_ymd_opt(2026, 1, 1).unwrap();
 
-pub fn compile(source: &str) -> Result<Environment<'static>, Error> {
+pub fn compile(source: &str, steps: StepLimit) -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
     environment.set_syntax(
         SyntaxConfig::builder()
@@ -26,7 +25,6 @@ pub fn compile(source: &str) -> Result<Environment<'static>, Error> {
             .build()?,
     );
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.set_fuel(Some(MOST_INSTRUCTIONS));
     environment.set_debug(false);
     environment.add_filter("tojson", tojson);
     environment.add_test("iterable", is_iterable);
@@ -35,6 +33,7 @@ pub fn compile(source: &str) -> Result<Environment<'static>, Error> {
     environment.add_function("strftime_now", strftime_now);
     // Jinja2 reads any line end in a template as `\n`.
     let source = without_generation_tags(source).replace("\r\n", "\n");
+    let source = limits::impose(&mut environment, &source, steps)?;
     environment.add_template_owned(TEMPLATE_NAME, source)?;
     Ok(environment)
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::conversation::Conversation;
+use super::limits::MOST_SOURCE_BYTES;
 use super::template::{ChatTemplate, TemplateTokens};
 use crate::foreign;
 use crate::gguf::Metadata;
@@ -12,8 +13,6 @@ use crate::text::encoding;
 use crate::text::tokenizer::Tokenizer;
 
 const KEY: &str = "tokenizer.chat_template";
-/// Real templates have at most a few dozen kilobytes.
-const MOST_FILE_BYTES: u64 = 1 << 20;
 
 pub struct ModelTemplates {
     usual: ChatTemplate,
@@ -27,16 +26,10 @@ impl ModelTemplates {
         tokenizer: &Tokenizer,
         metadata: &Metadata,
         replacement: Option<&str>,
+        memory: usize,
     ) -> Result<Self> {
-        let spelling = |role: &str| -> Result<String> {
-            let id = metadata.usize(&format!("tokenizer.ggml.{role}_token_id"))?;
-            Ok(id.and_then(|id| tokenizer.spelling(id)).unwrap_or_default())
-        };
-        let tokens = TemplateTokens {
-            bos: spelling("bos")?,
-            eos: spelling("eos")?,
-        };
-        let compile = |source: &str| ChatTemplate::new(source, tokens.clone());
+        let tokens = template_tokens(tokenizer, metadata)?;
+        let compile = |source: &str| ChatTemplate::new(source, tokens.clone(), memory);
         if let Some(source) = replacement {
             return Ok(Self {
                 usual: compile(source)?,
@@ -55,6 +48,10 @@ impl ModelTemplates {
         })
     }
 
+    pub fn is_in(metadata: &Metadata) -> bool {
+        metadata.get(KEY).is_some()
+    }
+
     pub fn for_conversation(&self, conversation: &Conversation) -> &ChatTemplate {
         match &self.for_tools {
             Some(template) if conversation.variables.contains_key("tools") => template,
@@ -63,10 +60,23 @@ impl ModelTemplates {
     }
 }
 
+fn template_tokens(tokenizer: &Tokenizer, metadata: &Metadata) -> Result<TemplateTokens> {
+    let id = |role: &str| metadata.usize(&format!("tokenizer.ggml.{role}_token_id"));
+    // Where the keys are missing, llama.cpp takes SentencePiece's usual ids.
+    let is_sentencepiece = metadata.str("tokenizer.ggml.model")? == Some("llama");
+    let usual = |id: usize| is_sentencepiece.then_some(id);
+    let added_bos = tokenizer.bos().map(|id| id as usize);
+    let spell = |id: Option<usize>| id.and_then(|id| tokenizer.spelling(id)).unwrap_or_default();
+    Ok(TemplateTokens {
+        bos: spell(id("bos")?.or(added_bos).or(usual(1))),
+        eos: spell(id("eos")?.or(usual(2)).or(id("eot")?)),
+    })
+}
+
 pub fn read_template(path: &Path) -> Result<String> {
     let read = || {
         ensure!(
-            path.metadata()?.len() <= MOST_FILE_BYTES,
+            path.metadata()?.len() <= MOST_SOURCE_BYTES as u64,
             "it is larger than 1 MiB"
         );
         let bytes = encoding::decode(&std::fs::read(path)?, true)?.bytes;

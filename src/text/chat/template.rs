@@ -1,15 +1,15 @@
-//! One chat template, and what it does with tool calls and reasoning.
+//! One chat template, which is given each conversation in the form that it writes most of.
 
 use anyhow::{Result, anyhow, ensure};
-use minijinja::Environment;
 use minijinja::value::Serde;
+use minijinja::{Environment, ErrorKind};
 use serde_json::{Value, json};
 
 use super::conversation::Conversation;
+use super::dialect::{ChatDialect, ReasoningForm, SystemForm};
 use super::jinja::{self, TEMPLATE_NAME};
-
-/// The trial conversations hold this word where a template may leave something out.
-const TRIAL_WORD: &str = "marigold";
+use super::limits::StepLimit;
+use super::omissions::{MarkedConversation, Omissions, SYSTEM};
 
 /// The spellings that a template has as `bos_token` and `eos_token`.
 #[derive(Clone, Debug, Default)]
@@ -21,46 +21,140 @@ pub struct TemplateTokens {
 pub struct ChatTemplate {
     environment: Environment<'static>,
     tokens: TemplateTokens,
-    /// Some templates write a tool call only if it is in the form of OpenAI's API.
-    wants_openai_calls: bool,
-    omits_calls: bool,
-    omits_reasoning: bool,
+    dialect: ChatDialect,
+    steps: StepLimit,
+}
+
+#[derive(Debug)]
+pub struct RenderedChat {
+    pub text: String,
+    /// All that the template saw.
+    pub variables: Value,
+    pub omissions: Omissions,
 }
 
 impl ChatTemplate {
-    pub fn new(source: &str, tokens: TemplateTokens) -> Result<Self> {
-        let environment = jinja::compile(source)
+    /// Finds the template's dialect by trying each on short conversations. One run takes at most `memory` bytes.
+    pub fn new(source: &str, tokens: TemplateTokens, memory: usize) -> Result<Self> {
+        let steps = StepLimit::within(memory);
+        let environment = jinja::compile(source, steps)
             .map_err(|error| anyhow!("cannot read the chat template: {}", describe(&error)))?;
         let mut template = Self {
             environment,
             tokens,
-            wants_openai_calls: false,
-            omits_calls: false,
-            omits_reasoning: false,
+            steps,
+            dialect: ChatDialect {
+                reasoning: ReasoningForm::Usual,
+                has_openai_calls: false,
+            },
         };
-        template.omits_reasoning = !template.writes_trial_word(trial_reasoning());
-        if !template.writes_trial_word(trial_call()) {
-            template.wants_openai_calls = true;
-            template.omits_calls = !template.writes_trial_word(trial_call());
-            template.wants_openai_calls = !template.omits_calls;
+        let with_openai_calls = ChatDialect {
+            has_openai_calls: true,
+            ..template.dialect
+        };
+        template.adopt_if_better(with_openai_calls, &[trial_call("")])?;
+        for reasoning in ReasoningForm::UNUSUAL {
+            let trials = match reasoning {
+                // Any template would copy the tags, but only a model whose template names them knows them.
+                ReasoningForm::Inline if !source.contains("<think>") => continue,
+                ReasoningForm::Inline => vec![trial_answer()],
+                _ => vec![trial_answer(), trial_call("It needs sowing.")],
+            };
+            let dialect = ChatDialect {
+                reasoning,
+                ..template.dialect
+            };
+            template.adopt_if_better(dialect, &trials)?;
         }
+        template.check_eos()?;
         Ok(template)
     }
 
-    pub fn render(&self, conversation: &Conversation) -> Result<String> {
-        let template = self.environment.get_template(TEMPLATE_NAME)?;
-        let text = template
-            .render(Serde(self.variables(conversation)))
-            .map_err(|error| anyhow!("the chat template refuses it: {}", describe(&error)))?;
+    /// Changes to `dialect` if the trials then lose fewer parts.
+    fn adopt_if_better(&mut self, dialect: ChatDialect, trials: &[Value]) -> Result<()> {
+        let losses_in = |dialect: ChatDialect| -> Result<usize> {
+            let mut losses = 0;
+            for trial in trials {
+                let marked = MarkedConversation::new(&Conversation::from_record(trial)?);
+                let variables = self.variables_in(dialect, marked.conversation.clone());
+                let text = unless_endless(self.write(&variables))?.unwrap_or_default();
+                if dialect.reasoning.is_garbled_in(&text) {
+                    return Ok(usize::MAX);
+                }
+                losses += marked.omissions_in(&text).all_lost();
+            }
+            Ok(losses)
+        };
+        if losses_in(dialect)? < losses_in(self.dialect)? {
+            self.dialect = dialect;
+        }
+        Ok(())
+    }
+
+    /// Without its EOS, a template would run the turns together.
+    fn check_eos(&self) -> Result<()> {
+        let mut variables = self.variables(&Conversation::from_record(&trial_answer())?);
+        let as_given = self.write(&variables).ok();
+        variables["eos_token"] = "</s>".into();
+        ensure!(
+            !self.tokens.eos.is_empty() || self.write(&variables).ok() == as_given,
+            "the chat template writes eos_token, but the model names none; \
+             give it with --override-kv tokenizer.ggml.eos_token_id=int:ID"
+        );
+        Ok(())
+    }
+
+    /// Moves system messages only if the template refuses or drops them where they are.
+    pub fn render(&self, conversation: &Conversation) -> Result<RenderedChat> {
+        let mut best = unless_endless(self.render_as(SystemForm::AsGiven, conversation))?;
+        let mut roles = conversation.messages.iter().map(|it| &it["role"]);
+        if !roles.any(|role| role == "system") {
+            return best;
+        }
+        let losses = |outcome: &Result<RenderedChat>| match outcome {
+            Ok(rendered) => rendered.omissions.lost(SYSTEM),
+            Err(_) => usize::MAX,
+        };
+        for form in [SystemForm::OneAtStart, SystemForm::InUserMessages] {
+            if losses(&best) == 0 {
+                break;
+            }
+            let other = unless_endless(self.render_as(form, conversation))?;
+            if losses(&other) < losses(&best) {
+                best = other;
+            }
+        }
+        best
+    }
+
+    fn render_as(&self, form: SystemForm, conversation: &Conversation) -> Result<RenderedChat> {
+        let variables_of =
+            |it: &Conversation| self.variables_in(self.dialect, form.apply(it.clone()));
+        let marked = MarkedConversation::new(conversation);
+        let omissions = match unless_endless(self.write(&variables_of(&marked.conversation)))? {
+            Ok(text) => marked.omissions_in(&text),
+            Err(_) => Omissions::unknown(),
+        };
+        drop(marked);
+        let variables = variables_of(conversation);
+        let text = self.write(&variables)?;
         ensure!(
             !text.trim().is_empty(),
             "the chat template writes nothing for it"
         );
-        Ok(text)
+        Ok(RenderedChat {
+            text,
+            variables,
+            omissions,
+        })
     }
 
-    /// Gives all that the template sees of a conversation.
+    /// Gives all that the template sees of a conversation whose system messages stay where they are.
     pub fn variables(&self, conversation: &Conversation) -> Value {
+        self.variables_in(self.dialect, conversation.clone())
+    }
+
+    fn variables_in(&self, dialect: ChatDialect, conversation: Conversation) -> Value {
         let mut variables = json!({
             "bos_token": self.tokens.bos,
             "eos_token": self.tokens.eos,
@@ -68,56 +162,51 @@ impl ChatTemplate {
             "documents": null,
             "add_generation_prompt": false,
         });
-        for (name, value) in &conversation.variables {
-            variables[name] = value.clone();
+        for (name, value) in dialect.variables(conversation) {
+            variables[name] = value;
         }
-        variables["messages"] = match self.wants_openai_calls {
-            true => json!(conversation.openai_messages()),
-            false => json!(conversation.messages),
-        };
+
         variables
     }
 
-    /// Warns of the parts of a conversation that the template has no place for.
-    pub fn omissions(&self, conversation: &Conversation) -> Vec<String> {
-        let mut warnings = vec![];
-        for (is_omitted, field, words) in [
-            (self.omits_calls, "tool_calls", "tool calls"),
-            (self.omits_reasoning, "reasoning_content", "reasoning"),
-        ] {
-            if is_omitted && conversation.has(field) {
-                warnings.push(format!(
-                    "the chat template leaves out the {words} of the conversations; --chat-template-file names another"
-                ));
-            }
-        }
-        warnings
-    }
-
-    fn writes_trial_word(&self, record: Value) -> bool {
-        let text = Conversation::from_record(&record).and_then(|trial| self.render(&trial));
-        text.is_ok_and(|text| text.contains(TRIAL_WORD))
+    fn write(&self, variables: &Value) -> Result<String> {
+        let template = self.environment.get_template(TEMPLATE_NAME)?;
+        template
+            .render(Serde(variables))
+            .map_err(|error| match error.kind() {
+                ErrorKind::OutOfFuel => anyhow!(describe(&error)).context(self.steps),
+                _ => anyhow!("the chat template refuses it: {}", describe(&error)),
+            })
     }
 }
 
-fn trial_reasoning() -> Value {
+/// Gives a refusal as the inner error, since another form may be accepted. No form helps a template to end.
+fn unless_endless<T>(outcome: Result<T>) -> Result<Result<T>> {
+    match outcome {
+        Err(error) if error.is::<StepLimit>() => Err(error),
+        outcome => Ok(outcome),
+    }
+}
+
+fn trial_answer() -> Value {
     json!({"messages": [
         {"role": "user", "content": "Name a flower."},
-        {"role": "assistant", "reasoning_content": TRIAL_WORD, "content": "A rose."},
+        {"role": "assistant", "reasoning_content": "Roses are flowers.", "content": "A rose."},
     ]})
 }
 
-fn trial_call() -> Value {
+fn trial_call(reasoning: &str) -> Value {
     let flower = json!({"type": "string", "description": "Its name."});
     let parameters =
         json!({"type": "object", "properties": {"flower": flower}, "required": ["flower"]});
     // Mistral's templates demand an id of nine characters.
     let id = "call00001";
+    let call = json!({"id": id, "name": "sow", "arguments": {"flower": "rose"}});
     json!({
         "tools": [{"name": "sow", "description": "Sows a flower.", "parameters": parameters}],
         "messages": [
             {"role": "user", "content": "Sow one."},
-            {"role": "assistant", "tool_calls": [{"id": id, "name": "sow", "arguments": {"flower": TRIAL_WORD}}]},
+            {"role": "assistant", "reasoning_content": reasoning, "tool_calls": [call]},
             {"role": "tool", "tool_call_id": id, "name": "sow", "content": "done"},
             {"role": "assistant", "content": "It is sown."},
         ],

@@ -1,146 +1,274 @@
-//! Turns records into chunks.
+//! Turns records into chunks, and keeps what there is to say about them.
+
+use std::collections::BTreeSet;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use serde_json::Value;
 
-use super::records::Record;
+use super::fields::RecordContent;
+use super::folder::DataFile;
+use super::records::RecordFile;
 use crate::gguf::Metadata;
-use crate::text::chat::{Conversation, ModelTemplates};
+use crate::text::chat::{ModelTemplates, Omissions, StepLimit};
 use crate::text::documents;
 use crate::text::joined::Text;
-use crate::text::options::ChunkOptions;
-use crate::text::prefixes::too_long;
+use crate::text::options::{ChunkOptions, RecordOptions};
 use crate::text::source::TextSource;
-use crate::text::tokenizer::{Extent, Tokenizer};
+use crate::text::tokenizer::Tokenizer;
 
 /// A folder may have the same flaw in thousands of files.
-const MOST_WARNINGS: usize = 10;
+const MOST_REMARKS: usize = 10;
+/// A template is given up once it has run out of steps this many times more than it has ended.
+const MOST_ENDLESS_RUNS: isize = 3;
 
 pub struct RecordCutter<'a> {
     tokenizer: &'a Tokenizer,
     metadata: &'a Metadata,
     options: ChunkOptions,
-    template_source: Option<&'a str>,
-    /// These are compiled for the first conversation, since a model that is given none needs no template.
+    record_options: &'a RecordOptions,
+    /// Compiled for the first conversation, since a model that is given none needs no template.
     templates: Option<ModelTemplates>,
-    skips_bad_records: bool,
+    /// The conversations for which the template ran out of steps, less those that it wrote.
+    endless_runs: isize,
+    /// The names of `--text-field` that some record had.
+    seen_fields: BTreeSet<String>,
+    omissions: Omissions,
     skipped_count: usize,
     first_skipped: Option<anyhow::Error>,
-    warnings: Vec<String>,
+    remarks: Remarks,
 }
 
-/// A record as the model will see it.
-struct RecordText {
-    text: String,
-    parse_special: bool,
+/// What the user is told of the data.
+#[derive(Default)]
+pub struct Remarks {
+    pub notes: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct CutRecord {
+    pub chunks: Vec<Vec<u32>>,
+    /// Whether a short chunk may be shared with other texts.
+    pub is_packed: bool,
+    pub has_line_end: bool,
 }
 
 impl<'a> RecordCutter<'a> {
-    /// `template_source` replaces the chat template in the `metadata`.
+    /// `metadata` is that of the tokenizer's model.
     pub fn new(
         tokenizer: &'a Tokenizer,
         metadata: &'a Metadata,
-        template_source: Option<&'a str>,
         options: ChunkOptions,
-        skips_bad_records: bool,
+        record_options: &'a RecordOptions,
     ) -> Self {
         Self {
             tokenizer,
             metadata,
             options,
-            template_source,
+            record_options,
             templates: None,
-            skips_bad_records,
+            endless_runs: 0,
+            seen_fields: BTreeSet::new(),
+            omissions: Omissions::default(),
             skipped_count: 0,
             first_skipped: None,
-            warnings: vec![],
+            remarks: Remarks::default(),
         }
     }
 
-    pub fn cut(&mut self, record: Record) -> Result<Vec<Vec<u32>>> {
-        match record {
-            Record::TextFile(path) => {
-                self.cut_text(&Text::load(&[TextSource::File(path.to_owned())], false)?)
+    pub fn chunk_size(&self) -> usize {
+        self.options.chunk_size
+    }
+
+    /// Whether each record is one chunk of any length, as `tokenize` prints them.
+    pub fn keeps_records_whole(&self) -> bool {
+        self.options.chunk_size == usize::MAX
+    }
+
+    pub fn with_bos(&self, ids: &[u32]) -> Vec<u32> {
+        [self.tokenizer.bos().as_slice(), ids].concat()
+    }
+
+    pub fn line_end(&self) -> Option<u32> {
+        // SentencePiece may put a space in front.
+        self.tokenizer.encode(b"\n", false).pop()
+    }
+
+    /// Gives `None` for a text.
+    pub fn open(&self, file: &DataFile) -> Result<Option<RecordFile<'a>>> {
+        match file.is_text {
+            true => Ok(None),
+            false => RecordFile::open(
+                &file.path,
+                &self.record_options.text_fields,
+                self.options.memory,
+            ),
+        }
+    }
+
+    /// Cuts at least `limit` chunks of a text file, if it has them. With `first_chunk`, they start there and wrap around.
+    pub fn cut_file(
+        &mut self,
+        path: &Path,
+        limit: usize,
+        first_chunk: Option<usize>,
+    ) -> Result<CutRecord> {
+        let text = Text::load(&[TextSource::File(path.to_owned())], false)?;
+        let mut options = self.options_for(limit);
+        if first_chunk.is_some() {
+            options.limit = None;
+        }
+        let mut chunks = self.cut_text(&text, &options)?;
+        let first = first_chunk.unwrap_or(0) % chunks.len().max(1);
+        chunks.rotate_left(first);
+        Ok(CutRecord {
+            is_packed: options.split_on.is_none() && self.is_packed(&chunks),
+            has_line_end: false,
+            chunks,
+        })
+    }
+
+    /// Cuts up to `limit` chunks of a file's next record, which is counted if it `is_new`.
+    pub fn cut_next(
+        &mut self,
+        file: &mut RecordFile,
+        limit: usize,
+        is_new: bool,
+    ) -> Result<Option<CutRecord>> {
+        let Some(record) = file.next_value()? else {
+            return Ok(None);
+        };
+        if let Some(sole) = &file.choice.sole {
+            add_once(
+                &mut self.remarks.notes,
+                format!("records are read from their only text field, {sole}"),
+            );
+        }
+        if let Ok(record) = &record {
+            self.seen_fields
+                .extend(file.choice.named_in(record).cloned());
+        }
+        let content = match record.and_then(|record| file.choice.content_of(record)) {
+            Ok(content) => content,
+            Err(error) => return self.skip(error.context(file.place())),
+        };
+        let conversation = match content {
+            RecordContent::Text(text) => return self.cut_string(text, false, limit).map(Some),
+            RecordContent::Exchange(exchange) if !self.has_template() => {
+                let note =
+                    "the model has no chat template, so prompts and answers are read as plain text";
+                add_once(&mut self.remarks.notes, note.into());
+                return self
+                    .cut_string(exchange.plain_text(), false, limit)
+                    .map(Some);
             }
-            Record::Fields { place, value } => self.cut_fields(&value, place),
+            RecordContent::Conversation(conversation) | RecordContent::Exchange(conversation) => {
+                conversation
+            }
+        };
+        // A missing or broken template is no record's fault, so it is never skipped.
+        let templates = match &mut self.templates {
+            Some(templates) => templates,
+            none => {
+                let source = self.record_options.template.as_deref();
+                none.insert(ModelTemplates::new(
+                    self.tokenizer,
+                    self.metadata,
+                    source,
+                    self.options.memory,
+                )?)
+            }
+        };
+        let template = templates.for_conversation(&conversation);
+        let text = match template.render(&conversation).with_context(|| file.place()) {
+            Ok(rendered) if is_new => {
+                self.endless_runs -= 1;
+                self.omissions.add(rendered.omissions);
+                rendered.text
+            }
+            Ok(rendered) => rendered.text,
+            Err(error) => {
+                let steps = error.downcast_ref::<StepLimit>();
+                self.endless_runs += isize::from(steps.is_some());
+                // Which records are skipped must not depend on the memory.
+                let lacks_memory = steps.is_some_and(|steps| steps.is_set_by_memory());
+                if lacks_memory || self.endless_runs >= MOST_ENDLESS_RUNS {
+                    return Err(error);
+                }
+                return self.skip(error);
+            }
+        };
+        self.cut_string(text, true, limit).map(Some)
+    }
+
+    fn has_template(&self) -> bool {
+        self.record_options.template.is_some() || ModelTemplates::is_in(self.metadata)
+    }
+
+    fn skip(&mut self, error: anyhow::Error) -> Result<Option<CutRecord>> {
+        if !self.record_options.skips_bad_records {
+            bail!("{error:#} (--skip-bad-records leaves such records out)");
+        }
+        self.skipped_count += 1;
+        self.first_skipped.get_or_insert(error);
+        Ok(Some(CutRecord::default()))
+    }
+
+    fn cut_string(
+        &mut self,
+        text: String,
+        is_conversation: bool,
+        limit: usize,
+    ) -> Result<CutRecord> {
+        if text.trim().is_empty() {
+            return Ok(CutRecord::default());
+        }
+        let options = ChunkOptions {
+            parse_special: is_conversation || self.options.parse_special,
+            split_on: None,
+            ..self.options_for(limit)
+        };
+        let has_line_end = text.ends_with('\n');
+        let text = Text::load(&[TextSource::Prompt(text)], false)?;
+        let chunks = self.cut_text(&text, &options)?;
+        Ok(CutRecord {
+            is_packed: !is_conversation && self.is_packed(&chunks),
+            has_line_end,
+            chunks,
+        })
+    }
+
+    /// A text that opens with a control token is a conversation that has been through a template already.
+    fn is_packed(&self, chunks: &[Vec<u32>]) -> bool {
+        let bos_len = usize::from(self.tokenizer.bos().is_some());
+        let is_control = |&id: &u32| {
+            let spelling = self.tokenizer.spelling(id as usize).unwrap_or_default();
+            self.tokenizer
+                .control_token_in(spelling.as_bytes())
+                .is_some()
+        };
+        let first = chunks.first().and_then(|chunk| chunk.get(bos_len));
+        let is_rendered = self.options.parse_special && first.is_some_and(is_control);
+        !is_rendered && !self.keeps_records_whole()
+    }
+
+    fn options_for(&self, limit: usize) -> ChunkOptions {
+        ChunkOptions {
+            skip: 0,
+            limit: Some(limit.min(self.options.wanted())),
+            ..self.options.clone()
         }
     }
 
-    pub fn cut_text(&mut self, text: &Text) -> Result<Vec<Vec<u32>>> {
-        let cut = documents::cut_text(self.tokenizer, text, &self.options)?;
+    pub fn cut_text(&mut self, text: &Text, options: &ChunkOptions) -> Result<Vec<Vec<u32>>> {
+        let cut = documents::cut_text(self.tokenizer, text, options)?;
         self.warn(text.warnings.iter().cloned().chain(cut.warnings));
         Ok(cut.chunks)
     }
 
-    fn cut_fields(&mut self, record: &Value, place: String) -> Result<Vec<Vec<u32>>> {
-        // A missing or broken template is no record's fault, so it is never skipped.
-        if self.templates.is_none() && Conversation::is_in(record) {
-            let templates =
-                ModelTemplates::new(self.tokenizer, self.metadata, self.template_source);
-            self.templates = Some(templates?);
-        }
-        let RecordText {
-            text,
-            parse_special,
-        } = match self.text_of(record).context(place) {
-            Ok(text) => text,
-            Err(error) if self.skips_bad_records => {
-                self.skipped_count += 1;
-                self.first_skipped.get_or_insert(error);
-                return Ok(vec![]);
-            }
-            Err(error) => bail!("{error:#} (--skip-bad-records leaves such records out)"),
-        };
-        if text.trim().is_empty() {
-            return Ok(vec![]);
-        }
-        let ChunkOptions {
-            chunk_size, memory, ..
-        } = self.options;
-        let ids = self
-            .tokenizer
-            .encode_within(text.as_bytes(), Extent::Whole, parse_special, memory)
-            .map_err(|_| too_long(memory))?;
-        Ok(documents::cut_ids(self.tokenizer, &ids, chunk_size).collect())
-    }
-
-    fn text_of(&mut self, record: &Value) -> Result<RecordText> {
-        if let Some(templates) = &self.templates
-            && Conversation::is_in(record)
-        {
-            let conversation = Conversation::from_record(record)?;
-            let template = templates.for_conversation(&conversation);
-            let text = template.render(&conversation)?;
-            self.warn(template.omissions(&conversation));
-            return Ok(RecordText {
-                text,
-                parse_special: true,
-            });
-        }
-        let text = match &record["text"] {
-            Value::String(text) => text,
-            Value::Null => bail!(
-                "it has no messages, conversations or text{}",
-                other_fields(record)
-            ),
-            _ => bail!("its text is not a string"),
-        };
-        self.warn(
-            self.options
-                .warning_about_control_tokens(self.tokenizer, text.as_bytes()),
-        );
-        Ok(RecordText {
-            text: text.clone(),
-            parse_special: self.options.parse_special,
-        })
-    }
-
-    /// Keeps each warning once.
     pub fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {
         for warning in warnings {
-            if self.warnings.len() < MOST_WARNINGS && !self.warnings.contains(&warning) {
-                self.warnings.push(warning);
-            }
+            add_once(&mut self.remarks.warnings, warning);
         }
     }
 
@@ -153,18 +281,20 @@ impl<'a> RecordCutter<'a> {
         ))
     }
 
-    pub fn into_warnings(mut self) -> Vec<String> {
-        self.warnings.extend(self.skipped_records());
-        self.warnings
+    /// Fails if a `--text-field` was of no use, as a misspelt one is.
+    pub fn finish(mut self) -> Result<Remarks> {
+        let mut fields = self.record_options.text_fields.iter();
+        if let Some(unseen) = fields.find(|&name| !self.seen_fields.contains(name)) {
+            bail!("--text-field names {unseen}, but no record that was read has such a field");
+        }
+        self.remarks.warnings.extend(self.omissions.warnings());
+        self.remarks.warnings.extend(self.skipped_records());
+        Ok(self.remarks)
     }
 }
 
-fn other_fields(record: &Value) -> String {
-    let fields = record.as_object().into_iter().flatten();
-    let filled = fields.filter(|(_, value)| !value.is_null());
-    let names: Vec<_> = filled.map(|(name, _)| name.as_str()).take(8).collect();
-    match names.is_empty() {
-        true => String::new(),
-        false => format!(", only {}", names.join(", ")),
+fn add_once(remarks: &mut Vec<String>, remark: String) {
+    if remarks.len() < MOST_REMARKS && !remarks.contains(&remark) {
+        remarks.push(remark);
     }
 }

@@ -1,11 +1,16 @@
 //! Data sets: files of records, or folders of such files or of texts.
 
+mod allowance;
 mod cutter;
-mod files;
+mod fields;
+mod folder;
 mod json;
 mod parquet;
 mod records;
+mod splits;
+mod table;
+mod turns;
 
-pub use cutter::RecordCutter;
-pub use files::Dataset;
-pub use records::Records;
+pub use cutter::{RecordCutter, Remarks};
+pub use folder::Dataset;
+pub use turns::DatasetChunks;

@@ -1,138 +1,165 @@
-//! Reads the records of some files, one at a time and whatever their format.
+//! Reads the records of one file, one at a time and whatever its format.
 
 use std::fs::File;
-use std::io::{self, Cursor, Read};
-use std::path::{Path, PathBuf};
-use std::slice;
+use std::io::{self, BufReader, Cursor, Read};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::read::MultiGzDecoder;
 use serde_json::Value;
 
+use super::allowance::Allowance;
+use super::fields::FieldChoice;
 use super::json::JsonRecords;
 use super::parquet::ParquetRecords;
+use super::table::TableRecords;
 use crate::foreign;
 use crate::text::encoding::{self, START_BYTES};
 use crate::text::source::TextSource;
 
-const RECORD_FORMATS: [&str; 4] = ["json", "jsonl", "ndjson", "parquet"];
-/// These would pass for a text, but their rows are records.
-const UNREAD_FORMATS: [&str; 3] = ["arrow", "csv", "tsv"];
+const PACKED_ENDINGS: [&str; 6] = ["gz", "zst", "zstd", "xz", "bz2", "zip"];
 
-pub enum Record<'a> {
-    /// `place` names its file, and its line or row.
-    Fields { place: String, value: Value },
-    /// A text file is one record, which is read only as far as it is needed.
-    TextFile(&'a Path),
+#[derive(Clone, Copy, PartialEq)]
+pub enum RecordFormat {
+    Json,
+    JsonLines,
+    /// With the usual delimiter for its name.
+    Table(u8),
+    Parquet,
+    /// Known only to say how to convert it.
+    Arrow,
 }
 
-pub struct Records<'a> {
-    unread: slice::Iter<'a, PathBuf>,
-    /// The file that is being read has its name for messages here.
-    current: Option<(String, RecordFile)>,
-    /// Among several files, JSON is known by its name alone, since a text may start as JSON does.
-    is_one_file: bool,
-    memory: usize,
+impl RecordFormat {
+    /// Gives the format that a file's name promises, behind an ending such as `.gz`.
+    pub fn of(path: &Path) -> Option<Self> {
+        let name = path.file_name()?.to_string_lossy().to_lowercase();
+        let mut endings = name.split_once('.')?.1.rsplit('.');
+        match endings.find(|ending| !PACKED_ENDINGS.contains(ending))? {
+            "json" => Some(Self::Json),
+            "jsonl" | "ndjson" => Some(Self::JsonLines),
+            "csv" => Some(Self::Table(b',')),
+            "tsv" => Some(Self::Table(b'\t')),
+            "parquet" | "parq" => Some(Self::Parquet),
+            "arrow" | "feather" => Some(Self::Arrow),
+            _ => None,
+        }
+    }
 }
 
-enum RecordFile {
+pub struct RecordFile<'a> {
+    reader: RecordReader,
+    label: String,
+    pub choice: FieldChoice<'a>,
+}
+
+enum RecordReader {
     Json(JsonRecords),
+    Table(TableRecords),
     Parquet(ParquetRecords),
 }
 
-impl<'a> Records<'a> {
-    pub fn new(files: &'a [PathBuf], memory: usize) -> Self {
-        Self {
-            unread: files.iter(),
-            current: None,
-            is_one_file: files.len() == 1,
-            memory,
-        }
+impl<'a> RecordFile<'a> {
+    /// Gives `None` for a text. Reading one record takes no more than `memory` bytes.
+    pub fn open(path: &Path, text_fields: &'a [String], memory: usize) -> Result<Option<Self>> {
+        let label = TextSource::File(path.to_owned()).label();
+        let mut choice = FieldChoice::new(text_fields);
+        let reader = RecordReader::open(path, &mut choice, memory)
+            .with_context(|| format!("cannot read {label}"))?;
+        Ok(reader.map(|reader| Self {
+            reader,
+            label,
+            choice,
+        }))
     }
 
-    pub fn next_record(&mut self) -> Result<Option<Record<'a>>> {
-        loop {
-            if let Some((label, file)) = &mut self.current {
-                let outcome = file.next_value();
-                let place = format!("{label}, {}", file.place());
-                if let Some(value) = outcome.with_context(|| place.clone())? {
-                    return Ok(Some(Record::Fields { place, value }));
-                }
-            }
-            self.current = None;
-            let Some(path) = self.unread.next() else {
-                return Ok(None);
-            };
-            let label = TextSource::File(path.clone()).label();
-            match RecordFile::open(path, self.is_one_file, self.memory)
-                .with_context(|| format!("cannot read {label}"))?
-            {
-                Some(file) => self.current = Some((label, file)),
-                None => return Ok(Some(Record::TextFile(path))),
-            }
-        }
-    }
-}
-
-impl RecordFile {
-    /// Gives `None` for a text.
-    fn open(path: &Path, is_alone: bool, memory: usize) -> Result<Option<Self>> {
-        ensure!(
-            !has_extension(path, &UNREAD_FORMATS),
-            "a data set is JSON Lines, JSON, Parquet or text; save it as one of those"
-        );
-        let mut file: Box<dyn Read> = match TextSource::File(path.to_owned()).is_stdin() {
-            true => Box::new(io::stdin()),
-            false => Box::new(File::open(path)?),
+    /// The inner error is that of one record, after which the next can be read.
+    pub fn next_value(&mut self) -> Result<Option<Result<Value>>> {
+        let outcome = match &mut self.reader {
+            RecordReader::Json(records) => records.next_value(),
+            RecordReader::Table(records) => records.next_value(),
+            RecordReader::Parquet(records) => records.next_value(),
         };
-        let mut start = vec![];
-        (&mut file)
-            .take(START_BYTES as u64)
-            .read_to_end(&mut start)?;
-        // A pipe cannot be read again from its start, as Parquet and texts need.
-        let is_pipe = !path.is_file();
-        match foreign::identify(&start) {
-            Some(foreign::PARQUET) if is_pipe => bail!("Parquet cannot come through a pipe"),
-            Some(foreign::PARQUET) => return Ok(Some(Self::Parquet(ParquetRecords::open(path)?))),
-            Some(kind) => bail!("it is {kind}"),
-            None => encoding::check_start(&start)?,
+        if let Ok(Some(Ok(record))) = &outcome {
+            self.choice.settle(record);
         }
-        ensure!(
-            !has_extension(path, &["parquet"]),
-            "it does not start as a Parquet file does"
-        );
-        let is_json = has_records(path)
-            || (is_alone && foreign::is_json(&encoding::decode(&start, false)?.bytes));
-        ensure!(
-            is_json || !is_pipe,
-            "it is not JSON; a text in a pipe goes after -f"
-        );
-        Ok(is_json.then(|| Self::Json(JsonRecords::new(Cursor::new(start).chain(file), memory))))
-    }
-
-    fn next_value(&mut self) -> Result<Option<Value>> {
-        match self {
-            Self::Json(records) => records.next_value(),
-            Self::Parquet(records) => records.next_value(),
-        }
+        outcome.with_context(|| self.place())
     }
 
     /// Says where the latest record starts.
-    fn place(&self) -> String {
-        match self {
-            Self::Json(records) => format!("line {}", records.line),
-            Self::Parquet(records) => format!("row {}", records.row),
+    pub fn place(&self) -> String {
+        let label = &self.label;
+        match &self.reader {
+            RecordReader::Json(records) => format!("{label}, line {}", records.line),
+            RecordReader::Table(records) => format!("{label}, line {}", records.line),
+            RecordReader::Parquet(records) => format!("{label}, row {}", records.row),
         }
     }
 }
 
-/// Whether a file is named as one of records.
-pub fn has_records(path: &Path) -> bool {
-    has_extension(path, &RECORD_FORMATS)
+impl RecordReader {
+    fn open(path: &Path, choice: &mut FieldChoice, memory: usize) -> Result<Option<Self>> {
+        let format = RecordFormat::of(path);
+        ensure!(
+            format != Some(RecordFormat::Arrow),
+            "it is {}",
+            foreign::ARROW
+        );
+        let file: Box<dyn Read> = match TextSource::File(path.to_owned()).is_stdin() {
+            true => Box::new(io::stdin()),
+            false => Box::new(File::open(path)?),
+        };
+        let (start, file) = peek(file)?;
+        let packing = foreign::identify(&start);
+        // A pipe cannot be read again from its start, as Parquet and texts need.
+        let is_pipe = !path.is_file();
+        let (start, file) = match packing {
+            Some(foreign::PARQUET) if is_pipe => bail!("Parquet cannot come through a pipe"),
+            Some(foreign::PARQUET) => {
+                return Ok(Some(Self::Parquet(ParquetRecords::open(
+                    path, choice, memory,
+                )?)));
+            }
+            Some(foreign::GZIP) => peek(Box::new(MultiGzDecoder::new(file)))?,
+            Some(foreign::ZSTD) => peek(Box::new(zstd::Decoder::new(file)?))?,
+            Some(kind) => bail!("it is {kind}"),
+            None => (start, file),
+        };
+        encoding::check_start(&start)?;
+        ensure!(
+            !encoding::is_binary(&start),
+            "it is not text in UTF-8; if it is in another encoding, convert it with `iconv -t UTF-8`"
+        );
+
+        let start = encoding::decode(&start, false)?.bytes;
+        let mut decoder = DecodeReaderBytesBuilder::new();
+        let utf8 = decoder.utf8_passthru(true).strip_bom(true).build(file);
+        let input = Box::new(BufReader::new(utf8));
+        let allowance = Allowance::new(memory);
+        match format {
+            Some(RecordFormat::Parquet) => bail!("it does not start as a Parquet file does"),
+            Some(RecordFormat::Table(delimiter)) => {
+                let table = TableRecords::new(input, &start, delimiter, allowance)?;
+                Ok(Some(Self::Table(table)))
+            }
+            None if !foreign::is_json(&start) => {
+                ensure!(!is_pipe, "it is not JSON; a text in a pipe goes after -f");
+                match packing {
+                    Some(kind) => bail!("it holds no records, and is {kind}"),
+                    None => Ok(None),
+                }
+            }
+            _ => Ok(Some(Self::Json(JsonRecords::new(input, &start, allowance)))),
+        }
+    }
 }
 
-fn has_extension(path: &Path, extensions: &[&str]) -> bool {
-    let own = path.extension().unwrap_or_default();
-    extensions
-        .iter()
-        .any(|extension| own.eq_ignore_ascii_case(extension))
+/// Gives the first bytes of a stream, and a stream that still has them.
+fn peek(mut stream: Box<dyn Read>) -> io::Result<(Vec<u8>, Box<dyn Read>)> {
+    let mut start = vec![];
+    (&mut stream)
+        .take(START_BYTES as u64)
+        .read_to_end(&mut start)?;
+    Ok((start.clone(), Box::new(Cursor::new(start).chain(stream))))
 }

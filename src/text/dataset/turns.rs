@@ -1,0 +1,161 @@
+//! The chunks of one data set: its files take turns, and its short texts are packed.
+//!
+//! A file's first turn is one chunk, and each later one half as many as it has given. Only one file is open at a
+//! time, so each turn reads it again from its start; since the turns grow, that is a few readings in all. The order
+//! does not depend on how many chunks are taken.
+
+use std::collections::VecDeque;
+
+use anyhow::Result;
+
+use super::cutter::{CutRecord, RecordCutter};
+use super::folder::{DataFile, Dataset};
+use super::records::RecordFile;
+
+/// A text up to this size is cut whole, so that its turns can start anywhere in it.
+const SMALL_TEXT_BYTES: u64 = 128 << 10;
+/// 2^32 divided by the golden ratio. Its multiples spread evenly, and follow no period of the names.
+const GOLDEN_STEP: u32 = 0x9E37_79B9;
+
+pub struct DatasetChunks<'a> {
+    waiting: VecDeque<Bookmark<'a>>,
+    turn: Option<Turn<'a>>,
+    /// Short texts that do not yet fill a chunk, without BOS.
+    packed: Vec<u32>,
+    /// Whether the last of those texts has no line end of its own.
+    needs_line_end: bool,
+    ready: VecDeque<Vec<u32>>,
+}
+
+/// How far one file has been read.
+struct Bookmark<'a> {
+    file: &'a DataFile,
+    /// For a small text, the chunk that it starts with. The starts of source files are all alike: licences and imports.
+    first_chunk: Option<usize>,
+    records_done: usize,
+    /// Chunks that are done of the next record.
+    chunks_done: usize,
+    chunks_given: usize,
+}
+
+struct Turn<'a> {
+    bookmark: Bookmark<'a>,
+    /// `None` for a text, which is one record.
+    records: Option<RecordFile<'a>>,
+    chunks_left: usize,
+}
+
+impl<'a> DatasetChunks<'a> {
+    pub fn new(dataset: &'a Dataset, cutter: &RecordCutter) -> Self {
+        let mut files: Vec<_> = dataset.files.iter().enumerate().collect();
+        let is_sampled = files.len() > 1 && !cutter.keeps_records_whole();
+        if is_sampled {
+            files.sort_by_key(|&(index, _)| (index as u32).wrapping_mul(GOLDEN_STEP));
+        }
+        let bookmark = |(index, file): (usize, &'a DataFile)| Bookmark {
+            file,
+            first_chunk: (is_sampled && file.bytes <= SMALL_TEXT_BYTES).then_some(index),
+            records_done: 0,
+            chunks_done: 0,
+            chunks_given: 0,
+        };
+        Self {
+            waiting: files.into_iter().map(bookmark).collect(),
+            turn: None,
+            packed: vec![],
+            needs_line_end: false,
+            ready: VecDeque::new(),
+        }
+    }
+
+    pub fn next_chunk(&mut self, cutter: &mut RecordCutter<'a>) -> Result<Option<Vec<u32>>> {
+        while self.ready.is_empty() {
+            let turn = if let Some(turn) = self.turn.take() {
+                turn
+            } else if let Some(bookmark) = self.waiting.pop_front() {
+                self.start_turn(bookmark, cutter)?
+            } else {
+                let rest = std::mem::take(&mut self.packed);
+                return Ok((!rest.is_empty()).then(|| cutter.with_bos(&rest)));
+            };
+            self.read_record(turn, cutter)?;
+        }
+        Ok(self.ready.pop_front())
+    }
+
+    fn start_turn(&self, bookmark: Bookmark<'a>, cutter: &RecordCutter<'a>) -> Result<Turn<'a>> {
+        let mut records = cutter.open(bookmark.file)?;
+        if let Some(records) = &mut records {
+            for _ in 0..bookmark.records_done {
+                records.next_value()?;
+            }
+        }
+        let chunks_left = match self.waiting.is_empty() || cutter.keeps_records_whole() {
+            true => usize::MAX,
+            false => (bookmark.chunks_given / 2).max(1),
+        };
+        Ok(Turn {
+            bookmark,
+            records,
+            chunks_left,
+        })
+    }
+
+    /// Takes as much of the next record as the turn allows. A file that has ended is not put back.
+    fn read_record(&mut self, mut turn: Turn<'a>, cutter: &mut RecordCutter) -> Result<()> {
+        let bookmark = &mut turn.bookmark;
+        // One more than the turn needs shows whether the record goes on.
+        let limit = turn.chunks_left.saturating_add(bookmark.chunks_done + 1);
+        let cut = match &mut turn.records {
+            Some(records) => cutter.cut_next(records, limit, bookmark.chunks_done == 0)?,
+            None => Some(cutter.cut_file(&bookmark.file.path, limit, bookmark.first_chunk)?),
+        };
+        let Some(mut cut) = cut else {
+            return Ok(());
+        };
+        let chunks = std::mem::take(&mut cut.chunks);
+        for chunk in chunks.into_iter().skip(bookmark.chunks_done) {
+            if turn.chunks_left == 0 {
+                self.waiting.push_back(turn.bookmark);
+                return Ok(());
+            }
+            bookmark.chunks_done += 1;
+            if let Some(chunk) = self.pack(chunk, &cut, cutter) {
+                self.ready.push_back(chunk);
+                bookmark.chunks_given += 1;
+                turn.chunks_left -= 1;
+            }
+        }
+        bookmark.records_done += 1;
+        bookmark.chunks_done = 0;
+        match (&turn.records, turn.chunks_left) {
+            (None, _) => {}
+            (Some(_), 0) => self.waiting.push_back(turn.bookmark),
+            (Some(_), _) => self.turn = Some(turn),
+        }
+        Ok(())
+    }
+
+    /// Gives the chunk back if it needs no packing, and otherwise a full one if there now is one.
+    fn pack(
+        &mut self,
+        chunk: Vec<u32>,
+        cut: &CutRecord,
+        cutter: &RecordCutter,
+    ) -> Option<Vec<u32>> {
+        if !cut.is_packed || chunk.len() == cutter.chunk_size() {
+            return Some(chunk);
+        }
+        if self.needs_line_end && !self.packed.is_empty() {
+            self.packed.extend(cutter.line_end());
+        }
+        let bos_len = cutter.with_bos(&[]).len();
+        self.packed.extend(&chunk[bos_len..]);
+        self.needs_line_end = !cut.has_line_end;
+        let room = cutter.chunk_size() - bos_len;
+        let rest = self.packed.get(room..)?.to_vec();
+        let full = cutter.with_bos(&self.packed[..room]);
+        self.packed = rest;
+        Some(full)
+    }
+}
