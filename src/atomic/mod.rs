@@ -1,10 +1,13 @@
 //! Replaces files so that a crash, a full disk or a second writer never leaves half of one.
 
+mod claims;
 mod destination;
+mod lock;
 mod paths;
 mod streams;
 mod writing;
 
-pub use paths::{folder_of, follow_links, is_same_file};
+pub use claims::Claims;
+pub use paths::{folder_of, follow_links, is_same_file, resolved};
 pub use streams::{Standard, is_device, is_stream};
-pub use writing::{check_writable, replace};
+pub use writing::{check_writable, publish, remove_leftovers, replace, sync_folder};

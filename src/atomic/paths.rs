@@ -34,3 +34,17 @@ pub fn folder_of(path: &Path) -> &Path {
         .filter(|folder| !folder.as_os_str().is_empty())
         .unwrap_or(Path::new("."))
 }
+
+/// Gives the same result for any way to spell a path, also of a file that does not exist yet.
+pub fn resolved(path: &Path) -> PathBuf {
+    let path = follow_links(path);
+    if let Ok(existing) = path.canonicalize() {
+        return existing;
+    }
+    if let Ok(folder) = folder_of(&path).canonicalize()
+        && let Some(name) = path.file_name()
+    {
+        return folder.join(name);
+    }
+    path
+}

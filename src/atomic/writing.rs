@@ -1,14 +1,15 @@
 //! Writes an output to a temporary file beside it, which takes its place once it is whole.
 
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::fs::{self, File};
+use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use tempfile::NamedTempFile;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::destination::Destination;
-use super::paths::folder_of;
+use super::paths::{folder_of, follow_links};
 use super::streams::open_stream;
 
 const BUFFER_BYTES: usize = 1 << 18;
@@ -18,35 +19,94 @@ pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) ->
     try_replace(path, write).with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// Gives `path` the content of a finished `draft`, which is then gone. After a failure or a kill it can be
+/// repeated, so a draft that is not there counts as published.
+pub fn publish(draft: &Path, path: &Path) -> Result<()> {
+    try_publish(draft, path).with_context(|| format!("cannot write {}", path.display()))
+}
+
 /// Fails now if [`replace`] could not start later. An existing file is left untouched.
 pub fn check_writable(path: &Path) -> Result<()> {
     try_writing_beside(path).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Removes the temporary files that killed runs have left of this output. No other run may be writing it.
+pub fn remove_leftovers(path: &Path) {
+    let path = follow_links(path);
+    let prefix = hidden_name(&path);
+    for file in fs::read_dir(folder_of(&path))
+        .into_iter()
+        .flatten()
+        .flatten()
+    {
+        let name = file.file_name().to_string_lossy().into_owned();
+        if name.starts_with(&prefix) && name.ends_with(".tmp") {
+            let _ = fs::remove_file(file.path());
+        }
+    }
+}
+
+/// Makes the names in a folder durable, where folders can be synced. Its files are whole either way.
+pub fn sync_folder(folder: &Path) {
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+}
+
+/// Starts the names of the hidden files of an output. It holds a digest, since the output's own name may be as
+/// long as a name can be.
+pub(super) fn hidden_name(path: &Path) -> String {
+    let name = path.file_name().unwrap_or_default();
+    format!(".lim-imatrix-{:016x}.", xxh3_64(name.as_encoded_bytes()))
 }
 
 fn try_replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     match Destination::of(path)? {
         Destination::Stream => write_buffered(&open_stream(path)?, write),
         Destination::Regular { path, permissions } => {
-            let folder = folder_of(&path);
-            let temporary = temporary_file_in(folder)?;
+            let mut temporary = temporary_file_for(&path)?;
             if let Some(permissions) = permissions {
                 // Not every file system has permissions.
                 let _ = temporary.as_file().set_permissions(permissions);
             }
             write_buffered(temporary.as_file(), write)?;
             temporary.as_file().sync_all()?;
-            temporary.persist(&path).map_err(|failure| failure.error)?;
-            // This makes the rename durable where folders can be synced. The file is whole either way.
-            let _ = File::open(folder).and_then(|folder| folder.sync_all());
+            fs::rename(temporary.path(), &path)?;
+            temporary.disable_cleanup(true);
+            sync_folder(folder_of(&path));
             Ok(())
         }
     }
 }
 
+fn try_publish(draft: &Path, path: &Path) -> Result<()> {
+    let Destination::Regular { path, permissions } = Destination::of(path)? else {
+        bail!("it is not a regular file");
+    };
+    if draft.try_exists()? {
+        let file = File::options().write(true).open(draft)?;
+        if let Some(permissions) = permissions {
+            let _ = file.set_permissions(permissions);
+        }
+        file.sync_all()?;
+        match fs::rename(draft, &path) {
+            // A link can lead to another disk.
+            Err(error) if error.kind() == ErrorKind::CrossesDevices => {
+                try_replace(&path, |out| {
+                    io::copy(&mut File::open(draft)?, out)?;
+                    Ok(())
+                })?;
+                fs::remove_file(draft)?;
+            }
+            renamed => renamed?,
+        }
+    }
+    sync_folder(folder_of(&path));
+    Ok(())
+}
+
 fn try_writing_beside(path: &Path) -> Result<()> {
     // A stream is not tried: opening a named pipe would block, and closing it would end its reader.
     if let Destination::Regular { path, .. } = Destination::of(path)? {
-        let temporary = temporary_file_in(folder_of(&path))?;
+        let temporary = temporary_file_for(&path)?;
         // One byte finds a disk that is already full.
         temporary.as_file().write_all(&[0])?;
     }
@@ -60,19 +120,16 @@ fn write_buffered(file: &File, write: impl FnOnce(&mut dyn Write) -> Result<()>)
 }
 
 /// The file is created as any other would be, since the crate's own are for their owner's eyes only.
-fn temporary_file_in(folder: &Path) -> io::Result<NamedTempFile> {
+fn temporary_file_for(path: &Path) -> io::Result<NamedTempFile> {
     tempfile::Builder::new()
-        .prefix(".lim-imatrix-")
+        .prefix(&hidden_name(path))
         .suffix(".tmp")
-        .make_in(folder, |path| File::create_new(path))
+        .make_in(folder_of(path), |path| File::create_new(path))
 }
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
     use std::path::PathBuf;
-
-    use anyhow::bail;
 
     use super::*;
 
@@ -129,6 +186,17 @@ mod tests {
         assert_eq!(fs::read(&path).unwrap(), b"outer");
         assert!(other.exists());
         assert_eq!(file_count(folder.path()), 2);
+    }
+
+    #[test]
+    fn only_the_leftovers_of_the_named_output_are_removed() {
+        let folder = tempfile::tempdir().unwrap();
+        let [ours, theirs] = ["out", "out.2"].map(|name| {
+            let temporary = temporary_file_for(&folder.path().join(name)).unwrap();
+            temporary.keep().unwrap().1
+        });
+        remove_leftovers(&folder.path().join("out"));
+        assert!(!ours.exists() && theirs.exists());
     }
 
     #[test]

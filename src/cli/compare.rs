@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::console;
-use crate::imatrix::{Comparison, Imatrix, Kinship};
+use crate::imatrix::{Comparison, Imatrix, Kinship, printable};
 use crate::report::write_comparison;
 
 /// Only means are compared, which do not depend on the chunk size that a `.dat` file is taken to have.
@@ -34,7 +34,7 @@ pub fn run(args: &CompareArgs, out: &mut dyn Write) -> Result<()> {
 
 /// Describes a file, and warns of its flaws.
 fn introduce(path: &Path, imatrix: &Imatrix) -> String {
-    let path = path.display();
+    let path = printable(path.display());
     for flaw in imatrix.flaws() {
         console::warn(&format!("{path} {flaw}"));
     }

@@ -4,6 +4,8 @@ use std::io::{self, ErrorKind, Write};
 
 use anyhow::{Context, Result};
 
+use crate::imatrix::printable;
+
 /// Keeps its first failure for the end, so that hours of work do not hang on a pipe.
 #[derive(Default)]
 pub struct Stdout {
@@ -31,10 +33,11 @@ impl Stdout {
 
 impl Write for Stdout {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let text = without_commands(bytes);
         if self.is_diverted {
-            let _ = io::stderr().write_all(bytes);
+            let _ = io::stderr().write_all(&text);
         } else if self.failure.is_none() {
-            self.failure = io::stdout().write_all(bytes).err();
+            self.failure = io::stdout().write_all(&text).err();
         }
         Ok(bytes.len())
     }
@@ -47,19 +50,27 @@ impl Write for Stdout {
     }
 }
 
+/// Spells all control characters but tabs and line feeds as JSON does, which leaves some of them raw. So JSON keeps
+/// its meaning, and no text commands a terminal. A file that goes to stdout does not pass through here.
+fn without_commands(bytes: &[u8]) -> Vec<u8> {
+    let mut text = Vec::with_capacity(bytes.len());
+    for piece in bytes.utf8_chunks() {
+        for character in piece.valid().chars() {
+            if character.is_control() && !matches!(character, '\t' | '\n') {
+                text.extend(format!("\\u{:04x}", u32::from(character)).bytes());
+            } else {
+                text.extend(character.encode_utf8(&mut [0; 4]).bytes());
+            }
+        }
+        text.extend(piece.invalid());
+    }
+    text
+}
+
 /// Writes one line to stderr. Control characters, which names from a file may hold, are shown as
 /// escapes.
 pub fn line(text: &str) {
-    let mut shown = String::new();
-    for character in text.chars() {
-        if character.is_control() {
-            shown.extend(character.escape_default());
-        } else {
-            shown.push(character);
-        }
-    }
-    shown.push('\n');
-    let _ = io::stderr().write_all(shown.as_bytes());
+    let _ = io::stderr().write_all((printable(text) + "\n").as_bytes());
 }
 
 /// Writes a warning, even under `--quiet`.

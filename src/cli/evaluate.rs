@@ -8,16 +8,19 @@ use anyhow::{Result, ensure};
 
 use super::console::{self, Console};
 use super::flags::{ComputeFlags, TextFlags};
-use super::outputs::{Claims, FileKind};
+use super::outputs::{FileKind, ReplaceFlags};
 use super::program::NAME_AND_VERSION;
 use super::progress::{Progress, Unit};
 use super::{inputs, overview, threads};
-use crate::atomic;
+use crate::atomic::{self, Claims};
 use crate::engine::{Driver, Memory, Plan};
 use crate::gguf::Gguf;
-use crate::jobs::{Contestant, EvaluationJob};
+use crate::imatrix::model_fingerprint;
+use crate::jobs::{
+    Contestant, EvaluationJob, TensorPair, bind_like, check_made_from, open_each_once,
+};
 use crate::kernels::{Compute, Kernel};
-use crate::model::{Model, ModelOptions};
+use crate::model::{Halt, Model, ModelOptions};
 use crate::report::{self, EvaluatedFile, EvaluationReport};
 use crate::stats::Evaluation;
 use crate::text::{CalibrationData, Corpus};
@@ -40,6 +43,8 @@ pub struct EvaluateArgs {
     /// Also write a page with all figures, and divergence against size
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    #[command(flatten)]
+    replace: ReplaceFlags,
     /// Skip the second run of each file, which rounds activations as llama.cpp does
     #[arg(long)]
     weights_only: bool,
@@ -49,18 +54,87 @@ pub struct EvaluateArgs {
     compute: ComputeFlags,
 }
 
+/// The base, or a file that is compared with it.
+struct BoundFile<'a> {
+    /// The path as it was typed.
+    path: &'a PathBuf,
+    model: Model,
+    /// Why it is no quantized copy of the base.
+    mismatch: Option<anyhow::Error>,
+}
+
+/// A file that fails is left out, so that it does not cost the figures of the others. The command fails in the end.
 pub fn run(args: &EvaluateArgs, out: &mut dyn Write) -> Result<()> {
     let data = inputs::load_data(&args.text.data)?;
     let kernel = Kernel::select(args.compute.kernel.as_deref())?;
-    let (corpus, models) = bind_all(args, &data)?;
-    if let Some(path) = &args.html {
-        let mut claims = Claims::default();
-        claims.protect(&data.paths, "the text");
-        claims.add_output(path, FileKind::Page)?;
+    let (corpus, base) = bind_base(args, &data)?;
+    let mut claims = Claims::default();
+    claims.protect(&data.paths, "the text");
+    claims.protect(base.model.gguf.paths(), "the base");
+    claims.protect(&args.quants, "a quantized file that is read");
+    let mut files = vec![base];
+    let mut errors = vec![];
+    for (path, gguf) in open_each_once(&args.quants) {
+        claims.protect(
+            gguf.iter().flat_map(Gguf::paths),
+            "a quantized file that is read",
+        );
+        match gguf.and_then(|gguf| bind_quant(&files[0].model, path, gguf)) {
+            Ok(file) => files.push(file),
+            Err(error) => errors.push(format!("{error:#}")),
+        }
     }
-    let results = evaluate(args, kernel, &corpus, &models)?;
+    ensure!(files.len() > 1, errors.join("; "));
+    let base_fingerprint = model_fingerprint(&files[0].model.gguf)?;
+    if let Some(path) = &args.html {
+        claims.add_output(path)?;
+        claims.lock(path)?;
+        let name = distinct_name(&args.model, &files);
+        let is_earlier = || report::is_evaluation_page_of(path, &name, &base_fingerprint);
+        args.replace.check(path, FileKind::Page, is_earlier)?;
+    }
+    warn_of_files(&files, &errors);
 
-    let report = assemble(args, &corpus, &models, &results);
+    let results = evaluate(args, kernel, &corpus, &files)?;
+    let (exact, rounded) = results.split_at(files.len());
+    let mut evaluated = vec![];
+    for (index, file) in files.iter().enumerate() {
+        let rounded = index.checked_sub(1).and_then(|quant| rounded.get(quant));
+        if let Some(Err(halt)) = [&exact[index]]
+            .into_iter()
+            .chain(rounded)
+            .find(|it| it.is_err())
+        {
+            errors.push(format!("{:#}", cannot_evaluate(file, halt, &corpus)));
+        }
+        if let Ok(exact) = &exact[index] {
+            evaluated.push(EvaluatedFile::new(
+                file.path.clone(),
+                distinct_name(file.path, &files),
+                file.mismatch.is_none(),
+                &file.model.gguf,
+                exact,
+                rounded.and_then(|result| result.as_ref().ok()),
+            ));
+        }
+    }
+    if evaluated.len() > 1 {
+        let report = EvaluationReport {
+            generator: NAME_AND_VERSION.into(),
+            texts: corpus.names_in(0..corpus.chunks.len()),
+            chunk_size: corpus.chunk_size,
+            chunks: corpus.chunks.len(),
+            scored_tokens: exact[0].as_ref().map_or(0, Evaluation::scored_tokens),
+            base_fingerprint,
+            files: evaluated,
+        };
+        write(args, &report, out)?;
+    }
+    ensure!(errors.is_empty(), errors.join("; "));
+    Ok(())
+}
+
+fn write(args: &EvaluateArgs, report: &EvaluationReport, out: &mut dyn Write) -> Result<()> {
     if args.json {
         report.write_json(out)?;
     } else if args.markdown {
@@ -73,37 +147,77 @@ pub fn run(args: &EvaluateArgs, out: &mut dyn Write) -> Result<()> {
         console::note(&note);
     }
     match &args.html {
-        Some(path) => atomic::replace(path, |out| report::write_evaluation_html(&report, out)),
+        Some(path) => atomic::replace(path, |out| report::write_evaluation_html(report, out)),
         None => Ok(()),
     }
 }
 
-/// Cuts the text with the base's vocabulary, and binds the base and then its copies.
-fn bind_all(args: &EvaluateArgs, data: &CalibrationData) -> Result<(Corpus, Vec<Model>)> {
-    let gguf = Gguf::open(&args.model)?;
-    let tokenizer = inputs::tokenizer_of(&gguf, &args.model)?;
+/// Cuts the text with the base's vocabulary, and binds the base.
+fn bind_base<'a>(
+    args: &'a EvaluateArgs,
+    data: &CalibrationData,
+) -> Result<(Corpus, BoundFile<'a>)> {
+    let path = &args.model;
+    let gguf = Gguf::open(path)?;
+    let tokenizer = inputs::tokenizer_of(&gguf, path)?;
     let limit = args.compute.memory_limit;
     let mut corpus = inputs::cut_text(&tokenizer, &gguf, data, &args.text, limit)?;
-    let mut models = vec![inputs::bind(
-        gguf,
-        &args.model,
-        &mut corpus,
-        ModelOptions::default(),
-    )?];
+    let base = BoundFile {
+        path,
+        model: inputs::bind(gguf, path, &mut corpus, ModelOptions::default())?,
+        mismatch: None,
+    };
     ensure!(
         corpus.chunks.iter().any(|chunk| chunk.len() > 2),
         "no chunk is long enough to score; raise -c"
     );
-    for path in &args.quants {
-        models.push(inputs::bind_like(&models[0], Gguf::open(path)?, path)?);
+    Ok((corpus, base))
+}
+
+/// The divergence of a fine-tune or of a file that was trained in few bits is a true figure too, so such a file
+/// is only marked.
+fn bind_quant<'a>(base: &Model, path: &'a PathBuf, gguf: Gguf) -> Result<BoundFile<'a>> {
+    let model = bind_like(base, gguf)?;
+    let pairs = TensorPair::all(base, &model);
+    let mut mismatch = None;
+    match pairs.and_then(|pairs| check_made_from(&base.gguf, &model.gguf, &pairs)) {
+        Ok(direction) => direction.check(&base.gguf, &model.gguf)?,
+        Err(cause) => mismatch = Some(cause),
     }
-    Ok((corpus, models))
+    Ok(BoundFile {
+        path,
+        model,
+        mismatch,
+    })
+}
+
+/// Says so before the long work, which the user may want to stop.
+fn warn_of_files(files: &[BoundFile], errors: &[String]) {
+    for error in errors {
+        console::warn(&format!("{error}; the other files go on"));
+    }
+    for BoundFile { path, mismatch, .. } in files {
+        if let Some(cause) = mismatch {
+            console::warn(&format!(
+                "{} was not made from {}, so its figures hold more than the cost of quantizing: {cause:#}",
+                path.display(),
+                files[0].path.display()
+            ));
+        }
+    }
+}
+
+fn cannot_evaluate(file: &BoundFile, halt: &Halt, corpus: &Corpus) -> anyhow::Error {
+    inputs::describe_halt(halt, |chunk| {
+        format!("chunk {}", corpus.skipped + chunk + 1)
+    })
+    .context(format!("cannot evaluate {}", file.path.display()))
 }
 
 /// Plans a run of each model, and if it can, then another of each quantized one with 8-bit activations.
 fn plan<'a>(
     args: &EvaluateArgs,
-    models: &'a [Model],
+    models: &[&'a Model],
     tokens: usize,
 ) -> Result<(Plan, Vec<Contestant<'a>>)> {
     let options = inputs::plan_options(&args.compute);
@@ -114,12 +228,16 @@ fn plan<'a>(
             Memory::measure(),
         )
     };
-    let mut contestants: Vec<_> = models.iter().map(Contestant::weights_only).collect();
+    let mut contestants: Vec<_> = models
+        .iter()
+        .copied()
+        .map(Contestant::weights_only)
+        .collect();
     let least = plan_for(&contestants)?;
     if args.weights_only {
         return Ok((least, contestants));
     }
-    contestants.extend(models[1..].iter().map(|model| Contestant {
+    contestants.extend(models[1..].iter().map(|&model| Contestant {
         model,
         rounds_inputs: true,
     }));
@@ -140,10 +258,11 @@ fn evaluate(
     args: &EvaluateArgs,
     kernel: Kernel,
     corpus: &Corpus,
-    models: &[Model],
-) -> Result<Vec<Evaluation>> {
+    files: &[BoundFile],
+) -> Result<Vec<Result<Evaluation, Halt>>> {
+    let models: Vec<_> = files.iter().map(|file| &file.model).collect();
     let tokens = corpus.chunks.iter().map(Vec::len).sum();
-    let (plan, contestants) = plan(args, models, tokens)?;
+    let (plan, contestants) = plan(args, &models, tokens)?;
     let compute = Compute {
         kernel,
         arithmetic: inputs::arithmetic(args.compute.precision),
@@ -173,51 +292,16 @@ fn evaluate(
         }
         .run(&mut job, &mut None)
     });
-    if let Err(halt) = outcome {
-        let cause = inputs::describe_halt(&halt, |chunk| {
-            format!("chunk {}", corpus.skipped + chunk + 1)
-        });
-        let culprit = contestants[job.current].model.gguf.path();
-        return Err(cause.context(format!("cannot evaluate {}", culprit.display())));
-    }
+    outcome.map_err(|halt| cannot_evaluate(&files[0], &halt, corpus))?;
     progress.finish();
     Ok(job.results)
 }
 
-fn assemble(
-    args: &EvaluateArgs,
-    corpus: &Corpus,
-    models: &[Model],
-    results: &[Evaluation],
-) -> EvaluationReport {
-    let (exact, rounded) = results.split_at(models.len());
-    let paths: Vec<_> = [&args.model].into_iter().chain(&args.quants).collect();
-    let mut files = vec![];
-    for (index, &path) in paths.iter().enumerate() {
-        let name = distinct_name(path, &paths);
-        let rounded = index.checked_sub(1).and_then(|quant| rounded.get(quant));
-        files.push(EvaluatedFile::new(
-            path.clone(),
-            name,
-            &models[index].gguf,
-            &exact[index],
-            rounded,
-        ));
-    }
-    EvaluationReport {
-        generator: NAME_AND_VERSION.into(),
-        texts: corpus.names_in(0..corpus.chunks.len()),
-        chunk_size: corpus.chunk_size,
-        chunks: corpus.chunks.len(),
-        scored_tokens: results[0].scored_tokens(),
-        files,
-    }
-}
-
 /// Names a file with few of its folders, which may be private. The files of one folder get the same ones.
-fn distinct_name(path: &Path, all: &[&PathBuf]) -> String {
+fn distinct_name(path: &Path, files: &[BoundFile]) -> String {
+    let all: Vec<_> = files.iter().map(|file| file.path).collect();
     let neighbours = all.iter().filter(|other| other.parent() == path.parent());
-    let parts = neighbours.map(|other| distinct_parts(other, all)).max();
+    let parts = neighbours.map(|other| distinct_parts(other, &all)).max();
     last_parts(path, parts.unwrap_or(1))
         .to_string_lossy()
         .into_owned()

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::console;
-use super::outputs::{Claims, FileKind};
-use crate::atomic;
+use super::outputs::ReplaceFlags;
+use crate::atomic::{self, Claims};
 use crate::report::{Report, write_html};
 
 /// Join the reports of a job's shards
@@ -20,28 +20,32 @@ pub struct MergeReportsArgs {
     /// Where to write it as a page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    #[command(flatten)]
+    replace: ReplaceFlags,
 }
 
 pub fn run(args: &MergeReportsArgs) -> Result<()> {
     let mut claims = Claims::default();
     if let Some(path) = &args.output {
-        claims.add_output(path, FileKind::Report)?;
+        claims.add_output(path)?;
+        claims.lock(path)?;
     }
     // Only the joined report may replace one that it holds.
     claims.protect(&args.reports, "a report to read");
     if let Some(path) = &args.html {
-        claims.add_output(path, FileKind::Page)?;
+        claims.add_output(path)?;
+        claims.lock(path)?;
     }
 
     let report = Report::read_all(&args.reports)?;
+    args.replace
+        .check_scores(args.output.as_deref(), args.html.as_deref(), &report.model)?;
     if let Some(warning) = report.incompleteness() {
         console::warn(&warning);
-    }
-    if let Some(path) = &args.output {
-        report.write(path)?;
     }
     if let Some(path) = &args.html {
         atomic::replace(path, |out| write_html(&report, out))?;
     }
-    Ok(())
+    // This comes last, because the command cannot be repeated once it has replaced one of its reports.
+    args.output.iter().try_for_each(|path| report.write(path))
 }

@@ -29,6 +29,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use regex::bytes::Regex;
 
 use self::console::Stdout;
 use self::flags::{JobFlags, Normalized, normalize};
@@ -76,9 +77,14 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
         return ExitCode::SUCCESS;
     };
     if let Some(error) = error.downcast_ref::<clap::Error>() {
+        if error.use_stderr() {
+            // The message may quote an argument.
+            error.to_string().lines().for_each(console::line);
+            return ExitCode::from(2);
+        }
         // A closed pipe changes nothing here.
         let _ = error.print();
-        return ExitCode::from(if error.use_stderr() { 2 } else { 0 });
+        return ExitCode::SUCCESS;
     } else if let Some(interrupted) = error.downcast_ref::<Interrupted>() {
         console::line(&format!("{error:#}"));
         return ExitCode::from(interrupted.exit_code());
@@ -87,7 +93,20 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
 }
 
-fn run(args: Vec<OsString>, out: &mut Stdout) -> Result<()> {
+/// A glob names all shards of a split file in a row, and the first stands for the file.
+fn drop_further_shards(args: &mut Vec<OsString>) {
+    let shard = Regex::new(r"(?s-u)^(.*)-\d{5}(-of-\d{5}\.gguf)$").expect("the pattern is valid");
+    let file_of = |arg: &OsString| {
+        let (_, parts) = shard.captures(arg.as_encoded_bytes())?.extract::<2>();
+        Some(parts.concat())
+    };
+    args.dedup_by(|next, first| {
+        next != first && file_of(next).is_some_and(|file| Some(file) == file_of(first))
+    });
+}
+
+fn run(mut args: Vec<OsString>, out: &mut Stdout) -> Result<()> {
+    drop_further_shards(&mut args);
     let mut command = Cli::command();
     let Normalized {
         args,

@@ -1,20 +1,83 @@
-//! Keeps a command's outputs from replacing its inputs, each other, or valuable files of another
-//! kind.
+//! The one rule for what an output may replace.
+//!
+//! An input is never replaced, which [`atomic::Claims`] sees to. An empty file is, and so is an earlier result of
+//! the same kind for the same model. Anything else needs `--force`.
 
 use std::fs::File;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 
 use crate::atomic::{self, Standard};
 use crate::engine::StoredCheckpoint;
 use crate::foreign;
-use crate::imatrix::Imatrix;
-use crate::report::Report;
+use crate::imatrix::{Imatrix, ModelId};
+use crate::report::{ModelSummary, Report, is_page_of};
 
 /// This much of a file is enough to tell its kind.
 const START_BYTES: u64 = 4096;
+
+#[derive(clap::Args, Clone, Copy, Debug)]
+pub struct ReplaceFlags {
+    /// Replace an output even if it is no earlier result for this model
+    #[arg(long)]
+    force: bool,
+}
+
+impl ReplaceFlags {
+    /// Refuses to put a file of this `kind` in the place of one that is no earlier result.
+    pub fn check(
+        self,
+        path: &Path,
+        kind: FileKind,
+        is_earlier_result: impl FnOnce() -> bool,
+    ) -> Result<()> {
+        let holds_data =
+            !atomic::is_stream(path) && path.metadata().is_ok_and(|status| status.len() > 0);
+        if self.force || !holds_data || is_earlier_result() {
+            return Ok(());
+        }
+        let what = match FileKind::of_existing(path) {
+            Some(FileKind::Model) if kind == FileKind::Model => {
+                "a model, but not this one in these types".to_owned()
+            }
+            Some(found) if found == kind => {
+                format!("{}, but may be of another model", kind.words())
+            }
+            Some(found) => format!("{}, which {} would replace", found.words(), kind.words()),
+            None => format!("not {} that was made for this model", kind.words()),
+        };
+        bail!(
+            "cannot write {}: it is {what}; choose another name, or give --force to replace it",
+            path.display()
+        )
+    }
+
+    pub fn check_imatrix(self, path: &Path, model: &ModelId) -> Result<()> {
+        let is_earlier =
+            || Imatrix::read_description(path).is_ok_and(|old| old.model.is_same_model(model));
+        self.check(path, FileKind::Imatrix, is_earlier)
+    }
+
+    /// Checks the files of `--report` and `--html`.
+    pub fn check_scores(
+        self,
+        report: Option<&Path>,
+        page: Option<&Path>,
+        model: &ModelSummary,
+    ) -> Result<()> {
+        if let Some(path) = report {
+            let is_earlier =
+                || Report::read(path).is_ok_and(|old| old.model.fingerprint == model.fingerprint);
+            self.check(path, FileKind::Report, is_earlier)?;
+        }
+        match page {
+            Some(path) => self.check(path, FileKind::Page, || is_page_of(path, model)),
+            None => Ok(()),
+        }
+    }
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum FileKind {
@@ -61,69 +124,6 @@ impl FileKind {
             Self::Recipe => "a recipe",
         }
     }
-}
-
-/// The files that are spoken for, each with its role in words.
-#[derive(Default)]
-pub struct Claims(Vec<(PathBuf, &'static str)>);
-
-impl Claims {
-    pub fn protect(
-        &mut self,
-        paths: impl IntoIterator<Item = impl AsRef<Path>>,
-        role: &'static str,
-    ) {
-        for path in paths {
-            self.0.push((resolved(path.as_ref()), role));
-        }
-    }
-
-    /// Refuses an output that cannot be written or must not be, and protects it from later ones.
-    pub fn add_output(&mut self, path: &Path, kind: FileKind) -> Result<()> {
-        self.check_replaceable(path, kind)?;
-        ensure!(
-            kind != FileKind::Imatrix || !is_shared_with(Standard::Error, path),
-            "cannot write {}: stderr goes there too, and its messages would spoil the data",
-            path.display()
-        );
-        atomic::check_writable(path)?;
-        self.protect([path], "another output");
-        Ok(())
-    }
-
-    pub fn check_replaceable(&self, path: &Path, kind: FileKind) -> Result<()> {
-        let name = path.display();
-        let target = resolved(path);
-        for (other, role) in &self.0 {
-            if *other == target && !atomic::is_device(path) {
-                bail!("cannot write {name}: it is also {role}");
-            }
-        }
-        if let Some(found) = FileKind::of_existing(path)
-            && found != kind
-        {
-            let found = found.words();
-            let kind = kind.words();
-            bail!(
-                "cannot write {name}: it is {found}, which {kind} would replace; remove it or choose another name"
-            );
-        }
-        Ok(())
-    }
-}
-
-/// Gives the same result for any way to spell a path, also of a file that does not exist yet.
-pub fn resolved(path: &Path) -> PathBuf {
-    let path = atomic::follow_links(path);
-    if let Ok(existing) = path.canonicalize() {
-        return existing;
-    }
-    if let Ok(folder) = atomic::folder_of(&path).canonicalize()
-        && let Some(name) = path.file_name()
-    {
-        return folder.join(name);
-    }
-    path
 }
 
 /// Tells whether text on this stream would get mixed into an output at `path`.

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use crate::imatrix::{Format, Imatrix};
+use crate::imatrix::{Format, Imatrix, printable};
 use crate::report::write_imatrix_statistics;
 
 /// Prints the tables, and returns warnings about the file.
@@ -21,7 +21,7 @@ pub fn show_statistics(
         "no entry in {} has seen a token",
         path.display()
     );
-    write_imatrix_statistics(path, rows, out)?;
+    write_imatrix_statistics(Path::new(&printable(path.display())), rows, out)?;
     let flaws = imatrix.flaws().into_iter();
     Ok(flaws
         .map(|flaw| format!("{} {flaw}", path.display()))

@@ -1,5 +1,7 @@
 //! Wording that several errors and warnings share.
 
+use std::fmt::Display;
+
 pub const DIFFERENT_MODELS: &str = "they come from different models";
 const NAMES_IN_MESSAGE: usize = 3;
 
@@ -11,4 +13,17 @@ pub fn abridged(names: &[&str]) -> String {
         }
         _ => names.join(", "),
     }
+}
+
+/// Shows the control characters in a name as escapes, so that it stays on its line and commands no terminal.
+pub fn printable(name: impl Display) -> String {
+    let mut shown = String::new();
+    for character in name.to_string().chars() {
+        if character.is_control() {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
 }

@@ -26,7 +26,7 @@ pub use fingerprint::{chunk_digest, chunks_fingerprint, model_fingerprint, model
 pub use fit::Fitting;
 pub use format::Format;
 pub use matrix::{Imatrix, Unchecked};
-pub use messages::abridged;
+pub use messages::{abridged, printable};
 pub use model_id::{Kinship, ModelId};
 pub use provenance::{Provenance, RunRecord};
 pub use scores::StoredScores;

@@ -23,6 +23,14 @@ pub enum Kinship {
 }
 
 impl ModelId {
+    /// Whether the fingerprints show that both are one model, in any layout and quantization.
+    pub fn is_same_model(&self, other: &Self) -> bool {
+        matches!(
+            self.kinship(other),
+            Kinship::SameLayout | Kinship::OtherLayout
+        )
+    }
+
     pub fn kinship(&self, other: &Self) -> Kinship {
         let agree = |ours: &Option<String>, theirs: &Option<String>| {
             Some(ours.as_ref()? == theirs.as_ref()?)

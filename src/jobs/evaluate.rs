@@ -52,10 +52,10 @@ pub struct EvaluationJob<'a> {
     first_chunk: usize,
     /// Each model that has had those chunks has left its head's input here.
     waiting: Vec<Predictions<'a>>,
-    /// The index of the model that is being worked on. After a halt, it is the one at fault.
-    pub current: usize,
-    /// There is one for each contestant.
-    pub results: Vec<Evaluation>,
+    /// The index of the contestant that is being worked on.
+    current: usize,
+    /// Each contestant's figures, or the halt for which it was left out. Only the base's halt ends the job.
+    pub results: Vec<Result<Evaluation, Halt>>,
 }
 
 impl<'a> EvaluationJob<'a> {
@@ -84,7 +84,7 @@ impl<'a> EvaluationJob<'a> {
     }
 
     pub fn new(contestants: &'a [Contestant<'a>], chunks: &'a [Vec<u32>], plan: &'a Plan) -> Self {
-        let results = vec![Evaluation::default(); contestants.len()];
+        let results = vec![Ok(Evaluation::default()); contestants.len()];
         Self {
             contestants,
             chunks,
@@ -96,28 +96,50 @@ impl<'a> EvaluationJob<'a> {
         }
     }
 
+    /// Lists the contestants that have not been left out.
+    fn running(&self) -> Vec<usize> {
+        (0..self.results.len())
+            .filter(|&index| self.results[index].is_ok())
+            .collect()
+    }
+
     fn compare(&mut self, pass: &mut Pass) -> Result<(), Halt> {
+        let running = self.running();
         let mut all = std::mem::take(&mut self.waiting);
         let (base, others) = all.split_first_mut().expect("there is a base");
         for span in self.contestants[0].model.head.spans() {
             self.current = 0;
             pass.viewpoint = &AsStored;
             let base_span = base.add_base_span(pass, &span)?;
-            for other in &mut *others {
-                self.current += 1;
-                pass.viewpoint = self.contestants[self.current].viewpoint();
+            for (&index, other) in running[1..].iter().zip(&mut *others) {
+                self.current = index;
+                pass.viewpoint = self.contestants[index].viewpoint();
                 other.add_span(pass, &span, Some(&base_span))?;
             }
         }
-        for (index, predictions) in all.iter().enumerate() {
+        for (&index, predictions) in running.iter().zip(&all) {
             self.current = index;
             self.contestants[index].model.check_unchanged()?;
             predictions.check_finite(pass.sequences)?;
+        }
+        // Until here, these chunks could be run again.
+        for (result, predictions) in self.results.iter_mut().flatten().zip(&all) {
             for (own, base) in predictions.by_row.iter().zip(&all[0].by_row) {
-                self.results[index].add(own, base);
+                result.add(own, base);
             }
         }
         Ok(())
+    }
+
+    /// Leaves out the current contestant and any later one of its model. The others start these chunks again.
+    fn leave_out(&mut self, halt: Halt) {
+        for index in self.current..self.contestants.len() {
+            if std::ptr::eq(self.contestants[index].model, self.model()) {
+                self.results[index] = Err(halt.clone());
+            }
+        }
+        self.waiting.clear();
+        self.current = 0;
     }
 }
 
@@ -130,6 +152,9 @@ impl<'a> Job<'a> for EvaluationJob<'a> {
     }
 
     fn next_wave(&mut self, step: Step) -> Result<Option<Wave<Self::Cargo>>, Halt> {
+        if self.running().len() == 1 {
+            return Ok(None);
+        }
         for chunks in self.plan.waves(self.chunks, self.first_chunk) {
             let sequences = Sequences::new(&self.chunks[chunks.clone()]);
             if !scored_rows(&sequences).is_empty() {
@@ -169,7 +194,7 @@ impl<'a> Job<'a> for EvaluationJob<'a> {
                     0 => Predictions::at_once(head, pass, &stream.residual, rows, &|_| {})?,
                     _ => Predictions::in_batches(head, pass, &stream.residual, rows)?,
                 });
-                if self.waiting.len() == self.contestants.len() {
+                if self.waiting.len() == self.running().len() {
                     self.compare(pass)?;
                 }
                 Ok(())
@@ -178,13 +203,23 @@ impl<'a> Job<'a> for EvaluationJob<'a> {
     }
 
     fn finish_wave(&mut self, wave: Wave<Self::Cargo>) {
-        self.current = self.waiting.len();
+        self.current = self.running()[self.waiting.len()];
         if self.waiting.is_empty() {
             self.first_chunk = wave.cargo.end;
+        } else if let Err(halt) = self.model().check_unchanged() {
+            // The embedding would meet this change too, but a halt there ends the job.
+            self.leave_out(halt);
         }
     }
 
-    fn recover(&mut self, _: &mut Option<Wave<Self::Cargo>>, halt: Halt) -> Result<f64, Halt> {
-        Err(halt.renumbered(|sequence| self.first_chunk + sequence))
+    fn recover(&mut self, wave: &mut Option<Wave<Self::Cargo>>, halt: Halt) -> Result<f64, Halt> {
+        let halt = halt.renumbered(|sequence| self.first_chunk + sequence);
+        if self.current == 0 || halt == Halt::Stopped {
+            return Err(halt);
+        }
+        self.leave_out(halt);
+        *wave = None;
+        let tokens: usize = self.chunks[self.first_chunk..].iter().map(Vec::len).sum();
+        Ok((tokens * self.running().len()) as f64)
     }
 }

@@ -2,27 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
-use std::path::Path;
 
 use crate::gguf::{Tensor, split_name};
-use crate::jobs::{Outcomes, RefineRequest};
+use crate::imatrix::printable;
+use crate::jobs::{Kept, Outcomes, RefineRequest, Verdict};
 use crate::quant::Codebook;
 use crate::rounding::Outcome;
-
-/// Which of the new codes an output has.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Kept {
-    All,
-    AllButEmbedding,
-    Nothing,
-}
-
-/// A file's mean KL divergence from the base, on the held-out chunks.
-pub struct Verdict {
-    pub before: f64,
-    pub after: f64,
-    pub kept: Kept,
-}
 
 /// The refined tensors of one kind.
 #[derive(Default)]
@@ -34,9 +19,8 @@ struct KindTotals {
     shares: Outcome,
 }
 
-/// Prints what became of the request's `file`, whose output is at `path`.
+/// Prints what became of the request's `file`.
 pub fn write_refinement(
-    path: &Path,
     request: &RefineRequest,
     file: usize,
     outcomes: &Outcomes,
@@ -45,15 +29,22 @@ pub fn write_refinement(
 ) -> io::Result<()> {
     let mut kinds = BTreeMap::<_, KindTotals>::new();
     let mut copied = BTreeMap::<_, Vec<&Tensor>>::new();
-    for tensor in request.files[file].source.tensors() {
+    let refinement = request.files[file];
+    for (index, tensor) in refinement.source().tensors().iter().enumerate() {
         let is_embedding = tensor.name == *request.base.head.weight.name;
-        let original = request.base.gguf.tensor(&tensor.name);
-        let is_no_smaller = original
-            .is_some_and(|original| original.data.bytes().len() <= tensor.data.bytes().len());
+        let pair = refinement.pairs.iter().find(|pair| pair.quantized == index);
+        let is_no_smaller = pair.is_some_and(|pair| !request.has_more_bits(pair, tensor));
+        let is_used = || {
+            refinement
+                .model
+                .used_tensors()
+                .any(|(used, _)| used == index)
+        };
         let reason = match outcomes.get(&tensor.name) {
             _ if tensor.ty.block_len() == 1 => continue,
             None if Codebook::of(tensor.ty).is_none() => "their types cannot be refined",
             None if is_no_smaller => "the base has them in no more bits",
+            None if pair.is_none() && is_used() => "the base has them in another layout",
             None => "the text does not go through them in a product",
             Some(_) if verdict.kept == Kept::Nothing => "the file as a whole did not gain",
             Some(_) if verdict.kept == Kept::AllButEmbedding && is_embedding => {
@@ -70,10 +61,7 @@ pub fn write_refinement(
         copied.entry(reason).or_default().push(tensor);
     }
 
-    if file > 0 {
-        writeln!(out)?;
-    }
-    writeln!(out, "{}", path.display())?;
+    writeln!(out, "{}", printable(refinement.draft.outputs[0].display()))?;
     if !kinds.is_empty() {
         write_table(&kinds, out)?;
     }
@@ -84,7 +72,7 @@ pub fn write_refinement(
     writeln!(
         out,
         "KL divergence on {} held-out chunks: {before:.6} before, {after:.6} after, a share of {:.3}",
-        request.split.held_out.len(),
+        request.split.check.len(),
         share(after, before)
     )
 }

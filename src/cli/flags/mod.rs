@@ -20,6 +20,7 @@ pub use table::long_help;
 pub use text::{DataFlags, TextFlags};
 pub use values::{MAX_CHUNK_LENGTH, Unsettable, seconds};
 
+use super::outputs::ReplaceFlags;
 use crate::atomic;
 use crate::gguf::Value;
 use crate::imatrix::Format;
@@ -86,6 +87,8 @@ pub struct OutputFlags {
         value_name = "FILE"
     )]
     named: Option<PathBuf>,
+    #[command(flatten)]
+    pub replace: ReplaceFlags,
     /// Its format [default: gguf if the name ends in .gguf, else dat]
     #[arg(
         long = "output-format",

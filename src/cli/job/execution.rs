@@ -50,10 +50,7 @@ impl Execution<'_> {
         if let Err(error) = results::write(self.setup, findings, weight_scores.as_ref(), out) {
             return Err(anyhow!("{error:#}; {}", self.keep("--resume")));
         }
-        if let Some(checkpoints) = &self.checkpoints {
-            checkpoints.remove();
-        }
-        Ok(())
+        self.checkpoints.iter().try_for_each(Checkpoints::remove)
     }
 
     fn run_jobs(&mut self, out: &mut Stdout) -> Result<Option<WeightScores>, Halt> {

@@ -2,64 +2,45 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
+use crate::atomic::{Claims, Standard};
 use crate::cli::console;
 use crate::cli::flags::{JobFlags, OutputFlags};
-use crate::cli::outputs::{Claims, FileKind};
+use crate::cli::outputs::is_shared_with;
 use crate::engine::StoredCheckpoint;
-use crate::imatrix::{Format, Imatrix, Kinship, ModelId};
+use crate::imatrix::{Format, Imatrix};
 
-/// Refuses outputs that cannot be written, or that would replace an input or each other.
+/// Refuses outputs that cannot be written, or that would replace an input or each other. Other runs are kept from
+/// them for as long as the result lives.
 pub fn claim_outputs<'a>(
     flags: &JobFlags,
     texts: &[PathBuf],
     model_files: impl Iterator<Item = &'a Path>,
 ) -> Result<Claims> {
+    let imatrix = flags.output.path();
     let mut claims = Claims::default();
     claims.protect(texts, "the text");
     claims.protect(model_files, "the model");
-    claims.add_output(flags.output.path(), FileKind::Imatrix)?;
+    claims.add_output(imatrix)?;
+    ensure!(
+        !is_shared_with(Standard::Error, imatrix),
+        "cannot write {}: stderr goes there too, and its messages would spoil the data",
+        imatrix.display()
+    );
     // Only the imatrix may replace a file that it adds to.
     claims.protect(&flags.output.in_files, "an --in-file");
-    if let Some(path) = &flags.scores.report {
-        claims.add_output(path, FileKind::Report)?;
+    let scores = [&flags.scores.report, &flags.scores.html].map(Option::as_deref);
+    for path in scores.into_iter().flatten() {
+        claims.add_output(path)?;
     }
-    if let Some(path) = &flags.scores.html {
-        claims.add_output(path, FileKind::Page)?;
+    claims.check_free(&StoredCheckpoint::path_beside(imatrix, 1))?;
+    if !flags.run.dry_run {
+        for path in scores.into_iter().flatten().chain([imatrix]) {
+            claims.lock(path)?;
+        }
     }
     Ok(claims)
-}
-
-/// Refuses a run of so many `chunks` whose copies or checkpoint would replace something else.
-pub fn check_side_files(claims: &Claims, output: &OutputFlags, chunks: usize) -> Result<()> {
-    for path in (1..=chunks).filter_map(|done| output.snapshot_after(done)) {
-        claims.check_replaceable(&path, FileKind::Imatrix)?;
-    }
-    claims.check_replaceable(
-        &StoredCheckpoint::path_beside(output.path(), 1),
-        FileKind::Checkpoint,
-    )
-}
-
-/// Scripts that go from model to model rely on the default name, so a run only warns of what it replaces.
-pub fn warning_about_default_output(output: &OutputFlags, model: &ModelId) -> Option<String> {
-    if output.is_named() || FileKind::of_existing(output.path()) != Some(FileKind::Imatrix) {
-        return None;
-    }
-    let whose = match Imatrix::read_description(output.path())
-        .unwrap_or_default()
-        .model
-        .kinship(model)
-    {
-        Kinship::SameLayout | Kinship::OtherLayout => return None,
-        Kinship::Different => "another model's imatrix",
-        Kinship::Doubtful | Kinship::Unknown => "an imatrix that may be another model's",
-    };
-    Some(format!(
-        "{} holds {whose}, and will be replaced; -o names another output",
-        output.path().display()
-    ))
 }
 
 /// Writes the imatrix, and prints what there is to say about the file.

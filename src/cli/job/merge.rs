@@ -28,7 +28,7 @@ pub fn run(flags: &JobFlags, console: Console) -> Result<()> {
         ));
         None
     });
-    claim_outputs(
+    let _locks = claim_outputs(
         flags,
         &[],
         gguf.iter()
@@ -47,7 +47,7 @@ pub fn run(flags: &JobFlags, console: Console) -> Result<()> {
     )?;
     let imatrix = &files.merged;
     if files.output.is_none() {
-        warnings.extend(check_default_output(output, imatrix)?);
+        warnings.extend(check_output(output, imatrix)?);
     }
     warnings.extend(gguf.iter().filter_map(|gguf| uncovered(gguf, imatrix)));
     let path = output.path().display();
@@ -96,26 +96,25 @@ fn open_model(flags: &JobFlags) -> Result<Option<Gguf>> {
     Ok(Some(gguf))
 }
 
-/// A command without `-o` may only have been meant to look at its input, so it spares another model's imatrix.
-/// Returns a warning if it replaces one of the same model.
-fn check_default_output(output: &OutputFlags, new: &Imatrix) -> Result<Option<String>> {
+/// A command without `-o` may only have been meant to look at its input, so it gets a warning if it replaces
+/// chunks that it does not hold.
+fn check_output(output: &OutputFlags, new: &Imatrix) -> Result<Option<String>> {
     let path = output.path();
-    let name = path.display();
-    if output.is_named() || FileKind::of_existing(path) != Some(FileKind::Imatrix) {
+    let is_imatrix = FileKind::of_existing(path) == Some(FileKind::Imatrix);
+    let old = is_imatrix
+        .then(|| Imatrix::read_description(path).ok())
+        .flatten();
+    // Files of other programs name no model, but an earlier merge of them loses nothing in this one.
+    if old.is_some_and(|old| new.provenance.contains(&old.provenance)) {
         return Ok(None);
     }
-    if let Ok(mut old) = Imatrix::read(path, new.chunk_size) {
-        if new.provenance.contains(&old.provenance) && old.model == new.model {
-            return Ok(None);
-        } else if old.merge(new).is_err() {
-            bail!(
-                "{name} is the imatrix of another model; name an output with -o, or give -o {name} to replace it"
-            );
-        }
-    }
-    Ok(Some(format!(
-        "there is no -o, so the imatrix in {name} is replaced"
-    )))
+    output.replace.check_imatrix(path, &new.model)?;
+    Ok((is_imatrix && !output.is_named()).then(|| {
+        format!(
+            "there is no -o, so the imatrix in {} is replaced",
+            path.display()
+        )
+    }))
 }
 
 fn uncovered(model: &Gguf, imatrix: &Imatrix) -> Option<String> {

@@ -54,6 +54,7 @@ fn calibrate(flags: &JobFlags, console: Console, out: &mut Stdout) -> Result<()>
     let plan = setup.plan(flags.run.compute.memory_limit, memory)?;
     let workspace = plan.enforce([&setup.model]);
     let start = Start::new(&setup, &plan, &workspace)?;
+    setup.check_outputs()?;
 
     let overview = overview::describe(&setup, &plan, &start);
     let uncovered = overview::uncovered(&setup.model);

@@ -49,6 +49,9 @@ pub fn write_unfinished(
         Some(_) => output.snapshot_path(findings.totals.chunks),
         None => output.path().to_owned(),
     };
+    if path != output.path() {
+        setup.check_copy(&path)?;
+    }
     setup
         .imatrix(&findings.totals)?
         .write(&path, output.format())?;

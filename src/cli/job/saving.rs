@@ -6,11 +6,39 @@ use anyhow::{Context, Result};
 
 use super::setup::Setup;
 use crate::atomic;
+use crate::cli::flags::JobFlags;
 use crate::imatrix::Imatrix;
 use crate::jobs;
 use crate::stats::Totals;
 
 impl Setup<'_> {
+    /// Refuses a run whose outputs or copies would replace anything but earlier results.
+    pub fn check_outputs(&self) -> Result<()> {
+        let JobFlags { output, scores, .. } = self.flags;
+        if self.in_files.output.is_none() {
+            output
+                .replace
+                .check_imatrix(output.path(), &self.model_id)?;
+        }
+        for path in (1..=self.shard.chunks().len()).filter_map(|done| output.snapshot_after(done)) {
+            self.check_copy(&path)?;
+        }
+        output.replace.check_scores(
+            scores.report.as_deref(),
+            scores.html.as_deref(),
+            &self.summary,
+        )
+    }
+
+    /// Does the same for one copy of the imatrix.
+    pub fn check_copy(&self, path: &Path) -> Result<()> {
+        self.claims.check_free(path)?;
+        self.flags
+            .output
+            .replace
+            .check_imatrix(path, &self.model_id)
+    }
+
     /// Whether the output may be written before the run is finished. A stream can be written only once, and an
     /// output that has been added to could not be added to again by a resumed run.
     pub fn saves_on_the_way(&self) -> bool {
@@ -53,6 +81,7 @@ impl Setup<'_> {
 
     /// Saves what a run of just this many chunks would give. A shard's copy stays a part of its job.
     pub fn save_snapshot(&self, totals: &Totals, path: &Path) -> Result<()> {
+        atomic::remove_leftovers(path);
         let job_len = if self.shard.count == 1 {
             totals.chunks
         } else {

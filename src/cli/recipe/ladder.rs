@@ -7,14 +7,16 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::targets::SizeTarget;
-use crate::atomic;
-use crate::cli::outputs::{Claims, FileKind};
+use crate::atomic::{self, Claims};
+use crate::cli::outputs::{FileKind, ReplaceFlags};
 use crate::recipe::model_stem;
-use crate::report::{RecipeSummary, write_ladder};
+use crate::report::{RecipeSummary, is_recipe_like, write_ladder};
 
 /// There is a summary for each target. The table goes to `out`, and the lines for stderr are returned.
 pub fn write(
     folder: &Path,
+    replace: ReplaceFlags,
+    mut claims: Claims,
     targets: &[SizeTarget],
     summaries: Vec<RecipeSummary>,
     out: &mut dyn Write,
@@ -24,9 +26,13 @@ pub fn write(
     // A report names the model without folders, unless someone has changed it.
     let model = model_stem(&summaries[0].report.model.file).replace(std::path::is_separator, "_");
     let rules_path = |target: &SizeTarget| folder.join(format!("{}.txt", target.name(&model)));
-    let mut claims = Claims::default();
-    for target in targets {
-        claims.add_output(&rules_path(target), FileKind::Recipe)?;
+    for (target, summary) in targets.iter().zip(&summaries) {
+        let path = rules_path(target);
+        claims.add_output(&path)?;
+        claims.lock(&path)?;
+        replace.check(&path, FileKind::Recipe, || {
+            is_recipe_like(&path, &summary.rules())
+        })?;
     }
 
     let mut rungs = vec![];

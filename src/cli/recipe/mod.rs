@@ -11,7 +11,9 @@ use anyhow::{Result, ensure};
 use self::targets::{SizeTarget, parse_bits};
 use super::console;
 use super::flags::enums;
+use super::outputs::ReplaceFlags;
 use super::usage::Usage;
+use crate::atomic::Claims;
 use crate::recipe::{Palette, Pin, Quantizer, Ties, TypePolicy};
 use crate::report::{Ranking, RecipeSummary, Report};
 
@@ -34,6 +36,9 @@ pub struct RecipeArgs {
     /// Write a recipe for each size into this folder, and print a table of them
     #[arg(short, long, value_name = "FOLDER")]
     pub output: Option<PathBuf>,
+
+    #[command(flatten)]
+    replace: ReplaceFlags,
 
     /// Give the tensors that REGEX matches one of these types, inside the size; the first match wins
     #[arg(long, value_name = "REGEX=TYPE,...")]
@@ -98,7 +103,13 @@ pub fn write_rules(args: &RecipeArgs, out: &mut dyn Write) -> Result<Vec<String>
         });
     }
     if let Some(folder) = &args.output {
-        return ladder::write(folder, &targets, summaries, out);
+        let mut claims = Claims::default();
+        claims.protect(&args.reports, "a report to read");
+        claims.protect(
+            targets.iter().flat_map(|target| &target.files),
+            "a file to match",
+        );
+        return ladder::write(folder, args.replace, claims, &targets, summaries, out);
     }
     writeln!(out, "{}", summaries[0].rules())?;
     out.flush()?;
@@ -111,6 +122,8 @@ impl RecipeArgs {
         for sizes in &self.size {
             targets.extend(SizeTarget::parse_all(sizes)?);
         }
+        // Each shard of one file gives the same target.
+        targets.dedup();
         if targets.len() > 1 && self.output.is_none() {
             let cause =
                 "several sizes need -o FOLDER; a comma separates sizes, and a fraction has a point";

@@ -1,6 +1,6 @@
 //! The sizes that recipes are asked for.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
@@ -10,12 +10,16 @@ use crate::gguf::Gguf;
 use crate::recipe::{Planner, model_stem};
 use crate::units::parse_bytes;
 
+#[derive(PartialEq)]
 pub struct SizeTarget {
     /// This is the size as it was written, or the stem of the file to match.
     label: String,
     amount: Amount,
+    /// The shards of the file to match.
+    pub files: Vec<PathBuf>,
 }
 
+#[derive(PartialEq)]
 enum Amount {
     Bytes(u64),
     BitsPerWeight(f64),
@@ -27,6 +31,7 @@ impl SizeTarget {
         Self {
             label: format!("{bits}bpw"),
             amount: Amount::BitsPerWeight(bits),
+            files: vec![],
         }
     }
 
@@ -45,12 +50,14 @@ impl SizeTarget {
             Ok(bytes) => Ok(Self {
                 label: text.split_whitespace().collect(),
                 amount: Amount::Bytes(bytes),
+                files: vec![],
             }),
             Err(_) if path.exists() || text.ends_with(".gguf") => {
                 let gguf = Gguf::open(path).context("cannot take the size of a file")?;
                 Ok(Self {
                     label: model_stem(&inputs::file_name(path)).to_owned(),
                     amount: Amount::SizeOfFile(gguf.file_bytes()),
+                    files: gguf.paths().map(Path::to_owned).collect(),
                 })
             }
             Err(error) => Err(Usage(format!(

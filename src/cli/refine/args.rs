@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use crate::cli::flags::{ComputeFlags, TextFlags, seconds};
+use crate::cli::outputs::ReplaceFlags;
 
 /// Round quantized files again with error feedback: the same types and size, and less error
 #[derive(Debug, clap::Args)]
@@ -16,6 +17,8 @@ pub struct RefineArgs {
     /// The refined file; for several, a folder in which they keep their names
     #[arg(short, long, value_name = "PATH")]
     pub output: PathBuf,
+    #[command(flatten)]
+    pub replace: ReplaceFlags,
     #[command(flatten)]
     pub text: TextFlags,
     #[command(flatten)]

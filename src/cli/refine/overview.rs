@@ -18,12 +18,16 @@ pub fn describe(
     let tokens = split.sequences.rows();
     let mut lines = vec![
         overview::describe_model(base, &inputs::file_name(base.gguf.path())),
-        format!("tokens: {tokens}"),
         format!(
-            "chunks: {} of up to {} tokens, of which {} are held out",
-            split.order.len(),
+            "tokens: {}",
+            corpus.chunks.iter().map(Vec::len).sum::<usize>()
+        ),
+        format!(
+            "chunks: {} of up to {} tokens, of which {} are held out for tuning and {} for the last check",
+            corpus.chunks.len(),
             base.context,
-            split.held_out.len()
+            split.tuning.len(),
+            split.check.len()
         ),
     ];
     lines.extend(overview::describe_datasets(corpus));
@@ -37,11 +41,11 @@ pub fn describe(
         lines.push(format!(
             "to refine: {} tensors of {}, {} of its {}",
             tensors.len(),
-            inputs::file_name(file.source.path()).escape_debug(),
+            inputs::file_name(file.source().path()).escape_debug(),
             format_bytes(bytes as u64),
-            format_bytes(file.source.file_bytes())
+            format_bytes(file.source().file_bytes())
         ));
-        output_bytes += file.source.file_bytes();
+        output_bytes += file.source().file_bytes();
     }
     // The old checkpoint stays until the new one is whole.
     let checkpoint_bytes = 2 * tokens * base.stream_widths().sum::<usize>() * size_of::<f32>();

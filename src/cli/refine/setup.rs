@@ -1,29 +1,33 @@
 //! All that `refine` reads and checks before the long work starts.
 
-use std::path::Path;
-
 use anyhow::{Context, Result, ensure};
 
 use super::args::RefineArgs;
-use super::destinations::Destinations;
+use crate::atomic::Claims;
 use crate::cli::checkpoints::{CHUNKS_IN_IDENTITY, precision_name};
 use crate::cli::{inputs, threads};
-use crate::engine::Identity;
+use crate::engine::{Identity, StoredCheckpoint, UNSET};
 use crate::gguf::Gguf;
 use crate::imatrix::{chunks_fingerprint, model_fingerprint};
-use crate::jobs::{ChunkSplit, RefineRequest, Refinement, check_made_from};
+use crate::jobs::{
+    ChunkSplit, Destinations, RefineRequest, Refinement, TensorPair, bind_like, check_made_from,
+    open_each_once,
+};
 use crate::kernels::{Arithmetic, Kernel};
 use crate::model::{Model, ModelOptions};
 use crate::quant::Codebook;
 use crate::text::{CalibrationData, Corpus};
 
+/// A checkpoint holds the fingerprint of its held-out chunks under this name, from version 3 on.
+const HELD_OUT_IN_IDENTITY: &str = "choice of held-out chunks";
+
 pub struct RefineSetup<'a> {
     pub args: &'a RefineArgs,
     pub base: Model,
-    /// These are the quantized files.
-    pub sources: Vec<Model>,
+    /// The quantized files, with the places of their tensors in the base.
+    sources: Vec<(Model, Vec<TensorPair>)>,
     pub corpus: Corpus,
-    pub split: ChunkSplit,
+    split: ChunkSplit,
     pub kernel: Kernel,
     pub arithmetic: Arithmetic,
     pub identity: Identity,
@@ -31,20 +35,44 @@ pub struct RefineSetup<'a> {
 }
 
 impl<'a> RefineSetup<'a> {
-    pub fn new(args: &'a RefineArgs) -> Result<Self> {
+    /// Adds the inputs and the outputs to `claims`.
+    pub fn new(args: &'a RefineArgs, claims: &mut Claims) -> Result<Self> {
         let data = inputs::load_data(&args.text.data)?;
         let kernel = Kernel::select(args.compute.kernel.as_deref())?;
         let arithmetic = inputs::arithmetic(args.compute.precision);
-        let (corpus, base) = bind_base(args, &data)?;
+        let (mut corpus, base) = bind_base(args, &data)?;
         let mut sources = vec![];
-        for path in &args.quants {
-            sources.push(bind_source(&base, path)?);
+        for (_, gguf) in open_each_once(&args.quants) {
+            sources.push(bind_source(&base, gguf?)?);
         }
-        let identity = identity(&base, &sources, &corpus, arithmetic)?;
+        let files: Vec<_> = sources.iter().map(|(source, _)| &source.gguf).collect();
+        claims.protect(&data.paths, "the text");
+        claims.protect(base.gguf.paths(), "the base");
+        claims.protect(
+            files.iter().flat_map(|file| file.paths()),
+            "a quantized file that is read",
+        );
+
+        let outputs = Destinations::outputs(&args.output, &files, claims)?;
+        let mut identity = identity(&base, &files, &corpus, arithmetic)?;
+        let stored = StoredCheckpoint::all_beside(&outputs[0][0]);
+        let split = if args.resume && stored.iter().any(|it| it.is_of(&identity)) {
+            corpus.warnings.push(
+                "the checkpoint was begun by a version whose last check uses the tuning chunks, and the run goes on \
+                 in that way, so its share is a little too hopeful"
+                    .into(),
+            );
+            ChunkSplit::of_version_2(&corpus)
+        } else {
+            let split = ChunkSplit::new(&corpus)?;
+            let held_out = [&split.tuning[..], &split.check].concat();
+            identity.insert(HELD_OUT_IN_IDENTITY.into(), chunks_fingerprint(&held_out));
+            split
+        };
         let setup = Self {
             args,
-            split: ChunkSplit::new(&corpus.chunks)?,
-            destinations: Destinations::new(args, &data.paths, &identity, &base, &sources)?,
+            split,
+            destinations: Destinations::new(outputs, &identity)?,
             base,
             sources,
             corpus,
@@ -62,9 +90,10 @@ impl<'a> RefineSetup<'a> {
     }
 
     pub fn request(&self) -> RefineRequest<'_> {
-        let pairs = self.sources.iter().zip(&self.destinations.drafts);
-        let files = pairs.map(|(source, draft)| Refinement {
-            source: &source.gguf,
+        let sources = self.sources.iter().zip(&self.destinations.drafts);
+        let files = sources.map(|((model, pairs), draft)| Refinement {
+            model,
+            pairs,
             draft,
         });
         RefineRequest {
@@ -81,13 +110,6 @@ impl<'a> RefineSetup<'a> {
             "chunk {}",
             self.corpus.skipped + self.split.order[sequence] + 1
         )
-    }
-
-    /// Takes all models out of the resident set.
-    pub fn release_models(&self) {
-        for model in [&self.base].into_iter().chain(&self.sources) {
-            model.gguf.release();
-        }
     }
 }
 
@@ -106,34 +128,37 @@ fn bind_base(args: &RefineArgs, data: &CalibrationData) -> Result<(Corpus, Model
     Ok((corpus, base))
 }
 
-fn bind_source(base: &Model, path: &Path) -> Result<Model> {
-    let gguf = Gguf::open(path)?;
-    check_made_from(&base.gguf, &gguf).with_context(|| {
-        format!(
-            "{} was not made from {}",
-            path.display(),
-            base.gguf.path().display()
-        )
-    })?;
-    inputs::bind_like(base, gguf, path)
+fn bind_source(base: &Model, gguf: Gguf) -> Result<(Model, Vec<TensorPair>)> {
+    let source = bind_like(base, gguf)?;
+    let not_made_from = || {
+        let [name, base_name] = [&source, base].map(|model| model.gguf.path().display());
+        format!("{name} was not made from {base_name}")
+    };
+    let pairs = TensorPair::all(base, &source).with_context(not_made_from)?;
+    let direction =
+        check_made_from(&base.gguf, &source.gguf, &pairs).with_context(not_made_from)?;
+    direction.check(&base.gguf, &source.gguf)?;
+    Ok((source, pairs))
 }
 
-/// Released checkpoints hold these names and values, and the drafts' folder is named after them.
+/// Gives the identity that a checkpoint of version 2 has. Released files hold these names and values, and
+/// the drafts' folder is named after them.
 fn identity(
     base: &Model,
-    sources: &[Model],
+    sources: &[&Gguf],
     corpus: &Corpus,
     arithmetic: Arithmetic,
 ) -> Result<Identity> {
     let mut fingerprints = vec![];
     for source in sources {
-        fingerprints.push(model_fingerprint(&source.gguf)?);
+        fingerprints.push(model_fingerprint(source)?);
     }
     let entries = [
         ("command", "refine".to_owned()),
         ("model", model_fingerprint(&base.gguf)?),
         ("list of quantized files", fingerprints.join(",")),
         (CHUNKS_IN_IDENTITY, chunks_fingerprint(&corpus.chunks)),
+        (HELD_OUT_IN_IDENTITY, UNSET.to_owned()),
         ("precision", precision_name(arithmetic).to_owned()),
     ];
     Ok(entries.map(|(name, value)| (name.to_owned(), value)).into())

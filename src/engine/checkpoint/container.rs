@@ -21,7 +21,7 @@ pub const MAGIC: &[u8; 8] = b"LIMCKPT\n";
 pub const UNSET: &str = "none";
 pub const DAMAGED: &str = "it is damaged";
 /// Every file of an earlier version is also a valid one of this version.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 /// The magic is followed by the version and by the length of the header.
 const PREAMBLE_BYTES: u64 = 8 + 4 + 8;
 const CHECKSUM_BYTES: u64 = 8;

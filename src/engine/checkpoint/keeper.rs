@@ -95,7 +95,7 @@ impl Checkpoints {
         };
         let opened = self
             .open(&path, read)
-            .map_err(|error| anyhow!("{error:#}; remove it, or leave out --resume, to start again"))
+            .map_err(|error| anyhow!("{error:#}; it stays whole, and without --resume this run starts again beside it"))
             .with_context(|| format!("cannot resume from {}", path.display()))?;
         self.own = Some(path);
         Ok(Some(opened))
@@ -128,6 +128,7 @@ impl Checkpoints {
     pub fn save(&mut self, snapshot: &dyn Snapshot) -> Result<PathBuf> {
         let start = Instant::now();
         let path = self.path_to_write();
+        atomic::remove_leftovers(&path);
         let mut header = CheckpointHeader {
             identity: self.identity.clone(),
             content: snapshot.content()?,
@@ -148,13 +149,18 @@ impl Checkpoints {
         self.own = Some(path.clone());
 
         let progress = (self.progress_of)(&header.content);
-        self.remove_where(|stored| stored.path != path && self.progress(stored) <= progress);
+        // An earlier one that stays does no harm, since the furthest is resumed.
+        let _ =
+            self.remove_where(|stored| stored.path != path && self.progress(stored) <= progress);
         Ok(path)
     }
 
-    /// Removes the checkpoints of this job, which is finished.
-    pub fn remove(&self) {
-        self.remove_where(|_| true);
+    /// Removes the checkpoints of this job, and what a killed run has left of one.
+    pub fn remove(&self) -> Result<()> {
+        for number in 1..=StoredCheckpoint::all_beside(&self.output).len() + 1 {
+            atomic::remove_leftovers(&StoredCheckpoint::path_beside(&self.output, number));
+        }
+        self.remove_where(|_| true)
     }
 
     /// Writes one if enough work has been done since the last.
@@ -193,12 +199,12 @@ impl Checkpoints {
             .map_or(0.0, |header| (self.progress_of)(&header.content))
     }
 
-    fn remove_where(&self, is_outdated: impl Fn(&StoredCheckpoint) -> bool) {
+    fn remove_where(&self, is_outdated: impl Fn(&StoredCheckpoint) -> bool) -> Result<()> {
         let (own, _) = self.stored();
-        for stored in own.into_iter().filter(is_outdated) {
-            // One that stays does no harm.
-            let _ = fs::remove_file(stored.path);
+        for StoredCheckpoint { path, .. } in own.into_iter().filter(is_outdated) {
+            fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
         }
+        Ok(())
     }
 
     /// This is the run's own file, unless another job has taken that name since. Then it is the first free name.

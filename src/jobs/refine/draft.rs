@@ -6,11 +6,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use crate::atomic;
 use crate::gguf::{Gguf, Tensor};
 
+/// A tensor is put back in pieces of this size.
+const PIECE_BYTES: usize = 4 << 20;
+
 pub struct Draft {
-    /// Each shard of the quantized file has its copy here.
+    /// The copy of each shard of the quantized file.
     pub paths: Vec<PathBuf>,
+    /// The final name of each.
+    pub outputs: Vec<PathBuf>,
 }
 
 impl Draft {
@@ -25,10 +31,16 @@ impl Draft {
 
     /// Whether every shard is there, and as long as that of `source`.
     pub fn is_copy_of(&self, source: &Gguf) -> bool {
-        let mut pairs = self.paths.iter().zip(source.mappings());
-        pairs.all(|(path, mapping)| {
-            fs::metadata(path).is_ok_and(|copy| copy.len() == mapping.bytes().len() as u64)
-        })
+        are_as_long(self.paths.iter(), source)
+    }
+
+    /// The same, but a shard may have its final name already.
+    pub fn is_copy_or_published(&self, source: &Gguf) -> bool {
+        let pairs = self.paths.iter().zip(&self.outputs);
+        are_as_long(
+            pairs.map(|(draft, output)| if draft.exists() { draft } else { output }),
+            source,
+        )
     }
 
     /// Overwrites one of `source`'s tensors, from its byte `start` on.
@@ -41,12 +53,33 @@ impl Draft {
         })
     }
 
+    /// Gives one of `source`'s tensors its old bytes again.
+    pub fn restore(&self, source: &Gguf, tensor: &Tensor) -> Result<()> {
+        for (index, piece) in tensor.data.bytes().chunks(PIECE_BYTES).enumerate() {
+            self.write(source, tensor, index * PIECE_BYTES, piece)?;
+            tensor.data.release_mapping();
+        }
+        Ok(source.check_unchanged()?)
+    }
+
+    /// Gives the shards their final names. The first comes last, since programs open a split file by it.
+    pub fn publish(&self) -> Result<()> {
+        let mut pairs = self.paths.iter().zip(&self.outputs).rev();
+        pairs.try_for_each(|(draft, output)| atomic::publish(draft, output))
+    }
+
     /// Waits until all that was written is on the disk.
     pub fn sync(&self) -> Result<()> {
         self.paths
             .iter()
             .try_for_each(|path| with_file(path, File::sync_data))
     }
+}
+
+fn are_as_long<'a>(paths: impl Iterator<Item = &'a PathBuf>, source: &Gguf) -> bool {
+    paths.zip(source.mappings()).all(|(path, mapping)| {
+        fs::metadata(path).is_ok_and(|copy| copy.len() == mapping.bytes().len() as u64)
+    })
 }
 
 fn with_file(path: &Path, work: impl FnOnce(&File) -> io::Result<()>) -> Result<()> {

@@ -28,26 +28,31 @@ impl RefineJob<'_> {
         let request = self.request;
         request.base.check_unchanged()?;
         for file in &request.files {
-            file.source.check_unchanged().map_err(Halt::Changed)?;
+            file.source().check_unchanged().map_err(Halt::Changed)?;
             file.draft.sync().map_err(Halt::failed)?;
         }
-        for (tensor, outcome) in &outcomes {
-            if !outcome.before.is_finite() {
-                let is_base_sound = outcome.signal.is_finite();
-                let file = if is_base_sound {
-                    request.files[tensor.file].source
-                } else {
-                    &request.base.gguf
-                };
-                return Err(Halt::Failed(format!(
-                    "NaN or infinity in the weights of {}, in {}",
-                    tensor.original.name,
-                    file.path().display()
-                )));
-            }
+        if let Some((tensor, _)) = outcomes
+            .iter()
+            .find(|(_, outcome)| !outcome.signal.is_finite())
+        {
+            return Err(Halt::NotFinite {
+                tensor: tensor.quantized.name.clone(),
+                in_weights: true,
+                sequence: 0,
+            });
         }
         for (tensor, outcome) in outcomes {
-            self.state.outcomes[tensor.file].insert(tensor.original.name.clone(), outcome);
+            let name = tensor.quantized.name.clone();
+            if outcome.before.is_finite() {
+                self.state.outcomes[tensor.file].insert(name, outcome);
+            } else {
+                let cause = format!("NaN or infinity in the weights of {name}");
+                self.state.failures.insert(tensor.file, cause);
+            }
+        }
+        if self.state.have_all_failed() {
+            // `recover` ends the job.
+            return Err(Halt::Stopped);
         }
         self.state.stages += 1;
         Ok(())
@@ -62,7 +67,7 @@ impl<'a> Job<'a> for RefineJob<'a> {
     }
 
     fn next_wave(&mut self, step: Step) -> Result<Option<Wave<()>>, Halt> {
-        if self.state.stages > 0 {
+        if self.state.stages > 0 || self.state.have_all_failed() {
             return Ok(None);
         }
         let sequences = self.request.split.sequences.clone();
@@ -82,7 +87,7 @@ impl<'a> Job<'a> for RefineJob<'a> {
         let Wave {
             sequences, stream, ..
         } = wave;
-        let mut observer = RefiningObserver::new(self.request, step.compute, self.state.stages);
+        let mut observer = RefiningObserver::new(self.request, step.compute, self.state);
         let seams = Seams::observed_by(vec![&mut observer]);
         let residual = step.run(sequences, seams, |pass| match stage {
             Stage::Layer(layer) => layer.run(pass, stream, Demand::Result),
@@ -98,6 +103,14 @@ impl<'a> Job<'a> for RefineJob<'a> {
     }
 
     fn finish_wave(&mut self, _: Wave<()>) {}
+
+    fn recover(&mut self, wave: &mut Option<Wave<()>>, halt: Halt) -> Result<f64, Halt> {
+        if !self.state.have_all_failed() {
+            return Err(halt);
+        }
+        *wave = None;
+        Ok(0.0)
+    }
 
     fn snapshot<'s>(&'s self, wave: Option<&'s Wave<()>>) -> Option<Box<dyn Snapshot + 's>> {
         Some(Box::new(RefineSnapshot::of(self.state, wave)))

@@ -1,8 +1,9 @@
 //! Refining: rounds the weights of quantized files again, with the covariance of the base's inputs.
 
+pub mod destinations;
 pub mod draft;
 pub mod job;
-pub mod kinship;
+pub mod judge;
 mod needs;
 mod observer;
 pub mod request;

@@ -24,7 +24,7 @@ impl RefineRequest<'_> {
         needs.model_bytes += self
             .files
             .iter()
-            .map(|file| file.source.file_bytes() as usize)
+            .map(|file| file.source().file_bytes() as usize)
             .sum::<usize>();
 
         let mut gathering = vec![0; base.stage_count()];

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use super::needs::judging_rows;
 use super::request::{Refinable, RefineRequest};
 use super::split::ChunkSplit;
+use super::state::RefineState;
 use super::tensors::SlotTensors;
 use crate::kernels::{Compute, PrepareRow, Triangle, math, vectorized};
 use crate::model::{Assigned, Halt, Input, Observer, RowRun, Site};
@@ -41,18 +42,23 @@ struct MatrixRows<'a> {
 }
 
 impl<'a> RefiningObserver<'a> {
-    pub fn new(request: &'a RefineRequest<'a>, compute: Compute<'a>, stage: usize) -> Self {
-        let slots = request.slots().filter(|slot| slot.stage == stage);
-        let inputs = slots.map(|slot| SlotInputs {
-            split: request.split,
-            compute,
-            tensors: SlotTensors::new(request, compute, slot),
-            open: BTreeMap::new(),
-            prior: None,
-        });
-        Self {
-            slots: inputs.collect(),
+    /// Observes the first stage that `state` has not finished.
+    pub fn new(request: &'a RefineRequest<'a>, compute: Compute<'a>, state: &RefineState) -> Self {
+        let mut slots = vec![];
+        for slot in &request.base.slots[request.base.slots_of(state.stages)] {
+            let mut tensors = request.refinable(slot);
+            tensors.retain(|tensor| !state.failures.contains_key(&tensor.file));
+            if !tensors.is_empty() {
+                slots.push(SlotInputs {
+                    split: request.split,
+                    compute,
+                    tensors: SlotTensors::new(request, compute, slot, tensors),
+                    open: BTreeMap::new(),
+                    prior: None,
+                });
+            }
         }
+        Self { slots }
     }
 
     /// Refines what still waits, and gives each tensor's outcome.

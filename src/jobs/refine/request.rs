@@ -3,14 +3,37 @@
 use super::draft::Draft;
 use super::split::ChunkSplit;
 use crate::gguf::{Gguf, Tensor};
+use crate::jobs::copies::errors::check_made_from;
+use crate::jobs::copies::pairs::TensorPair;
 use crate::model::{Model, Site, Slot};
 use crate::quant::Codebook;
 
 /// A quantized file, and its output.
 #[derive(Clone, Copy)]
 pub struct Refinement<'a> {
-    pub source: &'a Gguf,
+    pub model: &'a Model,
+    pub pairs: &'a [TensorPair],
     pub draft: &'a Draft,
+}
+
+impl<'a> Refinement<'a> {
+    pub fn source(&self) -> &'a Gguf {
+        &self.model.gguf
+    }
+
+    /// Whether the file under the output's name was made from the base too, and has the source's types.
+    pub fn has_earlier_result(&self, base: &Gguf) -> bool {
+        let Ok(old) = Gguf::open(&self.draft.outputs[0]) else {
+            return false;
+        };
+        let [ours, theirs] = [self.source(), &old].map(|gguf| {
+            let tensors = gguf.tensors().iter();
+            tensors.map(|tensor| (&tensor.name, &tensor.shape, tensor.ty))
+        });
+        ours.eq(theirs)
+            && old.paths().count() == self.draft.outputs.len()
+            && check_made_from(base, &old, self.pairs).is_ok()
+    }
 }
 
 pub struct RefineRequest<'a> {
@@ -27,7 +50,7 @@ pub struct RefineRequest<'a> {
 pub struct Refinable<'a> {
     /// This is a position among the files.
     pub file: usize,
-    pub original: &'a Tensor,
+    pub pair: &'a TensorPair,
     pub quantized: &'a Tensor,
     pub codebook: Codebook,
 }
@@ -36,17 +59,18 @@ impl<'a> RefineRequest<'a> {
     /// Lists the tensors that multiply a slot's input, in all files.
     pub fn refinable(&self, slot: &Slot) -> Vec<Refinable<'a>> {
         let mut found = vec![];
-        for (file, Refinement { source, .. }) in self.files.iter().enumerate() {
-            for &index in &slot.tensors {
-                let original = &self.base.gguf.tensors()[index];
-                // A base that has no more bits would be a worse aim than the tensor itself.
-                if let Some(quantized) = source.tensor(&original.name)
-                    && quantized.data.bytes().len() < original.data.bytes().len()
+        for (file, refinement) in self.files.iter().enumerate() {
+            for pair in refinement.pairs {
+                if !pair.originals().all(|index| slot.tensors.contains(&index)) {
+                    continue;
+                }
+                let quantized = &refinement.source().tensors()[pair.quantized];
+                if self.has_more_bits(pair, quantized)
                     && let Some(codebook) = Codebook::of(quantized.ty)
                 {
                     found.push(Refinable {
                         file,
-                        original,
+                        pair,
                         quantized,
                         codebook,
                     });
@@ -54,6 +78,14 @@ impl<'a> RefineRequest<'a> {
             }
         }
         found
+    }
+
+    /// A base that has no more bits would be a worse aim than the tensor itself.
+    pub fn has_more_bits(&self, pair: &TensorPair, quantized: &Tensor) -> bool {
+        let row_bytes = |tensor: &Tensor| tensor.ty.row_bytes(tensor.shape[0]);
+        let originals = self.base.gguf.tensors();
+        pair.originals()
+            .all(|index| row_bytes(&originals[index]) > row_bytes(quantized))
     }
 
     /// Lists the slots that have anything to refine.

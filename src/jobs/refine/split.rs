@@ -1,56 +1,76 @@
-//! Divides the chunks into those that choose the codes, and those that are held out to judge them.
+//! Divides the chunks into those that choose the codes, and two held-out sets.
+//!
+//! The tuning chunks choose the dampings and the rows that keep their new codes. The check's chunks choose nothing,
+//! so the divergence on them is a fair estimate.
 
 use anyhow::{Result, ensure};
 
 use crate::model::Sequences;
+use crate::text::{Candidate, Corpus};
 
-/// One in this many chunks is held out.
-const HELD_OUT_PARTS: usize = 8;
-/// More held-out tokens than this would judge no better, and cost time.
+/// One in this many chunks is held out for tuning, and half as many again for the check.
+const TUNING_PARTS: usize = 8;
+/// More tokens than this in either set would judge no better, and cost time.
 const MOST_HELD_OUT_TOKENS: usize = 4096;
 
 pub struct ChunkSplit {
-    /// These are positions among the chunks. Those of the held-out ones come last.
+    /// The positions among the chunks of those in the wave, with the tuning ones last.
     pub order: Vec<usize>,
-    pub held_out: Vec<Vec<u32>>,
-    /// These are all chunks, in that order.
+    /// The wave's chunks, in that order.
     pub sequences: Sequences,
     pub first_held_out_row: usize,
+    pub tuning: Vec<Vec<u32>>,
+    pub check: Vec<Vec<u32>>,
 }
 
 impl ChunkSplit {
-    /// The held-out chunks are spread evenly over the text, so that they are of every kind that it has.
-    pub fn new(chunks: &[Vec<u32>]) -> Result<Self> {
-        // A shorter chunk has no token to score.
-        let scorable: Vec<_> = (0..chunks.len())
-            .filter(|&chunk| chunks[chunk].len() > 2)
-            .collect();
+    /// Both held-out sets are spread over every text and data set.
+    pub fn new(corpus: &Corpus) -> Result<Self> {
+        let mut free = scorable(corpus);
         ensure!(
-            scorable.len() >= 2,
-            "refining needs at least two chunks of three tokens or more, because one is held out"
+            free.len() >= 3,
+            "refining needs at least three chunks of three tokens or more, because two are held out"
         );
-        // Conversations may be far shorter than the chunk size.
-        let tokens: usize = scorable.iter().map(|&chunk| chunks[chunk].len()).sum();
-        let count = (scorable.len() / HELD_OUT_PARTS)
-            .min(MOST_HELD_OUT_TOKENS * scorable.len() / tokens)
-            .max(1);
+        let datasets = if corpus.is_mixed {
+            corpus.portions.len()
+        } else {
+            1
+        };
+        let least = datasets.min(free.len() / 3);
+        let counts = [2 * TUNING_PARTS, TUNING_PARTS].map(|parts| share(&free, parts).max(least));
+        let [check, tuning] = counts.map(|count| {
+            let drawn = draw(corpus, &free, count);
+            free.retain(|candidate| !drawn.contains(&candidate.chunk));
+            drawn
+        });
+        Ok(Self::holding_out(corpus, &tuning, &check))
+    }
+
+    /// Gives the division that a checkpoint of version 2 has in its stream. Its one held-out set serves as both.
+    pub fn of_version_2(corpus: &Corpus) -> Self {
+        let free = scorable(corpus);
+        let count = share(&free, TUNING_PARTS).max(1);
         let held_out: Vec<_> = (0..count)
-            .map(|index| scorable[(2 * index + 1) * scorable.len() / (2 * count)])
+            .filter_map(|index| Some(free.get((2 * index + 1) * free.len() / (2 * count))?.chunk))
             .collect();
+        Self::holding_out(corpus, &held_out, &held_out)
+    }
+
+    fn holding_out(corpus: &Corpus, tuning: &[usize], check: &[usize]) -> Self {
+        let chunks = &corpus.chunks;
+        let copies = |positions: &[usize]| positions.iter().map(|&at| chunks[at].clone()).collect();
         let mut order: Vec<_> = (0..chunks.len())
-            .filter(|chunk| !held_out.contains(chunk))
+            .filter(|chunk| !tuning.contains(chunk) && !check.contains(chunk))
             .collect();
         let first_held_out_row = order.iter().map(|&chunk| chunks[chunk].len()).sum();
-        order.extend(&held_out);
-        Ok(Self {
-            held_out: held_out
-                .iter()
-                .map(|&chunk| chunks[chunk].clone())
-                .collect(),
+        order.extend(tuning);
+        Self {
             sequences: Sequences::new(order.iter().map(|&chunk| &chunks[chunk])),
             order,
             first_held_out_row,
-        })
+            tuning: copies(tuning),
+            check: copies(check),
+        }
     }
 
     /// Whether a row of the stream helps to choose the codes.
@@ -58,9 +78,38 @@ impl ChunkSplit {
         (row as usize) < self.first_held_out_row
     }
 
+    /// Counts the rows of the tuning chunks.
     pub fn held_out_rows(&self) -> usize {
         self.sequences.rows() - self.first_held_out_row
     }
+}
+
+/// A chunk of fewer than three tokens has none to score.
+fn scorable(corpus: &Corpus) -> Vec<Candidate> {
+    let lens = corpus.chunks.iter().map(Vec::len).enumerate();
+    lens.filter(|&(_, tokens)| tokens > 2)
+        .map(|(chunk, tokens)| Candidate { chunk, tokens })
+        .collect()
+}
+
+/// Counts one in so many `parts` of the chunks, within the limit. Conversations may be far shorter than a chunk.
+fn share(chunks: &[Candidate], parts: usize) -> usize {
+    let tokens: usize = chunks.iter().map(|chunk| chunk.tokens).sum();
+    (chunks.len() / parts).min(MOST_HELD_OUT_TOKENS * chunks.len() / tokens.max(1))
+}
+
+/// Gives the positions of `count` of the `free` chunks. A data set keeps its last one for choosing codes, if the
+/// others have enough.
+fn draw(corpus: &Corpus, free: &[Candidate], count: usize) -> Vec<usize> {
+    let mut spare = free.to_vec();
+    for portion in corpus.portions.iter().filter(|_| corpus.is_mixed) {
+        let is_own = |candidate: &Candidate| portion.chunks.binary_search(&candidate.chunk).is_ok();
+        if spare.len() > count && spare.iter().filter(|it| is_own(it)).count() == 1 {
+            spare.retain(|candidate| !is_own(candidate));
+        }
+    }
+    let drawn = corpus.sample(&spare, count).into_iter();
+    drawn.map(|index| spare[index].chunk).collect()
 }
 
 #[cfg(test)]
@@ -69,8 +118,10 @@ mod tests {
 
     #[test]
     fn one_long_chunk_does_not_leave_the_short_ones_with_too_few_held_out() {
-        let mut chunks = vec![vec![0; 100]; 399];
-        chunks.push(vec![0; 4096]);
-        assert_eq!(ChunkSplit::new(&chunks).unwrap().held_out_rows(), 3700);
+        let lens = [100; 399].into_iter().chain([4096]).enumerate();
+        let chunks: Vec<_> = lens
+            .map(|(chunk, tokens)| Candidate { chunk, tokens })
+            .collect();
+        assert_eq!(share(&chunks, TUNING_PARTS), 37);
     }
 }

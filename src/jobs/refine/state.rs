@@ -22,6 +22,32 @@ pub struct RefineState {
     pub stages: usize,
     /// There is one for each file.
     pub outcomes: Vec<Outcomes>,
+    /// The cause for each file that has been given up, by its position.
+    #[serde(default)]
+    pub failures: BTreeMap<usize, String>,
+    /// The verdict on each other file that has been judged, by its position.
+    #[serde(default)]
+    pub verdicts: BTreeMap<usize, Verdict>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Verdict {
+    /// The quantized file's mean KL divergence from the base, on the chunks of the check.
+    pub before: f64,
+    /// The output's.
+    pub after: f64,
+    pub kept: Kept,
+    /// The output's fingerprint, by which a resumed run knows a file that is published already.
+    pub fingerprint: String,
+}
+
+/// Which of the new codes an output has.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kept {
+    All,
+    AllButEmbedding,
+    Nothing,
 }
 
 pub struct RefineSnapshot<'a> {
@@ -35,12 +61,43 @@ impl RefineState {
         Self {
             stages: 0,
             outcomes: vec![Outcomes::new(); files],
+            failures: BTreeMap::new(),
+            verdicts: BTreeMap::new(),
         }
     }
 
-    /// Counts the finished stages in a checkpoint.
+    pub fn have_all_failed(&self) -> bool {
+        self.failures.len() == self.outcomes.len()
+    }
+
+    /// Lists the files that have neither failed nor been judged. No draft is changed or moved until there is none.
+    pub fn pending_files(&self) -> Vec<usize> {
+        let is_pending =
+            |file: &usize| !self.failures.contains_key(file) && !self.verdicts.contains_key(file);
+        (0..self.outcomes.len()).filter(is_pending).collect()
+    }
+
+    /// Whether the drafts are there that the rest of the job needs.
+    pub fn has_drafts(&self, request: &RefineRequest) -> bool {
+        let is_publishing = self.pending_files().is_empty();
+        request
+            .files
+            .iter()
+            .enumerate()
+            .all(|(index, file)| match is_publishing {
+                true => {
+                    self.failures.contains_key(&index)
+                        || file.draft.is_copy_or_published(file.source())
+                }
+                false => file.draft.is_copy_of(file.source()),
+            })
+    }
+
+    /// Counts the finished stages and the finished files in a checkpoint.
     pub fn progress_of(content: &Value) -> f64 {
-        Self::deserialize(content).map_or(0.0, |state| state.stages as f64)
+        Self::deserialize(content).map_or(0.0, |state| {
+            (state.stages + state.failures.len() + state.verdicts.len()) as f64
+        })
     }
 
     pub fn restore(
@@ -55,8 +112,10 @@ impl RefineState {
             state.stages <= stage_count && state.outcomes.len() == request.files.len(),
             DAMAGED
         );
+        let mut finished = state.failures.keys().chain(state.verdicts.keys());
+        ensure!(finished.all(|&file| file < request.files.len()), DAMAGED);
         let mut wave = None;
-        if (1..stage_count).contains(&state.stages) {
+        if (1..stage_count).contains(&state.stages) && !state.have_all_failed() {
             let sequences = request.split.sequences.clone();
             wave = Some(Wave {
                 stage: state.stages,

@@ -3,17 +3,15 @@
 use std::sync::OnceLock;
 
 use super::request::{Refinable, RefineRequest, Refinement};
-use crate::gguf::Pager;
 use crate::kernels::vectorized;
-use crate::model::{Halt, Slot};
+use crate::model::{Halt, Model, Slot};
 use crate::quant::{Codebook, Decoder, StoredRows};
 use crate::rounding::QuantizedMatrix;
 
 pub struct TargetMatrix<'a> {
     tensor: Refinable<'a>,
     file: Refinement<'a>,
-    original: StoredRows<'a>,
-    pager: &'a Pager,
+    base: &'a Model,
     /// The matrix starts at this row of the tensor.
     first_row: usize,
     rows: usize,
@@ -30,15 +28,12 @@ impl<'a> TargetMatrix<'a> {
         matrix: usize,
         failure: &'a OnceLock<Halt>,
     ) -> Self {
-        let original = tensor.original;
-        let decoder = Decoder::new(original.ty).expect("the base is bound");
-        let all_rows = original.rows();
+        let all_rows = tensor.quantized.rows();
         let rows = all_rows / slot.matrices;
         Self {
             tensor,
             file: request.files[tensor.file],
-            original: StoredRows::new(decoder, original.data.bytes(), slot.width),
-            pager: &request.base.pager,
+            base: request.base,
             first_row: matrix * rows,
             rows,
             row_bytes: tensor.quantized.data.bytes().len() / all_rows,
@@ -57,27 +52,37 @@ impl QuantizedMatrix for TargetMatrix<'_> {
     }
 
     fn read_base(&self, row: usize, values: &mut [f32]) {
-        let rows = self.first_row + row..self.first_row + row + 1;
+        let (original, row) = self
+            .tensor
+            .pair
+            .locate(&self.base.gguf, self.first_row + row);
+        let decoder = Decoder::new(original.ty).expect("the base is bound");
+        let stored = StoredRows::new(decoder, original.data.bytes(), values.len());
         vectorized(
             #[inline(always)]
-            || self.original.decode(rows.clone(), 0..values.len(), values),
+            || stored.decode(row..row + 1, 0..values.len(), values),
         );
-        self.pager
-            .touched(&self.tensor.original.data, self.original.byte_range(rows));
+        self.base
+            .pager
+            .touched(&original.data, stored.byte_range(row..row + 1));
     }
 
     fn read_stored(&self, row: usize) -> Vec<u8> {
         let data = &self.tensor.quantized.data;
         let start = (self.first_row + row) * self.row_bytes;
         let bytes = data.bytes()[start..][..self.row_bytes].to_vec();
-        self.pager.touched(data, start..start + self.row_bytes);
+        self.base.pager.touched(data, start..start + self.row_bytes);
         bytes
     }
 
     fn write(&self, first_row: usize, bytes: &[u8]) {
-        let Refinement { source, draft } = self.file;
+        let source = self.file.source();
         let start = (self.first_row + first_row) * self.row_bytes;
-        if let Err(error) = draft.write(source, self.tensor.quantized, start, bytes) {
+        if let Err(error) = self
+            .file
+            .draft
+            .write(source, self.tensor.quantized, start, bytes)
+        {
             self.failure.get_or_init(|| Halt::failed(error));
         }
     }

@@ -32,7 +32,12 @@ struct TensorWork<'a> {
 }
 
 impl<'a> SlotTensors<'a> {
-    pub fn new(request: &'a RefineRequest<'a>, compute: Compute<'a>, slot: &'a Slot) -> Self {
+    pub fn new(
+        request: &'a RefineRequest<'a>,
+        compute: Compute<'a>,
+        slot: &'a Slot,
+        tensors: Vec<Refinable<'a>>,
+    ) -> Self {
         let base = request.base;
         // Feedback adds to the error of a row that is looked up, which the trials do not see.
         let is_looked_up = slot.stage == base.head_stage() && base.has_tied_embedding();
@@ -50,7 +55,7 @@ impl<'a> SlotTensors<'a> {
             request,
             compute,
             slot,
-            tensors: request.refinable(slot).into_iter().map(work_on).collect(),
+            tensors: tensors.into_iter().map(work_on).collect(),
             waiting: vec![],
             failure: OnceLock::new(),
         }

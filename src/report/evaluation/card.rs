@@ -65,7 +65,7 @@ fn cells(file: &EvaluatedFile) -> Vec<String> {
 
 /// Says how the figures were measured, and what they mean.
 pub fn method(report: &EvaluationReport) -> String {
-    format!(
+    let mut text = format!(
         "Measured by {} on {} tokens of {}, the second halves of {} chunks of up to {} tokens. KLD is the KL divergence \
          from the first file, and Δp the change in the right token's probability. All figures are of the weights \
          alone, except the one with activations rounded to 8 bits, as llama.cpp does on a CPU.",
@@ -74,7 +74,14 @@ pub fn method(report: &EvaluationReport) -> String {
         report.texts.join(", "),
         report.chunks,
         report.chunk_size
-    )
+    );
+    for file in report.files.iter().filter(|file| !file.is_made_from_base) {
+        text += &format!(
+            " {} was not made from the first file by quantizing alone.",
+            file.name
+        );
+    }
+    text
 }
 
 impl EvaluationReport {

@@ -17,6 +17,8 @@ pub struct EvaluationReport {
     pub chunk_size: usize,
     pub chunks: usize,
     pub scored_tokens: usize,
+    #[serde(skip)]
+    pub base_fingerprint: String,
     /// The base comes first.
     pub files: Vec<EvaluatedFile>,
 }
@@ -28,6 +30,8 @@ pub struct EvaluatedFile {
     pub path: PathBuf,
     /// This has only as many folders as tell it from the other files.
     pub name: String,
+    /// False if its weights are further from the base's than its types explain.
+    pub is_made_from_base: bool,
     pub bytes: u64,
     pub bits_per_weight: f64,
     pub weights_only: EvaluationFigures,
@@ -40,6 +44,7 @@ impl EvaluatedFile {
     pub fn new(
         path: PathBuf,
         name: String,
+        is_made_from_base: bool,
         gguf: &Gguf,
         exact: &Evaluation,
         rounded: Option<&Evaluation>,
@@ -47,6 +52,7 @@ impl EvaluatedFile {
         Self {
             path,
             name,
+            is_made_from_base,
             bytes: gguf.file_bytes(),
             bits_per_weight: bits_per_weight(gguf),
             weights_only: exact.figures(),

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use super::findings::EvaluationReport;
+use crate::imatrix::printable;
 use crate::stats::Measured;
 
 impl EvaluationReport {
@@ -31,7 +32,7 @@ impl EvaluationReport {
                 "{:>14} {:>6.3} {perplexity:>23} {divergence:>22} {agreement:>18}  {}",
                 file.bytes,
                 file.bits_per_weight,
-                file.path.display()
+                printable(file.path.display())
             )?;
         }
         Ok(())

@@ -1,12 +1,13 @@
 //! The page of `evaluate`: measured divergence against size, and the full table.
 
 use std::io::Write;
+use std::path::Path;
 
 use anyhow::Result;
 use maud::{Markup, html};
 
 use super::axis::{Axis, size_unit};
-use super::frame;
+use super::frame::{self, PageSubject};
 use super::name::ShownName;
 use super::plot::{self, Plot};
 use crate::report::evaluation::{CardTable, EvaluatedFile, EvaluationReport, method};
@@ -25,9 +26,22 @@ pub fn write_evaluation_html(report: &EvaluationReport, out: &mut dyn Write) -> 
         h2 { "All figures" } "\n"
         (table(&CardTable::of(report)))
     };
-    let title = ShownName(&report.files[0].name);
-    let page = frame::page(&title, "evaluation", &report.generator, content);
+    let subject = subject(&report.files[0].name, &report.base_fingerprint);
+    let page = frame::page(&subject, &report.generator, content);
     Ok(out.write_all(page.into_string().as_bytes())?)
+}
+
+/// Whether the file is the page of an evaluation against the base of this name and fingerprint.
+pub fn is_evaluation_page_of(path: &Path, name: &str, fingerprint: &str) -> bool {
+    subject(name, fingerprint).has_page_at(path)
+}
+
+fn subject<'a>(name: &'a str, fingerprint: &'a str) -> PageSubject<'a> {
+    PageSubject {
+        title: ShownName(name),
+        kind: "evaluation",
+        fingerprint,
+    }
 }
 
 fn size_plot(files: &[EvaluatedFile]) -> Markup {

@@ -15,5 +15,5 @@ mod plot;
 mod sensitivity;
 mod svg;
 
-pub use evaluation::write_evaluation_html;
-pub use page::write_html;
+pub use evaluation::{is_evaluation_page_of, write_evaluation_html};
+pub use page::{is_page_of, write_html};

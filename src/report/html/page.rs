@@ -1,25 +1,40 @@
 //! The page of a calibration, and the facts at its top.
 
 use std::io::Write;
+use std::path::Path;
 
 use anyhow::Result;
 use maud::{Markup, html};
 
+use super::frame::PageSubject;
 use super::name::ShownName;
 use super::{depth, experts, frame, sensitivity};
-use crate::report::schema::Report;
+use crate::report::schema::{ModelSummary, Report};
 use crate::stats::Perplexity;
 
 pub fn write_html(report: &Report, out: &mut dyn Write) -> Result<()> {
     Ok(out.write_all(page(report).into_string().as_bytes())?)
 }
 
-fn page(report: &Report) -> Markup {
-    let title = if report.model.name.is_empty() {
-        ShownName(&report.model.file)
+/// Whether the file is the page of a calibration of this model.
+pub fn is_page_of(path: &Path, model: &ModelSummary) -> bool {
+    subject(model).has_page_at(path)
+}
+
+fn subject(model: &ModelSummary) -> PageSubject<'_> {
+    let title = if model.name.is_empty() {
+        &model.file
     } else {
-        ShownName(&report.model.name)
+        &model.name
     };
+    PageSubject {
+        title: ShownName(title),
+        kind: "calibration report",
+        fingerprint: &model.fingerprint,
+    }
+}
+
+fn page(report: &Report) -> Markup {
     let content = html! {
         (facts(report))
         @if let Some(lack) = report.incompleteness() {
@@ -29,7 +44,7 @@ fn page(report: &Report) -> Markup {
         (sensitivity::section(report))
         (experts::section(report))
     };
-    frame::page(&title, "calibration report", &report.generator, content)
+    frame::page(&subject(&report.model), &report.generator, content)
 }
 
 fn facts(report: &Report) -> Markup {

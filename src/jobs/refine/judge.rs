@@ -1,0 +1,177 @@
+//! The last check of `refine`, in which whole files are compared with the base, and the publishing of what it keeps.
+
+use anyhow::{Result, ensure};
+
+use super::request::{RefineRequest, Refinement};
+use super::state::{Kept, Outcomes, Verdict};
+use crate::engine::{Driver, Memory, Monitor, Needs, Plan};
+use crate::gguf::Gguf;
+use crate::imatrix::model_fingerprint;
+use crate::jobs::copies::binding::bind_like;
+use crate::jobs::evaluate::{Contestant, EvaluationJob};
+use crate::kernels::Compute;
+use crate::model::{Halt, Model};
+
+/// Each comparison runs the base and two files.
+const MODELS_AT_ONCE: usize = 3;
+
+pub struct Judge<'a> {
+    pub request: &'a RefineRequest<'a>,
+    pub plan: &'a Plan,
+    pub compute: Compute<'a>,
+}
+
+/// Why a file has no verdict.
+pub enum NoVerdict {
+    /// The quantized file itself gives NaN or infinity.
+    BadFile(Halt),
+    Halted(Halt),
+}
+
+impl Judge<'_> {
+    /// These are known before the long work, so that a lack of memory cannot end the run after it.
+    pub fn needs(request: &RefineRequest, memory: Memory) -> Needs {
+        let sources = request.files.iter().map(|file| file.model);
+        let largest = sources.max_by_key(|source| source.gguf.file_bytes());
+        let source = largest.expect("there is a quantized file");
+        let models: [_; MODELS_AT_ONCE] = [request.base, source, source];
+        let split = request.split;
+        let rows = tokens(&split.check).max(tokens(&split.tuning));
+        let mut needs = EvaluationJob::needs(&models.map(Contestant::weights_only), rows);
+        // The two further models that are bound take no more than those that are there.
+        needs.fixed_bytes += memory.resident;
+        needs
+    }
+
+    /// Counts the tokens through a model that one file's verdict takes.
+    pub fn work(&self, file: usize) -> f64 {
+        let split = self.request.split;
+        let choosing = self
+            .tied_embedding(file)
+            .map_or(0, |_| tokens(&split.tuning));
+        (MODELS_AT_ONCE * (choosing + tokens(&split.check))) as f64
+    }
+
+    pub fn run(&self, file: usize, monitor: &dyn Monitor) -> Result<Verdict, NoVerdict> {
+        let RefineRequest {
+            base, files, split, ..
+        } = self.request;
+        let Refinement {
+            model: source,
+            draft,
+            ..
+        } = files[file];
+        let failed = |error| NoVerdict::Halted(Halt::failed(error));
+        base.gguf.release();
+        files.iter().for_each(|file| file.source().release());
+        let bind_draft = |old_tensor: Option<&str>| {
+            let mut gguf = Gguf::open(&draft.paths[0])?;
+            if let Some(name) = old_tensor {
+                gguf.take_tensor_from(&source.gguf, name);
+            }
+            bind_like(base, gguf)
+        };
+
+        let mut refined = bind_draft(None).map_err(failed)?;
+        let mut kept = Kept::All;
+        // This choice is made on the tuning chunks, so that the check's have chosen nothing.
+        if let Some(name) = self.tied_embedding(file) {
+            let other = bind_draft(Some(name)).map_err(failed)?;
+            let [with_new, with_old] =
+                self.divergences([&refined, &other], &split.tuning, monitor)?;
+            if with_old.unwrap_or(f64::INFINITY) < with_new.unwrap_or(f64::INFINITY) {
+                refined = other;
+                kept = Kept::AllButEmbedding;
+            }
+        }
+
+        let [before, after] = self.divergences([source, &refined], &split.check, monitor)?;
+        let before = before.map_err(NoVerdict::BadFile)?;
+        let (kept, after, output) = match after {
+            Ok(after) if after < before => (kept, after, &refined),
+            _ => (Kept::Nothing, before, source),
+        };
+        Ok(Verdict {
+            before,
+            after,
+            kept,
+            fingerprint: model_fingerprint(&output.gguf).map_err(failed)?,
+        })
+    }
+
+    /// Names a tied embedding that has new codes. It was rounded for the logits alone, but its rows are also
+    /// looked up.
+    fn tied_embedding(&self, file: usize) -> Option<&str> {
+        let base = self.request.base;
+        let name = &*base.head.weight.name;
+        let mut refined = self.request.refinable_in(file);
+        (base.has_tied_embedding() && refined.any(|tensor| tensor.quantized.name == name))
+            .then_some(name)
+    }
+
+    /// Gives each file's mean KL divergence from the base, or where it gave NaN.
+    fn divergences(
+        &self,
+        [first, second]: [&Model; 2],
+        chunks: &[Vec<u32>],
+        monitor: &dyn Monitor,
+    ) -> Result<[Result<f64, Halt>; 2], NoVerdict> {
+        let models = [self.request.base, first, second];
+        let contestants = models.map(Contestant::weights_only);
+        let mut job = EvaluationJob::new(&contestants, chunks, self.plan);
+        let mut driver = Driver {
+            plan: self.plan,
+            compute: Compute {
+                workspace: &self.plan.enforce(models),
+                ..self.compute
+            },
+            monitor,
+            checkpoints: None,
+        };
+        driver.run(&mut job, &mut None).map_err(NoVerdict::Halted)?;
+        let divergence = |index: usize| match &job.results[index] {
+            Ok(result) => Ok(Ok(result.figures().kl_divergence.mean)),
+            Err(halt @ Halt::NotFinite { .. }) => Ok(Err(halt.clone())),
+            Err(halt) => Err(NoVerdict::Halted(halt.clone())),
+        };
+        Ok([divergence(1)?, divergence(2)?])
+    }
+}
+
+fn tokens(chunks: &[Vec<u32>]) -> usize {
+    chunks.iter().map(Vec::len).sum()
+}
+
+/// Puts back the old codes wherever the verdict does not keep the new ones, and gives the draft its final name.
+/// After a failure or a kill it can be repeated.
+pub fn publish(
+    base: &Model,
+    file: &Refinement,
+    outcomes: &Outcomes,
+    verdict: &Verdict,
+) -> Result<()> {
+    let Refinement { draft, .. } = file;
+    let source = file.source();
+    // Once a shard has been moved, all old codes are back.
+    if draft.is_copy_of(source) {
+        for tensor in source.tensors() {
+            let is_kept = match verdict.kept {
+                Kept::All => true,
+                Kept::AllButEmbedding => tensor.name != *base.head.weight.name,
+                Kept::Nothing => !outcomes.contains_key(&tensor.name),
+            };
+            if !is_kept {
+                draft.restore(source, tensor)?;
+            }
+        }
+        draft.sync()?;
+    }
+    draft.publish()?;
+    let output = &draft.outputs[0];
+    ensure!(
+        model_fingerprint(&Gguf::open(output)?)? == verdict.fingerprint,
+        "{} is not the file that was judged, whose draft has been removed or changed; start again without --resume",
+        output.display()
+    );
+    Ok(())
+}
