@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::outputs::resolved;
+use crate::atomic::resolved;
 use crate::gguf::Gguf;
 use crate::imatrix::{Imatrix, ModelId, Provenance, Unchecked, abridged, model_id};
 

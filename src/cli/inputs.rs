@@ -175,23 +175,6 @@ pub fn bind(gguf: Gguf, path: &Path, corpus: &mut Corpus, options: ModelOptions)
     Ok(model)
 }
 
-/// Binds a quantized copy of the base, so that their predictions can be compared.
-pub fn bind_like(base: &Model, gguf: Gguf, path: &Path) -> Result<Model> {
-    let options = ModelOptions {
-        context: base.context,
-        ..ModelOptions::default()
-    };
-    let model = Model::bind(gguf, &options).with_context(|| cannot_use(path))?;
-    let tokens = |model: &Model| model.gguf.metadata.get("tokenizer.ggml.tokens").cloned();
-    let is_comparable = model.vocabulary() == base.vocabulary() && tokens(&model) == tokens(base);
-    ensure!(
-        is_comparable,
-        "cannot compare {} with the base: their vocabularies differ",
-        path.display()
-    );
-    Ok(model)
-}
-
 /// Gives the options of a plan that every job takes from its flags.
 pub fn plan_options(flags: &ComputeFlags) -> PlanOptions {
     PlanOptions {

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::files;
-use crate::atomic;
+use crate::atomic::{self, Claims};
 use crate::cli::checkpoints::CHUNKS_IN_IDENTITY;
 use crate::cli::console::Console;
 use crate::cli::flags::{JobFlags, USUAL_OUTPUT_FREQUENCY};
@@ -33,6 +33,7 @@ pub struct Setup<'a> {
     pub kernel: Kernel,
     pub arithmetic: Arithmetic,
     pub in_files: InFiles,
+    pub claims: Claims,
     pub warnings: Vec<String>,
 }
 
@@ -61,16 +62,12 @@ impl<'a> Setup<'a> {
         warnings.extend(warnings_about_flags(flags, &model));
         let (number, count) = flags.run.shard.unwrap_or((1, 1));
         let shard = Shard::new(corpus, number, count)?;
-        files::check_side_files(&claims, output, shard.chunks().len())?;
 
         let target = TargetModel::new(&model.gguf, &path, false);
         let chunk_size = shard.corpus.chunk_size as u32;
         let mut in_files =
             InFiles::read(&output.in_files, output.path(), chunk_size, Some(&target))?;
         warnings.append(&mut in_files.warnings);
-        if in_files.output.is_none() {
-            warnings.extend(files::warning_about_default_output(output, &target.id));
-        }
         let mut probes = None;
         if flags.scores.sensitivity {
             let Corpus { chunks, bos, .. } = &shard.corpus;
@@ -90,6 +87,7 @@ impl<'a> Setup<'a> {
             kernel,
             arithmetic: inputs::arithmetic(flags.run.compute.precision),
             in_files,
+            claims,
             warnings,
         })
     }
