@@ -106,9 +106,8 @@ fn try_publish(draft: &Path, path: &Path) -> Result<()> {
 fn try_writing_beside(path: &Path) -> Result<()> {
     // A stream is not tried: opening a named pipe would block, and closing it would end its reader.
     if let Destination::Regular { path, .. } = Destination::of(path)? {
-        let temporary = temporary_file_for(&path)?;
-        // One byte finds a disk that is already full.
-        temporary.as_file().write_all(&[0])?;
+        // One byte finds a disk that is already full. A file without a name leaves nothing behind.
+        tempfile::tempfile_in(folder_of(&path))?.write_all(&[0])?;
     }
     Ok(())
 }

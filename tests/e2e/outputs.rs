@@ -1,6 +1,8 @@
 //! Outputs never cost the user another file, and never get mixed with text.
 
-use crate::harness::{Folder, JOB, check_each};
+use lim_imatrix::quant::GgmlType;
+
+use crate::harness::{Folder, JOB, Run, check_each};
 use crate::support::tiny::Tiny;
 
 #[test]
@@ -59,33 +61,162 @@ fn an_output_never_replaces_a_valuable_file_of_another_kind() {
         folder.refuses(args, &[&format!("{name}: it is {kind}")]);
         assert!(folder.read(name) == before);
     });
-    // A file of the same kind is replaced, even one that a killed run has cut short.
-    folder.write("a.gguf", &folder.read("a.gguf")[..500]);
-    folder.job("-o a.gguf --report a.json");
+}
+
+/// Each command writes `out`, or `ladder/7bpw.txt`. `MODEL` stands for the stem of a model and its results.
+const WRITERS: [&str; 10] = [
+    "-m MODEL.gguf -f text.txt -c 64 --chunks 1 -o out",
+    "-m MODEL.gguf -f text.txt -c 64 --chunks 1 -o out --output-format gguf",
+    "-m MODEL.gguf -f text.txt -c 64 --chunks 1 -o /dev/null --report out",
+    "-m MODEL.gguf -f text.txt -c 64 --chunks 1 -o /dev/null --html out",
+    "-m MODEL.gguf -f text.txt -c 64 --chunks 1 -o MODEL.dat --in-file MODEL.dat --report out",
+    "--in-file MODEL.dat -o out",
+    "merge-reports MODEL.json -o out",
+    "merge-reports MODEL.json --html out",
+    "evaluate -m MODEL.gguf -f text.txt -c 64 --chunks 1 MODEL.gguf --html out",
+    "recipe MODEL.json --by layer --bpw 7 -o ladder",
+];
+
+#[test]
+fn every_output_replaces_only_an_empty_file_or_an_earlier_result_for_its_model() {
+    let folder = Folder::new("llama");
+    folder.write("other.gguf", Tiny::new("llama").layers(3).build().bytes());
+    for model in ["model", "other"] {
+        folder.job(&format!(
+            "-m {model}.gguf -o {model}.dat --report {model}.json"
+        ));
+    }
+    std::fs::create_dir(folder.path("ladder")).unwrap();
+    check_each(WRITERS, |writer| {
+        let output = if writer.starts_with("recipe") {
+            "ladder/7bpw.txt"
+        } else {
+            "out"
+        };
+        let [ours, theirs] = ["model", "other"].map(|model| writer.replace("MODEL", model));
+        folder.write(output, "");
+        folder.run(&theirs).succeeded();
+        let of_other_model = folder.read(output);
+        for precious in [&of_other_model[..], b"notes", b"<!DOCTYPE html>", b"{}"] {
+            folder.write(output, precious);
+            folder.refuses(&ours, &[output, "--force"]);
+            assert!(folder.read(output) == precious);
+        }
+        folder.run(&format!("{ours} --force")).succeeded();
+        let result = folder.read(output);
+        folder.run(&ours).succeeded();
+        assert!(folder.read(output) == result && result != of_other_model);
+    });
 }
 
 #[test]
-fn the_default_output_spares_another_models_imatrix_in_a_merge_and_warns_in_a_run() {
+fn force_replaces_no_input() {
+    let folder = Folder::new("llama");
+    folder.write("quant.gguf", folder.read("model.gguf"));
+    folder.job("--report 7bpw.txt");
+    for args in [
+        format!("{JOB} -o model.gguf"),
+        format!("{JOB} --html text.txt"),
+        format!("evaluate {JOB} quant.gguf --html quant.gguf"),
+        "merge-reports 7bpw.txt --html 7bpw.txt".into(),
+        "recipe 7bpw.txt --by layer --bpw 7 -o .".into(),
+    ] {
+        folder.refuses(&format!("{args} --force"), &["it is also"]);
+    }
+}
+
+#[test]
+fn the_default_output_follows_the_same_rule() {
     let folder = Folder::new("llama");
     folder.write("other.gguf", Tiny::new("llama").seed(2).build().bytes());
+    folder.write(
+        "q8.gguf",
+        Tiny::new("llama").weights(GgmlType::Q8_0).build().bytes(),
+    );
     folder.job("-m other.gguf -o other.dat");
     folder.job("--chunks 2 -o short.dat");
+    folder.job("-m q8.gguf");
     folder.job("");
-    assert!(!folder.job("").stderr.contains("replaced"));
-    let before = folder.read("imatrix.dat");
-    folder
-        .run("--in-file other.dat")
-        .failed(1, &["imatrix.dat", "another model", "-o"]);
-    assert!(folder.read("imatrix.dat") == before);
-
+    for args in ["--in-file other.dat", &format!("{JOB} -m other.gguf")] {
+        folder.refuses(args, &["imatrix.dat", "another model", "--force"]);
+    }
     folder
         .run("--in-file short.dat")
         .succeeded()
         .says(&["warning", "imatrix.dat is replaced"]);
-    folder.run("--in-file other.dat -o imatrix.dat").succeeded();
-    folder
-        .job("")
-        .says(&["warning", "imatrix.dat holds another model's"]);
+}
+
+#[test]
+fn an_imatrix_that_names_no_model_is_replaced_only_by_a_merge_that_holds_it() {
+    let folder = Folder::new("llama");
+    folder.job("");
+    let ours = folder.read("imatrix.dat");
+    let extension = ours.windows(8).position(|bytes| bytes == b"LIMIMATX");
+    folder.write("foreign.dat", &ours[..extension.unwrap()]);
+    folder.refuses(&format!("{JOB} -o foreign.dat"), &["--force"]);
+    for _ in 0..2 {
+        folder
+            .run("--in-file foreign.dat -o converted.gguf")
+            .succeeded();
+    }
+}
+
+#[test]
+fn a_page_without_a_mark_is_known_by_its_title() {
+    let folder = Folder::new("llama");
+    folder.job("--html page.html");
+    let page = String::from_utf8(folder.read("page.html")).unwrap();
+    let lines = page
+        .lines()
+        .filter(|line| !line.contains("name=\"lim-imatrix\""));
+    let released = lines.collect::<Vec<_>>().join("\n");
+    folder.write("page.html", released.replace("tiny", "other"));
+    folder.refuses(&format!("{JOB} --html page.html"), &["--force"]);
+    folder.write("page.html", released);
+    folder.job("--html page.html");
+}
+
+#[cfg(unix)]
+#[test]
+fn control_characters_in_names_stay_out_of_the_terminal() {
+    const NAME: &str = "a\x1b[31m\n\u{9b}\x7fb";
+    let folder = Folder::new("llama");
+    let quantized = Tiny::new("llama").build().quantized(GgmlType::Q4_0);
+    folder.write(&format!("{NAME}.gguf"), quantized.bytes());
+    folder.write(&format!("{NAME}.txt"), Folder::text());
+    let run = |args: &str| {
+        let words = args.split(' ').map(|word| word.replace("NAME", NAME));
+        Run::of(args, folder.command("").args(words).output().unwrap())
+    };
+    let inputs = "-m model.gguf -f NAME.txt -c 64";
+    let commands = [
+        format!("{inputs} -o NAME.dat --report NAME.json"),
+        "-m NAME.gguf --dataset NAME.txt -c 64 --dry-run".into(),
+        "--in-file NAME.dat --show-statistics".into(),
+        "compare NAME.dat NAME.dat".into(),
+        "recipe NAME.json --by layer --size NAME.gguf -o NAME".into(),
+        format!("refine {inputs} NAME.gguf -o NAME/"),
+        format!("refine {inputs} NAME.gguf -o NAME/ --dry-run"),
+        format!("evaluate {inputs} NAME.gguf"),
+        format!("evaluate {inputs} NAME.gguf --markdown"),
+        format!("evaluate {inputs} NAME.gguf --json"),
+        "rank NAME.json --by NAME".into(),
+    ];
+    check_each(commands, |args| {
+        let run = run(args);
+        let is_usage_error = args.starts_with("rank");
+        assert_eq!(run.code, Some(if is_usage_error { 2 } else { 0 }), "{run}");
+        let text = [&run.stdout[..], &run.stderr].concat();
+        let is_command = |character: char| character.is_control() && !"\t\n".contains(character);
+        assert!(
+            !text.contains(is_command) && !text.contains("31m\n"),
+            "{run}"
+        );
+        if args.ends_with("--json") {
+            let json: serde_json::Value = serde_json::from_str(&run.stdout).unwrap();
+            assert_eq!(json["files"][1]["name"], format!("{NAME}.gguf"));
+        }
+    });
 }
 
 #[test]
@@ -110,7 +241,7 @@ fn a_note_names_the_format_where_the_name_does_not() {
 #[cfg(unix)]
 mod unix {
     use super::*;
-    use crate::harness::{BINARY, Run};
+    use crate::harness::BINARY;
 
     /// Runs the main job in a shell, which understands the redirections in `rest`.
     fn in_shell(folder: &Folder, rest: &str) -> Run {

@@ -30,7 +30,10 @@ fn one_of_another_job_is_refused_and_kept() {
         (format!("{JOB} {FLAGS} --probe-effort 2"), "--sensitivity"),
     ];
     check_each(differences, |(args, cause)| {
-        folder.refuses(&format!("{args} --resume"), &["cannot resume", cause])
+        folder.refuses(
+            &format!("{args} --resume"),
+            &["cannot resume", cause, "stays whole"],
+        )
     });
     folder.job("").says(&[CHECKPOINT, "is kept"]);
     folder.job(&format!("{FLAGS} --resume")).says(&["resuming"]);
@@ -84,7 +87,7 @@ fn a_damaged_or_newer_one_is_refused() {
     for (bytes, cause) in cut
         .into_iter()
         .chain(flipped)
-        .chain([(sealed(changed(8)), "version 3")])
+        .chain([(sealed(changed(9)), "version 513")])
     {
         folder.write(CHECKPOINT, bytes);
         folder.refuses(

@@ -21,14 +21,16 @@ fn a_bad_weight_is_named_and_the_old_output_stays() {
             model.edit(name, |weights| weights[70] = f32::NAN);
             let folder = Folder::with(&model);
             folder.write("imatrix.dat", "hours of work");
-            folder.run(&format!("{JOB} -q --skip-bad-chunks")).failed(
-                1,
-                &[
-                    &format!("weights of {name}"),
-                    "chunk 1",
-                    "nothing is written",
-                ],
-            );
+            folder
+                .run(&format!("{JOB} -q --force --skip-bad-chunks"))
+                .failed(
+                    1,
+                    &[
+                        &format!("weights of {name}"),
+                        "chunk 1",
+                        "nothing is written",
+                    ],
+                );
             assert_eq!(folder.read("imatrix.dat"), b"hours of work");
         },
     );
@@ -54,7 +56,7 @@ fn a_disk_that_fills_leaves_the_old_output() {
     folder.write("imatrix.dat", "hours of work");
     let mut shell = folder.program("sh", "-c");
     shell.args([
-        &format!("trap '' XFSZ; ulimit -f 2; exec \"$0\" {JOB} --output-frequency 1"),
+        &format!("trap '' XFSZ; ulimit -f 2; exec \"$0\" {JOB} --force --output-frequency 1"),
         BINARY,
     ]);
     let run = Run::of("with a limit on files", shell.output().unwrap());
@@ -67,25 +69,31 @@ fn a_disk_that_fills_leaves_the_old_output() {
     assert_eq!(folder.files(), ["imatrix.dat", "model.gguf", "text.txt"]);
 }
 
+#[cfg(unix)]
 #[test]
-fn two_runs_on_one_output_leave_the_whole_file_of_one() {
-    let folder = &folder_with(Tiny::new("llama"), 30);
-    let jobs = ["--chunks 29", "--chunk 1"];
-    let expected = jobs.map(|flags| {
-        folder.job(flags);
-        folder.read("imatrix.dat")
-    });
-    std::thread::scope(|scope| {
-        for flags in jobs {
-            scope.spawn(move || {
-                folder.job(&format!(
-                    "{flags} --output-frequency 1 --checkpoint-interval 0"
-                ))
-            });
-        }
-    });
-    assert!(expected.contains(&folder.read("imatrix.dat")));
-    assert_eq!(folder.files(), ["imatrix.dat", "model.gguf", "text.txt"]);
+fn a_second_run_on_any_output_of_the_first_is_refused() {
+    use crate::stops::{finish, send, start};
+    let folder = folder_with(Tiny::new("llama").layers(6), 100);
+    folder.job("--chunks 1 -o part.dat --report part.json");
+    let args = format!("{JOB} --report report.json --html page.html --output-frequency 1");
+    let mut first = start(&folder, &args, || folder.path("imatrix.dat").exists());
+    send("STOP", &mut first);
+    let rivals = [
+        format!("{JOB} --force"),
+        format!("{JOB} -o other.dat --report report.json"),
+        "--in-file imatrix.dat --in-file part.dat".into(),
+        "merge-reports part.json -o report.json".into(),
+        format!("evaluate {JOB} model.gguf --html page.html"),
+    ];
+    let rivals = rivals.map(|args| folder.run(&args));
+    let plan = folder.run(&format!("{args} --dry-run"));
+    send("CONT", &mut first);
+    finish(first).succeeded();
+    plan.succeeded();
+    for rival in rivals {
+        rival.failed(1, &["another run"]);
+    }
+    assert!(!folder.files().iter().any(|name| name.starts_with('.')));
 }
 
 #[test]
@@ -116,7 +124,7 @@ fn no_key_or_shape_causes_a_panic() {
             }
             folder.write("model.gguf", model.bytes());
             let run = folder.run(&format!(
-                "{JOB} -c 16 --chunks 1 -t 1 --sensitivity --report report.json"
+                "{JOB} -c 16 --chunks 1 -t 1 --sensitivity --report report.json --force"
             ));
             assert!(
                 matches!(run.code, Some(0 | 1)),

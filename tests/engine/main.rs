@@ -14,6 +14,8 @@ mod faults;
 mod giant;
 mod limits;
 mod many_cores;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod publishing;
 mod refine;
 mod released;
 mod scores;

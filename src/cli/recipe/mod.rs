@@ -123,7 +123,7 @@ impl RecipeArgs {
             targets.extend(SizeTarget::parse_all(sizes)?);
         }
         // Each shard of one file gives the same target.
-        targets.dedup();
+        targets.dedup_by(|next, first| !next.files.is_empty() && next.files == first.files);
         if targets.len() > 1 && self.output.is_none() {
             let cause =
                 "several sizes need -o FOLDER; a comma separates sizes, and a fraction has a point";

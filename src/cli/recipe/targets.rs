@@ -10,7 +10,6 @@ use crate::gguf::Gguf;
 use crate::recipe::{Planner, model_stem};
 use crate::units::parse_bytes;
 
-#[derive(PartialEq)]
 pub struct SizeTarget {
     /// This is the size as it was written, or the stem of the file to match.
     label: String,
@@ -19,7 +18,6 @@ pub struct SizeTarget {
     pub files: Vec<PathBuf>,
 }
 
-#[derive(PartialEq)]
 enum Amount {
     Bytes(u64),
     BitsPerWeight(f64),

@@ -7,11 +7,17 @@
 //! ```
 //!
 //! The median over a sample of blocks leaves out those that an imatrix has given up for one important column.
+//!
+//! A merged adapter is often smaller than that error. But it has a low rank, so it makes the errors of different rows
+//! alike, where rounding leaves them independent.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 
 use super::pairs::TensorPair;
-use crate::gguf::{Gguf, Tensor};
+use crate::gguf::{Gguf, Tensor, split_name};
+use crate::kernels::math;
 use crate::quant::{Decoder, GgmlType, StoredRows, is_quantizable};
 
 /// A tensor is sampled at this many places. Neighbouring rows take one read from the disk.
@@ -19,6 +25,12 @@ const PLACES: usize = 3;
 const ROWS_PER_PLACE: usize = 8;
 /// A tensor may have this many times its type's usual error. An imatrix and error feedback both raise it.
 const MOST_EXCESS: f32 = 1.8;
+/// The errors of two rows may be this many times as alike as by chance. Error feedback raises that too.
+const MOST_LIKENESS: f32 = 5.0;
+/// Likeness is measured on this many columns at most, so that its limit means the same for any width.
+const LIKENESS_COLUMNS: usize = 1024;
+/// The median of the square of a standard normal variable.
+const MEDIAN_BY_CHANCE: f32 = 0.455;
 /// Quantizers copy norms and the like, but two converters may compute them differently in the last bits.
 const COPY_TOLERANCE: f32 = 1e-5;
 /// Half the smallest step of an `f16`, by which the scale of a faint block can be off.
@@ -47,6 +59,7 @@ impl Direction {
 pub fn check_made_from(base: &Gguf, quantized: &Gguf, pairs: &[TensorPair]) -> Result<Direction> {
     let mut further_bits = 0.0;
     let mut holds_more = false;
+    let mut likenesses = BTreeMap::<_, Vec<_>>::new();
     for pair in pairs {
         let tensor = &quantized.tensors()[pair.quantized];
         let (original, _) = pair.locate(base, 0);
@@ -73,9 +86,18 @@ pub fn check_made_from(base: &Gguf, quantized: &Gguf, pairs: &[TensorPair]) -> R
             "its tensor {name} holds other values than the base's, with {excess:.1} times the error of {}",
             tensor.ty
         );
+        let group = likenesses.entry((split_name(name).1, tensor.ty));
+        group.or_default().push(sample.likeness_of_errors());
         let more_bits = bits_per_weight(tensor.ty, width) - bits_per_weight(original.ty, width);
         further_bits += f64::from(more_bits) * (width * tensor.rows()) as f64;
         holds_more |= more_bits > 0.0 && sample.excess_over(own) > MOST_EXCESS;
+    }
+    // An adapter changes a kind of tensor in most layers. One tensor alone may just have rows that are alike.
+    for ((kind, _), group) in likenesses {
+        ensure!(
+            group.len() == 1 || median(group) <= MOST_LIKENESS,
+            "its {kind} tensors differ from the base's by a change of low rank, as after merging an adapter"
+        );
     }
     Ok(match further_bits > 0.0 && holds_more {
         true => Direction::Swapped,
@@ -151,13 +173,14 @@ impl RowSample {
             base: vec![],
         };
         let count = tensor.rows().min(ROWS_PER_PLACE);
-        for place in 0..PLACES {
-            let first = (tensor.rows() - count) * (2 * place + 1) / (2 * PLACES);
-            for row in first..first + count {
-                let (original, base_row) = pair.locate(base, row);
-                sample.quantized.extend(decode_row(tensor, row)?);
-                sample.base.extend(decode_row(original, base_row)?);
-            }
+        let starts =
+            (0..PLACES).map(|place| (tensor.rows() - count) * (2 * place + 1) / (2 * PLACES));
+        // The places overlap in a small tensor, and a row would be just like itself.
+        let rows: BTreeSet<_> = starts.flat_map(|start| start..start + count).collect();
+        for row in rows {
+            let (original, base_row) = pair.locate(base, row);
+            sample.quantized.extend(decode_row(tensor, row)?);
+            sample.base.extend(decode_row(original, base_row)?);
         }
         tensor.data.release_mapping();
         for index in pair.originals() {
@@ -186,10 +209,36 @@ impl RowSample {
             let error = (squares / base.len() as f32).sqrt();
             multiples.push(error / (usual.share * largest).hypot(usual.floor));
         }
-        multiples.retain(|multiple| multiple.is_finite());
-        multiples.sort_by(f32::total_cmp);
-        multiples.get(multiples.len() / 2).copied().unwrap_or(0.0)
+        median(multiples)
     }
+
+    /// Gives the median over all pairs of rows of (Σ a·b)² / Σ (a·b)², for their errors a and b, as a multiple of
+    /// what independent errors give.
+    fn likeness_of_errors(&self) -> f32 {
+        let pairs = self.quantized.iter().zip(&self.base);
+        let errors: Vec<_> = pairs.map(|(own, base)| own - base).collect();
+        let columns = self.width.min(LIKENESS_COLUMNS);
+        let rows: Vec<_> = errors
+            .chunks(self.width)
+            .map(|row| &row[..columns])
+            .collect();
+        let mut ratios = vec![];
+        for (index, &row) in rows.iter().enumerate() {
+            for &other in &rows[..index] {
+                let by_chance = math::sum_of([row, other], |[a, b]| (a * b).powi(2));
+                ratios.push(math::dot(row, other).powi(2) / by_chance);
+            }
+        }
+        median(ratios) / MEDIAN_BY_CHANCE
+    }
+}
+
+/// Gives the lower median of the finite values, or 0.
+fn median(mut values: Vec<f32>) -> f32 {
+    values.retain(|value| value.is_finite());
+    values.sort_by(f32::total_cmp);
+    let middle = values.len().saturating_sub(1) / 2;
+    values.get(middle).copied().unwrap_or(0.0)
 }
 
 fn decode_row(tensor: &Tensor, row: usize) -> Option<Vec<f32>> {

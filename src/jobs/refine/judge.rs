@@ -170,7 +170,7 @@ pub fn publish(
     let output = &draft.outputs[0];
     ensure!(
         model_fingerprint(&Gguf::open(output)?)? == verdict.fingerprint,
-        "{} is not the file that was judged, whose draft has been removed or changed; start again without --resume",
+        "{} is not the file that was judged, because its draft has been removed or changed; without --resume the run starts again",
         output.display()
     );
     Ok(())

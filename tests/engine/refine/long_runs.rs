@@ -78,6 +78,27 @@ fn a_released_checkpoint_goes_on_with_its_draft() {
     );
 }
 
+/// The stored files are from after the verdict.
+#[test]
+fn a_checkpoint_of_version_3_publishes_its_draft() {
+    const DRAFTS: &str = "out.gguf.draft-f7c6bd32320db102";
+    let folder = folder_for(&Tiny::new("llama").layers(1).build(), 8);
+    let draft = stored(3, "refine-draft.gguf");
+    folder.write(CHECKPOINT, stored(3, "refine.checkpoint"));
+    folder.refuses(&command("--resume"), &["missing", DRAFTS]);
+    // Without its draft, an earlier result must not pass for the one that was judged.
+    folder.write("out.gguf", folder.read("quant.gguf"));
+    folder
+        .run(&command("--resume -q"))
+        .failed(1, &["not the file that was judged"]);
+
+    fs::create_dir(folder.path(DRAFTS)).unwrap();
+    folder.write(&format!("{DRAFTS}/out.gguf"), &draft);
+    let run = refine(&folder, "--resume");
+    assert!(!run.stderr.contains("judging"), "{run}");
+    assert!(folder.read("out.gguf") == draft);
+}
+
 #[cfg(unix)]
 mod stops {
     use super::*;
@@ -142,10 +163,34 @@ mod stops {
     }
 
     #[test]
+    fn a_second_run_on_the_output_is_refused_and_spoils_nothing() {
+        let expected = results(&long_job(), "");
+        let folder = long_job();
+        std::os::unix::fs::symlink("out.gguf", folder.path("link.gguf")).unwrap();
+        let has_draft = || folder.files().iter().any(|name| name.contains(".draft-"));
+        let mut first = start(&folder, &command("--resume"), has_draft);
+        send("STOP", &mut first);
+        let rivals = [
+            command("--resume"),
+            format!("{REFINE} quant.gguf -o link.gguf --force"),
+        ];
+        let rivals = rivals.map(|args| folder.run(&args));
+        send("CONT", &mut first);
+        let stdout = finish(first).succeeded().stdout;
+        assert!((stdout, folder.read("out.gguf")) == expected);
+        for rival in rivals {
+            rival.failed(1, &["another run"]);
+        }
+    }
+
+    #[test]
     fn another_job_and_a_lost_draft_are_refused() {
         let folder = long_job();
         interrupt(&folder, "", "TERM");
-        folder.refuses(&command("--resume --chunks 9"), &["different text"]);
+        folder.refuses(
+            &command("--resume --chunks 9"),
+            &["different", "stays whole"],
+        );
         folder.refuses(
             "-m model.gguf -f text.txt -c 64 -o out.gguf --resume",
             &[CHECKPOINT, "different"],

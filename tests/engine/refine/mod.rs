@@ -1,5 +1,6 @@
 //! `refine` through the real binary, on tiny models in Q4_0.
 
+mod copies;
 mod files;
 mod long_runs;
 mod results;

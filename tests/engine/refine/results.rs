@@ -4,7 +4,7 @@ use lim_imatrix::gguf::layer_of;
 use lim_imatrix::quant::GgmlType;
 
 use super::{REFINE, changed_tensors, divergences, few_letters, folder_for, refine};
-use crate::harness::check_each;
+use crate::harness::{Folder, check_each};
 use crate::support::tiny::{self, Tiny};
 
 const FILES: [&str; 2] = ["quant.gguf", "out.gguf"];
@@ -139,13 +139,55 @@ fn refining_twice_changes_nothing_more() {
 }
 
 #[test]
-fn a_short_text_gets_a_warning_and_one_chunk_an_error() {
-    let folder = folder_for(&Tiny::new("llama").build(), 3);
+fn a_short_text_gets_a_warning_and_two_chunks_an_error() {
+    let folder = folder_for(&Tiny::new("llama").build(), 4);
     refine(&folder, "").says(&["warning", "short", "128 tokens", "needs 192"]);
-    folder.write("text.txt", few_letters(1, 4));
+    folder.write("text.txt", few_letters(1, 5));
     assert!(!refine(&folder, "").stderr.contains("warning"));
     folder.refuses(
-        &format!("{REFINE} quant.gguf -o new.gguf --chunks 1"),
-        &["two chunks"],
+        &format!("{REFINE} quant.gguf -o new.gguf --chunks 2"),
+        &["three chunks"],
     );
+}
+
+/// Gives the divergence of the input in the last check, and the output.
+fn check_and_output(folder: &Folder, data: &str) -> (String, Vec<u8>) {
+    let args = format!("refine -m model.gguf -c 64 {data} quant.gguf -o out.gguf");
+    let summary = folder.run(&args).succeeded().stdout;
+    let before = summary.split(" before,").next().unwrap().rsplit(' ').next();
+    (before.unwrap().to_owned(), folder.read("out.gguf"))
+}
+
+#[test]
+fn the_chunks_of_the_last_check_choose_nothing() {
+    let folder = folder_for(&Tiny::new("llama").build(), 8);
+    let (check, output) = check_and_output(&folder, "-f text.txt");
+    let mut in_check = 0;
+    for chunk in 0..8 {
+        let mut text = few_letters(1, 8);
+        text.replace_range(chunk * 64 + 8..chunk * 64 + 56, &few_letters(2, 1)[..48]);
+        folder.write("text.txt", text);
+        let changed = check_and_output(&folder, "-f text.txt");
+        if changed.0 != check {
+            in_check += 1;
+            assert!(changed.1 == output, "chunk {chunk}");
+        }
+    }
+    assert_eq!(in_check, 1);
+}
+
+#[test]
+fn the_last_check_has_chunks_of_every_data_set() {
+    let folder = folder_for(&Tiny::new("llama").build(), 1);
+    let checks = [[1, 2, 3], [4, 2, 3], [1, 4, 3], [1, 2, 4]].map(|seeds| {
+        for (name, seed) in ["a.txt", "b.txt", "c.txt"].into_iter().zip(seeds) {
+            folder.write(name, few_letters(seed, 8));
+        }
+        check_and_output(
+            &folder,
+            "--dataset a.txt --dataset b.txt --dataset c.txt --chunks 12",
+        )
+        .0
+    });
+    assert!(!checks[1..].contains(&checks[0]), "{checks:?}");
 }

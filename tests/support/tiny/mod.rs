@@ -21,7 +21,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use lim_imatrix::gguf::{self, Metadata, TensorData, Value};
-use lim_imatrix::quant::{GgmlType, is_quantizable};
+use lim_imatrix::quant::{Decoder, GgmlType, StoredRows, is_quantizable};
 
 use super::random::Random;
 use builder::Builder;
@@ -253,6 +253,22 @@ impl Model {
             }
         }
         copy
+    }
+
+    /// Turns every quantized tensor into F32.
+    pub fn decoded(mut self) -> Self {
+        for tensor in self
+            .tensors
+            .iter_mut()
+            .filter(|tensor| tensor.ty.block_len() > 1)
+        {
+            let width = tensor.shape[0];
+            let mut values = vec![0.0; tensor.shape.iter().product()];
+            let rows = StoredRows::new(Decoder::new(tensor.ty).unwrap(), &tensor.bytes, width);
+            rows.decode(0..values.len() / width, 0..width, &mut values);
+            *tensor = TensorData::from_f32(&tensor.name, &tensor.shape, values);
+        }
+        self
     }
 
     /// Byte-level BPE with DeepSeek-V3's rule, in which a space merges with a tilde and nothing else merges.
