@@ -95,7 +95,8 @@ impl Folder {
     /// The entries from a run that must succeed.
     #[track_caller]
     pub fn imatrix(&self, args: &str) -> Entries {
-        self.run(&format!("{args} -o scratch.gguf")).succeeded();
+        self.run(&format!("{args} -o scratch.gguf --force"))
+            .succeeded();
         self.entries("scratch.gguf")
     }
 
@@ -103,11 +104,10 @@ impl Folder {
     /// that it leaves an earlier output and the rest of the folder alone.
     #[track_caller]
     pub fn refuses(&self, args: &str, causes: &[&str]) {
-        self.write("imatrix.dat", "hours of work");
-        let before = self.files();
+        let output = || fs::read(self.path("imatrix.dat")).ok();
+        let before = (self.files(), output());
         self.run(args).failed(1, causes);
-        assert_eq!(self.read("imatrix.dat"), b"hours of work", "{args}");
-        assert_eq!(self.files(), before, "{args}");
+        assert!((self.files(), output()) == before, "{args}");
     }
 }
 

@@ -153,7 +153,7 @@ fn an_imatrix_that_does_not_fit_the_model_is_refused() {
     ];
     for (other, is_foreign, cause) in others {
         folder.write("other.gguf", other.build().bytes());
-        folder.job("-m other.gguf -o other.dat");
+        folder.job("-m other.gguf -o other.dat --force");
         if is_foreign {
             rewrite(&folder, "other.dat", |_| {});
         }
@@ -214,7 +214,7 @@ fn the_peers_names_are_fitted_to_the_model() {
         },
     ];
     check_each(changes, |&change| {
-        folder.job("-o peer.dat");
+        folder.job("-o peer.dat --force");
         rewrite(&folder, "peer.dat", change);
         assert_same(
             &folder.imatrix("-m model.gguf --in-file peer.dat"),

@@ -150,7 +150,7 @@ fn evaluate_gives_the_perplexity_of_a_run() {
             let mut numbers = line.split_whitespace().filter_map(|word| word.parse().ok());
             assert_eq!(
                 numbers.nth(2),
-                Some(folder.job(&format!("-m {file}")).perplexity())
+                Some(folder.job(&format!("-m {file} --force")).perplexity())
             );
         }
     });

@@ -254,7 +254,7 @@ fn evaluate_ranks_copies_by_their_damage() {
             folder.job("").perplexity()
         )
     );
-    assert_eq!(far[2], folder.job("-m other.gguf").perplexity());
+    assert_eq!(far[2], folder.job("-m other.gguf --force").perplexity());
     assert_eq!((same[4], same[6]), (0.0, 100.0));
     assert!(
         close[4] > 0.0 && close[4] < 0.01 && close[6] > 90.0,
