@@ -105,7 +105,7 @@ fn check_output(output: &OutputFlags, new: &Imatrix) -> Result<Option<String>> {
         .then(|| Imatrix::read_description(path).ok())
         .flatten();
     // Files of other programs name no model, but an earlier merge of them loses nothing in this one.
-    if old.is_some_and(|old| new.provenance.contains(&old.provenance)) {
+    if old.is_some_and(|old| old.model == new.model && new.provenance.contains(&old.provenance)) {
         return Ok(None);
     }
     output.replace.check_imatrix(path, &new.model)?;

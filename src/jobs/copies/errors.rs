@@ -225,7 +225,7 @@ impl RowSample {
         let mut ratios = vec![];
         for (index, &row) in rows.iter().enumerate() {
             for &other in &rows[..index] {
-                let by_chance = math::sum_of([row, other], |[a, b]| (a * b).powi(2));
+                let by_chance = math::sum_of([row, other, other], |[a, b, _]| (a * b).powi(2));
                 ratios.push(math::dot(row, other).powi(2) / by_chance);
             }
         }
