@@ -21,7 +21,11 @@ impl Lock {
         let target = follow_links(output);
         let path = folder_of(&target).join(hidden_name(&target) + "lock");
         let try_once = || {
-            let file = File::options().append(true).create(true).open(&path);
+            let file = File::options()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(&path);
             let file = file.with_context(|| format!("cannot open {}", path.display()))?;
             if let Err(TryLockError::WouldBlock) = file.try_lock() {
                 bail!("another run is writing it; wait for that one, or choose another name");

@@ -63,6 +63,12 @@ fn llama_cpp_finds_less_divergence_in_every_type() {
     folder
         .run(&format!("refine -m model.gguf {TEXT} {files} -o refined"))
         .succeeded();
+    // Error feedback must not make a file look like another model's.
+    let refined = files.replace("stock/", "refined/");
+    let run = folder.run(&format!(
+        "evaluate -m model.gguf {TEXT} --chunks 1 --weights-only {refined}"
+    ));
+    assert!(!run.succeeded().stderr.contains("not made from"));
     check_each(types, |ty| {
         let names = ["stock", "refined"].map(|kind| format!("{kind}/{ty}.gguf"));
         assert_eq!(

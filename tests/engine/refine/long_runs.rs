@@ -88,9 +88,9 @@ fn a_checkpoint_of_version_3_publishes_its_draft() {
     folder.refuses(&command("--resume"), &["missing", DRAFTS]);
     // Without its draft, an earlier result must not pass for the one that was judged.
     folder.write("out.gguf", folder.read("quant.gguf"));
-    folder
-        .run(&command("--resume -q"))
-        .failed(1, &["not the file that was judged"]);
+    let run = folder.run(&command("--resume"));
+    run.says(&["error", "not the file that was judged"]);
+    assert_eq!(run.code, Some(1));
 
     fs::create_dir(folder.path(DRAFTS)).unwrap();
     folder.write(&format!("{DRAFTS}/out.gguf"), &draft);
