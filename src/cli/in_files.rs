@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::outputs::{FileKind, resolved};
+use super::outputs::FileKind;
+use crate::atomic::resolved;
 use crate::gguf::Gguf;
 use crate::imatrix::{Imatrix, ModelId, Provenance, Unchecked, abridged, model_id};
 use crate::jobs;

@@ -368,7 +368,11 @@ impl<'a> Binder<'a> {
             if self.claimed[index] {
                 continue;
             }
-            if layer_of(name).is_some_and(|layer| skipped_layers.contains(&layer)) {
+            // ik_llama.cpp's quantizer can add a second output matrix, with which only prediction layers draft.
+            let is_extra_output = name == "output_extra.weight";
+            if is_extra_output
+                || layer_of(name).is_some_and(|layer| skipped_layers.contains(&layer))
+            {
                 self.found.unused.push((index, Unused::PredictionLayer));
             } else if OTHER_MODALITIES
                 .iter()

@@ -6,6 +6,7 @@ use super::files::{claim_outputs, write_imatrix};
 use crate::cli::console::{self, Console};
 use crate::cli::flags::{JobFlags, OutputFlags};
 use crate::cli::in_files::{InFiles, TargetModel};
+use crate::cli::inputs;
 use crate::cli::outputs::FileKind;
 use crate::cli::usage::Usage;
 use crate::gguf::{Gguf, layer_of};
@@ -28,7 +29,7 @@ pub fn run(flags: &JobFlags, console: Console) -> Result<()> {
         ));
         None
     });
-    claim_outputs(
+    let _locks = claim_outputs(
         flags,
         &[],
         gguf.iter()
@@ -47,7 +48,7 @@ pub fn run(flags: &JobFlags, console: Console) -> Result<()> {
     )?;
     let imatrix = &files.merged;
     if files.output.is_none() {
-        warnings.extend(check_default_output(output, imatrix)?);
+        warnings.extend(check_output(output, imatrix)?);
     }
     warnings.extend(gguf.iter().filter_map(|gguf| uncovered(gguf, imatrix)));
     let path = output.path().display();
@@ -89,33 +90,37 @@ fn open_model(flags: &JobFlags) -> Result<Option<Gguf>> {
     let Some(path) = &flags.model.path else {
         return Ok(None);
     };
-    let gguf = Gguf::open(path)?;
+    let mut gguf = Gguf::open(path)?;
+    // A checkpoint among the files knows its model as the run saw it.
+    if let Some(draft) = &flags.model.model_draft {
+        gguf.add_prediction_layers(Gguf::open(draft)?)?;
+    }
+    inputs::override_keys(&mut gguf, &flags.model.override_kv);
     if gguf.tensors().is_empty() || FileKind::of_existing(path) != Some(FileKind::Model) {
         bail!("{} holds no weights", path.display());
     }
     Ok(Some(gguf))
 }
 
-/// A command without `-o` may only have been meant to look at its input, so it spares another model's imatrix.
-/// Returns a warning if it replaces one of the same model.
-fn check_default_output(output: &OutputFlags, new: &Imatrix) -> Result<Option<String>> {
+/// A command without `-o` may only have been meant to look at its input, so it gets a warning if it replaces
+/// chunks that it does not hold.
+fn check_output(output: &OutputFlags, new: &Imatrix) -> Result<Option<String>> {
     let path = output.path();
-    let name = path.display();
-    if output.is_named() || FileKind::of_existing(path) != Some(FileKind::Imatrix) {
+    let is_imatrix = FileKind::of_existing(path) == Some(FileKind::Imatrix);
+    let old = is_imatrix
+        .then(|| Imatrix::read_description(path).ok())
+        .flatten();
+    // Files of other programs name no model, but an earlier merge of them loses nothing in this one.
+    if old.is_some_and(|old| old.model == new.model && new.provenance.contains(&old.provenance)) {
         return Ok(None);
     }
-    if let Ok(mut old) = Imatrix::read(path, new.chunk_size) {
-        if new.provenance.contains(&old.provenance) && old.model == new.model {
-            return Ok(None);
-        } else if old.merge(new).is_err() {
-            bail!(
-                "{name} is the imatrix of another model; name an output with -o, or give -o {name} to replace it"
-            );
-        }
-    }
-    Ok(Some(format!(
-        "there is no -o, so the imatrix in {name} is replaced"
-    )))
+    output.replace.check_imatrix(path, &new.model)?;
+    Ok((is_imatrix && !output.is_named()).then(|| {
+        format!(
+            "there is no -o, so the imatrix in {} is replaced",
+            path.display()
+        )
+    }))
 }
 
 fn uncovered(model: &Gguf, imatrix: &Imatrix) -> Option<String> {

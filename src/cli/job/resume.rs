@@ -53,13 +53,16 @@ impl Start {
         if flags.resume {
             let restore =
                 |content, arrays| jobs::restore(content, arrays, &request, workspace, plan);
-            match checkpoints.resume(restore) {
+            match checkpoints
+                .resume(restore)
+                .map_err(|error| with_way_to_sums(error, setup))
+            {
                 Ok(None) => {}
                 Ok(Some(opened)) => start.resume(opened, &request),
                 Err(error) if flags.dry_run => {
                     start.warnings.push(format!("a run would fail: {error:#}"))
                 }
-                Err(error) => return Err(with_way_to_sums(error, setup)),
+                Err(error) => return Err(error),
             }
         } else {
             start.warnings = warnings_about_kept(&checkpoints);
@@ -95,11 +98,11 @@ impl Start {
 /// If this model has a checkpoint of other chunks, says how to keep its work.
 fn with_way_to_sums(error: anyhow::Error, setup: &Setup) -> anyhow::Error {
     let mut settings = identity(setup);
-    let chunks = Identity::from_iter(settings.remove_entry(CHUNKS_IN_IDENTITY));
-    settings.retain(|name, _| name == "model");
+    let [model, chunks] =
+        ["model", CHUNKS_IN_IDENTITY].map(|name| Identity::from_iter(settings.remove_entry(name)));
     let stored = StoredCheckpoint::all_beside(setup.flags.output.path());
     let has_other_chunks =
-        |stored: &&StoredCheckpoint| stored.is_of(&settings) && !stored.is_of(&chunks);
+        |stored: &&StoredCheckpoint| stored.is_of(&model) && !stored.is_of(&chunks);
     match stored.iter().find(has_other_chunks) {
         Some(StoredCheckpoint { path, .. }) => anyhow!(
             "{error:#}. A new release may cut the same data differently. To write its finished chunks as an imatrix: \

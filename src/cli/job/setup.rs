@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::files;
 use super::identity::OUTPUT_IN_IDENTITY;
-use crate::atomic;
+use crate::atomic::{self, Claims};
 use crate::cli::checkpoints::CHUNKS_IN_IDENTITY;
 use crate::cli::console::Console;
 use crate::cli::flags::{JobFlags, USUAL_OUTPUT_FREQUENCY};
@@ -34,6 +34,7 @@ pub struct Setup<'a> {
     pub kernel: Kernel,
     pub arithmetic: Arithmetic,
     pub in_files: InFiles,
+    pub claims: Claims,
     pub warnings: Vec<String>,
 }
 
@@ -63,16 +64,12 @@ impl<'a> Setup<'a> {
         warnings.extend(warnings_about_flags(flags, &model));
         let (number, count) = flags.run.shard.unwrap_or((1, 1));
         let shard = Shard::new(corpus, number, count)?;
-        files::check_side_files(&claims, output, shard.chunks().len())?;
 
         let target = TargetModel::new(&model.gguf, &path, false);
         let chunk_size = shard.corpus.chunk_size as u32;
         let mut in_files =
             InFiles::read(&output.in_files, output.path(), chunk_size, Some(&target))?;
         warnings.append(&mut in_files.warnings);
-        if in_files.output.is_none() {
-            warnings.extend(files::warning_about_default_output(output, &target.id));
-        }
         let mut probes = None;
         if flags.scores.sensitivity {
             probes = Some(ProbeSet::new(&model, &shard, flags.scores.probe_effort)?);
@@ -89,6 +86,7 @@ impl<'a> Setup<'a> {
             kernel,
             arithmetic: inputs::arithmetic(flags.run.compute.precision),
             in_files,
+            claims,
             warnings,
         })
     }
