@@ -22,9 +22,9 @@ pub fn folder_with_checkpoint(stage: &str) -> Folder {
 
 /// Compares the folder's results with those that the release got. Another kernel may round attention differently,
 /// in the last bits.
-fn assert_same_as_released(folder: &Folder, version: u32, imatrix: &str) {
+fn assert_same_as_released(folder: &Folder, version: u32, [imatrix, scores]: [&str; 2]) {
     folder.write("old.dat", stored(version, imatrix));
-    folder.write("old.json", stored(version, "report.json"));
+    folder.write("old.json", stored(version, scores));
     let errors = entries::errors(&folder.entries("imatrix.dat"), &folder.entries("old.dat"));
     assert!(errors.worst < 1e-4, "{errors:?}");
     let [new, old] = ["report.json", "old.json"].map(|name| report(folder, name));
@@ -48,7 +48,7 @@ fn checkpoints_resume_to_the_result_of_their_release() {
         folder
             .job(&format!("{FLAGS} --resume"))
             .says(&["resuming", "a wave at layer"]);
-        assert_same_as_released(&folder, 3, "resumed.dat");
+        assert_same_as_released(&folder, 3, ["resumed.dat", "resumed.json"]);
     });
 }
 
@@ -102,7 +102,7 @@ fn files_of_version_2_keep_what_was_skipped() {
         let run = folder.job(flags);
         run.says(&["resuming", "chunks of 3 are done"]);
         assert!(!run.stderr.contains("that chunk is skipped"), "{run}");
-        assert_same_as_released(&folder, 2, "imatrix.dat");
+        assert_same_as_released(&folder, 2, ["imatrix.dat", "report.json"]);
     }
     assert_eq!(report(&folder, "old.json").calibration.missing_chunks, 1);
     let new = Imatrix::read(&folder.path("imatrix.dat"), 512).unwrap();
