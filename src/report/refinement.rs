@@ -41,7 +41,7 @@ pub fn write_refinement(
                 .any(|(used, _)| used == index)
         };
         let reason = match outcomes.get(&tensor.name) {
-            _ if tensor.ty.block_len() == 1 => continue,
+            _ if !tensor.ty.is_quantized() => continue,
             None if Codebook::of(tensor.ty).is_none() => "their types cannot be refined",
             None if is_no_smaller => "the base has them in no more bits",
             None if pair.is_none() && is_used() => "the base has them in another layout",

@@ -13,6 +13,11 @@ use crate::stats::{Predictions, RunningMean};
 
 /// On a CPU, llama.cpp rounds a product's input to 8 bits in blocks of one of these lengths.
 const INPUT_BLOCKS: [usize; 2] = [32, 256];
+/// A sequence counts for at most this many times the median one. Now and then a single token tips over and costs a
+/// hundred times the usual, which in so small a sample would make all the layers before it look costly.
+const MOST_OVER_MEDIAN: f64 = 3.0;
+/// A divergence below this is only rounding.
+const UNREACHED: f64 = 1e-7;
 
 pub fn measure(
     twins: &Twins,
@@ -68,18 +73,33 @@ pub fn measure(
         .iter()
         .zip(by_sequence[per_probe..].chunks(per_probe))
     {
-        let mut divergence = RunningMean::default();
-        for mean in means.iter().filter_map(RunningMean::estimate) {
-            divergence.add(mean.mean, mean.weight);
-        }
         results.push(ProbeResult {
-            divergence,
+            divergence: over_sequences(means),
             relative_errors: relative_errors(probe, &damage),
             input_rounding: is_output(probe)
                 .then(|| [0, 1].map(|index| mean_divergence(&rounded[index], &clean))),
         });
     }
     Ok(results)
+}
+
+/// Takes each sequence's mean divergence as one sample.
+fn over_sequences(means: &[RunningMean]) -> RunningMean {
+    let samples: Vec<_> = means.iter().filter_map(RunningMean::estimate).collect();
+    let mut sorted: Vec<_> = samples.iter().map(|sample| sample.mean).collect();
+    sorted.sort_by(f64::total_cmp);
+    let median = sorted.get(sorted.len() / 2).copied().unwrap_or(0.0);
+    // A tensor that most sequences never reach, such as an indexer's, has no typical cost to go by.
+    let cap = if median > UNREACHED {
+        MOST_OVER_MEDIAN * median
+    } else {
+        f64::INFINITY
+    };
+    let mut divergence = RunningMean::default();
+    for sample in samples {
+        divergence.add(sample.mean.min(cap), sample.weight);
+    }
+    divergence
 }
 
 /// The first eighth of a sequence has too little context to be like the rest of a text.
@@ -109,4 +129,24 @@ fn relative_errors(probe: &ProbeSpec, damage: &BTreeMap<usize, Damage>) -> Vec<f
         .iter()
         .map(|error| error.unwrap_or(typical))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_sequence_cannot_outweigh_all_others() {
+        let mean_of = |values: [f64; 4]| {
+            let sequences = values.map(|value| {
+                let mut mean = RunningMean::default();
+                mean.add(value, 28.0);
+                mean
+            });
+            over_sequences(&sequences).estimate().unwrap().mean
+        };
+        assert_eq!(mean_of([1.0, 1.0, 1.0, 3.0]), 1.5);
+        assert_eq!(mean_of([1.0, 1.0, 1.0, 100.0]), 1.5);
+        assert_eq!(mean_of([0.0, 0.0, 0.0, 8.0]), 2.0);
+    }
 }

@@ -17,9 +17,9 @@ use crate::quant::is_quantizable;
 use crate::stats::{Probe, RunningMean};
 use crate::text::{Candidate, Corpus};
 
-/// The most and the fewest tokens that a sequence is cut to.
+/// The most and the fewest tokens that a sequence is cut to. In a shorter one, attention has too little to do.
 const LONGEST: usize = 128;
-const SHORTEST: usize = 16;
+const SHORTEST: usize = 32;
 /// Sequences get shorter rather than fewer than this, because texts differ more than the places in one.
 const SEQUENCES: usize = 8;
 /// The fewest, for a quick look.
