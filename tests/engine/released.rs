@@ -62,7 +62,7 @@ fn checkpoints_of_version_1_keep_their_chunks_and_measure_their_probes_again() {
             let run = folder.job(&format!("{FLAGS} --resume"));
             run.says(&[words]);
             run.says(&["output matrix", "no entry"]);
-            assert_same_as_released(&folder, 1, "imatrix.dat");
+            assert_same_as_released(&folder, 1, ["imatrix.dat", "report.json"]);
         },
     );
 }
