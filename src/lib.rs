@@ -24,6 +24,8 @@ pub mod kernels;
 #[doc(hidden)]
 pub mod model;
 #[doc(hidden)]
+pub mod pipeline;
+#[doc(hidden)]
 pub mod quant;
 #[doc(hidden)]
 pub mod recipe;

@@ -106,7 +106,8 @@ fn simulate(job: Request, threads: usize, places: usize) -> Result<()> {
         ..job
     };
     let kernel = Kernel::select(None)?;
-    let workspace = plan.enforce([job.model]);
+    plan.limit_pages(&[job.model]);
+    let workspace = plan.workspace();
     let recording = record(threads, || run(wave, &plan, kernel, &workspace));
     let machine = |wake_up_seconds| Machine {
         cores: threads,

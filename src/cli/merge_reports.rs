@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::console;
-use super::outputs::ReplaceFlags;
+use super::flags::ReplaceFlags;
 use crate::atomic::{self, Claims};
 use crate::report::{Report, write_html};
 
@@ -38,8 +38,11 @@ pub fn run(args: &MergeReportsArgs) -> Result<()> {
     }
 
     let report = Report::read_all(&args.reports)?;
-    args.replace
-        .check_scores(args.output.as_deref(), args.html.as_deref(), &report.model)?;
+    args.replace.rule().check_scores(
+        args.output.as_deref(),
+        args.html.as_deref(),
+        &report.model,
+    )?;
     if let Some(warning) = report.incompleteness() {
         console::warn(&warning);
     }

@@ -1,27 +1,16 @@
-//! Flags, progress and exit codes.
+//! The command line: parses flags, calls the library, prints, and chooses the exit code.
 
-mod checkpoints;
+mod calibrate;
 mod compare;
-mod console;
 mod evaluate;
-pub mod flags;
-pub mod in_files;
-mod inputs;
-mod job;
+mod flags;
 mod manual;
 mod merge_reports;
-mod outputs;
-mod overview;
-mod program;
-mod progress;
 pub mod rank;
 pub mod recipe;
 mod refine;
-mod signals;
 pub mod statistics;
-mod threads;
 pub mod tokenize;
-mod usage;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -31,12 +20,23 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use regex::bytes::Regex;
 
-use self::console::Stdout;
-use self::flags::{JobFlags, Normalized, normalize};
-use self::program::{NAME, NAME_AND_VERSION};
-use self::signals::Interrupted;
-use self::usage::Usage;
+use self::calibrate::JobFlags;
+use self::flags::{Normalized, normalize};
 use crate::kernels::Kernel;
+use crate::pipeline::console::{self, Stdout};
+use crate::pipeline::{Interrupted, NAME_AND_VERSION};
+
+const NAME: &str = env!("CARGO_PKG_NAME");
+const STEPS: &str = "\
+Example:
+  lim-imatrix -m model.gguf -f calib.txt -o imatrix.dat --layer-similarity
+
+The steps to a good quantized file, in order:
+  lim-imatrix -m model.gguf -f calib.txt --sensitivity --report report.json
+  lim-imatrix recipe report.json --bpw 4.5 > types.txt
+  llama-quantize --imatrix imatrix.dat --tensor-type-file types.txt model.gguf quant.gguf Q4_K_M
+  lim-imatrix refine -m model.gguf -f calib.txt quant.gguf -o refined.gguf
+  lim-imatrix evaluate -m model.gguf -f held-out.txt quant.gguf refined.gguf";
 
 #[derive(Parser)]
 #[command(name = NAME, bin_name = NAME, about = env!("CARGO_PKG_DESCRIPTION"), long_about = None)]
@@ -45,6 +45,7 @@ use crate::kernels::Kernel;
     override_usage = "lim-imatrix -m MODEL -f TEXT [-o imatrix.dat] [OPTIONS]\n       \
     lim-imatrix --in-file A --in-file B -o OUT\n       lim-imatrix <COMMAND>"
 )]
+#[command(after_help = STEPS, after_long_help = format!("{STEPS}\n\n{}", flags::long_help()))]
 struct Cli {
     #[command(flatten)]
     job: JobFlags,
@@ -62,12 +63,28 @@ enum Command {
     Tokenize(tokenize::TokenizeArgs),
     MergeReports(merge_reports::MergeReportsArgs),
     /// Print a completion script for a shell
+    #[command(
+        after_help = "Example:\n  lim-imatrix completions bash > ~/.local/share/bash-completion/completions/lim-imatrix"
+    )]
     Completions {
         shell: clap_complete::Shell,
     },
     /// Print the manual page
+    #[command(after_help = "Example:\n  lim-imatrix man | man -l -")]
     Man,
 }
+
+/// A command line that lacks something or asks for the impossible. It ends the program with exit code 2.
+#[derive(Debug)]
+pub struct Usage(pub String);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
 
 /// Runs a command line, which starts with the program's name.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
@@ -124,8 +141,8 @@ fn run(mut args: Vec<OsString>, out: &mut Stdout) -> Result<()> {
         ));
     }
     match cli.command {
-        None if cli.job.version => write_version(cli.job.run.compute.kernel.as_deref(), out)?,
-        None => job::run(&cli.job, out)?,
+        None if cli.job.version => write_version(cli.job.pipeline.run.kernel.as_deref(), out)?,
+        None => calibrate::run(&cli.job, out)?,
         Some(Command::Rank(args)) => rank::run(&args, out)?,
         Some(Command::Recipe(args)) => recipe::run(&args, out)?,
         Some(Command::Evaluate(args)) => evaluate::run(&args, out)?,

@@ -5,13 +5,14 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+use super::console;
 use super::flags::DataFlags;
-use super::{console, inputs};
 use crate::gguf::{Gguf, Metadata};
 use crate::text::{CalibrationData, ChunkOptions, Mixture, Tokenizer};
 
 /// Print the token ids of a text, or a line of them for each record
 #[derive(Debug, clap::Args)]
+#[command(after_help = "Example:\n  lim-imatrix tokenize -m model.gguf -p 'Hello, world'")]
 pub struct TokenizeArgs {
     /// GGUF model, or a file with only its vocabulary
     #[arg(short, long, value_name = "MODEL")]
@@ -27,18 +28,11 @@ pub struct TokenizeArgs {
 
 pub fn run(args: &TokenizeArgs, out: &mut dyn Write) -> Result<()> {
     // The text comes first, because its error is the one that explains swapped -m and -f.
-    let data = inputs::load_data(&args.data)?;
+    let data = CalibrationData::load(&args.data.request()?)?;
     let metadata = &Gguf::open(&args.model)?.metadata;
     let tokenizer = Tokenizer::from_metadata(metadata)
         .with_context(|| format!("cannot use the vocabulary of {}", args.model.display()))?;
-    let options = ChunkOptions {
-        chunk_size: usize::MAX,
-        skip: 0,
-        limit: None,
-        parse_special: args.data.parse_special,
-        split_on: args.data.marker(),
-        memory: usize::MAX,
-    };
+    let options = args.data.unchunked();
     let mut printer = IdPrinter {
         tokenizer: &tokenizer,
         options: &options,
@@ -57,11 +51,11 @@ pub fn run(args: &TokenizeArgs, out: &mut dyn Write) -> Result<()> {
     Ok(())
 }
 
-/// Its methods return the warnings about what they print.
+/// Prints lines of ids. Its methods return the warnings about what they print.
 struct IdPrinter<'a> {
     tokenizer: &'a Tokenizer,
     options: &'a ChunkOptions,
-    /// Each line leaves out this many ids at its start.
+    /// Ids left out at the start of each line.
     skipped_ids: usize,
     out: BufWriter<&'a mut dyn Write>,
 }

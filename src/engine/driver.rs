@@ -1,12 +1,67 @@
-//! The layer loop. It is the only one in the program.
+//! The program's one layer loop, and what it asks of a job.
 
-use super::checkpoint::keeper::Checkpoints;
-use super::job::{Job, Wave};
+use std::ptr;
+
+use super::checkpoint::{Checkpoints, Snapshot};
 use super::plan::Plan;
 use super::read_ahead::ReadAhead;
 use super::step::{Monitor, Pacer, Step};
 use crate::kernels::Compute;
-use crate::model::{Halt, Model};
+use crate::model::{Halt, Model, Sequences, Stage, Stream};
+
+/// Some sequences that go through each stage together, so that its weights are fetched once for all.
+pub struct Wave<Cargo> {
+    /// The stage that runs next.
+    pub stage: usize,
+    pub sequences: Sequences,
+    pub stream: Stream,
+    /// Whatever else the job carries from one stage to the next.
+    pub cargo: Cargo,
+}
+
+/// A use of the forward pass, such as calibrating. Work is counted in tokens through the whole model.
+pub trait Job<'model> {
+    type Cargo;
+
+    /// The model of the current wave, or of the next if there is none.
+    fn model(&self) -> &'model Model;
+
+    /// How many of the model's stages a wave goes through.
+    fn stage_count(&self) -> usize {
+        self.model().stage_count()
+    }
+
+    /// Embeds the next wave, if there is one.
+    fn next_wave(&mut self, step: Step) -> Result<Option<Wave<Self::Cargo>>, Halt>;
+
+    /// Gives the work of the wave's next stage.
+    fn stage_work(&self, wave: &Wave<Self::Cargo>) -> f64;
+
+    /// Runs the wave's next stage. If that halts, the wave must be left fit to run the stage again.
+    fn run_stage(
+        &mut self,
+        wave: &mut Wave<Self::Cargo>,
+        stage: Stage<'model>,
+        step: Step,
+    ) -> Result<(), Halt>;
+
+    /// Takes in a wave that has been through all stages.
+    fn finish_wave(&mut self, wave: Wave<Self::Cargo>);
+
+    /// Decides what follows a halt of the wave. If the job goes on, it returns all the work that is left.
+    /// The driver then continues the wave, or starts a new one if the job has dropped it.
+    fn recover(&mut self, _wave: &mut Option<Wave<Self::Cargo>>, halt: Halt) -> Result<f64, Halt> {
+        Err(halt)
+    }
+
+    /// Gives what a checkpoint would hold now, if one is worth writing.
+    fn snapshot<'a>(
+        &'a self,
+        _wave: Option<&'a Wave<Self::Cargo>>,
+    ) -> Option<Box<dyn Snapshot + 'a>> {
+        None
+    }
+}
 
 pub struct Driver<'a> {
     pub plan: &'a Plan,
@@ -23,8 +78,8 @@ impl Driver<'_> {
         job: &mut J,
         unfinished: &mut Option<Wave<J::Cargo>>,
     ) -> Result<(), Halt> {
-        // After one trip, a model that fits in the page cache is in it.
-        let mut reads_ahead = true;
+        // Models that fit in the page cache are in it after their first wave.
+        let mut cached: Vec<&Model> = vec![];
         loop {
             if unfinished.is_none() {
                 *unfinished = job.next_wave(self.step(job.model(), None))?;
@@ -32,9 +87,11 @@ impl Driver<'_> {
             let Some(wave) = unfinished else {
                 return Ok(());
             };
-            let outcome = self.run_stages(job, wave, reads_ahead);
-            reads_ahead = !self.plan.is_cached;
-            if let Err(halt) = outcome {
+            let reads_ahead = !cached.iter().any(|&model| ptr::eq(model, job.model()));
+            if reads_ahead && self.plan.is_cached {
+                cached.push(job.model());
+            }
+            if let Err(halt) = self.run_stages(job, wave, reads_ahead) {
                 let work_left = job.recover(unfinished, halt)?;
                 self.monitor.expect(work_left);
             } else if let Some(wave) = unfinished.take() {
@@ -91,6 +148,24 @@ impl Driver<'_> {
             && let Err(error) = checkpoints.offer(&*snapshot, wave.is_some())
         {
             self.monitor.warn(&format!("{error:#}; the run goes on"));
+        }
+    }
+}
+
+/// Says why a pass ended. `place` names a sequence.
+pub fn describe_halt(halt: &Halt, place: impl Fn(usize) -> String) -> String {
+    match halt {
+        Halt::Stopped => "the run was stopped".into(),
+        Halt::Changed(change) => change.to_string(),
+        Halt::Failed(cause) => cause.clone(),
+        Halt::NotFinite {
+            tensor,
+            in_weights,
+            sequence,
+        } => {
+            let part = if *in_weights { "weights" } else { "input" };
+            let place = place(*sequence);
+            format!("NaN or infinity in the {part} of {tensor}, in {place}")
         }
     }
 }

@@ -11,7 +11,7 @@ use super::system_files::read_number;
 /// All amounts are in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Memory {
-    /// This process and the page cache together may take this much, within the limits of its
+    /// The room for this process and the page cache together, within the limits of its
     /// container, its memory nodes and its Slurm job.
     pub available: usize,
     pub resident: usize,

@@ -3,24 +3,18 @@
 
 mod checkpoint;
 mod driver;
-mod job;
 mod memory;
-mod needs;
 mod placement;
 mod plan;
 mod read_ahead;
 mod step;
 mod system_files;
 
-pub use checkpoint::container::{
-    ArrayReader, DAMAGED, Identity, Snapshot, UNSET, open as open_checkpoint,
+pub use checkpoint::{
+    ArrayReader, Checkpoints, DAMAGED, Identity, Snapshot, StoredCheckpoint, UNSET, open_checkpoint,
 };
-pub use checkpoint::keeper::{Checkpoints, OpenedCheckpoint};
-pub use checkpoint::stored::StoredCheckpoint;
-pub use driver::Driver;
-pub use job::{Job, Wave};
+pub use driver::{Driver, Job, Wave, describe_halt};
 pub use memory::Memory;
-pub use needs::Needs;
 pub use placement::{Nodes, allowed_cpus};
-pub use plan::{Plan, PlanOptions};
+pub use plan::{Needs, Plan, PlanOptions, even_share};
 pub use step::{Monitor, Seams, Step};

@@ -1,6 +1,6 @@
 //! Reads the next weights into the page cache while the current ones compute.
 //!
-//! The weights of one trip are laid end to end in the order of their use, and a position is a number of
+//! The weights of one wave are laid end to end in the order of their use, and a position is a number of
 //! bytes along that line.
 
 use std::ops::Range;
@@ -11,17 +11,17 @@ use std::thread;
 use crate::gguf::{LARGE_PAGE, Span, Tensor};
 use crate::model::{Model, Site};
 
-/// A reader takes this much at once.
+/// Bytes that a reader takes at once.
 const REQUEST_BYTES: usize = 4 * LARGE_PAGE;
 
 /// How far ahead to read, and how fast.
 #[derive(Clone, Copy, Debug)]
 pub struct Pace {
-    /// This many bytes are read beyond the end of the weights in use.
+    /// Bytes read beyond the end of the weights in use.
     pub lead: usize,
-    /// No more than this many are read beyond their start.
+    /// The most bytes read beyond the start of the weights in use.
     pub most: usize,
-    /// Each reader waits for one large page at a time, and a fast disk needs several in flight.
+    /// Reading threads. Each waits for one large page at a time, and a fast disk needs several in flight.
     pub readers: usize,
 }
 
@@ -38,7 +38,7 @@ struct StageBytes {
 }
 
 impl ReadAhead {
-    /// Reads one trip's weights from `first_stage` on, until it is dropped.
+    /// Reads one wave's weights from `first_stage` on, until it is dropped.
     pub fn start(model: &Model, first_stage: usize, pace: Pace) -> Self {
         let mut spans: Vec<Span> = vec![];
         let mut total = 0;

@@ -17,7 +17,7 @@ pub trait Monitor {
     fn warn(&self, warning: &str);
 }
 
-/// A job's answers to the model's two questions.
+/// How a job takes part in a pass: who observes the inputs, and which weights the rows see.
 pub struct Seams<'a> {
     pub observers: Vec<&'a mut dyn Observer>,
     pub viewpoint: &'a dyn Viewpoint,
@@ -41,7 +41,7 @@ pub struct Step<'a> {
     pub(super) model: &'a Model,
     pub compute: Compute<'a>,
     pub(super) batch_rows: usize,
-    /// The embedding of a new wave has none.
+    /// `None` while a new wave is embedded.
     pub(super) pacer: Option<Pacer<'a>>,
 }
 
@@ -51,7 +51,7 @@ pub(super) struct Pacer<'a> {
     pub read_ahead: Option<&'a ReadAhead>,
     pub monitor: &'a dyn Monitor,
     pub work: f64,
-    /// The monitor has been told of this share of the work.
+    /// The share of the work that the monitor has been told of.
     pub reported: f64,
 }
 

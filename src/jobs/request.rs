@@ -14,7 +14,7 @@ pub struct Request<'a> {
     pub perplexity: bool,
     /// Whether to take cosines across layers and their halves.
     pub similarity: bool,
-    /// Whether to take cosines between the inputs of namesakes in neighbouring layers.
+    /// Whether to take cosines between the inputs of the same kind of tensor in neighbouring layers.
     pub input_cosines: bool,
     pub probes: Option<&'a ProbeSet>,
     /// Whether a chunk that gives NaN or infinity is left out, rather than ending the run.
@@ -39,14 +39,20 @@ impl Request<'_> {
         needs.fixed_bytes = 2 * self.sums_bytes(0..model.slots.len())
             + 2 * one_stage.unwrap_or(0)
             + 3 * merged_bytes;
-        needs.chunk_row_bytes = 2 * self.trace_bytes();
-        if let Some(probes) = self.probes {
-            needs.probes = probes.own.len();
-            needs.probe_rows = probes.rows();
-            // These are the clean logits, their probabilities, and two rounded copies of their input.
-            needs.fixed_workspace_bytes = 4 * probes.rows() * model.head.footprint().per_batch_row;
-        }
+        needs.footprint.per_wave_row += 2 * self.trace_bytes();
         needs
+    }
+
+    /// The needs of the probes, which keep the finished sums in memory. Without probes, those of the chunks.
+    pub fn probe_needs(&self, merged_bytes: usize) -> Needs {
+        let of_chunks = self.needs(merged_bytes);
+        let Some(probes) = self.probes else {
+            return of_chunks;
+        };
+        Needs {
+            fixed_bytes: of_chunks.fixed_bytes,
+            ..probes.needs(self.model)
+        }
     }
 
     /// Bounds the size of a checkpoint in a wave of this many rows of chunks, or else of probes.
@@ -61,7 +67,7 @@ impl Request<'_> {
         self.model.slots[slots].iter().map(Squares::bytes).sum()
     }
 
-    /// Each row of chunks keeps this much of one layer for the next.
+    /// Bytes that each row keeps of one layer, for the cosines with the next.
     fn trace_bytes(&self) -> usize {
         if self.input_cosines {
             InputCosineObserver::row_bytes(self.model)

@@ -1,18 +1,19 @@
 //! How one model's predictions differ from its base's, in the terms of `llama-perplexity`.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::estimate::{Estimate, RunningMean};
 use super::perplexity::Perplexity;
 use super::prediction::Prediction;
 
 /// Each mean has one sample per scored token.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Evaluation {
     loss: RunningMean,
     divergence: RunningMean,
     /// Percentiles need every token's divergence.
-    divergences: Vec<f32>,
+    #[serde(skip)]
+    pub divergences: Vec<f32>,
     /// A sample is 1 if the likeliest token is the base's, and 0 if not.
     agreement: RunningMean,
     /// A sample is the probability of the token that really came next, less the base's.

@@ -14,6 +14,7 @@ mod faults;
 mod giant;
 mod limits;
 mod many_cores;
+mod pipeline;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod publishing;
 mod refine;

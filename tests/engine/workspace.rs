@@ -1,7 +1,9 @@
 //! The memory plan is a true bound on what the workspace hands out, for every tiny model and every job.
 
 use lim_imatrix::engine::{Driver, Needs};
-use lim_imatrix::jobs::{Contestant, EvaluationJob, Request, State};
+use lim_imatrix::jobs::{
+    EvaluationJob, EvaluationRequest, EvaluationState, ModelRun, Request, State,
+};
 use lim_imatrix::kernels::Workspace;
 use lim_imatrix::model::{AsStored, Demand, Footprint, Model, Pass, Sequences, Unobserved};
 use lim_imatrix::quant::GgmlType;
@@ -90,7 +92,7 @@ fn probing_stays_within_the_plan() {
             input_cosines: false,
             ..request(&model, &chunks, Some(&probes))
         };
-        check(&request.needs(0), |driver| {
+        check(&request.probe_needs(0), |driver| {
             in_process::probe(driver, request, &mut State::new(&request)).unwrap();
         });
     });
@@ -104,11 +106,18 @@ fn evaluating_stays_within_the_plan() {
             let base = model(case, CONTEXT);
             let quantized = Tiny::new(case).build().quantized(GgmlType::Q8_0);
             let quantized = bind(quantized.bytes(), CONTEXT).unwrap();
-            let mut models = [&base, &quantized, &quantized].map(Contestant::weights_only);
+            let mut models = [&base, &quantized, &quantized].map(ModelRun::weights_only);
             models[2].rounds_inputs = true;
             let chunks = chunks(32, CONTEXT);
-            check(&EvaluationJob::needs(&models, 32 * CONTEXT), |driver| {
-                let mut job = EvaluationJob::new(&models, &chunks, driver.plan);
+            let request = EvaluationRequest {
+                runs: &models,
+                chunks: &chunks,
+                chunks_before: 0,
+                skips_bad_chunks: false,
+            };
+            check(&request.needs(), |driver| {
+                let mut state = EvaluationState::new(&request);
+                let mut job = EvaluationJob::new(request, driver.plan, &mut state, driver.monitor);
                 driver.run(&mut job, &mut None).unwrap();
             });
         },

@@ -5,9 +5,9 @@
 
 use std::fs;
 
-use lim_imatrix::cli::in_files::InFiles;
 use lim_imatrix::cli::statistics::show_statistics;
 use lim_imatrix::imatrix::{Format, Imatrix, ModelId};
+use lim_imatrix::pipeline::calibrate::in_files::InFiles;
 
 use crate::{FORMATS, entry, imatrix};
 

@@ -1,52 +1,45 @@
-//! The main job's flags as typed, and the pass that lets clap read `llama-imatrix` command lines.
+//! The flags of every command that runs a model, and the pass that lets clap read `llama-imatrix` command lines.
 
 pub(super) mod enums;
 mod normalize;
 mod rope;
-mod suggest;
 mod table;
 #[cfg(test)]
 mod tests;
 mod text;
-mod values;
+pub(super) mod values;
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use anyhow::Result;
 use clap::{Args, ValueEnum};
 
-pub use normalize::{Normalized, normalize};
-pub use rope::{RopeFlags, RopeScaling};
-pub use table::long_help;
-pub use text::{DataFlags, TextFlags};
-pub use values::{MAX_CHUNK_LENGTH, Unsettable, seconds};
-
-use super::outputs::ReplaceFlags;
-use crate::atomic;
+pub use self::normalize::{Normalized, normalize};
+use self::rope::RopeFlags;
+pub use self::table::{add_spellings_to_help, long_help};
+pub use self::text::DataFlags;
+use self::text::TextFlags;
+use super::Usage;
 use crate::gguf::Value;
-use crate::imatrix::Format;
+use crate::jobs::Overrides;
+use crate::kernels::Arithmetic;
+use crate::pipeline::console::{self, Console};
+use crate::pipeline::outputs::Replace;
+use crate::pipeline::{ModelSource, Settings};
+use crate::text::ChunkOptions;
 use crate::units::parse_bytes;
 
-pub const USUAL_OUTPUT_FREQUENCY: usize = 10;
-
 #[derive(Args, Clone, Debug)]
-#[command(args_override_self = true, disable_version_flag = true)]
-#[command(mut_args(table::add_spellings_to_help), after_long_help = long_help())]
-pub struct JobFlags {
-    /// Print the version and the kernel in use
-    #[arg(short = 'V', long)]
-    pub version: bool,
+pub struct PipelineFlags {
     #[command(flatten, next_help_heading = "Model")]
     pub model: ModelFlags,
-    #[command(flatten, next_help_heading = "Calibration text")]
+    #[command(flatten, next_help_heading = "Text")]
     pub text: TextFlags,
-    #[command(flatten, next_help_heading = "Importance matrix")]
-    pub output: OutputFlags,
-    #[command(flatten, next_help_heading = "Scores and reports")]
-    pub scores: ScoreFlags,
     #[command(flatten, next_help_heading = "Running")]
     pub run: RunFlags,
     #[command(flatten, next_help_heading = "Rotary positions")]
-    pub rope: RopeFlags,
+    rope: RopeFlags,
 }
 
 #[derive(Args, Clone, Debug)]
@@ -65,9 +58,6 @@ pub struct ModelFlags {
         hide_short_help = true
     )]
     pub hf_file: Option<String>,
-    /// A file that holds the model's prediction layers apart; implies --nextn
-    #[arg(long, value_name = "FILE", hide_short_help = true)]
-    pub model_draft: Option<PathBuf>,
     /// Take the repository's model from the cache, without the network
     #[arg(long, hide_short_help = true)]
     pub offline: bool,
@@ -77,104 +67,7 @@ pub struct ModelFlags {
 }
 
 #[derive(Args, Clone, Debug)]
-pub struct OutputFlags {
-    /// Where to write the imatrix [default: imatrix.dat]
-    #[arg(
-        id = "output",
-        short,
-        long = "output",
-        alias = "output-file",
-        value_name = "FILE"
-    )]
-    named: Option<PathBuf>,
-    #[command(flatten)]
-    pub replace: ReplaceFlags,
-    /// Its format [default: gguf if the name ends in .gguf, else dat]
-    #[arg(
-        long = "output-format",
-        value_name = "FORMAT",
-        hide_possible_values = true,
-        value_parser = enums::output_format()
-    )]
-    pub format: Option<Format>,
-    /// Rewrite the output once N more chunks are done; 0 writes it only at the end
-    #[arg(long, value_name = "N", default_value_t = USUAL_OUTPUT_FREQUENCY, hide_short_help = true)]
-    pub output_frequency: usize,
-    /// Keep a copy named OUTPUT.at_N every N chunks; 0 keeps none
-    #[arg(long, value_name = "N", default_value_t = 0, hide_short_help = true)]
-    pub save_frequency: usize,
-    /// Also write entries for the layers that predict further tokens (NextN, MTP)
-    #[arg(long)]
-    pub nextn: bool,
-    /// Also write an entry for the output tensor
-    #[arg(long)]
-    pub process_output: bool,
-    /// The name of the output tensor: token_embd.weight for a model with tied embeddings
-    #[arg(long, value_name = "NAME", hide_short_help = true)]
-    pub output_tensor_name: Option<String>,
-    /// Add an imatrix of either format; with no text, merge or convert. Repeat it or use commas for
-    /// several
-    #[arg(long = "in-file", value_name = "FILE", value_delimiter = ',')]
-    pub in_files: Vec<PathBuf>,
-    /// Print the statistics of one --in-file and stop
-    #[arg(long)]
-    pub show_statistics: bool,
-}
-
-#[derive(Args, Clone, Debug)]
-pub struct ScoreFlags {
-    /// Rank layers, attention and FFN by cosine similarity
-    #[arg(long)]
-    pub layer_similarity: bool,
-    /// Print LIM scores for each layer and each kind of tensor
-    #[arg(long)]
-    pub lim_scores: bool,
-    /// Score layers from their weights: ZD and the spectral norm
-    #[arg(long)]
-    pub weight_scores: bool,
-    /// Measure what quantizing each tensor costs, for `recipe`
-    #[arg(long)]
-    pub sensitivity: bool,
-    /// Spend N times as much on --sensitivity: 0.25 for a quick look, 4 for less noise
-    #[arg(long, value_name = "N", default_value = "1", value_parser = values::probe_effort)]
-    pub probe_effort: f64,
-    /// Write all scores as JSON, for `rank` and `recipe`
-    #[arg(long, value_name = "FILE")]
-    pub report: Option<PathBuf>,
-    /// Write all scores as one self-contained page
-    #[arg(long, value_name = "FILE")]
-    pub html: Option<PathBuf>,
-    /// Skip the perplexity
-    #[arg(long, overrides_with = "ppl")]
-    pub no_ppl: bool,
-    /// Compute the perplexity (the default)
-    #[arg(long, hide_short_help = true)]
-    ppl: bool,
-}
-
-#[derive(Args, Clone, Debug)]
 pub struct RunFlags {
-    #[command(flatten)]
-    pub compute: ComputeFlags,
-    /// Print the plan (tokens, waves, memory, coverage) and stop
-    #[arg(long)]
-    pub dry_run: bool,
-    /// Go on from the last checkpoint, if there is one
-    #[arg(long)]
-    pub resume: bool,
-    /// Leave out a chunk that gives NaN or infinity, and go on
-    #[arg(long, hide_short_help = true)]
-    pub skip_bad_chunks: bool,
-    /// Time between checkpoints [default: from what one costs]
-    #[arg(long, value_name = "SECONDS", value_parser = values::seconds, hide_short_help = true)]
-    pub checkpoint_interval: Option<f64>,
-    /// Do share I of N of the chunks, counted from 1
-    #[arg(long, value_name = "I/N", value_parser = values::shard)]
-    pub shard: Option<(usize, usize)>,
-}
-
-#[derive(Args, Clone, Debug)]
-pub struct ComputeFlags {
     /// Threads to use; 0 or less is all cores
     #[arg(short, long, value_name = "N", default_value = "0", value_parser = values::threads)]
     threads: usize,
@@ -193,51 +86,108 @@ pub struct ComputeFlags {
     /// Print no progress
     #[arg(short, long, visible_alias = "log-disable")]
     pub quiet: bool,
+    /// Print the plan (tokens, waves, memory, disk) and stop
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Go on from the last checkpoint, if there is one
+    #[arg(long)]
+    pub resume: bool,
+    /// Leave out a chunk that gives NaN or infinity, and go on
+    #[arg(long, hide_short_help = true)]
+    pub skip_bad_chunks: bool,
+    /// Time between checkpoints [default: from what one costs]
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds, hide_short_help = true)]
+    pub checkpoint_interval: Option<f64>,
+    #[command(flatten)]
+    pub replace: ReplaceFlags,
 }
 
-impl OutputFlags {
-    pub fn path(&self) -> &Path {
-        self.named.as_deref().unwrap_or(Path::new("imatrix.dat"))
-    }
-
-    pub fn is_named(&self) -> bool {
-        self.named.is_some()
-    }
-
-    pub fn format(&self) -> Format {
-        self.format.unwrap_or_else(|| Format::for_path(self.path()))
-    }
-
-    /// Returns the name of the copy that `--save-frequency` keeps at this many chunks, if it keeps
-    /// one.
-    pub fn snapshot_after(&self, chunks: usize) -> Option<PathBuf> {
-        let is_due = self.save_frequency > 0 && chunks.is_multiple_of(self.save_frequency);
-        if !is_due || atomic::is_stream(self.path()) {
-            return None;
-        }
-        Some(self.snapshot_path(chunks))
-    }
-
-    pub fn snapshot_path(&self, chunks: usize) -> PathBuf {
-        self.path().with_added_extension(format!("at_{chunks}"))
-    }
-}
-
-impl ScoreFlags {
-    pub fn needs_similarity(&self) -> bool {
-        self.layer_similarity || self.lim_scores || self.report.is_some() || self.html.is_some()
-    }
-}
-
-impl ComputeFlags {
-    /// Returns the number of threads asked for. 0 is all cores.
-    pub fn threads(&self) -> usize {
-        self.threads_batch.unwrap_or(self.threads)
-    }
+#[derive(Args, Clone, Copy, Debug)]
+pub struct ReplaceFlags {
+    /// Replace an output even if it is no earlier result for this model
+    #[arg(long)]
+    force: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Precision {
     I16,
     F32,
+}
+
+impl PipelineFlags {
+    pub fn settings(&self) -> Result<Settings<'_>> {
+        let Self {
+            model, text, run, ..
+        } = self;
+        let no_model = || Usage("there is no model; name one with -m or -hf".into());
+        if model.hf_file.is_some() && model.path.is_some() {
+            console::note(
+                "no effect here: -m, because the file that -hff names goes into Hugging Face's cache",
+            );
+        }
+        Ok(Settings {
+            model: model.source().ok_or_else(no_model)?,
+            overrides: self.overrides(),
+            data: text.data.request()?,
+            chunking: ChunkOptions {
+                chunk_size: text.ctx_size.unwrap_or(0),
+                skip: text.from_chunk,
+                limit: text.chunks,
+                ..text.data.unchunked()
+            },
+            threads: run.threads_batch.unwrap_or(run.threads),
+            memory_limit: run.memory_limit.map(|bytes| bytes as usize),
+            arithmetic: match run.precision {
+                Precision::I16 => Arithmetic::I16,
+                Precision::F32 => Arithmetic::F32,
+            },
+            kernel: run.kernel.as_deref(),
+            console: run.console(),
+            replace: run.replace.rule(),
+            is_dry_run: run.dry_run,
+            resumes: run.resume,
+            skips_bad_chunks: run.skip_bad_chunks,
+            checkpoint_interval: run.checkpoint_interval.map(Duration::from_secs_f64),
+        })
+    }
+
+    pub fn overrides(&self) -> Overrides {
+        Overrides {
+            keys: self.model.override_kv.clone(),
+            rope: self.rope.overrides(),
+        }
+    }
+}
+
+impl ModelFlags {
+    pub fn source(&self) -> Option<ModelSource<'_>> {
+        let Some(repo) = &self.hf_repo else {
+            return self.path.as_deref().map(ModelSource::File);
+        };
+        Some(ModelSource::Hub {
+            repo,
+            // As in ik_llama.cpp, -m names the file in the repository unless -hff does.
+            file: self
+                .hf_file
+                .as_deref()
+                .map(Path::new)
+                .or(self.path.as_deref()),
+            is_offline: self.offline,
+        })
+    }
+}
+
+impl RunFlags {
+    pub fn console(&self) -> Console {
+        Console {
+            is_quiet: self.quiet,
+        }
+    }
+}
+
+impl ReplaceFlags {
+    pub fn rule(self) -> Replace {
+        Replace { force: self.force }
+    }
 }

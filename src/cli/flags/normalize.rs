@@ -7,7 +7,6 @@ use std::vec;
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::{Arg, Command};
 
-use super::suggest;
 use super::table::{self, Meaning, ValueCount};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -251,7 +250,7 @@ impl<'a> Normalizer<'a> {
                 "{flag_before_digits} {}",
                 &name[flag_before_digits.len()..]
             )),
-            _ => suggest::nearest(name, known),
+            _ => nearest(name, known),
         };
         let name = name.escape_debug();
         match meant {
@@ -294,4 +293,27 @@ fn spelling(flag: &Arg) -> String {
 
 fn joined(name: &str, value: &OsStr) -> OsString {
     [name.as_ref(), value].join(OsStr::new("="))
+}
+
+/// Returns the candidate nearest to `typo`, if one is near enough. The first wins a tie.
+fn nearest(typo: &str, candidates: impl Iterator<Item = String>) -> Option<String> {
+    let typed = typo.trim_start_matches('-');
+    // One letter resembles every short flag, and a pasted text resembles none.
+    if !(2..=64).contains(&typed.len()) {
+        return None;
+    }
+    let allowed = typed.len().div_ceil(4);
+    let edits_to = |candidate: &String| {
+        let name = candidate.trim_start_matches('-');
+        let edits = strsim::osa_distance(typed, name);
+        // An abbreviation is near enough however much it leaves out.
+        if typed.len() >= 3 && name.starts_with(typed) {
+            edits.min(allowed)
+        } else {
+            edits
+        }
+    };
+    candidates
+        .filter(|candidate| edits_to(candidate) <= allowed)
+        .min_by_key(edits_to)
 }

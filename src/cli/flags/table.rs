@@ -11,11 +11,11 @@ pub struct FlagGroup {
 
 #[derive(Clone, Copy)]
 pub enum Meaning {
-    /// These are further spellings of our own flags. The one that clap knows comes last.
+    /// Further spellings of our own flags. The one that clap knows comes last.
     Spelling,
-    /// These are accepted and have no effect.
+    /// Flags that are accepted and have no effect.
     Ignored(Topic, ValueCount),
-    /// These are an error, for the reason given.
+    /// Flags that are an error, with the reason.
     Refused(&'static str),
 }
 
@@ -43,7 +43,7 @@ pub const SWITCH_WORDS: &[&str] = &[
     "on", "off", "auto", "1", "0", "-1", "true", "false", "enabled", "disabled",
 ];
 
-/// This means `--dry-run` in ik_llama.cpp, and with a value `--docker-repo` in llama.cpp.
+/// The flag that means `--dry-run` in ik_llama.cpp, and with a value `--docker-repo` in llama.cpp.
 pub const DRY_RUN_OR_DOCKER: &str = "-dr";
 
 /// The variables of llama.cpp that stand for a flag that we act on or refuse.

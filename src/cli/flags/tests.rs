@@ -6,10 +6,13 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::normalize::normalize_with;
 use super::*;
+use crate::cli::calibrate::JobFlags;
+use crate::pipeline::calibrate::Calibration;
 use crate::text::{Marker, TextSource};
 
 /// A summary.
 #[derive(Debug, Parser)]
+#[command(after_long_help = long_help())]
 struct Cli {
     #[command(subcommand)]
     tool: Option<Tool>,
@@ -52,6 +55,11 @@ fn job(line: &str) -> JobFlags {
     parse_in(&[], line).unwrap().0.job
 }
 
+/// The flags of a line that has all that a run needs.
+fn whole_job(line: &str) -> JobFlags {
+    job(&format!("-m a -f b {line}"))
+}
+
 fn ignored(line: &str) -> String {
     parse_in(&[], line).unwrap().1.ignored.join(" ")
 }
@@ -62,69 +70,73 @@ fn error(line: &str) -> String {
 
 #[test]
 fn defaults_are_those_of_the_peers() {
-    let JobFlags {
-        text,
-        output,
-        scores,
-        run,
-        rope,
+    let flags = whole_job("");
+    let settings = flags.pipeline.settings().unwrap();
+    let ChunkOptions {
+        chunk_size,
+        limit,
+        skip,
         ..
-    } = job("");
+    } = settings.chunking;
     assert_eq!(
-        (
-            text.ctx_size,
-            text.chunks,
-            text.from_chunk,
-            text.data.request().escapes
-        ),
-        (Some(512), None, 0, false)
+        (chunk_size, limit, skip, settings.data.escapes),
+        (512, None, 0, false)
     );
     assert_eq!(
-        (output.path(), output.format, output.output_frequency),
+        (settings.threads, settings.arithmetic),
+        (0, Arithmetic::I16)
+    );
+    assert_eq!(settings.overrides.rope.describe(), "- - - - - - - -");
+    let Calibration { output, scores, .. } = flags.calibration();
+    assert_eq!(
+        (output.path(), output.format, output.frequency),
         ("imatrix.dat".as_ref(), None, 10)
     );
-    assert_eq!((scores.no_ppl, scores.probe_effort), (false, 1.0));
+    assert!(scores.perplexity);
     assert_eq!(
-        (run.compute.threads(), run.compute.precision),
-        (0, Precision::I16)
-    );
-    assert_eq!(
-        (rope.freq_scale(), rope.rope_freq_base, rope.yarn_ext_factor),
-        (None, None, None)
+        job("--sensitivity").calibration().scores.probe_effort,
+        Some(1.0)
     );
 }
 
 #[test]
 fn reads_single_dash_long_flags_and_underscores() {
-    let flags =
-        job("-hf a/b:Q8_0 -hff x.gguf -lsim -ofreq 5 -tb 3 -t 7 --ctx_size=64 --from_chunk 2 -dr");
-    assert_eq!(flags.model.hf_repo.as_deref(), Some("a/b:Q8_0"));
-    assert_eq!(flags.model.hf_file.as_deref(), Some("x.gguf"));
-    assert!(flags.scores.layer_similarity && flags.run.dry_run);
-    assert_eq!(
-        (flags.output.output_frequency, flags.run.compute.threads()),
-        (5, 3)
+    let flags = job(
+        "-hf a/b:Q8_0 -hff x.gguf -f t -lsim -ofreq 5 -tb 3 -t 7 --ctx_size=64 --from_chunk 2 -dr",
     );
-    assert_eq!((flags.text.ctx_size, flags.text.from_chunk), (Some(64), 2));
+    let settings = flags.pipeline.settings().unwrap();
+    assert!(matches!(
+        settings.model,
+        ModelSource::Hub { repo: "a/b:Q8_0", file: Some(file), .. } if file == Path::new("x.gguf")
+    ));
+    let job = flags.calibration();
+    assert!(job.scores.layer_similarity && settings.is_dry_run);
+    assert_eq!((job.output.frequency, settings.threads), (5, 3));
+    assert_eq!(
+        (settings.chunking.chunk_size, settings.chunking.skip),
+        (64, 2)
+    );
 }
 
 #[test]
 fn values_stay_as_typed_and_texts_keep_their_order() {
-    let flags =
-        job("-bf --a_b -p -ngl -f - -f rank --split-on -- --chunks -1 -t -1 --output_file=a_b=c");
+    let flags = job(
+        "-m a -bf --a_b -p -ngl -f - -f rank --split-on -- --chunks -1 -t -1 --output_file=a_b=c",
+    );
+    let settings = flags.pipeline.settings().unwrap();
     let expected = [
         TextSource::Binary("--a_b".into()),
         TextSource::Prompt("-ngl".into()),
         TextSource::File("-".into()),
         TextSource::File("rank".into()),
     ];
-    assert_eq!(flags.text.data.request().sources, expected);
+    assert_eq!(settings.data.sources, expected);
     assert_eq!(
-        (flags.text.data.marker(), flags.text.chunks),
+        (settings.chunking.split_on, settings.chunking.limit),
         (Some(Marker::Kept("--".into())), None)
     );
     assert_eq!(
-        (flags.run.compute.threads(), flags.output.path()),
+        (settings.threads, flags.calibration().output.path()),
         (0, "a_b=c".as_ref())
     );
 }
@@ -148,7 +160,10 @@ fn paths_need_not_be_utf8() {
     )
     .job;
     assert_eq!(
-        (flags.model.path, flags.output.path()),
+        (
+            flags.pipeline.model.path.clone(),
+            flags.calibration().output.path()
+        ),
         (Some(os(b"-\xff").into()), os(b"\xfe").as_ref())
     );
 }
@@ -156,31 +171,25 @@ fn paths_need_not_be_utf8() {
 #[test]
 fn the_last_of_a_repeated_flag_wins_and_lists_grow() {
     let flags =
-        job("-c 1 -c 2 -lsim -lsim -e --no-escape --no-ppl --ppl --in-file a,b --in-file c");
+        whole_job("-c 1 -c 2 -lsim -lsim -e --no-escape --no-ppl --ppl --in-file a,b --in-file c");
+    let settings = flags.pipeline.settings().unwrap();
     assert_eq!(
-        (
-            flags.text.ctx_size,
-            flags.text.data.request().escapes,
-            flags.scores.no_ppl
-        ),
-        (Some(2), false, false)
+        (settings.chunking.chunk_size, settings.data.escapes),
+        (2, false)
     );
-    assert_eq!(flags.output.in_files, ["a", "b", "c"].map(PathBuf::from));
-    let flags = job("--no-escape -e --ppl --no-ppl --rope-freq-scale 0.5 --rope-scale 4");
+    assert!(flags.calibration().scores.perplexity);
     assert_eq!(
-        (
-            flags.text.data.request().escapes,
-            flags.scores.no_ppl,
-            flags.rope.freq_scale()
-        ),
-        (true, true, Some(0.25))
+        flags.calibration().in_files,
+        ["a", "b", "c"].map(PathBuf::from)
     );
-    assert_eq!(
-        job("--rope-scale 4 --rope-freq-scale 0.5")
-            .rope
-            .freq_scale(),
-        Some(0.5)
+
+    let flags = whole_job("--no-escape -e --ppl --no-ppl");
+    assert!(
+        flags.pipeline.settings().unwrap().data.escapes && !flags.calibration().scores.perplexity
     );
+    let scale = |line| job(line).pipeline.overrides().rope.frequency_scale;
+    assert_eq!(scale("--rope-freq-scale 0.5 --rope-scale 4"), Some(0.25));
+    assert_eq!(scale("--rope-scale 4 --rope-freq-scale 0.5"), Some(0.5));
 }
 
 #[test]
@@ -196,7 +205,7 @@ fn flags_without_effect_are_removed_with_their_values() {
         "--fit off -lsim",
         "--context-shift -lsim",
     ] {
-        assert!(job(line).scores.layer_similarity, "{line}");
+        assert!(job(line).calibration().scores.layer_similarity, "{line}");
     }
     assert_eq!(
         ignored("-lm mmap --load-mode none --jinja --port 80"),
@@ -298,7 +307,10 @@ fn variables_fill_in_what_the_command_line_leaves_open() {
     .as_slice();
     let (cli, normalized) = parse_in(environment, "").unwrap();
     assert_eq!(
-        (cli.job.model.hf_repo.as_deref(), cli.job.text.ctx_size),
+        (
+            cli.job.pipeline.model.hf_repo.as_deref(),
+            cli.job.pipeline.text.ctx_size
+        ),
         (Some("a/b"), Some(64))
     );
     assert_eq!(
@@ -307,7 +319,10 @@ fn variables_fill_in_what_the_command_line_leaves_open() {
     );
     let (cli, _) = parse_in(environment, "-m a -c 32").unwrap();
     assert_eq!(
-        (cli.job.model.hf_repo, cli.job.text.ctx_size),
+        (
+            cli.job.pipeline.model.hf_repo,
+            cli.job.pipeline.text.ctx_size
+        ),
         (None, Some(32))
     );
     assert!(
@@ -329,8 +344,9 @@ fn variables_fill_in_what_the_command_line_leaves_open() {
 fn values_are_parsed_and_checked() {
     let flags = job("-okv a=int:-3,b=float:0.5 --override-kv c=bool:false,d=str:x=y:z --shard 2/3");
     let values: Vec<_> = flags
-        .model
-        .override_kv
+        .pipeline
+        .overrides()
+        .keys
         .into_iter()
         .map(|(_, value)| value)
         .collect();
@@ -343,14 +359,13 @@ fn values_are_parsed_and_checked() {
             "x=y:z".into()
         ]
     );
-    assert_eq!(flags.run.shard, Some((2, 3)));
-    let rope =
-        job("--yarn-ext-factor 0 --yarn-beta-fast -1 --rope-freq-base 0 --yarn-orig-ctx 32").rope;
-    assert_eq!(
-        (rope.yarn_ext_factor, rope.yarn_beta_fast),
-        (Some(0.0), None)
-    );
-    assert_eq!((rope.rope_freq_base, rope.yarn_orig_ctx), (None, Some(32)));
+    assert_eq!(flags.calibration().shard, (2, 3));
+    let rope = job("--yarn-ext-factor 0 --yarn-beta-fast -1 --rope-freq-base 0 --yarn-orig-ctx 32")
+        .pipeline
+        .overrides()
+        .rope;
+    assert_eq!((rope.extrapolation, rope.beta_fast), (Some(0.0), None));
+    assert_eq!((rope.base, rope.original_context), (None, Some(32)));
     let bad = "-c -1;--chunks 0;--chunk -1;--shard 0/3;--shard 4/3;--shard 1;-okv a=1;-okv a=int:x;\
                -okv a=u8:1;--rope-scale nan;--rope-freq-base -5;--checkpoint-interval inf;--probe-effort 0;\
                -t 99999;--memory-limit much;--precision f16;--output-format md";

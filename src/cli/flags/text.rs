@@ -7,7 +7,8 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
 use super::values::{self, Unsettable};
-use crate::text::{DataRequest, Marker, TextSource};
+use crate::cli::Usage;
+use crate::text::{ChunkOptions, DataRequest, Marker, TextSource};
 
 #[derive(Args, Clone, Debug)]
 pub struct TextFlags {
@@ -60,7 +61,7 @@ pub struct DataFlags {
     separator: Option<String>,
     /// Read control tokens such as <|im_start|> as tokens, not as text
     #[arg(long)]
-    pub parse_special: bool,
+    parse_special: bool,
     /// Read \n, \r, \t, \', \", \\ and \xHH in the text as escapes
     #[arg(short, long, overrides_with = "no_escape", hide_short_help = true)]
     escape: bool,
@@ -79,28 +80,41 @@ impl TextFlags {
 
 impl DataFlags {
     /// The parts of the text are in the order of the command line.
-    pub fn request(&self) -> DataRequest<'_> {
-        DataRequest {
+    pub fn request(&self) -> Result<DataRequest<'_>, Usage> {
+        if self.is_empty() {
+            return Err(Usage(
+                "there is no text; name a file with -f or --dataset".into(),
+            ));
+        }
+        Ok(DataRequest {
             sources: &self.sources.0,
             escapes: self.escape,
             datasets: &self.datasets,
             text_fields: &self.text_fields,
             template_file: self.chat_template_file.as_deref(),
             skips_bad_records: self.skip_bad_records,
-        }
+        })
     }
 
     pub fn is_empty(&self) -> bool {
         self.sources.0.is_empty() && self.datasets.is_empty()
     }
 
-    pub fn marker(&self) -> Option<Marker> {
+    /// The options that tokenize all of the data, and cut it only where a document starts.
+    pub fn unchunked(&self) -> ChunkOptions {
         let dropped = self.separator.clone().map(Marker::Dropped);
-        self.split_on.clone().map(Marker::Kept).or(dropped)
+        ChunkOptions {
+            chunk_size: usize::MAX,
+            skip: 0,
+            limit: None,
+            parse_special: self.parse_special,
+            split_on: self.split_on.clone().map(Marker::Kept).or(dropped),
+            memory: usize::MAX,
+        }
     }
 }
 
-/// This holds `-f`, `-bf` and `-p`. It is not derived, because the derived form loses the order
+/// The values of `-f`, `-bf` and `-p`. The parser is not derived, because the derived form loses the order
 /// between different flags.
 #[derive(Clone, Debug)]
 pub struct TextSources(pub Vec<TextSource>);

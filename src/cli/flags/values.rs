@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::gguf::Value;
+use crate::pipeline::MAX_CHUNK_LENGTH;
 
 const MAX_THREADS: i64 = 4096;
-pub const MAX_CHUNK_LENGTH: usize = 1 << 24;
 
 /// An `Option` that a value parser fills, for flags where llama.cpp writes "not set" as 0 or -1.
 /// The alias keeps clap from reading it as "the flag is absent".

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 
 use super::targets::SizeTarget;
 use crate::atomic::{self, Claims};
-use crate::cli::outputs::{FileKind, ReplaceFlags};
+use crate::cli::flags::ReplaceFlags;
+use crate::pipeline::outputs::FileKind;
 use crate::recipe::model_stem;
 use crate::report::{RecipeSummary, is_recipe_like, write_ladder};
 
@@ -30,7 +31,7 @@ pub fn write(
         let path = rules_path(target);
         claims.add_output(&path)?;
         claims.lock(&path)?;
-        replace.check(&path, FileKind::Recipe, || {
+        replace.rule().check(&path, FileKind::Recipe, || {
             is_recipe_like(&path, &summary.rules())
         })?;
     }

@@ -10,10 +10,10 @@ use anyhow::{Result, ensure};
 
 use self::targets::{SizeTarget, parse_bits};
 use super::console;
+use super::flags::ReplaceFlags;
 use super::flags::enums;
-use super::outputs::ReplaceFlags;
-use super::usage::Usage;
 use crate::atomic::Claims;
+use crate::cli::Usage;
 use crate::recipe::{Palette, Pin, Quantizer, Ties, TypePolicy};
 use crate::report::{Ranking, RecipeSummary, Report};
 

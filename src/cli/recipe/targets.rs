@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cli::inputs;
-use crate::cli::usage::Usage;
+use crate::cli::Usage;
 use crate::gguf::Gguf;
+use crate::pipeline::file_name;
 use crate::recipe::{Planner, model_stem};
 use crate::units::parse_bytes;
 
@@ -53,7 +53,7 @@ impl SizeTarget {
             Err(_) if path.exists() || text.ends_with(".gguf") => {
                 let gguf = Gguf::open(path).context("cannot take the size of a file")?;
                 Ok(Self {
-                    label: model_stem(&inputs::file_name(path)).to_owned(),
+                    label: model_stem(&file_name(path)).to_owned(),
                     amount: Amount::SizeOfFile(gguf.file_bytes()),
                     files: gguf.paths().map(Path::to_owned).collect(),
                 })

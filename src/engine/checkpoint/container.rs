@@ -22,7 +22,7 @@ pub const UNSET: &str = "none";
 pub const DAMAGED: &str = "it is damaged";
 /// Every file of an earlier version is also a valid one of this version.
 const VERSION: u32 = 3;
-/// The magic is followed by the version and by the length of the header.
+/// The magic, the version and the header's length.
 const PREAMBLE_BYTES: u64 = 8 + 4 + 8;
 const CHECKSUM_BYTES: u64 = 8;
 
@@ -31,7 +31,7 @@ const _: () = assert!(
     "arrays are written as they lie in memory"
 );
 
-/// All that decides a job's results, under the names that an error gives them.
+/// The settings that decide a job's results, under the names that an error gives them.
 pub type Identity = BTreeMap<String, String>;
 
 /// A job's state between two stages.

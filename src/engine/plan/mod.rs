@@ -4,6 +4,7 @@
 //! limit = fixed memory + the model's resident pages + room for rows
 //! ```
 
+mod needs;
 mod sizing;
 #[cfg(test)]
 mod tests;
@@ -12,30 +13,27 @@ use std::ops::Range;
 
 use anyhow::Result;
 
+pub use self::needs::Needs;
 use self::sizing::{MIB, Sizing};
 use super::memory::Memory;
-use super::needs::Needs;
 use super::read_ahead::Pace;
 use crate::kernels::Workspace;
 use crate::model::Model;
 
-/// Where small waves cost little, one has no more probes than this.
-const SMALL_WAVE_PROBES: usize = 48;
-
 /// What the user has asked for.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PlanOptions {
-    /// Without a limit, the plan takes most of what is available.
+    /// The bound on resident bytes. Without one, the plan takes most of what is available.
     pub limit: Option<usize>,
-    /// The plan takes fewer if the memory is too small for these.
+    /// The threads wanted. The plan takes fewer if their memory does not fit.
     pub threads: usize,
     /// The CPUs that the threads share. Without it, each thread has its own.
     pub cpus: Option<usize>,
-    /// Waves end at multiples of this many chunks.
+    /// A number of chunks at whose every multiple a wave ends.
     pub boundaries: Option<usize>,
     /// Whether the first chunks give a result that is worth one more read of the model.
     pub wants_early_result: bool,
-    /// Waves have no more chunks than this, where small waves cost little.
+    /// The most chunks in a wave, if the model is cached and so small waves cost little.
     pub preferred_wave_chunks: Option<usize>,
 }
 
@@ -44,24 +42,21 @@ pub struct Plan {
     pub limit: usize,
     pub threads: usize,
     pub peak_bytes: usize,
-    /// The workspace never has more than this in use.
+    /// The most workspace bytes in use at once.
     pub workspace_bytes: usize,
     pub wave_rows: usize,
     pub batch_rows: usize,
-    /// This many rows of chunks fit, so a resumed wave may have as many.
+    /// Rows of the largest wave that fits, which bounds a wave from a checkpoint.
     pub max_rows: usize,
-    /// This is the same for probes.
-    pub max_probe_rows: usize,
     /// Whether the page cache can hold the model, which makes further waves cheap.
     pub is_cached: bool,
     pub(super) read_ahead: Pace,
     boundaries: Option<usize>,
     starts_small: bool,
-    /// Only this much of the model may be resident. With `None`, all of it may.
+    /// The most resident bytes of the model, unless all of it may be.
     window: Option<usize>,
-    /// The workspace may keep this much in idle buffers.
+    /// The most workspace bytes in idle buffers.
     idle_bytes: usize,
-    probes_per_wave: usize,
 }
 
 impl Plan {
@@ -77,24 +72,16 @@ impl Plan {
 
         let batch_rows = sizing.batch_rows(room, is_cached);
         let wave_room = room - needs.batch_bytes(batch_rows);
-        let per_chunk_row = needs.bytes_per_chunk_row();
-        let per_probe_row = needs.footprint.per_wave_row;
-        let timely_rows = sizing.timely_rows();
-        let mut wave_rows = timely_rows.min(wave_room / per_chunk_row);
-        let mut probes = needs.probes;
+        let mut wave_rows = sizing.timely_rows().min(wave_room / needs.wave_bytes(1));
         if is_cached {
             let preferred_rows = options
                 .preferred_wave_chunks
                 .map_or(usize::MAX, |chunks| chunks * needs.context);
-            wave_rows = wave_rows.min(sizing.small_wave_rows()).min(preferred_rows);
-            probes = probes.min(SMALL_WAVE_PROBES);
+            let small_rows = sizing.small_wave_rows().min(preferred_rows);
+            wave_rows = wave_rows.min(small_rows.max(needs.least_rows));
         }
-        let probe_wave_rows = timely_rows
-            .min(wave_room / per_probe_row)
-            .min((1 + probes) * needs.probe_rows);
 
-        let wave_bytes = (wave_rows * per_chunk_row).max(probe_wave_rows * per_probe_row);
-        let row_bytes = wave_bytes + needs.batch_bytes(batch_rows);
+        let row_bytes = needs.wave_bytes(wave_rows) + needs.batch_bytes(batch_rows);
         let worker_bytes = needs.footprint.per_thread.in_workspace(threads);
         // Idle buffers of other sizes save page faults, and unmapping, which only one thread can do.
         let idle_bytes = (row_bytes + worker_bytes)
@@ -109,8 +96,7 @@ impl Plan {
             workspace_bytes: row_bytes + needs.fixed_workspace_bytes + worker_bytes,
             wave_rows,
             batch_rows,
-            max_rows: most_wave_room / per_chunk_row,
-            max_probe_rows: most_wave_room / per_probe_row,
+            max_rows: most_wave_room / needs.wave_bytes(1),
             is_cached,
             read_ahead: sizing.read_ahead(wave_rows, peak_bytes),
             boundaries: options.boundaries,
@@ -119,25 +105,39 @@ impl Plan {
                 && sizing.is_reading_cheap(wave_rows),
             window,
             idle_bytes,
-            // One copy of the sequences is the clean one.
-            probes_per_wave: (probe_wave_rows / needs.probe_rows.max(1)).max(2) - 1,
         })
     }
 
-    /// Gives the smallest limit for which there is a plan.
-    pub fn least_limit(needs: &Needs, memory: Memory) -> usize {
-        Sizing::with_threads_that_fit(needs, memory, &PlanOptions::default(), 0).least_limit()
+    /// Plans jobs that run one after the other. An error names a limit that is enough for all of them.
+    pub fn for_each<const N: usize>(
+        jobs: &[Needs; N],
+        options: &PlanOptions,
+        memory: Memory,
+    ) -> Result<[Self; N]> {
+        let least_limit =
+            |needs: &&Needs| Sizing::with_threads_that_fit(needs, memory, options, 0).least_limit();
+        if let Some(largest) = jobs.iter().rev().max_by_key(least_limit) {
+            Self::new(largest, options, memory)?;
+        }
+        Ok(jobs
+            .each_ref()
+            .map(|needs| Self::new(needs, options, memory).expect("a larger job fits")))
     }
 
-    /// Limits the models' resident pages, and makes a workspace that keeps no more than planned.
-    pub fn enforce<'a>(&self, models: impl IntoIterator<Item = &'a Model>) -> Workspace {
+    /// Makes a workspace that keeps no more than planned.
+    pub fn workspace(&self) -> Workspace {
+        Workspace::new(self.workspace_bytes + self.idle_bytes)
+    }
+
+    /// From now on, keeps no more of the models resident than planned.
+    pub fn limit_pages(&self, models: &[&Model]) {
         if let Some(window) = self.window {
-            let models: Vec<_> = models.into_iter().collect();
-            for model in &models {
+            for model in models {
+                // The pager does not know of pages that were read while it had no limit.
+                model.gguf.release();
                 model.pager.limit(window / models.len());
             }
         }
-        Workspace::new(self.workspace_bytes + self.idle_bytes)
     }
 
     /// Gives the chunks of the wave that starts at `first`. Waves up to the next boundary are of similar size.
@@ -168,15 +168,10 @@ impl Plan {
         let wave_from = |first: usize| (first < chunks.len()).then(|| self.wave(chunks, first));
         std::iter::successors(wave_from(first), move |wave| wave_from(wave.end))
     }
-
-    /// Says how many of the `left` probes go into the next wave.
-    pub fn probes_in_wave(&self, left: usize) -> usize {
-        even_share(left, self.probes_per_wave)
-    }
 }
 
 /// Cuts `total` into the fewest similar parts of at most `most`, and gives the size of the first.
-fn even_share(total: usize, most: usize) -> usize {
+pub fn even_share(total: usize, most: usize) -> usize {
     let parts = total.div_ceil(most).max(1);
     total.div_ceil(parts)
 }

@@ -2,9 +2,8 @@
 
 use anyhow::{Result, bail};
 
-use super::PlanOptions;
+use super::{Needs, PlanOptions};
 use crate::engine::memory::Memory;
-use crate::engine::needs::Needs;
 use crate::engine::read_ahead::Pace;
 use crate::gguf::LARGE_PAGE;
 
@@ -16,7 +15,7 @@ const ROWS_PER_THREAD: usize = 64;
 /// Small waves give early results. These sizes keep decoding the weights to a few percent of the work.
 const SMALL_WAVE_ROWS: usize = 4096;
 const ROWS_PER_EXPERT: f64 = 512.0;
-/// These two are cautious guesses, used only to judge what is long.
+/// Cautious guesses, in multiply-adds and in bytes, used only to judge what takes long.
 const WORK_PER_THREAD_SECOND: f64 = 4e10;
 const READ_BYTES_PER_SECOND: f64 = 1e9;
 /// Checkpoints fall between layers, so no layer may take much longer than this.
@@ -80,7 +79,8 @@ impl<'a> Sizing<'a> {
 
     /// Gives the smallest limit that works.
     pub fn least_limit(&self) -> usize {
-        let rows = self.needs.least_wave_bytes() + self.needs.batch_bytes(self.needs.context);
+        let needs = self.needs;
+        let rows = needs.wave_bytes(needs.least_rows) + needs.batch_bytes(needs.context);
         (self.fixed_bytes() + self.least_window() + rows).max(self.memory.peak_resident)
     }
 
@@ -96,12 +96,11 @@ impl<'a> Sizing<'a> {
             };
             // What is resident at the start varies a little from run to run.
             let enough = (least + least / 100).div_ceil(MIB) + 2;
-            let [wave, remedy] = match self.needs.is_one_wave {
-                true => ["all chunks at once", "fewer --chunks need less"],
-                false => ["one chunk", "a smaller -c needs less"],
-            };
+            let Needs {
+                least_wave, remedy, ..
+            } = self.needs;
             bail!(
-                "{cause} {} MiB, too little for {wave}; the smallest limit that works is {enough}MiB, and {remedy}",
+                "{cause} {} MiB, too little for {least_wave}; the smallest limit that works is {enough}MiB, and {remedy}",
                 ceiling / MIB
             );
         }
@@ -117,12 +116,12 @@ impl<'a> Sizing<'a> {
         let batch_rows = self.useful_batch_rows();
         // A few rows beyond whole batches would make all batches smaller.
         let batches = (SMALL_WAVE_ROWS.max(for_experts) + batch_rows / 2) / batch_rows;
-        let wanted = batches.max(1) * batch_rows;
-        wanted.min(needs.tokens).max(needs.least_chunk_rows())
+        let wanted = (batches.max(1) * batch_rows).max(needs.efficient_rows);
+        wanted.min(needs.rows).max(needs.least_rows)
     }
 
     fn bytes_with_small_waves(&self) -> usize {
-        let wave = self.small_wave_rows() * self.needs.bytes_per_chunk_row();
+        let wave = self.needs.wave_bytes(self.small_wave_rows());
         self.fixed_bytes() + wave + self.needs.batch_bytes(BATCH_ROWS)
     }
 
@@ -150,20 +149,20 @@ impl<'a> Sizing<'a> {
         let needs = self.needs;
         let per_batch_row = needs.footprint.per_batch_row;
         let share = room / if is_cached { 2 } else { 4 };
-        let in_share = share / (per_batch_row + needs.bytes_per_chunk_row());
-        let beside_least_wave = (room - needs.least_wave_bytes()) / per_batch_row;
+        let in_share = share / (per_batch_row + needs.wave_bytes(1));
+        let beside_least_wave = (room - needs.wave_bytes(needs.least_rows)) / per_batch_row;
         self.useful_batch_rows()
-            .min(needs.most_rows())
+            .min(needs.rows)
             .min(in_share)
             .min(beside_least_wave)
             .max(needs.context)
     }
 
-    /// Besides memory, a wave is bounded by the time that one layer may take, and by the job.
+    /// Rows of the largest wave that gets through a layer within [`LAYER_SECONDS`].
     pub fn timely_rows(&self) -> usize {
         let needs = self.needs;
         let timely = (LAYER_SECONDS * needs.layers as f64 / self.wave_seconds(1)) as usize;
-        timely.min(needs.most_rows()).max(needs.least_rows())
+        timely.min(needs.rows).max(needs.least_rows)
     }
 
     fn wave_seconds(&self, rows: usize) -> f64 {

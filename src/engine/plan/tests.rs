@@ -1,15 +1,14 @@
 //! Plans for a giant model.
 
 use super::sizing::MIB;
-use super::{Plan, PlanOptions};
+use super::{Needs, Plan, PlanOptions};
 use crate::engine::memory::Memory;
-use crate::engine::needs::Needs;
 use crate::kernels::ThreadBytes;
 use crate::model::Footprint;
 
 const GIB: usize = 1 << 30;
 
-/// This is about DeepSeek-V3 in Q8_0, on 213 chunks.
+/// Roughly DeepSeek-V3 in Q8_0, on 213 chunks.
 fn giant() -> Needs {
     Needs {
         footprint: Footprint {
@@ -22,16 +21,16 @@ fn giant() -> Needs {
         },
         work: 4e10,
         context: 512,
-        tokens: 213 * 512,
-        is_one_wave: false,
+        rows: 213 * 512,
+        least_rows: 512,
+        efficient_rows: 0,
+        least_wave: "one chunk",
+        remedy: "a smaller -c needs less",
         model_bytes: 665 * GIB,
         weights: 6.7e11,
         layers: 61,
         fixed_bytes: 5 * GIB,
         fixed_workspace_bytes: 0,
-        chunk_row_bytes: 0,
-        probes: 0,
-        probe_rows: 0,
         stored_row_bytes: 20_000,
     }
 }
@@ -90,8 +89,8 @@ fn the_limit_that_a_refusal_names_works_and_is_tight() {
 
 #[test]
 fn weights_are_read_further_ahead_when_they_are_used_faster() {
-    let distances = |tokens| {
-        let needs = Needs { tokens, ..giant() };
+    let distances = |rows| {
+        let needs = Needs { rows, ..giant() };
         Plan::new(&needs, &options(Some(12 * GIB)), memory(30 * GIB))
             .unwrap()
             .read_ahead
@@ -156,14 +155,15 @@ fn threads_give_way_before_a_limit_is_refused() {
 }
 
 #[test]
-fn probes_do_not_pay_for_what_only_chunks_keep() {
-    let needs = Needs {
-        chunk_row_bytes: 300_000,
-        probes: 200,
-        probe_rows: 512,
+fn a_refusal_of_several_jobs_names_the_limit_of_the_largest() {
+    let large = Needs {
+        least_rows: 50_000,
         ..giant()
     };
-    let plan = Plan::new(&needs, &options(Some(24 * GIB)), memory(30 * GIB)).unwrap();
-    assert!(plan.wave_rows < 50_000 && plan.peak_bytes <= 24 * GIB);
-    assert_eq!(plan.probes_in_wave(200), 200);
+    let options = options(Some(GIB));
+    let alone = Plan::new(&large, &options, memory(30 * GIB)).unwrap_err();
+    for jobs in [[giant(), large.clone()], [large, giant()]] {
+        let together = Plan::for_each(&jobs, &options, memory(30 * GIB)).unwrap_err();
+        assert_eq!(together.to_string(), alone.to_string());
+    }
 }

@@ -241,7 +241,7 @@ impl StateReader<'_> {
             rows == twins.rows_in(stage.saturating_sub(1)) || rows == twins.rows_in(stage),
             DAMAGED
         );
-        if twins.rows_in(model.head_stage()) > self.plan.max_probe_rows {
+        if twins.rows_in(model.head_stage()) > self.plan.max_rows {
             return Ok(None);
         }
 

@@ -14,11 +14,11 @@ use crate::model::{Demand, Halt, Model, Stage};
 
 pub struct ProbeJob<'a> {
     request: Request<'a>,
-    /// This lacks the sequences that have been skipped.
+    /// The probes, without the sequences that have been skipped.
     set: ProbeSet,
     plan: &'a Plan,
     findings: &'a mut Findings,
-    /// This hears of each sequence that is left out for giving NaN or infinity.
+    /// A listener for each sequence that is left out for giving NaN or infinity.
     on_skip: &'a dyn Fn(&Halt),
 }
 
@@ -58,9 +58,8 @@ impl<'a> Job<'a> for ProbeJob<'a> {
     }
 
     fn next_wave(&mut self, step: Step) -> Result<Option<Wave<ProbeCargo>>, Halt> {
-        let count = self
-            .plan
-            .probes_in_wave(self.set.own.len() - self.findings.probes.len());
+        let left = self.set.own.len() - self.findings.probes.len();
+        let count = self.set.count_in_wave(self.plan, left);
         if count == 0 {
             return Ok(None);
         }

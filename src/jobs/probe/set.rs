@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::engine::{Needs, Plan, even_share};
 use crate::gguf::{name_in_layer, split_layer};
 use crate::imatrix::chunks_fingerprint;
 use crate::jobs::shard::Shard;
@@ -26,14 +27,16 @@ const SEQUENCES: usize = 8;
 const LEAST_SEQUENCES: usize = 4;
 /// The most tokens of a probe at the default effort.
 const MOST_TOKENS: f64 = 1024.0;
-/// This is the default work. With decoding on top, it takes less time than 200 chunks.
+/// Probes in a wave beside which its clean rows cost little.
+const EFFICIENT_PROBES: usize = 48;
+/// The work at the default effort. With decoding on top, it takes less time than 200 chunks.
 const BUDGET_TOKENS: f64 = 150.0 * 512.0;
 
 #[derive(Clone, Debug)]
 pub struct ProbeSpec {
-    /// These are positions in the file's list of tensors.
+    /// Positions in the file's list of tensors.
     pub tensors: Vec<usize>,
-    /// Before this stage, the probe's rows would equal the clean ones, so they are not run.
+    /// The first stage that the probe's rows go through. Before it they would equal the clean ones.
     pub first_stage: usize,
     pub work_per_row: f64,
 }
@@ -41,22 +44,22 @@ pub struct ProbeSpec {
 /// All shards of a job have the same set, but for `own`.
 #[derive(Clone)]
 pub struct ProbeSet {
-    /// These are in the order of their first stages.
+    /// The probes, in the order of their first stages.
     pub probes: Vec<ProbeSpec>,
-    /// This shard runs the probes with these indices.
+    /// Indices of this shard's probes.
     pub own: Vec<usize>,
     pub sequences: Sequences,
-    /// This is the work for one row in each stage.
+    /// Work per row in each stage.
     pub stage_work: Vec<f64>,
 }
 
 /// Checkpoints store these fields under these names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProbeResult {
-    /// Each sequence is one sample.
+    /// KL divergence, with one sample per sequence.
     pub divergence: RunningMean,
     pub relative_errors: Vec<f64>,
-    /// The output matrix has the divergences from rounding its input in blocks of 32 and of 256.
+    /// For the output matrix, the divergences from rounding its input in blocks of 32 and of 256.
     pub input_rounding: Option<[f64; 2]>,
 }
 
@@ -101,6 +104,26 @@ impl ProbeSet {
             sequences,
             ..self.clone()
         }
+    }
+
+    /// Every wave holds the clean sequences, and a copy of them for each of its probes.
+    pub(in crate::jobs) fn needs(&self, model: &Model) -> Needs {
+        let rows_with = |probes: usize| (1 + probes) * self.rows();
+        Needs {
+            least_rows: rows_with(1),
+            efficient_rows: rows_with(EFFICIENT_PROBES),
+            least_wave: "one probe",
+            remedy: "a smaller -c or --probe-effort needs less",
+            // The clean logits, their probabilities, and two rounded copies of their input.
+            fixed_workspace_bytes: 4 * self.rows() * model.head.footprint().per_batch_row,
+            ..Needs::of_model(model, rows_with(self.own.len()))
+        }
+    }
+
+    /// Says how many of the `left` probes go into the next wave.
+    pub fn count_in_wave(&self, plan: &Plan, left: usize) -> usize {
+        let copies = (plan.wave_rows / self.rows()).max(2);
+        even_share(left, copies - 1)
     }
 
     /// Counts the rows of one probe.

@@ -7,8 +7,7 @@ use super::state::{Kept, Outcomes, Verdict};
 use crate::engine::{Driver, Memory, Monitor, Needs, Plan};
 use crate::gguf::Gguf;
 use crate::imatrix::model_fingerprint;
-use crate::jobs::copies::binding::bind_like;
-use crate::jobs::evaluate::{Contestant, EvaluationJob};
+use crate::jobs::evaluate::{EvaluationJob, EvaluationRequest, EvaluationState, ModelRun};
 use crate::kernels::Compute;
 use crate::model::{Halt, Model};
 
@@ -36,8 +35,8 @@ impl Judge<'_> {
         let source = largest.expect("there is a quantized file");
         let models: [_; MODELS_AT_ONCE] = [request.base, source, source];
         let split = request.split;
-        let rows = tokens(&split.check).max(tokens(&split.tuning));
-        let mut needs = EvaluationJob::needs(&models.map(Contestant::weights_only), rows);
+        let longer = std::cmp::max_by_key(&split.check, &split.tuning, |chunks| tokens(chunks));
+        let mut needs = evaluation(&models.map(ModelRun::weights_only), longer).needs();
         // The two further models that are bound take no more than those that are there.
         needs.fixed_bytes += memory.resident;
         needs
@@ -69,7 +68,7 @@ impl Judge<'_> {
             if let Some(name) = old_tensor {
                 gguf.take_tensor_from(&source.gguf, name);
             }
-            bind_like(base, gguf)
+            self.request.overrides.bind_like(base, gguf)
         };
 
         let mut refined = bind_draft(None).map_err(failed)?;
@@ -117,24 +116,33 @@ impl Judge<'_> {
         monitor: &dyn Monitor,
     ) -> Result<[Result<f64, Halt>; 2], NoVerdict> {
         let models = [self.request.base, first, second];
-        let contestants = models.map(Contestant::weights_only);
-        let mut job = EvaluationJob::new(&contestants, chunks, self.plan);
+        let runs = models.map(ModelRun::weights_only);
+        let request = evaluation(&runs, chunks);
+        let mut state = EvaluationState::new(&request);
+        let mut job = EvaluationJob::new(request, self.plan, &mut state, monitor);
+        self.plan.limit_pages(&models);
         let mut driver = Driver {
             plan: self.plan,
-            compute: Compute {
-                workspace: &self.plan.enforce(models),
-                ..self.compute
-            },
+            compute: self.compute,
             monitor,
             checkpoints: None,
         };
         driver.run(&mut job, &mut None).map_err(NoVerdict::Halted)?;
-        let divergence = |index: usize| match &job.results[index] {
+        let divergence = |index: usize| match &state.results[index] {
             Ok(result) => Ok(Ok(result.figures().kl_divergence.mean)),
             Err(halt @ Halt::NotFinite { .. }) => Ok(Err(halt.clone())),
             Err(halt) => Err(NoVerdict::Halted(halt.clone())),
         };
         Ok([divergence(1)?, divergence(2)?])
+    }
+}
+
+fn evaluation<'a>(runs: &'a [ModelRun], chunks: &'a [Vec<u32>]) -> EvaluationRequest<'a> {
+    EvaluationRequest {
+        runs,
+        chunks,
+        chunks_before: 0,
+        skips_bad_chunks: false,
     }
 }
 
@@ -145,7 +153,7 @@ fn tokens(chunks: &[Vec<u32>]) -> usize {
 /// Puts back the old codes wherever the verdict does not keep the new ones, and gives the draft its final name.
 /// After a failure or a kill it can be repeated.
 pub fn publish(
-    base: &Model,
+    request: &RefineRequest,
     file: &Refinement,
     outcomes: &Outcomes,
     verdict: &Verdict,
@@ -157,7 +165,7 @@ pub fn publish(
         for tensor in source.tensors() {
             let is_kept = match verdict.kept {
                 Kept::All => true,
-                Kept::AllButEmbedding => tensor.name != *base.head.weight.name,
+                Kept::AllButEmbedding => tensor.name != *request.base.head.weight.name,
                 Kept::Nothing => !outcomes.contains_key(&tensor.name),
             };
             if !is_kept {
@@ -168,8 +176,10 @@ pub fn publish(
     }
     draft.publish()?;
     let output = &draft.outputs[0];
+    let mut published = Gguf::open(output)?;
+    request.overrides.apply(&mut published);
     ensure!(
-        model_fingerprint(&Gguf::open(output)?)? == verdict.fingerprint,
+        model_fingerprint(&published)? == verdict.fingerprint,
         "{} is not the file that was judged, because its draft has been removed or changed; without --resume the run starts again",
         output.display()
     );

@@ -20,7 +20,9 @@ impl RefineRequest<'_> {
         let base = self.base;
         let mut needs = Needs::of_model(base, self.split.sequences.rows());
         // A layer is rounded once, with the inputs of all tokens.
-        needs.is_one_wave = true;
+        needs.least_rows = needs.rows;
+        needs.least_wave = "all chunks at once";
+        needs.remedy = "fewer --chunks need less";
         needs.model_bytes += self
             .files
             .iter()

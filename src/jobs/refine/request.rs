@@ -3,7 +3,8 @@
 use super::draft::Draft;
 use super::split::ChunkSplit;
 use crate::gguf::{Gguf, Tensor};
-use crate::jobs::copies::errors::check_made_from;
+use crate::jobs::copies::Overrides;
+use crate::jobs::copies::origin::check_made_from;
 use crate::jobs::copies::pairs::TensorPair;
 use crate::model::{Model, Site, Slot};
 use crate::quant::Codebook;
@@ -37,18 +38,19 @@ impl<'a> Refinement<'a> {
 }
 
 pub struct RefineRequest<'a> {
-    /// Its output matrix has a slot.
+    /// The base, bound with a slot for its output matrix.
     pub base: &'a Model,
+    pub overrides: &'a Overrides,
     pub files: Vec<Refinement<'a>>,
     pub split: &'a ChunkSplit,
-    /// The work is divided for this many threads.
+    /// The threads that the work is divided for.
     pub threads: usize,
 }
 
 /// A tensor of one file whose codes can be chosen again.
 #[derive(Clone, Copy)]
 pub struct Refinable<'a> {
-    /// This is a position among the files.
+    /// A position among the files.
     pub file: usize,
     pub pair: &'a TensorPair,
     pub quantized: &'a Tensor,

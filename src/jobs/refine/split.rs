@@ -3,6 +3,8 @@
 //! The tuning chunks choose the dampings and the rows that keep their new codes. The check's chunks choose nothing,
 //! so the divergence on them is a fair estimate.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 
 use crate::model::Sequences;
@@ -24,9 +26,10 @@ pub struct ChunkSplit {
 }
 
 impl ChunkSplit {
-    /// Both held-out sets are spread over every text and data set.
-    pub fn new(corpus: &Corpus) -> Result<Self> {
+    /// Both held-out sets are spread over every text and data set. The `skipped` chunks are in no part.
+    pub fn new(corpus: &Corpus, skipped: &BTreeSet<usize>) -> Result<Self> {
         let mut free = scorable(corpus);
+        free.retain(|candidate| !skipped.contains(&candidate.chunk));
         ensure!(
             free.len() >= 3,
             "refining needs at least three chunks of three tokens or more, because two are held out"
@@ -43,7 +46,7 @@ impl ChunkSplit {
             free.retain(|candidate| !drawn.contains(&candidate.chunk));
             drawn
         });
-        Ok(Self::holding_out(corpus, &tuning, &check))
+        Ok(Self::holding_out(corpus, &tuning, &check, skipped))
     }
 
     /// Gives the division that a checkpoint of version 2 has in its stream. Its one held-out set serves as both.
@@ -53,14 +56,21 @@ impl ChunkSplit {
         let held_out: Vec<_> = (0..count)
             .filter_map(|index| Some(free.get((2 * index + 1) * free.len() / (2 * count))?.chunk))
             .collect();
-        Self::holding_out(corpus, &held_out, &held_out)
+        Self::holding_out(corpus, &held_out, &held_out, &BTreeSet::new())
     }
 
-    fn holding_out(corpus: &Corpus, tuning: &[usize], check: &[usize]) -> Self {
+    fn holding_out(
+        corpus: &Corpus,
+        tuning: &[usize],
+        check: &[usize],
+        skipped: &BTreeSet<usize>,
+    ) -> Self {
         let chunks = &corpus.chunks;
         let copies = |positions: &[usize]| positions.iter().map(|&at| chunks[at].clone()).collect();
         let mut order: Vec<_> = (0..chunks.len())
-            .filter(|chunk| !tuning.contains(chunk) && !check.contains(chunk))
+            .filter(|chunk| {
+                !tuning.contains(chunk) && !check.contains(chunk) && !skipped.contains(chunk)
+            })
             .collect();
         let first_held_out_row = order.iter().map(|&chunk| chunks[chunk].len()).sum();
         order.extend(tuning);
