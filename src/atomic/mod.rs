@@ -1,13 +1,11 @@
 //! Replaces files so that a crash, a full disk or a second writer never leaves half of one.
 
-mod claims;
-mod destination;
-mod lock;
+mod guard;
 mod paths;
 mod streams;
 mod writing;
 
-pub use claims::Claims;
+pub use guard::OutputGuard;
 pub use paths::{folder_of, follow_links, is_same_file, resolved};
 pub use streams::{Standard, is_device, is_stream};
 pub use writing::{check_writable, publish, remove_leftovers, replace, sync_folder};

@@ -1,16 +1,15 @@
 //! Writes an output to a temporary file beside it, which takes its place once it is whole.
 
-use std::fs::{self, File};
+use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, BufWriter, ErrorKind, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf, is_separator};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::destination::Destination;
 use super::paths::{folder_of, follow_links};
-use super::streams::open_stream;
+use super::streams::{is_stream, open_stream};
 
 const BUFFER_BYTES: usize = 1 << 18;
 
@@ -124,6 +123,44 @@ fn temporary_file_for(path: &Path) -> io::Result<NamedTempFile> {
         .prefix(&hidden_name(path))
         .suffix(".tmp")
         .make_in(folder_of(path), |path| File::create_new(path))
+}
+
+/// What an output's name leads to: a file that can be replaced, or a stream that can only be written on.
+enum Destination {
+    /// The path has its links resolved. A file that does not exist yet has no permissions.
+    Regular {
+        path: PathBuf,
+        permissions: Option<Permissions>,
+    },
+    Stream,
+}
+
+impl Destination {
+    fn of(path: &Path) -> Result<Self> {
+        let permissions = match path.metadata() {
+            Ok(status) if status.is_dir() => bail!("it is a directory"),
+            Ok(_) if is_stream(path) => return Ok(Self::Stream),
+            Ok(status) => {
+                // A rename would get past the file's write protection.
+                OpenOptions::new().write(true).open(path)?;
+                Some(status.permissions())
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            Err(error) => return Err(error.into()),
+        };
+        let path = follow_links(path);
+        let text = path.to_string_lossy();
+        ensure!(
+            !matches!(text.rsplit(is_separator).next(), Some("" | "." | "..")),
+            "it is not a file name"
+        );
+        ensure!(
+            folder_of(&path).is_dir(),
+            "the folder {} does not exist",
+            folder_of(&path).display()
+        );
+        Ok(Self::Regular { path, permissions })
+    }
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::console;
 use super::flags::ReplaceFlags;
-use crate::atomic::{self, Claims};
+use crate::atomic::{self, OutputGuard};
 use crate::report::{Report, write_html};
 
 /// Join the reports of a job's shards
@@ -25,16 +25,16 @@ pub struct MergeReportsArgs {
 }
 
 pub fn run(args: &MergeReportsArgs) -> Result<()> {
-    let mut claims = Claims::default();
+    let mut guard = OutputGuard::default();
     if let Some(path) = &args.output {
-        claims.add_output(path)?;
-        claims.lock(path)?;
+        guard.add_output(path)?;
+        guard.lock(path)?;
     }
     // Only the joined report may replace one that it holds.
-    claims.protect(&args.reports, "a report to read");
+    guard.protect(&args.reports, "a report to read");
     if let Some(path) = &args.html {
-        claims.add_output(path)?;
-        claims.lock(path)?;
+        guard.add_output(path)?;
+        guard.lock(path)?;
     }
 
     let report = Report::read_all(&args.reports)?;

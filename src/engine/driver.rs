@@ -10,18 +10,18 @@ use crate::kernels::Compute;
 use crate::model::{Halt, Model, Sequences, Stage, Stream};
 
 /// Some sequences that go through each stage together, so that its weights are fetched once for all.
-pub struct Wave<Cargo> {
+pub struct Wave<Payload> {
     /// The stage that runs next.
     pub stage: usize,
     pub sequences: Sequences,
     pub stream: Stream,
     /// Whatever else the job carries from one stage to the next.
-    pub cargo: Cargo,
+    pub payload: Payload,
 }
 
 /// A use of the forward pass, such as calibrating. Work is counted in tokens through the whole model.
 pub trait Job<'model> {
-    type Cargo;
+    type Payload;
 
     /// The model of the current wave, or of the next if there is none.
     fn model(&self) -> &'model Model;
@@ -32,32 +32,36 @@ pub trait Job<'model> {
     }
 
     /// Embeds the next wave, if there is one.
-    fn next_wave(&mut self, step: Step) -> Result<Option<Wave<Self::Cargo>>, Halt>;
+    fn next_wave(&mut self, step: Step) -> Result<Option<Wave<Self::Payload>>, Halt>;
 
     /// Gives the work of the wave's next stage.
-    fn stage_work(&self, wave: &Wave<Self::Cargo>) -> f64;
+    fn stage_work(&self, wave: &Wave<Self::Payload>) -> f64;
 
     /// Runs the wave's next stage. If that halts, the wave must be left fit to run the stage again.
     fn run_stage(
         &mut self,
-        wave: &mut Wave<Self::Cargo>,
+        wave: &mut Wave<Self::Payload>,
         stage: Stage<'model>,
         step: Step,
     ) -> Result<(), Halt>;
 
     /// Takes in a wave that has been through all stages.
-    fn finish_wave(&mut self, wave: Wave<Self::Cargo>);
+    fn finish_wave(&mut self, wave: Wave<Self::Payload>);
 
     /// Decides what follows a halt of the wave. If the job goes on, it returns all the work that is left.
     /// The driver then continues the wave, or starts a new one if the job has dropped it.
-    fn recover(&mut self, _wave: &mut Option<Wave<Self::Cargo>>, halt: Halt) -> Result<f64, Halt> {
+    fn recover(
+        &mut self,
+        _wave: &mut Option<Wave<Self::Payload>>,
+        halt: Halt,
+    ) -> Result<f64, Halt> {
         Err(halt)
     }
 
     /// Gives what a checkpoint would hold now, if one is worth writing.
     fn snapshot<'a>(
         &'a self,
-        _wave: Option<&'a Wave<Self::Cargo>>,
+        _wave: Option<&'a Wave<Self::Payload>>,
     ) -> Option<Box<dyn Snapshot + 'a>> {
         None
     }
@@ -76,7 +80,7 @@ impl Driver<'_> {
     pub fn run<'model, J: Job<'model>>(
         &mut self,
         job: &mut J,
-        unfinished: &mut Option<Wave<J::Cargo>>,
+        unfinished: &mut Option<Wave<J::Payload>>,
     ) -> Result<(), Halt> {
         // Models that fit in the page cache are in it after their first wave.
         let mut cached: Vec<&Model> = vec![];
@@ -104,7 +108,7 @@ impl Driver<'_> {
     fn run_stages<'model, J: Job<'model>>(
         &mut self,
         job: &mut J,
-        wave: &mut Wave<J::Cargo>,
+        wave: &mut Wave<J::Payload>,
         reads_ahead: bool,
     ) -> Result<(), Halt> {
         let model = job.model();
@@ -142,7 +146,11 @@ impl Driver<'_> {
         }
     }
 
-    fn offer_checkpoint<'model, J: Job<'model>>(&mut self, job: &J, wave: Option<&Wave<J::Cargo>>) {
+    fn offer_checkpoint<'model, J: Job<'model>>(
+        &mut self,
+        job: &J,
+        wave: Option<&Wave<J::Payload>>,
+    ) {
         if let Some(checkpoints) = &mut self.checkpoints
             && let Some(snapshot) = job.snapshot(wave)
             && let Err(error) = checkpoints.offer(&*snapshot, wave.is_some())

@@ -5,8 +5,7 @@ use std::{env, fs};
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-use super::placement::Nodes;
-use super::system_files::read_number;
+use super::placement::{Nodes, read_number};
 
 /// All amounts are in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -160,7 +159,7 @@ fn slurm_grant(variable: &dyn Fn(&str) -> Option<String>, tasks: usize) -> Optio
 
 #[cfg(test)]
 mod tests {
-    use super::super::system_files::root_with;
+    use super::super::placement::root_with;
     use super::*;
 
     fn available_mib(files: &[(&str, &str)]) -> usize {

@@ -8,7 +8,6 @@ mod placement;
 mod plan;
 mod read_ahead;
 mod step;
-mod system_files;
 
 pub use checkpoint::{
     ArrayReader, Checkpoints, DAMAGED, Identity, Snapshot, StoredCheckpoint, UNSET, open_checkpoint,
@@ -17,4 +16,4 @@ pub use driver::{Driver, Job, Wave, describe_halt};
 pub use memory::Memory;
 pub use placement::{Nodes, allowed_cpus};
 pub use plan::{Needs, Plan, PlanOptions, even_share};
-pub use step::{Monitor, Seams, Step};
+pub use step::{Hooks, Monitor, Step};

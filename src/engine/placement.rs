@@ -5,8 +5,6 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::{env, fs, thread};
 
-use super::system_files::{read_field, read_number};
-
 /// Counts the CPUs. The standard library knows of affinity and control groups, but many clusters
 /// set neither.
 pub fn allowed_cpus() -> usize {
@@ -91,9 +89,31 @@ fn parse_list(list: &str) -> BTreeSet<usize> {
         .collect()
 }
 
+/// Reads the word that follows the word `name` in a file under `/proc` or `/sys`.
+fn read_field(file: &Path, name: &str) -> Option<String> {
+    let text = fs::read_to_string(file).ok()?;
+    let mut from_name = text.split_whitespace().skip_while(|&word| word != name);
+    from_name.nth(1).map(str::to_owned)
+}
+
+pub fn read_number(file: &Path, name: &str) -> Option<usize> {
+    read_field(file, name)?.parse().ok()
+}
+
+/// Makes a folder that stands for the root of a system with these files.
+#[cfg(test)]
+pub fn root_with(files: &[(&str, &str)]) -> tempfile::TempDir {
+    let root = tempfile::tempdir().unwrap();
+    for (name, text) in files {
+        let path = root.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+    root
+}
+
 #[cfg(test)]
 mod tests {
-    use super::super::system_files::root_with;
     use super::*;
 
     /// Gives the nodes of the CPUs, and the room in MiB, on a machine with two nodes.

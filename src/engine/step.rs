@@ -10,20 +10,20 @@ use crate::model::{
 
 /// Hears how a job gets on. Work is counted in tokens through the whole model.
 pub trait Monitor {
-    /// This much work has been done since the last call.
+    /// Adds the work that has been done since the last call.
     fn advance(&self, work: f64);
-    /// After a setback, this much work is left.
+    /// Sets the work that is left, after a setback.
     fn expect(&self, work: f64);
     fn warn(&self, warning: &str);
 }
 
 /// How a job takes part in a pass: who observes the inputs, and which weights the rows see.
-pub struct Seams<'a> {
+pub struct Hooks<'a> {
     pub observers: Vec<&'a mut dyn Observer>,
     pub viewpoint: &'a dyn Viewpoint,
 }
 
-impl<'a> Seams<'a> {
+impl<'a> Hooks<'a> {
     /// Nobody observes, and all rows see the stored weights.
     pub fn none() -> Self {
         Self::observed_by(vec![])
@@ -57,9 +57,9 @@ pub(super) struct Pacer<'a> {
 
 impl Step<'_> {
     /// Makes the stream that enters the first stage.
-    pub fn embed(self, sequences: &Sequences, seams: Seams) -> Result<Stream, Halt> {
+    pub fn embed(self, sequences: &Sequences, hooks: Hooks) -> Result<Stream, Halt> {
         let model = self.model;
-        self.run(sequences, seams, |pass| Ok(model.embed(pass)))
+        self.run(sequences, hooks, |pass| Ok(model.embed(pass)))
     }
 
     /// Takes the stream through a layer. After a halt its residual is as it was.
@@ -68,11 +68,11 @@ impl Step<'_> {
         layer: &Layer,
         sequences: &Sequences,
         stream: &mut Stream,
-        seams: Seams,
+        hooks: Hooks,
         demand: Demand,
     ) -> Result<(), Halt> {
         if let Some(residual) =
-            self.run(sequences, seams, |pass| layer.run(pass, stream, demand))?
+            self.run(sequences, hooks, |pass| layer.run(pass, stream, demand))?
         {
             stream.residual = residual;
         }
@@ -83,11 +83,11 @@ impl Step<'_> {
     pub fn run<T>(
         mut self,
         sequences: &Sequences,
-        seams: Seams,
+        hooks: Hooks,
         work: impl FnOnce(&mut Pass) -> Result<T, Halt>,
     ) -> Result<T, Halt> {
         let mut observers: Vec<&mut dyn Observer> = vec![];
-        for observer in seams.observers {
+        for observer in hooks.observers {
             observers.push(observer);
         }
         if let Some(pacer) = &mut self.pacer {
@@ -98,7 +98,7 @@ impl Step<'_> {
             batch_rows: self.batch_rows,
             sequences,
             observer: &mut observers,
-            viewpoint: seams.viewpoint,
+            viewpoint: hooks.viewpoint,
         });
         // A changed file explains any other halt, so it comes first.
         self.model.check_unchanged()?;

@@ -12,10 +12,10 @@ mod state;
 
 pub use calibrate::export::{entry_names, to_imatrix};
 pub use calibrate::job::{CalibrationJob, Listener, Setback};
-pub use checkpoint::header::checkpoint_progress;
+pub use checkpoint::StateSnapshot;
+pub use checkpoint::checkpoint_progress;
 pub use checkpoint::read::{Restored, restore};
 pub use checkpoint::salvage::imatrix_from_checkpoint;
-pub use checkpoint::write::StateSnapshot;
 pub use copies::origin::check_made_from;
 pub use copies::pairs::TensorPair;
 pub use copies::{Overrides, open_each_once};

@@ -10,9 +10,9 @@ use crate::text::Corpus;
 
 /// A job that is not cut is shard 1 of 1.
 pub struct Shard {
-    /// This has the chunks of all shards.
+    /// The chunks of all shards.
     pub corpus: Corpus,
-    /// This counts from 1.
+    /// This shard's number, from 1.
     pub number: usize,
     pub count: usize,
 }

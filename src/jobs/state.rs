@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::probe::coarse::Damage;
+use super::probe::coarse::QuantError;
 use super::probe::set::{ProbeResult, ProbeSet};
 use super::request::Request;
 use crate::engine::Wave;
 use crate::model::Sequences;
 use crate::stats::{Totals, Traces};
 
-/// At most one of the two waves is there.
+/// The findings, and at most one unfinished wave.
 pub struct State {
     pub findings: Findings,
-    pub chunk_wave: Option<Wave<ChunkCargo>>,
-    pub probe_wave: Option<Wave<ProbeCargo>>,
+    pub chunk_wave: Option<Wave<ChunkPayload>>,
+    pub probe_wave: Option<Wave<ProbePayload>>,
 }
 
 /// What the finished waves have found.
@@ -22,30 +22,30 @@ pub struct Findings {
     pub totals: Totals,
     /// The fingerprint of the set that the probes are of.
     pub(super) probe_set: Option<String>,
-    /// These are in the order of the shard's probes.
+    /// The results so far, in the order of the shard's probes.
     pub probes: Vec<ProbeResult>,
-    /// These sequences of the probes gave NaN or infinity. Each index counts among those that were then left.
+    /// The sequences of the probes that gave NaN or infinity. Each index counts among those that were then left.
     pub(super) skipped_sequences: Vec<usize>,
 }
 
-pub struct ChunkCargo {
-    /// The wave stands for these chunks, some of which may be skipped.
+pub struct ChunkPayload {
+    /// The chunks that the wave covers, skipped ones included.
     pub chunks: Range<usize>,
-    /// Each sequence is this chunk.
+    /// The chunk of each sequence.
     pub(super) members: Vec<usize>,
-    /// These are the run's totals, with the wave's finished stages added.
+    /// The run's totals, with the wave's finished stages added.
     pub(super) totals: Totals,
     pub(super) traces: Traces,
-    /// A scout only looks for bad chunks, and its sums are thrown away.
+    /// Whether the wave is a scout: it only looks for further bad chunks, and its sums are thrown away.
     pub(super) is_scout: bool,
 }
 
-pub struct ProbeCargo {
-    /// The wave holds this many probes, from the first that has no result.
+pub struct ProbePayload {
+    /// Probes in the wave, from the first that has no result.
     pub count: usize,
-    /// The keys are positions in the file's list of tensors.
-    pub(super) damage: BTreeMap<usize, Damage>,
-    /// The head fills these in.
+    /// Each probed tensor's error, by its position in the file's list of tensors.
+    pub(super) quant_errors: BTreeMap<usize, QuantError>,
+    /// The probes' results, once the head has run.
     pub(super) results: Vec<ProbeResult>,
 }
 
@@ -89,7 +89,7 @@ impl State {
         let wave = self
             .probe_wave
             .as_ref()
-            .map(|wave| (wave.cargo.count, wave.stage));
+            .map(|wave| (wave.payload.count, wave.stage));
         (
             total - set.work_left(self.findings.probes.len(), wave),
             total,
@@ -107,7 +107,7 @@ impl Findings {
         &self,
         request: &Request,
         end: usize,
-        wave: Option<&Wave<ChunkCargo>>,
+        wave: Option<&Wave<ChunkPayload>>,
     ) -> f64 {
         let chunks = self.totals.not_skipped(self.totals.chunks..end);
         let tokens = chunks
@@ -118,7 +118,7 @@ impl Findings {
         };
         let rows = wave.stream.rows() as f64;
         let share_done: f64 = request.model.shares_of_work()[..wave.stage].iter().sum();
-        if wave.cargo.is_scout {
+        if wave.payload.is_scout {
             tokens + (1.0 - share_done) * rows
         } else {
             tokens - share_done * rows
@@ -126,7 +126,7 @@ impl Findings {
     }
 }
 
-impl ChunkCargo {
+impl ChunkPayload {
     /// Starts from the totals before the wave.
     pub(super) fn new(chunks: Range<usize>, totals: Totals) -> Self {
         let members = totals.not_skipped(chunks.clone()).collect();

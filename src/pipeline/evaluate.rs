@@ -114,10 +114,10 @@ impl Setup {
             is_from_base: true,
         }];
         let mut errors = vec![];
-        pipeline.claims.protect(job.quants, ROLE);
+        pipeline.guard.protect(job.quants, ROLE);
         for (path, gguf) in open_each_once(job.quants) {
             pipeline
-                .claims
+                .guard
                 .protect(gguf.iter().flat_map(Gguf::paths), ROLE);
             match gguf.and_then(|gguf| bind_quant(&mut pipeline, &files[0], path, gguf)) {
                 Ok(file) => files.push(file),
@@ -131,9 +131,9 @@ impl Setup {
         pipeline.warnings.extend(left_out);
 
         if let Some(path) = job.html {
-            pipeline.claims.add_output(path)?;
+            pipeline.guard.add_output(path)?;
             if !settings.is_dry_run {
-                pipeline.claims.lock(path)?;
+                pipeline.guard.lock(path)?;
             }
             let name = distinct_name(&files[0].path, &files);
             let fingerprint = model_fingerprint(&files[0].model.gguf)?;

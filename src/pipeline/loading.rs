@@ -8,7 +8,7 @@ use super::console::{self, Console};
 use super::progress::{Progress, Unit};
 use super::signals::Signals;
 use super::{ModelSource, Pipeline, Settings};
-use crate::atomic::Claims;
+use crate::atomic::OutputGuard;
 use crate::engine::Memory;
 use crate::gguf::Gguf;
 use crate::hub;
@@ -33,13 +33,13 @@ impl<'a> Pipeline<'a> {
         let kernel = Kernel::select(settings.kernel)?;
         let path = model_path(settings.model, settings.console)?;
         let gguf = Gguf::open(&path)?;
-        let mut claims = Claims::default();
-        claims.protect(&data.paths, "the text");
-        claims.protect(gguf.paths(), "the model");
+        let mut guard = OutputGuard::default();
+        guard.protect(&data.paths, "the text");
+        guard.protect(gguf.paths(), "the model");
         let pipeline = Self {
             settings,
             kernel,
-            claims,
+            guard,
             warnings: vec![],
             memory: None,
             checkpoints: None,

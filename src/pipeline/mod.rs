@@ -28,7 +28,7 @@ pub use self::loading::{MAX_CHUNK_LENGTH, file_name};
 use self::outputs::Replace;
 pub use self::signals::Interrupted;
 use self::signals::Signals;
-use crate::atomic::Claims;
+use crate::atomic::OutputGuard;
 use crate::engine::{Checkpoints, Memory};
 use crate::jobs::Overrides;
 use crate::kernels::{Arithmetic, Kernel};
@@ -76,7 +76,7 @@ struct Pipeline<'a> {
     settings: &'a Settings<'a>,
     kernel: Kernel,
     /// The files that the command reads and writes.
-    claims: Claims,
+    guard: OutputGuard,
     /// The warnings that have not been printed yet.
     warnings: Vec<String>,
     /// The memory as it was at the first plan, so that all plans start from the same.

@@ -1,6 +1,6 @@
 //! The one rule for what an output may replace.
 //!
-//! An input is never replaced, which [`atomic::Claims`] sees to. An empty file is, and so is an earlier result of
+//! An input is never replaced, which [`atomic::OutputGuard`] sees to. An empty file is, and so is an earlier result of
 //! the same kind for the same model. Anything else needs `--force`.
 
 use std::fs::File;

@@ -58,7 +58,7 @@ impl Runner<'_> {
     pub fn drive<'model, J: Job<'model>>(
         &mut self,
         job: &mut J,
-        wave: &mut Option<Wave<J::Cargo>>,
+        wave: &mut Option<Wave<J::Payload>>,
         progress: &Progress,
     ) -> Result<(), Halt> {
         let mut driver = Driver {

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::targets::SizeTarget;
-use crate::atomic::{self, Claims};
+use crate::atomic::{self, OutputGuard};
 use crate::cli::flags::ReplaceFlags;
 use crate::pipeline::outputs::FileKind;
 use crate::recipe::model_stem;
@@ -17,7 +17,7 @@ use crate::report::{RecipeSummary, is_recipe_like, write_ladder};
 pub fn write(
     folder: &Path,
     replace: ReplaceFlags,
-    mut claims: Claims,
+    mut guard: OutputGuard,
     targets: &[SizeTarget],
     summaries: Vec<RecipeSummary>,
     out: &mut dyn Write,
@@ -29,8 +29,8 @@ pub fn write(
     let rules_path = |target: &SizeTarget| folder.join(format!("{}.txt", target.name(&model)));
     for (target, summary) in targets.iter().zip(&summaries) {
         let path = rules_path(target);
-        claims.add_output(&path)?;
-        claims.lock(&path)?;
+        guard.add_output(&path)?;
+        guard.lock(&path)?;
         replace.rule().check(&path, FileKind::Recipe, || {
             is_recipe_like(&path, &summary.rules())
         })?;

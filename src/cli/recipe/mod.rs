@@ -12,7 +12,7 @@ use self::targets::{SizeTarget, parse_bits};
 use super::console;
 use super::flags::ReplaceFlags;
 use super::flags::enums;
-use crate::atomic::Claims;
+use crate::atomic::OutputGuard;
 use crate::cli::Usage;
 use crate::recipe::{Palette, Pin, Quantizer, Ties, TypePolicy};
 use crate::report::{Ranking, RecipeSummary, Report};
@@ -103,13 +103,13 @@ pub fn write_rules(args: &RecipeArgs, out: &mut dyn Write) -> Result<Vec<String>
         });
     }
     if let Some(folder) = &args.output {
-        let mut claims = Claims::default();
-        claims.protect(&args.reports, "a report to read");
-        claims.protect(
+        let mut guard = OutputGuard::default();
+        guard.protect(&args.reports, "a report to read");
+        guard.protect(
             targets.iter().flat_map(|target| &target.files),
             "a file to match",
         );
-        return ladder::write(folder, args.replace, claims, &targets, summaries, out);
+        return ladder::write(folder, args.replace, guard, &targets, summaries, out);
     }
     writeln!(out, "{}", summaries[0].rules())?;
     out.flush()?;

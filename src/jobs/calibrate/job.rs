@@ -4,10 +4,10 @@
 //! wave can only be kept by running them again without the bad ones.
 
 use super::stage;
-use crate::engine::{Job, Plan, Seams, Snapshot, Step, Wave};
-use crate::jobs::checkpoint::write::StateSnapshot;
+use crate::engine::{Hooks, Job, Plan, Snapshot, Step, Wave};
+use crate::jobs::checkpoint::StateSnapshot;
 use crate::jobs::request::Request;
-use crate::jobs::state::{ChunkCargo, Findings};
+use crate::jobs::state::{ChunkPayload, Findings};
 use crate::model::{Halt, Model, Stage};
 use crate::stats::Totals;
 
@@ -31,10 +31,11 @@ pub struct CalibrationJob<'a> {
     findings: &'a mut Findings,
     listener: &'a mut dyn Listener,
     shares_of_work: Vec<f64>,
-    /// The job ends before this chunk. If that is a bad one, it ends with `failure`.
+    /// The chunk before which the job ends.
     end: usize,
+    /// The halt that the job ends with, if that chunk is a bad one.
     failure: Option<Halt>,
-    /// This many stages have been run in vain since the last finished wave.
+    /// Stages run in vain since the last finished wave.
     lost_stages: usize,
 }
 
@@ -63,8 +64,8 @@ impl<'a> CalibrationJob<'a> {
     }
 
     /// A scout goes on with zeros in place of the bad chunks.
-    fn clear_skipped(&self, wave: &mut Wave<ChunkCargo>) {
-        for (chunk, rows) in wave.cargo.members.iter().zip(&wave.sequences.ranges) {
+    fn clear_skipped(&self, wave: &mut Wave<ChunkPayload>) {
+        for (chunk, rows) in wave.payload.members.iter().zip(&wave.sequences.ranges) {
             if self.findings.totals.skipped.contains(chunk) {
                 for matrix in wave.stream.matrices_mut() {
                     matrix.update(rows.clone(), |_, row| row.fill(0.0));
@@ -75,27 +76,27 @@ impl<'a> CalibrationJob<'a> {
 }
 
 impl<'a> Job<'a> for CalibrationJob<'a> {
-    type Cargo = ChunkCargo;
+    type Payload = ChunkPayload;
 
     fn model(&self) -> &'a Model {
         self.request.model
     }
 
-    fn next_wave(&mut self, step: Step) -> Result<Option<Wave<ChunkCargo>>, Halt> {
+    fn next_wave(&mut self, step: Step) -> Result<Option<Wave<ChunkPayload>>, Halt> {
         let totals = &mut self.findings.totals;
         while totals.chunks < self.end {
             let chunks = self
                 .plan
                 .wave(&self.request.chunks[..self.end], totals.chunks);
             if totals.not_skipped(chunks.clone()).next().is_some() {
-                let cargo = ChunkCargo::new(chunks, totals.clone());
-                let sequences = cargo.sequences(&self.request);
-                let stream = step.embed(&sequences, Seams::none())?;
+                let payload = ChunkPayload::new(chunks, totals.clone());
+                let sequences = payload.sequences(&self.request);
+                let stream = step.embed(&sequences, Hooks::none())?;
                 return Ok(Some(Wave {
                     stage: 0,
                     sequences,
                     stream,
-                    cargo,
+                    payload,
                 }));
             }
             totals.chunks = chunks.end;
@@ -104,17 +105,17 @@ impl<'a> Job<'a> for CalibrationJob<'a> {
         self.failure.take().map_or(Ok(None), Err)
     }
 
-    fn stage_work(&self, wave: &Wave<ChunkCargo>) -> f64 {
+    fn stage_work(&self, wave: &Wave<ChunkPayload>) -> f64 {
         wave.stream.rows() as f64 * self.shares_of_work[wave.stage]
     }
 
     fn run_stage(
         &mut self,
-        wave: &mut Wave<ChunkCargo>,
+        wave: &mut Wave<ChunkPayload>,
         stage: Stage,
         step: Step,
     ) -> Result<(), Halt> {
-        if wave.cargo.is_scout {
+        if wave.payload.is_scout {
             self.clear_skipped(wave);
         }
         match stage {
@@ -124,16 +125,18 @@ impl<'a> Job<'a> for CalibrationJob<'a> {
         }
     }
 
-    fn finish_wave(&mut self, wave: Wave<ChunkCargo>) {
-        let Wave { stream, cargo, .. } = wave;
-        if cargo.is_scout {
+    fn finish_wave(&mut self, wave: Wave<ChunkPayload>) {
+        let Wave {
+            stream, payload, ..
+        } = wave;
+        if payload.is_scout {
             return;
         }
         // The listener may save an imatrix, which needs the memory.
-        drop((stream, cargo.traces));
+        drop((stream, payload.traces));
         self.findings.totals = Totals {
-            chunks: cargo.chunks.end,
-            ..cargo.totals
+            chunks: payload.chunks.end,
+            ..payload.totals
         };
         self.lost_stages = 0;
         self.listener.wave_done(&self.findings.totals);
@@ -141,13 +144,13 @@ impl<'a> Job<'a> for CalibrationJob<'a> {
 
     fn recover(
         &mut self,
-        unfinished: &mut Option<Wave<ChunkCargo>>,
+        unfinished: &mut Option<Wave<ChunkPayload>>,
         halt: Halt,
     ) -> Result<f64, Halt> {
         let Some(mut wave) = unfinished.take() else {
             return Err(halt);
         };
-        let halt = halt.renumbered(|sequence| wave.cargo.members[sequence]);
+        let halt = halt.renumbered(|sequence| wave.payload.members[sequence]);
         let Halt::NotFinite {
             in_weights,
             sequence: chunk,
@@ -155,22 +158,22 @@ impl<'a> Job<'a> for CalibrationJob<'a> {
         } = halt
         else {
             // The wave is kept for a checkpoint, unless its sums are of no use.
-            *unfinished = Some(wave).filter(|wave| !wave.cargo.is_scout);
+            *unfinished = Some(wave).filter(|wave| !wave.payload.is_scout);
             return Err(halt);
         };
         // Bad weights are no fault of a chunk, and would spoil every chunk that meets them.
         let is_skippable = self.request.skips_bad_chunks && !in_weights;
         if is_skippable && !self.findings.totals.skipped.contains(&chunk) {
             self.skip(chunk, &halt);
-            // Starting again is cheapest for a few bad chunks. Once that has cost a whole trip, one more
-            // trip finds all the others.
+            // Starting again is cheapest for a few bad chunks. Once that has cost a whole pass, one more
+            // pass as a scout finds all the others.
             self.lost_stages += wave.stage + 1;
             if self.lost_stages >= self.model().stage_count() {
-                wave.cargo.is_scout = true;
+                wave.payload.is_scout = true;
                 *unfinished = Some(wave);
             }
-        } else if !wave.cargo.is_scout {
-            if wave.cargo.members[0] < chunk {
+        } else if !wave.payload.is_scout {
+            if wave.payload.members[0] < chunk {
                 self.listener.setback(Setback::LastChunksRepeated(&halt));
             }
             self.end = chunk;
@@ -184,9 +187,9 @@ impl<'a> Job<'a> for CalibrationJob<'a> {
 
     fn snapshot<'s>(
         &'s self,
-        wave: Option<&'s Wave<ChunkCargo>>,
+        wave: Option<&'s Wave<ChunkPayload>>,
     ) -> Option<Box<dyn Snapshot + 's>> {
-        let is_scouting = wave.is_some_and(|wave| wave.cargo.is_scout);
+        let is_scouting = wave.is_some_and(|wave| wave.payload.is_scout);
         let is_finished = self.findings.is_probing(&self.request) && self.request.probes.is_none();
         if is_scouting || is_finished {
             return None;

@@ -1,8 +1,8 @@
 //! One stage of a wave of chunks. The wave's totals change only once the stage has succeeded.
 
-use crate::engine::{Seams, Step, Wave};
+use crate::engine::{Hooks, Step, Wave};
 use crate::jobs::request::Request;
-use crate::jobs::state::ChunkCargo;
+use crate::jobs::state::ChunkPayload;
 use crate::model::{Demand, Halt, Head, Layer, Observer, PredictionLayer};
 use crate::stats::{
     InputCosineObserver, Predictions, SimilarityObserver, SquaresObserver, scored_rows,
@@ -10,7 +10,7 @@ use crate::stats::{
 
 pub fn run_layer(
     request: &Request,
-    wave: &mut Wave<ChunkCargo>,
+    wave: &mut Wave<ChunkPayload>,
     layer: &Layer,
     step: Step,
 ) -> Result<(), Halt> {
@@ -19,15 +19,15 @@ pub fn run_layer(
         stage,
         ref sequences,
         ref mut stream,
-        ref mut cargo,
+        ref mut payload,
     } = *wave;
     let rows = sequences.rows();
-    let mut squares = SquaresObserver::adding_to(model, stage, &cargo.totals.squares, rows);
+    let mut squares = SquaresObserver::adding_to(model, stage, &payload.totals.squares, rows);
     let mut similarity = request
         .similarity
         .then(|| SimilarityObserver::new(model, stage));
     let mut input_cosines = request.input_cosines.then(|| {
-        InputCosineObserver::new(model, stage, rows, &cargo.traces, step.compute.workspace)
+        InputCosineObserver::new(model, stage, rows, &payload.traces, step.compute.workspace)
     });
 
     let mut observers: Vec<&mut dyn Observer> = vec![&mut squares];
@@ -41,17 +41,17 @@ pub fn run_layer(
         layer,
         sequences,
         stream,
-        Seams::observed_by(observers),
+        Hooks::observed_by(observers),
         demand(request, stage),
     )?;
 
-    squares.finish(&mut cargo.totals.squares);
-    let layer_totals = &mut cargo.totals.layers[stage];
+    squares.finish(&mut payload.totals.squares);
+    let layer_totals = &mut payload.totals.layers[stage];
     if let Some(similarity) = similarity {
         similarity.finish(sequences, layer_totals);
     }
     if let Some(input_cosines) = input_cosines {
-        cargo.traces = input_cosines.finish(sequences, layer_totals);
+        payload.traces = input_cosines.finish(sequences, layer_totals);
     }
     Ok(())
 }
@@ -74,7 +74,7 @@ fn demand(request: &Request, layer: usize) -> Demand {
 
 pub fn run_head(
     request: &Request,
-    wave: &mut Wave<ChunkCargo>,
+    wave: &mut Wave<ChunkPayload>,
     head: &Head,
     step: Step,
 ) -> Result<(), Halt> {
@@ -83,11 +83,11 @@ pub fn run_head(
         stage,
         ref sequences,
         ref stream,
-        ref mut cargo,
+        ref mut payload,
     } = *wave;
     let mut squares =
-        SquaresObserver::adding_to(model, stage, &cargo.totals.squares, sequences.rows());
-    let losses = step.run(sequences, Seams::observed_by(vec![&mut squares]), |pass| {
+        SquaresObserver::adding_to(model, stage, &payload.totals.squares, sequences.rows());
+    let losses = step.run(sequences, Hooks::observed_by(vec![&mut squares]), |pass| {
         if model.has_output_entry() {
             head.show_inputs(pass, &stream.residual)?;
         }
@@ -100,17 +100,17 @@ pub fn run_head(
         Ok(predictions.means(sequences, |index| predictions.by_row[index].loss()))
     })?;
 
-    squares.finish(&mut cargo.totals.squares);
-    cargo.traces.clear();
-    for (&chunk, loss) in cargo.members.iter().zip(&losses) {
-        cargo.totals.add_loss(chunk, loss);
+    squares.finish(&mut payload.totals.squares);
+    payload.traces.clear();
+    for (&chunk, loss) in payload.members.iter().zip(&losses) {
+        payload.totals.add_loss(chunk, loss);
     }
     Ok(())
 }
 
 pub fn run_prediction(
     request: &Request,
-    wave: &mut Wave<ChunkCargo>,
+    wave: &mut Wave<ChunkPayload>,
     layer: &PredictionLayer,
     step: Step,
 ) -> Result<(), Halt> {
@@ -119,7 +119,7 @@ pub fn run_prediction(
         stage,
         ref sequences,
         ref mut stream,
-        ref mut cargo,
+        ref mut payload,
     } = *wave;
     let is_last = stage + 1 == model.stage_count();
     let demand = if is_last {
@@ -128,13 +128,13 @@ pub fn run_prediction(
         Demand::Result
     };
     let mut squares =
-        SquaresObserver::adding_to(model, stage, &cargo.totals.squares, sequences.rows());
-    let seams = Seams::observed_by(vec![&mut squares]);
-    if let Some(residual) = step.run(sequences, seams, |pass| {
+        SquaresObserver::adding_to(model, stage, &payload.totals.squares, sequences.rows());
+    let hooks = Hooks::observed_by(vec![&mut squares]);
+    if let Some(residual) = step.run(sequences, hooks, |pass| {
         layer.run(pass, &stream.residual, demand)
     })? {
         stream.residual = residual;
     }
-    squares.finish(&mut cargo.totals.squares);
+    squares.finish(&mut payload.totals.squares);
     Ok(())
 }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::header::{StateHeader, WaveHeader};
+use super::{StateHeader, WaveHeader};
 use crate::engine::{ArrayReader, DAMAGED, Plan, Wave};
+use crate::jobs::probe::rows::ProbeRows;
 use crate::jobs::probe::set::ProbeSet;
-use crate::jobs::probe::twins::Twins;
 use crate::jobs::request::Request;
-use crate::jobs::state::{ChunkCargo, Findings, ProbeCargo, State};
+use crate::jobs::state::{ChunkPayload, Findings, ProbePayload, State};
 use crate::kernels::Workspace;
 use crate::model::Model;
 use crate::stats::{Totals, traced_sites};
@@ -31,7 +31,7 @@ struct StateReader<'a> {
     request: &'a Request<'a>,
     workspace: &'a Workspace,
     arrays: ArrayReader,
-    /// Each stored array of sums belongs to this slot of the model.
+    /// The model's slot for each stored array of sums.
     slots: Vec<usize>,
     plan: &'a Plan,
 }
@@ -171,7 +171,7 @@ impl StateReader<'_> {
         &mut self,
         header: WaveHeader,
         finished: &Totals,
-    ) -> Result<Option<Wave<ChunkCargo>>> {
+    ) -> Result<Option<Wave<ChunkPayload>>> {
         let request = self.request;
         let WaveHeader {
             count,
@@ -185,20 +185,20 @@ impl StateReader<'_> {
             count <= request.chunks.len() - finished.chunks && totals.skipped == finished.skipped,
             DAMAGED
         );
-        let mut cargo = ChunkCargo::new(finished.chunks..finished.chunks + count, totals);
-        let sequences = cargo.sequences(request);
+        let mut payload = ChunkPayload::new(finished.chunks..finished.chunks + count, totals);
+        let sequences = payload.sequences(request);
         ensure!(rows > 0 && rows == sequences.rows(), DAMAGED);
         if rows > self.plan.max_rows {
             return Ok(None);
         }
 
-        cargo.totals = self.totals(cargo.totals)?;
+        payload.totals = self.totals(payload.totals)?;
         let stream = self
             .arrays
             .stream(self.request.model, self.workspace, rows)?;
         if request.input_cosines && (1..=request.model.head_stage()).contains(&stage) {
             for (site, width) in traced_sites(request.model, stage - 1) {
-                cargo
+                payload
                     .traces
                     .insert(site, self.arrays.matrix(self.workspace, rows, width)?);
             }
@@ -207,7 +207,7 @@ impl StateReader<'_> {
             stage,
             sequences,
             stream,
-            cargo,
+            payload,
         }))
     }
 
@@ -216,14 +216,14 @@ impl StateReader<'_> {
         &mut self,
         header: WaveHeader,
         findings: &Findings,
-    ) -> Result<Option<Wave<ProbeCargo>>> {
+    ) -> Result<Option<Wave<ProbePayload>>> {
         let model = self.request.model;
         let WaveHeader {
             count,
             stage,
             rows,
             totals,
-            damage: named_damage,
+            quant_errors: named_errors,
         } = header;
         let set = self
             .request
@@ -235,32 +235,32 @@ impl StateReader<'_> {
             DAMAGED
         );
         ensure!(stage <= model.head_stage(), DAMAGED);
-        let twins = Twins::new(&set, findings.probes.len(), count);
+        let layout = ProbeRows::new(&set, findings.probes.len(), count);
         // The rows of this stage's probes may have been added already.
         ensure!(
-            rows == twins.rows_in(stage.saturating_sub(1)) || rows == twins.rows_in(stage),
+            rows == layout.rows_in(stage.saturating_sub(1)) || rows == layout.rows_in(stage),
             DAMAGED
         );
-        if twins.rows_in(model.head_stage()) > self.plan.max_rows {
+        if layout.rows_in(model.head_stage()) > self.plan.max_rows {
             return Ok(None);
         }
 
-        let mut damage = BTreeMap::new();
-        for (name, tensor_damage) in named_damage {
-            damage.insert(model.gguf.index_of(&name).context(DAMAGED)?, tensor_damage);
+        let mut quant_errors = BTreeMap::new();
+        for (name, error) in named_errors {
+            quant_errors.insert(model.gguf.index_of(&name).context(DAMAGED)?, error);
         }
-        let cargo = ProbeCargo {
+        let payload = ProbePayload {
             count,
-            damage,
+            quant_errors,
             results: vec![],
         };
         Ok(Some(Wave {
             stage,
-            sequences: twins.sequences(rows),
+            sequences: layout.sequences(rows),
             stream: self
                 .arrays
                 .stream(self.request.model, self.workspace, rows)?,
-            cargo,
+            payload,
         }))
     }
 }

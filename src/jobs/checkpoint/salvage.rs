@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::header::StateHeader;
+use super::StateHeader;
 use super::read::{read_totals, slots_named};
 use crate::engine::{DAMAGED, open_checkpoint};
 use crate::gguf::Gguf;

@@ -20,15 +20,15 @@ use crate::gguf::{Gguf, Tensor, split_name};
 use crate::kernels::math;
 use crate::quant::{Decoder, GgmlType, StoredRows, is_quantizable};
 
-/// A tensor is sampled at this many places. Neighbouring rows take one read from the disk.
+/// Places at which a tensor is sampled. Neighbouring rows take one read from the disk.
 const PLACES: usize = 3;
 const ROWS_PER_PLACE: usize = 8;
-/// A tensor may have this many times its type's usual error. An imatrix and error feedback both raise it.
+/// The limit on a tensor's error, as a multiple of its type's usual one. An imatrix and error feedback both raise it.
 const MOST_EXCESS: f32 = 1.8;
-/// The errors of two rows may be this many times as alike as by chance. Error feedback raises that too.
-const MOST_LIKENESS: f32 = 5.0;
-/// Likeness is measured on this many columns at most, so that its limit means the same for any width.
-const LIKENESS_COLUMNS: usize = 1024;
+/// The limit on the squared correlation of two rows' errors, as a multiple of that by chance. Error feedback raises that too.
+const MOST_CORRELATION: f32 = 5.0;
+/// The most columns that the correlation is measured on, so that its limit means the same for any width.
+const CORRELATION_COLUMNS: usize = 1024;
 /// The median of the square of a standard normal variable.
 const MEDIAN_BY_CHANCE: f32 = 0.455;
 /// Quantizers copy norms and the like, but two converters may compute them differently in the last bits.
@@ -59,7 +59,7 @@ impl Direction {
 pub fn check_made_from(base: &Gguf, quantized: &Gguf, pairs: &[TensorPair]) -> Result<Direction> {
     let mut further_bits = 0.0;
     let mut holds_more = false;
-    let mut likenesses = BTreeMap::<_, Vec<_>>::new();
+    let mut correlations = BTreeMap::<_, Vec<_>>::new();
     for pair in pairs {
         let tensor = &quantized.tensors()[pair.quantized];
         let (original, _) = pair.locate(base, 0);
@@ -86,16 +86,16 @@ pub fn check_made_from(base: &Gguf, quantized: &Gguf, pairs: &[TensorPair]) -> R
             "its tensor {name} holds other values than the base's, with {excess:.1} times the error of {}",
             tensor.ty
         );
-        let group = likenesses.entry((split_name(name).1, tensor.ty));
-        group.or_default().push(sample.likeness_of_errors());
+        let group = correlations.entry((split_name(name).1, tensor.ty));
+        group.or_default().push(sample.correlation_of_errors());
         let more_bits = bits_per_weight(tensor.ty, width) - bits_per_weight(original.ty, width);
         further_bits += f64::from(more_bits) * (width * tensor.rows()) as f64;
         holds_more |= more_bits > 0.0 && sample.excess_over(own) > MOST_EXCESS;
     }
     // An adapter changes a kind of tensor in most layers. One tensor alone may just have rows that are alike.
-    for ((kind, _), group) in likenesses {
+    for ((kind, _), group) in correlations {
         ensure!(
-            group.len() == 1 || median(group) <= MOST_LIKENESS,
+            group.len() == 1 || median(group) <= MOST_CORRELATION,
             "its {kind} tensors differ from the base's by a change of low rank, as after merging an adapter"
         );
     }
@@ -214,10 +214,10 @@ impl RowSample {
 
     /// Gives the median over all pairs of rows of (Σ a·b)² / Σ (a·b)², for their errors a and b, as a multiple of
     /// what independent errors give.
-    fn likeness_of_errors(&self) -> f32 {
+    fn correlation_of_errors(&self) -> f32 {
         let pairs = self.quantized.iter().zip(&self.base);
         let errors: Vec<_> = pairs.map(|(own, base)| own - base).collect();
-        let columns = self.width.min(LIKENESS_COLUMNS);
+        let columns = self.width.min(CORRELATION_COLUMNS);
         let rows: Vec<_> = errors
             .chunks(self.width)
             .map(|row| &row[..columns])

@@ -8,7 +8,7 @@ mod state;
 use std::ptr;
 
 pub use self::state::EvaluationState;
-use crate::engine::{Job, Monitor, Needs, Plan, Seams, Snapshot, Step, Wave, describe_halt};
+use crate::engine::{Hooks, Job, Monitor, Needs, Plan, Snapshot, Step, Wave, describe_halt};
 use crate::kernels::Matrix;
 use crate::model::{AsStored, Demand, Halt, Model, Pass, Stage, Viewpoint, WithRoundedInputs};
 use crate::stats::{Evaluation, Predictions, scored_rows};
@@ -193,7 +193,7 @@ impl<'a, 's> EvaluationJob<'a, 's> {
 }
 
 impl<'a> Job<'a> for EvaluationJob<'a, '_> {
-    type Cargo = ();
+    type Payload = ();
 
     fn model(&self) -> &'a Model {
         self.request.runs[self.current].model
@@ -206,9 +206,9 @@ impl<'a> Job<'a> for EvaluationJob<'a, '_> {
         let sequences = self.state.sequences(&self.request);
         Ok(Some(Wave {
             stage: 0,
-            stream: step.embed(&sequences, Seams::none())?,
+            stream: step.embed(&sequences, Hooks::none())?,
             sequences,
-            cargo: (),
+            payload: (),
         }))
     }
 
@@ -220,14 +220,14 @@ impl<'a> Job<'a> for EvaluationJob<'a, '_> {
         let Wave {
             sequences, stream, ..
         } = wave;
-        let seams = Seams {
+        let hooks = Hooks {
             observers: vec![],
             viewpoint: self.request.runs[self.current].viewpoint(),
         };
         match stage {
-            Stage::Layer(layer) => step.run_layer(layer, sequences, stream, seams, Demand::Result),
+            Stage::Layer(layer) => step.run_layer(layer, sequences, stream, hooks, Demand::Result),
             Stage::Prediction(_) => Ok(()),
-            Stage::Head(_) => step.run(sequences, seams, |pass| match self.state.is_last_run() {
+            Stage::Head(_) => step.run(sequences, hooks, |pass| match self.state.is_last_run() {
                 true => self.compare(pass, &stream.residual),
                 false => Ok(()),
             }),

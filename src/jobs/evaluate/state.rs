@@ -179,7 +179,7 @@ impl EvaluationState {
                 stage,
                 stream: arrays.stream(model, workspace, rows)?,
                 sequences,
-                cargo: (),
+                payload: (),
             });
         }
         ensure!(arrays.bytes_left() == 0, DAMAGED);

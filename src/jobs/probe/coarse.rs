@@ -9,24 +9,24 @@ use serde::{Deserialize, Serialize};
 use crate::kernels::math::{ROUNDER, larger, smaller, sum_of_squares};
 use crate::kernels::vectorized;
 
-/// This many weights share a scale, and this many scales share a unit.
+/// Weights that share a scale, and scales that share a unit.
 const BLOCK: usize = 16;
 const SUPER_BLOCK: usize = BLOCK * BLOCK;
 
 /// The squared error and the squared weights, both weighted by the importance of their columns.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Damage {
+pub struct QuantError {
     pub error: f64,
     pub energy: f64,
 }
 
-impl Damage {
+impl QuantError {
     pub fn relative(&self) -> Option<f64> {
         Some(self.error / self.energy).filter(|relative| relative.is_finite())
     }
 }
 
-impl std::ops::AddAssign for Damage {
+impl std::ops::AddAssign for QuantError {
     fn add_assign(&mut self, other: Self) {
         self.error += other.error;
         self.energy += other.energy;
@@ -37,11 +37,11 @@ impl std::ops::AddAssign for Damage {
 type PerBlock = [f32; BLOCK];
 
 /// Rounds to 3 bits. `importance` has one value per column, or none.
-pub fn coarsen(values: &mut [f32], importance: &[f32]) -> Damage {
-    let mut damage = Damage::default();
+pub fn coarsen(values: &mut [f32], importance: &[f32]) -> QuantError {
+    let mut total = QuantError::default();
     for (index, values) in values.chunks_mut(SUPER_BLOCK).enumerate() {
         let importance = importance.get(index * SUPER_BLOCK..).unwrap_or_default();
-        damage += vectorized(
+        total += vectorized(
             #[inline(always)]
             || {
                 let scales = search_scales(values, importance);
@@ -49,7 +49,7 @@ pub fn coarsen(values: &mut [f32], importance: &[f32]) -> Damage {
             },
         );
     }
-    damage
+    total
 }
 
 #[inline(always)]
@@ -119,7 +119,7 @@ fn search_scales(values: &[f32], importance: &[f32]) -> PerBlock {
 
 /// Rounds the scales to 6 bits, and the values to the levels of those.
 #[inline(always)]
-fn round_with(scales: PerBlock, values: &mut [f32], importance: &[f32]) -> Damage {
+fn round_with(scales: PerBlock, values: &mut [f32], importance: &[f32]) -> QuantError {
     let largest = scales
         .iter()
         .fold(f32::MIN_POSITIVE, |top, scale| top.max(scale.abs()));
@@ -141,7 +141,7 @@ fn round_with(scales: PerBlock, values: &mut [f32], importance: &[f32]) -> Damag
             *value = rounded;
         }
     }
-    Damage {
+    QuantError {
         error: error.into(),
         energy: energy.into(),
     }
@@ -151,7 +151,7 @@ fn round_with(scales: PerBlock, values: &mut [f32], importance: &[f32]) -> Damag
 mod tests {
     use super::*;
 
-    /// These are close to normal, as trained weights are.
+    /// Values close to normal, as trained weights are.
     fn weights(len: usize) -> Vec<f32> {
         let bytes = |index: usize| xxhash_rust::xxh3::xxh3_64(&index.to_le_bytes()).to_le_bytes();
         (0..len)
@@ -169,16 +169,16 @@ mod tests {
     fn the_error_is_that_of_three_bits_and_is_reported() {
         let before = weights(5000);
         let mut after = before.clone();
-        let damage = coarsen(&mut after, &[]);
+        let total = coarsen(&mut after, &[]);
         let error: f32 = before
             .iter()
             .zip(&after)
             .map(|(a, b)| (a - b).powi(2))
             .sum();
-        assert!((damage.error / f64::from(error) - 1.0).abs() < 1e-4);
+        assert!((total.error / f64::from(error) - 1.0).abs() < 1e-4);
         assert!(
-            (0.018..0.025).contains(&(damage.error / damage.energy)),
-            "{damage:?}"
+            (0.018..0.025).contains(&(total.error / total.energy)),
+            "{total:?}"
         );
     }
 
@@ -187,8 +187,8 @@ mod tests {
         let importance: Vec<_> = (0..4096)
             .map(|column| if column % BLOCK == 3 { 1e4 } else { 1.0 })
             .collect();
-        let damage = coarsen(&mut weights(4096), &importance);
-        assert!(damage.error / damage.energy < 0.008, "{damage:?}");
+        let total = coarsen(&mut weights(4096), &importance);
+        assert!(total.error / total.energy < 0.008, "{total:?}");
     }
 
     #[test]

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::measure::measure;
+use super::rows::ProbeRows;
 use super::set::ProbeSet;
-use super::twins::Twins;
 use super::view::ProbeView;
-use crate::engine::{Job, Plan, Seams, Snapshot, Step, Wave};
-use crate::jobs::checkpoint::write::StateSnapshot;
+use crate::engine::{Hooks, Job, Plan, Snapshot, Step, Wave};
+use crate::jobs::checkpoint::StateSnapshot;
 use crate::jobs::request::Request;
-use crate::jobs::state::{Findings, ProbeCargo};
+use crate::jobs::state::{Findings, ProbePayload};
 use crate::model::{Demand, Halt, Model, Stage};
 
 pub struct ProbeJob<'a> {
@@ -40,13 +40,13 @@ impl<'a> ProbeJob<'a> {
         }
     }
 
-    fn twins(&self, count: usize) -> Twins<'_> {
-        Twins::new(&self.set, self.findings.probes.len(), count)
+    fn layout(&self, count: usize) -> ProbeRows<'_> {
+        ProbeRows::new(&self.set, self.findings.probes.len(), count)
     }
 }
 
 impl<'a> Job<'a> for ProbeJob<'a> {
-    type Cargo = ProbeCargo;
+    type Payload = ProbePayload;
 
     fn model(&self) -> &'a Model {
         self.request.model
@@ -57,57 +57,57 @@ impl<'a> Job<'a> for ProbeJob<'a> {
         self.model().head_stage() + 1
     }
 
-    fn next_wave(&mut self, step: Step) -> Result<Option<Wave<ProbeCargo>>, Halt> {
+    fn next_wave(&mut self, step: Step) -> Result<Option<Wave<ProbePayload>>, Halt> {
         let left = self.set.own.len() - self.findings.probes.len();
         let count = self.set.count_in_wave(self.plan, left);
         if count == 0 {
             return Ok(None);
         }
-        let twins = self.twins(count);
-        let sequences = twins.sequences(twins.rows_in(0));
-        let no_damage = BTreeMap::new();
-        let view = ProbeView::new(self.model(), 0, &twins, &no_damage);
+        let layout = self.layout(count);
+        let sequences = layout.sequences(layout.rows_in(0));
+        let no_errors = BTreeMap::new();
+        let view = ProbeView::new(self.model(), 0, &layout, &no_errors);
         let stream = step.embed(
             &sequences,
-            Seams {
+            Hooks {
                 observers: vec![],
                 viewpoint: &view,
             },
         )?;
-        let cargo = ProbeCargo {
+        let payload = ProbePayload {
             count,
-            damage: view.damage(),
+            quant_errors: view.quant_errors(),
             results: vec![],
         };
         Ok(Some(Wave {
             stage: 0,
             sequences,
             stream,
-            cargo,
+            payload,
         }))
     }
 
     /// The clean rows are not counted, so the total does not depend on the number of waves.
-    fn stage_work(&self, wave: &Wave<ProbeCargo>) -> f64 {
-        let rows = self.twins(wave.cargo.count).rows_in(wave.stage) - self.set.rows();
+    fn stage_work(&self, wave: &Wave<ProbePayload>) -> f64 {
+        let rows = self.layout(wave.payload.count).rows_in(wave.stage) - self.set.rows();
         rows as f64 * self.set.stage_work[wave.stage]
     }
 
     fn run_stage(
         &mut self,
-        wave: &mut Wave<ProbeCargo>,
+        wave: &mut Wave<ProbePayload>,
         stage: Stage,
         step: Step,
     ) -> Result<(), Halt> {
         let model = self.model();
-        let twins = self.twins(wave.cargo.count);
-        let rows = twins.rows_in(wave.stage);
-        twins.fork(&mut wave.stream, rows, step.compute.workspace);
-        wave.sequences = twins.sequences(rows);
+        let layout = self.layout(wave.payload.count);
+        let rows = layout.rows_in(wave.stage);
+        layout.fork(&mut wave.stream, rows, step.compute.workspace);
+        wave.sequences = layout.sequences(rows);
 
-        let view = ProbeView::new(model, wave.stage, &twins, &wave.cargo.damage);
+        let view = ProbeView::new(model, wave.stage, &layout, &wave.payload.quant_errors);
         let mut observer = &view;
-        let seams = Seams {
+        let hooks = Hooks {
             observers: vec![&mut observer],
             viewpoint: &view,
         };
@@ -117,29 +117,29 @@ impl<'a> Job<'a> for ProbeJob<'a> {
                     layer,
                     &wave.sequences,
                     &mut wave.stream,
-                    seams,
+                    hooks,
                     Demand::Result,
                 )?;
-                wave.cargo.damage = view.damage();
+                wave.payload.quant_errors = view.quant_errors();
             }
             Stage::Prediction(_) => {}
             Stage::Head(head) => {
-                wave.cargo.results = step.run(&wave.sequences, seams, |pass| {
+                wave.payload.results = step.run(&wave.sequences, hooks, |pass| {
                     if model.has_output_entry() {
                         head.show_inputs(pass, &wave.stream.residual)?;
                     }
-                    measure(&twins, &view, head, pass, &wave.stream.residual)
+                    measure(&layout, &view, head, pass, &wave.stream.residual)
                 })?;
             }
         }
         Ok(())
     }
 
-    fn finish_wave(&mut self, wave: Wave<ProbeCargo>) {
-        self.findings.probes.extend(wave.cargo.results);
+    fn finish_wave(&mut self, wave: Wave<ProbePayload>) {
+        self.findings.probes.extend(wave.payload.results);
     }
 
-    fn recover(&mut self, wave: &mut Option<Wave<ProbeCargo>>, halt: Halt) -> Result<f64, Halt> {
+    fn recover(&mut self, wave: &mut Option<Wave<ProbePayload>>, halt: Halt) -> Result<f64, Halt> {
         let sequences = self.set.sequences.ranges.len();
         let Halt::NotFinite {
             in_weights: false,
@@ -163,7 +163,7 @@ impl<'a> Job<'a> for ProbeJob<'a> {
 
     fn snapshot<'s>(
         &'s self,
-        wave: Option<&'s Wave<ProbeCargo>>,
+        wave: Option<&'s Wave<ProbePayload>>,
     ) -> Option<Box<dyn Snapshot + 's>> {
         Some(Box::new(StateSnapshot {
             model: self.model(),

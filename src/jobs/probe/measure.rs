@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::coarse::Damage;
+use super::coarse::QuantError;
+use super::rows::ProbeRows;
 use super::set::{ProbeResult, ProbeSpec};
-use super::twins::Twins;
 use super::view::ProbeView;
 use crate::kernels::{Matrix, math};
 use crate::model::{Halt, Head, Pass};
@@ -20,14 +20,14 @@ const MOST_OVER_MEDIAN: f64 = 3.0;
 const UNREACHED: f64 = 1e-7;
 
 pub fn measure(
-    twins: &Twins,
+    layout: &ProbeRows,
     view: &ProbeView,
     head: &Head,
     pass: &Pass,
     residual: &Matrix,
 ) -> Result<Vec<ProbeResult>, Halt> {
     let sequences = pass.sequences;
-    let per_probe = twins.clean.ranges.len();
+    let per_probe = layout.clean.ranges.len();
     let (clean_sequences, probed_sequences) = sequences.ranges.split_at(per_probe);
     let mut clean = Predictions::at_once(
         head,
@@ -42,7 +42,7 @@ pub fn measure(
     // The last norm's outliers can make the rounding of this input cost more than that of the weights.
     let is_output = |probe: &ProbeSpec| probe.tensors == [head.weight.tensor];
     let mut rounded = vec![];
-    if twins.probes.iter().any(|probe| is_output(probe)) {
+    if layout.probes.iter().any(|probe| is_output(probe)) {
         for len in INPUT_BLOCKS {
             let round = |values: &mut [f32]| math::round_to_8_bits(values, len);
             rounded.push(Predictions::at_once(
@@ -66,16 +66,16 @@ pub fn measure(
     let by_sequence = probed.means(sequences, |index| {
         probed.by_row[index].divergence(&clean.by_row[index % clean.by_row.len()])
     });
-    let damage = view.damage();
+    let quant_errors = view.quant_errors();
     let mut results = vec![];
-    for (probe, means) in twins
+    for (probe, means) in layout
         .probes
         .iter()
         .zip(by_sequence[per_probe..].chunks(per_probe))
     {
         results.push(ProbeResult {
             divergence: over_sequences(means),
-            relative_errors: relative_errors(probe, &damage),
+            relative_errors: relative_errors(probe, &quant_errors),
             input_rounding: is_output(probe)
                 .then(|| [0, 1].map(|index| mean_divergence(&rounded[index], &clean))),
         });
@@ -117,11 +117,11 @@ fn mean_divergence(predictions: &Predictions, base: &Predictions) -> f64 {
 }
 
 /// A tensor that no row has reached is taken to be like the probe's others.
-fn relative_errors(probe: &ProbeSpec, damage: &BTreeMap<usize, Damage>) -> Vec<f64> {
+fn relative_errors(probe: &ProbeSpec, quant_errors: &BTreeMap<usize, QuantError>) -> Vec<f64> {
     let errors: Vec<_> = probe
         .tensors
         .iter()
-        .map(|tensor| damage.get(tensor)?.relative())
+        .map(|tensor| quant_errors.get(tensor)?.relative())
         .collect();
     let known = errors.iter().flatten();
     let typical = known.clone().sum::<f64>() / known.count().max(1) as f64;

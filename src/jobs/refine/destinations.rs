@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::draft::Draft;
-use crate::atomic::{self, Claims};
+use crate::atomic::{self, OutputGuard};
 use crate::engine::{Identity, StoredCheckpoint, UNSET};
 use crate::gguf::{Gguf, shard_suffix};
 
@@ -21,11 +21,11 @@ pub struct Destinations {
 }
 
 impl Destinations {
-    /// Names each shard of each output, and refuses those that cannot be written or are spoken for.
+    /// Names each shard of each output, and refuses those that cannot be written or are also inputs.
     pub fn outputs(
         asked: &Path,
         sources: &[&Gguf],
-        claims: &mut Claims,
+        guard: &mut OutputGuard,
     ) -> Result<Vec<Vec<PathBuf>>> {
         let is_folder =
             sources.len() > 1 || asked.is_dir() || asked.to_string_lossy().ends_with(is_separator);
@@ -52,10 +52,10 @@ impl Destinations {
                 path.display()
             );
             if is_new_folder {
-                claims.check_free(path)?;
-                claims.protect([path], "another output");
+                guard.check_free(path)?;
+                guard.protect([path], "another output");
             } else {
-                claims.add_output(path)?;
+                guard.add_output(path)?;
             }
         }
         Ok(outputs)
@@ -80,10 +80,10 @@ impl Destinations {
     }
 
     /// Keeps other runs from the outputs, and so from their drafts and checkpoints.
-    pub fn lock(&self, claims: &mut Claims) -> Result<()> {
+    pub fn lock(&self, guard: &mut OutputGuard) -> Result<()> {
         make_folder(atomic::folder_of(self.first_output()))?;
         let mut first_shards = self.drafts.iter().map(|draft| &draft.outputs[0]);
-        first_shards.try_for_each(|path| claims.lock(path))
+        first_shards.try_for_each(|path| guard.lock(path))
     }
 
     /// Copies each source into its draft, durably, since a checkpoint will rely on them.
@@ -108,7 +108,7 @@ impl Destinations {
 
     /// Removes the drafts of these outputs that no checkpoint can go on with, and lists all other drafts that
     /// lie beside them. It needs the locks.
-    pub fn remove_abandoned_drafts(&self, claims: &Claims) -> Vec<PathBuf> {
+    pub fn remove_abandoned_drafts(&self, guard: &OutputGuard) -> Vec<PathBuf> {
         let mut kept = vec![];
         let beside = atomic::folder_of(&self.draft_folder);
         for entry in fs::read_dir(beside).into_iter().flatten().flatten() {
@@ -122,7 +122,7 @@ impl Destinations {
                     && StoredCheckpoint::all_beside(output).is_empty()
             });
             let mut files = fs::read_dir(&folder).into_iter().flatten().flatten();
-            let holds_no_input = files.all(|file| claims.check_free(&file.path()).is_ok());
+            let holds_no_input = files.all(|file| guard.check_free(&file.path()).is_ok());
             if !(is_abandoned && holds_no_input && fs::remove_dir_all(&folder).is_ok()) {
                 kept.push(folder);
             }

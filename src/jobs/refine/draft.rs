@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use crate::atomic;
 use crate::gguf::{Gguf, Tensor};
 
-/// A tensor is put back in pieces of this size.
+/// Bytes of a tensor that are put back at once.
 const PIECE_BYTES: usize = 4 << 20;
 
 pub struct Draft {

@@ -3,7 +3,7 @@
 use super::observer::RefiningObserver;
 use super::request::{Refinable, RefineRequest};
 use super::state::{RefineSnapshot, RefineState};
-use crate::engine::{Job, Seams, Snapshot, Step, Wave};
+use crate::engine::{Hooks, Job, Snapshot, Step, Wave};
 use crate::model::{Demand, Halt, Model, Stage};
 use crate::rounding::Outcome;
 
@@ -60,7 +60,7 @@ impl RefineJob<'_> {
 }
 
 impl<'a> Job<'a> for RefineJob<'a> {
-    type Cargo = ();
+    type Payload = ();
 
     fn model(&self) -> &'a Model {
         self.request.base
@@ -73,9 +73,9 @@ impl<'a> Job<'a> for RefineJob<'a> {
         let sequences = self.request.split.sequences.clone();
         Ok(Some(Wave {
             stage: 0,
-            stream: step.embed(&sequences, Seams::none())?,
+            stream: step.embed(&sequences, Hooks::none())?,
             sequences,
-            cargo: (),
+            payload: (),
         }))
     }
 
@@ -88,8 +88,8 @@ impl<'a> Job<'a> for RefineJob<'a> {
             sequences, stream, ..
         } = wave;
         let mut observer = RefiningObserver::new(self.request, step.compute, self.state);
-        let seams = Seams::observed_by(vec![&mut observer]);
-        let residual = step.run(sequences, seams, |pass| match stage {
+        let hooks = Hooks::observed_by(vec![&mut observer]);
+        let residual = step.run(sequences, hooks, |pass| match stage {
             Stage::Layer(layer) => layer.run(pass, stream, Demand::Result),
             Stage::Head(head) => head.show_inputs(pass, &stream.residual).map(|()| None),
             Stage::Prediction(_) => Ok(None),

@@ -28,7 +28,7 @@ pub enum NoVerdict {
 }
 
 impl Judge<'_> {
-    /// These are known before the long work, so that a lack of memory cannot end the run after it.
+    /// The needs are planned before the rounding, so that a lack of memory cannot end the run after it.
     pub fn needs(request: &RefineRequest, memory: Memory) -> Needs {
         let sources = request.files.iter().map(|file| file.model);
         let largest = sources.max_by_key(|source| source.gguf.file_bytes());

@@ -9,5 +9,4 @@ mod observer;
 pub mod request;
 pub mod split;
 pub mod state;
-mod target;
 mod tensors;

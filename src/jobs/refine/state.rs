@@ -12,15 +12,15 @@ use crate::kernels::Workspace;
 use crate::model::Stream;
 use crate::rounding::Outcome;
 
-/// Each refined tensor of a file has its outcome here, under its name.
+/// The outcome of each refined tensor of a file, by its name.
 pub type Outcomes = BTreeMap<String, Outcome>;
 
 /// Released checkpoints have these fields under these names.
 #[derive(Serialize, Deserialize)]
 pub struct RefineState {
-    /// This many stages are finished.
+    /// Finished stages.
     pub stages: usize,
-    /// There is one for each file.
+    /// Each file's outcomes.
     pub outcomes: Vec<Outcomes>,
     /// The cause for each file that has been given up, by its position.
     #[serde(default)]
@@ -34,7 +34,7 @@ pub struct RefineState {
 pub struct Verdict {
     /// The quantized file's mean KL divergence from the base, on the chunks of the check.
     pub before: f64,
-    /// The output's.
+    /// The same for the output.
     pub after: f64,
     pub kept: Kept,
     /// The output's fingerprint, by which a resumed run knows a file that is published already.
@@ -52,7 +52,7 @@ pub enum Kept {
 
 pub struct RefineSnapshot<'a> {
     pub state: &'a RefineState,
-    /// There is none before the first stage and after the last.
+    /// `None` before the first stage and after the last.
     pub stream: Option<&'a Stream>,
 }
 
@@ -121,7 +121,7 @@ impl RefineState {
                 stage: state.stages,
                 stream: arrays.stream(request.base, workspace, sequences.rows())?,
                 sequences,
-                cargo: (),
+                payload: (),
             });
         }
         ensure!(arrays.bytes_left() == 0, DAMAGED);

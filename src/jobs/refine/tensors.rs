@@ -3,13 +3,13 @@
 use std::slice;
 use std::sync::OnceLock;
 
-use super::request::{Refinable, RefineRequest};
-use super::target::TargetMatrix;
-use crate::kernels::{Compute, parallel};
-use crate::model::{Halt, Slot};
-use crate::rounding::{DAMPINGS, Evidence, MatrixTask, Outcome, refine_matrices};
+use super::request::{Refinable, RefineRequest, Refinement};
+use crate::kernels::{Compute, parallel, vectorized};
+use crate::model::{Halt, Model, Slot};
+use crate::quant::{Codebook, Decoder, StoredRows};
+use crate::rounding::{DAMPINGS, Evidence, MatrixTask, Outcome, QuantizedMatrix, refine_matrices};
 
-/// This many matrices of a stack try the dampings, and the others take the median of their choices.
+/// Experts of a tensor that try all dampings. The others take the median of their choices.
 const PILOTS: usize = 3;
 
 pub struct SlotTensors<'a> {
@@ -17,16 +17,16 @@ pub struct SlotTensors<'a> {
     compute: Compute<'a>,
     pub slot: &'a Slot,
     tensors: Vec<TensorWork<'a>>,
-    /// These matrices wait to be refined side by side.
+    /// The matrices that wait to be refined side by side.
     waiting: Vec<(usize, Evidence)>,
-    /// This keeps the first failure to write.
+    /// The first failure to write.
     failure: OnceLock<Halt>,
 }
 
 struct TensorWork<'a> {
     tensor: Refinable<'a>,
     dampings: &'static [f32],
-    /// These are in ascending order.
+    /// The dampings that the pilots chose, in ascending order.
     pilot_dampings: Vec<f32>,
     outcome: Outcome,
 }
@@ -127,6 +127,87 @@ impl TensorWork<'_> {
         match self.pilot_dampings.len() {
             PILOTS => slice::from_ref(&self.pilot_dampings[PILOTS / 2]),
             _ => self.dampings,
+        }
+    }
+}
+
+/// One matrix of a tensor, as the rounding reads and writes it.
+struct TargetMatrix<'a> {
+    tensor: Refinable<'a>,
+    file: Refinement<'a>,
+    base: &'a Model,
+    /// The matrix's first row in the tensor.
+    first_row: usize,
+    rows: usize,
+    row_bytes: usize,
+    /// The first failure to write.
+    failure: &'a OnceLock<Halt>,
+}
+
+impl<'a> TargetMatrix<'a> {
+    fn new(
+        request: &RefineRequest<'a>,
+        slot: &Slot,
+        tensor: Refinable<'a>,
+        matrix: usize,
+        failure: &'a OnceLock<Halt>,
+    ) -> Self {
+        let all_rows = tensor.quantized.rows();
+        let rows = all_rows / slot.matrices;
+        Self {
+            tensor,
+            file: request.files[tensor.file],
+            base: request.base,
+            first_row: matrix * rows,
+            rows,
+            row_bytes: tensor.quantized.data.bytes().len() / all_rows,
+            failure,
+        }
+    }
+}
+
+impl QuantizedMatrix for TargetMatrix<'_> {
+    fn codebook(&self) -> Codebook {
+        self.tensor.codebook
+    }
+
+    fn rows(&self) -> usize {
+        self.rows
+    }
+
+    fn read_base(&self, row: usize, values: &mut [f32]) {
+        let (original, row) = self
+            .tensor
+            .pair
+            .locate(&self.base.gguf, self.first_row + row);
+        let decoder = Decoder::new(original.ty).expect("the base is bound");
+        let stored = StoredRows::new(decoder, original.data.bytes(), values.len());
+        vectorized(
+            #[inline(always)]
+            || stored.decode(row..row + 1, 0..values.len(), values),
+        );
+        self.base
+            .pager
+            .touched(&original.data, stored.byte_range(row..row + 1));
+    }
+
+    fn read_stored(&self, row: usize) -> Vec<u8> {
+        let data = &self.tensor.quantized.data;
+        let start = (self.first_row + row) * self.row_bytes;
+        let bytes = data.bytes()[start..][..self.row_bytes].to_vec();
+        self.base.pager.touched(data, start..start + self.row_bytes);
+        bytes
+    }
+
+    fn write(&self, first_row: usize, bytes: &[u8]) {
+        let source = self.file.source();
+        let start = (self.first_row + first_row) * self.row_bytes;
+        if let Err(error) = self
+            .file
+            .draft
+            .write(source, self.tensor.quantized, start, bytes)
+        {
+            self.failure.get_or_init(|| Halt::failed(error));
         }
     }
 }

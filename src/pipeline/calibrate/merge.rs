@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use super::in_files::{InFiles, TargetModel};
 use super::{Calibration, Output};
-use crate::atomic::Claims;
+use crate::atomic::OutputGuard;
 use crate::gguf::{Gguf, layer_of};
 use crate::imatrix::{Imatrix, abridged};
 use crate::jobs::Overrides;
@@ -31,15 +31,15 @@ pub fn merge(settings: &Merging, job: &Calibration) -> Result<()> {
     let output = &job.output;
     let console = settings.console;
     let mut warnings = vec![];
-    let mut claims = Claims::default();
-    let opened = open_model(settings, job, &mut claims).unwrap_or_else(|error| {
+    let mut guard = OutputGuard::default();
+    let opened = open_model(settings, job, &mut guard).unwrap_or_else(|error| {
         // llama.cpp demands -m for a merge and never opens it, so scripts pass any name.
         warnings.push(format!(
             "the imatrix is not checked against the model: {error:#}"
         ));
         None
     });
-    job.claim_outputs(&mut claims, settings.is_dry_run)?;
+    job.guard_outputs(&mut guard, settings.is_dry_run)?;
     let model = opened
         .as_ref()
         .map(|(gguf, path)| TargetModel::new(gguf, path, true));
@@ -94,23 +94,23 @@ pub fn merge(settings: &Merging, job: &Calibration) -> Result<()> {
 fn open_model<'a>(
     settings: &Merging<'a>,
     job: &Calibration,
-    claims: &mut Claims,
+    guard: &mut OutputGuard,
 ) -> Result<Option<(Gguf, &'a Path)>> {
     let path = match settings.model {
         None => return Ok(None),
         Some(ModelSource::File(path)) => path,
         Some(ModelSource::Hub { file, .. }) => {
-            claims.protect(file, "the model");
+            guard.protect(file, "the model");
             bail!("a merge downloads nothing; name the file with -m alone")
         }
     };
-    claims.protect([path], "the model");
+    guard.protect([path], "the model");
     let mut gguf = Gguf::open(path)?;
     // A checkpoint among the files knows its model as the run saw it.
     if let Some(draft) = job.draft {
         gguf.add_prediction_layers(Gguf::open(draft)?)?;
     }
-    claims.protect(gguf.paths(), "the model");
+    guard.protect(gguf.paths(), "the model");
     settings.overrides.apply(&mut gguf);
     if gguf.tensors().is_empty() || FileKind::of_existing(path) != Some(FileKind::Model) {
         bail!("{} holds no weights", path.display());

@@ -69,7 +69,7 @@ pub fn calibrate(settings: &Settings, job: &Calibration, out: &mut Stdout) -> Re
     let plans = setup.plan(pipeline.plan_options(), pipeline.memory())?;
     let [chunks, probes] = plans.map(|plan| Phase::new(plan, [&setup.model]));
     let mut state = resume::starting_state(&mut pipeline, &setup, [&chunks, &probes])?;
-    setup.check_outputs(&pipeline.claims)?;
+    setup.check_outputs(&pipeline.guard)?;
 
     overview::announce(
         &mut pipeline,

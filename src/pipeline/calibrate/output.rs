@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use super::Calibration;
-use crate::atomic::{self, Claims, Standard};
+use crate::atomic::{self, OutputGuard, Standard};
 use crate::engine::StoredCheckpoint;
 use crate::imatrix::{Format, Imatrix};
 use crate::pipeline::console;
@@ -65,23 +65,23 @@ impl Output<'_> {
 impl Calibration<'_> {
     /// Refuses outputs that cannot be written, or that would replace an input or each other. Unless this is a dry
     /// run, other runs are kept from them.
-    pub(super) fn claim_outputs(&self, claims: &mut Claims, is_dry_run: bool) -> Result<()> {
+    pub(super) fn guard_outputs(&self, guard: &mut OutputGuard, is_dry_run: bool) -> Result<()> {
         let imatrix = self.output.path();
-        claims.add_output(imatrix)?;
+        guard.add_output(imatrix)?;
         ensure!(
             !is_shared_with(Standard::Error, imatrix),
             "cannot write {}: stderr goes there too, and its messages would spoil the data",
             imatrix.display()
         );
         // Only the imatrix may replace a file that it adds to.
-        claims.protect(self.in_files, "an --in-file");
+        guard.protect(self.in_files, "an --in-file");
         for path in self.scores.files() {
-            claims.add_output(path)?;
+            guard.add_output(path)?;
         }
-        claims.check_free(&StoredCheckpoint::path_beside(imatrix, 1))?;
+        guard.check_free(&StoredCheckpoint::path_beside(imatrix, 1))?;
         if !is_dry_run {
             for path in self.scores.files().chain([imatrix]) {
-                claims.lock(path)?;
+                guard.lock(path)?;
             }
         }
         Ok(())

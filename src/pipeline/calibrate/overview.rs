@@ -143,7 +143,7 @@ fn chunk_waves_left(request: &Request, plan: &Plan, state: &State) -> Vec<usize>
     let unfinished = state
         .chunk_wave
         .as_ref()
-        .map(|wave| wave.cargo.chunks.clone());
+        .map(|wave| wave.payload.chunks.clone());
     let next = unfinished
         .as_ref()
         .map_or(state.findings.totals.chunks, |chunks| chunks.end);
@@ -154,7 +154,7 @@ fn chunk_waves_left(request: &Request, plan: &Plan, state: &State) -> Vec<usize>
 }
 
 fn probe_waves_left(set: &ProbeSet, plan: &Plan, state: &State) -> usize {
-    let unfinished = state.probe_wave.as_ref().map(|wave| wave.cargo.count);
+    let unfinished = state.probe_wave.as_ref().map(|wave| wave.payload.count);
     let later = set.own.len() - state.findings.probes.len() - unfinished.unwrap_or(0);
     usize::from(unfinished.is_some()) + later.div_ceil(set.count_in_wave(plan, later).max(1))
 }

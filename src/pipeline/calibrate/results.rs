@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use super::setup::Setup;
-use crate::atomic::{self, Claims};
+use crate::atomic::{self, OutputGuard};
 use crate::engine::{Snapshot, describe_halt};
 use crate::jobs::{Findings, State, StateSnapshot};
 use crate::model::Halt;
@@ -71,7 +71,7 @@ pub fn after_halt(
     let written = if chunks == 0 {
         "no chunk was finished, so nothing is written".into()
     } else {
-        match write_unfinished(setup, &pipeline.claims, findings, out) {
+        match write_unfinished(setup, &pipeline.guard, findings, out) {
             Ok(path) => format!(
                 "{} holds the {chunks} good chunks before it",
                 path.display()
@@ -87,7 +87,7 @@ pub fn after_halt(
 /// Writes what a run that cannot go on has found, and returns the name of its imatrix.
 fn write_unfinished(
     setup: &Setup,
-    claims: &Claims,
+    guard: &OutputGuard,
     findings: &Findings,
     out: &mut dyn Write,
 ) -> Result<PathBuf> {
@@ -101,7 +101,7 @@ fn write_unfinished(
         None => output.path().to_owned(),
     };
     if path != output.path() {
-        setup.check_copy(claims, &path)?;
+        setup.check_copy(guard, &path)?;
     }
     setup
         .imatrix(&findings.totals)?

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::in_files::{InFiles, TargetModel};
 use super::{Calibration, USUAL_OUTPUT_FREQUENCY, resume};
-use crate::atomic::{self, Claims};
+use crate::atomic::{self, OutputGuard};
 use crate::engine::{Memory, Plan, PlanOptions, describe_halt};
 use crate::gguf::Gguf;
 use crate::imatrix::{Imatrix, ModelId, model_fingerprint};
@@ -44,9 +44,9 @@ impl<'a> Setup<'a> {
         if let Some(draft) = job.draft {
             let added = inputs.gguf.add_prediction_layers(Gguf::open(draft)?);
             added.with_context(|| format!("cannot use {} with -md", draft.display()))?;
-            pipeline.claims.protect(inputs.gguf.paths(), "the model");
+            pipeline.guard.protect(inputs.gguf.paths(), "the model");
         }
-        job.claim_outputs(&mut pipeline.claims, settings.is_dry_run)?;
+        job.guard_outputs(&mut pipeline.guard, settings.is_dry_run)?;
 
         pipeline.apply_overrides(&mut inputs);
         let mut corpus = resume::cut_as_checkpoint(pipeline, &inputs, job)?;
@@ -127,21 +127,21 @@ impl<'a> Setup<'a> {
     }
 
     /// Refuses a run whose outputs or copies would replace anything but earlier results.
-    pub fn check_outputs(&self, claims: &Claims) -> Result<()> {
+    pub fn check_outputs(&self, guard: &OutputGuard) -> Result<()> {
         let Calibration { output, scores, .. } = self.job;
         let replace = self.settings.replace;
         if self.in_files.output.is_none() {
             replace.check_imatrix(output.path(), &self.model_id)?;
         }
         for path in (1..=self.shard.chunks().len()).filter_map(|done| output.copy_due_after(done)) {
-            self.check_copy(claims, &path)?;
+            self.check_copy(guard, &path)?;
         }
         replace.check_scores(scores.report, scores.html, &self.summary)
     }
 
     /// Does the same for one copy of the imatrix.
-    pub fn check_copy(&self, claims: &Claims, path: &Path) -> Result<()> {
-        claims.check_free(path)?;
+    pub fn check_copy(&self, guard: &OutputGuard, path: &Path) -> Result<()> {
+        guard.check_free(path)?;
         self.settings.replace.check_imatrix(path, &self.model_id)
     }
 

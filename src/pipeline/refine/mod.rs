@@ -43,7 +43,7 @@ pub fn refine(settings: &Settings, job: &Refining, out: &mut dyn Write) -> Resul
     let mut setup = Setup::new(&pipeline, &sources, &BTreeSet::new())?;
     let mut plans = setup.plan(&mut pipeline)?;
     if !settings.is_dry_run {
-        setup.destinations.lock(&mut pipeline.claims)?;
+        setup.destinations.lock(&mut pipeline.guard)?;
     }
     let mut screening = Screening::default();
     if settings.skips_bad_chunks {
@@ -151,7 +151,7 @@ impl<'a> Work<'a> {
     /// writes the same bytes into those.
     fn prepare_drafts(&self, pipeline: &Pipeline) -> Result<()> {
         let destinations = &self.setup.destinations;
-        for folder in destinations.remove_abandoned_drafts(&pipeline.claims) {
+        for folder in destinations.remove_abandoned_drafts(&pipeline.guard) {
             console::warn(&format!(
                 "{} holds the drafts of another job, and is kept; if you have given that job up, remove it",
                 folder.display()

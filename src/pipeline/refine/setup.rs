@@ -60,9 +60,9 @@ impl Sources {
         let files: Vec<_> = quants.iter().map(|(model, _)| &model.gguf).collect();
         let paths = files.iter().flat_map(|file| file.paths());
         pipeline
-            .claims
+            .guard
             .protect(paths, "a quantized file that is read");
-        let outputs = Destinations::outputs(job.output, &files, &mut pipeline.claims)?;
+        let outputs = Destinations::outputs(job.output, &files, &mut pipeline.guard)?;
         Ok(Self {
             base,
             quants,

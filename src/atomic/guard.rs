@@ -1,23 +1,69 @@
-//! Keeps a second run away from an output and from the files that lie beside it.
+//! Keeps a command's outputs from replacing its inputs, each other, or the outputs of a run in progress.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use super::paths::{folder_of, follow_links, is_same_file};
-use super::writing::{hidden_name, remove_leftovers};
+use super::paths::{folder_of, follow_links, is_same_file, resolved};
+use super::streams::{is_device, is_stream};
+use super::writing::{check_writable, hidden_name, remove_leftovers};
+
+#[derive(Default)]
+pub struct OutputGuard {
+    /// The inputs and outputs so far, each with its role in words.
+    taken: Vec<(PathBuf, &'static str)>,
+    locks: Vec<Lock>,
+}
+
+impl OutputGuard {
+    pub fn protect(
+        &mut self,
+        paths: impl IntoIterator<Item = impl AsRef<Path>>,
+        role: &'static str,
+    ) {
+        for path in paths {
+            self.taken.push((resolved(path.as_ref()), role));
+        }
+    }
+
+    /// Refuses an output that is an input or another output, or that cannot be written, and protects it from later ones.
+    pub fn add_output(&mut self, path: &Path) -> Result<()> {
+        self.check_free(path)?;
+        check_writable(path)?;
+        self.protect([path], "another output");
+        Ok(())
+    }
+
+    pub fn check_free(&self, path: &Path) -> Result<()> {
+        let target = resolved(path);
+        for (other, role) in &self.taken {
+            if *other == target && !is_device(path) {
+                bail!("cannot write {}: it is also {role}", path.display());
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps other runs from an output for as long as the guard lives.
+    pub fn lock(&mut self, path: &Path) -> Result<()> {
+        if !is_stream(path) {
+            self.locks.push(Lock::take(path)?);
+        }
+        Ok(())
+    }
+}
 
 /// A lock on a hidden file beside the output, which itself is replaced by renames and so cannot carry one. The
 /// system releases it when the process ends, also after `kill -9`.
-pub struct Lock {
+struct Lock {
     path: PathBuf,
     file: File,
 }
 
 impl Lock {
     /// Fails if another run holds it. Where the file system has no locks, every run gets it.
-    pub fn take(output: &Path) -> Result<Self> {
+    fn take(output: &Path) -> Result<Self> {
         let target = follow_links(output);
         let path = folder_of(&target).join(hidden_name(&target) + "lock");
         let try_once = || {

@@ -12,12 +12,12 @@ use super::set::{ProbeSet, ProbeSpec};
 use crate::kernels::Workspace;
 use crate::model::{Sequences, Stream};
 
-pub struct Twins<'a> {
+pub struct ProbeRows<'a> {
     pub clean: &'a Sequences,
     pub probes: Vec<&'a ProbeSpec>,
 }
 
-impl<'a> Twins<'a> {
+impl<'a> ProbeRows<'a> {
     /// Takes `count` of the shard's probes, from `first` on.
     pub fn new(set: &'a ProbeSet, first: usize, count: usize) -> Self {
         let probes = set.own[first..][..count]
