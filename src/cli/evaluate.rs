@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::console;
-use super::flags::PipelineFlags;
+use super::flags::{PipelineFlags, add_spellings_to_help};
 use crate::pipeline::evaluate::{Evaluating, evaluate};
 
 /// Compare quantized files with their base: size, perplexity, KL divergence and top-token agreement
@@ -14,6 +14,7 @@ use crate::pipeline::evaluate::{Evaluating, evaluate};
 #[command(
     after_help = "Example:\n  lim-imatrix evaluate -m model-BF16.gguf -f held-out.txt model-Q4_K_M.gguf refined.gguf"
 )]
+#[command(mut_args(add_spellings_to_help))]
 #[command(mut_arg("model", |flag| flag.help("The base model, best in BF16 or F16")))]
 pub struct EvaluateArgs {
     /// Quantized copies of the model

@@ -172,3 +172,26 @@ fn write_version(kernel: Option<&str>, out: &mut Stdout) -> Result<()> {
     out.flush()?;
     kernel.self_check()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_has_an_example_that_parses() {
+        let root = Cli::command();
+        for command in root.get_subcommands().chain([&root]) {
+            let help = command.get_after_help().unwrap_or_default().to_string();
+            assert!(help.starts_with("Example"), "{}", command.get_name());
+            let lines = help.lines().map(str::trim);
+            let examples: Vec<_> = lines.filter(|line| line.starts_with(NAME)).collect();
+            assert!(!examples.is_empty(), "{help}");
+            for example in examples {
+                let words = shlex::split(example).unwrap().into_iter();
+                let args = words.take_while(|word| word != ">" && word != "|");
+                let normalized = normalize(args.map(Into::into).collect(), &root).unwrap();
+                assert!(Cli::try_parse_from(normalized.args).is_ok(), "{example}");
+            }
+        }
+    }
+}

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::flags::PipelineFlags;
+use super::flags::{PipelineFlags, add_spellings_to_help};
 use crate::pipeline::refine::{Refining, refine};
 
 /// Round quantized files again with error feedback: the same types and size, and less error
@@ -13,6 +13,7 @@ use crate::pipeline::refine::{Refining, refine};
 #[command(
     after_help = "Example:\n  lim-imatrix refine -m model-BF16.gguf -f calib.txt model-Q4_K_M.gguf -o refined.gguf"
 )]
+#[command(mut_args(add_spellings_to_help))]
 #[command(mut_arg("model", |flag| flag.help("The model that the files were quantized from, best in BF16 or F16")))]
 pub struct RefineArgs {
     /// The quantized files, which are left as they are; of a split one, any shard

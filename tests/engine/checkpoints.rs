@@ -87,7 +87,7 @@ fn a_damaged_or_newer_one_is_refused() {
     for (bytes, cause) in cut
         .into_iter()
         .chain(flipped)
-        .chain([(sealed(changed(9)), "version 513")])
+        .chain([(sealed(changed(9)), "version 515")])
     {
         folder.write(CHECKPOINT, bytes);
         folder.refuses(

@@ -33,7 +33,8 @@ fn figures(folder: &Folder, flags: &str) -> Vec<[f64; 2]> {
     let files = report["files"].as_array().unwrap().iter();
     files
         .map(|file| {
-            ["perplexity", "kl_divergence"].map(|name| file[name]["mean"].as_f64().unwrap())
+            ["perplexity", "kl_divergence"]
+                .map(|name| file["weights_only"][name]["mean"].as_f64().unwrap())
         })
         .collect()
 }
@@ -98,7 +99,8 @@ fn skipping_bad_chunks_gives_the_result_of_the_good_ones() {
     );
     for command in [EVALUATE, REFINE] {
         let refused = folder.run(&format!("{command} -f text.txt"));
-        refused.failed(1, &["NaN", "chunk 2", "--skip-bad-chunks"]);
+        assert_eq!(refused.code, Some(1), "{refused}");
+        refused.says(&["error", "NaN", "chunk 2", "--skip-bad-chunks"]);
         let skipping = folder.run(&format!("{command} -f text.txt --resume --skip-bad-chunks"));
         skipping
             .succeeded()
@@ -119,7 +121,9 @@ fn skipping_bad_chunks_gives_the_result_of_the_good_ones() {
     );
 
     folder.write("text.txt", text_of(1..=3, &[1, 2, 3]));
-    folder.refuses(&format!("{EVALUATE} {skipping}"), &["every chunk"]);
+    folder
+        .run(&format!("{EVALUATE} {skipping}"))
+        .says(&["error", "every chunk"]);
 }
 
 /// Stops the command whenever it has written a checkpoint, and resumes it until it is done. Gives its stdout, and
@@ -193,10 +197,11 @@ fn a_stored_checkpoint_of_evaluate_resumes_to_the_stored_figures() {
     let folder = folder_for(&Tiny::new("mixtral").build(), Folder::text());
     std::fs::create_dir(folder.path("kept")).unwrap();
     folder.write(
-        "kept/evaluation-NAME.checkpoint",
+        "kept/evaluation-3f6d649d.checkpoint",
         stored(3, "evaluate.checkpoint"),
     );
-    let command = format!("{EVALUATE} -f text.txt -c 16 --checkpoint-dir kept --resume");
+    let command =
+        "evaluate -m model.gguf -f text.txt -c 16 quant.gguf --json --checkpoint-dir kept --resume";
     folder.refuses(
         &format!("{command} --chunks 3"),
         &["cannot resume", "different text"],
@@ -206,7 +211,7 @@ fn a_stored_checkpoint_of_evaluate_resumes_to_the_stored_figures() {
     run.says(&["resuming"]);
     let old = String::from_utf8(stored(3, "evaluate.json")).unwrap();
     let [found, old] = [&run.stdout, &old].map(|text| {
-        json(text)["files"][1]["kl_divergence"]["mean"]
+        json(text)["files"][1]["weights_only"]["kl_divergence"]["mean"]
             .as_f64()
             .unwrap()
     });

@@ -180,7 +180,7 @@ fn an_outlier_before_the_output_steers_its_recipe_to_short_blocks() {
             .to_owned()
     };
     assert!(output_rule(1.0).ends_with("q5_K"));
-    assert!(output_rule(300.0).ends_with("q8_0"));
+    assert!(output_rule(300.0).ends_with("q5_1"));
 }
 
 #[test]

@@ -165,8 +165,9 @@ impl<'a> Sizing<'a> {
         timely.min(needs.rows).max(needs.least_rows)
     }
 
+    /// Takes each thread to have a CPU, so that a dry run with `-t` shows the waves of a larger machine.
     fn wave_seconds(&self, rows: usize) -> f64 {
-        rows as f64 * self.needs.work / (WORK_PER_THREAD_SECOND * self.running as f64)
+        rows as f64 * self.needs.work / (WORK_PER_THREAD_SECOND * self.threads as f64)
     }
 
     /// Whether one more read of the model is small beside the work on a wave.
@@ -176,7 +177,8 @@ impl<'a> Sizing<'a> {
     }
 
     pub fn read_ahead(&self, wave_rows: usize, peak_bytes: usize) -> Pace {
-        let used_per_second = self.needs.model_bytes as f64 / self.wave_seconds(wave_rows);
+        let seconds = self.wave_seconds(wave_rows) * self.threads as f64 / self.running as f64;
+        let used_per_second = self.needs.model_bytes as f64 / seconds;
         let page_cache = self.memory.available.saturating_sub(peak_bytes);
         Pace {
             lead: ((used_per_second * LEAD_SECONDS) as usize).max(256 * MIB),
