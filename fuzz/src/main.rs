@@ -1,4 +1,4 @@
-//! Coverage-guided fuzzing of the reader that `READER` names. docs/architecture.md has the commands.
+//! Coverage-guided fuzzing of the reader that `READER` names. CONTRIBUTING.md has the commands.
 #![no_main]
 
 #[path = "../../tests/fuzz/readers.rs"]
