@@ -1,5 +1,9 @@
 //! Recognises files that people pass by mistake, so that the error can name the cause.
 
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
 pub const ARROW: &str = "an Arrow file, as `save_to_disk` writes (in Python, \
     `datasets.load_from_disk(FOLDER).to_parquet(\"train.parquet\")` converts the folder of one split)";
 const GGML: &str = "a model in the obsolete GGML format";
@@ -28,6 +32,13 @@ const SIGNATURES: &[(&[u8], &str)] = &[
     (b"tjgg", GGML),
     (b"lmgg", GGML),
 ];
+
+/// Reads the first `len` bytes of a file, or all of a shorter one.
+pub fn read_start(path: &Path, len: u64) -> io::Result<Vec<u8>> {
+    let mut start = vec![];
+    File::open(path)?.take(len).read_to_end(&mut start)?;
+    Ok(start)
+}
 
 /// Whether a file that starts with these bytes has one of the formats that models come in.
 pub fn may_be_model(start: &[u8]) -> bool {

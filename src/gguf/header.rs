@@ -1,17 +1,14 @@
 //! Parses one file's header, trusting none of its lengths.
 //!
 //! A file holds the magic, the version, the numbers of tensors and of keys, the keys, a record for
-//! each tensor, padding up to the alignment, and then the tensors' data.
+//! each tensor, padding up to the alignment, and then the tensors' data. Integers are
+//! little-endian, and a string starts with its length.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::encoding::HeaderReader;
-use super::map::{Mapping, Span};
-use super::metadata::Metadata;
-use super::tensor::Tensor;
-use super::value::Value;
+use super::{Mapping, Metadata, Span, Tensor, Value};
 use crate::foreign;
 use crate::quant::GgmlType;
 
@@ -31,7 +28,7 @@ pub(super) fn parse(mapping: &Arc<Mapping>) -> Result<(Metadata, Vec<Tensor>)> {
             None => bail!("it is not a GGUF file"),
         }
     };
-    let mut input = HeaderReader(after_magic);
+    let mut input = ByteReader(after_magic);
     match input.u32()? {
         2 | 3 => {}
         version if (1..=3).contains(&version.swap_bytes()) => {
@@ -56,14 +53,14 @@ pub(super) fn parse(mapping: &Arc<Mapping>) -> Result<(Metadata, Vec<Tensor>)> {
         .collect::<Result<Vec<_>>>()?;
 
     let data_start = (file.len() - input.0.len()).next_multiple_of(alignment(&metadata)?);
-    let tensors = records
-        .into_iter()
-        .map(|record| record.locate(mapping, data_start));
-    let tensors = tensors.collect::<Result<Vec<_>>>()?;
+    let mut tensors = vec![];
+    let mut data_bytes = 0usize;
+    for record in records {
+        let tensor = record.locate(mapping, data_start)?;
+        data_bytes = data_bytes.saturating_add(tensor.data.bytes().len());
+        tensors.push(tensor);
+    }
     // Tensors that overlap would let a small file describe a huge model.
-    let data_bytes = tensors.iter().fold(0usize, |sum, tensor| {
-        sum.saturating_add(tensor.data.bytes().len())
-    });
     ensure!(
         data_bytes <= file.len(),
         "its tensors overlap, so the file is damaged"
@@ -71,7 +68,7 @@ pub(super) fn parse(mapping: &Arc<Mapping>) -> Result<(Metadata, Vec<Tensor>)> {
     Ok((metadata, tensors))
 }
 
-fn keys(input: &mut HeaderReader, count: u64) -> Result<Metadata> {
+fn keys(input: &mut ByteReader, count: u64) -> Result<Metadata> {
     let mut metadata = Metadata::default();
     for _ in 0..count {
         let key = name(input)?;
@@ -95,7 +92,7 @@ pub(super) fn alignment(metadata: &Metadata) -> Result<usize> {
     Ok(alignment)
 }
 
-fn name<'a>(input: &mut HeaderReader<'a>) -> Result<&'a str> {
+fn name<'a>(input: &mut ByteReader<'a>) -> Result<&'a str> {
     let bytes = input.string()?;
     ensure!(
         bytes.len() <= MAX_NAME_BYTES,
@@ -117,7 +114,7 @@ struct TensorRecord<'a> {
 }
 
 impl<'a> TensorRecord<'a> {
-    fn parse(input: &mut HeaderReader<'a>) -> Result<Self> {
+    fn parse(input: &mut ByteReader<'a>) -> Result<Self> {
         let name = name(input)?;
         let rank = input.u32()?;
         ensure!(
@@ -141,17 +138,10 @@ impl<'a> TensorRecord<'a> {
     }
 
     fn locate(self, mapping: &Arc<Mapping>, data_start: usize) -> Result<Tensor> {
-        let Self {
-            name,
-            shape,
-            ty,
-            offset,
-        } = self;
-        let row_bytes = ty.row_bytes(shape[0]).with_context(|| {
-            format!(
-                "tensor {name} has rows of {} values, which do not fit {ty}",
-                shape[0]
-            )
+        let (name, shape, ty) = (self.name, self.shape, self.ty);
+        let width = shape[0];
+        let row_bytes = ty.row_bytes(width).with_context(|| {
+            format!("tensor {name} has rows of {width} values, which do not fit {ty}")
         })?;
         let rows = shape.get(1).copied().unwrap_or(1);
         ensure!(
@@ -164,7 +154,7 @@ impl<'a> TensorRecord<'a> {
             for &size in &shape[1..] {
                 len = len.checked_mul(size)?;
             }
-            let start = usize::try_from(offset).ok()?.checked_add(data_start)?;
+            let start = usize::try_from(self.offset).ok()?.checked_add(data_start)?;
             Span::new(mapping, start, len)
         };
         let data = span().with_context(|| {
@@ -176,5 +166,33 @@ impl<'a> TensorRecord<'a> {
             ty,
             data,
         })
+    }
+}
+
+/// The unread rest of a file. Every read checks the length first.
+pub struct ByteReader<'a>(pub &'a [u8]);
+
+impl<'a> ByteReader<'a> {
+    pub fn take(&mut self, len: u64) -> Result<&'a [u8]> {
+        let len = usize::try_from(len).unwrap_or(usize::MAX);
+        let taken = self.0.split_off(..len);
+        taken.context("it ends too early, so it is truncated or damaged")
+    }
+
+    pub(super) fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        Ok(self.take(N as u64)?.try_into()?)
+    }
+
+    pub fn u32(&mut self) -> Result<u32> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    pub(super) fn u64(&mut self) -> Result<u64> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    pub(super) fn string(&mut self) -> Result<&'a [u8]> {
+        let len = self.u64()?;
+        self.take(len)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
 
 use super::value::{Array, Value};
 
@@ -18,6 +18,13 @@ impl Metadata {
 
     pub fn remove(&mut self, key: &str) -> Option<Value> {
         self.0.remove(key)
+    }
+
+    /// Copies all keys but those that start with one of `prefixes`.
+    pub fn without(&self, prefixes: &[&str]) -> Self {
+        let mut keys = self.0.clone();
+        keys.retain(|key, _| !prefixes.iter().any(|prefix| key.starts_with(prefix)));
+        Self(keys)
     }
 
     pub fn get(&self, key: &str) -> Option<&Value> {
@@ -57,12 +64,7 @@ impl Metadata {
         kind: &str,
         convert: fn(&'a Value) -> Option<T>,
     ) -> Result<Option<T>> {
-        let Some(value) = self.get(key) else {
-            return Ok(None);
-        };
-        match convert(value) {
-            Some(converted) => Ok(Some(converted)),
-            None => bail!("key {key} is not {kind}"),
-        }
+        let convert = |value| convert(value).with_context(|| format!("key {key} is not {kind}"));
+        self.get(key).map(convert).transpose()
     }
 }

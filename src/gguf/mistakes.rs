@@ -1,4 +1,4 @@
-//! What people name in place of a GGUF model, and the way out of each.
+//! Advice for paths that people give in place of a GGUF model.
 
 use std::fs;
 use std::path::Path;
@@ -6,11 +6,7 @@ use std::sync::Arc;
 
 use regex::Regex;
 
-use super::header::MAGIC;
-use super::map::Mapping;
-use super::metadata::Metadata;
-use super::tensor::Tensor;
-use super::writer::header_len;
+use super::{MAGIC, Mapping, Metadata, Tensor, header_len};
 
 /// The end of the name of a file's piece: `.gguf.part1of2`, `.gguf-split-a`, `.gguf.aa` or `.gguf.001`.
 const BYTE_PART: &str = r"(?i)\.gguf([._-]?(part|split)[-_.]?\w+|\.(a[a-z]|\d+))$";
@@ -36,19 +32,12 @@ pub(super) fn about(path: &Path) -> Option<String> {
 }
 
 fn about_folder(folder: &Path) -> Option<String> {
-    let files = fs::read_dir(folder).ok()?.flatten().map(|file| file.path());
-    let files: Vec<_> = files.collect();
-    let first = |end: &str| {
-        files
-            .iter()
-            .filter(|path| path.to_string_lossy().ends_with(end))
-            .min()
-    };
+    let entries = fs::read_dir(folder).ok()?.flatten();
+    let mut files: Vec<_> = entries.map(|it| it.path().display().to_string()).collect();
+    files.sort();
+    let first = |end: &str| files.iter().find(|path| path.ends_with(end));
     if let Some(model) = first(".gguf") {
-        return Some(format!(
-            "name a GGUF file in it, such as {}",
-            model.display()
-        ));
+        return Some(format!("name a GGUF file in it, such as {model}"));
     }
     first(".safetensors").or(first(".bin")).map(|_| {
         "it holds safetensors or PyTorch weights, from which llama.cpp's convert_hf_to_gguf.py makes a GGUF file".into()

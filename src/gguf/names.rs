@@ -1,14 +1,10 @@
 //! llama.cpp's names for the tensors of a layer: `blk.N.` and the rest.
 
-/// Returns the layer and all that follows `blk.N.`, if [`name_in_layer`] gives the name back from
-/// the two.
+/// Returns N and all that follows `blk.N.`. Another spelling of N, such as `07`, gives `None`.
 pub fn split_layer(name: &str) -> Option<(usize, &str)> {
     let (digits, rest) = name.strip_prefix("blk.")?.split_once('.')?;
     let layer: usize = digits.parse().ok()?;
-    if layer.to_string() != digits {
-        return None;
-    }
-    Some((layer, rest))
+    (layer.to_string() == digits).then_some((layer, rest))
 }
 
 pub fn name_in_layer(layer: usize, rest: &str) -> String {
@@ -26,6 +22,15 @@ pub fn split_name(name: &str) -> (Option<usize>, &str) {
         None => (None, name),
     };
     (layer, rest.strip_suffix(".weight").unwrap_or(rest))
+}
+
+pub fn kind_of(name: &str) -> &str {
+    split_name(name).1
+}
+
+/// Whether the tensor stacks one matrix for each routed expert.
+pub fn is_routed_experts(name: &str) -> bool {
+    kind_of(name).ends_with("_exps")
 }
 
 #[cfg(test)]

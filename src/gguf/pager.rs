@@ -1,7 +1,6 @@
 //! Bounds how much of the mapped model is resident.
 //!
-//! Weights are used once in a wave, in the order of their use. So the pages that were first read
-//! longest ago are finished, and those go first.
+//! A wave reads each weight once, so the pages that were read first are released first.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -10,18 +9,15 @@ use std::sync::{Mutex, PoisonError};
 
 use super::map::Span;
 
-/// This share of the window is released at once, because each release interrupts all threads.
-const RELEASED_PARTS: usize = 4;
-
 pub struct Pager {
-    /// How many bytes may be resident. `usize::MAX` turns the counting off.
+    /// The most bytes that may be resident. `usize::MAX` turns the counting off.
     window: AtomicUsize,
     resident: Mutex<Resident>,
 }
 
 #[derive(Default)]
 struct Resident {
-    /// These are large pages, the oldest first.
+    /// Large pages, the oldest first.
     pages: VecDeque<Span>,
     bytes: usize,
 }
@@ -49,20 +45,21 @@ impl Pager {
         }
         for page in data.note_read(range) {
             let mut resident = self.resident.lock().unwrap_or_else(PoisonError::into_inner);
-            // Other readers wait for the release, or they could outrun it.
+            // The lock is held during the release, or other readers could outrun it.
             Span::release_all(resident.add(page, window));
         }
     }
 }
 
 impl Resident {
-    /// Returns the pages that must go.
+    /// Returns the pages to release.
     fn add(&mut self, page: Span, window: usize) -> Vec<Span> {
         self.bytes += page.bytes().len();
         self.pages.push_back(page);
         let mut finished = vec![];
         if self.bytes > window {
-            while self.bytes > window - window / RELEASED_PARTS
+            // A quarter of the window goes at once, because each release interrupts all threads.
+            while self.bytes > window - window / 4
                 && let Some(oldest) = self.pages.pop_front()
             {
                 self.bytes -= oldest.bytes().len();

@@ -5,10 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::map::Mapping;
-use super::metadata::Metadata;
-use super::tensor::Tensor;
-use super::{header, mistakes};
+use super::{Mapping, Metadata, Tensor, header, mistakes};
 
 /// One file on its own.
 pub struct ShardFile {
@@ -32,11 +29,10 @@ impl ShardFile {
     pub fn parse(path: PathBuf, mapping: Mapping) -> Result<Self> {
         let mapping = Arc::new(mapping);
         let parsed = header::parse(&mapping);
-        // A file that changed while it was read explains any other error, so that is reported
-        // first.
+        // A change to the file would explain a parse error, so it is reported first.
         mapping.check_unchanged()?;
         let (metadata, tensors) = parsed?;
-        // The header has been copied, and over a thousand shards its pages add up.
+        // The header is copied by now, and the pages of a thousand shards would add up.
         mapping.release();
         Ok(Self {
             path,
@@ -84,10 +80,6 @@ impl SplitKeys {
             tensor_count,
         }))
     }
-
-    fn suffix(self) -> String {
-        shard_suffix(self.index, self.count)
-    }
 }
 
 /// Gives the end of a shard's name. `index` counts from 0.
@@ -95,62 +87,52 @@ pub fn shard_suffix(index: usize, count: usize) -> String {
     format!("-{:05}-of-{count:05}.gguf", index + 1)
 }
 
+/// Returns the stem and the shard count of a name such as `stem-00002-of-00003.gguf`.
+pub fn split_shard_name(name: &str) -> Option<(&str, usize)> {
+    let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    let (stem, number) = rest.rsplit_once('-')?;
+    let is_number = |text: &str| text.len() == 5 && text.bytes().all(|byte| byte.is_ascii_digit());
+    let is_shard = is_number(number) && is_number(count) && count != "00000";
+    is_shard.then_some((stem, count.parse().ok()?))
+}
+
 /// Opens all shards in order, given any one of them.
 pub(super) fn with_siblings(named: ShardFile) -> Result<Vec<ShardFile>> {
     let Some(split) = SplitKeys::of(&named)? else {
         return Ok(vec![named]);
     };
-    let path = &named.path;
+    let (path, count) = (named.path.display(), split.count);
     ensure!(
         !mistakes::is_followed_by_another(&named.mapping, &named.metadata, &named.tensors),
-        "{} holds several shards, as if joined by cat; name the first of the shards themselves, or merge them \
-         with llama-gguf-split --merge",
-        path.display()
+        "{path} holds several shards, as if joined by cat; name the first of the shards themselves, or merge them \
+         with llama-gguf-split --merge"
     );
+    let suffix = shard_suffix(split.index, count);
+    let name = named.path.file_name().and_then(|name| name.to_str());
+    let stem = name.and_then(|name| name.strip_suffix(&suffix));
+    let stem = stem.with_context(|| {
+        let number = split.index + 1;
+        format!("{path} is shard {number} of {count}, so its name must end in {suffix} for the others to be found")
+    })?;
+
     let mut parts = vec![];
-    for index in 0..split.count {
-        let expected = SplitKeys { index, ..split };
-        let sibling = sibling_path(path, split, expected)?;
-        ensure!(
-            sibling.exists(),
-            "shard {} of {} is missing: {}",
-            index + 1,
-            split.count,
-            sibling.display()
-        );
+    for (index, number) in (0..count).zip(1..) {
+        let name = format!("{stem}{}", shard_suffix(index, count));
+        let sibling = named.path.with_file_name(name);
+        let shown = sibling.display();
+        ensure!(sibling.exists(), "shard {number} of {count} is missing: {shown}");
         let part = ShardFile::open(&sibling)?;
         ensure!(
-            SplitKeys::of(&part)? == Some(expected),
-            "{} is not shard {} of this model: its split keys do not match those of {}",
-            sibling.display(),
-            index + 1,
-            path.display()
+            SplitKeys::of(&part)? == Some(SplitKeys { index, ..split }),
+            "{shown} is not shard {number} of this model: its split keys do not match those of {path}"
         );
         parts.push(part);
     }
     let found: usize = parts.iter().map(|part| part.tensors.len()).sum();
     ensure!(
         found == split.tensor_count,
-        "the shards of {} hold {found} tensors instead of {}, so they come from different splits",
-        path.display(),
+        "the shards of {path} hold {found} tensors instead of {}, so they come from different splits",
         split.tensor_count
     );
     Ok(parts)
-}
-
-fn sibling_path(path: &Path, own: SplitKeys, sibling: SplitKeys) -> Result<PathBuf> {
-    let name = path
-        .file_name()
-        .and_then(|name| name.to_str())
-        .unwrap_or_default();
-    let prefix = name.strip_suffix(&own.suffix()).with_context(|| {
-        format!(
-            "{} is shard {} of {}, so its name must end in {} for the others to be found",
-            path.display(),
-            own.index + 1,
-            own.count,
-            own.suffix()
-        )
-    })?;
-    Ok(path.with_file_name(format!("{prefix}{}", sibling.suffix())))
 }

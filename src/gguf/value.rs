@@ -1,9 +1,9 @@
 //! Metadata values and their encoding.
 
 use anyhow::{Result, bail, ensure};
-use byteorder::{ByteOrder, LittleEndian};
 
-use super::encoding::{HeaderReader, encode_string};
+use super::header::ByteReader;
+use super::writer::encode_string;
 
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
@@ -18,7 +18,7 @@ pub enum Value {
     I32(i32),
     F32(f32),
     Bool(bool),
-    /// A string is kept as bytes, because vocabularies hold some that are not UTF-8.
+    /// Bytes, because vocabularies hold strings that are not UTF-8.
     String(Vec<u8>),
     Array(Array),
     U64(u64),
@@ -102,12 +102,12 @@ impl Value {
         }
     }
 
-    pub(super) fn decode(type_id: u32, input: &mut HeaderReader) -> Result<Self> {
+    pub(super) fn decode(type_id: u32, input: &mut ByteReader) -> Result<Self> {
         Ok(match type_id {
             0 => Self::U8(input.take(1)?[0]),
             1 => Self::I8(input.take(1)?[0] as i8),
-            2 => Self::U16(LittleEndian::read_u16(input.take(2)?)),
-            3 => Self::I16(LittleEndian::read_i16(input.take(2)?)),
+            2 => Self::U16(u16::from_le_bytes(input.array()?)),
+            3 => Self::I16(i16::from_le_bytes(input.array()?)),
             4 => Self::U32(input.u32()?),
             5 => Self::I32(input.u32()? as i32),
             6 => Self::F32(f32::from_bits(input.u32()?)),
@@ -154,7 +154,7 @@ impl Array {
     }
 
     pub fn values(&self) -> impl Iterator<Item = Value> {
-        let mut input = HeaderReader(&self.encoded);
+        let mut input = ByteReader(&self.encoded);
         (0..self.len).map_while(move |_| Value::decode(self.element_type, &mut input).ok())
     }
 
@@ -163,11 +163,11 @@ impl Array {
         if self.element_type != STRING {
             return None;
         }
-        let mut input = HeaderReader(&self.encoded);
+        let mut input = ByteReader(&self.encoded);
         Some((0..self.len).map_while(move |_| input.string().ok()))
     }
 
-    fn decode(input: &mut HeaderReader) -> Result<Self> {
+    fn decode(input: &mut ByteReader) -> Result<Self> {
         let element_type = input.u32()?;
         let len = input.u64()?;
         let start = input.0;
@@ -179,7 +179,7 @@ impl Array {
                 }
             }
             _ => {
-                // These are the sizes of the elements, by their type's id.
+                // Bytes per element, indexed by type id.
                 const WIDTHS: [u64; 13] = [1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8];
                 ensure!(element_type < 13, "unknown value type {element_type}");
                 input.take(len.saturating_mul(WIDTHS[element_type as usize]))?;

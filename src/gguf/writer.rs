@@ -5,7 +5,6 @@ use std::io::{self, Read, Write};
 
 use anyhow::{Result, ensure};
 
-use super::encoding::encode_string;
 use super::header::{self, MAGIC};
 use super::metadata::Metadata;
 use crate::quant::GgmlType;
@@ -54,7 +53,7 @@ pub struct TensorInfo {
     pub ty: GgmlType,
 }
 
-/// Does the same as [`write`], but asks for each tensor's bytes only when their turn has come.
+/// Like [`write`], but takes each tensor's bytes from `contents` only as it is written.
 pub fn write_in_turn(
     out: &mut dyn Write,
     metadata: &Metadata,
@@ -65,13 +64,8 @@ pub fn write_in_turn(
     let mut header = start_of_header(metadata, records.len());
     let mut offset = 0;
     for record in records {
-        encode_record(
-            &record.name,
-            &record.shape,
-            record.ty.id(),
-            offset,
-            &mut header,
-        );
+        let TensorInfo { name, shape, ty } = record;
+        encode_record(name, shape, ty.id(), offset, &mut header);
         offset += record.bytes().unwrap_or(0).next_multiple_of(alignment);
     }
     write_padded(out, &header, alignment)?;
@@ -133,4 +127,9 @@ fn encode_record(name: &str, shape: &[usize], type_id: u32, offset: usize, heade
     header.extend(shape.iter().flat_map(|&size| (size as u64).to_le_bytes()));
     header.extend(type_id.to_le_bytes());
     header.extend((offset as u64).to_le_bytes());
+}
+
+pub(super) fn encode_string(text: &[u8], out: &mut Vec<u8>) {
+    out.extend((text.len() as u64).to_le_bytes());
+    out.extend(text);
 }

@@ -11,11 +11,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
-/// An element of a list that only grows and is never freed, so that the handler can walk it without
-/// a lock.
+/// A node of a list that is never freed, so that the handler can walk it without a lock.
 struct WatchedRegion {
     start: usize,
-    /// This is zero once the map is gone.
+    /// Length in bytes, or 0 once the map is gone.
     len: AtomicUsize,
     has_failed: AtomicBool,
     next: AtomicPtr<WatchedRegion>,
@@ -41,7 +40,7 @@ impl BusErrorGuard {
             region.next.store(first, SeqCst);
             Some(ptr::from_ref(region).cast_mut())
         };
-        // The update is repeated until it succeeds.
+        // This cannot fail, since `push` always returns `Some`.
         let _ = REGIONS.fetch_update(SeqCst, SeqCst, push);
         Self(region)
     }
@@ -90,18 +89,10 @@ extern "C" fn on_bus_error(signal: c_int, details: *mut libc::siginfo_t, _contex
         region.has_failed.store(true, SeqCst);
         let flags = libc::MAP_PRIVATE | libc::MAP_ANON | libc::MAP_FIXED;
         let start = ptr::without_provenance_mut(region.start);
+        let len = region.len.load(SeqCst);
         // SAFETY: the range is exactly a live read-only map of ours, since a thread is reading it.
         // Its readers accept any bytes, and its owner unmaps the same range later.
-        let zeros = unsafe {
-            libc::mmap(
-                start,
-                region.len.load(SeqCst),
-                libc::PROT_READ,
-                flags,
-                -1,
-                0,
-            )
-        };
+        let zeros = unsafe { libc::mmap(start, len, libc::PROT_READ, flags, -1, 0) };
         if zeros != libc::MAP_FAILED {
             return;
         }

@@ -16,19 +16,18 @@ use std::time::SystemTime;
 use anyhow::{Result, ensure};
 use memmap2::Mmap;
 
-pub use watch::FileChanged;
-
-use watch::Watch;
+pub use self::watch::FileChanged;
+use self::watch::Watch;
 
 /// The page cache's largest page. Reading one byte of such a page makes all of it resident.
 pub const LARGE_PAGE: usize = 2 << 20;
 
 /// A file's bytes. It holds no descriptor, so any number can be open at once.
 pub struct Mapping {
-    /// This comes first so that it is dropped before the map that it watches.
+    /// First, so that it is dropped before the map that it watches.
     watch: Option<Watch>,
     backing: Backing,
-    /// Each large page is marked from a noted read until its release.
+    /// One flag per large page: set by [`Span::note_read`], cleared by [`Span::release_all`].
     is_resident: Box<[AtomicBool]>,
 }
 
@@ -55,24 +54,19 @@ impl Mapping {
         // they trust what they have read.
         let map = unsafe { Mmap::map(&file)? };
         let watch = Some(Watch::new(path, opened, &map));
-        Ok(Self {
-            watch,
-            ..Self::new(map.len(), Backing::File(map))
-        })
+        Ok(Self::new(map.len(), Backing::File(map), watch))
     }
 
     pub fn from_bytes(bytes: Vec<u8>) -> Self {
-        Self::new(bytes.len(), Backing::Memory(bytes))
+        Self::new(bytes.len(), Backing::Memory(bytes), None)
     }
 
-    fn new(len: usize, backing: Backing) -> Self {
-        let is_resident = (0..len.div_ceil(LARGE_PAGE))
-            .map(|_| AtomicBool::new(false))
-            .collect();
+    fn new(len: usize, backing: Backing, watch: Option<Watch>) -> Self {
+        let pages = 0..len.div_ceil(LARGE_PAGE);
         Self {
-            watch: None,
+            watch,
             backing,
-            is_resident,
+            is_resident: pages.map(|_| AtomicBool::new(false)).collect(),
         }
     }
 
@@ -88,13 +82,12 @@ impl Mapping {
         self.watch.as_ref().map_or(Ok(()), Watch::check)
     }
 
-    /// Returns when the file had last been written to, at the time that it was opened.
+    /// Returns the modification time that the file had when it was opened.
     pub fn modified(&self) -> Option<SystemTime> {
         self.watch.as_ref()?.modified_when_opened()
     }
 
-    /// Takes all pages out of this process's resident set. They stay in the page cache while there
-    /// is room.
+    /// Takes all pages out of this process's resident set. They may stay in the page cache.
     pub fn release(&self) {
         self.release_range(0..self.bytes().len());
     }
@@ -115,27 +108,22 @@ impl Mapping {
         index * LARGE_PAGE..self.bytes().len().min((index + 1) * LARGE_PAGE)
     }
 
-    /// These are all hints: without them, pages are read when they are touched.
+    /// Errors are ignored: a page that is not prefetched is read when it is touched.
     #[cfg_attr(not(unix), allow(unused_variables))]
     fn prefetch(&self, page: Range<usize>) {
         #[cfg(target_os = "linux")]
         if let Backing::File(map) = &self.backing {
-            // Only a fault reads a large page; `WillNeed` alone would fill its place with small
-            // ones.
+            // Only a page fault reads a large page; `WillNeed` alone would read small ones.
             let _ = map.advise_range(memmap2::Advice::PopulateRead, page.start, 1);
             self.release_range(page.clone());
         }
         #[cfg(unix)]
         if let Backing::File(map) = &self.backing {
-            // Linux reads no more for one request than its read-ahead size, which can be as small
-            // as this.
+            // Linux caps one request at its read-ahead size, which can be this small.
             const REQUEST: usize = 128 << 10;
             for start in page.clone().step_by(REQUEST) {
-                let _ = map.advise_range(
-                    memmap2::Advice::WillNeed,
-                    start,
-                    REQUEST.min(page.end - start),
-                );
+                let len = REQUEST.min(page.end - start);
+                let _ = map.advise_range(memmap2::Advice::WillNeed, start, len);
             }
         }
     }
@@ -179,7 +167,7 @@ impl Span {
         }
     }
 
-    /// Says where it starts, if it lies in this file.
+    /// Returns its byte offset, if it lies in `mapping`.
     pub(super) fn offset_in(&self, mapping: &Arc<Mapping>) -> Option<usize> {
         Arc::ptr_eq(&self.mapping, mapping).then_some(self.range.start)
     }
@@ -189,20 +177,20 @@ impl Span {
         self.mapping.release();
     }
 
-    /// Asks for large pages, with which reading ahead takes an eighth of the CPU time, where the
-    /// file system has them.
+    /// Asks for large pages. Where the file system has them, read-ahead takes an eighth of the CPU
+    /// time.
     pub fn expect_whole_reads(&self) {
         #[cfg(target_os = "linux")]
         self.advise(memmap2::Advice::HugePage);
     }
 
-    /// Turns the system's own reading ahead off, with which each small read would fetch megabytes.
+    /// Turns off the system's read-ahead, which would fetch megabytes for each small read.
     pub fn expect_scattered_reads(&self) {
         #[cfg(unix)]
         self.advise(memmap2::Advice::Random);
     }
 
-    /// This is only a hint.
+    /// Errors are ignored, since advice is only a hint.
     #[cfg(unix)]
     fn advise(&self, advice: memmap2::Advice) {
         if let Backing::File(map) = &self.mapping.backing {
@@ -220,7 +208,7 @@ impl Span {
     /// Notes a read of `range`, and yields the large pages that it may have made resident.
     pub(super) fn note_read(&self, range: Range<usize>) -> impl Iterator<Item = Self> {
         let is_new = |&index: &usize| {
-            // Most reads find the mark, and then leave its cache line shared.
+            // The load keeps the cache line shared in the usual case, where the flag is set.
             let mark = &self.mapping.is_resident[index];
             !mark.load(Relaxed) && !mark.swap(true, Relaxed)
         };
@@ -230,7 +218,7 @@ impl Span {
         })
     }
 
-    /// Takes pages from [`Self::note_read`] out of the resident set, with one call for each run of them.
+    /// Releases pages from [`Self::note_read`], with one system call for each contiguous run.
     pub(super) fn release_all(mut pages: Vec<Self>) {
         pages.sort_unstable_by_key(|page| (Arc::as_ptr(&page.mapping), page.range.start));
         let follows = |a: &Self, b: &Self| {
@@ -267,22 +255,11 @@ mod tests {
 
         file.as_file().set_len(10).unwrap();
         assert_eq!(std::hint::black_box(mapping.bytes())[LARGE_PAGE / 2], 0);
-        assert!(
-            mapping
-                .check_unchanged()
-                .unwrap_err()
-                .to_string()
-                .contains("was truncated while")
-        );
+        let failure = || mapping.check_unchanged().unwrap_err().to_string();
+        assert!(failure().contains("was truncated while"));
         file.as_file().set_len(LARGE_PAGE as u64).unwrap();
         file.as_file().set_modified(modified).unwrap();
-        assert!(
-            mapping
-                .check_unchanged()
-                .unwrap_err()
-                .to_string()
-                .contains("could no longer be read")
-        );
+        assert!(failure().contains("could no longer be read"));
     }
 
     #[test]

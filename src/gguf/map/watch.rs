@@ -40,13 +40,9 @@ impl Watch {
     }
 
     pub fn check(&self) -> Result<(), FileChanged> {
-        // A file that was deleted, or replaced by a rename, lives on unchanged for as long as it is
-        // mapped.
-        let now = self
-            .path
-            .metadata()
-            .ok()
-            .filter(|now| is_same_file(now, &self.opened));
+        // A file that was deleted, or replaced by a rename, stays unchanged while it is mapped.
+        let now = self.path.metadata().ok();
+        let now = now.filter(|now| is_same_file(now, &self.opened));
         let now = now.as_ref().unwrap_or(&self.opened);
         let event = if now.len() < self.opened.len() {
             "was truncated while it was in use"
