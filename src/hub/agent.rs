@@ -10,7 +10,7 @@ use ureq::http::Uri;
 use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 use ureq::{Agent, Proxy};
 
-use super::settings::Settings;
+use super::Settings;
 
 pub fn build(settings: &Settings) -> Result<Agent> {
     let endpoint = match settings.endpoint.parse::<Uri>() {
@@ -18,11 +18,7 @@ pub fn build(settings: &Settings) -> Result<Agent> {
         _ => bail!("HF_ENDPOINT is not an address that starts with https:// or http://"),
     };
     let is_local = matches!(endpoint.host(), Some("localhost" | "127.0.0.1" | "[::1]"));
-    let proxy = if is_local {
-        None
-    } else {
-        Proxy::try_from_env()
-    };
+    let proxy = Proxy::try_from_env().filter(|_| !is_local);
     let timeout = Some(settings.timeout);
     let config = Agent::config_builder()
         .tls_config(tls_config(settings, &endpoint)?)

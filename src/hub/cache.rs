@@ -32,8 +32,8 @@ impl Cache {
         self.folder.join("snapshots").join(commit).join(name)
     }
 
-    /// Keeps other processes from this blob until the result is dropped. Gives `None` if no lock can be
-    /// had, as on some file systems of clusters.
+    /// Locks a blob until the result is dropped. Returns `None` if locking fails, as on some
+    /// cluster file systems.
     pub fn lock(&self, id: &str, on_wait: impl FnOnce()) -> Option<File> {
         let path = self.locks.join(format!("{id}.lock"));
         create_folder_of(&path).ok()?;
@@ -54,12 +54,12 @@ impl Cache {
         let path = self.snapshot_file(commit, name);
         create_folder_of(&path)?;
         let target = format!("{}blobs/{id}", "../".repeat(1 + name.split('/').count()));
-        // A rename replaces what dangles or has the wrong size, and never leaves another run without the file.
+        // Renaming replaces a stale link atomically, so another run never finds the file missing.
         let link = tempfile::Builder::new()
             .make_in(atomic::folder_of(&path), |link| symlink(&target, link));
         let linked = match link {
             Ok(link) => link.persist(&path).map_err(|failure| failure.error),
-            // Where there are no links, the blob itself moves into the snapshot.
+            // Without symbolic links, the blob itself moves into the snapshot.
             Err(_) => fs::rename(self.blob(id), &path),
         };
         linked.with_context(|| format!("cannot write {}", path.display()))

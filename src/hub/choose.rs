@@ -4,17 +4,18 @@ use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result, bail};
 
-/// The order is llama.cpp's, so that the same command gets the same file.
+use crate::gguf::{shard_suffix, split_shard_name};
+
+/// llama.cpp's defaults in its order, so that the same command gets the same file.
 const DEFAULT_QUANTS: [&str; 2] = ["Q4_K_M", "Q8_0"];
-/// A GGUF file with one of these in its name goes with a model but is none.
+/// Words in the names of GGUF files that accompany a model, such as projectors and drafts.
 const COMPANIONS: &[&str] = &["mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-"];
 const NAMES_IN_ERROR: usize = 40;
 
-/// Picks positions in a list of file names.
+/// Returns the indices of the wanted files in a list of names.
 pub type Chooser<'a> = &'a dyn Fn(&[&str]) -> Result<Vec<usize>>;
 
-/// Finds the positions in `names` of the model's shards, in order. An empty `quant` asks for the
-/// default.
+/// Returns the indices of the model's shards, in order. An empty `quant` means the default.
 pub fn model(names: &[&str], quant: &str, file: Option<&str>) -> Result<Vec<usize>> {
     let chosen = match file {
         Some(file) => names[named(names, file)?],
@@ -24,19 +25,17 @@ pub fn model(names: &[&str], quant: &str, file: Option<&str>) -> Result<Vec<usiz
         return Ok(vec![named(names, chosen)?]);
     };
     let positions: HashMap<_, _> = names.iter().copied().zip(0..).collect();
-    let shards = (1..=count).map(|number| {
-        let name = format!("{stem}-{number:05}-of-{count:05}.gguf");
-        positions
-            .get(name.as_str())
-            .copied()
-            .with_context(|| format!("the shard {name} is missing"))
+    let shards = (0..count).map(|index| {
+        let name = format!("{stem}{}", shard_suffix(index, count));
+        let position = positions.get(name.as_str()).copied();
+        position.with_context(|| format!("the shard {name} is missing"))
     });
     shards.collect()
 }
 
 pub fn named(names: &[&str], file: &str) -> Result<usize> {
     let position = names.iter().position(|&name| name == file);
-    position.with_context(|| format!("there is no file {file:?}{}", offer(names)))
+    position.with_context(|| format!("there is no file {file:?}{}", list_models(names)))
 }
 
 fn by_quant<'a>(names: &[&'a str], quant: &str) -> Result<&'a str> {
@@ -44,11 +43,8 @@ fn by_quant<'a>(names: &[&'a str], quant: &str) -> Result<&'a str> {
         let base = without_folders(name);
         COMPANIONS.iter().any(|part| base.contains(part))
     };
-    let mut models: Vec<_> = names
-        .iter()
-        .copied()
-        .filter(|name| name.ends_with(".gguf"))
-        .collect();
+    let mut models = names.to_vec();
+    models.retain(|name| name.ends_with(".gguf"));
     if models.iter().all(|name| is_companion(name)) {
         // A model's own name may hold such a word too.
         models.retain(|name| !name.contains("mmproj") && !name.ends_with("imatrix.gguf"));
@@ -69,7 +65,7 @@ fn by_quant<'a>(names: &[&'a str], quant: &str) -> Result<&'a str> {
     };
     match found {
         Some(name) => Ok(name),
-        None if !models.is_empty() => bail!("there is no {quant:?} model{}", offer(&models)),
+        None if !models.is_empty() => bail!("there is no {quant:?} model{}", list_models(&models)),
         None if names.iter().any(|name| name.ends_with(".safetensors")) => {
             bail!(
                 "it holds safetensors and no GGUF model; llama.cpp's convert_hf_to_gguf.py makes one"
@@ -89,20 +85,6 @@ fn has_label(name: &str, label: &str) -> bool {
     })
 }
 
-/// Finds the stem and the shard count in `stem-00002-of-00003.gguf`.
-fn split_shard_name(name: &str) -> Option<(&str, u32)> {
-    let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
-    let (stem, number) = rest.rsplit_once('-')?;
-    let is_number = |text: &str| text.len() == 5 && text.bytes().all(|byte| byte.is_ascii_digit());
-    if !is_number(number) || !is_number(count) {
-        return None;
-    }
-    match count.parse().ok()? {
-        0 => None,
-        count => Some((stem, count)),
-    }
-}
-
 fn without_folders(name: &str) -> &str {
     name.rsplit('/').next().unwrap_or(name)
 }
@@ -111,14 +93,11 @@ fn stem(name: &str) -> &str {
     split_shard_name(name).map_or(name.trim_end_matches(".gguf"), |(stem, _)| stem)
 }
 
-/// Ends an error message with the GGUF files that there are, one shard of each.
-fn offer(names: &[&str]) -> String {
+/// Returns the end of an error message: the available GGUF files, one shard of each.
+fn list_models(names: &[&str]) -> String {
     let is_first = |name: &str| split_shard_name(name).is_none() || name.contains("-00001-of-");
-    let models: BTreeSet<_> = names
-        .iter()
-        .copied()
-        .filter(|name| name.ends_with(".gguf") && is_first(name))
-        .collect();
+    let mut models = BTreeSet::from_iter(names.iter().copied());
+    models.retain(|name| name.ends_with(".gguf") && is_first(name));
     let shown: Vec<_> = models.iter().copied().take(NAMES_IN_ERROR).collect();
     match models.len() - shown.len() {
         _ if shown.is_empty() => String::new(),

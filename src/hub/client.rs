@@ -1,21 +1,19 @@
-//! The requests of the Hugging Face API that a download needs.
+//! The requests of the Hugging Face API that a download needs, and which failures to retry.
 
 use std::io::{ErrorKind, Read};
 use std::ops::Range;
 use std::time::Duration;
+use std::{fmt, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use backon::BlockingRetryable;
+use backon::{BlockingRetryable, ExponentialBuilder};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use ureq::http::Response;
 use ureq::{Agent, Body};
 
-use super::agent;
-use super::event::Event;
 use super::listing::{Listing, RemoteFile, Revision, TreeEntry, is_hash};
-use super::retry::{self, Transient};
-use super::settings::Settings;
+use super::{Event, OnEvent, Settings, agent};
 
 const ENCODED_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'/')
@@ -27,8 +25,7 @@ const MAX_ANSWER_BYTES: u64 = 32 << 20;
 /// A page lists 1,000 files, and a repository may hold 100,000.
 const MAX_PAGES: usize = 200;
 const LISTING_RETRIES: usize = 2;
-/// The hub counts requests in windows of five minutes. A wait of much more than that is not worth
-/// sitting out.
+/// The hub's rate limit has windows of five minutes, so a much longer wait is an error.
 const LONGEST_WAIT: Duration = Duration::from_secs(900);
 
 pub struct Client<'a> {
@@ -53,13 +50,13 @@ impl<'a> Client<'a> {
         })
     }
 
-    /// Lists the main branch. Unless it `is_patient`, it gives up when the server asks for a wait.
-    pub fn list(&self, is_patient: bool, progress: &mut dyn FnMut(Event)) -> Result<Listing> {
+    /// Lists the main branch. Without `may_wait`, it gives up when the server asks for a wait.
+    pub fn list(&self, may_wait: bool, progress: OnEvent) -> Result<Listing> {
         let attempt = || self.list_once();
         attempt
-            .retry(retry::pauses(self.settings.pause, LISTING_RETRIES))
+            .retry(pauses(self.settings.pause, LISTING_RETRIES))
             .when(|failure| match failure.downcast_ref::<Transient>() {
-                Some(failure) => is_patient || failure.requested_wait.is_none(),
+                Some(failure) => may_wait || failure.requested_wait.is_none(),
                 None => false,
             })
             .notify(|failure, _| {
@@ -111,14 +108,14 @@ impl<'a> Client<'a> {
             .into_with_config()
             .limit(MAX_ANSWER_BYTES)
             .read_to_vec()
-            .map_err(|error| self.explain_silence(error))?;
+            .map_err(|error| self.explain_failure(error))?;
         let endpoint = &self.settings.endpoint;
         serde_json::from_slice(&json)
             .with_context(|| format!("{endpoint} does not answer as Hugging Face does"))
     }
 
-    /// Asks for the next piece of a file from `offset` on, which must lie inside it. Returns the
-    /// bytes that the answer covers, since a server may send them all.
+    /// Requests the next piece of a file from `offset`, which must lie inside it. Also returns the
+    /// byte range of the answer, which is the whole file if the server ignores ranges.
     pub fn open(
         &self,
         commit: &str,
@@ -154,14 +151,14 @@ impl<'a> Client<'a> {
         }
         let response = request
             .call()
-            .map_err(|error| self.explain_silence(error))?;
+            .map_err(|error| self.explain_failure(error))?;
         match response.status().as_u16() {
             200 | 206 => Ok(response),
-            _ => Err(self.explain_refusal(&response)),
+            _ => Err(self.explain_status(&response)),
         }
     }
 
-    fn explain_refusal(&self, response: &Response<Body>) -> anyhow::Error {
+    fn explain_status(&self, response: &Response<Body>) -> anyhow::Error {
         let answer = format!("{} answered {}", self.settings.endpoint, response.status());
         match response.status().as_u16() {
             401 | 403 if self.settings.token.is_some() => anyhow!(
@@ -184,7 +181,7 @@ impl<'a> Client<'a> {
         }
     }
 
-    fn explain_silence(&self, error: ureq::Error) -> anyhow::Error {
+    fn explain_failure(&self, error: ureq::Error) -> anyhow::Error {
         use ureq::Error::{ConnectionFailed, HostNotFound, Io, Timeout};
         let message = format!("no answer from {} ({error})", self.settings.endpoint);
         if is_bad_certificate(&error) {
@@ -238,6 +235,47 @@ fn query_of_next_page(page: &Response<Body>) -> Option<String> {
         .split_once('>')?;
     let (_, query) = address.split_once('?')?;
     Some(query.to_owned())
+}
+
+/// A failure that is worth a retry.
+#[derive(Debug)]
+pub struct Transient {
+    pub cause: String,
+    pub requested_wait: Option<Duration>,
+}
+
+impl Transient {
+    pub fn new(cause: impl Into<String>) -> Self {
+        Self {
+            cause: cause.into(),
+            requested_wait: None,
+        }
+    }
+
+    /// Sleeps for `requested_wait`. Callers add their own pause, since the server rounds its
+    /// figure.
+    pub fn wait_as_requested(&self, progress: OnEvent) {
+        if let Some(wait) = self.requested_wait {
+            let note = format!("{self}; waiting {} s, as it asks", wait.as_secs());
+            progress(Event::Note(&note));
+            thread::sleep(wait);
+        }
+    }
+}
+
+impl fmt::Display for Transient {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&self.cause)
+    }
+}
+
+impl std::error::Error for Transient {}
+
+/// Exponential backoff: one pause before each retry, each twice as long as the last.
+pub fn pauses(first: Duration, retries: usize) -> ExponentialBuilder {
+    ExponentialBuilder::new()
+        .with_min_delay(first)
+        .with_max_times(retries)
 }
 
 #[cfg(test)]

@@ -11,13 +11,12 @@ use sha2::{Digest, Sha256};
 use tempfile::TempPath;
 
 use super::cache::{Cache, create_folder_of};
-use super::client::Client;
-use super::event::Event;
+use super::client::{Client, Transient, pauses};
 use super::listing::RemoteFile;
-use super::retry::{self, Transient};
+use super::{Event, OnEvent};
 use crate::atomic;
 
-/// A download is given up after this many retries in a row that get no further than before.
+/// The most retries in a row that receive no new bytes.
 const RETRIES: usize = 4;
 const BUFFER_BYTES: usize = 1 << 18;
 
@@ -26,43 +25,35 @@ pub fn fetch(
     cache: &Cache,
     commit: &str,
     file: &RemoteFile,
-    progress: &mut dyn FnMut(Event),
+    progress: OnEvent,
 ) -> Result<PathBuf> {
-    let is_whole = |path: &Path| {
-        path.metadata()
-            .is_ok_and(|status| status.len() == file.size)
-    };
+    let is_whole = |path: &Path| path.metadata().is_ok_and(|it| it.len() == file.size);
     let path = cache.snapshot_file(commit, &file.name);
     let blob = cache.blob(file.id());
     if is_whole(&path) {
         return Ok(path);
     }
-    let waiting = format!(
-        "waiting for another process that is downloading {}",
-        file.name
-    );
+    let name = &file.name;
+    let waiting = format!("waiting for another process that is downloading {name}");
     let lock = cache.lock(file.id(), || progress(Event::Note(&waiting)));
     // Whoever held the lock may have finished the file.
     if is_whole(&path) {
         return Ok(path);
     }
     if !is_whole(&blob) {
-        // The checksum covers what this run has written, so nobody else may write to the same file.
-        let private = lock
-            .is_none()
-            .then(|| private_file_beside(&blob))
-            .transpose()?;
-        let part = private
-            .as_deref()
-            .map_or(blob.with_extension("incomplete"), Path::to_owned);
+        // The checksum covers only what this run writes, so without a lock it needs its own file.
+        let private = match lock {
+            Some(_) => None,
+            None => Some(private_file_beside(&blob)?),
+        };
+        let shared = blob.with_extension("incomplete");
+        let part = private.as_deref().map_or(shared, Path::to_owned);
         let mut partial = PartialFile::open(part, file, progress)?;
         let resumed = partial.len > 0;
         partial.complete(client, commit, progress)?;
         if resumed && !partial.is_intact() {
-            progress(Event::Note(&format!(
-                "the earlier part of {} is damaged; starting over",
-                file.name
-            )));
+            let note = format!("the earlier part of {name} is damaged; starting over");
+            progress(Event::Note(&note));
             partial.clear()?;
             partial.complete(client, commit, progress)?;
         }
@@ -72,14 +63,14 @@ pub fn fetch(
         }
         partial.rename(&blob)?;
     }
-    cache.link(file.id(), commit, &file.name)?;
+    cache.link(file.id(), commit, name)?;
     Ok(path)
 }
 
 /// Makes an empty file that is removed when the result is dropped.
 fn private_file_beside(blob: &Path) -> Result<TempPath> {
     create_folder_of(blob)?;
-    // Unlike the crate's own files, this one has the usual permissions, which a shared cache needs.
+    // `make_in` keeps the usual permissions, which a shared cache needs; `tempfile` would not.
     let file = tempfile::Builder::new()
         .suffix(".incomplete")
         .make_in(atomic::folder_of(blob), |path| File::create_new(path))
@@ -100,7 +91,7 @@ impl<'a> PartialFile<'a> {
     fn open(
         path: PathBuf,
         remote: &'a RemoteFile,
-        progress: &mut dyn FnMut(Event),
+        progress: OnEvent,
     ) -> Result<Self> {
         create_folder_of(&path)?;
         let file = File::options()
@@ -134,7 +125,7 @@ impl<'a> PartialFile<'a> {
         }
     }
 
-    fn count(&mut self, bytes: &[u8], progress: &mut dyn FnMut(Event)) {
+    fn count(&mut self, bytes: &[u8], progress: OnEvent) {
         self.hash.update(bytes);
         self.len += bytes.len() as u64;
         progress(Event::Bytes {
@@ -155,22 +146,22 @@ impl<'a> PartialFile<'a> {
         &mut self,
         client: &Client,
         commit: &str,
-        progress: &mut dyn FnMut(Event),
+        progress: OnEvent,
     ) -> Result<()> {
-        let schedule = retry::pauses(client.settings.pause, RETRIES);
-        let mut pauses = schedule.build();
+        let schedule = pauses(client.settings.pause, RETRIES);
+        let mut backoff = schedule.build();
         let mut furthest = self.len;
         while self.len < self.remote.size {
             let Err(failure) = self.receive(client, commit, progress) else {
                 continue;
             };
             let failure = failure.downcast::<Transient>()?;
-            // A download of hours may break any number of times, so getting further renews the retries.
+            // A long download may break any number of times, so progress resets the retries.
             if self.len > furthest {
                 furthest = self.len;
-                pauses = schedule.build();
+                backoff = schedule.build();
             }
-            let Some(pause) = pauses.next() else {
+            let Some(pause) = backoff.next() else {
                 bail!("{failure}; the same command goes on from what is in the cache");
             };
             let note = format!("{}: {failure}; trying again", self.remote.name);
@@ -185,7 +176,7 @@ impl<'a> PartialFile<'a> {
         &mut self,
         client: &Client,
         commit: &str,
-        progress: &mut dyn FnMut(Event),
+        progress: OnEvent,
     ) -> Result<()> {
         let (piece, body) = client.open(commit, self.remote, self.len)?;
         // A server that ignores ranges sends the file from its start.
@@ -219,11 +210,8 @@ impl<'a> PartialFile<'a> {
     }
 
     fn rename(self, blob: &Path) -> Result<()> {
-        let renamed = self
-            .file
-            .sync_all()
-            .and_then(|()| fs::rename(&self.path, blob));
-        renamed.with_context(|| self.write_failure())
+        self.file.sync_all().with_context(|| self.write_failure())?;
+        fs::rename(&self.path, blob).with_context(|| self.write_failure())
     }
 
     fn write_failure(&self) -> String {

@@ -43,7 +43,7 @@ impl RemoteFile {
         self.lfs.as_ref().map(|large| large.sha256.as_str())
     }
 
-    /// The cache names the file's blob by this.
+    /// The name of the file's blob in the cache.
     pub fn id(&self) -> &str {
         self.sha256().unwrap_or(&self.git_id)
     }
@@ -54,8 +54,7 @@ impl RemoteFile {
             .is_some_and(|sha256| sha256.bytes().all(|byte| byte == b'*'))
     }
 
-    /// Both the id and the name become paths, which must stay inside the cache.
-    /// A gated file is never written.
+    /// Whether the id and the name, as paths, stay inside the cache. A gated file is never written.
     pub fn is_safe(&self) -> bool {
         let is_plain = |part: &str| {
             !matches!(part, "" | "." | "..")

@@ -7,21 +7,20 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
-/// This is not `Debug`, because it holds the token.
+/// Not `Debug`, because it holds the token.
 #[derive(Clone)]
 pub struct Settings {
     pub endpoint: String,
     pub token: Option<String>,
     pub cache: PathBuf,
-    /// This PEM file holds the certificates to trust in place of the built-in ones.
+    /// A PEM file of the certificates to trust in place of the built-in ones.
     pub certificates: Option<PathBuf>,
     pub offline: bool,
-    /// The server may be silent for this long.
+    /// The longest wait for a connection, a read or a write.
     pub timeout: Duration,
-    /// The first retry waits this long, and each further one twice as long as the one before.
+    /// The pause before the first retry. It doubles for each further one.
     pub pause: Duration,
-    /// One request asks for at most this much, because the hub's storage refuses to send a very
-    /// large file in one piece.
+    /// The most bytes per request, because the hub refuses to send a huge file in one piece.
     pub request_bytes: u64,
 }
 
@@ -65,7 +64,7 @@ impl Settings {
             let word = value.unwrap_or_default().to_lowercase();
             matches!(word.as_str(), "1" | "true" | "yes" | "on")
         };
-        // People set these to wait longer than the other client's 10 seconds.
+        // People set these to raise Hugging Face's default of 10 s, so they only raise ours.
         let timeout = ["HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"]
             .into_iter()
             .filter_map(|name| text(name)?.parse().ok())
