@@ -7,10 +7,12 @@ use anyhow::Result;
 use super::console;
 use super::outputs::ReplaceFlags;
 use crate::atomic::{self, Claims};
-use crate::report::{Report, write_html};
+use crate::report::write_html;
+use crate::stats::Report;
 
 /// Join the reports of a job's shards
 #[derive(Debug, clap::Args)]
+#[command(after_help = "Example:\n  lim-imatrix merge-reports shard-*.json -o report.json")]
 pub struct MergeReportsArgs {
     #[arg(value_name = "REPORT", required = true)]
     reports: Vec<PathBuf>,
@@ -30,7 +32,7 @@ pub fn run(args: &MergeReportsArgs) -> Result<()> {
         claims.add_output(path)?;
         claims.lock(path)?;
     }
-    // Only the joined report may replace one that it holds.
+    // The reports are protected only now, so that the joined one may replace one of them.
     claims.protect(&args.reports, "a report to read");
     if let Some(path) = &args.html {
         claims.add_output(path)?;
@@ -46,6 +48,6 @@ pub fn run(args: &MergeReportsArgs) -> Result<()> {
     if let Some(path) = &args.html {
         atomic::replace(path, |out| write_html(&report, out))?;
     }
-    // This comes last, because the command cannot be repeated once it has replaced one of its reports.
+    // Written last: once it has replaced one of its inputs, the command cannot be repeated.
     args.output.iter().try_for_each(|path| report.write(path))
 }

@@ -8,42 +8,38 @@ use anyhow::Result;
 
 use super::console;
 use super::flags::enums;
-use crate::report::{Ranking, RankingSource, Scope, write_ranking};
+use crate::report::{RankingSource, write_ranking};
+use crate::stats::{Ranking, Scope};
 
 /// Print the layers in order of importance
 #[derive(Debug, clap::Args)]
+#[command(after_help = "Example:\n  lim-imatrix rank report.json --by ffn --top 8 --regex")]
 pub struct RankArgs {
     /// A report, or the imatrix or saved output of a run with --layer-similarity; or one per shard
     #[arg(value_name = "FILE", required = true)]
-    pub files: Vec<PathBuf>,
-
+    files: Vec<PathBuf>,
     /// The score to rank by
     #[arg(long, value_name = "SCORE", default_value = "layer", value_parser = enums::ranking())]
-    pub by: Ranking,
-
+    by: Ranking,
     /// Keep only the N most important layers
     #[arg(long, value_name = "N")]
-    pub top: Option<NonZeroUsize>,
-
+    top: Option<NonZeroUsize>,
     /// Rank only the layers that have routed experts
     #[arg(long)]
-    pub experts: bool,
-
+    experts: bool,
     /// Print one layer number per line, the most important first
     #[arg(long, conflicts_with = "regex")]
-    pub list: bool,
-
+    list: bool,
     /// Print a regex group such as (7|10|11), in ascending order
     #[arg(long)]
-    pub regex: bool,
+    regex: bool,
 }
 
 pub fn run(args: &RankArgs, out: &mut dyn Write) -> Result<()> {
     let source = RankingSource::read(&args.files)?;
-    let scope = if args.experts {
-        Scope::Experts
-    } else {
-        Scope::AllLayers
+    let scope = match args.experts {
+        true => Scope::Experts,
+        false => Scope::AllLayers,
     };
     let mut ranked = source.rank(args.by, scope)?;
     for warning in source.warnings(args.by) {

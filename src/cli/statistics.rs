@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use crate::imatrix::{Format, Imatrix, printable};
+use crate::imatrix::{Format, Imatrix};
 use crate::report::write_imatrix_statistics;
 
 /// Prints the tables, and returns warnings about the file.
@@ -16,14 +16,9 @@ pub fn show_statistics(
 ) -> Result<Vec<String>> {
     let imatrix = Imatrix::read_unchecked(path, chunk_size_of_dat)?.imatrix;
     let rows = imatrix.statistics(Format::of_file(path)?);
-    ensure!(
-        !rows.is_empty(),
-        "no entry in {} has seen a token",
-        path.display()
-    );
-    write_imatrix_statistics(Path::new(&printable(path.display())), rows, out)?;
+    let name = path.display();
+    ensure!(!rows.is_empty(), "no entry in {name} has seen a token");
+    write_imatrix_statistics(path, rows, out)?;
     let flaws = imatrix.flaws().into_iter();
-    Ok(flaws
-        .map(|flaw| format!("{} {flaw}", path.display()))
-        .collect())
+    Ok(flaws.map(|flaw| format!("{name} {flaw}")).collect())
 }

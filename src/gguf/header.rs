@@ -176,7 +176,7 @@ impl<'a> ByteReader<'a> {
     pub fn take(&mut self, len: u64) -> Result<&'a [u8]> {
         let len = usize::try_from(len).unwrap_or(usize::MAX);
         let taken = self.0.split_off(..len);
-        taken.context("it ends too early, so it is truncated or damaged")
+        taken.context("the file ends too early, so it is truncated or damaged")
     }
 
     pub(super) fn array<const N: usize>(&mut self) -> Result<[u8; N]> {

@@ -19,7 +19,9 @@ use anyhow::{Context, Result, bail, ensure};
 pub use self::header::{ByteReader, DEFAULT_ALIGNMENT, MAGIC};
 pub use self::map::{FileChanged, LARGE_PAGE, Mapping, Span};
 pub use self::metadata::Metadata;
-pub use self::names::{is_routed_experts, kind_of, layer_of, name_in_layer, split_layer, split_name};
+pub use self::names::{
+    is_routed_experts, kind_of, layer_of, name_in_layer, split_layer, split_name,
+};
 pub use self::pager::Pager;
 use self::shards::ShardFile;
 pub use self::shards::{shard_suffix, split_shard_name};

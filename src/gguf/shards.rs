@@ -120,7 +120,10 @@ pub(super) fn with_siblings(named: ShardFile) -> Result<Vec<ShardFile>> {
         let name = format!("{stem}{}", shard_suffix(index, count));
         let sibling = named.path.with_file_name(name);
         let shown = sibling.display();
-        ensure!(sibling.exists(), "shard {number} of {count} is missing: {shown}");
+        ensure!(
+            sibling.exists(),
+            "shard {number} of {count} is missing: {shown}"
+        );
         let part = ShardFile::open(&sibling)?;
         ensure!(
             SplitKeys::of(&part)? == Some(SplitKeys { index, ..split }),

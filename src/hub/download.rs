@@ -88,11 +88,7 @@ struct PartialFile<'a> {
 }
 
 impl<'a> PartialFile<'a> {
-    fn open(
-        path: PathBuf,
-        remote: &'a RemoteFile,
-        progress: OnEvent,
-    ) -> Result<Self> {
+    fn open(path: PathBuf, remote: &'a RemoteFile, progress: OnEvent) -> Result<Self> {
         create_folder_of(&path)?;
         let file = File::options()
             .read(true)
@@ -142,12 +138,7 @@ impl<'a> PartialFile<'a> {
         cleared.with_context(|| self.write_failure())
     }
 
-    fn complete(
-        &mut self,
-        client: &Client,
-        commit: &str,
-        progress: OnEvent,
-    ) -> Result<()> {
+    fn complete(&mut self, client: &Client, commit: &str, progress: OnEvent) -> Result<()> {
         let schedule = pauses(client.settings.pause, RETRIES);
         let mut backoff = schedule.build();
         let mut furthest = self.len;
@@ -172,12 +163,7 @@ impl<'a> PartialFile<'a> {
         Ok(())
     }
 
-    fn receive(
-        &mut self,
-        client: &Client,
-        commit: &str,
-        progress: OnEvent,
-    ) -> Result<()> {
+    fn receive(&mut self, client: &Client, commit: &str, progress: OnEvent) -> Result<()> {
         let (piece, body) = client.open(commit, self.remote, self.len)?;
         // A server that ignores ranges sends the file from its start.
         if piece.start != self.len {

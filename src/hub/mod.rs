@@ -75,12 +75,7 @@ impl Settings {
         self.fetch(repo, &choose, progress)
     }
 
-    fn fetch(
-        &self,
-        repo: &str,
-        choose: Chooser,
-        progress: OnEvent,
-    ) -> Result<Vec<PathBuf>> {
+    fn fetch(&self, repo: &str, choose: Chooser, progress: OnEvent) -> Result<Vec<PathBuf>> {
         check_repo_name(repo)?;
         let cache = Cache::of_repo(&self.cache, repo);
         if self.offline {

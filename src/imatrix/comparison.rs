@@ -6,18 +6,19 @@
 //! ```
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
-use super::entry::Entry;
 use super::layout::{self, VIEW_SUFFIX};
-use super::matrix::Imatrix;
-use crate::gguf::split_name;
+use super::{Entry, Imatrix};
+use crate::gguf::{is_routed_experts, kind_of};
 
 #[derive(Default)]
 pub struct Comparison {
+    /// One per entry that both files have, the largest error first.
     pub differences: Vec<EntryDifference>,
-    /// Each file has the names of the entries here that the other lacks.
+    /// For each file, the names of the entries that the other lacks.
     pub only_in: [Vec<String>; 2],
-    /// Both have these entries, but in other sizes, or with no expert that both have seen.
+    /// Names of the entries that differ in size, or have no expert that both files have seen.
     pub incomparable: Vec<String>,
     pub coverage: [ExpertCoverage; 2],
 }
@@ -28,14 +29,25 @@ pub struct EntryDifference {
     pub cosine: f64,
 }
 
-/// Counts the matrices of routed experts in one file.
-#[derive(Clone, Copy, Default)]
+/// The differences of all entries of one kind.
+pub struct KindDifference<'a> {
+    pub kind: &'a str,
+    pub entries: usize,
+    pub median_error: f64,
+    pub worst_error: f64,
+    pub median_cosine: f64,
+    pub least_cosine: f64,
+}
+
+/// Counts of the matrices of routed experts in one file.
+#[derive(Default)]
 pub struct ExpertCoverage {
     pub matrices: usize,
+    /// Matrices that saw no token.
     pub unseen: usize,
-    /// This is the fewest tokens of any that saw one. Another program's `.dat` file does not say.
+    /// The least count above 0. Another program's `.dat` file does not have it.
     pub fewest_tokens: Option<u64>,
-    /// These entries have experts, but neither file says how many.
+    /// Entries whose number of experts neither file gives.
     pub unknown_entries: usize,
 }
 
@@ -46,23 +58,47 @@ impl Comparison {
         let mut comparison = Self::default();
         for side in 0..2 {
             for (name, entry) in &files[side].entries {
-                if split_name(name).1.ends_with("_exps") {
+                if is_routed_experts(name) {
                     comparison.coverage[side].add(entry, expert_count(&files, name, entry));
                 }
                 if !files[1 - side].entries.contains_key(name) {
                     comparison.only_in[side].push(name.clone());
+                } else if side == 0 {
+                    match difference(&files, name) {
+                        Some(difference) => comparison.differences.push(difference),
+                        None => comparison.incomparable.push(name.clone()),
+                    }
                 }
             }
         }
-        for name in files[0].entries.keys() {
-            if files[1].entries.contains_key(name) {
-                match difference(&files, name) {
-                    Some(difference) => comparison.differences.push(difference),
-                    None => comparison.incomparable.push(name.clone()),
-                }
-            }
-        }
+        let differences = &mut comparison.differences;
+        differences.sort_by(|a, b| b.error.total_cmp(&a.error));
         comparison
+    }
+
+    /// Summarises each kind of entry, and then all entries as the kind `all`.
+    pub fn by_kind(&self) -> Vec<KindDifference<'_>> {
+        let mut kinds = BTreeMap::<_, Vec<_>>::new();
+        for entry in &self.differences {
+            kinds.entry(kind_of(&entry.name)).or_default().push(entry);
+        }
+        let all = (!kinds.is_empty()).then(|| ("all", self.differences.iter().collect()));
+        let median = |all: &[f64]| (all[(all.len() - 1) / 2] + all[all.len() / 2]) / 2.0;
+        let mut summaries = vec![];
+        for (kind, entries) in kinds.into_iter().chain(all) {
+            let errors: Vec<_> = entries.iter().map(|entry| entry.error).collect();
+            let mut cosines: Vec<_> = entries.iter().map(|entry| entry.cosine).collect();
+            cosines.sort_by(f64::total_cmp);
+            summaries.push(KindDifference {
+                kind,
+                entries: entries.len(),
+                median_error: median(&errors),
+                worst_error: errors[0],
+                median_cosine: median(&cosines),
+                least_cosine: cosines[0],
+            });
+        }
+        summaries
     }
 }
 
@@ -72,15 +108,11 @@ impl ExpertCoverage {
             self.unknown_entries += 1;
             return;
         };
+        let counts = &entry.split(experts).counts;
         self.matrices += experts;
-        self.unseen += entry
-            .split(experts)
-            .counts
-            .iter()
-            .filter(|&&count| count == 0)
-            .count();
+        self.unseen += counts.iter().filter(|&&count| count == 0).count();
         if entry.counts.len() == experts {
-            let seen = entry.counts.iter().copied().filter(|&count| count > 0);
+            let seen = counts.iter().copied().filter(|&count| count > 0);
             self.fewest_tokens = seen.chain(self.fewest_tokens).min();
         }
     }
@@ -94,63 +126,47 @@ fn with_plain_names(mut imatrix: Imatrix) -> Imatrix {
     imatrix
 }
 
-/// A `.dat` file of another program has one count for all experts, so the other file or a router must tell.
+/// Another program's `.dat` has one count for all experts, so this also asks the other file and the
+/// router.
 fn expert_count(files: &[Imatrix; 2], name: &str, entry: &Entry) -> Option<usize> {
     let len = entry.sums.len();
-    let namesakes = files.iter().filter_map(|file| file.entries.get(name));
-    let mut alike = [entry]
-        .into_iter()
-        .chain(namesakes.filter(|other| other.sums.len() == len));
-    let stated = alike
-        .find(|other| other.counts.len() > 1)
-        .map(|other| other.counts.len());
-    stated.or_else(|| {
-        files
-            .iter()
-            .find_map(|file| file.experts_by_router(name, len))
-    })
+    let same_name = files.iter().filter_map(|file| file.entries.get(name));
+    for other in [entry].into_iter().chain(same_name) {
+        if other.sums.len() == len && other.counts.len() > 1 {
+            return Some(other.counts.len());
+        }
+    }
+    files.iter().find_map(|it| it.experts_by_router(name, len))
 }
 
 /// Leaves out the experts that either file has not seen, whose values are made up.
 fn difference(files: &[Imatrix; 2], name: &str) -> Option<EntryDifference> {
-    let len = files
-        .iter()
-        .map(|file| file.entries[name].sums.len())
-        .min()?;
-    let [ours, theirs] = files.each_ref().map(|file| in_length(file, name, len));
-    let [ours, theirs] = [ours?, theirs?];
+    let lens = files.iter().map(|file| file.entries[name].sums.len());
+    let len = lens.min()?;
+    let ours = with_len(&files[0], name, len)?;
+    let theirs = with_len(&files[1], name, len)?;
     let blocks = expert_count(files, name, &ours).unwrap_or(1);
     if ![1, blocks].contains(&theirs.counts.len()) {
         return None;
     }
     let [ours, theirs] = [ours.split(blocks), theirs.split(blocks)];
 
-    let [
-        mut distance,
-        mut total,
-        mut product,
-        mut our_energy,
-        mut their_energy,
-    ] = [0.0; 5];
-    let pairs = ours.blocks().zip(theirs.blocks());
-    let mut seen = pairs
-        .filter(|((_, our_count), (_, their_count))| *our_count.min(their_count) > 0)
-        .peekable();
-    seen.peek()?;
-    for ((our_sums, our_count), (their_sums, their_count)) in seen {
-        for (a, b) in our_sums.iter().zip(their_sums) {
-            let a = a / our_count as f64;
-            let b = b / their_count as f64;
-            distance += (a - b).abs();
-            total += b;
-            product += a * b;
-            our_energy += a * a;
-            their_energy += b * b;
+    let mut means = vec![];
+    for ((a, count_a), (b, count_b)) in ours.blocks().zip(theirs.blocks()) {
+        if count_a > 0 && count_b > 0 {
+            let pairs = a.iter().zip(b);
+            means.extend(pairs.map(|(a, b)| (a / count_a as f64, b / count_b as f64)));
         }
     }
+    if means.is_empty() {
+        return None;
+    }
+    let sum = |term: fn(f64, f64) -> f64| means.iter().map(|&(a, b)| term(a, b)).sum::<f64>();
+    let (distance, total) = (sum(|a, b| (a - b).abs()), sum(|_, b| b));
+    let (product, energies) = (sum(|a, b| a * b), sum(|a, _| a * a) * sum(|_, b| b * b));
     // Entries that are all zeros would divide by zero.
     let is_same = distance == 0.0;
-    let norms = (our_energy * their_energy).sqrt().max(f64::MIN_POSITIVE);
+    let norms = energies.sqrt().max(f64::MIN_POSITIVE);
     Some(EntryDifference {
         name: name.to_owned(),
         error: if is_same { 0.0 } else { distance / total },
@@ -158,8 +174,8 @@ fn difference(files: &[Imatrix; 2], name: &str) -> Option<EntryDifference> {
     })
 }
 
-/// An entry with a block for each head is pooled, to compare it with one that has a single block.
-fn in_length<'a>(file: &'a Imatrix, name: &str, len: usize) -> Option<Cow<'a, Entry>> {
+/// Returns the entry in `len` values, with its heads pooled if the other file pools them.
+fn with_len<'a>(file: &'a Imatrix, name: &str, len: usize) -> Option<Cow<'a, Entry>> {
     let entry = &file.entries[name];
     if entry.sums.len() == len {
         Some(Cow::Borrowed(entry))

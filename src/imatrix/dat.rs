@@ -9,20 +9,15 @@
 //!
 //! Other integers have 32 bits, all are little-endian, and a text or a list starts with its length.
 
-use std::collections::BTreeMap;
 use std::io::Write;
 
 use anyhow::{Context, Result, bail, ensure};
-use byteorder::{ByteOrder, LittleEndian, WriteBytesExt};
+use byteorder::{LittleEndian, WriteBytesExt};
 
-use super::entry::Entry;
-use super::format::{EXTENSION_VERSION, VERSION_WITHOUT_SCORES, check_extension_version};
-use super::matrix::Imatrix;
-use super::provenance::Provenance;
-use super::scores::StoredScores;
-use super::stored;
+use super::files::{EXTENSION_VERSION, VERSION_WITHOUT_SCORES, check_extension_version};
+use super::{Entry, Imatrix, Provenance, StoredScores, stored};
 use crate::foreign;
-use crate::gguf::Mapping;
+use crate::gguf::{ByteReader, Mapping};
 
 const EXTENSION_MAGIC: &[u8; 8] = b"LIMIMATX";
 const MAX_ENTRIES: u32 = 1 << 17;
@@ -52,10 +47,9 @@ pub fn write(imatrix: &Imatrix, out: &mut dyn Write) -> Result<()> {
     write_text(datasets.last().unwrap_or(&""), out)?;
 
     let scores = imatrix.scores.to_json();
-    let version = if scores.is_some() {
-        EXTENSION_VERSION
-    } else {
-        VERSION_WITHOUT_SCORES
+    let version = match scores {
+        Some(_) => EXTENSION_VERSION,
+        None => VERSION_WITHOUT_SCORES,
     };
     out.write_all(EXTENSION_MAGIC)?;
     out.write_u32::<LittleEndian>(version)?;
@@ -96,15 +90,19 @@ struct DatEntry<'a> {
     values: &'a [u8],
 }
 
-impl DatEntry<'_> {
+impl<'a> DatEntry<'a> {
+    fn read(input: &mut ByteReader<'a>) -> Result<Self> {
+        Ok(Self {
+            name: read_name(input)?,
+            // Without a positive number of calls, the quantizers take the values as means.
+            calls: (input.u32()? as i32).max(1) as u32,
+            values: read_list(input, 4)?,
+        })
+    }
+
     /// Turns the stored values back into sums over `counts` tokens.
     fn decode(&self, counts: Vec<u64>) -> Result<Entry> {
-        let (values, _) = self.values.as_chunks();
-        let sums = values
-            .iter()
-            .map(|&bytes| f32::from_le_bytes(bytes).into())
-            .collect();
-        let mut entry = Entry::new(sums, counts);
+        let mut entry = Entry::new(stored::floats(self.values), counts);
         entry.check_shape(self.name)?;
         for (values, count) in entry.blocks_mut() {
             stored::decode(values, *count, self.calls.into());
@@ -113,22 +111,19 @@ impl DatEntry<'_> {
     }
 }
 
-/// The format has no signature, so a file is known by a count of entries that is followed by a
-/// name.
+/// The format has no signature, so this looks for a count of entries followed by a name.
 pub fn is_start_of_one(start: &[u8]) -> bool {
-    let mut input = DatReader(start);
-    input
-        .u32()
-        .is_ok_and(|entry_count| (1..=MAX_ENTRIES).contains(&entry_count))
-        && input.name().is_ok()
+    let mut input = ByteReader(start);
+    let entries = input.u32().unwrap_or(0);
+    (1..=MAX_ENTRIES).contains(&entries) && read_name(&mut input).is_ok()
 }
 
 /// Reads all but the entries.
 pub fn read_description(file: &Mapping) -> Result<Imatrix> {
-    let mut input = DatReader(file.bytes());
+    let mut input = ByteReader(file.bytes());
     for _ in 0..input.u32()? {
-        input.record()?;
-        // Each name brings in a large page, and together they would count against the memory limit.
+        DatEntry::read(&mut input)?;
+        // Reading a name maps a whole large page, which would count against the memory limit.
         file.release();
     }
     let mut imatrix = Imatrix::default();
@@ -138,7 +133,7 @@ pub fn read_description(file: &Mapping) -> Result<Imatrix> {
 }
 
 pub fn read(file: &[u8], assumed_chunk_size: u32) -> Result<Imatrix> {
-    let mut input = DatReader(file);
+    let mut input = ByteReader(file);
     if let Some(kind) = foreign::identify(file) {
         bail!("it is {kind}, not an importance matrix");
     }
@@ -147,7 +142,7 @@ pub fn read(file: &[u8], assumed_chunk_size: u32) -> Result<Imatrix> {
         "it is not an importance matrix in either of llama.cpp's formats (.dat or GGUF)"
     );
     let records = (0..input.u32()?)
-        .map(|_| input.record())
+        .map(|_| DatEntry::read(&mut input))
         .collect::<Result<Vec<_>>>()?;
 
     let mut imatrix = Imatrix {
@@ -161,10 +156,9 @@ pub fn read(file: &[u8], assumed_chunk_size: u32) -> Result<Imatrix> {
     }
     let extended = read_start_of_extension(&mut input, &mut imatrix)?;
 
-    let mut entries = BTreeMap::new();
     for record in records {
         let counts = if extended {
-            let (counts, _) = input.counted(8)?.as_chunks();
+            let (counts, _) = read_list(&mut input, 8)?.as_chunks();
             counts.iter().copied().map(u64::from_le_bytes).collect()
         } else {
             vec![u64::from(record.calls) * u64::from(assumed_chunk_size)]
@@ -172,24 +166,24 @@ pub fn read(file: &[u8], assumed_chunk_size: u32) -> Result<Imatrix> {
         let name = record.name;
         let entry = record.decode(counts)?;
         ensure!(
-            entries.insert(name.to_owned(), entry).is_none(),
+            imatrix.entries.insert(name.to_owned(), entry).is_none(),
             "entry {name} appears twice"
         );
     }
-    Ok(Imatrix { entries, ..imatrix })
+    Ok(imatrix)
 }
 
-fn read_trailer(input: &mut DatReader, imatrix: &mut Imatrix) -> Result<()> {
+fn read_trailer(input: &mut ByteReader, imatrix: &mut Imatrix) -> Result<()> {
     if !input.0.is_empty() {
         imatrix.chunk_count = input.u32()?;
-        imatrix.datasets.extend(input.text()?);
+        imatrix.datasets.extend(read_text(input)?);
     }
     Ok(())
 }
 
-/// Reads up to the counts and tells whether there is an extension. Other programs' additions are
-/// ignored.
-fn read_start_of_extension(input: &mut DatReader, imatrix: &mut Imatrix) -> Result<bool> {
+/// Reads up to the counts, and returns whether there is an extension. Ignores other programs'
+/// additions.
+fn read_start_of_extension(input: &mut ByteReader, imatrix: &mut Imatrix) -> Result<bool> {
     let start = &input.0[..input.0.len().min(EXTENSION_MAGIC.len())];
     if start.is_empty() || !EXTENSION_MAGIC.starts_with(start) {
         return Ok(false);
@@ -202,69 +196,39 @@ fn read_start_of_extension(input: &mut DatReader, imatrix: &mut Imatrix) -> Resu
         imatrix.chunk_size > 0,
         "its chunk size is 0, so the file is damaged"
     );
-    imatrix.model.lineage = input.text()?;
+    imatrix.model.lineage = read_text(input)?;
     if version >= 2 {
-        imatrix.model.norms = input.text()?;
-        imatrix.provenance = Provenance::from_json(&input.text()?.unwrap_or_default())?;
+        imatrix.model.norms = read_text(input)?;
+        imatrix.provenance = Provenance::from_json(&read_text(input)?.unwrap_or_default())?;
     }
     if version >= 3 {
-        imatrix.scores = StoredScores::from_json(&input.text()?.unwrap_or_default())?;
+        imatrix.scores = StoredScores::from_json(&read_text(input)?.unwrap_or_default())?;
     }
     imatrix.datasets.clear();
     for _ in 0..input.u32()? {
-        imatrix.datasets.extend(input.text()?);
+        imatrix.datasets.extend(read_text(input)?);
     }
     Ok(true)
 }
 
-/// The unread rest of a file. Every read checks the length first.
-struct DatReader<'a>(&'a [u8]);
+/// Reads a number of items, and then that many items.
+fn read_list<'a>(input: &mut ByteReader<'a>, item_bytes: u64) -> Result<&'a [u8]> {
+    let items = input.u32()?;
+    input.take(u64::from(items) * item_bytes)
+}
 
-impl<'a> DatReader<'a> {
-    fn take(&mut self, len: u64) -> Result<&'a [u8]> {
-        let taken = usize::try_from(len)
-            .ok()
-            .and_then(|len| self.0.split_off(..len));
-        taken.context("it ends too early, so it is truncated or damaged")
-    }
+/// Returns `None` for an empty text.
+fn read_text(input: &mut ByteReader) -> Result<Option<String>> {
+    let text = String::from_utf8_lossy(read_list(input, 1)?);
+    Ok((!text.is_empty()).then(|| text.into_owned()))
+}
 
-    fn u32(&mut self) -> Result<u32> {
-        self.take(4).map(LittleEndian::read_u32)
-    }
-
-    /// Reads a number of items, and then that many items.
-    fn counted(&mut self, item_bytes: u64) -> Result<&'a [u8]> {
-        let items = self.u32()?;
-        self.take(u64::from(items) * item_bytes)
-    }
-
-    /// Reads a text, of which an empty one stands for none.
-    fn text(&mut self) -> Result<Option<String>> {
-        let bytes = self.counted(1)?;
-        if bytes.is_empty() {
-            return Ok(None);
-        }
-        Ok(Some(String::from_utf8_lossy(bytes).into_owned()))
-    }
-
-    fn name(&mut self) -> Result<&'a str> {
-        // Names end up in messages and tables.
-        str::from_utf8(self.counted(1)?)
-            .ok()
-            .filter(|name| {
-                (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control)
-            })
-            .context("an entry's name is not printable text, so the file is damaged")
-    }
-
-    fn record(&mut self) -> Result<DatEntry<'a>> {
-        let name = self.name()?;
-        // Without a positive number of calls, the quantizers take the values as means.
-        let calls = (self.u32()? as i32).max(1) as u32;
-        Ok(DatEntry {
-            name,
-            calls,
-            values: self.counted(4)?,
-        })
-    }
+fn read_name<'a>(input: &mut ByteReader<'a>) -> Result<&'a str> {
+    let name = str::from_utf8(read_list(input, 1)?).unwrap_or_default();
+    // Names end up in messages and tables.
+    ensure!(
+        (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
+        "an entry's name is not printable text, so the file is damaged"
+    );
+    Ok(name)
 }

@@ -1,15 +1,12 @@
-//! What an importance matrix holds for one weight: `sums[c] = Σ x[c]²` over the inputs `x` that it
-//! has seen.
+//! One weight's entry: `sums[c] = Σ x[c]²` over the inputs `x` that the weight has seen.
 
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 
-/// The statistics of one weight's input.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Entry {
-    /// The sums of squares, shaped `[expert][column]`, with one block of columns for each count.
-    /// Copies share them until one is changed.
+    /// Sums of squares, shaped `[expert][column]`. Copied on write.
     pub sums: Arc<Vec<f64>>,
     /// The number of tokens for each expert. Dense and per-head weights have one count.
     pub counts: Vec<u64>,
@@ -28,9 +25,8 @@ impl Entry {
     /// Yields each expert's sums and count, to be changed.
     pub(super) fn blocks_mut(&mut self) -> impl Iterator<Item = (&mut [f64], &mut u64)> {
         let width = self.width();
-        Arc::make_mut(&mut self.sums)
-            .chunks_exact_mut(width)
-            .zip(&mut self.counts)
+        let sums = Arc::make_mut(&mut self.sums);
+        sums.chunks_exact_mut(width).zip(&mut self.counts)
     }
 
     pub fn width(&self) -> usize {
@@ -44,7 +40,7 @@ impl Entry {
             .zip(self.counts.iter().copied())
     }
 
-    /// Says what makes these values unfit for a quantizer, in words that follow "holds".
+    /// Names what makes the values unfit for a quantizer, in words that follow "holds".
     pub fn defect(&self) -> Option<&'static str> {
         defect(&self.sums)
     }

@@ -1,32 +1,74 @@
-//! Reads and writes an importance matrix in whichever format it has.
+//! Reads and writes an importance matrix in either file format.
 
 use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::format::Format;
-use super::matrix::{Imatrix, Unchecked};
-use super::{dat, gguf, stored};
+use super::{Imatrix, dat, gguf, stored};
 use crate::atomic;
 use crate::gguf::{Gguf, MAGIC, Mapping};
 
+/// The latest version of what this program adds to either format. It has the layers' scores.
+pub const EXTENSION_VERSION: u32 = 3;
+/// The version of a file without scores, which older releases can read too.
+pub const VERSION_WITHOUT_SCORES: u32 = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// Read by llama.cpp and ik_llama.cpp.
+    Dat,
+    /// Read by llama.cpp only.
+    Gguf,
+}
+
+impl Format {
+    /// Returns the format that an output file's name asks for.
+    pub fn for_path(path: &Path) -> Self {
+        match path.extension() {
+            Some(extension) if extension.eq_ignore_ascii_case("gguf") => Self::Gguf,
+            _ => Self::Dat,
+        }
+    }
+
+    /// Tells the format of an existing file, by its content.
+    pub fn of_file(path: &Path) -> Result<Self> {
+        let file = Mapping::open(path).with_context(|| cannot_read(path))?;
+        match file.bytes().starts_with(MAGIC) {
+            true => Ok(Self::Gguf),
+            false => Ok(Self::Dat),
+        }
+    }
+}
+
+pub fn check_extension_version(version: usize) -> Result<()> {
+    ensure!(
+        (1..=EXTENSION_VERSION as usize).contains(&version),
+        "it has version {version} of lim-imatrix's additions, and this program reads up to \
+         {EXTENSION_VERSION}; upgrade it"
+    );
+    Ok(())
+}
+
+/// What a file holds, before its values have been checked.
+pub struct Unchecked {
+    pub imatrix: Imatrix,
+    /// Names of the tensors that belong to no entry, such as the plain sums of later llama.cpp.
+    pub unread: Vec<String>,
+}
+
 impl Imatrix {
-    /// Reads either format. Another program's `.dat` file lacks its chunk size, so the caller gives
-    /// one.
+    /// Reads either format. `chunk_size_of_dat` is for other programs' `.dat` files, which lack it.
     pub fn read(path: &Path, chunk_size_of_dat: u32) -> Result<Self> {
         let Unchecked { imatrix, .. } = Self::read_unchecked(path, chunk_size_of_dat)?;
-        imatrix
-            .check_entries()
-            .with_context(|| format!("cannot read {}", path.display()))?;
+        imatrix.check_entries().with_context(|| cannot_read(path))?;
         Ok(imatrix)
     }
 
     /// Reads as [`Self::read`] does, but lets entries hold any values.
     pub fn read_unchecked(path: &Path, chunk_size_of_dat: u32) -> Result<Unchecked> {
         let chunk_size = chunk_size_of_dat.max(1);
-        // A file that changed while it was read explains any other error, so that is reported
-        // first.
+        // A change to the file would explain a parse error, so it is reported first.
         let read_gguf = |file: Gguf| {
             let read = gguf::read(&file, chunk_size);
             file.check_unchanged()?;
@@ -44,16 +86,16 @@ impl Imatrix {
             Format::Gguf => read_gguf(Gguf::open(path)?),
             Format::Dat => Mapping::open(path).and_then(read_dat),
         };
-        read.with_context(|| format!("cannot read {}", path.display()))
+        read.with_context(|| cannot_read(path))
     }
 
-    /// Reads what a file says of itself, without the memory that its entries would take.
+    /// Reads all but the entries, which take most of the memory.
     pub fn read_description(path: &Path) -> Result<Self> {
         let read = match Format::of_file(path)? {
             Format::Gguf => gguf::read_description(&Gguf::open(path)?.metadata, 0),
             Format::Dat => dat::read_description(&Mapping::open(path)?),
         };
-        read.with_context(|| format!("cannot read {}", path.display()))
+        read.with_context(|| cannot_read(path))
     }
 
     /// Tells whether a file that starts with these bytes is an importance matrix, whole or not.
@@ -82,4 +124,8 @@ impl Imatrix {
             Format::Gguf => gguf::write(self, out),
         }
     }
+}
+
+fn cannot_read(path: &Path) -> String {
+    format!("cannot read {}", path.display())
 }

@@ -1,26 +1,62 @@
-//! Digests that tell models and texts apart. Files of earlier releases hold them, so they must never change.
+//! Digests that tell models and texts apart. Stored files hold them, so they must never change.
 
 use anyhow::Result;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::model_id::ModelId;
-use crate::gguf::{self, Gguf, Metadata, Tensor, layer_of};
+use crate::gguf::{self, Gguf, Tensor, layer_of};
 use crate::quant::GgmlType;
 
-/// Tensors up to this size are read whole, and of larger ones three samples.
+/// Tensors up to this size are hashed whole. Of larger ones, three samples are.
 const WHOLE_BYTES: usize = 64 << 10;
 const SAMPLE_BYTES: usize = 4 << 10;
 
-/// Covers the keys, the tensor records and samples of all weights.
-pub fn model_fingerprint(gguf: &Gguf) -> Result<String> {
-    let mut keys = Metadata::default();
-    for (key, value) in gguf.metadata.iter() {
-        if !key.starts_with("split.") {
-            keys.set(key, value.clone());
+/// The model of an imatrix. Other programs store neither digest, and version 1 only `lineage`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ModelId {
+    /// The digest that all quantizations of one converted file share.
+    pub lineage: Option<String>,
+    /// The digest that all layouts of one model share.
+    pub norms: Option<String>,
+}
+
+/// What the fingerprints say of two models.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ModelMatch {
+    SameLayout,
+    /// One model, with its tensors fused, split or left out differently.
+    OtherLayout,
+    Different,
+    /// The lineages differ and one side lacks `norms`: another layout, or another model.
+    Ambiguous,
+    /// One side has no fingerprint.
+    Unknown,
+}
+
+impl ModelId {
+    /// Whether the fingerprints show that both are one model, in any layout and quantization.
+    pub fn is_same_model(&self, other: &Self) -> bool {
+        [ModelMatch::SameLayout, ModelMatch::OtherLayout].contains(&self.compare(other))
+    }
+
+    pub fn compare(&self, other: &Self) -> ModelMatch {
+        let agree = |ours: &Option<String>, theirs: &Option<String>| {
+            Some(ours.as_ref()? == theirs.as_ref()?)
+        };
+        let lineage = agree(&self.lineage, &other.lineage);
+        match (lineage, agree(&self.norms, &other.norms)) {
+            (Some(true), _) => ModelMatch::SameLayout,
+            (_, Some(true)) => ModelMatch::OtherLayout,
+            (_, Some(false)) => ModelMatch::Different,
+            (Some(false), None) => ModelMatch::Ambiguous,
+            (None, None) => ModelMatch::Unknown,
         }
     }
+}
+
+/// Covers the keys, the tensor records and samples of all weights.
+pub fn model_fingerprint(gguf: &Gguf) -> Result<String> {
     let mut header = vec![];
-    gguf::write(&mut header, &keys, &[])?;
+    gguf::write(&mut header, &gguf.metadata.without(&["split."]), &[])?;
     let mut hasher = Xxh3::new();
     hasher.update(&header);
     hash_tensors(gguf, &mut hasher, |_| true);
@@ -47,7 +83,7 @@ pub fn chunks_fingerprint(chunks: &[Vec<u32>]) -> String {
     finish(&hasher)
 }
 
-/// Covers the shapes and the `f32` vectors. Quantizers copy those, so all quantizations of a model share it.
+/// Covers the shapes and the `f32` vectors, which quantizers copy unchanged.
 fn lineage_fingerprint(gguf: &Gguf) -> String {
     let mut hasher = Xxh3::new();
     hash_tensors(gguf, &mut hasher, |tensor| {
@@ -56,13 +92,13 @@ fn lineage_fingerprint(gguf: &Gguf) -> String {
     finish(&hasher)
 }
 
-/// Covers the architecture and the norms of the layers that run, if there are any. Converters fuse, split and
-/// leave out matrices, but keep these.
+/// Covers the architecture and the norms outside the multi-token prediction layers, if any.
+/// Converters fuse, split and leave out matrices, but keep these.
 fn norms_fingerprint(gguf: &Gguf) -> Option<String> {
     let is_counted = |Tensor { name, ty, .. }: &Tensor| {
         let runs = name == "output_norm.weight"
             || (layer_of(name).is_some() && !gguf.is_for_prediction(name));
-        // Layers that reuse earlier keys may or may not store a norm for them.
+        // A layer that shares an earlier layer's keys may or may not store a key norm.
         let is_optional = name.ends_with("attn_k_norm.weight");
         runs && !is_optional && name.ends_with("_norm.weight") && *ty == GgmlType::F32
     };
@@ -81,7 +117,7 @@ fn norms_fingerprint(gguf: &Gguf) -> Option<String> {
     Some(finish(&hasher))
 }
 
-/// No split into several files changes the order of the names.
+/// Sorted by name, so that the digest does not depend on how the file is split.
 fn sorted_tensors(gguf: &Gguf) -> Vec<&Tensor> {
     let mut tensors: Vec<_> = gguf.tensors().iter().collect();
     tensors.sort_by_key(|tensor| &tensor.name);

@@ -4,18 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::entry::Entry;
 use super::layout::{self, LATENT_KINDS, VIEW_SUFFIX};
-use super::matrix::Imatrix;
-use super::messages::{DIFFERENT_MODELS, abridged};
-use super::model_id::{Kinship, ModelId};
-use crate::gguf::{Gguf, Tensor, layer_of, split_name};
+use super::{DIFFERENT_MODELS, Entry, Imatrix, ModelId, ModelMatch, abridged};
+use crate::gguf::{Gguf, Tensor, kind_of, layer_of, split_name};
 
 /// What it took to adapt an importance matrix to a model.
 pub struct Fitting {
-    /// This is set if the fingerprints could not rule out another model.
+    /// Whether the fingerprints could not rule out another model.
     pub is_taken_on_trust: bool,
-    /// There is one note for each kind of change.
+    /// One note for each kind of change.
     pub changes: Vec<String>,
 }
 
@@ -24,8 +21,8 @@ fn wanted_len(tensor: &Tensor) -> usize {
     tensor.shape.first().unwrap_or(&1) * tensor.shape.get(2).unwrap_or(&1)
 }
 
-/// Tells whether all attention and FFN matrices in the layer of this entry have their own. It is
-/// then only a further name that some program had for one of them.
+/// Whether every attention and FFN matrix in this entry's layer has an entry already. If so, this
+/// one is only some program's alias for one of them.
 fn is_in_full_layer(name: &str, fitted: &BTreeMap<String, Entry>, model: &Gguf) -> bool {
     let is_beside_it = |tensor: &&Tensor| {
         let (layer, kind) = split_name(&tensor.name);
@@ -35,13 +32,10 @@ fn is_in_full_layer(name: &str, fitted: &BTreeMap<String, Entry>, model: &Gguf) 
             && (kind.starts_with("attn_") || kind.starts_with("ffn_"))
     };
     let matrices: Vec<_> = model.tensors().iter().filter(is_beside_it).collect();
-    !matrices.is_empty()
-        && matrices
-            .iter()
-            .all(|tensor| fitted.contains_key(&tensor.name))
+    !matrices.is_empty() && matrices.iter().all(|it| fitted.contains_key(&it.name))
 }
 
-/// Fails unless each layer that runs has an entry.
+/// Fails unless each layer has an entry, apart from those for multi-token prediction.
 fn check_layers_covered(fitted: &BTreeMap<String, Entry>, model: &Gguf) -> Result<()> {
     ensure!(
         !fitted.is_empty(),
@@ -50,12 +44,10 @@ fn check_layers_covered(fitted: &BTreeMap<String, Entry>, model: &Gguf) -> Resul
     let covered: BTreeSet<_> = fitted.keys().filter_map(|name| layer_of(name)).collect();
     for tensor in model.tensors() {
         if let Some(layer) = layer_of(&tensor.name)
+            && !covered.contains(&layer)
             && !model.is_for_prediction(&tensor.name)
         {
-            ensure!(
-                covered.contains(&layer),
-                "it has no entry for layer {layer}"
-            );
+            bail!("it has no entry for layer {layer}");
         }
     }
     Ok(())
@@ -63,30 +55,28 @@ fn check_layers_covered(fitted: &BTreeMap<String, Entry>, model: &Gguf) -> Resul
 
 impl Imatrix {
     /// Checks the fingerprints against `id`, which is that of `model`, and fits the entries to it.
-    /// With `is_trusted`, an old file with another fingerprint is taken to be of another layout of
-    /// this model.
+    /// With `is_trusted`, [`ModelMatch::Ambiguous`] counts as another layout of this model.
     pub fn adapt_to(&mut self, model: &Gguf, id: &ModelId, is_trusted: bool) -> Result<Fitting> {
-        let kinship = self.model.kinship(id);
-        match kinship {
-            Kinship::Different => bail!("{DIFFERENT_MODELS} (their fingerprints differ)"),
-            Kinship::Doubtful if !is_trusted => bail!(
+        let found = self.model.compare(id);
+        match found {
+            ModelMatch::Different => bail!("{DIFFERENT_MODELS} (their fingerprints differ)"),
+            ModelMatch::Ambiguous if !is_trusted => bail!(
                 "{DIFFERENT_MODELS}, or from two layouts of one (their fingerprints differ); if it is one model, \
                  first convert the file with -m and no text"
             ),
-            Kinship::Doubtful | Kinship::SameLayout | Kinship::OtherLayout | Kinship::Unknown => {}
+            _ => {}
         }
         let changes = self.fit_to(model).context(DIFFERENT_MODELS)?;
-        if kinship != Kinship::Unknown {
+        if found != ModelMatch::Unknown {
             self.model = id.clone();
         }
         Ok(Fitting {
-            is_taken_on_trust: kinship == Kinship::Doubtful,
+            is_taken_on_trust: found == ModelMatch::Ambiguous,
             changes,
         })
     }
 
-    /// Fails if the entries are not those of this model in any layout. Returns a note on each kind
-    /// of change.
+    /// Returns a note on each kind of change. Fails if the entries fit no layout of this model.
     pub fn fit_to(&mut self, model: &Gguf) -> Result<Vec<String>> {
         let mut fitted = BTreeMap::new();
         let mut changes = BTreeMap::<_, Vec<_>>::new();
@@ -95,10 +85,7 @@ impl Imatrix {
                 && let Some((entry, change)) = self.entry_for(tensor)?
             {
                 fitted.insert(tensor.name.clone(), entry);
-                changes
-                    .entry(change)
-                    .or_default()
-                    .push(tensor.name.as_str());
+                changes.entry(change).or_default().push(&*tensor.name);
             }
         }
         check_layers_covered(&fitted, model)?;
@@ -108,8 +95,8 @@ impl Imatrix {
                 continue;
             }
             if layer_of(name).is_none() {
-                // The output's entry has another name where the embedding is tied, and does no
-                // harm.
+                // An extra entry outside the layers is harmless, such as the output's if it is
+                // tied.
                 fitted.insert(name.clone(), entry.clone());
             } else {
                 let is_spare = self.is_of_another_layout(name, model)
@@ -132,14 +119,12 @@ impl Imatrix {
     fn entry_for(&self, tensor: &Tensor) -> Result<Option<(Entry, FitChange)>> {
         let name = &tensor.name;
         let len = wanted_len(tensor);
-        let own = self
-            .entries
-            .get(name)
-            .or_else(|| self.entries.get(&format!("{name}{VIEW_SUFFIX}")));
+        let view = format!("{name}{VIEW_SUFFIX}");
+        let own = self.entries.get(name).or(self.entries.get(&view));
         Ok(if let Some(entry) = own {
             Some(self.resized(name, entry, len)?)
-        } else if let Some(twin) = self.twin_of(name, len) {
-            Some((twin.clone(), FitChange::Copied))
+        } else if let Some(source) = self.same_input_entry(name, len) {
+            Some((source.clone(), FitChange::Copied))
         } else if let Some(stacked) = self.stacked_experts(tensor) {
             Some((stacked, FitChange::Stacked))
         } else {
@@ -157,18 +142,16 @@ impl Imatrix {
         if layout::is_per_head(name)
             && let Some(fitted) = self.with_heads_fitted(name, entry, len)
         {
-            let change = if own_len > len {
-                FitChange::Pooled
-            } else {
-                FitChange::Repeated
+            let change = match own_len > len {
+                true => FitChange::Pooled,
+                false => FitChange::Repeated,
             };
             return Ok((fitted, change));
         }
         bail!("{name} has {own_len} values, and the model needs {len}")
     }
 
-    /// Old files have an entry per expert, such as `blk.0.ffn_up.3.weight`, and none for an unseen
-    /// one.
+    /// Old files have an entry for each expert that saw a token, such as `blk.0.ffn_up.3.weight`.
     fn stacked_experts(&self, tensor: &Tensor) -> Option<Entry> {
         let stem = tensor.name.strip_suffix("_exps.weight")?;
         let &[width, _, experts] = &tensor.shape[..] else {
@@ -194,7 +177,7 @@ impl Imatrix {
     /// `attn_kv_b` reads the latent vectors, and `attn_v_b` reads averages of them. ik_llama.cpp's
     /// quantizer also lets either stand in for the other.
     fn latent_stand_in(&self, name: &str, len: usize) -> Option<Entry> {
-        let other = match split_name(name).1 {
+        let other = match kind_of(name) {
             "attn_kv_b" => "attn_v_b",
             "attn_v_b" => "attn_kv_b",
             _ => return None,
@@ -204,8 +187,7 @@ impl Imatrix {
         Some(fitted.recounted(self.latent_tokens(name)))
     }
 
-    /// Tells whether the model has the weights of this entry under other names, or may do without
-    /// them.
+    /// Whether the model has this entry's weights under other names, or can do without them.
     fn is_of_another_layout(&self, name: &str, model: &Gguf) -> bool {
         let name = name.trim_end_matches(VIEW_SUFFIX);
         let (layer, kind) = split_name(name);
@@ -215,7 +197,7 @@ impl Imatrix {
             .rsplit_once('.')
             .filter(|(_, expert)| expert.parse::<usize>().is_ok());
         has(name)
-            || layout::twins(name).any(|twin| has(&twin))
+            || layout::same_input_names(name).any(|alias| has(&alias))
             || (LATENT_KINDS.contains(&kind) && LATENT_KINDS.into_iter().any(has_kind))
             || one_expert.is_some_and(|(stem, _)| has_kind(&format!("{stem}_exps")))
             || layer.is_some_and(|layer| self.is_prediction_layer(layer))

@@ -5,13 +5,9 @@ use std::io::Write;
 
 use anyhow::{Context, Result, ensure};
 
-use super::entry::{Entry, check_values};
-use super::format::{EXTENSION_VERSION, VERSION_WITHOUT_SCORES, check_extension_version};
-use super::matrix::{Imatrix, Unchecked};
-use super::model_id::ModelId;
-use super::provenance::Provenance;
-use super::scores::StoredScores;
-use super::stored;
+use super::entry::check_values;
+use super::files::{EXTENSION_VERSION, VERSION_WITHOUT_SCORES, check_extension_version};
+use super::{Entry, Imatrix, ModelId, Provenance, StoredScores, Unchecked, stored};
 use crate::gguf::{self, Array, Gguf, Metadata, Tensor, TensorInfo, Value};
 use crate::quant::GgmlType;
 
@@ -25,7 +21,7 @@ const LINEAGE_KEY: &str = "lim_imatrix.model";
 const NORMS_KEY: &str = "lim_imatrix.model_norms";
 const PROVENANCE_KEY: &str = "lim_imatrix.provenance";
 const SCORES_KEY: &str = "lim_imatrix.layers";
-/// With an entry's name after it, this key holds its true counts, where the `f32` tensor cannot.
+/// Followed by an entry's name: its exact counts, where the `f32` tensor cannot hold them.
 const TRUE_COUNTS_PREFIX: &str = "lim_imatrix.counts.";
 const MAX_TENSOR_NAME_BYTES: usize = 63;
 
@@ -39,17 +35,11 @@ pub fn write(imatrix: &Imatrix, out: &mut dyn Write) -> Result<()> {
             "the name {name} is too long for llama.cpp's GGUF reader; use the .dat format"
         );
         let limit = stored::multiplier_limit(entry);
-        let stated: Vec<f32> = entry
-            .counts
-            .iter()
-            .map(|&count| count.min(limit) as f32)
-            .collect();
-        let mut pairs = stated.iter().zip(&entry.counts);
-        if pairs.any(|(&stated, &count)| stated as u64 != count) {
-            metadata.set(
-                format!("{TRUE_COUNTS_PREFIX}{name}"),
-                Value::from_iter(entry.counts.iter().copied()),
-            );
+        let counts = || entry.counts.iter().copied();
+        let stated: Vec<f32> = counts().map(|count| count.min(limit) as f32).collect();
+        if counts().ne(stated.iter().map(|&count| count as u64)) {
+            let key = format!("{TRUE_COUNTS_PREFIX}{name}");
+            metadata.set(key, Value::from_iter(counts()));
         }
         let rank = if stated.len() == 1 { 1 } else { 2 };
         for (suffix, width) in [(SUMS, entry.width()), (COUNTS, 1)] {
@@ -66,20 +56,15 @@ pub fn write(imatrix: &Imatrix, out: &mut dyn Write) -> Result<()> {
     gguf::write_in_turn(out, &metadata, &records, contents)
 }
 
-/// Gives the bytes of an entry's two tensors.
+/// Returns the bytes of an entry's sums and counts. `stated` are the counts as written.
 fn encode(entry: &Entry, stated: &[f32]) -> [Vec<u8>; 2] {
     let floor = stored::floor(entry);
     let mut sums = Vec::with_capacity(entry.sums.len() * size_of::<f32>());
     for ((block, count), &stated) in entry.blocks().zip(stated) {
         sums.extend(stored::encode(block, count, stated.into(), floor).flat_map(f32::to_le_bytes));
     }
-    [
-        sums,
-        stated
-            .iter()
-            .flat_map(|count| count.to_le_bytes())
-            .collect(),
-    ]
+    let counts = stated.iter().flat_map(|count| count.to_le_bytes());
+    [sums, counts.collect()]
 }
 
 /// Returns the keys that describe the file as a whole.
@@ -95,13 +80,11 @@ fn keys(imatrix: &Imatrix) -> Result<Metadata> {
     metadata.set(CHUNK_COUNT_KEY, imatrix.chunk_count);
     metadata.set(CHUNK_SIZE_KEY, imatrix.chunk_size.max(1));
     metadata.set(VERSION_KEY, VERSION_WITHOUT_SCORES);
-    for (key, fingerprint) in [
-        (LINEAGE_KEY, &imatrix.model.lineage),
-        (NORMS_KEY, &imatrix.model.norms),
-    ] {
-        if let Some(fingerprint) = fingerprint {
-            metadata.set(key, fingerprint.as_str());
-        }
+    if let Some(lineage) = &imatrix.model.lineage {
+        metadata.set(LINEAGE_KEY, lineage.as_str());
+    }
+    if let Some(norms) = &imatrix.model.norms {
+        metadata.set(NORMS_KEY, norms.as_str());
     }
     metadata.set(PROVENANCE_KEY, imatrix.provenance.to_json()?.as_str());
     if let Some(scores) = imatrix.scores.to_json() {
@@ -111,10 +94,9 @@ fn keys(imatrix: &Imatrix) -> Result<Metadata> {
     Ok(metadata)
 }
 
-/// Every writer puts `general.type` among the first keys, so even a truncated file can be told from
-/// a model.
+/// Every writer puts `general.type` among the first keys, so this works on a truncated file.
 pub fn is_start_of_one(start: &[u8]) -> bool {
-    // These are the key, the code for a string, its length and its text.
+    // The key, the type id of a string, the string's length and its text.
     const TYPE: &[u8] = b"general.type\x08\0\0\0\x07\0\0\0\0\0\0\0imatrix";
     start.windows(TYPE.len()).any(|window| window == TYPE)
 }
@@ -145,8 +127,8 @@ pub fn read_description(metadata: &Metadata, assumed_chunk_size: u32) -> Result<
 }
 
 pub fn read(file: &Gguf, assumed_chunk_size: u32) -> Result<Unchecked> {
-    let description = read_description(&file.metadata, assumed_chunk_size)?;
-    let mut entries = BTreeMap::new();
+    let mut imatrix = read_description(&file.metadata, assumed_chunk_size)?;
+    let entries = &mut imatrix.entries;
     let mut unread = vec![];
     for tensor in file.tensors() {
         if let Some(name) = tensor.name.strip_suffix(SUMS) {
@@ -164,10 +146,6 @@ pub fn read(file: &Gguf, assumed_chunk_size: u32) -> Result<Unchecked> {
         !entries.is_empty(),
         "it is a GGUF file without an importance matrix (a model goes after -m)"
     );
-    let imatrix = Imatrix {
-        entries,
-        ..description
-    };
     Ok(Unchecked { imatrix, unread })
 }
 
@@ -183,10 +161,8 @@ fn datasets(metadata: &Metadata) -> Result<Vec<String>> {
     let Some(names) = metadata.array(DATASETS_KEY)?.and_then(Array::strings) else {
         return Ok(vec![]);
     };
-    let names = names.filter(|name| !name.is_empty());
-    Ok(names
-        .map(|name| String::from_utf8_lossy(name).into())
-        .collect())
+    let names = names.map(|name| String::from_utf8_lossy(name).into_owned());
+    Ok(names.filter(|name| !name.is_empty()).collect())
 }
 
 fn read_entry(file: &Gguf, name: &str, sums: &Tensor) -> Result<Entry> {
@@ -209,24 +185,15 @@ fn read_entry(file: &Gguf, name: &str, sums: &Tensor) -> Result<Entry> {
 
 /// Returns `None` unless the array holds exactly `len` counts.
 fn true_counts(array: &Array, len: usize) -> Option<Vec<u64>> {
-    if array.len() != len {
-        return None;
-    }
-    array
-        .values()
-        .map(|count| count.as_integer()?.try_into().ok())
-        .collect()
+    let counts = array.values().map(|it| it.as_integer()?.try_into().ok());
+    (array.len() == len).then(|| counts.collect())?
 }
 
 fn values(tensor: &Tensor) -> Result<Vec<f64>> {
+    let Tensor { name, ty, data, .. } = tensor;
     ensure!(
-        tensor.ty == GgmlType::F32,
-        "tensor {} has the type {}, not f32",
-        tensor.name,
-        tensor.ty
+        *ty == GgmlType::F32,
+        "tensor {name} has the type {ty}, not f32"
     );
-    let values = tensor.data.bytes().as_chunks().0.iter();
-    Ok(values
-        .map(|&bytes| f32::from_le_bytes(bytes).into())
-        .collect())
+    Ok(stored::floats(data.bytes()))
 }

@@ -1,12 +1,9 @@
-//! The ways in which converters and programs name and shape the entries of one and the same model.
+//! Layouts: the ways in which converters and programs name and shape one model's entries.
 
-use std::sync::Arc;
+use super::{Entry, Imatrix};
+use crate::gguf::{kind_of, layer_of, name_in_layer};
 
-use super::entry::Entry;
-use super::matrix::Imatrix;
-use crate::gguf::{layer_of, name_in_layer, split_name};
-
-/// The kinds in each list read the same input, and a layout has some of them.
+/// Kinds of weight that read the same input. A layout has some of each list.
 const SAME_INPUT: &[&[&str]] = &[
     &[
         "attn_q",
@@ -33,42 +30,31 @@ pub fn sibling(name: &str, kind: &str) -> Option<String> {
 }
 
 /// Returns the names of the other weights that may read the same input.
-pub fn twins(name: &str) -> impl Iterator<Item = String> {
-    let kind = split_name(name).1;
-    let kinds = SAME_INPUT
-        .iter()
-        .filter(move |kinds| kinds.contains(&kind))
-        .flat_map(|kinds| kinds.iter());
-    kinds
-        .filter(move |&&other| other != kind)
-        .filter_map(|other| sibling(name, other))
+pub fn same_input_names(name: &str) -> impl Iterator<Item = String> {
+    let kind = kind_of(name);
+    let kinds = SAME_INPUT.iter().find(|kinds| kinds.contains(&kind));
+    let kinds = kinds.copied().unwrap_or_default().iter();
+    kinds.filter_map(move |&other| sibling(name, other).filter(|_| other != kind))
 }
 
-/// Tells whether the entry has a block of columns per head in some layouts, and one block for all
-/// heads in others.
+/// Whether layouts differ in this entry: a block of columns per head, or one for all heads.
 pub fn is_per_head(name: &str) -> bool {
-    matches!(
-        split_name(name).1,
-        "attn_k_b" | "attn_v_b" | "attn_output_a"
-    )
+    matches!(kind_of(name), "attn_k_b" | "attn_v_b" | "attn_output_a")
 }
 
 impl Imatrix {
     /// Finds an entry of `len` values that has seen the same input as the weight `name`.
-    pub(super) fn twin_of(&self, name: &str, len: usize) -> Option<&Entry> {
-        twins(name)
-            .filter_map(|twin| self.entries.get(&twin))
+    pub(super) fn same_input_entry(&self, name: &str, len: usize) -> Option<&Entry> {
+        same_input_names(name)
+            .filter_map(|alias| self.entries.get(&alias))
             .find(|entry| entry.sums.len() == len)
     }
 
-    /// Tells whether the entries of `layer` are those of a next-token-prediction layer, which a
-    /// file may leave out.
+    /// Whether `layer` is for multi-token prediction, so that a file may leave it out.
     pub(super) fn is_prediction_layer(&self, layer: usize) -> bool {
         let prefix = name_in_layer(layer, "nextn.");
-        self.entries
-            .range(prefix.clone()..)
-            .next()
-            .is_some_and(|(name, _)| name.starts_with(&prefix))
+        let first = self.entries.range(prefix.clone()..).next();
+        first.is_some_and(|(name, _)| name.starts_with(&prefix))
     }
 
     /// Counts the tokens that went through the latent attention of this weight's layer.
@@ -78,28 +64,20 @@ impl Imatrix {
         latent.counts.first().copied().filter(|&tokens| tokens > 0)
     }
 
-    /// Gives an entry of latent attention `len` values, by pooling its heads or by repeating it for
-    /// each head. `name` places it in a layer. Returns `None` if neither gives that length.
+    /// Resizes an entry of latent attention to `len` values, by pooling its heads or by repeating
+    /// it for each head, if either fits.
     pub(super) fn with_heads_fitted(&self, name: &str, entry: &Entry, len: usize) -> Option<Entry> {
         let own_len = entry.sums.len();
-        let count = entry
-            .counts
-            .iter()
-            .fold(0, |total: u64, &count| total.saturating_add(count));
+        let count = entry.counts.iter().copied().fold(0, u64::saturating_add);
         if own_len == len {
             Some(entry.clone())
         } else if own_len.is_multiple_of(len) {
             let heads_per_count = (entry.width() / len).max(1) as u64;
             let pooled = |column: usize| entry.sums[column..].iter().step_by(len).sum();
-            Some(Entry {
-                sums: Arc::new((0..len).map(pooled).collect()),
-                counts: vec![count.saturating_mul(heads_per_count)],
-            })
+            let count = count.saturating_mul(heads_per_count);
+            Some(Entry::new((0..len).map(pooled).collect(), vec![count]))
         } else if len.is_multiple_of(own_len) {
-            let repeated = Entry {
-                sums: Arc::new(entry.sums.repeat(len / own_len)),
-                counts: vec![count],
-            };
+            let repeated = Entry::new(entry.sums.repeat(len / own_len), vec![count]);
             Some(repeated.recounted(self.latent_tokens(name)))
         } else {
             None
@@ -108,9 +86,8 @@ impl Imatrix {
 }
 
 impl Entry {
-    /// Keeps the means, but gives them the weight of `count` rows in a merge. An entry that pools
-    /// its heads needs this, since it counts each token once per head in our files, and once in
-    /// ik_llama.cpp's.
+    /// Keeps the means, but sets the count, which is their weight in a merge. With pooled heads, we
+    /// count each token once per head, and ik_llama.cpp once.
     pub(super) fn recounted(mut self, count: Option<u64>) -> Self {
         if let Some(count) = count
             && let [own] = &mut self.counts[..]

@@ -5,17 +5,12 @@ use std::collections::{BTreeSet, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::entry::Entry;
 use super::layout::{self, LATENT_KINDS, VIEW_SUFFIX};
-use super::matrix::Imatrix;
-use super::messages::DIFFERENT_MODELS;
-use super::model_id::Kinship;
 use super::stored::NEUTRAL;
-use crate::gguf::{layer_of, name_in_layer, split_name};
+use super::{DIFFERENT_MODELS, Entry, Imatrix, ModelMatch};
+use crate::gguf::{is_routed_experts, layer_of, split_name};
 
-/// Kinds of entry that one file of a model may have and another lack, since ik_llama.cpp fuses the
-/// gate with the up projection. It also drops experts with little data, and latent attention has
-/// several layouts.
+/// Kinds that ik_llama.cpp's files may lack, since it fuses the gate with the up projection.
 const OPTIONAL_KINDS: &[&str] = &["ffn_gate", "ffn_gate_shexp"];
 
 impl Imatrix {
@@ -26,16 +21,16 @@ impl Imatrix {
         let additions = other.in_shapes_of(self)?;
         self.merge_descriptions(other);
 
-        // A weight that only the other file names starts from what its twin has seen here.
-        let mut twins = vec![];
+        // A weight that only `other` names starts from our entry with the same input.
+        let mut copies = vec![];
         for (name, added) in &additions {
             if !self.entries.contains_key(name)
-                && let Some(twin) = self.twin_of(name, added.sums.len())
+                && let Some(alias) = self.same_input_entry(name, added.sums.len())
             {
-                twins.push((name.clone(), twin.clone()));
+                copies.push((name.clone(), alias.clone()));
             }
         }
-        self.entries.extend(twins);
+        self.entries.extend(copies);
 
         for (name, added) in additions {
             let experts = other.experts_by_router(&name, added.sums.len());
@@ -55,9 +50,8 @@ impl Imatrix {
         }
         let tokens = u64::from(other.chunk_count) * u64::from(other.chunk_size.max(1));
         let chunks = tokens.div_ceil(self.chunk_size.max(1).into());
-        self.chunk_count = self
-            .chunk_count
-            .saturating_add(chunks.try_into().unwrap_or(u32::MAX));
+        let chunks = chunks.try_into().unwrap_or(u32::MAX);
+        self.chunk_count = self.chunk_count.saturating_add(chunks);
         if self.model.lineage.is_none() {
             self.model.lineage.clone_from(&other.model.lineage);
         }
@@ -71,13 +65,16 @@ impl Imatrix {
         self.datasets.retain(|name| seen.insert(name.clone()));
     }
 
-    /// Returns what this file adds to each of its own entries and of `target`'s, in the size that
-    /// `target` has for it.
+    /// Returns what this file adds to `target`, by name and in the sizes of `target`'s entries.
     fn in_shapes_of<'a>(&'a self, target: &Self) -> Result<Vec<(String, Cow<'a, Entry>)>> {
         let mut additions = vec![];
         for (name, theirs) in &target.entries {
             let len = theirs.sums.len();
-            let Some(ours) = self.entries.get(name).or_else(|| self.twin_of(name, len)) else {
+            let Some(ours) = self
+                .entries
+                .get(name)
+                .or_else(|| self.same_input_entry(name, len))
+            else {
                 continue;
             };
             let own_len = ours.sums.len();
@@ -85,18 +82,15 @@ impl Imatrix {
                 let count = self.count_like(target, name, theirs);
                 self.with_heads_fitted(name, ours, len)
                     .map(|fitted| Cow::Owned(fitted.recounted(count)))
-            } else if own_len == len {
-                Some(Cow::Borrowed(ours))
             } else {
-                None
+                (own_len == len).then_some(Cow::Borrowed(ours))
             };
             let ours = ours.with_context(|| {
                 format!(
                     "{DIFFERENT_MODELS} ({name} has {len} values in one and {own_len} in the other)"
                 )
             })?;
-            let a = theirs.counts.len();
-            let b = ours.counts.len();
+            let (a, b) = (theirs.counts.len(), ours.counts.len());
             ensure!(
                 a == b || a == 1 || b == 1,
                 "{DIFFERENT_MODELS} ({name} has {a} experts in one and {b} in the other)"
@@ -111,8 +105,8 @@ impl Imatrix {
         Ok(additions)
     }
 
-    /// Counts this file's tokens in a per-head entry as often as `target` counts its own in
-    /// `theirs`. Otherwise one side would drown the other.
+    /// Counts this file's tokens in a per-head entry as `target` counts its own in `theirs`: once,
+    /// or once per head. Otherwise one side would outweigh the other.
     fn count_like(&self, target: &Self, name: &str, theirs: &Entry) -> Option<u64> {
         let rows_per_token = (theirs.counts[0] / target.latent_tokens(name)?).max(1);
         Some(self.latent_tokens(name)?.saturating_mul(rows_per_token))
@@ -122,84 +116,63 @@ impl Imatrix {
         for (name, entry) in self.entries.iter().chain(&other.entries) {
             entry.check_shape(name)?;
         }
-        match self.model.kinship(&other.model) {
-            Kinship::SameLayout => Ok(()),
-            Kinship::Different => bail!("{DIFFERENT_MODELS} (their fingerprints differ)"),
-            Kinship::Doubtful => bail!(
+        match self.model.compare(&other.model) {
+            ModelMatch::SameLayout => Ok(()),
+            ModelMatch::Different => bail!("{DIFFERENT_MODELS} (their fingerprints differ)"),
+            ModelMatch::Ambiguous => bail!(
                 "{DIFFERENT_MODELS}, or from two layouts of one (their fingerprints differ); if it is one model, \
                  merge them with -m and no text"
             ),
             _ if self.entries.is_empty() || other.entries.is_empty() => Ok(()),
-            Kinship::OtherLayout | Kinship::Unknown => self.check_same_names(other),
+            ModelMatch::OtherLayout | ModelMatch::Unknown => self.check_same_names(other),
         }
     }
 
     fn check_same_names(&self, other: &Self) -> Result<()> {
         for (one, another) in [(self, other), (other, self)] {
-            let blocks: BTreeSet<_> = another
-                .entries
-                .keys()
-                .filter_map(|name| layer_of(name))
-                .collect();
-            for name in one.entries.keys() {
-                if another.entries.contains_key(name) {
-                    continue;
-                }
-                // Entries outside the blocks depend on `--process-output`.
-                let (Some(block), kind) = split_name(name) else {
+            let has = |name: &String| another.entries.contains_key(name);
+            let layers = BTreeSet::from_iter(another.entries.keys().map(|name| layer_of(name)));
+            for name in one.entries.keys().filter(|name| !has(name)) {
+                // Entries outside the layers depend on `--process-output`.
+                let (Some(layer), kind) = split_name(name) else {
                     continue;
                 };
+                // Latent attention has several layouts, and ik_llama.cpp drops experts with little data.
                 let is_optional = OPTIONAL_KINDS.contains(&kind)
                     || LATENT_KINDS.contains(&kind)
-                    || kind.ends_with("_exps")
+                    || is_routed_experts(name)
                     || kind.ends_with(VIEW_SUFFIX)
-                    || layout::twins(name).any(|twin| another.entries.contains_key(&twin));
+                    || layout::same_input_names(name).any(|alias| has(&alias));
                 ensure!(
-                    (is_optional && blocks.contains(&block)) || one.is_prediction_layer(block),
+                    (is_optional && layers.contains(&Some(layer)))
+                        || one.is_prediction_layer(layer),
                     "{DIFFERENT_MODELS} (only one has {name})"
                 );
             }
         }
-        let overlap = self
-            .entries
-            .keys()
-            .any(|name| other.entries.contains_key(name));
+        let overlap = self.entries.keys().any(|it| other.entries.contains_key(it));
         ensure!(overlap, "{DIFFERENT_MODELS} (they have no entry in common)");
         Ok(())
     }
 
-    /// Guesses the number of experts in an entry, for files that do not say: they take the same
-    /// input as the router.
+    /// Infers the number of experts in an entry: their input is as wide as the router's.
     pub(super) fn experts_by_router(&self, name: &str, entry_len: usize) -> Option<usize> {
-        let (Some(block), kind) = split_name(name) else {
-            return None;
-        };
-        if !kind.ends_with("_exps") {
-            return None;
-        }
-        let len = |kind| {
-            let entry = self
-                .entries
-                .get(&name_in_layer(block, &format!("{kind}.weight")))?;
-            Some(entry.sums.len())
-        };
+        let len = |kind| Some(self.entries.get(&layout::sibling(name, kind)?)?.sums.len());
         let all = len("ffn_up_exps").or_else(|| len("ffn_gate_up_exps"))?;
         let one = len("ffn_gate_inp")?;
-        if all.is_multiple_of(one) && entry_len.is_multiple_of(all / one) {
-            Some(all / one)
-        } else {
-            None
-        }
+        let fits = all.is_multiple_of(one) && entry_len.is_multiple_of(all / one);
+        (fits && is_routed_experts(name)).then(|| all / one)
     }
 }
 
 impl Entry {
     fn add(&mut self, other: &Self, experts_by_router: Option<usize>) {
         let mut blocks = self.counts.len().max(other.counts.len());
+        let has_unseen = |entry: &Self, experts| entry.split(experts).counts.contains(&0);
         // The router's number is a guess, so it is used only to keep neutral values out.
         if blocks == 1
             && let Some(experts) = experts_by_router
-            && (self.has_unseen(experts) || other.has_unseen(experts))
+            && (has_unseen(self, experts) || has_unseen(other, experts))
         {
             blocks = experts;
         }
@@ -215,13 +188,8 @@ impl Entry {
         }
     }
 
-    /// Tells whether one of the experts has seen no token, if the entry holds this many.
-    fn has_unseen(&self, experts: usize) -> bool {
-        self.split(experts).counts.contains(&0)
-    }
-
-    /// Gives each expert the single count that another program's `.dat` file has for them all,
-    /// except for those that hold only the neutral value.
+    /// Turns the single count of another program's `.dat` entry into one per expert. An expert that
+    /// holds only the neutral value gets 0.
     pub(super) fn split(&self, blocks: usize) -> Cow<'_, Self> {
         if self.counts.len() == blocks {
             return Cow::Borrowed(self);

@@ -1,5 +1,4 @@
-//! Which chunks of which jobs an importance matrix holds, so that a merge can tell gaps and
-//! overlaps.
+//! Which chunks of which jobs an imatrix holds, so that a merge can find gaps and overlaps.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
@@ -13,7 +12,7 @@ const RANGES_IN_WARNING: usize = 6;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Provenance {
     pub runs: Vec<RunRecord>,
-    /// Digests of the merged files that did not say what they hold.
+    /// Digests of the merged files that had no provenance.
     pub files: Vec<String>,
 }
 
@@ -27,8 +26,7 @@ pub struct RunRecord {
     pub job_chunks: Range<usize>,
     /// The chunks that this run was to do: those of its shard, or all of the job's.
     pub share: Range<usize>,
-    /// A digest of each chunk of the share that the run got to, or `None` for one that it skipped
-    /// as bad.
+    /// A digest of each chunk that the run reached, or `None` for one that it skipped as bad.
     pub digests: Vec<Option<u64>>,
 }
 
@@ -37,22 +35,14 @@ impl RunRecord {
         self.share.start..self.share.start + self.digests.len()
     }
 
-    fn is_finished(&self) -> bool {
-        self.digests.len() == self.share.len()
-    }
-
     /// Yields each chunk's position and digest.
     fn chunks(&self) -> impl Iterator<Item = (usize, Option<u64>)> {
         self.reached().zip(self.digests.iter().copied())
     }
 
     fn is_consistent(&self) -> bool {
-        let bounds = [
-            self.job_chunks.start,
-            self.share.start,
-            self.share.end,
-            self.job_chunks.end,
-        ];
+        let (job, share) = (&self.job_chunks, &self.share);
+        let bounds = [job.start, share.start, share.end, job.end];
         bounds.is_sorted() && self.digests.len() <= self.share.len()
     }
 }
@@ -83,19 +73,16 @@ impl Provenance {
 
     /// Tells whether everything in `other` has been added to this already.
     pub fn contains(&self, other: &Self) -> bool {
-        let has_run = |run: &RunRecord| {
-            let covers = |own: &RunRecord| own.digests.len() >= run.digests.len();
-            self.runs
-                .iter()
-                .any(|own| own.job == run.job && own.share == run.share && covers(own))
+        let covers = |own: &RunRecord, run: &RunRecord| {
+            own.job == run.job && own.share == run.share && own.digests.len() >= run.digests.len()
         };
+        let has_run = |run| self.runs.iter().any(|own| covers(own, run));
         !other.is_empty()
             && other.runs.iter().all(has_run)
             && other.files.iter().all(|file| self.files.contains(file))
     }
 
-    /// Says which chunks are missing or counted twice. Each flaw is a phrase that follows "the
-    /// imatrix".
+    /// Lists missing and repeated chunks, each as a phrase that follows "the imatrix".
     pub fn flaws(&self) -> Vec<String> {
         let mut by_text = BTreeMap::<_, Vec<_>>::new();
         for run in &self.runs {
@@ -133,43 +120,38 @@ impl Provenance {
 
 /// Finds the flaws in the coverage of one text.
 fn gaps(runs: &[&RunRecord]) -> Vec<String> {
-    let start = runs
-        .iter()
-        .map(|run| run.job_chunks.start)
-        .min()
-        .unwrap_or(0);
-    let end = runs.iter().map(|run| run.job_chunks.end).max().unwrap_or(0);
-    let mut flaws = vec![];
+    let jobs = || runs.iter().map(|run| &run.job_chunks);
+    let start = jobs().map(|chunks| chunks.start).min().unwrap_or(0);
+    let end = jobs().map(|chunks| chunks.end).max().unwrap_or(0);
+    let mut unreached = vec![];
+    let mut skipped = vec![];
+    for run in runs {
+        if run.reached() != run.share {
+            unreached.extend(without(run.share.clone(), runs, RunRecord::reached));
+        }
+        let bad = run.chunks().filter(|(_, digest)| digest.is_none());
+        skipped.extend(bad.map(|(position, _)| position..position + 1));
+    }
+    let unassigned = without(start..end, runs, |run| run.share.clone());
 
-    let unfinished = runs.iter().filter(|run| !run.is_finished());
-    let unreached = unfinished.flat_map(|run| without(run.share.clone(), runs, RunRecord::reached));
-    if let Some(chunks) = describe(unreached.collect()) {
-        flaws.push(format!(
-            "lacks {chunks} of {end}, because a run is unfinished; --resume finishes it"
-        ));
-    }
-    if let Some(chunks) = describe(without(start..end, runs, |run| run.share.clone())) {
-        flaws.push(format!(
-            "lacks {chunks} of {end}, because a shard or another part is missing"
-        ));
-    }
-    let skipped = runs
+    let mut flaws = vec![];
+    let mut lack = |ranges, cause| {
+        flaws.extend(describe(ranges).map(|chunks| format!("lacks {chunks} of {end}, {cause}")));
+    };
+    lack(
+        unreached,
+        "because a run is unfinished; --resume finishes it",
+    );
+    lack(unassigned, "because a shard or another part is missing");
+    lack(skipped, "skipped for NaN or infinity");
+
+    let is_shard_of_another_job = |one: &RunRecord, other: &RunRecord| {
+        one.share != one.job_chunks && one.job_chunks == other.job_chunks && one.job != other.job
+    };
+    if runs
         .iter()
-        .flat_map(|run| run.chunks())
-        .filter(|(_, digest)| digest.is_none());
-    let skipped = skipped.map(|(position, _)| position..position + 1);
-    if let Some(chunks) = describe(skipped.collect()) {
-        flaws.push(format!(
-            "lacks {chunks} of {end}, skipped for NaN or infinity"
-        ));
-    }
-    let is_rival = |one: &RunRecord, other: &RunRecord| {
-        one.job_chunks == other.job_chunks && one.job != other.job
-    };
-    let is_shard_with_rival = |one: &&RunRecord| {
-        one.share != one.job_chunks && runs.iter().any(|other| is_rival(one, other))
-    };
-    if runs.iter().any(is_shard_with_rival) {
+        .any(|one| runs.iter().any(|other| is_shard_of_another_job(one, other)))
+    {
         flaws.push("holds shards of different jobs, whose texts only begin alike".into());
     }
     flaws
@@ -205,25 +187,21 @@ fn joined(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
     joined
 }
 
-/// Gives words such as "chunks 3, 7 to 9", counted from 1 as everywhere on the command line.
-/// Returns `None` if the ranges hold no chunk.
+/// Gives words such as "chunks 3, 7 to 9", counted from 1, or `None` if the ranges are empty.
 fn describe(ranges: Vec<Range<usize>>) -> Option<String> {
     let ranges = joined(ranges);
-    let noun = if ranges.first()?.len() == 1 && ranges.len() == 1 {
-        "chunk"
-    } else {
-        "chunks"
+    let noun = match &ranges[..] {
+        [] => return None,
+        [only] if only.len() == 1 => "chunk",
+        _ => "chunks",
     };
     let name = |range: &Range<usize>| match range.len() {
         1 => range.end.to_string(),
         _ => format!("{} to {}", range.start + 1, range.end),
     };
     let names: Vec<_> = ranges.iter().take(RANGES_IN_WARNING).map(name).collect();
-    let more = if ranges.len() > RANGES_IN_WARNING {
-        " and more"
-    } else {
-        ""
-    };
+    let is_cut = names.len() < ranges.len();
+    let more = if is_cut { " and more" } else { "" };
     Some(format!("{noun} {}{more}", names.join(", ")))
 }
 

@@ -3,15 +3,11 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use super::entry::Entry;
-use super::format::Format;
-use super::matrix::Imatrix;
 use super::stored::NEUTRAL;
+use super::{Entry, Format, Imatrix};
 use crate::gguf::{layer_of, name_in_layer, split_layer};
 
-const ACTIVE_THRESHOLD: f64 = 1e-5;
-
-/// A description of one entry's mean squared activations.
+/// Statistics of one entry's mean squared activations.
 #[derive(Clone, Copy, Debug)]
 pub struct Statistics<'a> {
     pub layer: Option<usize>,
@@ -44,7 +40,7 @@ impl Statistics<'_> {
     }
 }
 
-/// The means of some of a layer's [`Statistics`], in which each entry counts by its length.
+/// Means over a layer's [`Statistics`], weighted by their `len`.
 pub struct LayerAverages {
     pub total: f64,
     pub zd: f64,
@@ -84,19 +80,10 @@ impl Imatrix {
         let mut rows = vec![];
         for (name, entry) in &self.entries {
             let stored = as_stored_in(format, entry);
-            let Some(mut row) = describe(&stored) else {
-                continue;
-            };
-            row.layer = layer_of(name);
-            let stem = name.strip_suffix(".weight");
-            row.kind = stem
-                .and_then(|stem| stem.rsplit('.').next())
-                .unwrap_or(name);
-            row.defect = entry.defect();
-            if let Some(previous) = self.in_layer_before(name) {
-                row.cosine = cosine(&stored.sums, &as_stored_in(format, previous).sums);
-            }
-            rows.push(row);
+            let cosine = self.in_layer_before(name).map_or(0.0, |previous| {
+                cosine(&stored.sums, &as_stored_in(format, previous).sums)
+            });
+            rows.extend(describe(name, &stored, cosine, entry.defect()));
         }
         rows
     }
@@ -114,23 +101,23 @@ fn as_stored_in(format: Format, entry: &Entry) -> Cow<'_, Entry> {
         return Cow::Borrowed(entry);
     }
     let means = entry.blocks().flat_map(|(sums, count)| {
-        sums.iter().map(move |sum| {
-            if count == 0 {
-                NEUTRAL
-            } else {
-                sum / count as f64
-            }
+        sums.iter().map(move |sum| match count {
+            0 => NEUTRAL,
+            _ => sum / count as f64,
         })
     });
-    Cow::Owned(Entry {
-        sums: means.collect::<Vec<_>>().into(),
-        counts: vec![1],
-    })
+    Cow::Owned(Entry::new(means.collect(), vec![1]))
 }
 
-/// Fills in the figures that need only the entry's own values. Returns `None` if it has seen no
-/// token.
-fn describe(entry: &Entry) -> Option<Statistics<'static>> {
+/// Returns `None` if the entry has seen no token.
+fn describe<'a>(
+    name: &'a str,
+    entry: &Entry,
+    cosine: f64,
+    defect: Option<&'static str>,
+) -> Option<Statistics<'a>> {
+    let stem = name.strip_suffix(".weight");
+    let kind = stem.and_then(|stem| stem.rsplit('.').next());
     let seen = entry.blocks().filter(|&(_, count)| count > 0);
     let means: Vec<f64> = seen
         .flat_map(|(sums, count)| sums.iter().map(move |sum| sum / count as f64))
@@ -145,28 +132,27 @@ fn describe(entry: &Entry) -> Option<Statistics<'static>> {
         .map(|value| value / total)
         .filter(|&share| share > 0.0);
     Some(Statistics {
-        layer: None,
-        kind: "",
+        layer: layer_of(name),
+        kind: kind.unwrap_or(name),
         len: means.len(),
         total,
         min: values().reduce(f64::min)?,
         max: values().reduce(f64::max)?,
         mean,
         deviation,
-        active: share_above(ACTIVE_THRESHOLD),
+        active: share_above(1e-5),
         entropy: shares.fold(0.0, |entropy, share| entropy - share * share.log2()),
         zd: if deviation > 0.0 {
             share_above(mean + deviation)
         } else {
             0.0
         },
-        cosine: 0.0,
-        defect: None,
+        cosine,
+        defect,
     })
 }
 
-/// Returns 0 where the cosine is undefined: for a zero or infinite vector, or where the widths
-/// differ.
+/// Returns 0 for a zero or infinite vector, and for vectors of different lengths.
 fn cosine(a: &[f64], b: &[f64]) -> f64 {
     let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
     let norms = dot(a, a).sqrt() * dot(b, b).sqrt();

@@ -1,16 +1,12 @@
-//! The step between true sums and the `f32` values in a file, which must be safe for a quantizer.
+//! Converts between sums and the `f32` values in a file, which must be safe for a quantizer.
 //!
-//! Both formats store a mean times a multiplier: the token count in GGUF, the number of calls in
-//! `.dat`.
+//! Both formats store a mean times a multiplier: the token count in GGUF, the calls in `.dat`.
 
-use super::entry::Entry;
-use super::matrix::Imatrix;
-use super::messages::abridged;
+use super::{Entry, Imatrix, abridged};
 
 /// The mean that the quantizers themselves give to an expert without tokens.
 pub const NEUTRAL: f64 = 1.0;
-/// The square of 2^-40 is still a normal `f32`, and as a power of two it is recognised exactly when
-/// read.
+/// The least mean. Its square is a normal `f32`, and a power of two reads back exactly.
 const FLOOR: f64 = 1.0 / (1u64 << 40) as f64;
 /// The fewest columns that share a scale in any quantized type.
 const SCALE_GROUP: usize = 16;
@@ -46,6 +42,12 @@ pub fn encode(sums: &[f64], count: u64, multiplier: f64, floor: f64) -> impl Ite
     })
 }
 
+/// Reads little-endian `f32` values.
+pub fn floats(bytes: &[u8]) -> Vec<f64> {
+    let values = bytes.as_chunks().0.iter();
+    values.map(|&it| f32::from_le_bytes(it).into()).collect()
+}
+
 /// Turns a block of stored values back into sums, without the neutral values and floors.
 pub fn decode(values: &mut [f64], count: u64, multiplier: f64) {
     let floor = f64::from((FLOOR * multiplier) as f32);
@@ -67,11 +69,7 @@ pub fn warnings(imatrix: &Imatrix) -> Vec<String> {
     let mut warnings = vec![];
     let unseen = imatrix.names_where(|entry| entry.counts.contains(&0));
     if !unseen.is_empty() {
-        let counts = || {
-            unseen
-                .iter()
-                .flat_map(|&name| &imatrix.entries[name].counts)
-        };
+        let counts = || unseen.iter().flat_map(|&it| &imatrix.entries[it].counts);
         warnings.push(format!(
             "{} of the {} expert matrices in {} saw no token and get a neutral importance; a longer or more \
              varied text would reach them",

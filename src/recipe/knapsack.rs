@@ -1,9 +1,8 @@
-//! The multiple-choice knapsack: one offer from each menu, at the least cost within a number of
-//! bytes.
+//! The multiple-choice knapsack: one offer from each menu, at the least cost within a size.
 
 use std::ops::RangeInclusive;
 
-/// The size of the search table, which bounds its time and memory.
+/// Cells of the dynamic programme's table, which bound its time and memory.
 const TABLE_CELLS: usize = 1 << 21;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -29,36 +28,20 @@ impl Offer {
     }
 }
 
-/// A step from one offer of a menu to a larger one.
-struct Upgrade {
-    from: Offer,
-    to: Offer,
-}
-
-impl Upgrade {
-    fn gain(&self) -> f64 {
-        self.from.gain(self.to)
-    }
-}
-
 /// Returns the totals from all-smallest to all-largest, always taking the upgrade that gains most
 /// per byte. No selection lies below the line through them.
 pub fn frontier(menus: &[Menu]) -> Vec<Offer> {
-    let mut upgrades = vec![];
+    let mut upgrades: Vec<[Offer; 2]> = vec![];
     for menu in menus {
-        for &[from, to] in convex_hull(menu).array_windows() {
-            upgrades.push(Upgrade { from, to });
-        }
+        upgrades.extend(convex_hull(menu).array_windows::<2>());
     }
-    upgrades.sort_by(|a, b| b.gain().total_cmp(&a.gain()));
-    // The sums start from the largest end, so that small costs are not the difference of large
-    // ones.
-    let mut total = menus
-        .iter()
-        .filter_map(|menu| menu.last().copied())
-        .fold(Offer::default(), Offer::plus);
+    let gain = |[from, to]: &[Offer; 2]| from.gain(*to);
+    upgrades.sort_by(|a, b| gain(b).total_cmp(&gain(a)));
+    // Summing from the largest end keeps small costs from being differences of large ones.
+    let largest = menus.iter().filter_map(|menu| menu.last().copied());
+    let mut total = largest.fold(Offer::default(), Offer::plus);
     let mut totals = vec![total];
-    for Upgrade { from, to } in upgrades.into_iter().rev() {
+    for [from, to] in upgrades.into_iter().rev() {
         total = Offer {
             bytes: total.bytes - (to.bytes - from.bytes),
             cost: total.cost + (from.cost - to.cost),
@@ -94,16 +77,14 @@ fn marginal_price(menus: &[Menu], limit: u64) -> f64 {
 }
 
 /// Returns an index into each menu, or `None` if even the smallest offers are too large. The total
-/// never passes the window's end, and lies inside the window unless the search finds no such
-/// selection.
+/// never exceeds `window`, and falls below it only if the search finds nothing inside.
 pub fn solve(menus: &[Menu], window: RangeInclusive<u64>) -> Option<Vec<usize>> {
     let smallest: u64 = menus.iter().map(|menu| menu[0].bytes).sum();
     let spare = window.end().checked_sub(smallest)?;
     let price = marginal_price(menus, *window.end());
 
-    // This is dynamic programming over bands of spare bytes. A band keeps one selection with its
-    // exact bytes, so nothing is lost to rounding. Rivals for a band are compared with their bytes
-    // charged at the marginal price.
+    // Dynamic programming over bands of spare bytes. Each band keeps one selection with its exact
+    // size, so nothing is lost to rounding: the one with the least `cost + price × bytes`.
     let most_bands = (TABLE_CELLS / menus.len().max(1)).clamp(64, 1 << 13) as u64;
     let shift = (spare / most_bands + 1).next_power_of_two().ilog2();
     let band = |bytes: u64| (bytes >> shift) as usize;
@@ -136,9 +117,8 @@ pub fn solve(menus: &[Menu], window: RangeInclusive<u64>) -> Option<Vec<usize>> 
 
     let falls_short = |total: &Offer| smallest + total.bytes < *window.start();
     let order = |a: &Offer, b: &Offer| {
-        falls_short(a)
-            .cmp(&falls_short(b))
-            .then(a.cost.total_cmp(&b.cost))
+        let by_window = falls_short(a).cmp(&falls_short(b));
+        by_window.then(a.cost.total_cmp(&b.cost))
     };
     let mut bytes = best.into_iter().flatten().min_by(order)?.bytes;
     // Walking back through the menus recovers the picks that led to the best total.

@@ -18,9 +18,10 @@ pub enum Quantizer {
 /// Floats gain next to nothing over q8_0, and trellis types are slow to make and to run on a CPU.
 const ONLY_ON_REQUEST: &[GgmlType] = &[F32, F16, BF16, IQ1_KT, IQ2_KT, IQ3_KT, IQ4_KT];
 
+/// A set of allowed types.
 #[derive(Clone, Debug)]
 pub struct Palette {
-    quantizer: Quantizer,
+    pub(super) quantizer: Quantizer,
     /// The types that tensors may be converted to.
     types: Vec<GgmlType>,
     /// The types that a tensor may stay in, if it is stored so.
@@ -35,12 +36,12 @@ impl Quantizer {
         )
     }
 
-    /// Whether a recipe chooses this tensor's type. Any other stays as it is.
-    pub(super) fn chooses_for(self, name: &str, shape: &[usize]) -> bool {
+    /// Whether a recipe chooses this tensor's type. Any other tensor is copied.
+    pub(super) fn converts(self, name: &str, shape: &[usize]) -> bool {
         is_quantizable(name, shape) && (self == Self::Llama || is_quantizable_by_ik(name, shape))
     }
 
-    /// Gives the length of the blocks in which this project's CPU code rounds the input of such weights.
+    /// The block length in which this project's CPU code rounds the input of such weights.
     pub(super) fn input_block_len(self, ty: GgmlType) -> Option<usize> {
         match (self, ty) {
             (Self::Ik, Q4_K | Q5_K | Q6_K) => Some(32),
@@ -104,11 +105,7 @@ impl Palette {
         })
     }
 
-    pub fn quantizer(&self) -> Quantizer {
-        self.quantizer
-    }
-
-    pub fn contains(&self, ty: GgmlType) -> bool {
+    pub(super) fn contains(&self, ty: GgmlType) -> bool {
         self.types.contains(&ty) || self.keeps(ty)
     }
 
@@ -116,16 +113,11 @@ impl Palette {
         self.keepable.contains(&stored)
     }
 
-    /// Returns the types for one tensor, with their relative errors. The list is never empty: where
-    /// none of the palette will do, it holds their nearest relatives that will.
+    /// Returns the types that suit one tensor, with their relative errors. If none of the palette's
+    /// does, it returns the nearest that do, so the list is never empty.
     pub(super) fn for_tensor(&self, row_len: usize, has_entry: bool) -> Vec<(GgmlType, f64)> {
         let fits = |ty: &GgmlType| ty.row_bytes(row_len).is_some();
-        let usable = |ty: GgmlType| {
-            if !fits(&ty) {
-                return None;
-            }
-            Some((ty, relative_error(ty, has_entry)?))
-        };
+        let usable = |ty| Some((ty, relative_error(ty, has_entry).filter(|_| fits(&ty))?));
         let own: Vec<_> = self.types.iter().copied().filter_map(usable).collect();
         if !own.is_empty() {
             return own;

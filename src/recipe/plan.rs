@@ -5,108 +5,105 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Result, anyhow};
 
-use super::knapsack::{self, Menu};
-use super::menu;
-use super::palette::Quantizer;
-use super::pins::TypePolicy;
-use super::subject::{ALIGNMENT, Subject, TypeChoice};
+use super::costs::TensorCosts;
+use super::knapsack::{self, Menu, Offer};
+use super::{Palette, Quantizer, Recipe, TypeChoice, TypePolicy};
+use crate::gguf::DEFAULT_ALIGNMENT;
 use crate::quant::{GgmlType, is_quantizable_by_ik};
+use crate::stats::{Ranking, Report};
 use crate::units::format_bytes;
 
 /// The most that the four `quantize.imatrix.*` keys take: their names (104 bytes in all), each
 /// name's length and type, two strings of up to 127 bytes with their lengths, and two counts.
 const IMATRIX_KEY_BYTES: u64 = 104 + 4 * (8 + 4) + 2 * (8 + 127) + 2 * 4;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Recipe<'a> {
-    /// There is one choice for each tensor that the quantizer converts.
-    pub choices: Vec<TypeChoice<'a>>,
-    /// Tensors that stay as they are, but need a rule that says so.
-    pub kept: Vec<TypeChoice<'a>>,
-    /// The real file is smaller by what the imatrix's path and the text's name leave of their 127
-    /// bytes.
-    pub file_bytes: u64,
-    /// The sum of each tensor's sensitivity times its type's relative error, and of the share of its
-    /// input's rounding that counts.
-    pub cost: f64,
-}
-
 pub struct Planner<'a> {
+    report: &'a Report,
+    by: Ranking,
+    quantizer: Quantizer,
     header_bytes: u64,
-    /// The size of the tensors that the quantizer copies.
-    copied_bytes: u64,
-    /// The size of all other tensors in the largest types allowed, even where those gain nothing.
+    /// Bytes of the header and of the tensors that the quantizer copies.
+    fixed_bytes: u64,
+    /// Bytes of all other tensors in the largest types allowed, even where those gain nothing.
     most_chosen_bytes: u64,
     weights: u64,
     kept: Vec<TypeChoice<'a>>,
-    /// Each group picks from the menu at the same index.
-    groups: Vec<TiedGroup<'a>>,
+    /// One per group of tied tensors.
     menus: Vec<Menu>,
+    /// The choices behind each offer, as `[menu][offer][tensor]`.
+    choices: Vec<Vec<Vec<TypeChoice<'a>>>>,
 }
 
-/// Tensors that take one type together.
-struct TiedGroup<'a> {
-    tensors: Vec<Subject<'a>>,
-    /// The type behind each offer of the group's menu.
-    types: Vec<GgmlType>,
+/// One type for a group of tied tensors.
+#[derive(Default)]
+struct TypeOffer<'a> {
+    choices: Vec<TypeChoice<'a>>,
+    offer: Offer,
+    /// The sum of the tensors' relative errors.
+    error: f64,
 }
 
 impl<'a> Planner<'a> {
-    /// `header_bytes` is unpadded, and without the keys that name the imatrix.
-    pub fn new(header_bytes: u64, tensors: &[Subject<'a>], policy: &TypePolicy) -> Result<Self> {
-        policy.check_pins(tensors)?;
-        let header_bytes = (header_bytes + IMATRIX_KEY_BYTES).next_multiple_of(ALIGNMENT);
+    /// Fails if the report lacks the score, or a pin cannot be kept.
+    pub fn new(report: &'a Report, by: Ranking, policy: &TypePolicy) -> Result<Self> {
+        let tensors = TensorCosts::of_all(report, by)?;
+        policy.check_pins(&tensors)?;
+        let quantizer = policy.palette.quantizer;
+        let header_bytes = report.model.header_bytes + IMATRIX_KEY_BYTES;
+        let header_bytes = header_bytes.next_multiple_of(DEFAULT_ALIGNMENT as u64);
         let mut planner = Self {
+            report,
+            by,
+            quantizer,
             header_bytes,
-            copied_bytes: 0,
+            fixed_bytes: header_bytes,
             most_chosen_bytes: 0,
-            weights: 0,
+            weights: report.tensors.iter().map(|tensor| tensor.weights()).sum(),
             kept: vec![],
-            groups: vec![],
             menus: vec![],
+            choices: vec![],
         };
-        let quantizer = policy.palette.quantizer();
-        let mut groups: Vec<Vec<Subject>> = vec![];
+        let mut groups: Vec<Vec<TensorCosts>> = vec![];
         let mut group_of_tie = HashMap::new();
         for tensor in tensors {
-            planner.weights += tensor.weights();
-            if !quantizer.chooses_for(tensor.name, tensor.shape) {
-                planner.copied_bytes += tensor.bytes_as(tensor.ty);
-                if quantizer == Quantizer::Ik && is_quantizable_by_ik(tensor.name, tensor.shape) {
-                    planner.kept.push(tensor.choice(tensor.ty));
+            let (name, shape) = (&tensor.summary.name, &tensor.summary.shape);
+            if !quantizer.converts(name, shape) {
+                let copy = tensor.choice(tensor.stored, &policy.palette);
+                planner.fixed_bytes += copy.bytes;
+                if quantizer == Quantizer::Ik && is_quantizable_by_ik(name, shape) {
+                    planner.kept.push(copy);
                 }
                 continue;
             }
-            let group = match policy.ties.key(tensor.name) {
+            let group = match policy.ties.key(name) {
                 Some(tie) => *group_of_tie.entry(tie).or_insert(groups.len()),
                 None => groups.len(),
             };
-            if group == groups.len() {
-                groups.push(vec![]);
+            match groups.get_mut(group) {
+                Some(group) => group.push(tensor),
+                None => groups.push(vec![tensor]),
             }
-            groups[group].push(*tensor);
         }
         for group in groups {
-            planner.add(group, policy);
+            planner.add_menu(&group, policy);
         }
         Ok(planner)
     }
 
-    fn add(&mut self, tensors: Vec<Subject<'a>>, policy: &TypePolicy) {
-        let mut offers = menu::offers(&tensors, policy);
+    fn add_menu(&mut self, tensors: &[TensorCosts<'a>], policy: &TypePolicy) {
+        let mut offers = offers(tensors, policy);
         let Some(largest) = offers.last() else {
             // No type suits them all, so they cannot be tied. A single tensor always has a type.
-            for tensor in tensors {
-                self.add(vec![tensor], policy);
-            }
-            return;
+            return tensors.chunks(1).for_each(|one| self.add_menu(one, policy));
         };
         self.most_chosen_bytes += largest.offer.bytes;
-        menu::drop_beaten(&mut offers);
-        let types = offers.iter().map(|item| item.ty).collect();
-        self.groups.push(TiedGroup { tensors, types });
-        self.menus
-            .push(offers.iter().map(|item| item.offer).collect());
+        // Drop dominated offers. The weights' error is compared first, so that no type wins only
+        // through a rounding that only CPUs do.
+        offers.dedup_by(|larger, kept| larger.error >= kept.error);
+        offers.dedup_by(|larger, kept| larger.offer.cost >= kept.offer.cost);
+        let (menu, choices) = offers.into_iter().map(|it| (it.offer, it.choices)).unzip();
+        self.menus.push(menu);
+        self.choices.push(choices);
     }
 
     /// Counts bits per weight as llama.cpp does: over all tensors, without the header.
@@ -122,8 +119,8 @@ impl<'a> Planner<'a> {
 
     /// Returns the sizes of the smallest and of the largest file.
     pub fn feasible(&self) -> RangeInclusive<u64> {
-        let mut smallest = self.fixed_bytes();
-        let mut largest = self.fixed_bytes();
+        let mut smallest = self.fixed_bytes;
+        let mut largest = self.fixed_bytes;
         for menu in &self.menus {
             smallest += menu[0].bytes;
             largest += menu[menu.len() - 1].bytes;
@@ -133,44 +130,39 @@ impl<'a> Planner<'a> {
 
     /// Returns rising file sizes, each with the least cost at that size.
     pub fn frontier(&self) -> Vec<(u64, f64)> {
-        let totals = knapsack::frontier(&self.menus);
-        totals
-            .into_iter()
-            .map(|total| (self.fixed_bytes() + total.bytes, total.cost))
-            .collect()
+        let totals = knapsack::frontier(&self.menus).into_iter();
+        let totals = totals.map(|total| (self.fixed_bytes + total.bytes, total.cost));
+        totals.collect()
     }
 
     /// Finds the cheapest recipe of at most `limit` bytes. It is within 1% of that unless the types
     /// are too far apart, or the stored ones are smaller.
     pub fn plan(&self, limit: u64) -> Result<Recipe<'a>> {
         let least = limit - limit / 100;
-        if limit < *self.feasible().start() || least > self.fixed_bytes() + self.most_chosen_bytes {
+        if limit < *self.feasible().start() || least > self.fixed_bytes + self.most_chosen_bytes {
             return Err(self.out_of_range(limit));
         }
-        // The aim is high enough for the real file, whose header may be shorter, and for bits per
-        // weight, which leave the header out.
+        // Aim above 99%, since the real header may be shorter, and bits per weight leave it out.
         let aim = (least + self.header_bytes / 100 + IMATRIX_KEY_BYTES).min(limit);
-        let window = aim.saturating_sub(self.fixed_bytes())..=limit - self.fixed_bytes();
+        let window = aim.saturating_sub(self.fixed_bytes)..=limit - self.fixed_bytes;
         let picks = knapsack::solve(&self.menus, window).ok_or_else(|| self.out_of_range(limit))?;
 
-        let mut recipe = Recipe {
-            choices: vec![],
-            kept: self.kept.clone(),
-            file_bytes: self.fixed_bytes(),
-            cost: 0.0,
-        };
-        for ((group, menu), pick) in self.groups.iter().zip(&self.menus).zip(picks) {
-            for tensor in &group.tensors {
-                recipe.choices.push(tensor.choice(group.types[pick]));
-            }
-            recipe.file_bytes += menu[pick].bytes;
-            recipe.cost += menu[pick].cost;
+        let (mut choices, mut file_bytes, mut cost) = (vec![], self.fixed_bytes, 0.0);
+        for (menu, pick) in picks.into_iter().enumerate() {
+            choices.extend(&self.choices[menu][pick]);
+            file_bytes += self.menus[menu][pick].bytes;
+            cost += self.menus[menu][pick].cost;
         }
-        Ok(recipe)
-    }
-
-    fn fixed_bytes(&self) -> u64 {
-        self.header_bytes + self.copied_bytes
+        Ok(Recipe {
+            report: self.report,
+            quantizer: self.quantizer,
+            choices,
+            kept: self.kept.clone(),
+            limit,
+            file_bytes,
+            bits_per_weight: self.bits_per_weight(file_bytes),
+            divergence: (self.by == Ranking::Sensitivity).then_some(cost),
+        })
     }
 
     fn out_of_range(&self, limit: u64) -> anyhow::Error {
@@ -189,27 +181,64 @@ impl<'a> Planner<'a> {
     }
 }
 
+/// Returns the types that suit all of these tensors, by rising size.
+fn offers<'a>(tensors: &[TensorCosts<'a>], policy: &TypePolicy) -> Vec<TypeOffer<'a>> {
+    let palette_of = |tensor: &TensorCosts| policy.palette_for(&tensor.summary.name);
+    let suitable: Vec<_> = tensors.iter().map(|it| it.types(palette_of(it))).collect();
+    let offer_of = |&(ty, _): &(GgmlType, f64)| {
+        let mut total = TypeOffer::default();
+        for (tensor, types) in tensors.iter().zip(&suitable) {
+            let &(_, error) = types.iter().find(|(own, _)| *own == ty)?;
+            let choice = tensor.choice(ty, palette_of(tensor));
+            total.offer.bytes += choice.bytes;
+            total.offer.cost += tensor.cost(ty, error, policy.palette.quantizer);
+            total.error += error;
+            total.choices.push(choice);
+        }
+        Some(total)
+    };
+    let mut offers: Vec<_> = suitable[0].iter().filter_map(offer_of).collect();
+    offers.sort_by(|a, b| {
+        let by_size = a.offer.bytes.cmp(&b.offer.bytes);
+        by_size.then(a.error.total_cmp(&b.error))
+    });
+    offers
+}
+
+/// Returns the file's bytes and predicted KL divergence with `ty` for every tensor that can take it.
+pub fn uniform_recipe(report: &Report, ty: GgmlType) -> Option<(u64, f64)> {
+    let policy = TypePolicy::new(Palette::of(Quantizer::Llama, &[ty.name()]).ok()?);
+    let planner = Planner::new(report, Ranking::Sensitivity, &policy).ok()?;
+    planner.frontier().first().copied()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::recipe::Palette;
+    use crate::stats::{Probe, TensorSummary};
 
     /// The size has room for the output in q8_0 only if the layer is in q2_K, which costs 0.2 more in all.
     fn output_type(rounding: f64) -> GgmlType {
-        let subject = |name, sensitivity, input_rounding| Subject {
-            name,
-            shape: &[256, 4096],
-            ty: GgmlType::BF16,
+        let tensor = |name: &str, sensitivity| TensorSummary {
+            name: name.into(),
+            shape: vec![256, 4096],
+            ty: "bf16".into(),
             has_entry: true,
-            sensitivity,
-            input_rounding,
+            sensitivity: Some(sensitivity),
+            ..TensorSummary::default()
         };
-        let tensors = [
-            subject("output.weight", 1.0, [0.0, rounding]),
-            subject("blk.0.ffn_down.weight", 0.09, [0.0, 0.0]),
-        ];
+        let mut report = Report::default();
+        report.tensors.push(tensor("output.weight", 1.0));
+        report.tensors.push(tensor("blk.0.ffn_down.weight", 0.09));
+        report.probes.push(Probe {
+            tensors: vec!["output.weight".into()],
+            divergence: Some(Default::default()),
+            input_rounding: Some([0.0, rounding]),
+            ..Probe::default()
+        });
         let palette = Palette::of(Quantizer::Llama, &["q2_K", "q4_K", "q6_K", "q8_0"]).unwrap();
-        let planner = Planner::new(0, &tensors, &TypePolicy::new(palette)).unwrap();
+        let planner =
+            Planner::new(&report, Ranking::Sensitivity, &TypePolicy::new(palette)).unwrap();
         let recipe = planner.plan(planner.file_bytes(5.57)).unwrap();
         recipe.choices[0].ty
     }

@@ -1,17 +1,16 @@
 //! From the findings of a run to its report.
 
-use super::schema::{Calibration, ModelSummary, Report};
-use crate::gguf::{self, Gguf, Metadata, Value};
+use crate::gguf::{self, Gguf, Value};
 use crate::imatrix::chunks_fingerprint;
 use crate::jobs::{Findings, Request, Shard};
-use crate::stats::{WeightScores, layer_scores, tensor_scores};
+use crate::stats::{Calibration, ModelSummary, Report, WeightScores, layer_scores, tensor_scores};
 
 pub struct ReportSources<'a> {
     pub generator: &'a str,
     pub model: &'a ModelSummary,
-    /// This is the name of the imatrix file that is written beside the report.
+    /// The name of the imatrix file that is written with the report.
     pub imatrix: String,
-    /// A report is for quantizing one file, so it lists only this many of the model's tensors.
+    /// The number of tensors to list: those of the model's own file, without a draft model's.
     pub own_tensors: usize,
     pub shard: &'a Shard,
     pub request: Request<'a>,
@@ -24,10 +23,8 @@ impl ReportSources<'_> {
         let model = self.request.model;
         let totals = &self.findings.totals;
         let calibration = self.calibration();
-        let probes = self
-            .request
-            .probes
-            .map(|set| set.records(model, &self.findings.probes));
+        let probes = self.request.probes;
+        let probes = probes.map(|set| set.records(model, &self.findings.probes));
         let mut report = Report {
             schema_version: calibration.schema_version(),
             generator: self.generator.to_owned(),
@@ -63,17 +60,9 @@ impl ReportSources<'_> {
 
 /// Measures the header that the quantizers write, without the keys that name the imatrix.
 pub fn quantized_header_bytes(gguf: &Gguf) -> u64 {
-    let mut keys = Metadata::default();
-    for (key, value) in gguf.metadata.iter() {
-        if !key.starts_with("split.") && !key.starts_with("quantize.imatrix.") {
-            keys.set(key, value.clone());
-        }
-    }
+    let mut keys = gguf.metadata.without(&["split.", "quantize.imatrix."]);
     keys.set("general.file_type", Value::U32(0));
     keys.set("general.quantization_version", Value::U32(0));
-    let tensors = gguf
-        .tensors()
-        .iter()
-        .map(|tensor| (tensor.name.as_str(), &tensor.shape[..]));
+    let tensors = gguf.tensors().iter().map(|it| (&*it.name, &it.shape[..]));
     gguf::header_len(&keys, tensors) as u64
 }

@@ -1,26 +1,21 @@
 //! Reports on disk.
 
-use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-use super::schema::{Report, SCHEMA_VERSION};
 use crate::imatrix::Imatrix;
+use crate::stats::{Report, SCHEMA_VERSION};
 use crate::{atomic, foreign};
 
-/// This leaves ample room, since DeepSeek-V3's report is about 1 MiB.
+/// DeepSeek-V3's report is about 1 MiB.
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
 /// Reads a file up to one byte past the limit for a report.
-pub(super) fn read_bounded(path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = vec![];
-    File::open(path)?
-        .take(MAX_FILE_BYTES + 1)
-        .read_to_end(&mut bytes)?;
-    Ok(bytes)
+pub(super) fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
+    foreign::read_start(path, MAX_FILE_BYTES + 1)
 }
 
 impl Report {
@@ -35,18 +30,14 @@ impl Report {
         if let [only] = paths {
             return Self::read(only.as_ref());
         }
-        let mut reports = vec![];
-        for path in paths {
-            reports.push(Self::read(path.as_ref())?);
-        }
-        Self::merge(reports)
+        let reports = paths.iter().map(|path| Self::read(path.as_ref()));
+        Self::merge(reports.collect::<Result<_>>()?)
     }
 
     /// Tells whether a file that starts with these bytes is a report as we write them.
     pub fn is_start_of_one(start: &[u8]) -> bool {
-        start
-            .strip_prefix(b"{")
-            .is_some_and(|rest| rest.trim_ascii_start().starts_with(b"\"schema_version\""))
+        let fields = start.strip_prefix(b"{").unwrap_or_default();
+        fields.trim_ascii_start().starts_with(b"\"schema_version\"")
     }
 
     pub fn from_json(bytes: &[u8]) -> Result<Self> {
@@ -83,7 +74,7 @@ impl Report {
         );
         let mut report: Self = serde_json::from_slice(json).context("the report is damaged")?;
         report.validate().context("the report is damaged")?;
-        // Releases up to 0.3.0 split such a probe wrongly.
+        // Releases up to 0.3.0 stored wrong sensitivities for a probe of several tensors.
         if report.probes.iter().any(|probe| probe.tensors.len() > 1) {
             report.derive_sensitivity();
         }
@@ -96,8 +87,7 @@ impl Report {
             serde_json::to_writer_pretty(&mut *out, self)?;
             Ok(writeln!(out)?)
         })?;
-        // The check comes last, so that one bad number does not cost the rest of a long run's
-        // results.
+        // Checked after writing, so that one bad number does not lose a long run's other results.
         self.validate()
             .with_context(|| format!("{} was written, but cannot be read back", path.display()))
     }

@@ -1,33 +1,23 @@
-//! What a run found, as JSON, tables and HTML.
+//! Lays results out as tables, JSON and HTML, and reads them back.
 
 mod assemble;
-mod comparison;
 mod evaluation;
+mod format;
 mod html;
-mod imatrix_tables;
+mod imatrix;
 mod json;
-mod ladder;
-mod merge;
-mod number;
-mod planning;
-mod ranking;
-mod ranking_sources;
-mod recipe_summary;
+mod ranking_source;
+mod recipe;
 mod refinement;
-mod schema;
-mod similarity_log;
-mod tables;
-mod validate;
+mod scores;
 
 pub use assemble::{ReportSources, quantized_header_bytes};
-pub use comparison::write_comparison;
 pub use evaluation::{EvaluatedFile, EvaluationReport};
 pub use html::{is_evaluation_page_of, is_page_of, write_evaluation_html, write_html};
-pub use imatrix_tables::write_imatrix_statistics;
-pub use ladder::{is_recipe_like, write_ladder};
-pub use ranking::{Ranked, Ranking, Scope};
-pub use ranking_sources::RankingSource;
-pub use recipe_summary::RecipeSummary;
+pub use imatrix::{describe_imatrix, write_comparison, write_imatrix_statistics};
+pub use ranking_source::RankingSource;
+pub use recipe::{is_recipe_like, ladder_notes, recipe_notes, write_ladder};
 pub use refinement::write_refinement;
-pub use schema::*;
-pub use tables::{write_lim_scores, write_ranking, write_similarity, write_weight_scores};
+pub use scores::{write_lim_scores, write_ranking, write_similarity, write_weight_scores};
+
+pub use crate::stats::{ModelSummary, Ranking, Report, Scope, TensorSummary}; // MERGE

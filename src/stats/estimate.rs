@@ -1,4 +1,4 @@
-//! A weighted mean over samples, with its standard error.
+//! Weighted means and perplexity, with their standard errors.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,12 +11,11 @@ pub struct RunningMean {
     squared_deviations: f64,
 }
 
-/// A finished [`RunningMean`], as reports store it. It converts back, so that reports can be
-/// merged.
+/// A finished [`RunningMean`], as reports store it. It converts back, for merging.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Estimate {
     pub mean: f64,
-    /// This is zero with fewer than two samples.
+    /// Zero with fewer than two samples.
     pub standard_error: f64,
     pub samples: u64,
     pub weight: f64,
@@ -63,7 +62,7 @@ impl RunningMean {
 }
 
 impl Estimate {
-    /// Becomes the estimate that one pass over the samples of both would give.
+    /// Merges `other`, as if one pass had seen the samples of both.
     pub fn pool(&mut self, other: Self) {
         let mut mean = RunningMean::from(*self);
         mean.merge(&other.into());
@@ -81,6 +80,24 @@ impl From<Estimate> for RunningMean {
             squared_deviations: estimate.standard_error.powi(2)
                 * estimate.weight
                 * degrees_of_freedom,
+        }
+    }
+}
+
+/// Perplexity and its error, as llama.cpp defines them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Perplexity {
+    pub value: f64,
+    pub standard_error: f64,
+}
+
+impl Perplexity {
+    /// Computes `exp(loss)` from the mean loss in nats, which has one sample per scored token.
+    pub fn from_loss(loss: &Estimate) -> Self {
+        let value = loss.mean.exp();
+        Self {
+            value,
+            standard_error: value * loss.standard_error,
         }
     }
 }

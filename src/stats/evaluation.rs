@@ -2,20 +2,19 @@
 
 use serde::Serialize;
 
-use super::estimate::{Estimate, RunningMean};
-use super::perplexity::Perplexity;
 use super::prediction::Prediction;
+use super::{Perplexity, RunningMean};
 
 /// Each mean has one sample per scored token.
 #[derive(Clone, Debug, Default)]
 pub struct Evaluation {
     loss: RunningMean,
     divergence: RunningMean,
-    /// Percentiles need every token's divergence.
+    /// Every token's KL divergence, for percentiles.
     divergences: Vec<f32>,
-    /// A sample is 1 if the likeliest token is the base's, and 0 if not.
+    /// The share of tokens whose likeliest successor is the base's.
     agreement: RunningMean,
-    /// A sample is the probability of the token that really came next, less the base's.
+    /// Δp: the probability of the true next token, minus the base's.
     probability_change: RunningMean,
     squared_probability_change: RunningMean,
 }
@@ -41,7 +40,7 @@ pub struct Measured {
 }
 
 impl Evaluation {
-    /// Bounds the memory of one for a text of so many tokens. Half are scored, and a growing list has spare room.
+    /// The most bytes for a text of `tokens`. Half are scored, and a growing list has spare room.
     pub fn bytes(tokens: usize) -> usize {
         2 * tokens * size_of::<f32>()
     }
@@ -62,7 +61,7 @@ impl Evaluation {
         self.divergences.len()
     }
 
-    /// Rounding can make a divergence of all but zero negative, which is given as zero.
+    /// A divergence that rounding has made negative is given as zero.
     pub fn figures(&self) -> EvaluationFigures {
         let mut sorted = self.divergences.clone();
         sorted.sort_by(f32::total_cmp);
@@ -89,14 +88,10 @@ impl Evaluation {
 
 impl Measured {
     fn of(samples: &RunningMean) -> Self {
-        let Estimate {
-            mean,
-            standard_error,
-            ..
-        } = samples.estimate().unwrap_or_default();
+        let estimate = samples.estimate().unwrap_or_default();
         Self {
-            mean,
-            standard_error,
+            mean: estimate.mean,
+            standard_error: estimate.standard_error,
         }
     }
 }
@@ -104,11 +99,8 @@ impl Measured {
 /// Interpolates between the two values around the place `fraction · (count − 1)`.
 fn percentile(sorted: &[f32], fraction: f64) -> f64 {
     let place = fraction * sorted.len().saturating_sub(1) as f64;
-    let [low, high] = [place.floor(), place.ceil()].map(|index| {
-        sorted
-            .get(index as usize)
-            .map_or(0.0, |&value| f64::from(value))
-    });
+    let at = |index: f64| f64::from(sorted.get(index as usize).copied().unwrap_or(0.0));
+    let (low, high) = (at(place.floor()), at(place.ceil()));
     low + (high - low) * place.fract()
 }
 

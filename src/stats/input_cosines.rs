@@ -4,26 +4,25 @@
 
 use std::collections::BTreeMap;
 
-use super::cosine::{add_by_sequence, cosine};
+use super::similarity::{add_by_sequence, cosine};
 use super::totals::LayerTotals;
 use crate::kernels::{Matrix, Workspace, parallel, round_row, vectorized};
 use crate::model::{Input, Model, Observer, Sequences, Site};
 
-/// One layer's rounded inputs, with a row per token. Their scale is dropped, as a cosine has no use for it.
+/// One layer's inputs in 16 bits, one row per token. Scales are dropped: cosines ignore them.
 pub type Traces = BTreeMap<Site, Matrix<i16>>;
 
 pub struct InputCosineObserver<'a> {
     previous: &'a Traces,
     current: Traces,
-    /// There is one cosine per token, for each site that the previous layer has too.
+    /// One cosine per token, for each site that the previous layer has too.
     cosines: BTreeMap<Site, Vec<f32>>,
 }
 
-/// Lists the sites of a layer that have one input per token. Their widths are padded to be even.
+/// The sites of a layer that have one input per token, with their widths rounded up to even.
 pub fn traced_sites(model: &Model, layer: usize) -> BTreeMap<Site, usize> {
-    let slots = model.slots[model.slots_of(layer)]
-        .iter()
-        .filter(|slot| !slot.site.is_per_head());
+    let slots = model.slots[model.slots_of(layer)].iter();
+    let slots = slots.filter(|slot| !slot.site.is_per_head());
     slots
         .map(|slot| (slot.site, slot.width.next_multiple_of(2)))
         .collect()
@@ -38,23 +37,19 @@ impl<'a> InputCosineObserver<'a> {
         workspace: &Workspace,
     ) -> Self {
         let sites = traced_sites(model, layer).into_iter();
-        let current = sites
-            .map(|(site, width)| (site, workspace.matrix(rows, width)))
-            .collect();
+        let current = sites.map(|(site, width)| (site, workspace.matrix(rows, width)));
         Self {
             previous,
-            current,
+            current: current.collect(),
             cosines: BTreeMap::new(),
         }
     }
 
-    /// Bounds the memory for one row's traces in one layer.
+    /// The most bytes that one token's traces take in any layer.
     pub fn row_bytes(model: &Model) -> usize {
         let of_layer = |layer| {
-            traced_sites(model, layer)
-                .into_values()
-                .map(Matrix::<i16>::row_bytes)
-                .sum::<usize>()
+            let widths = traced_sites(model, layer).into_values();
+            widths.map(Matrix::<i16>::row_bytes).sum::<usize>()
         };
         (0..model.layers.len()).map(of_layer).max().unwrap_or(0)
     }
@@ -62,9 +57,8 @@ impl<'a> InputCosineObserver<'a> {
     /// Returns the traces for the next layer.
     pub fn finish(self, sequences: &Sequences, totals: &mut LayerTotals) -> Traces {
         for (site, cosines) in self.cosines {
-            add_by_sequence(totals.inputs.entry(site).or_default(), sequences, |row| {
-                cosines[row]
-            });
+            let mean = totals.inputs.entry(site).or_default();
+            add_by_sequence(mean, sequences, |row| cosines[row]);
         }
         self.current
     }
@@ -90,10 +84,8 @@ impl Observer for InputCosineObserver<'_> {
         else {
             return;
         };
-        let cosines = self
-            .cosines
-            .entry(input.site)
-            .or_insert_with(|| vec![0.0; current.rows()]);
+        let cosines = self.cosines.entry(input.site).or_default();
+        cosines.resize(current.rows(), 0.0);
         parallel::update(&mut cosines[rows.clone()], 16, |index, result| {
             let row = rows.start + index;
             if input.of_token(row).is_some() {
@@ -110,7 +102,7 @@ fn rounded_cosine(a: &[i16], b: &[i16]) -> f32 {
     )
 }
 
-/// This is exact, since rows are rounded so that their products fit in 32 bits.
+/// Exact, since rows are rounded so that their dot products fit in 32 bits.
 #[inline(always)]
 fn dot(a: &[i16], b: &[i16]) -> f64 {
     let products = a.iter().zip(b).map(|(&a, &b)| i32::from(a) * i32::from(b));

@@ -1,30 +1,28 @@
-//! Everything that is measured: the observers of the forward pass, the totals that they add to, and the
-//! scores of layers and tensors that come from those.
+//! Everything that is measured: the observers of the forward pass, the totals that they add to,
+//! and the scores of layers and tensors that come from those.
 
-mod cosine;
 mod estimate;
 mod evaluation;
 mod input_cosines;
-mod lim;
-mod perplexity;
 mod prediction;
 mod ranking;
-mod records;
+mod refinement;
+mod report;
+mod scores;
 mod sensitivity;
 mod similarity;
 mod squares;
 mod totals;
 mod weight_scores;
 
-pub use estimate::{Estimate, RunningMean};
+pub use estimate::{Estimate, Perplexity, RunningMean};
 pub use evaluation::{Evaluation, EvaluationFigures, Measured};
 pub use input_cosines::{InputCosineObserver, Traces, traced_sites};
-pub use lim::{layer_scores, tensor_scores};
-pub use perplexity::Perplexity;
 pub use prediction::{Predictions, scored_rows};
-pub use ranking::{Ranked, Ranking, Scope, ScoreRecords};
-pub use records::{BlockScores, LayerScores, Probe, TensorSummary};
-pub use sensitivity::sensitivities;
+pub use ranking::{Ranked, Ranking, Scope};
+pub use refinement::{RefinedErrors, remaining_share};
+pub use report::{Calibration, ModelSummary, Report, SCHEMA_VERSION};
+pub use scores::{BlockScores, LayerScores, Probe, TensorSummary, layer_scores, tensor_scores};
 pub use similarity::SimilarityObserver;
 pub use squares::{Squares, SquaresObserver};
 pub use totals::Totals;

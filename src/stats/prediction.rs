@@ -8,7 +8,7 @@
 
 use std::ops::Range;
 
-use super::estimate::RunningMean;
+use super::RunningMean;
 use crate::kernels::{Matrix, math, vectorized};
 use crate::model::{Halt, Head, Input, Pass, Sequences};
 
@@ -18,15 +18,15 @@ pub fn scored_rows(sequences: &Sequences) -> Vec<u32> {
     sequences.ranges.iter().flat_map(scored).collect()
 }
 
-/// What is known of one row's distribution from the tiles so far.
+/// One row's online softmax over the tiles so far.
 #[derive(Clone, Copy)]
 pub struct Prediction {
     top_logit: f32,
     pub top_token: u32,
-    /// This is Σ exp(logit − top_logit).
+    /// Σ exp(logit − top_logit).
     mass: f64,
     next_token_logit: f32,
-    /// This is Σ p · (logit_p − logit_q) for the base p, times the base's mass.
+    /// Σ p · (logit_p − logit_q) for the base p, times the base's `mass`.
     excess: f64,
 }
 
@@ -39,7 +39,8 @@ impl Prediction {
         excess: 0.0,
     };
 
-    /// Leaves exp(logit − top_logit) in `logits`, and returns the factor by which the earlier mass shrank.
+    /// Leaves exp(logit − top_logit) in `logits`. Returns the factor that rescaled the earlier
+    /// mass.
     #[inline(always)]
     fn add_tile(
         &mut self,
@@ -54,10 +55,7 @@ impl Prediction {
         let top_logit = math::max(logits);
         let mut shrink = 1.0;
         if top_logit > self.top_logit {
-            let place = logits
-                .iter()
-                .position(|&logit| logit == top_logit)
-                .unwrap_or(0);
+            let place = logits.iter().position(|&it| it == top_logit).unwrap_or(0);
             shrink = (f64::from(self.top_logit) - f64::from(top_logit)).exp();
             self.top_token = (tile.start + place) as u32;
             self.top_logit = top_logit;
@@ -80,27 +78,27 @@ impl Prediction {
     }
 }
 
-/// Some rows at the end of one model, with what its head has predicted for them so far.
+/// The head's predictions for some rows of one model's final residual stream.
 pub struct Predictions<'a> {
     head: &'a Head,
-    /// These are rows of the stream.
+    /// Indices into the residual stream.
     rows: Vec<u32>,
     batches: Vec<Input>,
-    /// There is one for each of the rows.
+    /// One for each of `rows`.
     pub by_row: Vec<Prediction>,
 }
 
-/// One span of the distributions that others are compared with.
+/// The base model's logits for one span of the vocabulary, for others to be compared with.
 pub struct BaseSpan {
     logits: Matrix, // (rows, span)
-    /// These are exp(logit − top_logit), with the top as of their own tile.
+    /// exp(logit − top_logit), with the top logit as it was after their own tile.
     weights: Matrix, // (rows, span)
     shrinks: Vec<f64>, // (rows, tiles)
     tiles: usize,
 }
 
 impl<'a> Predictions<'a> {
-    /// Makes the rows ready in batches of the pass's size.
+    /// Prepares the head's input in batches of the pass's size.
     pub fn in_batches(
         head: &'a Head,
         pass: &Pass,
@@ -111,15 +109,10 @@ impl<'a> Predictions<'a> {
         for batch in rows.chunks(pass.batch_rows) {
             batches.push(head.input(pass, residual, batch, &|_| {})?);
         }
-        Ok(Self {
-            head,
-            by_row: vec![Prediction::EMPTY; rows.len()],
-            rows,
-            batches,
-        })
+        Ok(Self::new(head, rows, batches))
     }
 
-    /// Makes the rows ready in one batch, as a base must have them. `adjust` may change each after the norm.
+    /// Prepares the head's input in one batch, as a base needs. `adjust` edits each normed row.
     pub fn at_once(
         head: &'a Head,
         pass: &Pass,
@@ -128,15 +121,19 @@ impl<'a> Predictions<'a> {
         adjust: &(dyn Fn(&mut [f32]) + Sync),
     ) -> Result<Self, Halt> {
         let batches = vec![head.input(pass, residual, &rows, adjust)?];
-        Ok(Self {
+        Ok(Self::new(head, rows, batches))
+    }
+
+    fn new(head: &'a Head, rows: Vec<u32>, batches: Vec<Input>) -> Self {
+        Self {
             head,
             by_row: vec![Prediction::EMPTY; rows.len()],
             rows,
             batches,
-        })
+        }
     }
 
-    /// Takes in the whole vocabulary, with no base to compare with.
+    /// Adds the whole vocabulary, with no base to compare with.
     pub fn add_all_spans(&mut self, pass: &Pass) -> Result<(), Halt> {
         for span in self.head.spans() {
             self.add_span(pass, &span, None)?;
@@ -144,7 +141,7 @@ impl<'a> Predictions<'a> {
         self.check_finite(pass.sequences)
     }
 
-    /// Takes in one span, and keeps it for others to compare with. The rows must form one batch.
+    /// Adds one span, and returns it for others to compare with. Needs [`Self::at_once`].
     pub fn add_base_span(&mut self, pass: &Pass, span: &Range<usize>) -> Result<BaseSpan, Halt> {
         let logits = self.head.logits(pass, &self.batches[0], span.clone())?;
         let mut weights = pass.matrix(logits.rows(), logits.columns());
@@ -172,7 +169,7 @@ impl<'a> Predictions<'a> {
         })
     }
 
-    /// Takes in one span. The rows repeat those of `base`, if there is one, any number of times.
+    /// Adds one span. With a `base` of n rows, row i is compared with its row i mod n.
     pub fn add_span(
         &mut self,
         pass: &Pass,
@@ -207,11 +204,7 @@ impl<'a> Predictions<'a> {
 
     /// Finite inputs and weights can still overflow in the logits.
     pub fn check_finite(&self, sequences: &Sequences) -> Result<(), Halt> {
-        match self
-            .by_row
-            .iter()
-            .position(|prediction| !prediction.loss().is_finite())
-        {
+        match self.by_row.iter().position(|row| !row.loss().is_finite()) {
             None => Ok(()),
             Some(index) => Err(Halt::NotFinite {
                 tensor: self.head.weight.name.to_string(),
@@ -232,10 +225,7 @@ impl<'a> Predictions<'a> {
 }
 
 fn next_token(sequences: &Sequences, row: u32) -> Option<usize> {
-    sequences
-        .tokens
-        .get(row as usize + 1)
-        .map(|&token| token as usize)
+    Some(*sequences.tokens.get(row as usize + 1)? as usize)
 }
 
 impl BaseSpan {

@@ -1,9 +1,12 @@
 //! The scores by which layers are ranked, and the order that each gives.
 
-use super::estimate::Estimate;
-use super::records::{LayerScores, Probe, TensorSummary};
+use std::ops::Add;
+
+use anyhow::{Result, ensure};
+
 use super::sensitivity::relative_noise;
-use crate::gguf::split_name;
+use super::{Estimate, LayerScores, Report, TensorSummary};
+use crate::gguf::{is_routed_experts, layer_of};
 use crate::quant::is_quantizable;
 
 /// A score per layer. Unless it says otherwise, a higher one is more important.
@@ -11,15 +14,13 @@ use crate::quant::is_quantizable;
 pub enum Ranking {
     /// The sum of the sensitivities of the layer's tensors, which is a KL divergence.
     Sensitivity,
-    /// The cosine between the normed inputs of a layer and the next. Nearer to zero is more
-    /// important.
+    /// The cosine between the normed inputs of a layer and the next. Nearer 0 is more important.
     Layer,
     /// As [`Self::Layer`], across the attention half alone.
     Attention,
     /// As [`Self::Layer`], across the feed-forward half alone.
     Ffn,
-    /// LIM = -cos(x, y), where x is the residual stream before a layer and y is the stream after
-    /// it.
+    /// Minus the cosine between the residual stream before and after the layer.
     Lim,
     /// As [`Self::Lim`], across the attention half alone.
     LimAttention,
@@ -37,8 +38,7 @@ pub enum Ranking {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
     AllLayers,
-    /// Only layers with routed experts do. Scores that come from tensors then count the experts'
-    /// tensors alone.
+    /// Layers with routed experts. Scores of tensors then count only the experts' tensors.
     Experts,
 }
 
@@ -47,16 +47,8 @@ pub enum Scope {
 pub struct Ranked {
     pub layer: usize,
     pub score: f64,
-    /// This is absent for scores that are exact, or that rest on one sample.
+    /// `None` if the score is exact, or has only one sample.
     pub standard_error: Option<f64>,
-}
-
-/// Everything that a ranking can be made from.
-#[derive(Clone, Copy)]
-pub struct ScoreRecords<'a> {
-    pub layers: &'a [LayerScores],
-    pub tensors: &'a [TensorSummary],
-    pub probes: &'a [Probe],
 }
 
 impl Ranking {
@@ -84,123 +76,111 @@ impl Ranking {
     }
 }
 
-impl Ranked {
-    fn exact(layer: usize, score: f64) -> Self {
-        Self {
-            layer,
-            score,
-            standard_error: None,
+impl Report {
+    /// Like [`Self::by_importance`], but fails with advice if the report lacks the score.
+    pub fn rank(&self, by: Ranking, scope: Scope) -> Result<Vec<Ranked>> {
+        self.check_scope(scope)?;
+        if by == Ranking::Sensitivity {
+            self.check_probes()?;
         }
-    }
-
-    /// Returns `None` if the estimate has no samples.
-    fn estimated(layer: usize, estimate: Estimate) -> Option<Self> {
-        let standard_error = match estimate.samples {
-            0 => return None,
-            1 => None,
-            _ => Some(estimate.standard_error),
+        let ranked = self.by_importance(by, scope);
+        let cause = match by {
+            Ranking::Zd | Ranking::SpectralNorm => "no weight scores: run with --weight-scores",
+            _ => "no layer with this score",
         };
-        Some(Self {
-            layer,
-            score: estimate.mean,
-            standard_error,
-        })
+        ensure!(!ranked.is_empty(), "the report has {cause}");
+        Ok(ranked)
     }
-}
 
-impl ScoreRecords<'_> {
-    /// Returns the layers that have this score, the most important first. Ties stay in order of
-    /// depth.
-    pub fn by_importance(self, by: Ranking, scope: Scope) -> Vec<Ranked> {
+    pub fn check_scope(&self, scope: Scope) -> Result<()> {
+        ensure!(
+            scope == Scope::AllLayers || self.layers.iter().any(LayerScores::has_experts),
+            "the model has no layers with routed experts"
+        );
+        Ok(())
+    }
+
+    /// Fails unless the report has probes, and results for all of them.
+    pub fn check_probes(&self) -> Result<()> {
+        let all = self.probes.len();
+        ensure!(
+            all > 0,
+            "the report has no sensitivities: run with --sensitivity, or choose another order with --by"
+        );
+        let pending = all - self.probes.iter().flat_map(|it| it.divergence).count();
+        let cause = self.incompleteness();
+        let cause = cause.as_deref().unwrap_or("the run did not finish");
+        ensure!(
+            pending == 0,
+            "{pending} of {all} probes have no result: {cause}"
+        );
+        Ok(())
+    }
+
+    /// Returns the layers that have this score, the most important first. Ties go by depth.
+    pub fn by_importance(&self, by: Ranking, scope: Scope) -> Vec<Ranked> {
         let mut ranked = self.by_depth(by, scope);
         ranked.sort_by(|a, b| by.sort_key(a.score).total_cmp(&by.sort_key(b.score)));
         ranked
     }
 
     /// Returns the layers that have this score, in order of depth.
-    pub fn by_depth(self, by: Ranking, scope: Scope) -> Vec<Ranked> {
-        let mut scores = match by {
-            Ranking::Sensitivity => self.summed_sensitivities(scope),
-            Ranking::Layer => self.estimates(|layer| layer.similarity.layer),
-            Ranking::Attention => self.estimates(|layer| layer.similarity.attention),
-            Ranking::Ffn => self.estimates(|layer| layer.similarity.ffn),
-            Ranking::Lim => self.estimates(|layer| layer.lim.layer),
-            Ranking::LimAttention => self.estimates(|layer| layer.lim.attention),
-            Ranking::LimFfn => self.estimates(|layer| layer.lim.ffn),
-            Ranking::Zd => self.zd_shares(),
-            Ranking::SpectralNorm => self.largest_spectral_norms(scope),
-            Ranking::FirstLayers => self.depths(),
+    pub fn by_depth(&self, by: Ranking, scope: Scope) -> Vec<Ranked> {
+        let noise = relative_noise(&self.probes);
+        let exact = |score: f64| (score, None);
+        let estimated = |estimate: Estimate| {
+            let error = (estimate.samples > 1).then_some(estimate.standard_error);
+            (estimate.samples > 0).then_some((estimate.mean, error))
         };
-        if scope == Scope::Experts {
-            scores.retain(|score| self.layers[score.layer].has_experts());
+        let summed_sensitivity = |tensors: &[&TensorSummary]| {
+            let error = |it: &&TensorSummary| Some(it.sensitivity? * noise.get(it.name.as_str())?);
+            // All probes run on the same sequences, so their errors are correlated and add linearly.
+            let error = tensors.iter().filter_map(error).reduce(f64::add);
+            let sum = tensors
+                .iter()
+                .flat_map(|it| it.sensitivity)
+                .reduce(f64::add);
+            Some((sum?, error))
+        };
+
+        let mut ranked = vec![];
+        for (layer, tensors) in self.tensors_by_layer(scope).into_iter().enumerate() {
+            let scores = &self.layers[layer];
+            let norms = tensors.iter().filter_map(|tensor| tensor.spectral_norm);
+            let score = match by {
+                _ if scope == Scope::Experts && !scores.has_experts() => None,
+                Ranking::Sensitivity => summed_sensitivity(&tensors),
+                Ranking::Layer => estimated(scores.similarity.layer),
+                Ranking::Attention => estimated(scores.similarity.attention),
+                Ranking::Ffn => estimated(scores.similarity.ffn),
+                Ranking::Lim => estimated(scores.lim.layer),
+                Ranking::LimAttention => estimated(scores.lim.attention),
+                Ranking::LimFfn => estimated(scores.lim.ffn),
+                Ranking::Zd => scores.zd.map(exact),
+                Ranking::SpectralNorm => norms.reduce(f64::max).map(exact),
+                Ranking::FirstLayers => Some(exact(layer as f64)),
+            };
+            ranked.extend(score.map(|(score, standard_error)| Ranked {
+                layer,
+                score,
+                standard_error,
+            }));
         }
-        scores
+        ranked
     }
 
-    fn estimates(self, pick: fn(&LayerScores) -> Estimate) -> Vec<Ranked> {
-        let mut scores = vec![];
-        for (index, layer) in self.layers.iter().enumerate() {
-            scores.extend(Ranked::estimated(index, pick(layer)));
-        }
-        scores
-    }
-
-    fn zd_shares(self) -> Vec<Ranked> {
-        let mut scores = vec![];
-        for (index, layer) in self.layers.iter().enumerate() {
-            if let Some(zd) = layer.zd {
-                scores.push(Ranked::exact(index, zd));
-            }
-        }
-        scores
-    }
-
-    fn depths(self) -> Vec<Ranked> {
-        (0..self.layers.len())
-            .map(|layer| Ranked::exact(layer, layer as f64))
-            .collect()
-    }
-
-    fn summed_sensitivities(self, scope: Scope) -> Vec<Ranked> {
-        let noise = relative_noise(self.probes);
-        let mut totals = vec![None; self.layers.len()];
-        for tensor in self.tensors {
-            if let Some(layer) = self.counting_layer(tensor, scope)
-                && let Some(sensitivity) = tensor.sensitivity
+    /// For each layer, the tensors that count towards its score.
+    fn tensors_by_layer(&self, scope: Scope) -> Vec<Vec<&TensorSummary>> {
+        let mut by_layer = vec![vec![]; self.layers.len()];
+        for tensor in &self.tensors {
+            // Multi-token prediction layers have tensors, but no scores.
+            if let Some(tensors) = layer_of(&tensor.name).and_then(|it| by_layer.get_mut(it))
+                && is_quantizable(&tensor.name, &tensor.shape)
+                && (scope == Scope::AllLayers || is_routed_experts(&tensor.name))
             {
-                let total = totals[layer].get_or_insert(Ranked::exact(layer, 0.0));
-                total.score += sensitivity;
-                if let Some(noise) = noise.get(tensor.name.as_str()) {
-                    // All probes run on the same sequences, so their errors are not independent:
-                    // add them whole.
-                    *total.standard_error.get_or_insert(0.0) += sensitivity * noise;
-                }
+                tensors.push(tensor);
             }
         }
-        totals.into_iter().flatten().collect()
-    }
-
-    fn largest_spectral_norms(self, scope: Scope) -> Vec<Ranked> {
-        let mut maxima = vec![None; self.layers.len()];
-        for tensor in self.tensors {
-            if let Some(layer) = self.counting_layer(tensor, scope)
-                && let Some(norm) = tensor.spectral_norm
-            {
-                let largest = maxima[layer].get_or_insert(Ranked::exact(layer, 0.0));
-                largest.score = largest.score.max(norm);
-            }
-        }
-        maxima.into_iter().flatten().collect()
-    }
-
-    /// Returns the layer whose score this tensor counts towards, if there is one.
-    fn counting_layer(self, tensor: &TensorSummary, scope: Scope) -> Option<usize> {
-        let (layer, kind) = split_name(&tensor.name);
-        let is_in_scope = scope == Scope::AllLayers || kind.ends_with("_exps");
-        if !is_in_scope || !is_quantizable(&tensor.name, &tensor.shape) {
-            return None;
-        }
-        // Layers that only predict further tokens do not run, and have no scores.
-        layer.filter(|&layer| layer < self.layers.len())
+        by_layer
     }
 }

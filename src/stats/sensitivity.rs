@@ -4,27 +4,43 @@
 //! sensitivity = its probe's divergence × smoothing factor / the probe's tensors
 //! ```
 //!
-//! Reports up to release 0.3.0 have probes of several layers. Their relative errors do not split those: a tensor
-//! with huge inputs has the smallest, and costs most.
+//! Reports up to release 0.3.0 have probes of several tensors. Those are split evenly, and not by
+//! relative error: a tensor with huge inputs has the smallest error, and costs most.
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::records::Probe;
-use crate::gguf::split_name;
+use super::{Estimate, Probe, Report};
+use crate::gguf::{kind_of, split_name};
 
-/// A probe's divergence per tensor, on the log scale, where noise is about as large up as down.
-#[derive(Clone, Copy)]
-struct ProbeLevel {
-    /// The probe's position in the list of all probes.
+/// A probe's divergence per tensor on the log scale, where its noise is roughly symmetric.
+struct LogDivergence {
+    /// The probe's index.
     probe: usize,
     layer: usize,
-    log_divergence: f64,
-    /// The variance of `log_divergence`, which is about the square of the relative standard error.
+    value: f64,
+    /// About the square of the relative standard error.
     variance: f64,
 }
 
+impl Report {
+    /// Sets each tensor's `sensitivity` from the probes, or clears it if none has measured it.
+    pub fn derive_sensitivity(&mut self) {
+        let by_name = sensitivities(&self.probes);
+        for tensor in &mut self.tensors {
+            tensor.sensitivity = by_name.get(tensor.name.as_str()).copied();
+        }
+    }
+
+    /// Forgets the cost of rounding the output matrix's input, so that only the weights count.
+    pub fn drop_input_rounding(&mut self) {
+        for probe in &mut self.probes {
+            probe.input_rounding = None;
+        }
+    }
+}
+
 /// Returns the sensitivity of each tensor that a probe has measured, by the tensor's name.
-pub fn sensitivities(probes: &[Probe]) -> HashMap<&str, f64> {
+fn sensitivities(probes: &[Probe]) -> HashMap<&str, f64> {
     let mut by_name = HashMap::new();
     for (probe, factor) in probes.iter().zip(smoothing_factors(probes)) {
         let Some(divergence) = probe.divergence else {
@@ -47,33 +63,42 @@ pub fn relative_noise(probes: &[Probe]) -> HashMap<&str, f64> {
             && found.samples > 1
             && found.mean > 0.0
         {
-            let ratio = (found.standard_error / found.mean).min(1.0);
-            for name in &probe.tensors {
-                noise.insert(name.as_str(), ratio);
-            }
+            let names = probe.tensors.iter().map(String::as_str);
+            noise.extend(names.map(|name| (name, relative_standard_error(found))));
         }
     }
     noise
 }
 
-/// Returns, for each probe, the factor that moves it towards the probes of its kind before and
-/// after it.
+/// At most 1, as it is for any mean of positive samples.
+fn relative_standard_error(estimate: Estimate) -> f64 {
+    (estimate.standard_error / estimate.mean).min(1.0)
+}
+
+/// For each probe, the factor that shrinks it towards its kind's probes in adjacent layers.
 fn smoothing_factors(probes: &[Probe]) -> Vec<f64> {
     let mut by_kind = BTreeMap::<_, Vec<_>>::new();
     for (index, probe) in probes.iter().enumerate() {
-        if let Some((kind, level)) = level(index, probe) {
-            by_kind.entry(kind).or_default().push(level);
+        if let Some(divergence) = probe.divergence.filter(|it| it.mean > 0.0)
+            && let Some((Some(layer), kind)) = probe.tensors.first().map(|name| split_name(name))
+            && probe.tensors.iter().all(|name| kind_of(name) == kind)
+        {
+            by_kind.entry(kind).or_default().push(LogDivergence {
+                probe: index,
+                layer,
+                value: divergence.mean.ln() - (probe.tensors.len() as f64).ln(),
+                variance: relative_standard_error(divergence).powi(2),
+            });
         }
     }
     let mut factors = vec![1.0; probes.len()];
     for levels in by_kind.values_mut() {
         levels.sort_by_key(|level| level.layer);
-        // The first and last stay as measured: they have one neighbour, and are often truly unlike
-        // it.
+        // The first and last layers stay as measured: they often truly differ from the rest.
         for [before, own, after] in levels.array_windows() {
-            let gap = (before.log_divergence + after.log_divergence) / 2.0 - own.log_divergence;
-            // The gap itself stands in for the true spread. So a gap within the noise closes, a
-            // wide one stays, and no value moves by more than half its standard error.
+            let gap = (before.value + after.value) / 2.0 - own.value;
+            // Shrinkage with gap² as the prior variance: a gap within the noise closes, a wide one
+            // stays, and no value moves by more than half its standard error.
             let pull = own.variance / (own.variance + gap * gap);
             if pull.is_finite() {
                 factors[own.probe] = (pull * gap).exp();
@@ -83,32 +108,9 @@ fn smoothing_factors(probes: &[Probe]) -> Vec<f64> {
     factors
 }
 
-/// Returns the probe's kind of tensor and its level, if it has measured something on one kind
-/// inside the layers.
-fn level(index: usize, probe: &Probe) -> Option<(&str, ProbeLevel)> {
-    let divergence = probe
-        .divergence
-        .filter(|divergence| divergence.mean > 0.0)?;
-    let (layer, kind) = split_name(probe.tensors.first()?);
-    if probe.tensors.iter().any(|name| split_name(name).1 != kind) {
-        return None;
-    }
-    let level = ProbeLevel {
-        probe: index,
-        layer: layer?,
-        log_divergence: divergence.mean.ln() - (probe.tensors.len() as f64).ln(),
-        // A mean of positive samples is never smaller than its standard error.
-        variance: (divergence.standard_error / divergence.mean)
-            .min(1.0)
-            .powi(2),
-    };
-    Some((kind, level))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::stats::Estimate;
 
     /// Each probe is its divergence, its relative standard error, and its tensors' relative errors.
     fn derived(probes: &[(f64, f64, &[f64])]) -> Vec<f64> {

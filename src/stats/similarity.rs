@@ -1,30 +1,30 @@
-//! How much a layer and its two halves turn the residual stream.
+//! Cosine similarity of the residual stream across a layer, its attention and its FFN.
 //!
 //! ```text
 //! layer = cos(start, end)     attention = cos(start, middle)     ffn = cos(middle, end)
 //! ```
 //!
-//! Each is taken twice: on the stream itself, and after the norm that the stream meets next.
+//! Each is taken twice: on the stream itself, and after the next norm that the stream meets.
 //!
-//! Several streams count as their sum. A half that a layer lacks has no cosine. Of two parallel halves, each
-//! is taken as if it were the layer's only one, so ffn = cos(start, start + end − middle).
+//! Several streams count as their sum. A half that a layer lacks has no cosine. Of two parallel
+//! halves, each is taken as if it were the only one, so ffn = cos(start, start + end − middle).
 
-use super::cosine::{add_by_sequence, cosine};
+use super::RunningMean;
 use super::totals::LayerTotals;
 use crate::kernels::{Scratch, math, parallel, vectorized};
 use crate::model::{Layer, Model, Norm, Observer, ResidualState, Sequences};
 
 pub struct SimilarityObserver<'a> {
     width: usize,
-    /// The start, the middle and the end come after this many sublayers.
+    /// The number of sublayers before the start, the middle and the end.
     places: [usize; 3],
-    /// The stream meets these norms there.
+    /// The next norm after each of those places.
     norms: [Option<&'a Norm>; 3],
     has_parallel_halves: bool,
     rows: Vec<RowCosines>,
 }
 
-/// Each array holds the cosines across the layer, its attention and its FFN.
+/// One token's cosines across the layer, its attention and its FFN.
 #[derive(Clone, Default)]
 struct RowCosines {
     normed: [f32; 3],
@@ -88,8 +88,8 @@ impl<'a> SimilarityObserver<'a> {
         ];
         RowCosines {
             normed: spans
-                .map(|(norm, after)| between(&normed(start, norm), &normed(after, next_norm))),
-            residual: spans.map(|(_, after)| between(start, after)),
+                .map(|(norm, after)| cosine_of(&normed(start, norm), &normed(after, next_norm))),
+            residual: spans.map(|(_, after)| cosine_of(start, after)),
         }
     }
 }
@@ -132,7 +132,7 @@ fn serial_cosines(start_middle_and_end: [&[f32]; 3]) -> [f32; 3] {
     ]
 }
 
-fn between(a: &[f32], b: &[f32]) -> f32 {
+fn cosine_of(a: &[f32], b: &[f32]) -> f32 {
     vectorized(
         #[inline(always)]
         || {
@@ -141,4 +141,26 @@ fn between(a: &[f32], b: &[f32]) -> f32 {
             cosine(math::dot(a, b).into(), energy_a.into(), energy_b.into())
         },
     )
+}
+
+/// Computes `a·b / √(a·a × b·b)`, which counts as zero if either vector is zero.
+pub fn cosine(dot: f64, energy_a: f64, energy_b: f64) -> f32 {
+    let cosine = dot / (energy_a * energy_b).sqrt();
+    if cosine.is_finite() {
+        cosine as f32
+    } else {
+        0.0
+    }
+}
+
+/// Adds each sequence's mean as one sample, weighted by its tokens.
+pub fn add_by_sequence(
+    mean: &mut RunningMean,
+    sequences: &Sequences,
+    of_row: impl Fn(usize) -> f32,
+) {
+    for rows in &sequences.ranges {
+        let total: f64 = rows.clone().map(|row| f64::from(of_row(row))).sum();
+        mean.add(total / rows.len() as f64, rows.len() as f64);
+    }
 }

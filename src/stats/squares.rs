@@ -13,29 +13,29 @@ use std::sync::Arc;
 use crate::kernels::{parallel, vectorized};
 use crate::model::{Input, Model, Observer, Slot, Weight};
 
-/// A task adds up at least this many columns.
+/// The fewest columns that one task sums.
 const TASK_COLUMNS: usize = 128;
-/// A task copies this many sums.
+/// Sums per task when totals are copied.
 const TASK_SUMS: usize = 1 << 14;
-/// This many tokens' worth of the mean stands in for text that has not been seen.
+/// The weight of a uniform prior in tokens, so that no column's importance is zero.
 const PRIOR_TOKENS: f64 = 2.0;
 
 /// The totals of one [`Slot`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Squares {
-    /// Copies of the totals, and the entries of an imatrix, share these.
+    /// Copied on write: snapshots of the totals and imatrix entries share them.
     pub sums: Arc<Vec<f64>>, // (matrices, width)
-    /// This many rows went through each matrix.
+    /// Rows that went through each matrix.
     pub counts: Vec<u64>,
 }
 
 /// Adds the inputs of one stage to the totals of its slots.
 pub struct SquaresObserver<'a> {
     slots: &'a [Slot],
-    /// The first of them has this position among the model's slots.
+    /// The index of `slots[0]` among the model's slots.
     first_slot: usize,
     squares: Vec<Squares>,
-    /// Rows of the stream from this one on are left out.
+    /// The number of rows observed, from the start of the residual stream.
     observed_rows: usize,
 }
 
@@ -55,7 +55,7 @@ impl Squares {
         self.sums.len() / self.counts.len()
     }
 
-    fn unshared(&self) -> Self {
+    fn deep_copy(&self) -> Self {
         let mut sums = vec![0.0; self.sums.len()];
         let parts = sums.chunks_mut(TASK_SUMS).zip(self.sums.chunks(TASK_SUMS));
         parallel::for_each(parts, |(copy, own)| copy.copy_from_slice(own));
@@ -110,7 +110,7 @@ impl<'a> SquaresObserver<'a> {
         Self {
             slots: &model.slots[slots.clone()],
             first_slot: slots.start,
-            squares: totals[slots].iter().map(Squares::unshared).collect(),
+            squares: totals[slots].iter().map(Squares::deep_copy).collect(),
             observed_rows: rows,
         }
     }
@@ -127,7 +127,7 @@ impl<'a> SquaresObserver<'a> {
         }
     }
 
-    /// Says how much each column of a weight's matrix matters so far, if the weight has an entry.
+    /// Returns the importance so far of each column of a weight's matrix, if it has an entry.
     pub fn importance(&self, weight: &Weight, matrix: usize) -> Option<Vec<f32>> {
         let is_own =
             |slot: &Slot| Some(slot.site) == weight.site && slot.tensors.contains(&weight.tensor);

@@ -5,24 +5,23 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::estimate::RunningMean;
-use super::squares::Squares;
+use super::{RunningMean, Squares};
 use crate::model::{Model, Site};
 
 /// Checkpoints store these fields under these names.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Totals {
-    /// This many of the job's chunks have been added or skipped.
+    /// The number of the job's chunks that have been added or skipped.
     pub chunks: usize,
-    /// These chunks gave NaN or infinity and are left out. Some may lie ahead, in the next wave.
+    /// Chunks that gave NaN or infinity and are left out. Some may lie in the next wave.
     #[serde(default)]
     pub skipped: BTreeSet<usize>,
     pub layers: Vec<LayerTotals>,
-    /// The loss is in nats, with one sample per scored token.
+    /// The loss in nats, with one sample per scored token.
     pub loss: RunningMean,
-    /// This is the mean loss so far after each chunk that was added, once there is one.
+    /// The mean loss so far after each chunk, or `None` for a skipped one.
     pub running_losses: Vec<Option<f64>>,
-    /// There is one per slot of the model. Checkpoints store them in binary.
+    /// One per slot of the model. Checkpoints store them in binary.
     #[serde(skip)]
     pub squares: Vec<Squares>,
 }
@@ -30,11 +29,11 @@ pub struct Totals {
 /// Mean cosines, with one sample per chunk.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LayerTotals {
-    /// These compare normed inputs across the layer, its attention and its FFN.
+    /// Between normed inputs, across the layer, its attention and its FFN.
     pub normed: [RunningMean; 3],
-    /// These do the same on the residual stream.
+    /// The same three on the residual stream.
     pub residual: [RunningMean; 3],
-    /// These compare the input at a site with that in the layer before.
+    /// Between each site's input and that of the layer before.
     pub inputs: BTreeMap<Site, RunningMean>,
 }
 
@@ -60,7 +59,7 @@ impl Totals {
         chunks.filter(|chunk| !self.skipped.contains(chunk))
     }
 
-    /// Adds the loss of the next chunk that is not skipped.
+    /// Adds one chunk's loss. Chunks must come in order.
     pub fn add_loss(&mut self, chunk: usize, loss: &RunningMean) {
         self.loss.merge(loss);
         // Skipped chunks keep their numbers.
@@ -69,7 +68,6 @@ impl Totals {
             .push(self.loss.estimate().map(|loss| loss.mean));
     }
 
-    /// Copies all but the large arrays.
     pub fn without_squares(&self) -> Self {
         Self {
             chunks: self.chunks,

@@ -17,46 +17,46 @@ use crate::kernels::{Scratch, math, parallel, vectorized};
 use crate::model::{Halt, Model};
 use crate::quant::{Decoder, StoredRows, is_quantizable};
 
-/// A matrix's rows are cut into this many parts, whatever the number of threads, so that sums repeat exactly.
+/// Parts of a matrix's rows. The number is fixed, so that sums do not depend on the threads.
 const PARTS: usize = 32;
-/// The pager is told, and the stop flag is read, after this many rows.
+/// Rows between two calls to the pager and two checks of the stop flag.
 const ROWS_AT_ONCE: usize = 128;
-/// This many threads share a matrix, which then stays in their caches from one trip to the next.
+/// Threads that share a matrix, which then stays in their caches between Lanczos steps.
 const THREADS_PER_MATRIX: usize = 8;
 const LANCZOS_STEPS: usize = 60;
 const TOLERANCE: f64 = 1e-5;
 
 pub struct WeightScores {
-    /// There is one for each layer.
+    /// One per layer.
     pub zd: Vec<f64>,
-    /// The keys are positions in the file. A stack of experts or heads has the largest among them.
+    /// By tensor index. For a stack of experts or heads, the largest of their norms.
     pub spectral_norms: HashMap<usize, f64>,
 }
 
-/// One stored matrix, decoded anew on each trip so that it takes no memory.
+/// One stored matrix, decoded again on each pass so that it takes no memory.
 struct StoredMatrix<'a> {
-    /// This is the tensor's position in the file.
+    /// The tensor's index in the file.
     index: usize,
     tensor: &'a Tensor,
     decoder: Decoder,
     rows: Range<usize>,
     pager: &'a Pager,
-    /// Once this is set, trips end early and their results mean nothing.
+    /// Once set, passes end early and their results are discarded.
     stop: &'a AtomicBool,
 }
 
-/// What the first look at a matrix gives.
+/// The results of the first passes over a matrix.
 struct Summary {
     spectral_norm: f64,
-    /// Each part of the rows has its sum, and the sum of its squares.
+    /// `[Σ w, Σ w²]` for each part of the rows.
     moments: Vec<[f64; 2]>,
 }
 
 /// One row of the symmetric tridiagonal matrix that Lanczos iteration builds.
 struct LanczosStep {
-    /// This lies on the diagonal.
+    /// The diagonal element.
     alpha: f64,
-    /// This couples the row to the one before.
+    /// The off-diagonal element, shared with the row before.
     beta: f64,
 }
 
@@ -68,7 +68,7 @@ impl WeightScores {
             spectral_norms: HashMap::new(),
         };
         for (layer, matrices) in matrices_by_layer(model, stop) {
-            let summaries = of_each(&matrices, StoredMatrix::summary);
+            let summaries = map_matrices(&matrices, StoredMatrix::summary);
             for (matrix, summary) in matrices.iter().zip(&summaries) {
                 let largest = scores.spectral_norms.entry(matrix.index).or_default();
                 *largest = largest.max(summary.spectral_norm);
@@ -111,7 +111,7 @@ fn matrices_by_layer<'a>(
 }
 
 /// Works on a few matrices at once, and lists the results in their order.
-fn of_each<'a, T: Send + Sync>(
+fn map_matrices<'a, T: Send + Sync>(
     matrices: &[StoredMatrix<'a>],
     work: impl Fn(&StoredMatrix<'a>) -> T + Sync,
 ) -> Vec<T> {
@@ -120,22 +120,17 @@ fn of_each<'a, T: Send + Sync>(
     parallel::for_each_with(teams, matrices.len(), |(), index| {
         results[index].get_or_init(|| work(&matrices[index]));
     });
-    results
-        .into_iter()
-        .filter_map(OnceLock::into_inner)
-        .collect()
+    results.into_iter().flat_map(OnceLock::into_inner).collect()
 }
 
 fn zd(matrices: &[StoredMatrix], summaries: &[Summary]) -> f64 {
-    let sizes = matrices
-        .iter()
-        .map(|matrix| matrix.rows.len() * matrix.width());
+    let sizes = matrices.iter().map(|it| it.rows.len() * it.width());
     let count = sizes.sum::<usize>().max(1) as f64;
     let parts = || summaries.iter().flat_map(|summary| &summary.moments);
     let [mean, mean_square] =
         [0, 1].map(|power| parts().map(|sums| sums[power]).sum::<f64>() / count);
     let threshold = (mean + (mean_square - mean * mean).max(0.0).sqrt()) as f32;
-    let above = of_each(matrices, |matrix| {
+    let above = map_matrices(matrices, |matrix| {
         matrix.fold(
             || 0,
             #[inline(always)]
@@ -252,7 +247,7 @@ impl StoredMatrix<'_> {
     }
 }
 
-/// Bisects. A bound lies above all eigenvalues when every pivot of the matrix less that bound is negative.
+/// Bisects: x lies above all eigenvalues of T if every LDLᵀ pivot of T − x·I is negative.
 fn largest_eigenvalue(steps: &[LanczosStep]) -> f64 {
     let mut low = 0.0;
     let mut high: f64 = steps.iter().map(|step| step.alpha + 2.0 * step.beta).sum();

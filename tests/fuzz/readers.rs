@@ -21,8 +21,9 @@ use lim_imatrix::jobs::{Request, State, checkpoint_progress, restore};
 use lim_imatrix::kernels::Workspace;
 use lim_imatrix::model::Model;
 use lim_imatrix::quant::GgmlType;
-use lim_imatrix::recipe::{Palette, Quantizer, Ties, TypePolicy, rules};
-use lim_imatrix::report::{self, Ranking, Report, Scope};
+use lim_imatrix::recipe::{Palette, Planner, Quantizer, Ties, TypePolicy};
+use lim_imatrix::report;
+use lim_imatrix::stats::{Ranking, Report, Scope};
 use lim_imatrix::text::{ChunkOptions, Marker, Text, TextSource, Tokenizer, chunks};
 use tempfile::TempDir;
 
@@ -103,14 +104,14 @@ fn report(json: &[u8]) -> Result<()> {
             ties: Ties::All,
             ..TypePolicy::new(Palette::standard(quantizer))
         };
-        let planner = report.planner(by, &policy)?;
+        let planner = Planner::new(&report, by, &policy)?;
         let limit = planner
             .feasible()
             .start()
             .midpoint(*planner.feasible().end());
         let recipe = planner.plan(limit)?;
         assert!(recipe.file_bytes <= limit);
-        rules(&recipe.choices, quantizer);
+        recipe.rules();
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use lim_imatrix::quant::GgmlType;
-use lim_imatrix::report::{Report, TensorSummary};
+use lim_imatrix::stats::{Report, TensorSummary};
 
 use crate::fixtures::*;
 
@@ -48,7 +48,7 @@ fn rank_prints_a_table_a_list_or_a_regex() {
     assert_eq!(rank("--top 17 --experts --regex"), "(1|2|3)\n");
     assert_eq!(
         rank("--top 1"),
-        "Rank  Layer         Cosine  Std. error\n   1      0            0.1        0.01\n"
+        "Rank  Layer  Cosine  Std. error\n   1      0     0.1        0.01\n"
     );
 }
 
@@ -142,6 +142,28 @@ fn the_command_labels_the_file_as_the_nearest_stock_mix() {
         let notes = run(&[&report], &format!("recipe --bpw {flags}")).unwrap().1;
         assert!(notes.ends_with(&format!("-recipe.gguf {label}")), "{notes}");
     }
+}
+
+#[test]
+fn the_command_suits_its_quantizer() {
+    let mut report = DENSE.report();
+    report.model.file = "my model.gguf".into();
+    report.calibration.imatrix = "-i.gguf".into();
+    let command = |format: &str| {
+        let line = format!("recipe --bpw 4 --types q3_K,q4_K --format {format}");
+        let (_, notes) = run(&[&report], &line).unwrap();
+        notes.lines().last().unwrap().to_owned()
+    };
+    assert_eq!(
+        command("llama"),
+        "llama-quantize --imatrix ./-i.gguf --tensor-type-file recipe.txt \
+         'my model.gguf' 'my model-recipe.gguf' Q3_K_M"
+    );
+    assert_eq!(
+        command("ik"),
+        "lim-imatrix --in-file ./-i.gguf -o ./-i.gguf.dat && llama-quantize --imatrix ./-i.gguf.dat \
+         --custom-q \"$(cat recipe.txt)\" 'my model.gguf' 'my model-recipe.gguf' Q3_K_M"
+    );
 }
 
 #[test]

@@ -6,8 +6,7 @@ use anyhow::Result;
 use clap::Parser;
 use lim_imatrix::cli::{rank, recipe};
 use lim_imatrix::quant::is_quantizable;
-use lim_imatrix::report::*;
-use lim_imatrix::stats::{Estimate, RunningMean};
+use lim_imatrix::stats::*;
 
 pub const CHUNKS: usize = 12;
 

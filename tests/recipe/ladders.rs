@@ -4,7 +4,7 @@ use std::fs;
 
 use lim_imatrix::gguf::{self, Metadata, TensorData};
 use lim_imatrix::quant::GgmlType;
-use lim_imatrix::report::Report;
+use lim_imatrix::stats::Report;
 use lim_imatrix::units::format_bytes;
 
 use crate::fixtures::*;

@@ -1,6 +1,7 @@
 //! The tables and the HTML page.
 
 use lim_imatrix::report::*;
+use lim_imatrix::stats::Report;
 
 use crate::fixtures::*;
 
@@ -83,10 +84,28 @@ fn names_stay_text_on_the_page() {
     report.tensors[2].name = format!("blk.0.{markup}.weight");
     let page = text(write_html, &report);
     assert!(!page.contains("<x") && !page.contains("&z"));
-    assert_eq!(
-        page.matches("&#60;x y=&#39;&#34;&#39;&#62;&#38;z;").count(),
-        9
-    );
+    assert_eq!(page.matches("&lt;x y='&quot;'&gt;&amp;z;").count(), 9);
+}
+
+#[test]
+fn control_characters_do_not_reach_the_page() {
+    let mut report = TINY.report();
+    report.model.name = "a\u{1b}[2J\n".into();
+    let page = text(write_html, &report);
+    assert!(page.contains("<h1>a\u{fffd}[2J\u{fffd}</h1>"));
+    assert!(!page.trim_end().contains(char::is_control));
+}
+
+#[test]
+fn a_page_from_before_the_marker_is_known_by_its_title() {
+    let page = tempfile::NamedTempFile::new().unwrap();
+    let head = "<meta content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
+                <title>Q&#38;A&#39;s: calibration report</title>\n<style>";
+    std::fs::write(&page, head).unwrap();
+    let mut model = TINY.report().model;
+    assert!(!is_page_of(page.path(), &model));
+    model.name = "Q&A's".into();
+    assert!(is_page_of(page.path(), &model));
 }
 
 /// Leaves `target/tmp/24-layers.html` and `94-layers.html` to be looked at in a browser.

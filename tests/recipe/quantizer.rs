@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use lim_imatrix::gguf::{self, Gguf, Metadata, TensorData};
-use lim_imatrix::report::Report;
+use lim_imatrix::stats::Report;
 
 use crate::fixtures::*;
 

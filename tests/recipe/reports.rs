@@ -2,8 +2,9 @@
 
 use std::io::sink;
 
-use lim_imatrix::recipe::{Palette, Quantizer, TypePolicy, rules};
+use lim_imatrix::recipe::{Palette, Planner, Quantizer, TypePolicy};
 use lim_imatrix::report::*;
+use lim_imatrix::stats::{Ranking, Report, Scope};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
@@ -140,8 +141,8 @@ fn exercise(bytes: &[u8]) {
         assert!(ranked.iter().all(|row| row.score.is_finite()));
     }
     for by in [Ranking::Sensitivity, Ranking::Ffn] {
-        let Ok(planner) = report.planner(by, &TypePolicy::new(Palette::standard(Quantizer::Ik)))
-        else {
+        let policy = TypePolicy::new(Palette::standard(Quantizer::Ik));
+        let Ok(planner) = Planner::new(&report, by, &policy) else {
             continue;
         };
         let limit = planner
@@ -149,8 +150,8 @@ fn exercise(bytes: &[u8]) {
             .start()
             .midpoint(*planner.feasible().end());
         let recipe = planner.plan(limit).unwrap();
-        assert!(recipe.file_bytes <= limit && recipe.cost.is_finite());
-        assert!(!rules(&recipe.choices, Quantizer::Ik).contains(char::is_whitespace));
+        assert!(recipe.file_bytes <= limit && recipe.divergence.is_none_or(f64::is_finite));
+        assert!(!recipe.rules().contains(char::is_whitespace));
     }
     if let Ok(merged) = Report::merge(vec![report, SMALL.shard(2, 2)]) {
         merged.validate().unwrap();

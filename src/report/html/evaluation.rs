@@ -6,12 +6,10 @@ use std::path::Path;
 use anyhow::Result;
 use maud::{Markup, html};
 
-use super::axis::{Axis, size_unit};
-use super::frame::{self, PageSubject};
-use super::name::ShownName;
-use super::plot::{self, Plot};
-use crate::report::evaluation::{CardTable, EvaluatedFile, EvaluationReport, method};
-use crate::report::number::significant;
+use super::Page;
+use super::plot::{self, Axis, Plot, size_unit};
+use crate::report::evaluation::{CARD_HEADINGS, EvaluatedFile, EvaluationReport, method};
+use crate::report::format::significant;
 use crate::stats::EvaluationFigures;
 use crate::units::format_bytes;
 
@@ -20,25 +18,30 @@ const LEAST_DIVERGENCE: f64 = 1e-6;
 
 pub fn write_evaluation_html(report: &EvaluationReport, out: &mut dyn Write) -> Result<()> {
     let content = html! {
-        p { (ShownName(&method(report))) } "\n"
-        h2 { "Divergence against size" } "\n"
+        p { (method(report)) }
+        h2 { "Divergence against size" }
         (size_plot(&report.files[1..]))
-        h2 { "All figures" } "\n"
-        (table(&CardTable::of(report)))
+        h2 { "All figures" }
+        figure {
+            table {
+                tr { @for heading in CARD_HEADINGS { th { (heading) } } }
+                @for row in report.card_rows() {
+                    tr { @for cell in row { td { (cell) } } }
+                }
+            }
+        }
     };
-    let subject = subject(&report.files[0].name, &report.base_fingerprint);
-    let page = frame::page(&subject, &report.generator, content);
-    Ok(out.write_all(page.into_string().as_bytes())?)
+    page_of(&report.files[0].name, &report.base_fingerprint).write(&report.generator, content, out)
 }
 
 /// Whether the file is the page of an evaluation against the base of this name and fingerprint.
 pub fn is_evaluation_page_of(path: &Path, name: &str, fingerprint: &str) -> bool {
-    subject(name, fingerprint).has_page_at(path)
+    page_of(name, fingerprint).is_at(path)
 }
 
-fn subject<'a>(name: &'a str, fingerprint: &'a str) -> PageSubject<'a> {
-    PageSubject {
-        title: ShownName(name),
+fn page_of<'a>(title: &'a str, fingerprint: &'a str) -> Page<'a> {
+    Page {
+        title,
         kind: "evaluation",
         fingerprint,
     }
@@ -50,13 +53,11 @@ fn size_plot(files: &[EvaluatedFile]) -> Markup {
         let divergence = figures.kl_divergence.mean.max(LEAST_DIVERGENCE);
         (file.bytes as f64 / unit_bytes, divergence.log10())
     };
-    // Each dot has its colour's class, its file and its figures.
+    // The CSS class, the file and the figures of each dot.
     let mut dots = vec![];
     for file in files {
-        dots.extend(
-            file.with_8_bit_activations
-                .map(|figures| ("second", file, figures)),
-        );
+        let rounded = file.with_8_bit_activations;
+        dots.extend(rounded.map(|figures| ("second", file, figures)));
         dots.push(("first", file, file.weights_only));
     }
     let points = || dots.iter().map(|(_, file, figures)| point(file, figures));
@@ -65,16 +66,11 @@ fn size_plot(files: &[EvaluatedFile]) -> Markup {
         y: Axis::powers_of_ten(points().map(|(_, y)| y)),
         bottom: 420.0,
     };
-    let label = |file: &EvaluatedFile| {
-        (
-            point(file, &file.weights_only),
-            file.name.escape_debug().to_string(),
-        )
-    };
+    let label = |file: &EvaluatedFile| (point(file, &file.weights_only), file.name.clone());
     let marks = html! {
         @for (class, file, figures) in &dots {
             @let divergence = significant(figures.kl_divergence.mean, 3);
-            @let tooltip = format!("{}, {}: {divergence}", file.name.escape_debug(), format_bytes(file.bytes));
+            @let tooltip = format!("{}, {}: {divergence}", file.name, format_bytes(file.bytes));
             (plot.dot(class, point(file, figures), &tooltip))
         }
         (plot.labels(files.iter().map(label).collect()))
@@ -82,16 +78,5 @@ fn size_plot(files: &[EvaluatedFile]) -> Markup {
     html! {
         (plot::legend(&[("first", "weights alone"), ("second", "with 8-bit activations")]))
         (plot.figure(&format!("file size, {unit}"), "mean KL divergence", marks))
-    }
-}
-
-fn table(table: &CardTable) -> Markup {
-    html! {
-        figure { table { "\n"
-            tr { @for heading in &table.headings { th { (heading) } } } "\n"
-            @for row in &table.rows {
-                tr { @for cell in row { td { (ShownName(cell)) } } } "\n"
-            }
-        } } "\n"
     }
 }

@@ -2,10 +2,9 @@
 
 use maud::{Markup, Render, html};
 
-use super::axis::Axis;
-use super::svg::{self, LEFT, RIGHT, coordinate, self_closing};
+use super::plot::{Axis, LEFT, RIGHT, coordinate, svg_figure};
 
-/// The colours get evenly lighter, so their order holds in both themes and without colour vision.
+/// RGB stops of rising lightness, so that their order shows in both themes and in greyscale.
 const RAMP: [[f64; 3]; 5] = [
     [46.0, 30.0, 92.0],
     [52.0, 88.0, 146.0],
@@ -36,16 +35,16 @@ impl HeatMap {
     pub fn figure(&self, label: &str, cells: Markup) -> Markup {
         let bottom = self.top_of(self.rows);
         let drawing = html! {
-            g class="heat" { "\n" (cells) } "\n"
+            g class="heat" { (cells) }
             (self.layers.labels_below(bottom, "layer"))
         };
-        svg::figure(label, bottom, drawing)
+        svg_figure(label, bottom, drawing)
     }
 
     pub fn row_label(&self, row: usize, label: impl Render) -> Markup {
         let y = self.middle_of(row) + 4.0;
         html! {
-            text class="end" x=(LEFT - 8.0) y=(coordinate(y)) { (label) } "\n"
+            text class="end" x=(LEFT - 8.0) y=(coordinate(y)) { (label) }
         }
     }
 
@@ -56,7 +55,7 @@ impl HeatMap {
         let width = coordinate(self.column_width + 0.1);
         let height = coordinate(self.row_height + 0.1);
         html! {
-            rect x=(x) y=(y) width=(width) height=(height) fill=(colour) { title { (tooltip) } } "\n"
+            rect x=(x) y=(y) width=(width) height=(height) fill=(colour) { title { (tooltip) } }
         }
     }
 
@@ -65,7 +64,7 @@ impl HeatMap {
         let x = coordinate(self.layers.x(layer as f64));
         let y = coordinate(self.middle_of(row));
         html! {
-            (self_closing(html! { circle class="ring" cx=(x) cy=(y) r="4"; })) "\n"
+            circle class="ring" cx=(x) cy=(y) r="4" {}
         }
     }
 
@@ -101,7 +100,7 @@ pub fn legend(extra: &[(&str, &str)], label: impl Fn(f64) -> String) -> Markup {
                 @let fraction = index as f64 / (LEGEND_SWATCHES - 1) as f64;
                 (swatch(&colour(fraction), &label(fraction)))
             }
-        } "\n"
+        }
     }
 }
 

@@ -2,34 +2,31 @@
 
 use maud::{Markup, html};
 
-use super::axis::{Axis, extent, size_unit};
 use super::heat::{self, HeatMap};
-use super::name::ShownName;
-use super::plot::{self, Plot};
+use super::plot::{self, Axis, Plot, size_unit};
 use crate::gguf::split_name;
-use crate::quant::GgmlType::{self, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K};
-use crate::recipe::{Palette, Planner, Quantizer, TypePolicy};
-use crate::report::number::significant;
-use crate::report::ranking::Ranking;
-use crate::report::schema::Report;
-use crate::report::tables::by_kind;
+use crate::quant::GgmlType::{Q2_K, Q3_K, Q4_K, Q5_K, Q6_K};
+use crate::recipe::{Palette, Planner, Quantizer, TypePolicy, uniform_recipe};
+use crate::report::format::{extent, significant};
+use crate::report::scores::by_kind;
+use crate::stats::{Ranking, Report};
 use crate::units::format_bytes;
 
-/// One tensor that costs next to nothing must not squeeze all others into one colour.
+/// The most powers of ten on the colour scale, so that one tiny value cannot flatten the rest.
 const MOST_DECADES: f64 = 4.0;
-/// About this many of the curve's points get a dot with a tooltip.
+/// Roughly the number of dots with tooltips on the size curve.
 const MARKED_SIZES: u64 = 24;
 
-/// A recipe comes to a file size in bytes and a predicted divergence.
+/// A recipe's file size in bytes, and its predicted KL divergence.
 type SizeAndCost = (u64, f64);
 
 pub fn section(report: &Report) -> Markup {
     html! {
-        h2 { "Sensitivity" } "\n"
+        h2 { "Sensitivity" }
         @if report.probes.is_empty() {
             p {
                 "Not measured. Run with " code { "--sensitivity" } " to see what each tensor costs."
-            } "\n"
+            }
         } @else {
             (introduction(report))
             (tensor_map(report))
@@ -46,11 +43,11 @@ fn introduction(report: &Report) -> Markup {
             @for tensor in &report.tensors {
                 @if let (None, kind) = split_name(&tensor.name) {
                     @if let Some(value) = tensor.sensitivity {
-                        " " code { (ShownName(kind)) } ": " (significant(value, 2)) "."
+                        " " code { (kind) } ": " (significant(value, 2)) "."
                     }
                 }
             }
-        } "\n"
+        }
     }
 }
 
@@ -66,11 +63,11 @@ fn tensor_map(report: &Report) -> Markup {
     let map = HeatMap::new(report.layers.len(), kinds.len(), 19.0);
     let cells = html! {
         @for (row, (kind, values)) in kinds.iter().enumerate() {
-            (map.row_label(row, ShownName(kind)))
+            (map.row_label(row, kind))
             @for &(layer, value) in values {
                 @if layer < report.layers.len() {
                     @let tooltip = format!("layer {layer}, {kind}: {}", significant(value, 3));
-                    (map.cell(layer, row, &colour_of(value), ShownName(&tooltip)))
+                    (map.cell(layer, row, &colour_of(value), &tooltip))
                 }
             }
         }
@@ -84,7 +81,7 @@ fn tensor_map(report: &Report) -> Markup {
 fn size_section(report: &Report) -> Markup {
     let palette = Palette::standard(Quantizer::Llama);
     // A shard's report lacks the other shards' probes, and the page says so at its top.
-    let Ok(planner) = report.planner(Ranking::Sensitivity, &TypePolicy::new(palette)) else {
+    let Ok(planner) = Planner::new(report, Ranking::Sensitivity, &TypePolicy::new(palette)) else {
         return Markup::default();
     };
     let series = [
@@ -92,12 +89,12 @@ fn size_section(report: &Report) -> Markup {
         ("second", "one type for all tensors"),
     ];
     html! {
-        h2 { "Predicted divergence against size" } "\n"
+        h2 { "Predicted divergence against size" }
         p {
             "The sum of each tensor's sensitivity times its type's relative error. It compares "
             "recipes; below about 2.5 bits per weight the real divergence grows faster. "
             code { "lim-imatrix evaluate" } " measures it."
-        } "\n"
+        }
         (plot::legend(&series))
         (size_curve(report, &planner))
     }
@@ -126,10 +123,8 @@ fn size_curve(report: &Report, planner: &Planner) -> Markup {
     let describe = |(bytes, cost): SizeAndCost| {
         let size = format_bytes(bytes);
         let bits = planner.bits_per_weight(bytes);
-        format!(
-            "{size}, {bits:.2} bits per weight: {}",
-            significant(cost, 3)
-        )
+        let cost = significant(cost, 3);
+        format!("{size}, {bits:.2} bits per weight: {cost}")
     };
 
     let mut points: Vec<_> = best.iter().copied().map(point).collect();
@@ -150,13 +145,4 @@ fn size_curve(report: &Report, planner: &Planner) -> Markup {
         (plot.labels(uniform.iter().map(|&(ty, recipe)| (point(recipe), ty.to_string())).collect()))
     };
     plot.figure(&format!("file size, {unit}"), "KL divergence", marks)
-}
-
-/// Plans with a palette of one type, which gives that type to every tensor that can take it.
-fn uniform_recipe(report: &Report, ty: GgmlType) -> Option<SizeAndCost> {
-    let palette = Palette::of(Quantizer::Llama, &[ty.name()]).ok()?;
-    let planner = report
-        .planner(Ranking::Sensitivity, &TypePolicy::new(palette))
-        .ok()?;
-    planner.frontier().first().copied()
 }

@@ -1,19 +1,17 @@
-//! The conditions that everything which reads a report relies on.
+//! The conditions that every user of a report relies on.
 
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, ensure};
 
-use super::schema::Report;
-use crate::quant::GgmlType;
+use super::Report;
 use crate::stats::{Estimate, LayerScores, Probe, TensorSummary};
 
 const MAX_LAYERS: usize = 1 << 12;
 const MAX_TENSORS: usize = 1 << 15;
 const MAX_NAME_BYTES: usize = 1024;
 const MAX_SHARDS: u32 = 1 << 20;
-/// This bounds counts of weights, bytes and tokens, so that their sums, in bits, stay far inside 64
-/// bits.
+/// The most weights, bytes or tokens. Their sums, even in bits, stay far inside 64 bits.
 const MAX_COUNT: u64 = 1 << 50;
 /// Below this, squares and sums of scores stay finite.
 const MAX_SCORE: f64 = 1e50;
@@ -67,22 +65,19 @@ impl Report {
 
     fn check_calibration(&self) -> Result<()> {
         let job = &self.calibration;
+        let (shards, count) = (&job.shards, job.shard_count);
         ensure!(
             job.chunks.max(job.tokens) <= MAX_COUNT,
             "its count of chunks or tokens is out of range"
         );
         ensure!(
-            (1..=MAX_SHARDS).contains(&job.shard_count),
+            (1..=MAX_SHARDS).contains(&count),
             "its shard count is not 1 to {MAX_SHARDS}"
         );
-        let in_range = job
-            .shards
-            .iter()
-            .all(|shard| (1..=job.shard_count).contains(shard));
+        let in_range = shards.iter().all(|shard| (1..=count).contains(shard));
         ensure!(
-            in_range && !job.shards.is_empty() && job.shards.is_sorted_by(|a, b| a < b),
-            "its shards are not an ascending list from 1 to {}",
-            job.shard_count
+            in_range && !shards.is_empty() && shards.is_sorted_by(|a, b| a < b),
+            "its shards are not an ascending list from 1 to {count}"
         );
         Ok(())
     }
@@ -98,10 +93,8 @@ fn check_layer(layer: &LayerScores) -> Result<()> {
         layer.zd.is_none_or(|zd| (0.0..=1.0).contains(&zd)),
         "its zd is not between 0 and 1"
     );
-    let routed = layer
-        .expert_tokens
-        .iter()
-        .fold(0, |sum: u64, &tokens| sum.saturating_add(tokens));
+    let tokens = layer.expert_tokens.iter().copied();
+    let routed = tokens.fold(0, u64::saturating_add);
     ensure!(
         routed <= MAX_COUNT,
         "its experts' token counts are out of range"
@@ -111,40 +104,30 @@ fn check_layer(layer: &LayerScores) -> Result<()> {
 
 /// Returns the number of weights.
 fn check_tensor(tensor: &TensorSummary) -> Result<u64> {
-    let shape = &tensor.shape;
+    let (shape, rank) = (&tensor.shape, tensor.shape.len());
     ensure!(
-        (1..=4).contains(&shape.len()),
-        "it has {} dimensions, not 1 to 4",
-        shape.len()
+        (1..=4).contains(&rank),
+        "it has {rank} dimensions, not 1 to 4"
     );
-    let weights = shape
-        .iter()
-        .fold(1, |product: u64, &size| product.saturating_mul(size as u64));
+    let sizes = shape.iter().map(|&size| size as u64);
+    let weights = sizes.fold(1, u64::saturating_mul);
     ensure!(
         (1..=MAX_COUNT).contains(&weights),
         "its shape {shape:?} is out of range"
     );
-    let ty = GgmlType::from_name(&tensor.ty)
-        .with_context(|| format!("type {:?} is unknown", tensor.ty))?;
+    let ty = tensor.stored_type()?;
     ensure!(
         ty.row_bytes(shape[0]).is_some(),
         "rows of {} do not fit type {ty}",
         shape[0]
     );
-    if let Some(lim) = &tensor.input_lim {
-        check_estimate(lim)?;
-    }
-    if let Some(norm) = tensor.spectral_norm {
-        check_magnitude(norm)?;
-    }
-    if let Some(sensitivity) = tensor.sensitivity {
-        check_magnitude(sensitivity)?;
-    }
+    tensor.input_lim.iter().try_for_each(check_estimate)?;
+    tensor.spectral_norm.iter().try_for_each(check_magnitude)?;
+    tensor.sensitivity.iter().try_for_each(check_magnitude)?;
     Ok(weights)
 }
 
-/// Checks a probe, and takes its tensors out of `unprobed`, so that a second probe of one is
-/// noticed.
+/// Takes the probe's tensors out of `unprobed`, so that a second probe of one is noticed.
 fn check_probe(probe: &Probe, unprobed: &mut HashSet<&str>) -> Result<()> {
     ensure!(!probe.tensors.is_empty(), "it has no tensors");
     for name in &probe.tensors {
@@ -160,36 +143,26 @@ fn check_probe(probe: &Probe, unprobed: &mut HashSet<&str>) -> Result<()> {
         probe.relative_errors.len(),
         probe.tensors.len()
     );
-    if let Some(divergence) = &probe.divergence {
-        check_estimate(divergence)?;
-    }
-    for &error in &probe.relative_errors {
-        check_magnitude(error)?;
-    }
-    if let Some([short_blocks, long_blocks]) = probe.input_rounding {
-        check_magnitude(short_blocks)?;
-        check_magnitude(long_blocks)?;
-    }
-    Ok(())
+    probe.divergence.iter().try_for_each(check_estimate)?;
+    probe.relative_errors.iter().try_for_each(check_magnitude)?;
+    let mut roundings = probe.input_rounding.iter().flatten();
+    roundings.try_for_each(check_magnitude)
 }
 
 fn check_estimate(estimate: &Estimate) -> Result<()> {
-    ensure!(
-        estimate.mean.abs() <= MAX_SCORE,
-        "the mean {:e} is out of range",
-        estimate.mean
-    );
+    let mean = estimate.mean;
+    ensure!(mean.abs() <= MAX_SCORE, "the mean {mean:e} is out of range");
     ensure!(
         estimate.samples <= MAX_COUNT,
         "a count of samples is out of range"
     );
-    check_magnitude(estimate.standard_error)?;
-    check_magnitude(estimate.weight)
+    check_magnitude(&estimate.standard_error)?;
+    check_magnitude(&estimate.weight)
 }
 
-fn check_magnitude(value: f64) -> Result<()> {
+fn check_magnitude(value: &f64) -> Result<()> {
     ensure!(
-        (0.0..=MAX_SCORE).contains(&value),
+        (0.0..=MAX_SCORE).contains(value),
         "the value {value:e} is out of range"
     );
     Ok(())

@@ -1,9 +1,11 @@
-//! The content of `--report`. Released fields keep their names and meanings.
+//! All scores of one run, as `--report` stores them. Released fields keep their names and meanings.
+
+mod merge;
+mod validate;
 
 use serde::{Deserialize, Serialize};
 
-use crate::stats::Estimate;
-pub use crate::stats::{BlockScores, LayerScores, Probe, TensorSummary};
+use super::{Estimate, LayerScores, Probe, TensorSummary};
 
 /// Version 2 adds [`Calibration::missing_chunks`]. A report that has none is written as version 1.
 pub const SCHEMA_VERSION: u32 = 2;
@@ -15,13 +17,13 @@ pub struct Report {
     pub generator: String,
     pub model: ModelSummary,
     pub calibration: Calibration,
-    /// The loss in nats, with one sample per scored token. It is absent with `--no-ppl`.
+    /// The loss in nats, with one sample per scored token. `None` with `--no-ppl`.
     pub loss: Option<Estimate>,
-    /// One element per layer that runs, in order.
+    /// One per layer, without the multi-token prediction layers.
     pub layers: Vec<LayerScores>,
     /// Every tensor of the model, in file order.
     pub tensors: Vec<TensorSummary>,
-    /// This is empty without `--sensitivity`.
+    /// Empty without `--sensitivity`.
     pub probes: Vec<Probe>,
 }
 
@@ -33,7 +35,7 @@ pub struct ModelSummary {
     pub architecture: String,
     /// A digest of the keys, the tensor records and samples of the weights, the same for any split.
     pub fingerprint: String,
-    /// The unpadded header of a quantized copy, without the `quantize.imatrix.*` keys.
+    /// Bytes in the unpadded header of a quantized copy, without the `quantize.imatrix.*` keys.
     pub header_bytes: u64,
 }
 
@@ -41,16 +43,14 @@ pub struct ModelSummary {
 pub struct Calibration {
     /// The names of the text files.
     pub texts: Vec<String>,
-    /// The name of the imatrix file written beside this report. It is empty if merged shards each
-    /// had their own.
+    /// The name of the imatrix written with this report. Empty if merged shards each had their own.
     pub imatrix: String,
     /// A digest of all chunks of the job, the same in each of its shards.
     pub fingerprint: String,
     pub chunk_size: u64,
     pub chunks: u64,
     pub tokens: u64,
-    /// The chunks of the included shards that were skipped as bad, or that a failed run did not get
-    /// to.
+    /// Chunks of the included shards that were skipped as bad, or that a failed run did not reach.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub missing_chunks: u64,
     /// Which shards of the job are included, from 1 and ascending. A whole run is `[1]` of 1.
@@ -59,13 +59,11 @@ pub struct Calibration {
 }
 
 impl Calibration {
-    /// Returns the oldest version that can hold this, so that a whole report stays readable for
-    /// older programs.
+    /// The oldest schema version that can hold this, so that older releases can read the report.
     pub fn schema_version(&self) -> u32 {
-        if self.missing_chunks == 0 {
-            1
-        } else {
-            SCHEMA_VERSION
+        match self.missing_chunks {
+            0 => 1,
+            _ => SCHEMA_VERSION,
         }
     }
 }

@@ -2,12 +2,11 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::schema::Report;
-use crate::stats::Estimate;
+use super::Report;
+use crate::stats::{Estimate, LayerScores};
 
 impl Report {
-    /// Joins reports that are given in any order. Some shards may be missing: see
-    /// [`Self::incompleteness`].
+    /// Joins reports in any order. Shards may be missing: see [`Self::incompleteness`].
     pub fn merge(mut reports: Vec<Self>) -> Result<Self> {
         reports.sort_by(|a, b| a.calibration.shards.cmp(&b.calibration.shards));
         let mut reports = reports.into_iter();
@@ -16,9 +15,9 @@ impl Report {
             merged
                 .check_same_job(&report)
                 .context("cannot merge the reports")?;
-            merged.absorb(report);
+            merged.add_shard(report);
         }
-        if merged.missing_shards().next().is_none() {
+        if merged.missing_shards().is_empty() {
             merged.calibration.shards = vec![1];
             merged.calibration.shard_count = 1;
         }
@@ -28,61 +27,45 @@ impl Report {
         Ok(merged)
     }
 
-    pub fn missing_shards(&self) -> impl Iterator<Item = u32> {
+    fn missing_shards(&self) -> Vec<u32> {
         let job = &self.calibration;
-        (1..=job.shard_count).filter(|shard| job.shards.binary_search(shard).is_err())
+        let is_missing = |shard: &u32| job.shards.binary_search(shard).is_err();
+        (1..=job.shard_count).filter(is_missing).collect()
     }
 
     /// Returns a warning about the shards and chunks that are missing, if there are any.
     pub fn incompleteness(&self) -> Option<String> {
-        let mut parts = Vec::from_iter(self.describe_missing_shards());
-        let missing = self.calibration.missing_chunks;
-        if missing > 0 {
-            let all = self.calibration.chunks.saturating_add(missing);
+        const NAMED: usize = 12;
+        let job = &self.calibration;
+        let (shards, count) = (self.missing_shards(), job.shard_count);
+        let named: Vec<_> = shards.iter().take(NAMED).map(u32::to_string).collect();
+        let named = named.join(", ");
+        let mut parts = match shards.len() {
+            0 => vec![],
+            1 => vec![format!("shard {named} of {count}")],
+            2..=NAMED => vec![format!("shards {named} of {count}")],
+            all => vec![format!(
+                "shards {named} and {} more of {count}",
+                all - NAMED
+            )],
+        };
+        if let missing @ 1.. = job.missing_chunks {
+            let all = job.chunks.saturating_add(missing);
             parts.push(format!(
                 "{missing} of {all} chunks, which were bad or never run"
             ));
         }
-        if parts.is_empty() {
-            return None;
-        }
-        Some(format!("the report lacks {}", parts.join(", and ")))
-    }
-
-    fn describe_missing_shards(&self) -> Option<String> {
-        const NAMED: usize = 12;
-        let missing = self.missing_shards().count();
-        let named: Vec<_> = self
-            .missing_shards()
-            .take(NAMED)
-            .map(|shard| shard.to_string())
-            .collect();
-        let named = named.join(", ");
-        let count = self.calibration.shard_count;
-        match missing {
-            0 => None,
-            1 => Some(format!("shard {named} of {count}")),
-            2..=NAMED => Some(format!("shards {named} of {count}")),
-            _ => Some(format!(
-                "shards {named} and {} more of {count}",
-                missing - NAMED
-            )),
-        }
+        (!parts.is_empty()).then(|| format!("the report lacks {}", parts.join(", and ")))
     }
 
     fn check_same_job(&self, other: &Self) -> Result<()> {
-        let experts = |report: &Self| -> Vec<_> {
-            report
-                .layers
-                .iter()
-                .map(|layer| layer.expert_tokens.len())
-                .collect()
-        };
+        let experts = |layer: &LayerScores| layer.expert_tokens.len();
+        let our_experts = self.layers.iter().map(experts);
         let our_tensors = self.tensors.iter().map(|t| (&t.name, &t.shape));
         let their_tensors = other.tensors.iter().map(|t| (&t.name, &t.shape));
         let same_model = self.model.fingerprint == other.model.fingerprint
             && our_tensors.eq(their_tensors)
-            && experts(self) == experts(other);
+            && our_experts.eq(other.layers.iter().map(experts));
         ensure!(
             same_model,
             "they are of different models ({:?} and {:?})",
@@ -90,8 +73,7 @@ impl Report {
             other.model.file
         );
 
-        let ours = &self.calibration;
-        let theirs = &other.calibration;
+        let (ours, theirs) = (&self.calibration, &other.calibration);
         ensure!(
             ours.fingerprint == theirs.fingerprint && ours.chunk_size == theirs.chunk_size,
             "they are of different jobs: the text or its chunks differ"
@@ -116,18 +98,16 @@ impl Report {
         Ok(())
     }
 
-    fn absorb(&mut self, other: Self) {
-        let job = &mut self.calibration;
-        job.chunks = job.chunks.saturating_add(other.calibration.chunks);
-        job.tokens = job.tokens.saturating_add(other.calibration.tokens);
-        job.missing_chunks = job
-            .missing_chunks
-            .saturating_add(other.calibration.missing_chunks);
-        if job.imatrix != other.calibration.imatrix {
+    fn add_shard(&mut self, other: Self) {
+        let (job, added) = (&mut self.calibration, other.calibration);
+        job.chunks = job.chunks.saturating_add(added.chunks);
+        job.tokens = job.tokens.saturating_add(added.tokens);
+        job.missing_chunks = job.missing_chunks.saturating_add(added.missing_chunks);
+        if job.imatrix != added.imatrix {
             // One shard's imatrix must not pass for the whole job's.
             job.imatrix.clear();
         }
-        job.shards.extend(other.calibration.shards);
+        job.shards.extend(added.shards);
         job.shards.sort_unstable();
         pool_optional(&mut self.loss, other.loss);
 

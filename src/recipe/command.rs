@@ -1,0 +1,123 @@
+//! The `llama-quantize` command that applies a recipe.
+
+use super::{Quantizer, Recipe};
+use crate::gguf::split_shard_name;
+
+/// The mixes that both quantizers know, with the bits per weight that llama.cpp's manual gives for
+/// Llama-3.1-8B. Q2_K_S is left out, because it makes the quantizers demand an entry for each q2_K
+/// tensor.
+const MIXES: [(&str, f64); 21] = [
+    ("IQ1_S", 2.00),
+    ("IQ1_M", 2.15),
+    ("IQ2_XXS", 2.38),
+    ("IQ2_XS", 2.59),
+    ("IQ2_S", 2.74),
+    ("IQ2_M", 2.93),
+    ("Q2_K", 3.16),
+    ("IQ3_XXS", 3.25),
+    ("IQ3_XS", 3.50),
+    ("Q3_K_S", 3.64),
+    ("IQ3_S", 3.66),
+    ("IQ3_M", 3.76),
+    ("Q3_K_M", 4.00),
+    ("Q3_K_L", 4.30),
+    ("IQ4_XS", 4.46),
+    ("Q4_K_S", 4.67),
+    ("Q4_K_M", 4.89),
+    ("Q5_K_S", 5.57),
+    ("Q5_K_M", 5.70),
+    ("Q6_K", 6.56),
+    ("Q8_0", 8.50),
+];
+
+impl Recipe<'_> {
+    /// The stock mix that is nearest in size. `llama-quantize` stores its name, and model hubs show
+    /// it. It changes no type, since the rules cover every tensor.
+    pub fn label(&self) -> &'static str {
+        let has_i_quants = self.choices.iter().any(|it| it.ty.name().starts_with("iq"));
+        let mixes = MIXES.into_iter();
+        let mixes = mixes.filter(|(name, _)| has_i_quants || !name.starts_with("IQ"));
+        let distance = |bits: f64| (bits - self.bits_per_weight).abs();
+        let nearest = mixes.min_by(|a, b| distance(a.1).total_cmp(&distance(b.1)));
+        nearest.expect("there are mixes").0
+    }
+
+    /// The shell command that quantizes the model to `output`, with the rules in `rules_file`.
+    pub fn command(&self, rules_file: &str, output: &str) -> String {
+        let name = match self.report.calibration.imatrix.as_str() {
+            // Shards each name their own imatrix, and the merged one's name is not known here.
+            "" => "imatrix.dat",
+            name => name,
+        };
+        let [mut imatrix, rules_file, model, output] =
+            [name, rules_file, &self.report.model.file, output].map(shell_path);
+        let mut command = String::new();
+        // ik_llama.cpp cannot read an imatrix in the GGUF format.
+        if self.quantizer == Quantizer::Ik && name.ends_with(".gguf") {
+            let converted = shell_path(&format!("{name}.dat"));
+            command += &format!("lim-imatrix --in-file {imatrix} -o {converted} && ");
+            imatrix = converted;
+        }
+        command += "llama-quantize";
+        if self.requantizes() {
+            command += " --allow-requantize";
+        }
+        let rules = match self.quantizer {
+            Quantizer::Llama => format!("--tensor-type-file {rules_file}"),
+            Quantizer::Ik => format!(r#"--custom-q "$(cat {rules_file})""#),
+        };
+        let label = self.label();
+        format!("{command} --imatrix {imatrix} {rules} {model} {output} {label}")
+    }
+}
+
+/// Returns a model's file name without `.gguf` and without a shard's `-00001-of-00009`.
+pub fn model_stem(file: &str) -> &str {
+    let whole = file.strip_suffix(".gguf").unwrap_or(file);
+    split_shard_name(file).map_or(whole, |(stem, _)| stem)
+}
+
+/// Quotes a path as one shell word that no program takes for an option.
+pub fn shell_path(path: &str) -> String {
+    let prefix = if path.starts_with('-') { "./" } else { "" };
+    let path = format!("{prefix}{path}");
+    match shlex::try_quote(&path) {
+        Ok(word) if !word.contains(char::is_control) => word.into_owned(),
+        // shlex leaves control characters raw, and a terminal would act on them.
+        _ => format!("$'{}'", path.as_bytes().escape_ascii()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_split_model_has_one_stem() {
+        assert_eq!(model_stem("v3-00001-of-00030.gguf"), "v3");
+    }
+
+    #[cfg(unix)]
+    #[test]
+    fn the_shell_reads_back_any_name() {
+        for name in [
+            "",
+            "a b",
+            "it's",
+            "$(echo x)`echo y`",
+            "~*",
+            "\"\\",
+            "modèle",
+            "a\n'\u{1b}[2Jé\\",
+        ] {
+            let word = shell_path(name);
+            assert!(!word.chars().any(char::is_control));
+            let script = format!("printf '[%s]' {word}");
+            let output = std::process::Command::new("bash")
+                .args(["-c", &script])
+                .output()
+                .unwrap();
+            assert_eq!(String::from_utf8_lossy(&output.stdout), format!("[{name}]"));
+        }
+    }
+}
