@@ -8,7 +8,7 @@ use regex::Regex;
 
 use super::{MAGIC, Mapping, Metadata, Tensor, header_len};
 
-/// The end of the name of a file's piece: `.gguf.part1of2`, `.gguf-split-a`, `.gguf.aa` or `.gguf.001`.
+/// Suffixes of a file's pieces: `.gguf.part1of2`, `.gguf-split-a`, `.gguf.aa` or `.gguf.001`.
 const BYTE_PART: &str = r"(?i)\.gguf([._-]?(part|split)[-_.]?\w+|\.(a[a-z]|\d+))$";
 /// `OWNER/NAME` with an optional `:QUANT`, or the address of such a repository.
 const REPOSITORY: &str = r"^(?:https?://(?:huggingface|hf)\.co/)?(\w[\w.-]*/\w[\w.-]*(?::\w+)?)/?$";

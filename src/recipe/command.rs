@@ -31,8 +31,8 @@ const MIXES: [(&str, f64); 21] = [
 ];
 
 impl Recipe<'_> {
-    /// The stock mix that is nearest in size. `llama-quantize` stores its name, and model hubs show
-    /// it. It changes no type, since the rules cover every tensor.
+    /// The stock mix that is nearest in size, and an `IQ` one only if the recipe has such types.
+    /// `llama-quantize` stores its name, and model hubs show it. The rules override its types.
     pub fn label(&self) -> &'static str {
         let has_i_quants = self.choices.iter().any(|it| it.ty.name().starts_with("iq"));
         let mixes = MIXES.into_iter();

@@ -3,8 +3,7 @@
 
 use crate::quant::GgmlType::{self, *};
 
-/// Each row has a type, its error for a tensor with an imatrix entry, and its error for one
-/// without, if the quantizers allow that.
+/// Rows of a type, its error with an imatrix entry, and its error without one if that is allowed.
 const RELATIVE_ERRORS: &[(GgmlType, f64, Option<f64>)] = &[
     (IQ1_S, 9.35, None),
     (IQ1_M, 7.44, None),

@@ -205,7 +205,7 @@ fn offers<'a>(tensors: &[TensorCosts<'a>], policy: &TypePolicy) -> Vec<TypeOffer
     offers
 }
 
-/// Returns the file's bytes and predicted KL divergence with `ty` for every tensor that can take it.
+/// Returns the file's bytes and predicted KL divergence with `ty` for every tensor that takes it.
 pub fn uniform_recipe(report: &Report, ty: GgmlType) -> Option<(u64, f64)> {
     let policy = TypePolicy::new(Palette::of(Quantizer::Llama, &[ty.name()]).ok()?);
     let planner = Planner::new(report, Ranking::Sensitivity, &policy).ok()?;
@@ -217,7 +217,7 @@ mod tests {
     use super::*;
     use crate::stats::{Probe, TensorSummary};
 
-    /// The size has room for the output in q8_0 only if the layer is in q2_K, which costs 0.2 more in all.
+    /// The output fits in q8_0 only if the layer is in q2_K, which costs 0.2 more in all.
     fn output_type(rounding: f64) -> GgmlType {
         let tensor = |name: &str, sensitivity| TensorSummary {
             name: name.into(),

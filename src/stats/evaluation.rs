@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::prediction::Prediction;
 use super::{Perplexity, RunningMean};
 
-/// Each mean has one sample per scored token.
+/// One model's running figures, with one sample per scored token.
 #[derive(Clone, Debug, Default)]
 pub struct Evaluation {
     loss: RunningMean,

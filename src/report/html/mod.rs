@@ -32,6 +32,9 @@ struct Page<'a> {
 
 impl Page<'_> {
     fn write(&self, generator: &str, content: Markup, out: &mut dyn Write) -> Result<()> {
+        // Names from a file may hold control characters, which HTML does not allow.
+        let visible = |markup: Markup| PreEscaped(markup.0.replace(char::is_control, "\u{fffd}"));
+        let body = html! { h1 { (self.title) } (content) footer { "Written by " (generator) } };
         let page = html! {
             (DOCTYPE)
             html lang="en" {
@@ -39,20 +42,14 @@ impl Page<'_> {
                     meta charset="utf-8";
                     meta name="viewport" content="width=device-width, initial-scale=1";
                     meta http-equiv="Content-Security-Policy" content=(CONTENT_POLICY);
-                    title { (self.title) ": " (self.kind) }
-                    (self.marker())
-                    style { (PreEscaped(include_str!("page.css").replace(['\r', '\n'], ""))) }
+                    (visible(html! { title { (self.title) ": " (self.kind) } })) "\n"
+                    (visible(self.marker())) "\n"
+                    style { (PreEscaped(include_str!("page.css"))) }
                 }
-                body {
-                    h1 { (self.title) }
-                    (content)
-                    footer { "Written by " (generator) }
-                }
+                body { (visible(body)) }
             }
         };
-        // Names from a file may hold control characters, which HTML does not allow.
-        let page = page.into_string().replace(char::is_control, "\u{fffd}");
-        Ok(writeln!(out, "{page}")?)
+        Ok(writeln!(out, "{}", page.into_string())?)
     }
 
     fn marker(&self) -> Markup {
