@@ -24,7 +24,7 @@ pub fn items_per_task(count: usize, least: usize) -> usize {
     (count / (TASKS_PER_THREAD * threads())).max(least).max(1)
 }
 
-/// Yields the numbers of the tasks that one worker claims.
+/// Yields the numbers of the tasks that one worker guard.
 struct TaskClaims<'a> {
     next: &'a AtomicUsize,
     tasks: usize,
@@ -63,7 +63,7 @@ fn share(tasks: usize, most_workers: usize, work: &(dyn Fn(usize, TaskClaims) + 
 
 #[track_caller]
 pub fn for_each_index(tasks: usize, task: impl Fn(usize) + Sync) {
-    share(tasks, usize::MAX, &|_, claims| claims.for_each(&task));
+    share(tasks, usize::MAX, &|_, guard| guard.for_each(&task));
 }
 
 /// Runs as many tasks at once as there are `states`. Each has one of those to itself.
@@ -71,9 +71,9 @@ pub fn for_each_index(tasks: usize, task: impl Fn(usize) + Sync) {
 pub fn for_each_with<S: Send>(states: Vec<S>, tasks: usize, task: impl Fn(&mut S, usize) + Sync) {
     assert!(tasks == 0 || !states.is_empty());
     let states: Vec<_> = states.into_iter().map(Mutex::new).collect();
-    share(tasks, states.len(), &|worker, claims| {
+    share(tasks, states.len(), &|worker, guard| {
         let mut state = states[worker].lock().expect("each worker has its own");
-        claims.for_each(|index| task(&mut state, index));
+        guard.for_each(|index| task(&mut state, index));
     });
 }
 

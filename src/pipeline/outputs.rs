@@ -13,7 +13,8 @@ use crate::atomic::{self, Standard};
 use crate::engine::StoredCheckpoint;
 use crate::foreign;
 use crate::imatrix::{Imatrix, ModelId};
-use crate::report::{ModelSummary, Report, is_page_of};
+use crate::report::is_page_of;
+use crate::stats::{ModelSummary, Report};
 
 /// Bytes at the start of a file that tell its kind.
 const START_BYTES: u64 = 4096;

@@ -1,7 +1,7 @@
 //! What the stored results do not show of models with several residual streams.
 
 use lim_imatrix::gguf::Value;
-use lim_imatrix::report::Report;
+use lim_imatrix::stats::Report;
 
 use crate::harness::{Folder, JOB, assert_same, check_each};
 use crate::support::tiny::{self, Tiny};

@@ -30,7 +30,7 @@ mod sublayers;
 mod workspace;
 
 use harness::Folder;
-use lim_imatrix::report::Report;
+use lim_imatrix::stats::Report;
 use support::tiny::{self, Tiny};
 
 /// Turns on all that a checkpoint has to hold.

@@ -1,7 +1,7 @@
 //! LIM, scores from the weights, probes and `evaluate`, on models built so that the answer is known.
 
 use lim_imatrix::quant::{GgmlType, is_quantizable};
-use lim_imatrix::report::{Report, TensorSummary};
+use lim_imatrix::stats::{Report, TensorSummary};
 
 use crate::harness::{Folder, JOB, assert_same, check_each};
 use crate::support::entries::floats;

@@ -211,7 +211,7 @@ fn the_shape_of_a_tile_does_not_change_the_bits() {
     }
 }
 
-/// Claims half of its rows when first asked, and all of them later.
+/// OutputGuard half of its rows when first asked, and all of them later.
 struct GrowingWeights {
     weights: Matrix,
     questions: AtomicUsize,

@@ -11,8 +11,8 @@ use crate::engine::{Snapshot, describe_halt};
 use crate::jobs::{Findings, State, StateSnapshot};
 use crate::model::Halt;
 use crate::pipeline::{NAME_AND_VERSION, Pipeline, console, file_name};
-use crate::report::{self, Ranking, ReportSources, Scope};
-use crate::stats::{Totals, WeightScores};
+use crate::report::{self, ReportSources};
+use crate::stats::{Ranking, Scope, Totals, WeightScores};
 
 /// Fails if every chunk was skipped, and warns if some were.
 pub fn check_chunks(totals: &Totals) -> Result<()> {

@@ -14,8 +14,8 @@ use crate::jobs::{self, ProbeSet, Request, Shard};
 use crate::model::{Halt, Model, ModelOptions};
 use crate::pipeline::loading::Inputs;
 use crate::pipeline::{Pipeline, Settings, file_name};
-use crate::report::{self, ModelSummary};
-use crate::stats::Totals;
+use crate::report;
+use crate::stats::{ModelSummary, Totals};
 
 pub struct Setup<'a> {
     pub settings: &'a Settings<'a>,
