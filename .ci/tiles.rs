@@ -3,6 +3,8 @@
 
 #[path = "../src/kernels"]
 pub mod kernels {
+    pub mod arithmetic;
+    pub mod math;
     pub mod scratch;
     pub mod simd;
     pub mod tile;

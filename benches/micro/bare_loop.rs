@@ -4,12 +4,11 @@ use lim_imatrix::kernels::{Arithmetic, Kernel, Tile, Workspace};
 
 const DEPTH: usize = 256;
 const COLUMNS: usize = 128;
-/// This many tiles take about as long as one product.
+/// Tiles per sample, which take about as long as one product.
 const REPEATS: usize = 20_000;
 
 pub fn multiply_adds(kernel: Kernel, arithmetic: Arithmetic) -> usize {
-    let per_word = if arithmetic == Arithmetic::I16 { 2 } else { 1 };
-    REPEATS * kernel.tile_rows() * COLUMNS * DEPTH * per_word
+    REPEATS * kernel.tile_rows() * COLUMNS * DEPTH * arithmetic.values_per_word()
 }
 
 /// Makes the operands, and returns the loop to be timed.

@@ -2,7 +2,6 @@
 //!
 //! Items are operations (two per multiply-add), so the rates can be compared.
 
-use std::ops::Range;
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicBool;
 
@@ -50,7 +49,7 @@ fn compute() -> Compute<'static> {
     }
 }
 
-#[divan::bench(args = [Arithmetic::I16, Arithmetic::F32], sample_count = 20)]
+#[divan::bench(args = Arithmetic::ALL, sample_count = 20)]
 fn bare_inner_loop(bencher: Bencher, arithmetic: Arithmetic) {
     let kernel = compute().kernel;
     on_one_thread(
@@ -65,17 +64,14 @@ struct Bf16Weights {
     width: usize,
 }
 
-impl RowSource for Bf16Weights {
-    fn rows(&self) -> usize {
-        self.values.len() / self.width
+impl Weights for Bf16Weights {
+    fn name(&self) -> &str {
+        "weights"
     }
 
-    fn decode(&self, rows: Range<usize>, out: &mut [f32], stride: usize) {
-        for (index, row) in rows.enumerate() {
-            let pairs = out[index * stride..]
-                .iter_mut()
-                .zip(&self.values[row * self.width..][..self.width]);
-            pairs.for_each(|(out, &bits)| *out = f32::from_bits(u32::from(bits) << 16));
+    fn decode(&self, row: usize, out: &mut [f32]) {
+        for (out, &bits) in out.iter_mut().zip(&self.values[row * self.width..]) {
+            *out = f32::from_bits(u32::from(bits) << 16);
         }
     }
 }
@@ -100,17 +96,12 @@ fn product(bencher: Bencher, (rows, width, columns): (usize, usize, usize)) {
             weight: 1.0,
         })
         .collect();
-    let factor = Factor {
-        weights: &weights,
-        scale: 1.0,
-        bias: None,
-    };
     let parts = [Part {
-        factor,
+        weights: Box::new(weights),
         up: None,
-        routes: &routes,
-        column: 0,
-        exact: false,
+        routes: routes.into(),
+        columns: 0..columns,
+        is_exact: false,
     }];
     let product = Product {
         compute,

@@ -1,8 +1,8 @@
-//! What lies between the two products of an MLP. Call these inside [`super::simd::vectorized`].
+//! The activation functions of MLPs. Call these inside [`super::vectorized`].
 //!
-//! With g from the gate and u from `up`, the result is activation(g) * u, unless a variant says otherwise.
+//! With g from the gate and u from `up`, the result is activation(g) * u, or the variant's formula.
 
-use super::math::{exp, gelu, larger, multiply, sigmoid, silu, smaller, soft_cap};
+use super::math::{exp, gelu, larger, multiply, sigmoid, silu, smaller, soft_capped};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
@@ -10,22 +10,22 @@ pub enum Activation {
     Gelu,
     Relu,
     ReluSquared,
-    /// With g = min(g, 7), this is g * sigmoid(1.702 g) * (clamp(u, 7) + 1).
+    /// g * sigmoid(1.702 g) * (clamp(u, 7) + 1), with g = min(g, 7).
     ClampedSwish,
-    /// This is min(silu(g), limit) * clamp(u, limit).
+    /// min(silu(g), limit) * clamp(u, limit).
     ClampedSilu {
         limit: f32,
     },
-    /// This is silu(min(g, limit)) * clamp(u, limit).
+    /// silu(min(g, limit)) * clamp(u, limit).
     SiluOfClamped {
         limit: f32,
     },
-    /// This is soft_cap(g) * sigmoid(g) * soft_cap(u), where soft_cap(x) = cap * tanh(x / cap).
+    /// soft_cap(g) * sigmoid(g) * soft_cap(u), where soft_cap(x) = cap * tanh(x / cap).
     Situ {
         gate_cap: f32,
         up_cap: Option<f32>,
     },
-    /// This is alpha_p g^2 + beta g above 0, and else alpha_n (e^min(g, epsilon) - 1 - g) + beta g.
+    /// alpha_p g^2 + beta g above 0, and else alpha_n (e^min(g, epsilon) - 1 - g) + beta g.
     Xielu {
         alpha_p: f32,
         alpha_n: f32,
@@ -80,13 +80,6 @@ impl Activation {
 #[inline(always)]
 fn clamp(x: f32, limit: f32) -> f32 {
     smaller(larger(x, -limit), limit)
-}
-
-#[inline(always)]
-fn soft_capped(x: f32, cap: f32) -> f32 {
-    let mut value = [x];
-    soft_cap(&mut value, cap);
-    value[0]
 }
 
 #[inline(always)]

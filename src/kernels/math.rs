@@ -1,9 +1,8 @@
-//! Elementwise functions and reductions. Call them inside [`super::simd::vectorized`].
+//! Elementwise functions and reductions. Call them inside [`super::vectorized`].
 
-use super::simd::{LANES, fold_lanes, fold_several, reduce};
+use super::simd::{LANES, fold_lanes, reduce};
 
-/// Adding this rounds a value below 2^22 to a whole number, which then stands in the sum's low
-/// bits.
+/// 1.5 * 2^23. Adding it rounds a value under 2^22 to a whole number, in the low bits of the sum.
 pub const ROUNDER: f32 = 12_582_912.0;
 
 /// Unlike `f32::max`, this is one instruction. It gives `a` if either is NaN.
@@ -21,10 +20,8 @@ pub fn smaller(a: f32, b: f32) -> f32 {
 /// The sum of `term` over the positions of equally long slices.
 #[inline(always)]
 pub fn sum_of(slices: [&[f32]; 3], term: impl Fn([f32; 3]) -> f32) -> f32 {
-    reduce(
-        fold_lanes(slices, 0.0, |total, values| total + term(values)),
-        |a, b| a + b,
-    )
+    let [lanes] = fold_lanes(slices, [0.0], |[total], values| [total + term(values)]);
+    reduce(lanes, |a, b| a + b)
 }
 
 #[inline(always)]
@@ -45,27 +42,22 @@ pub fn sum_of_squares(values: &[f32]) -> f32 {
 /// Ignores NaN.
 #[inline(always)]
 pub fn max(values: &[f32]) -> f32 {
-    reduce(
-        fold_lanes([values; 3], f32::NEG_INFINITY, |top, [x, ..]| {
-            larger(top, x)
-        }),
-        larger,
-    )
+    let lowest = [f32::NEG_INFINITY];
+    let [lanes] = fold_lanes([values; 3], lowest, |[top], [x, ..]| [larger(top, x)]);
+    reduce(lanes, larger)
 }
 
 /// Ignores NaN.
 #[inline(always)]
 pub fn max_magnitude(values: &[f32]) -> f32 {
-    reduce(
-        fold_lanes([values; 3], 0.0, |top, [x, ..]| larger(top, x.abs())),
-        larger,
-    )
+    let [lanes] = fold_lanes([values; 3], [0.0], |[top], [x, ..]| [larger(top, x.abs())]);
+    reduce(lanes, larger)
 }
 
 /// Gives [`sum_of_squares`] and [`max_magnitude`] in one pass.
 #[inline(always)]
 pub fn energy_and_peak(values: &[f32]) -> (f32, f32) {
-    let [energy, peak] = fold_several([values; 3], [0.0; 2], |[energy, peak], [x, ..]| {
+    let [energy, peak] = fold_lanes([values; 3], [0.0; 2], |[energy, peak], [x, ..]| {
         [energy + x * x, larger(peak, x.abs())]
     });
     (reduce(energy, |a, b| a + b), reduce(peak, larger))
@@ -74,7 +66,7 @@ pub fn energy_and_peak(values: &[f32]) -> (f32, f32) {
 /// Gives the dot products a·a, b·b, c·c, a·b, a·c and b·c in one pass.
 #[inline(always)]
 pub fn dots_among(slices: [&[f32]; 3]) -> [f32; 6] {
-    let totals = fold_several(slices, [0.0; 6], |[aa, bb, cc, ab, ac, bc], [a, b, c]| {
+    let totals = fold_lanes(slices, [0.0; 6], |[aa, bb, cc, ab, ac, bc], [a, b, c]| {
         [
             aa + a * a,
             bb + b * b,
@@ -122,20 +114,38 @@ pub fn gelu(x: f32) -> f32 {
     x / (1.0 + exp(-TWICE_ROOT_OF_2_OVER_PI * x * (1.0 + 0.044_715 * x * x)))
 }
 
-/// Computes ln(1 + e^x). It is not vectorized.
+/// ln(1 + e^x), by the standard library. A loop over it is not vectorized.
 #[inline(always)]
 pub fn softplus(x: f32) -> f32 {
-    // Above this, the result is x in `f32`.
+    // Above 20, the result is x in `f32`.
     if x > 20.0 { x } else { x.exp().ln_1p() }
 }
 
-/// Replaces each value by `cap * tanh(value / cap)`.
+/// ln(1 + e^x) within a relative 1e-6, for x above -60. A loop over it is vectorized.
+#[inline(always)]
+pub fn quick_softplus(x: f32) -> f32 {
+    // The result is max(x, 0) + ln(1 + t), with t = e^-|x|. That logarithm is
+    // 2 * (s + s^3 / 3 + s^5 / 5 + ...), where s = t / (2 + t) is at most a third.
+    let t = exp(-x.abs());
+    let s = t / (2.0 + t);
+    // The series is 1 in `f32` below this bound, which keeps the square from being subnormal.
+    let square = larger(s, 1e-6) * larger(s, 1e-6);
+    let tail = 1.0 / 7.0 + square * (1.0 / 9.0 + square * (1.0 / 11.0 + square * (1.0 / 13.0)));
+    let series = 1.0 + square * (1.0 / 3.0 + square * (1.0 / 5.0 + square * tail));
+    larger(x, 0.0) + 2.0 * s * series
+}
+
+/// cap * tanh(x / cap)
+#[inline(always)]
+pub fn soft_capped(x: f32, cap: f32) -> f32 {
+    let falling = exp(-2.0 / cap * x);
+    cap * ((1.0 - falling) / (1.0 + falling))
+}
+
 #[inline(always)]
 pub fn soft_cap(values: &mut [f32], cap: f32) {
-    let slope = -2.0 / cap;
     for value in values {
-        let falling = exp(slope * *value);
-        *value = cap * ((1.0 - falling) / (1.0 + falling));
+        *value = soft_capped(*value, cap);
     }
 }
 
@@ -150,7 +160,7 @@ pub fn exponentiate(values: &mut [f32], top: f32) -> f32 {
             totals[lane] += values[lane];
         }
     }
-    // Rows of attention are short, so the rest too is taken as one vector.
+    // Rows of attention are short, so a scalar loop over the remainder would take much of the time.
     let mut last = [top; LANES];
     last[..rest.len()].copy_from_slice(rest);
     let mut totals = std::hint::black_box(totals);

@@ -5,11 +5,12 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use super::parallel;
-use super::pool::{self, Buffer, Pool};
 use super::simd::{CACHE_LINE, prefetch};
+use super::workspace::{Buffer, Workspace, with_rounding};
 
-/// Rows of this many bytes together are enough work to be worth a task of their own.
+/// The fewest bytes of rows that are worth a task.
 const TASK_BYTES: usize = 32 << 10;
+/// How far ahead [`Matrix::part_going_down`] prefetches, in rows.
 const ROWS_AHEAD: usize = 4;
 
 /// The distance between rows, in values. Rows start on cache lines, and not a power of two apart,
@@ -27,7 +28,7 @@ pub fn stride_for<T>(columns: usize) -> usize {
 
 type RowChange<'a, T, R> = dyn Fn(usize, &mut [T], &mut R) + Sync + 'a;
 
-/// A matrix is made by a `Workspace`, and gives its memory back on drop.
+/// Rows in a buffer of the [`Workspace`].
 pub struct Matrix<T = f32> {
     values: Buffer<T>, // (reserved_rows, stride)
     rows: usize,
@@ -36,12 +37,22 @@ pub struct Matrix<T = f32> {
     stride: usize,
 }
 
-impl<T: Pod + Send + Sync> Matrix<T> {
-    pub(super) fn in_pool(pool: &Pool, rows: usize, columns: usize, reserved_rows: usize) -> Self {
-        assert!(rows <= reserved_rows);
-        let stride = stride_for::<T>(columns);
-        Self {
-            values: pool.take(reserved_rows * stride),
+impl Workspace {
+    /// The content is unspecified until it is written.
+    pub fn matrix<T: Pod>(&self, rows: usize, columns: usize) -> Matrix<T> {
+        self.matrix_with_capacity(rows, columns, rows)
+    }
+
+    /// Reserves memory for `capacity` rows, so that matrices of varying height reuse one buffer.
+    pub fn matrix_with_capacity<T: Pod>(
+        &self,
+        rows: usize,
+        columns: usize,
+        capacity: usize,
+    ) -> Matrix<T> {
+        let (reserved_rows, stride) = (rows.max(capacity), stride_for::<T>(columns));
+        Matrix {
+            values: self.buffer(reserved_rows * stride),
             rows,
             reserved_rows,
             columns,
@@ -49,10 +60,25 @@ impl<T: Pod + Send + Sync> Matrix<T> {
         }
     }
 
-    /// The most that one reserved row takes from the workspace, with its padding and its share of
-    /// the pool's rounding. For small matrices, see `Workspace::MATRIX_SLACK_BYTES`.
+    /// Fills the rows in parallel. `fill` gets each row with its index.
+    #[track_caller]
+    pub fn matrix_from_rows(
+        &self,
+        rows: usize,
+        columns: usize,
+        fill: impl Fn(usize, &mut [f32]) + Sync,
+    ) -> Matrix {
+        let mut matrix = self.matrix(rows, columns);
+        matrix.update(0..rows, fill);
+        matrix
+    }
+}
+
+impl<T: Pod + Send + Sync> Matrix<T> {
+    /// The most workspace bytes for one reserved row. A small matrix may also take
+    /// [`Workspace::MATRIX_SLACK_BYTES`].
     pub fn row_bytes(columns: usize) -> usize {
-        pool::share_bound(stride_for::<T>(columns) * size_of::<T>())
+        with_rounding(stride_for::<T>(columns) * size_of::<T>())
     }
 
     #[inline(always)]
@@ -65,8 +91,8 @@ impl<T: Pod + Send + Sync> Matrix<T> {
         self.columns
     }
 
-    /// The rows that the matrix's maker asked memory for, which are at least [`Self::rows`].
-    pub(super) fn reserved_rows(&self) -> usize {
+    /// The rows that its buffer has room for, and that the memory plan has counted.
+    pub fn reserved_rows(&self) -> usize {
         self.reserved_rows
     }
 
@@ -80,13 +106,16 @@ impl<T: Pod + Send + Sync> Matrix<T> {
         &mut self.values[row * self.stride..][..self.columns]
     }
 
-    /// Lists the rows as they lie in memory, without their padding.
-    pub fn bytes_by_row(&self) -> impl Iterator<Item = &[u8]> {
-        (0..self.rows).map(|row| bytemuck::cast_slice(self.row(row)))
+    pub fn iter_rows(&self) -> impl Iterator<Item = &[T]> {
+        (0..self.rows).map(|row| self.row(row))
     }
 
-    /// Gives some columns of a row, and starts to bring those of a later row into the cache. The
-    /// hardware does not foresee reads that go down the rows.
+    pub fn bytes_by_row(&self) -> impl Iterator<Item = &[u8]> {
+        self.iter_rows().map(bytemuck::cast_slice)
+    }
+
+    /// Gives some columns of a row, and prefetches those of a later row. The hardware does not
+    /// prefetch with such a stride.
     #[inline(always)]
     pub fn part_going_down(&self, row: usize, column: usize, len: usize) -> &[T] {
         let ahead = (row + ROWS_AHEAD).min(self.rows - 1);
@@ -94,7 +123,7 @@ impl<T: Pod + Send + Sync> Matrix<T> {
         &self.row(row)[column..][..len]
     }
 
-    /// Starts to bring a row into the cache. The hardware goes on by itself after the first lines.
+    /// Prefetches the first cache lines of a row, after which the hardware takes over.
     #[inline(always)]
     pub fn prefetch_start(&self, row: usize) {
         let lines = 8 * CACHE_LINE / size_of::<T>();
@@ -118,7 +147,7 @@ impl<T: Pod + Send + Sync> Matrix<T> {
         self.update_rows(0..records.len(), records, &change);
     }
 
-    /// This takes a trait object, so that it is not compiled anew for each caller.
+    /// Takes a trait object, so that it is not compiled anew for each caller.
     #[track_caller]
     fn update_rows<R: Send>(
         &mut self,
@@ -140,7 +169,26 @@ impl<T: Pod + Send + Sync> Matrix<T> {
         });
     }
 
-    /// Returns the values with their padding, and the distance between rows.
+    pub(super) fn rows_mut(&mut self) -> impl Iterator<Item = &mut [T]> {
+        let rows = self.values.chunks_exact_mut(self.stride).take(self.rows);
+        rows.map(|row| &mut row[..self.columns])
+    }
+
+    /// Lists the rows of each block. The blocks must follow each other from row 0 on.
+    pub(super) fn blocks_mut(
+        &mut self,
+        blocks: &[Range<usize>],
+    ) -> impl Iterator<Item = impl Iterator<Item = &mut [T]> + Send> {
+        let (columns, stride) = (self.columns, self.stride);
+        let mut rest = &mut self.values[..self.rows * stride];
+        blocks.iter().map(move |block| {
+            let values = rest.split_off_mut(..block.len() * stride);
+            let rows = values.expect("blocks lie inside").chunks_exact_mut(stride);
+            rows.map(move |row| &mut row[..columns])
+        })
+    }
+
+    /// The values with their padding, and the distance between rows.
     pub(super) fn padded_mut(&mut self) -> (&mut [T], usize) {
         (&mut self.values, self.stride)
     }

@@ -1,41 +1,55 @@
-//! Arithmetic: matrix products, attention, the delta rule and elementwise functions.
+//! The numerical core: matrix products, attention, scans, triangular matrices and elementwise
+//! functions, with the memory and the threads that they run on.
 //!
 //! No result depends on the number of threads or on which rows are computed together.
 #![allow(unsafe_code)]
 
 mod activation;
+mod arithmetic;
 mod attention;
-mod compute;
 mod gemm;
 pub mod math;
 mod matrix;
 pub mod parallel;
-mod pool;
 mod scan;
 mod scratch;
 mod select;
-mod self_check;
 mod shared;
 mod simd;
 #[cfg(test)]
 mod tests;
-mod thread_bytes;
 mod tile;
 mod triangle;
 mod workspace;
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 pub use activation::Activation;
+pub use arithmetic::{Arithmetic, round_row};
 pub use attention::*;
-pub use compute::Compute;
-pub use gemm::driver::Product;
-pub use gemm::operand::{Operand, PrepareRow, SQUARES_BLOCK};
-pub use gemm::part::{Factor, Finish, Part, ProductError, Route, RowSource};
-pub use gemm::round::round_row;
+pub use gemm::*;
+pub use math::quick_softplus; // MERGE
 pub use matrix::Matrix;
 pub use scan::*;
 pub use scratch::Scratch;
 pub use simd::{prefetch, vectorized};
-pub use thread_bytes::ThreadBytes;
-pub use tile::kernel::{Arithmetic, Kernel, Tile};
+pub use tile::{Kernel, Tile};
 pub use triangle::*;
-pub use workspace::Workspace;
+pub use workspace::{ThreadBytes, Workspace};
+
+/// What every operator needs besides its inputs.
+#[derive(Clone, Copy)]
+pub struct Compute<'a> {
+    pub kernel: Kernel,
+    /// The arithmetic of weight products and Hessians. All else is in `f32`.
+    pub arithmetic: Arithmetic,
+    pub workspace: &'a Workspace,
+    /// A request to stop, after which operators return early with incomplete results.
+    pub stop: &'a AtomicBool,
+}
+
+impl Compute<'_> {
+    pub fn is_stopped(&self) -> bool {
+        self.stop.load(Ordering::Relaxed)
+    }
+}

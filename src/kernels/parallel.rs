@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rayon::prelude::*;
 
-/// With this many tasks for each thread, little time is lost in waiting for the last.
+/// Enough tasks per thread that little time is lost in waiting for the last.
 const TASKS_PER_THREAD: usize = 16;
 
 /// The threads that work is divided for.
@@ -24,30 +24,18 @@ pub fn items_per_task(count: usize, least: usize) -> usize {
     (count / (TASKS_PER_THREAD * threads())).max(least).max(1)
 }
 
-/// Yields the numbers of the tasks that one worker claims.
-struct TaskClaims<'a> {
-    next: &'a AtomicUsize,
-    tasks: usize,
-}
-
-impl Iterator for TaskClaims<'_> {
-    type Item = usize;
-
-    fn next(&mut self) -> Option<usize> {
-        let task = self.next.fetch_add(1, Ordering::Relaxed);
-        (task < self.tasks).then(|| {
-            tell(TraceEvent::Task);
-            task
-        })
-    }
-}
-
-/// Shares `tasks` among calls of `work`, each of which gets the number of its worker.
+/// Calls `work` with a worker's number and a task's, once for each of the `tasks`.
 #[track_caller]
-fn share(tasks: usize, most_workers: usize, work: &(dyn Fn(usize, TaskClaims) + Sync)) {
+fn share(tasks: usize, most_workers: usize, work: &(dyn Fn(usize, usize) + Sync)) {
     let workers = tasks.min(most_workers).min(threads());
-    let next = &AtomicUsize::new(0);
-    let worker = |number| work(number, TaskClaims { next, tasks });
+    let next = AtomicUsize::new(0);
+    let worker = |number| {
+        let claims = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        for task in claims.take_while(|&task| task < tasks) {
+            tell(TraceEvent::Task);
+            work(number, task);
+        }
+    };
     let place = Location::caller();
     tell(TraceEvent::Fork { place, workers });
     if workers <= 1 || TRACER.with_borrow(Option::is_some) {
@@ -63,7 +51,7 @@ fn share(tasks: usize, most_workers: usize, work: &(dyn Fn(usize, TaskClaims) + 
 
 #[track_caller]
 pub fn for_each_index(tasks: usize, task: impl Fn(usize) + Sync) {
-    share(tasks, usize::MAX, &|_, claims| claims.for_each(&task));
+    share(tasks, usize::MAX, &|_, index| task(index));
 }
 
 /// Runs as many tasks at once as there are `states`. Each has one of those to itself.
@@ -71,16 +59,16 @@ pub fn for_each_index(tasks: usize, task: impl Fn(usize) + Sync) {
 pub fn for_each_with<S: Send>(states: Vec<S>, tasks: usize, task: impl Fn(&mut S, usize) + Sync) {
     assert!(tasks == 0 || !states.is_empty());
     let states: Vec<_> = states.into_iter().map(Mutex::new).collect();
-    share(tasks, states.len(), &|worker, claims| {
+    share(tasks, states.len(), &|worker, index| {
         let mut state = states[worker].lock().expect("each worker has its own");
-        claims.for_each(|index| task(&mut state, index));
+        task(&mut state, index);
     });
 }
 
 /// Makes a task of each item.
 #[track_caller]
 pub fn for_each<T: Send>(items: impl IntoIterator<Item = T>, task: impl Fn(T) + Sync) {
-    // Only one worker ever takes each lock. It lets that worker move the item out.
+    // The locks are never contended. They only let a worker move its item out.
     let slot = |item| Mutex::new(Some(item));
     let slots: Vec<_> = items.into_iter().map(slot).collect();
     for_each_index(slots.len(), |index| {
@@ -116,7 +104,7 @@ pub fn update<T: Send>(values: &mut [T], least: usize, change: impl Fn(usize, &m
 
 /// What happens in a traced run.
 pub enum TraceEvent {
-    /// A loop starts, of which this many tasks could run at once.
+    /// A loop starts, in which `workers` tasks could run at once.
     Fork {
         place: &'static Location<'static>,
         workers: usize,
@@ -125,7 +113,7 @@ pub enum TraceEvent {
     Task,
     /// The innermost loop has ended.
     Join,
-    /// A block of a weight product reads and writes this much, if it finds nothing in a cache.
+    /// The work of one block of a product, with the bytes that it moves if nothing is cached.
     Traffic { bytes: usize, multiply_adds: usize },
 }
 

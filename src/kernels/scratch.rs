@@ -26,7 +26,7 @@ impl Scratch {
 }
 
 impl<T: Pod> Scratch<T> {
-    /// Does the same as [`Scratch::new`], for any type of element.
+    /// [`Scratch::new`] for any type of element.
     pub fn with_len(len: usize) -> Self {
         let size = len * size_of::<T>();
         let mut bytes = IDLE.with_borrow_mut(Vec::pop).unwrap_or_default();

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::matrix::Matrix;
 use super::simd::{CACHE_LINE, prefetch_line};
-use super::tile::kernel::Upcoming;
+use super::tile::Upcoming;
 
 /// A matrix that tasks write at once. The rule: no two tasks running together touch the same value.
 pub struct SharedRows<'a> {
@@ -21,8 +21,7 @@ unsafe impl Sync for SharedRows<'_> {}
 
 impl<'a> SharedRows<'a> {
     pub fn new(matrix: &'a mut Matrix) -> Self {
-        let rows = matrix.rows();
-        let columns = matrix.columns();
+        let (rows, columns) = (matrix.rows(), matrix.columns());
         let (values, stride) = matrix.padded_mut();
         Self {
             start: values.as_mut_ptr(),
@@ -33,7 +32,6 @@ impl<'a> SharedRows<'a> {
         }
     }
 
-    /// Starts to bring a part into the cache.
     #[inline(always)]
     pub fn prefetch(&self, row: usize, columns: Range<usize>) {
         for column in columns.step_by(CACHE_LINE / size_of::<f32>()) {
@@ -41,9 +39,9 @@ impl<'a> SharedRows<'a> {
         }
     }
 
-    /// Names a part for a tile to bring into the cache.
+    /// The address of a part, for a tile to prefetch.
     #[inline(always)]
-    pub fn upcoming(&self, row: usize, columns: Range<usize>) -> Upcoming {
+    pub fn upcoming(&self, row: usize, columns: &Range<usize>) -> Upcoming {
         let start = self.start.wrapping_add(row * self.stride + columns.start);
         Upcoming {
             start: start.cast_const().cast(),

@@ -3,27 +3,27 @@
 //! Such loops keep [`LANES`] partial sums and use no fused multiply-add, so every instruction set
 //! gives the same bits.
 
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 pub const LANES: usize = 16;
 pub const CACHE_LINE: usize = 64;
 
-const UNDECIDED: u8 = 0;
 const BASELINE: u8 = 1;
 #[cfg(target_arch = "x86_64")]
 const AVX2: u8 = 2;
 #[cfg(target_arch = "x86_64")]
 const AVX512: u8 = 3;
 
-/// This holds [`UNDECIDED`] or the content of an [`InstructionSet`].
-static CURRENT: AtomicU8 = AtomicU8::new(UNDECIDED);
+/// The [`InstructionSet`] that [`vectorized`] uses.
+static CURRENT: LazyLock<AtomicU8> = LazyLock::new(|| AtomicU8::new(InstructionSet::widest().0));
 
 /// The instructions that a loop may be compiled with. Holding one proves that the CPU has them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct InstructionSet(u8);
 
 impl InstructionSet {
-    /// Every CPU of the target has these instructions. On Arm they include NEON.
+    /// What every CPU of the target has, which on Arm includes NEON.
     pub const BASELINE: Self = Self(BASELINE);
 
     #[cfg(target_arch = "x86_64")]
@@ -62,24 +62,6 @@ impl InstructionSet {
         CURRENT.store(self.0, Ordering::Relaxed);
     }
 
-    #[inline(always)]
-    fn current() -> Self {
-        match CURRENT.load(Ordering::Relaxed) {
-            UNDECIDED => Self::default_to_widest(),
-            decided => Self(decided),
-        }
-    }
-
-    #[cold]
-    fn default_to_widest() -> Self {
-        let widest = Self::widest();
-        // A choice that another thread has made meanwhile must stand.
-        match CURRENT.compare_exchange(UNDECIDED, widest.0, Ordering::Relaxed, Ordering::Relaxed) {
-            Ok(_) => widest,
-            Err(decided) => Self(decided),
-        }
-    }
-
     /// Runs the copy of `work` that was compiled for this set.
     #[inline(always)]
     pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
@@ -99,13 +81,12 @@ impl InstructionSet {
 /// kernel is selected, it runs the widest. Mark `work`, and all it calls, `#[inline(always)]`.
 #[inline(always)]
 pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
-    InstructionSet::current().run(work)
+    InstructionSet(CURRENT.load(Ordering::Relaxed)).run(work)
 }
 
 #[cfg(test)]
 thread_local! {
-    /// This names the copy of a loop that ran last. Results cannot tell, since all have the same
-    /// bits.
+    /// The copy of a loop that ran last. Results cannot tell, since all copies give the same bits.
     pub static LAST_COPY: std::cell::Cell<&'static str> = const { std::cell::Cell::new("none") };
 }
 
@@ -125,7 +106,7 @@ fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// This is not inlined, so that the caller holds no third copy of the loop.
+/// Not inlined, so that the caller holds no third copy of the loop.
 #[inline(never)]
 fn with_baseline<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(test)]
@@ -133,21 +114,10 @@ fn with_baseline<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// Folds three equally long slices, position by position, into one accumulator per lane. Loads that
-/// `step` does not use are optimised away.
+/// Folds three equally long slices, position by position, into `N` accumulators per lane. Loads
+/// that `step` does not use are optimised away.
 #[inline(always)]
-pub fn fold_lanes(
-    slices: [&[f32]; 3],
-    initial: f32,
-    step: impl Fn(f32, [f32; 3]) -> f32,
-) -> [f32; LANES] {
-    let [lanes] = fold_several(slices, [initial], |[total], values| [step(total, values)]);
-    lanes
-}
-
-/// Does the same with several accumulators in each lane, which hide each other's latency.
-#[inline(always)]
-pub fn fold_several<const N: usize>(
+pub fn fold_lanes<const N: usize>(
     [a, b, c]: [&[f32]; 3],
     initial: [f32; N],
     step: impl Fn([f32; N], [f32; 3]) -> [f32; N],
@@ -164,8 +134,7 @@ pub fn fold_several<const N: usize>(
             step_lane(&mut totals, lane, [a[lane], b[lane], c[lane]], &step);
         }
     }
-    // This hides the reduction that follows from the optimiser, which would shape the loop's
-    // vectors after it.
+    // If the optimiser saw the reduction that follows, it would narrow the loop's vectors to suit it.
     let mut totals = std::hint::black_box(totals);
     for (lane, ((&a, &b), &c)) in a_rest.iter().zip(b_rest).zip(c_rest).enumerate() {
         step_lane(&mut totals, lane, [a, b, c], &step);
@@ -210,7 +179,6 @@ pub fn prefetch_line<T>(address: *const T) {
     let _ = address;
 }
 
-/// Starts to bring `values` into the cache.
 #[inline(always)]
 pub fn prefetch<T>(values: &[T]) {
     values

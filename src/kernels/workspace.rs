@@ -1,14 +1,39 @@
-//! The source of all large buffers, which counts how much is in use.
+//! The source of all large buffers, which counts the bytes in use.
+//!
+//! Buffers are reused, because faulting in fresh pages costs as much as filling them. They are
+//! mapped directly, because an allocator may keep freed memory resident and break the memory limit.
+
+use std::alloc::{Layout, handle_alloc_error};
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
+use memmap2::MmapMut;
 
-use super::matrix::Matrix;
-use super::pool::{Buffer, PAGE_BYTES, Pool};
+use super::parallel;
 
-/// A handle that is cheap to clone. Buffers return to the workspace when they are dropped.
+const PAGE_BYTES: usize = 4096;
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// Sizes are rounded up by at most one part in this many, so that similar ones share a buffer.
+const ROUNDING_PARTS: usize = 16;
+/// Workers that get a buffer however large it is.
+const FEW_WORKERS: usize = 32;
+/// Bytes per thread that the buffers of more workers than that may take together.
+const THREAD_SHARE: usize = 9 << 20;
+
+/// A handle to a pool of buffers. Clones share the pool.
 #[derive(Clone)]
-pub struct Workspace {
-    pool: Pool,
+pub struct Workspace(Arc<Mutex<Pool>>);
+
+#[derive(Default)]
+struct Pool {
+    /// Idle buffers, the oldest first.
+    idle: Vec<MmapMut>,
+    idle_bytes: usize,
+    used_bytes: usize,
+    most_used_bytes: usize,
+    limit_bytes: usize,
 }
 
 impl Default for Workspace {
@@ -18,58 +43,196 @@ impl Default for Workspace {
 }
 
 impl Workspace {
-    /// Memory comes in pages, so a matrix under 64 KiB may take up to this much more than
-    /// [`Matrix::row_bytes`] says.
+    /// Bytes that a matrix under 64 KiB may take beyond `Matrix::row_bytes`, to fill its last page.
     pub const MATRIX_SLACK_BYTES: usize = PAGE_BYTES;
 
-    /// Idle buffers are kept only while they and the buffers in use fit in `idle_limit_bytes`
-    /// together. A request is never refused.
-    pub fn new(idle_limit_bytes: usize) -> Self {
-        Self {
-            pool: Pool::new(idle_limit_bytes),
-        }
+    /// Idle buffers are kept only while all buffers together fit in `limit_bytes`. A request is
+    /// never refused.
+    pub fn new(limit_bytes: usize) -> Self {
+        Self(Arc::new(Mutex::new(Pool {
+            limit_bytes,
+            ..Pool::default()
+        })))
     }
 
-    /// The most bytes that were in use at once, as rounded up by the pool. Idle buffers do not
-    /// count.
+    /// The most bytes that were in use at once. Idle buffers do not count.
     pub fn high_water_mark(&self) -> usize {
-        self.pool.most_used_bytes()
+        self.pool().most_used_bytes
     }
 
     /// Gives all idle buffers back to the system.
     pub fn release_idle(&self) {
-        self.pool.release_idle();
-    }
-
-    /// The content is unspecified until it is written.
-    pub fn matrix<T: Pod + Send + Sync>(&self, rows: usize, columns: usize) -> Matrix<T> {
-        self.matrix_with_capacity(rows, columns, rows)
-    }
-
-    /// Reserves memory for `capacity` rows, so that matrices of varying height reuse one buffer.
-    pub fn matrix_with_capacity<T: Pod + Send + Sync>(
-        &self,
-        rows: usize,
-        columns: usize,
-        capacity: usize,
-    ) -> Matrix<T> {
-        Matrix::in_pool(&self.pool, rows, columns, rows.max(capacity))
-    }
-
-    /// Fills the rows in parallel. `fill` gets each row with its index.
-    #[track_caller]
-    pub fn matrix_from_rows(
-        &self,
-        rows: usize,
-        columns: usize,
-        fill: impl Fn(usize, &mut [f32]) + Sync,
-    ) -> Matrix {
-        let mut matrix = self.matrix(rows, columns);
-        matrix.update(0..rows, fill);
-        matrix
+        self.pool().trim(0);
     }
 
     pub(super) fn buffer<T: Pod>(&self, len: usize) -> Buffer<T> {
-        self.pool.take(len)
+        Buffer {
+            map: Some(self.pool().take(rounded_size(len * size_of::<T>()))),
+            len,
+            workspace: self.clone(),
+            element: PhantomData,
+        }
+    }
+
+    /// Takes a buffer for each worker of a loop over `tasks`, so that no task waits for the pool's
+    /// lock. If buffers are large and threads many, only some threads become workers, and the
+    /// others help in their nested loops.
+    pub(super) fn worker_buffers(&self, words: usize, tasks: usize) -> Vec<Buffer<u32>> {
+        let threads = parallel::threads();
+        let affordable = FEW_WORKERS.max(threads * THREAD_SHARE / Buffer::<u32>::bytes(words));
+        let workers = tasks.min(threads).min(affordable);
+        (0..workers).map(|_| self.buffer(words)).collect()
+    }
+
+    fn pool(&self) -> MutexGuard<'_, Pool> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Pool {
+    fn take(&mut self, bytes: usize) -> MmapMut {
+        self.used_bytes += bytes;
+        self.most_used_bytes = self.most_used_bytes.max(self.used_bytes);
+        if let Some(index) = self.idle.iter().rposition(|map| map.len() == bytes) {
+            self.idle_bytes -= bytes;
+            return self.idle.remove(index);
+        }
+        self.trim(self.limit_bytes);
+        map_pages(bytes)
+    }
+
+    fn give_back(&mut self, map: MmapMut) {
+        self.used_bytes -= map.len();
+        self.idle_bytes += map.len();
+        self.idle.push(map);
+        self.trim(self.limit_bytes);
+    }
+
+    fn trim(&mut self, limit_bytes: usize) {
+        while self.used_bytes + self.idle_bytes > limit_bytes && !self.idle.is_empty() {
+            self.idle_bytes -= self.idle.remove(0).len();
+        }
+    }
+}
+
+/// The size of the buffer that serves a request for `bytes`: whole pages, and at least one.
+fn rounded_size(bytes: usize) -> usize {
+    let bytes = bytes.max(1);
+    let power_below = bytes.next_power_of_two() / 2;
+    let step = (power_below / ROUNDING_PARTS).clamp(PAGE_BYTES, 8 * HUGE_PAGE_BYTES);
+    bytes.next_multiple_of(step)
+}
+
+/// `bytes` with their share of [`rounded_size`]'s rounding. A small buffer may take a page more.
+pub fn with_rounding(bytes: usize) -> usize {
+    bytes + bytes.div_ceil(ROUNDING_PARTS)
+}
+
+fn map_pages(bytes: usize) -> MmapMut {
+    let Ok(map) = MmapMut::map_anon(bytes) else {
+        handle_alloc_error(Layout::array::<u8>(bytes).unwrap_or(Layout::new::<u8>()))
+    };
+    #[cfg(target_os = "linux")]
+    if bytes >= HUGE_PAGE_BYTES {
+        // Huge pages save page faults and TLB misses, but a refusal does no harm.
+        let _ = map.advise(memmap2::Advice::HugePage);
+    }
+    map
+}
+
+/// Page-aligned values whose initial content is unspecified. They return to their pool on drop.
+pub struct Buffer<T> {
+    /// The pages, until `drop` takes them.
+    map: Option<MmapMut>,
+    len: usize,
+    workspace: Workspace,
+    element: PhantomData<T>,
+}
+
+impl<T> Buffer<T> {
+    /// The most workspace bytes for up to `len` values.
+    pub fn bytes(len: usize) -> usize {
+        with_rounding(len * size_of::<T>()) + PAGE_BYTES
+    }
+}
+
+impl<T> Drop for Buffer<T> {
+    fn drop(&mut self) {
+        if let Some(map) = self.map.take() {
+            self.workspace.pool().give_back(map);
+        }
+    }
+}
+
+impl<T: Pod> Deref for Buffer<T> {
+    type Target = [T];
+
+    #[inline(always)]
+    fn deref(&self) -> &[T] {
+        &bytemuck::cast_slice(self.map.as_deref().unwrap_or_default())[..self.len]
+    }
+}
+
+impl<T: Pod> DerefMut for Buffer<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut bytemuck::cast_slice_mut(self.map.as_deref_mut().unwrap_or_default())[..self.len]
+    }
+}
+
+/// The memory that grows with the number of threads.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ThreadBytes {
+    /// Workspace bytes of each worker's buffer.
+    pub buffer: usize,
+    /// Bytes of `Scratch` that each thread may keep.
+    pub scratch: usize,
+}
+
+impl ThreadBytes {
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            buffer: self.buffer.max(other.buffer),
+            scratch: self.scratch.max(other.scratch),
+        }
+    }
+
+    /// The most bytes for the buffers of all workers.
+    pub fn in_workspace(self, threads: usize) -> usize {
+        let shared = (FEW_WORKERS * self.buffer).max(threads * THREAD_SHARE);
+        shared.min(threads * self.buffer)
+    }
+
+    pub fn total(self, threads: usize) -> usize {
+        self.in_workspace(threads) + threads * self.scratch
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounding_stays_within_its_bounds() {
+        let near_powers = (1..36).flat_map(|power| (1 << power) - 1..(1 << power) + 2);
+        for bytes in (0..300_000).step_by(61).chain(near_powers) {
+            assert!((bytes..=Buffer::<u8>::bytes(bytes)).contains(&rounded_size(bytes)));
+            if bytes >= ROUNDING_PARTS * PAGE_BYTES {
+                assert!(rounded_size(bytes) <= with_rounding(bytes), "{bytes}");
+            }
+        }
+    }
+
+    #[test]
+    fn idle_buffers_are_reused_and_give_way_to_those_in_use() {
+        let workspace = Workspace::new(3 * PAGE_BYTES);
+        workspace.buffer::<u8>(PAGE_BYTES)[0] = 7;
+        assert_eq!(workspace.buffer::<u8>(PAGE_BYTES - 1)[0], 7);
+        assert_eq!(workspace.pool().idle_bytes, PAGE_BYTES);
+
+        let too_large = workspace.buffer::<u8>(4 * PAGE_BYTES);
+        assert_eq!(workspace.pool().idle_bytes, 0);
+        drop(too_large);
+        assert_eq!(workspace.pool().idle_bytes, 0);
     }
 }

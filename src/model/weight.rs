@@ -1,38 +1,42 @@
-//! A view of a stored weight: some rows of each of its matrices.
+//! A weight tensor in the mapped file, and one matrix of it as a product reads it.
 
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::pass::Alteration;
 use super::site::Site;
 use crate::gguf::{Pager, Span};
-use crate::kernels::{prefetch, vectorized};
+use crate::kernels::{Scratch, Weights, prefetch, vectorized};
 use crate::quant::{Decoder, GgmlType, StoredRows};
 
-/// Its shape is (matrices, rows, width). A product with it takes `width` values and gives `rows`.
+/// A multiple of every stored type's block, in values.
+const LARGEST_BLOCK: usize = 256;
+
+/// A view of a tensor, of shape (matrices, rows, width). A product takes `width` values to `rows`.
 #[derive(Clone)]
 pub struct Weight {
     pub name: Arc<str>,
-    /// This is the position in the file's list of tensors.
+    /// The index among the file's tensors.
     pub tensor: usize,
-    /// A table, whose rows are looked up and not multiplied, has no site.
+    /// The input that it multiplies, or `None` for a table whose rows are only looked up.
     pub site: Option<Site>,
     pub width: usize,
     pub rows: usize,
-    /// Each expert or head is a matrix, and a dense weight is one.
+    /// The count of experts or heads, or 1 for a dense weight.
     pub matrices: usize,
-    /// The view starts at this row of each stored matrix.
+    /// The view's first row in each stored matrix.
     pub first_row: usize,
-    /// Whether it is always multiplied in `f32`, because a near tie in the result has large effects.
+    /// Whether it is always multiplied in `f32`, as a router is, where a near tie has large effects.
     pub(super) is_exact: bool,
-    /// The stored matrices lie this many rows apart.
+    /// Rows in each stored matrix.
     pub(super) matrix_rows: usize,
     pub(super) data: Span,
     pub(super) pager: Arc<Pager>,
     pub(super) ty: GgmlType,
     pub(super) decoder: Decoder,
-    /// There is one value per stored row.
+    /// One value per stored row.
     pub(super) bias: Option<Arc<[f32]>>,
-    /// There is one for all matrices, or one for each.
+    /// One factor for all matrices, or one for each.
     pub(super) scales: Arc<[f32]>,
 }
 
@@ -58,53 +62,103 @@ impl Weight {
         }
     }
 
-    /// Counts the multiply-adds for one row of input through one matrix.
+    /// Multiply-adds for one input row through one matrix.
     pub(super) fn work(&self) -> f64 {
         (self.width * self.rows) as f64
     }
 
-    pub(super) fn scale_of(&self, matrix: usize) -> f32 {
-        self.scales[matrix % self.scales.len()] * self.ty.product_factor()
-    }
-
-    pub(super) fn bias_of(&self, matrix: usize) -> Option<&[f32]> {
-        let bias = self.bias.as_ref()?;
-        Some(&bias[self.stored_row(matrix, 0)..][..self.rows])
-    }
-
-    /// Decodes a row from `first_column` on. That and the length of `out` must be whole blocks.
-    pub(super) fn decode(&self, matrix: usize, row: usize, first_column: usize, out: &mut [f32]) {
-        let stored = self.stored();
-        let row = self.stored_row(matrix, row);
-        let columns = first_column..first_column + out.len();
-        // The hardware's own prefetching stops at the end of each page. Only look-ups read part of a
-        // row, and they do not go on to the next.
-        if out.len() == self.width {
-            prefetch(stored.bytes_ahead(row));
-        }
-        vectorized(
-            #[inline(always)]
-            || stored.decode(row..row + 1, columns, out),
-        );
-    }
-
-    /// Says that a run reads only a small share of the rows, in no order.
+    /// Tells the system that only a few rows will be read, in no order.
     pub(super) fn expect_scattered_reads(&self) {
         self.data.expect_scattered_reads();
     }
+}
 
-    /// Tells the pager that these rows have been decoded, so that it can let go of their pages.
-    pub(super) fn note_read(&self, matrix: usize, rows: Range<usize>) {
-        let rows = self.stored_row(matrix, rows.start)..self.stored_row(matrix, rows.end);
-        self.pager
-            .touched(&self.data, self.stored().byte_range(rows));
+/// One matrix of a weight, as it is stored or as a probe alters it.
+#[derive(Clone)]
+pub struct WeightMatrix<'a> {
+    pub weight: &'a Weight,
+    pub matrix: usize,
+    pub alteration: Option<Arc<dyn Alteration + 'a>>,
+}
+
+impl WeightMatrix<'_> {
+    pub fn is_altered_for(&self, stream_row: usize) -> bool {
+        self.alteration
+            .as_ref()
+            .is_some_and(|each| each.stream_rows().contains(&stream_row))
     }
 
-    fn stored_row(&self, matrix: usize, row: usize) -> usize {
-        matrix * self.matrix_rows + self.first_row + row
+    /// A copy that has the alteration only if this row of the stream sees it.
+    pub fn as_seen_by(&self, stream_row: usize) -> Self {
+        let alteration = self
+            .alteration
+            .as_ref()
+            .filter(|_| self.is_altered_for(stream_row));
+        Self {
+            alteration: alteration.cloned(),
+            ..*self
+        }
+    }
+
+    /// Reads part of one row of a table, from `first_column` on.
+    pub fn look_up(&self, row: usize, first_column: usize, out: &mut [f32]) {
+        let start = first_column - first_column % LARGEST_BLOCK;
+        let end = (first_column + out.len()).next_multiple_of(LARGEST_BLOCK);
+        let mut blocks = Scratch::new(end.min(self.weight.width) - start);
+        self.decode_from(row, start, &mut blocks);
+        out.copy_from_slice(&blocks[first_column - start..][..out.len()]);
+        self.finished(row..row + 1);
+    }
+
+    /// `first_column` and the length of `out` must be whole blocks.
+    fn decode_from(&self, row: usize, first_column: usize, out: &mut [f32]) {
+        let (stored, stored_row) = (self.stored(), self.stored_row(row));
+        let columns = first_column..first_column + out.len();
+        // The hardware stops prefetching at the end of each page. Part of a row is a look-up, which
+        // does not go on to the next row.
+        if out.len() == self.weight.width {
+            prefetch(stored.bytes_ahead(stored_row));
+        }
+        vectorized(
+            #[inline(always)]
+            || stored.decode(stored_row..stored_row + 1, columns, out),
+        );
+        if let Some(alteration) = &self.alteration {
+            alteration.apply(row, first_column, out);
+        }
+    }
+
+    fn stored_row(&self, row: usize) -> usize {
+        self.matrix * self.weight.matrix_rows + self.weight.first_row + row
     }
 
     fn stored(&self) -> StoredRows<'_> {
-        StoredRows::new(self.decoder, self.data.bytes(), self.width)
+        let weight = self.weight;
+        StoredRows::new(weight.decoder, weight.data.bytes(), weight.width)
+    }
+}
+
+impl Weights for WeightMatrix<'_> {
+    fn name(&self) -> &str {
+        &self.weight.name
+    }
+
+    fn decode(&self, row: usize, out: &mut [f32]) {
+        self.decode_from(row, 0, out);
+    }
+
+    fn finished(&self, rows: Range<usize>) {
+        let rows = self.stored_row(rows.start)..self.stored_row(rows.end);
+        let Weight { pager, data, .. } = self.weight;
+        pager.touched(data, self.stored().byte_range(rows));
+    }
+
+    fn scale(&self) -> f32 {
+        let Weight { scales, ty, .. } = self.weight;
+        scales[self.matrix % scales.len()] * ty.product_factor()
+    }
+
+    fn bias(&self) -> Option<&[f32]> {
+        Some(&self.weight.bias.as_ref()?[self.stored_row(0)..][..self.weight.rows])
     }
 }

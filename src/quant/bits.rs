@@ -32,7 +32,7 @@ pub fn field<const BITS: usize>(bytes: &[u8], index: usize) -> u8 {
     (bytes[index * BITS / 8] >> (index * BITS % 8)) & ((1 << BITS) - 1)
 }
 
-/// Tells whether bit `index` is set, counting as [`field`] does.
+/// Whether bit `index` is set, counting as [`field`] does.
 #[inline(always)]
 pub fn flag(bytes: &[u8], index: usize) -> bool {
     field::<1>(bytes, index) == 1

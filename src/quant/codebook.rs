@@ -4,31 +4,30 @@
 //! value = origin + step · level(code)
 //! ```
 
-use super::decoder::Decoder;
+use super::decoder::{Decoder, StoredRows};
 use super::encoders::{self, Encoder};
 use super::grids;
 use super::i_quants::IQ4_LEVELS;
-use super::rows::StoredRows;
 use super::types::GgmlType;
 
-/// In every type here, at least this many neighbouring values share their scale.
+/// Neighbouring values that share their scale in every type here.
 pub const SCALE_GROUP: usize = 16;
-/// In a grid type, this many neighbouring values get their codes together.
+/// Neighbouring values that get their codes together in a grid type.
 pub const GRID_RUN: usize = 8;
 
 #[derive(Clone, Copy)]
 pub enum Levels {
     /// A code is its own level, from 0 to `top`.
     Even { top: u16 },
-    /// A code is a position among these ascending levels.
+    /// A code is an index into these ascending levels.
     Uneven(&'static [f32; 16]),
-    /// A code names the point that its value is a coordinate of, and may have [`encoders::MINUS`].
+    /// A code is the index of the value's point, with [`encoders::MINUS`] if the value is negative.
     Grid(PointGrid),
 }
 
 #[derive(Clone, Copy)]
 pub struct PointGrid {
-    /// These are all positive.
+    /// Magnitudes, without signs.
     pub coordinates: &'static [i8], // (points, point_len)
     pub point_len: usize,
     /// Whether each run must have an even number of negative values.
@@ -51,6 +50,7 @@ pub struct Codebook {
 impl Codebook {
     /// Gives `None` for a type whose codes cannot be written.
     pub fn of(ty: GgmlType) -> Option<Self> {
+        const EVEN_SIGNS: bool = true;
         let even = |bits: u32| Levels::Even {
             top: (1 << bits) - 1,
         };
@@ -66,11 +66,11 @@ impl Codebook {
             GgmlType::Q6_K => (even(6), encoders::q6_k),
             GgmlType::IQ4_NL => (Levels::Uneven(&IQ4_LEVELS), encoders::q4_0),
             GgmlType::IQ4_XS => (Levels::Uneven(&IQ4_LEVELS), encoders::iq4_xs),
-            GgmlType::IQ2_XXS => (even_signs(&grids::IQ2_XXS), encoders::iq2_xxs),
-            GgmlType::IQ2_XS => (even_signs(&grids::IQ2_XS), encoders::iq2_xs),
-            GgmlType::IQ2_S => (any_signs(&grids::IQ2_S), encoders::iq2_s),
-            GgmlType::IQ3_XXS => (even_signs(&grids::IQ3_XXS), encoders::iq3_xxs),
-            GgmlType::IQ3_S => (any_signs(&grids::IQ3_S), encoders::iq3_s),
+            GgmlType::IQ2_XXS => (grid(&grids::IQ2_XXS, EVEN_SIGNS), encoders::iq2_xxs),
+            GgmlType::IQ2_XS => (grid(&grids::IQ2_XS, EVEN_SIGNS), encoders::iq2_xs),
+            GgmlType::IQ2_S => (grid(&grids::IQ2_S, !EVEN_SIGNS), encoders::iq2_s),
+            GgmlType::IQ3_XXS => (grid(&grids::IQ3_XXS, EVEN_SIGNS), encoders::iq3_xxs),
+            GgmlType::IQ3_S => (grid(&grids::IQ3_S, !EVEN_SIGNS), encoders::iq3_s),
             _ => return None,
         };
         Some(Self {
@@ -80,15 +80,13 @@ impl Codebook {
         })
     }
 
-    /// Lists the types that have one.
+    /// The types that have a codebook.
     pub fn types() -> impl Iterator<Item = GgmlType> {
-        GgmlType::ALL
-            .iter()
-            .copied()
-            .filter(|&ty| Self::of(ty).is_some())
+        let all = GgmlType::ALL.iter().copied();
+        all.filter(|&ty| Self::of(ty).is_some())
     }
 
-    /// This many neighbouring values get their codes together.
+    /// Neighbouring values that get their codes together.
     pub fn run_len(&self) -> usize {
         match self.levels {
             Levels::Grid(_) => GRID_RUN,
@@ -102,7 +100,7 @@ impl Codebook {
 
     /// Gives a stored row one code for each value, and leaves its scales as they are.
     pub fn encode(&self, codes: &[u16], row: &mut [u8]) {
-        let ty = self.decoder.ty();
+        let ty = self.decoder.ty;
         let blocks = row.chunks_exact_mut(ty.block_bytes());
         for (codes, block) in codes.chunks_exact(ty.block_len()).zip(blocks) {
             (self.encode_block)(codes, block);
@@ -143,18 +141,10 @@ impl Codebook {
     }
 }
 
-fn even_signs<const LEN: usize>(points: &'static [[i8; LEN]]) -> Levels {
+fn grid<const LEN: usize>(points: &'static [[i8; LEN]], has_even_signs: bool) -> Levels {
     Levels::Grid(PointGrid {
         coordinates: points.as_flattened(),
         point_len: LEN,
-        has_even_signs: true,
-    })
-}
-
-fn any_signs<const LEN: usize>(points: &'static [[i8; LEN]]) -> Levels {
-    Levels::Grid(PointGrid {
-        coordinates: points.as_flattened(),
-        point_len: LEN,
-        has_even_signs: false,
+        has_even_signs,
     })
 }

@@ -1,57 +1,56 @@
-//! Chooses the routine that turns a type's blocks into `f32`.
+//! Finds rows in a tensor's bytes, and decodes them to `f32`.
+//!
+//! ```text
+//! tensor = group, group, ...
+//! group  = a header for each of its rows, then block, block, ...
+//! ```
+//!
+//! For llama.cpp's types a group is one row, and it has no header.
+
+use std::ops::Range;
 
 use anyhow::{Result, bail};
 
+use super::bits::{f16_at, u32_at};
 use super::types::{Dialect, GgmlType};
 use super::{i_quants, ik, interleaved, k_quants, simple};
 
-/// Decodes one weight type, for `StoredRows`.
+/// A type that can be decoded.
 #[derive(Clone, Copy, Debug)]
 pub struct Decoder {
-    ty: GgmlType,
-    routine: DecodeRoutine,
-}
-
-/// The commonest types are named, so that their loops are inlined and get the caller's instruction
-/// set.
-#[derive(Clone, Copy, Debug)]
-enum DecodeRoutine {
-    F32,
-    F16,
-    Bf16,
-    Q8_0,
-    Call(fn(&[u8], RowInGroup, &mut [f32])),
+    pub(super) ty: GgmlType,
+    /// Decodes one row's whole blocks, at any alignment.
+    decode_blocks: fn(&[u8], RowInGroup, &mut [f32]),
 }
 
 /// What some of ik_llama.cpp's types need to know of a row, besides its blocks.
-#[derive(Clone, Copy)]
-pub(super) struct RowInGroup {
-    /// This counts from the first row of the group.
-    pub place: usize,
-    /// This is the factor in the row's header.
-    pub unit: f32,
+struct RowInGroup {
+    /// The row's index within its group.
+    place: usize,
+    /// The factor in the row's header.
+    unit: f32,
 }
 
-/// Applies a one-block decoder to every block, and passes it the named fields of [`RowInGroup`]. The
-/// sizes come from its signature.
+/// Applies a one-block decoder to every block, and passes it the named fields of [`RowInGroup`].
+/// The sizes come from its signature.
 macro_rules! each_block {
     ($decode:path $(, $field:ident)*) => {
-        DecodeRoutine::Call(|bytes, RowInGroup { $($field,)* .. }, out| {
+        |bytes, RowInGroup { $($field,)* .. }, out| {
             for (block, out) in bytes.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
                 $decode(block, $($field,)* out);
             }
-        })
+        }
     };
 }
 
 impl Decoder {
     pub fn new(ty: GgmlType) -> Result<Self> {
         const ADVICE: &str = "use the model's BF16, F16 or Q8_0 file instead";
-        let routine = match ty {
-            GgmlType::F32 => DecodeRoutine::F32,
-            GgmlType::BF16 => DecodeRoutine::Bf16,
-            GgmlType::Q8_0 => DecodeRoutine::Q8_0,
-            GgmlType::F16 => DecodeRoutine::F16,
+        let decode_blocks: fn(&[u8], RowInGroup, &mut [f32]) = match ty {
+            GgmlType::F32 => |bytes, _, out| simple::f32(bytes, out),
+            GgmlType::BF16 => |bytes, _, out| simple::bf16(bytes, out),
+            GgmlType::Q8_0 => |bytes, _, out| simple::q8_0(bytes, out),
+            GgmlType::F16 => |bytes, _, out| simple::f16(bytes, out),
             GgmlType::Q1_0 => each_block!(simple::q1_0),
             GgmlType::Q2_0 => each_block!(simple::q2_0),
             GgmlType::Q4_0 => each_block!(simple::q4_0),
@@ -76,10 +75,10 @@ impl Decoder {
             GgmlType::IQ3_S => each_block!(i_quants::iq3_s),
             GgmlType::IQ4_NL => each_block!(i_quants::iq4_nl),
             GgmlType::IQ4_XS => each_block!(i_quants::iq4_xs),
-            GgmlType::Q6_0 => each_block!(ik::simple::q6_0),
-            GgmlType::Q8_KV => each_block!(ik::simple::q8_kv, unit),
-            GgmlType::IQ1_BN => each_block!(ik::simple::iq1_bn, unit),
-            GgmlType::IQ2_BN => each_block!(ik::simple::iq2_bn, unit),
+            GgmlType::Q6_0 => each_block!(ik::q6_0),
+            GgmlType::Q8_KV => each_block!(ik::q8_kv, unit),
+            GgmlType::IQ1_BN => each_block!(ik::iq1_bn, unit),
+            GgmlType::IQ2_BN => each_block!(ik::iq2_bn, unit),
             GgmlType::IQ2_K => each_block!(ik::k_quants::iq2_k),
             GgmlType::IQ3_K => each_block!(ik::k_quants::iq3_k),
             GgmlType::IQ4_K => each_block!(ik::k_quants::iq4_k),
@@ -131,22 +130,78 @@ impl Decoder {
             }
             _ => bail!("type {ty} is not a type for weights; {ADVICE}"),
         };
-        Ok(Self { ty, routine })
+        Ok(Self { ty, decode_blocks })
     }
+}
 
-    pub(super) fn ty(self) -> GgmlType {
-        self.ty
-    }
+/// The rows of a tensor, counted through all of its matrices.
+#[derive(Clone, Copy)]
+pub struct StoredRows<'a> {
+    decoder: Decoder,
+    bytes: &'a [u8],
+    /// Bytes of a group, divided by its rows.
+    row_bytes: usize,
+}
 
-    /// Decodes one row's values from whole blocks, at any alignment.
+impl<'a> StoredRows<'a> {
+    /// Panics unless `width` is whole blocks, which the reader of a file checks.
     #[inline(always)]
-    pub(super) fn decode_blocks(self, bytes: &[u8], row: RowInGroup, out: &mut [f32]) {
-        match self.routine {
-            DecodeRoutine::F32 => simple::f32(bytes, out),
-            DecodeRoutine::F16 => simple::f16(bytes, out),
-            DecodeRoutine::Bf16 => simple::bf16(bytes, out),
-            DecodeRoutine::Q8_0 => simple::q8_0(bytes, out),
-            DecodeRoutine::Call(decode) => decode(bytes, row, out),
+    pub fn new(decoder: Decoder, bytes: &'a [u8], width: usize) -> Self {
+        let row_bytes = decoder.ty.row_bytes(width);
+        Self {
+            decoder,
+            bytes,
+            row_bytes: row_bytes.expect("a row is whole blocks"),
         }
+    }
+
+    /// Fills `out`, whose shape is (rows, columns). The columns must be whole blocks, but the rows
+    /// may start and end inside a group.
+    #[inline(always)]
+    pub fn decode(&self, rows: Range<usize>, columns: Range<usize>, out: &mut [f32]) {
+        let ty = self.decoder.ty;
+        let group_rows = ty.group_rows();
+        assert_eq!(out.len(), rows.len() * columns.len());
+        let offset_of =
+            |column| group_rows * ty.row_bytes(column).expect("columns are whole blocks");
+        let blocks = offset_of(columns.start)..offset_of(columns.end);
+        for (index, row) in rows.enumerate() {
+            let place = row % group_rows;
+            let group =
+                &self.bytes[(row - place) * self.row_bytes..][..group_rows * self.row_bytes];
+            let unit = match ty.row_header_bytes() {
+                0 => 1.0,
+                2 => f16_at(group, 2 * place),
+                // Q8_KV has the sum of its codes after the factor.
+                len => f32::from_bits(u32_at(group, len * place)),
+            };
+            let out = &mut out[index * columns.len()..][..columns.len()];
+            let bytes = &group[blocks.clone()];
+            // The commonest types are inlined, so that they get the caller's instruction set.
+            match ty {
+                GgmlType::F32 => simple::f32(bytes, out),
+                GgmlType::F16 => simple::f16(bytes, out),
+                GgmlType::BF16 => simple::bf16(bytes, out),
+                GgmlType::Q8_0 => simple::q8_0(bytes, out),
+                _ => (self.decoder.decode_blocks)(bytes, RowInGroup { place, unit }, out),
+            }
+        }
+    }
+
+    /// The bytes that decoding `rows` reads from, which are whole groups.
+    #[inline(always)]
+    pub fn byte_range(&self, rows: Range<usize>) -> Range<usize> {
+        let group_rows = self.decoder.ty.group_rows();
+        let start = rows.start - rows.start % group_rows;
+        start * self.row_bytes..rows.end.next_multiple_of(group_rows) * self.row_bytes
+    }
+
+    /// The bytes to prefetch while `row` is decoded: its share of the next group, if there is one.
+    #[inline(always)]
+    pub fn bytes_ahead(&self, row: usize) -> &'a [u8] {
+        let start = (row + self.decoder.ty.group_rows()) * self.row_bytes;
+        self.bytes
+            .get(start..start + self.row_bytes)
+            .unwrap_or_default()
     }
 }

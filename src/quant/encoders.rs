@@ -2,10 +2,10 @@
 
 use super::bits::u32_at;
 
-/// In a grid type, a code with this bit stands for a negative value.
+/// The sign bit of a code in a grid type.
 pub const MINUS: u16 = 1 << 15;
 
-/// It gets one code for each value of the block.
+/// Takes one code for each value of the block.
 pub type Encoder = fn(codes: &[u16], block: &mut [u8]);
 
 pub fn q4_0(codes: &[u16], block: &mut [u8]) {
@@ -103,12 +103,12 @@ fn write_planes<const BITS: usize, const N: usize>(codes: &[u16], first_bit: u32
     }
 }
 
-/// Lists the `N` points that the codes are spread over.
+/// The indices of the block's `N` points. Each is repeated in the codes of all its values.
 fn points<const N: usize>(codes: &[u16]) -> [u16; N] {
     std::array::from_fn(|point| codes[point * codes.len() / N] & !MINUS)
 }
 
-/// The eighth sign follows from these.
+/// The first seven signs of a run. The eighth is their parity, and is not stored.
 fn seven_signs(run: &[u16]) -> u8 {
     let mut signs = [0];
     write_planes::<1, 1>(run, MINUS.ilog2(), &mut signs);

@@ -10,13 +10,11 @@ mod ik;
 mod interleaved;
 mod k_quants;
 mod quantizable;
-mod rows;
 mod simple;
 mod types;
 
 pub use codebook::{Codebook, GRID_RUN, GroupScale, Levels, PointGrid, SCALE_GROUP};
-pub use decoder::Decoder;
+pub use decoder::{Decoder, StoredRows};
 pub use encoders::MINUS;
 pub use quantizable::{is_quantizable, is_quantizable_by_ik};
-pub use rows::StoredRows;
 pub use types::{Dialect, GgmlType};

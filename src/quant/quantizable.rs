@@ -1,6 +1,6 @@
 //! Which tensors the quantizers convert.
 
-/// Both quantizers copy a tensor whose name contains one of these.
+/// Parts of the names of tensors that both quantizers copy.
 const NEVER_QUANTIZED: &[&str] = &[
     "_norm.weight",
     "ffn_gate_inp.weight",
@@ -8,8 +8,7 @@ const NEVER_QUANTIZED: &[&str] = &[
     "ssm_conv1d",
     "attn_rel_b.weight",
 ];
-/// llama.cpp also copies these. ik_llama.cpp converts them, unless a rule names the type that they
-/// have.
+/// Those that only llama.cpp copies. ik_llama.cpp converts them, unless a rule names their own type.
 const COPIED_BY_LLAMA_CPP: &[&str] = &[
     "altup",
     "laurel",
@@ -18,15 +17,15 @@ const COPIED_BY_LLAMA_CPP: &[&str] = &[
     "indexer.q_proj.weight",
     "indexer.k_proj.weight",
 ];
-/// ik_llama.cpp also copies these, whatever the rules say.
+/// Those that only ik_llama.cpp copies, whatever the rules say.
 const COPIED_BY_IK: &[&str] = &["ssm_x.weight", "ssm_dt.weight"];
 
-/// Tells whether llama.cpp's `llama-quantize` would convert this tensor, rather than copy it.
+/// Whether llama.cpp's `llama-quantize` would convert this tensor, rather than copy it.
 pub fn is_quantizable(name: &str, shape: &[usize]) -> bool {
     is_weight_matrix(name, shape) && !COPIED_BY_LLAMA_CPP.iter().any(|part| name.contains(part))
 }
 
-/// Tells whether ik_llama.cpp's quantizer would convert this tensor.
+/// Whether ik_llama.cpp's quantizer would convert this tensor.
 pub fn is_quantizable_by_ik(name: &str, shape: &[usize]) -> bool {
     is_weight_matrix(name, shape) && !COPIED_BY_IK.iter().any(|part| name.contains(part))
 }

@@ -1,6 +1,6 @@
 //! Floats, and blocks with one level of scales.
 
-use super::bits::{bytes_at, f16_at, fill, groups, look_up_nibbles, plane, spread};
+use super::bits::{bytes_at, f16_at, fill, groups, join, look_up_nibbles, plane, spread};
 
 /// The values of a 4-bit float, doubled. The scales that go with them are halved.
 pub const FP4_DOUBLED: [f32; 16] = [
@@ -110,11 +110,7 @@ fn four_bit_codes(block: &[u8], at: usize) -> [u8; 32] {
 #[inline(always)]
 fn five_bit_codes(block: &[u8], at: usize) -> [u8; 32] {
     let high: [u8; 32] = bytemuck::cast(bytes_at::<4>(block, at).map(spread));
-    let mut codes = four_bit_codes(block, at + 4);
-    for (code, high) in codes.iter_mut().zip(high) {
-        *code |= high << 4;
-    }
-    codes
+    join(four_bit_codes(block, at + 4), high, 4)
 }
 
 /// A block holds 48 bytes of five ternary codes each, 4 bytes of four each, then the scale.
@@ -145,12 +141,8 @@ pub fn tq2_0(block: &[u8; 66], out: &mut [f32; 256]) {
 }
 
 pub fn mxfp4(block: &[u8; 17], out: &mut [f32; 32]) {
-    look_up_nibbles(
-        &block[1..],
-        &FP4_DOUBLED,
-        halved_power_of_two(block[0]),
-        out,
-    );
+    let scale = halved_power_of_two(block[0]);
+    look_up_nibbles(&block[1..], &FP4_DOUBLED, scale, out);
 }
 
 /// Returns 2^(exponent - 128), which is subnormal for the two smallest exponents.

@@ -15,7 +15,7 @@ struct TypeLayout {
     name: &'static str,
     block_len: usize,
     block_bytes: usize,
-    /// Some of ik_llama.cpp's types store a scale per row, before the blocks.
+    /// Bytes before each row's blocks, where some of ik_llama.cpp's types store a scale.
     row_header_bytes: usize,
     group_rows: usize,
     dialect: Dialect,
@@ -146,17 +146,15 @@ impl GgmlType {
 
     /// Looks a type up by its name in any case.
     pub fn from_name(name: &str) -> Option<Self> {
-        Self::ALL
-            .iter()
-            .copied()
-            .find(|ty| ty.name().eq_ignore_ascii_case(name))
+        let mut all = Self::ALL.iter().copied();
+        all.find(|ty| ty.name().eq_ignore_ascii_case(name))
     }
 
     pub const fn id(self) -> u32 {
         self.layout().id
     }
 
-    /// Returns the spelling that both quantizers accept.
+    /// The spelling that both quantizers accept.
     pub const fn name(self) -> &'static str {
         self.layout().name
     }
@@ -170,8 +168,8 @@ impl GgmlType {
         self.block_len() > 1 && !matches!(self, Self::BF16_R16)
     }
 
-    /// On a CPU, the input of a quantized weight is rounded to 8 bits, in blocks of this length. For a
-    /// type that both projects have, it is llama.cpp's.
+    /// Values per block when llama.cpp, or ik_llama.cpp for its own types, rounds such a weight's
+    /// input to 8 bits on a CPU.
     pub const fn input_block_len(self) -> Option<usize> {
         match self {
             _ if !self.is_quantized() => None,
@@ -189,13 +187,13 @@ impl GgmlType {
         self.layout().row_header_bytes
     }
 
-    /// Returns how many rows are stored together, with their bytes mixed. For most types it is 1.
+    /// Rows that are stored together, with their bytes interleaved. For most types it is 1.
     pub const fn group_rows(self) -> usize {
         self.layout().group_rows
     }
 
-    /// Returns what ik_llama.cpp multiplies a product with such weights by. It leaves the factor out
-    /// when it looks up a row or converts a tensor, and so do the decoders here.
+    /// The factor that ik_llama.cpp puts on a product with such weights. It leaves it out when it
+    /// looks up a row or converts a tensor, and so do the decoders here.
     pub const fn product_factor(self) -> f32 {
         match self {
             Self::IQ2_KT => 1.05,
@@ -208,8 +206,7 @@ impl GgmlType {
         self.layout().dialect
     }
 
-    /// Returns the size of a row of `len` values, or `None` if the row is no whole number of
-    /// blocks.
+    /// Bytes in a row of `len` values, or `None` unless those are whole blocks.
     pub fn row_bytes(self, len: usize) -> Option<usize> {
         let layout = self.layout();
         if !len.is_multiple_of(layout.block_len) {

@@ -1,32 +1,33 @@
-//! The order in which columns are rounded, and the factor of the covariance in that order.
+//! The order in which columns are rounded, and the damped Hessian's Cholesky factor in that order.
 //!
 //! ```text
 //! damped[k, k] = H[k, k] + damping · (H[k, k] + the median of the diagonal)
 //! ```
 
-use super::covariance::Evidence;
+use super::InputStatistics;
 use crate::kernels::{self, Compute, Matrix, Triangle, math};
 
-/// If most inputs are always zero, this share of the mean stands in for the median.
+/// The median's floor as a share of the mean, for inputs in which most columns are always zero.
 const LEAST_MEDIAN: f32 = 1e-4;
-/// The fewer rows there are, the more of the covariance is chance. This is added with one row for each column.
+/// Extra damping times columns per input row, since a Hessian of few rows is mostly noise.
 const SCARCITY_DAMPING: f32 = 0.25;
 
+/// GPTQ's activation order: the columns with the largest inputs are rounded first, since their
+/// errors cost most and then have the most columns left to make up for them.
 pub struct ColumnOrder<'a> {
-    evidence: &'a Evidence,
-    /// This many neighbouring columns stay together.
+    inputs: &'a InputStatistics,
+    /// Neighbouring columns that stay together.
     pub run_len: usize,
-    /// Each place has its column here. Rounding starts at the last place, so the largest inputs are there: their
-    /// errors cost most, and have the most columns left to make up for them.
+    /// The column at each place. Rounding goes from the last place to the first.
     pub columns: Vec<usize>,
-    /// These inputs have their columns in the same order.
-    held_out: Matrix, // (rows, width)
+    /// The held-out set, with its columns in this order.
+    pub held_out: Matrix, // (rows, width)
     median: f32,
 }
 
 impl<'a> ColumnOrder<'a> {
-    pub fn new(compute: Compute, evidence: &'a Evidence, run_len: usize) -> Self {
-        let mut diagonal = evidence.covariance.diagonal();
+    pub fn new(compute: Compute, inputs: &'a InputStatistics, run_len: usize) -> Self {
+        let mut diagonal = inputs.hessian.diagonal();
         let width = diagonal.len();
         let energies: Vec<f32> = diagonal.chunks(run_len).map(math::sum).collect();
         let mut runs: Vec<usize> = (0..energies.len()).collect();
@@ -36,18 +37,18 @@ impl<'a> ColumnOrder<'a> {
             .flat_map(|run| run * run_len..(run + 1) * run_len)
             .collect();
 
-        let inputs = &evidence.held_out;
+        let reorder = |row: usize, out: &mut [f32]| {
+            for (out, &column) in out.iter_mut().zip(&columns) {
+                *out = inputs.held_out.row(row)[column];
+            }
+        };
         let held_out = compute
             .workspace
-            .matrix_from_rows(inputs.rows(), width, |row, out| {
-                for (out, &column) in out.iter_mut().zip(&columns) {
-                    *out = inputs.row(row)[column];
-                }
-            });
+            .matrix_from_rows(inputs.held_out.rows(), width, reorder);
         let mean = math::sum(&diagonal) / width as f32;
         let (_, median, _) = diagonal.select_nth_unstable_by(width / 2, f32::total_cmp);
         Self {
-            evidence,
+            inputs,
             run_len,
             columns,
             held_out,
@@ -55,24 +56,18 @@ impl<'a> ColumnOrder<'a> {
         }
     }
 
-    pub fn held_out(&self) -> Vec<&[f32]> {
-        (0..self.held_out.rows())
-            .map(|row| self.held_out.row(row))
-            .collect()
-    }
-
     /// Gives `None` if there is no factor, as for inputs that are all zero, and after a stop.
     pub fn factor(&self, compute: Compute, damping: f32) -> Option<Triangle> {
-        let covariance = &self.evidence.covariance;
-        let width = covariance.size();
-        let damping = damping + SCARCITY_DAMPING * width as f32 / self.evidence.rows.max(1) as f32;
+        let hessian = &self.inputs.hessian;
+        let width = hessian.size();
+        let damping = damping + SCARCITY_DAMPING * width as f32 / self.inputs.rows.max(1) as f32;
         let damped = Triangle::from_rows(compute.workspace, width, |place, row| {
             if compute.is_stopped() {
                 return;
             }
             let own = self.columns[place];
             for (entry, &column) in row.iter_mut().zip(&self.columns[place..]) {
-                *entry = covariance.symmetric_at(own, column);
+                *entry = hessian.symmetric_at(own, column);
             }
             row[0] += damping * (row[0] + self.median);
         });

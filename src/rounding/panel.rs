@@ -1,15 +1,14 @@
-//! Some rows of a quantized matrix, which one task rounds side by side and judges on the held-out inputs.
+//! Some rows of a quantized matrix, which one task rounds side by side and judges on the held-out set.
 
-use super::nearest::{ColumnCodes, round_evenly, round_to_levels};
+use super::nearest::{ColumnCodes, PointSearch, round_evenly, round_to_levels};
 use super::order::ColumnOrder;
-use super::points::PointSearch;
 use crate::kernels::{
     ColumnValues, Compute, ErrorPanel, Matrix, PANEL_ROWS, Triangle, Workspace, math, vectorized,
 };
 use crate::quant::{Codebook, GRID_RUN, Levels, SCALE_GROUP};
 
-/// This many rows are decoded together and then turned into columns, so that whole cache lines are written.
-const TURNED_ROWS: usize = 16;
+/// Rows that are transposed together, so that whole cache lines are written.
+const TRANSPOSED_ROWS: usize = 16;
 
 /// One matrix of a quantized tensor, with the base's weights for it.
 pub trait QuantizedMatrix: Sync {
@@ -19,12 +18,11 @@ pub trait QuantizedMatrix: Sync {
     fn read_base(&self, row: usize, values: &mut [f32]);
     /// Gives a row as the quantizer stored it.
     fn read_stored(&self, row: usize) -> Vec<u8>;
-    /// Keeps the final bytes of some rows, from `first_row` on.
+    /// Writes the final bytes of some rows, from `first_row` on.
     fn write(&self, first_row: usize, bytes: &[u8]);
 }
 
-/// Its matrices have a row for each column or group of the weight, and a lane for each of its rows. Lanes without
-/// a row hold zeros.
+/// Weight rows, transposed so that each takes one *lane* of the vectors. Spare lanes hold zeros.
 pub struct RowPanel<'a> {
     compute: Compute<'a>,
     order: &'a ColumnOrder<'a>,
@@ -56,44 +54,40 @@ impl<'a> RowPanel<'a> {
         }
     }
 
-    /// Bounds the memory of a thread that works on one.
+    /// The most bytes that a thread takes for one.
     pub fn bytes(width: usize) -> usize {
         // The weights, and for a while the old values or the scales.
         let floats = 2 * Matrix::<f32>::row_bytes(PANEL_ROWS);
-        // No stored row has a byte for each value, and it is there twice at the end.
+        // A stored row has under a byte per value, and `stored_bytes` copies it.
         let stored = 2 * PANEL_ROWS;
-        let turned = (TURNED_ROWS + 4) * size_of::<f32>();
-        let per_column = floats + Matrix::<u16>::row_bytes(PANEL_ROWS) + stored + turned;
+        let staged = (TRANSPOSED_ROWS + 4) * size_of::<f32>();
+        let per_column = floats + Matrix::<u16>::row_bytes(PANEL_ROWS) + stored + staged;
         width * per_column + ErrorPanel::bytes(width) + 4 * Workspace::MATRIX_SLACK_BYTES
     }
 
-    /// Gives the energy of the base's weights on the held-out inputs.
+    /// The sum of the squared products of the base's weights with the held-out set.
     pub(super) fn signal(&mut self) -> f64 {
         for (place, &column) in self.order.columns.iter().enumerate() {
             self.errors.set(place, lanes(&self.weights, column));
         }
-        self.errors.energy(&self.order.held_out())
+        self.errors.energy(&self.order.held_out)
     }
 
-    /// Gives the energy of the stored codes' errors.
+    /// The same sum for the errors of the stored codes.
     pub(super) fn old_error(&mut self) -> f64 {
         let decode =
             |lane: usize, values: &mut [f32]| self.codebook.decode(&self.stored[lane], values);
-        let old = in_lanes(
-            self.compute.workspace,
-            self.weights.rows(),
-            self.stored.len(),
-            &decode,
-        );
+        let (width, rows) = (self.weights.rows(), self.stored.len());
+        let old = in_lanes(self.compute.workspace, width, rows, &decode);
         for (place, &column) in self.order.columns.iter().enumerate() {
             let mut errors = *lanes(&self.weights, column);
             math::add_scaled(&mut errors, old.row(column), -1.0);
             self.errors.set(place, &errors);
         }
-        self.errors.energy(&self.order.held_out())
+        self.errors.energy(&self.order.held_out)
     }
 
-    /// Chooses new codes, and gives the energy of their errors.
+    /// Chooses new codes, and returns that sum for their errors.
     pub(super) fn round(&mut self, factor: &Triangle) -> f64 {
         let scales = self.scales();
         let levels = self.codebook.levels;
@@ -140,28 +134,28 @@ impl<'a> RowPanel<'a> {
         };
         self.errors
             .round_all(factor, self.order.run_len, &mut round_run);
-        self.errors.energy(&self.order.held_out())
+        self.errors.energy(&self.order.held_out)
     }
 
     /// Puts the codes of the last [`Self::round`] into the stored rows.
     pub(super) fn accept_codes(&mut self) {
         let width = self.codes.rows();
-        let mut turned = vec![0; TURNED_ROWS * width]; // (rows, width)
+        let mut staged = vec![0; TRANSPOSED_ROWS * width]; // (rows, width)
         for (first, rows) in (0..)
-            .step_by(TURNED_ROWS)
-            .zip(self.stored.chunks_mut(TURNED_ROWS))
+            .step_by(TRANSPOSED_ROWS)
+            .zip(self.stored.chunks_mut(TRANSPOSED_ROWS))
         {
             // Each piece of the columns stays in the cache for all of these rows.
             for start in (0..width).step_by(SCALE_GROUP) {
                 let columns: [_; SCALE_GROUP] = std::array::from_fn(|index| {
-                    &self.codes.row(start + index)[first..][..TURNED_ROWS]
+                    &self.codes.row(start + index)[first..][..TRANSPOSED_ROWS]
                 });
-                for lane in 0..TURNED_ROWS {
-                    turned[lane * width + start..][..SCALE_GROUP]
+                for lane in 0..TRANSPOSED_ROWS {
+                    staged[lane * width + start..][..SCALE_GROUP]
                         .copy_from_slice(&columns.map(|codes| codes[lane]));
                 }
             }
-            for (row, codes) in rows.iter_mut().zip(turned.chunks_exact(width)) {
+            for (row, codes) in rows.iter_mut().zip(staged.chunks_exact(width)) {
                 self.codebook.encode(codes, row);
             }
         }
@@ -171,7 +165,7 @@ impl<'a> RowPanel<'a> {
         self.stored.concat()
     }
 
-    /// Gives each group a row of origins, and then one of steps.
+    /// A row of origins and a row of steps for each group of [`SCALE_GROUP`] columns.
     fn scales(&self) -> Matrix {
         let width = self.weights.rows();
         let read = |lane: usize, values: &mut [f32]| {
@@ -180,12 +174,8 @@ impl<'a> RowPanel<'a> {
                 *pair = [scale.origin, scale.step];
             }
         };
-        in_lanes(
-            self.compute.workspace,
-            width / SCALE_GROUP * 2,
-            self.stored.len(),
-            &read,
-        )
+        let len = width / SCALE_GROUP * 2;
+        in_lanes(self.compute.workspace, len, self.stored.len(), &read)
     }
 }
 
@@ -203,26 +193,27 @@ fn in_lanes(
 ) -> Matrix {
     let mut matrix = workspace.matrix(len, PANEL_ROWS);
     // The padding keeps the rows out of each other's cache sets.
-    let stride = len + TURNED_ROWS;
-    let mut turned = vec![0.0; TURNED_ROWS * stride];
-    for first in (0..PANEL_ROWS).step_by(TURNED_ROWS) {
-        for (lane, values) in (first..).zip(turned.chunks_exact_mut(stride)) {
+    let stride = len + TRANSPOSED_ROWS;
+    let mut staged = vec![0.0; TRANSPOSED_ROWS * stride];
+    for first in (0..PANEL_ROWS).step_by(TRANSPOSED_ROWS) {
+        for (lane, values) in (first..).zip(staged.chunks_exact_mut(stride)) {
             if lane < rows {
                 read(lane, &mut values[..len]);
             } else {
                 values.fill(0.0);
             }
         }
-        let by_lane: [_; TURNED_ROWS] = std::array::from_fn(|lane| &turned[lane * stride..][..len]);
+        let by_lane: [_; TRANSPOSED_ROWS] =
+            std::array::from_fn(|lane| &staged[lane * stride..][..len]);
         for index in 0..len {
-            matrix.row_mut(index)[first..][..TURNED_ROWS]
+            matrix.row_mut(index)[first..][..TRANSPOSED_ROWS]
                 .copy_from_slice(&by_lane.map(|values| values[index]));
         }
     }
     matrix
 }
 
-/// Says what an error costs in each column of a run, once the columns after the run have made up for it.
+/// The cost of a squared error in each column of a run, after the feedback to the other runs.
 fn run_importance(factor: &Triangle, place: usize) -> [f32; GRID_RUN] {
     let mut importance = [0.0; GRID_RUN];
     for index in 0..GRID_RUN {

@@ -87,12 +87,16 @@ impl RandomMatrix {
         }
     }
 
-    fn refine(&self, evidence: &Evidence) -> Outcome {
+    fn refine(&self, inputs: &InputStatistics) -> Outcome {
+        self.refine_with(compute(), inputs)
+    }
+
+    fn refine_with(&self, compute: Compute, inputs: &InputStatistics) -> Outcome {
         let task = MatrixTask {
             matrix: self,
             dampings: &DAMPINGS,
         };
-        refine_matrices(compute(), evidence, &[task])[0].1
+        refine_matrices(compute, inputs, &[task])[0].1
     }
 
     fn written(&self) -> Vec<Vec<u8>> {
@@ -100,13 +104,13 @@ impl RandomMatrix {
     }
 
     /// Gives Σ (input · error)² for these rows of bytes.
-    fn energy(&self, rows: &[Vec<u8>], evidence: &Evidence) -> f64 {
+    fn energy(&self, rows: &[Vec<u8>], inputs: &InputStatistics) -> f64 {
         let mut total = 0.0;
         for (row, base) in rows.iter().zip(&self.base) {
             let mut errors = decoded(self.codebook, row, WIDTH);
             math::add_scaled(&mut errors, base, -1.0);
-            for input in 0..evidence.held_out.rows() {
-                total += f64::from(math::dot(&errors, evidence.held_out.row(input))).powi(2);
+            for input in 0..inputs.held_out.rows() {
+                total += f64::from(math::dot(&errors, inputs.held_out.row(input))).powi(2);
             }
         }
         total
@@ -148,23 +152,27 @@ fn correlated(seed: usize) -> impl Fn(usize, &mut [f32]) + Sync {
     }
 }
 
-fn evidence(fitted_seed: usize, held_out_seed: usize) -> Evidence {
-    let mut covariance = Covariance::new(compute().workspace, WIDTH);
-    covariance.add(compute(), 700, &correlated(fitted_seed));
-    let mut held_out = HeldOut::new(compute().workspace, WIDTH, 100, 100);
+fn statistics(fitted_seed: usize, held_out_seed: usize) -> InputStatistics {
+    statistics_with(compute(), fitted_seed, held_out_seed)
+}
+
+fn statistics_with(compute: Compute, fitted_seed: usize, held_out_seed: usize) -> InputStatistics {
+    let mut hessian = HessianSum::new(compute.workspace, WIDTH);
+    hessian.add(compute, 700, &correlated(fitted_seed));
+    let mut held_out = HeldOutSet::new(compute.workspace, WIDTH, 100, 100);
     held_out.add(100, &|row, out| correlated(held_out_seed)(700 + row, out));
-    Evidence::new(compute(), covariance, held_out)
+    InputStatistics::new(compute, hessian, held_out)
 }
 
 /// With these inputs no column can make up for another, and all errors count the same.
-fn independent_inputs() -> Evidence {
+fn independent_inputs() -> InputStatistics {
     let workspace = compute().workspace;
     let unit = |place: usize, row: &mut [f32]| {
         row.fill(0.0);
         row[place] = 1.0;
     };
-    Evidence {
-        covariance: Triangle::from_rows(workspace, WIDTH, |_, row| unit(0, row)),
+    InputStatistics {
+        hessian: Triangle::from_rows(workspace, WIDTH, |_, row| unit(0, row)),
         rows: WIDTH,
         held_out: workspace.matrix_from_rows(WIDTH, WIDTH, unit),
     }
@@ -295,20 +303,20 @@ fn without_correlation_the_nearest_codes_are_chosen() {
 
 #[test]
 fn feedback_halves_the_error_of_the_nearest_codes_and_the_outcome_is_true() {
-    let evidence = evidence(10, 10);
+    let inputs = statistics(10, 10);
     for ty in refinable_types() {
         let mut matrix = RandomMatrix::new(ty, 0.4);
         matrix.refine(&independent_inputs());
         matrix.stored = matrix.written();
-        let outcome = matrix.refine(&evidence);
+        let outcome = matrix.refine(&inputs);
         let [before, after] =
-            [&matrix.stored, &matrix.written()].map(|rows| matrix.energy(rows, &evidence));
+            [&matrix.stored, &matrix.written()].map(|rows| matrix.energy(rows, &inputs));
         assert!(after < 0.5 * before, "{ty}: {after} of {before}");
         let zeros = vec![vec![0; matrix.stored[0].len()]; ROWS];
         for (said, found) in [
             (outcome.before, before),
             (outcome.after, after),
-            (outcome.signal, matrix.energy(&zeros, &evidence)),
+            (outcome.signal, matrix.energy(&zeros, &inputs)),
         ] {
             assert!((said / found - 1.0).abs() < 1e-3, "{ty}: {outcome:?}");
         }
@@ -316,11 +324,39 @@ fn feedback_halves_the_error_of_the_nearest_codes_and_the_outcome_is_true() {
 }
 
 #[test]
+fn in_f32_no_step_of_refining_multiplies_integers() {
+    let compute = Compute {
+        kernel: compute().kernel.floats_only(),
+        arithmetic: Arithmetic::F32,
+        ..compute()
+    };
+    let inputs = statistics_with(compute, 10, 10);
+    for ty in [GgmlType::Q4_K, GgmlType::IQ3_S] {
+        let outcome = RandomMatrix::new(ty, 0.4).refine_with(compute, &inputs);
+        assert_eq!(outcome.refined_rows, ROWS, "{ty}");
+    }
+}
+
+#[test]
+fn a_hessian_stays_within_its_bytes_in_every_arithmetic() {
+    for arithmetic in Arithmetic::ALL {
+        let workspace = &Workspace::default();
+        let compute = Compute {
+            arithmetic,
+            workspace,
+            ..compute()
+        };
+        HessianSum::new(workspace, WIDTH).add(compute, 700, &correlated(10));
+        assert!(workspace.high_water_mark() <= HessianSum::bytes(WIDTH));
+    }
+}
+
+#[test]
 fn rows_keep_their_codes_if_the_held_out_inputs_are_of_another_kind() {
     let mut matrix = RandomMatrix::new(GgmlType::Q4_K, 0.4);
-    matrix.refine(&evidence(10, 10));
+    matrix.refine(&statistics(10, 10));
     matrix.stored = matrix.written();
-    let outcome = matrix.refine(&evidence(50, 10));
+    let outcome = matrix.refine(&statistics(50, 10));
     assert_eq!((outcome.refined_rows, outcome.after), (0, outcome.before));
     assert!(matrix.written() == matrix.stored);
 }
@@ -328,29 +364,27 @@ fn rows_keep_their_codes_if_the_held_out_inputs_are_of_another_kind() {
 #[test]
 fn inputs_that_are_all_zero_change_nothing() {
     let matrix = RandomMatrix::new(GgmlType::IQ3_S, 0.4);
-    let mut evidence = independent_inputs();
-    evidence.covariance.update(|_, row| row.fill(0.0));
-    assert_eq!(matrix.refine(&evidence).refined_rows, 0);
+    let mut inputs = independent_inputs();
+    inputs.hessian.update(|_, row| row.fill(0.0));
+    assert_eq!(matrix.refine(&inputs).refined_rows, 0);
     assert!(matrix.written() == matrix.stored);
 }
 
 #[test]
-fn batches_change_neither_the_covariance_nor_the_held_out_sample() {
+fn batches_change_neither_the_hessian_nor_the_held_out_sample() {
     let in_batches_of = |len: usize| {
-        let mut covariance = Covariance::new(compute().workspace, WIDTH);
-        let mut held_out = HeldOut::new(compute().workspace, WIDTH, 600, 100);
+        let mut hessian = HessianSum::new(compute().workspace, WIDTH);
+        let mut held_out = HeldOutSet::new(compute().workspace, WIDTH, 600, 100);
         for first in (0..600).step_by(len) {
             let write_row = |row: usize, out: &mut [f32]| correlated(10)(first + row, out);
-            covariance.add(compute(), len, &write_row);
+            hessian.add(compute(), len, &write_row);
             held_out.add(len, &write_row);
         }
-        let Evidence {
-            covariance,
-            held_out,
-            ..
-        } = Evidence::new(compute(), covariance, held_out);
+        let InputStatistics {
+            hessian, held_out, ..
+        } = InputStatistics::new(compute(), hessian, held_out);
         let mut values: Vec<f32> = (0..WIDTH)
-            .flat_map(|row| covariance.row(row).to_vec())
+            .flat_map(|row| hessian.row(row).to_vec())
             .collect();
         values.extend((0..100).flat_map(|row| held_out.row(row)));
         values
@@ -360,8 +394,8 @@ fn batches_change_neither_the_covariance_nor_the_held_out_sample() {
 
 #[test]
 fn a_prior_counts_as_so_many_rows_whatever_its_own_size() {
-    let mut evidence = independent_inputs();
+    let mut inputs = independent_inputs();
     let prior = Triangle::from_rows(compute().workspace, WIDTH, |_, row| row.fill(1000.0));
-    evidence.blend(&prior, WIDTH / 4);
-    assert_eq!(evidence.covariance.row(5)[..2], [1.25, 0.25]);
+    inputs.blend(&prior, WIDTH / 4);
+    assert_eq!(inputs.hessian.row(5)[..2], [1.25, 0.25]);
 }

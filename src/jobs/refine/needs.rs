@@ -3,15 +3,15 @@
 use super::request::RefineRequest;
 use crate::engine::Needs;
 use crate::model::{Site, Slot};
-use crate::rounding::{Covariance, HeldOut, RowPanel, refining_bytes};
+use crate::rounding::{HeldOutSet, HessianSum, RowPanel, refining_bytes};
 
-/// Matrices that are refined side by side take no more than this together, unless one alone does.
+/// The most bytes for matrices that are refined side by side, unless one alone needs more.
 const SIDE_BY_SIDE_BYTES: usize = 512 << 20;
-/// One matrix keeps at least this many threads busy.
+/// The fewest threads that one matrix keeps busy.
 const THREADS_PER_MATRIX: usize = 4;
 
-/// Gives how many held-out rows judge one matrix. A stack has many matrices, each of which matters less.
-pub fn judging_rows(slot: &Slot) -> usize {
+/// The most rows in one matrix's held-out set. One expert or head of many matters less.
+pub fn held_out_rows(slot: &Slot) -> usize {
     if slot.matrices == 1 { 1024 } else { 256 }
 }
 
@@ -33,16 +33,16 @@ impl RefineRequest<'_> {
         for slot in self.slots() {
             let at_once = self.matrices_at_once(slot);
             let open_matrices = match slot.site {
-                // The layer's own covariance is there too.
+                // The layer's own Hessian is there too.
                 Site::Experts => at_once + 1,
                 Site::ExpertHidden => at_once,
                 _ => slot.matrices,
             };
             gathering[slot.stage] += open_matrices * gathering_bytes(slot);
             refining[slot.stage] =
-                refining[slot.stage].max(at_once * refining_bytes(slot.width, judging_rows(slot)));
+                refining[slot.stage].max(at_once * refining_bytes(slot.width, held_out_rows(slot)));
             thread_bytes = thread_bytes
-                .max(RowPanel::bytes(slot.width) + Covariance::scratch_bytes(slot.width));
+                .max(RowPanel::bytes(slot.width) + HessianSum::scratch_bytes(slot.width));
         }
         let by_stage = gathering.iter().zip(&refining).map(|(a, b)| a + b);
         needs.fixed_workspace_bytes = by_stage.max().unwrap_or(0);
@@ -51,9 +51,9 @@ impl RefineRequest<'_> {
         needs
     }
 
-    /// Says how many experts or heads are refined side by side.
+    /// How many experts or heads are refined side by side.
     pub(super) fn matrices_at_once(&self, slot: &Slot) -> usize {
-        let each = gathering_bytes(slot) + refining_bytes(slot.width, judging_rows(slot));
+        let each = gathering_bytes(slot) + refining_bytes(slot.width, held_out_rows(slot));
         let useful = self.threads.div_ceil(THREADS_PER_MATRIX).max(2);
         (SIDE_BY_SIDE_BYTES / each)
             .min(useful)
@@ -62,5 +62,5 @@ impl RefineRequest<'_> {
 }
 
 fn gathering_bytes(slot: &Slot) -> usize {
-    Covariance::bytes(slot.width) + HeldOut::bytes(slot.width, judging_rows(slot))
+    HessianSum::bytes(slot.width) + HeldOutSet::bytes(slot.width, held_out_rows(slot))
 }

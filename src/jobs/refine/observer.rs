@@ -1,22 +1,22 @@
-//! Gathers the covariance of each input of a stage, and has a matrix refined as soon as its last row has come.
+//! Sums the Hessian of each input of a stage, and refines a matrix once its last row has come.
 //!
-//! Every row is scaled to length 1, so that a few huge ones do not rule the covariance. An expert's row is then
-//! weighted as the router weighs its result.
+//! Every row is scaled to length 1, so that a few huge ones do not dominate the Hessian. An expert's
+//! row is then weighted as the router weighs its result.
 
 use std::collections::BTreeMap;
 
-use super::needs::judging_rows;
+use super::needs::held_out_rows;
 use super::request::{Refinable, RefineRequest};
 use super::split::ChunkSplit;
 use super::state::RefineState;
 use super::tensors::SlotTensors;
 use crate::kernels::{Compute, PrepareRow, Triangle, math, vectorized};
 use crate::model::{Assigned, Halt, Input, Observer, RowRun, Site};
-use crate::rounding::{Covariance, Evidence, HeldOut, Outcome};
+use crate::rounding::{HeldOutSet, HessianSum, InputStatistics, Outcome};
 
-/// An expert with fewer held-out rows than this cannot be judged, and keeps its codes.
-const LEAST_JUDGING_ROWS: usize = 8;
-/// In an expert's covariance, that of its layer counts as this many rows for each column.
+/// The fewest held-out rows that can judge an expert. With fewer, it keeps its codes.
+const LEAST_HELD_OUT_ROWS: usize = 8;
+/// The weight of the layer's Hessian in an expert's, in rows per column.
 const PRIOR_ROWS_PER_COLUMN: usize = 2;
 
 pub struct RefiningObserver<'a> {
@@ -27,17 +27,18 @@ struct SlotInputs<'a> {
     split: &'a ChunkSplit,
     compute: Compute<'a>,
     tensors: SlotTensors<'a>,
-    /// These matrices have had some of their rows.
-    open: BTreeMap<usize, (Covariance, HeldOut)>,
-    /// This is the covariance of all rows that the layer's experts share out.
+    /// The sums of the matrices that have had only some of their rows.
+    open: BTreeMap<usize, (HessianSum, HeldOutSet)>,
+    /// The Hessian of all of the layer's rows, for the experts' first input.
     prior: Option<Triangle>,
 }
 
 /// The rows of the stream that go through one matrix.
 struct MatrixRows<'a> {
+    /// The count of those that are held out.
     held_out: usize,
     last: u32,
-    /// An expert has its rows here, from the current run on.
+    /// An expert's rows with the router's weights, from the current run on.
     weighted: &'a [Assigned],
 }
 
@@ -94,12 +95,12 @@ impl Observer for RefiningObserver<'_> {
             return;
         };
         let compute = inputs.compute;
-        let mut covariance = Covariance::new(compute.workspace, inputs.tensors.slot.width);
-        covariance.add(compute, inputs.split.first_held_out_row, &|row, out| {
+        let mut hessian = HessianSum::new(compute.workspace, inputs.tensors.slot.width);
+        hessian.add(compute, inputs.split.first_held_out_row, &|row, out| {
             write_row(row, out);
             scale_to(1.0, out);
         });
-        inputs.prior = Some(covariance.finish(compute));
+        inputs.prior = Some(hessian.finish(compute));
     }
 }
 
@@ -108,36 +109,35 @@ impl SlotInputs<'_> {
         let Self { split, compute, .. } = *self;
         let slot = self.tensors.slot;
         let rows = MatrixRows::of(input, run, split);
-        if input.assignment().is_some() && rows.held_out < LEAST_JUDGING_ROWS {
+        if input.assignment().is_some() && rows.held_out < LEAST_HELD_OUT_ROWS {
             return;
         }
-        let (covariance, held_out) = self.open.entry(run.matrix).or_insert_with(|| {
+        let (hessian, held_out) = self.open.entry(run.matrix).or_insert_with(|| {
             let workspace = compute.workspace;
-            let held_out = HeldOut::new(workspace, slot.width, rows.held_out, judging_rows(slot));
-            (Covariance::new(workspace, slot.width), held_out)
+            let held_out =
+                HeldOutSet::new(workspace, slot.width, rows.held_out, held_out_rows(slot));
+            (HessianSum::new(workspace, slot.width), held_out)
         });
         let write_row = |index: usize, out: &mut [f32]| {
             out.copy_from_slice(input.values().row(run.rows.start + index));
-            scale_to(
-                rows.weighted.get(index).map_or(1.0, |choice| choice.weight),
-                out,
-            );
+            let length = rows.weighted.get(index).map_or(1.0, |choice| choice.weight);
+            scale_to(length, out);
         };
         let origins = &input.origins[run.rows.clone()];
         let fitted = origins.partition_point(|&row| split.is_fitted(row));
-        covariance.add(compute, fitted, &write_row);
+        hessian.add(compute, fitted, &write_row);
         held_out.add(origins.len() - fitted, &|index, out| {
             write_row(fitted + index, out)
         });
 
         if origins.last() == Some(&rows.last)
-            && let Some((covariance, held_out)) = self.open.remove(&run.matrix)
+            && let Some((hessian, held_out)) = self.open.remove(&run.matrix)
         {
-            let mut evidence = Evidence::new(compute, covariance, held_out);
+            let mut inputs = InputStatistics::new(compute, hessian, held_out);
             if let Some(prior) = &self.prior {
-                evidence.blend(prior, PRIOR_ROWS_PER_COLUMN * slot.width);
+                inputs.blend(prior, PRIOR_ROWS_PER_COLUMN * slot.width);
             }
-            self.tensors.refine(run.matrix, evidence);
+            self.tensors.refine(run.matrix, inputs);
         }
     }
 }
@@ -161,7 +161,7 @@ impl<'a> MatrixRows<'a> {
     }
 }
 
-/// Gives the row this length, unless it is all but zero.
+/// Scales the row to this L2 norm, unless it is nearly zero.
 fn scale_to(length: f32, row: &mut [f32]) {
     vectorized(
         #[inline(always)]

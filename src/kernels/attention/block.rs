@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::shape::AttentionShape;
-use crate::kernels::tile::kernel::{Arithmetic, Kernel, MAX_TILE_ROWS, Tile};
+use super::AttentionShape;
+use crate::kernels::tile::MAX_TILE_ROWS;
+use crate::kernels::{Arithmetic, Kernel, Tile};
 
-/// A block has as many whole tiles of queries as fit in this many rows.
+/// The most queries in a block, which is rounded down to whole tiles.
 pub const QUERY_BLOCK: usize = 48;
-/// A block of queries uses this many words of keys or values together. They are 128 KiB, which stay
-/// in the L2 cache.
+/// Words of keys or values that a block uses together: 128 KiB, which stay in the L2 cache.
 const GROUP_WORDS: usize = 1 << 15;
 
 /// The right side of a product.
@@ -22,7 +22,7 @@ pub struct PackedHead<'a> {
     pub keys: PackedStrips<'a>,   // (len / strip_width, key_len, strip_width)
     pub values: PackedStrips<'a>, // (value_len / strip_width, len, strip_width)
     pub len: usize,
-    /// If the keys are those of pools, each stands for this many tokens.
+    /// Tokens per key, if the keys are those of pools.
     pub pool_len: Option<usize>,
 }
 
@@ -140,8 +140,8 @@ impl QueryBlock<'_> {
         &mut scores[own_keys]
     }
 
-    /// Turns scores into weights, and returns what each row's must be divided by. `pooled` has the
-    /// same queries with the keys of pools, and their scores. `hide` may first change those of a position.
+    /// Exponentiates the scores, and returns each row's softmax denominator. `pooled` has the same
+    /// queries with the keys of pools, and their scores. `hide` first masks each position's scores.
     pub fn weigh(
         &self,
         scores: &mut BlockRows,

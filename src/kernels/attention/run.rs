@@ -3,21 +3,18 @@
 use std::ops::Range;
 
 use super::block::{BlockRows, PackedHead, PackedStrips, QUERY_BLOCK, QueryBlock};
-use super::shape::{AttentionShape, HeadLayout, HeadSource, PooledKeys};
-use crate::kernels::compute::Compute;
-use crate::kernels::math;
-use crate::kernels::matrix::{Matrix, stride_for};
-use crate::kernels::parallel;
-use crate::kernels::scratch::Scratch;
+use super::{AttentionShape, HeadLayout, HeadSource, PooledKeys};
+use crate::kernels::matrix::stride_for;
 use crate::kernels::shared::{SharedRows, ascending};
-use crate::kernels::thread_bytes::{ThreadBytes, buffer_bytes, worker_buffers};
-use crate::kernels::tile::kernel::{MAX_STRIP_WIDTH, strip_lines};
+use crate::kernels::tile::{MAX_STRIP_WIDTH, strip_lines};
+use crate::kernels::workspace::Buffer;
+use crate::kernels::{Compute, Matrix, Scratch, ThreadBytes, math, parallel};
 
-/// A task packs the values of this many tokens.
+/// Tokens whose values one task packs.
 const TASK_VALUES: usize = 128;
 
 impl AttentionShape<'_> {
-    /// Bounds the memory of a thread, for sequences of `len` tokens and with any kernel.
+    /// The most memory that a thread takes for sequences of `len` tokens, in any kernel.
     pub fn thread_bytes(&self, len: usize) -> ThreadBytes {
         let keys = self.packed_keys_len(len, MAX_STRIP_WIDTH);
         let values = self.packed_values_len(len, MAX_STRIP_WIDTH);
@@ -27,7 +24,7 @@ impl AttentionShape<'_> {
         let scores = QUERY_BLOCK * sums_stride(len, MAX_STRIP_WIDTH);
         let mixed = QUERY_BLOCK * sums_stride(self.value_len, MAX_STRIP_WIDTH);
         ThreadBytes {
-            buffer: buffer_bytes(keys + values),
+            buffer: Buffer::<u32>::bytes(keys + values),
             scratch: (staged_keys + queries + scores + mixed) * size_of::<f32>(),
         }
     }
@@ -53,7 +50,7 @@ impl AttentionShape<'_> {
         self.run_with_pools(compute, sequences, source, None, layout)
     }
 
-    /// Does the same, with one softmax over the tokens and the pools that a query sees.
+    /// [`Self::run`] with one softmax over the tokens and the pools that a query sees.
     pub fn run_with_pools(
         &self,
         compute: Compute,
@@ -79,10 +76,7 @@ impl AttentionShape<'_> {
             result: SharedRows::new(&mut result),
         };
         run.run_tasks();
-        if compute.is_stopped() {
-            return None;
-        }
-        Some(result)
+        (!compute.is_stopped()).then_some(result)
     }
 
     fn packed_keys_len(&self, len: usize, strip_width: usize) -> usize {
@@ -130,7 +124,10 @@ impl<S: HeadSource> AttentionRun<'_, S> {
             .pools
             .map_or(0, |pools| self.packed_len(longest / pools.pool_len));
         let tasks = self.sequences.len() * self.shape.kv_heads;
-        let buffers = worker_buffers(self.compute.workspace, tokens_len + pools_len, tasks);
+        let buffers = self
+            .compute
+            .workspace
+            .worker_buffers(tokens_len + pools_len, tasks);
         parallel::for_each_with(buffers, tasks, |buffer, task| {
             let (for_tokens, for_pools) = buffer.split_at_mut(tokens_len);
             if self.compute.is_stopped() {
@@ -154,7 +151,7 @@ impl<S: HeadSource> AttentionRun<'_, S> {
         });
     }
 
-    /// Counts the words that `len` keys and their values take.
+    /// The words for `len` keys and their values.
     fn packed_len(&self, len: usize) -> usize {
         let strip_width = self.compute.kernel.strip_width();
         self.shape.packed_keys_len(len, strip_width)
@@ -267,9 +264,7 @@ impl<S: HeadSource> AttentionRun<'_, S> {
     }
 
     fn attend(&self, task: &HeadTask, head: usize, positions: Range<usize>) {
-        let AttentionShape {
-            key_len, value_len, ..
-        } = *self.shape;
+        let (key_len, value_len) = (self.shape.key_len, self.shape.value_len);
         let kernel = self.compute.kernel;
         let block_with = |packed| QueryBlock {
             shape: self.shape,
@@ -283,8 +278,7 @@ impl<S: HeadSource> AttentionRun<'_, S> {
 
         let stride_of = |columns: usize| sums_stride(columns, kernel.strip_width());
         let query_stride = stride_for::<f32>(key_len);
-        // Every block asks for as much as the last needs, so that the scratch memory grows only
-        // once.
+        // Sized for the last block, so that the scratch memory grows only once.
         let widest_scores = stride_of(task.tokens.len)
             + task.pools.as_ref().map_or(0, |pools| stride_of(pools.len));
         let mut scratch =
@@ -319,7 +313,9 @@ impl<S: HeadSource> AttentionRun<'_, S> {
         for (index, position) in positions.clone().enumerate() {
             let mixed = &mut mixed.row_mut(index)[..value_len];
             math::scale(mixed, 1.0 / totals[index]);
-            self.write(task.sequence.start + position, head, mixed);
+            let (row, columns) = self.place(task.sequence.start + position, head);
+            // SAFETY: each row and head has its own place, and belongs to one block of queries.
+            unsafe { self.result.part(row, columns) }.copy_from_slice(mixed);
         }
     }
 
@@ -330,11 +326,5 @@ impl<S: HeadSource> AttentionRun<'_, S> {
             HeadLayout::SideBySide => (row, head * len..(head + 1) * len),
             HeadLayout::Stacked => (head * self.rows + row, 0..len),
         }
-    }
-
-    fn write(&self, row: usize, head: usize, mixed: &[f32]) {
-        let (row, columns) = self.place(row, head);
-        // SAFETY: each pair of row and head has its own place and belongs to one block of queries.
-        unsafe { self.result.part(row, columns) }.copy_from_slice(mixed);
     }
 }

@@ -10,70 +10,44 @@
 //! M4 = A3 (B2 - B0)                                      C3 = M1 - M2 + M3 + M6
 //! ```
 //!
-//! Integer sums are exact, so the result has the same bits as the plain product's. Rows or weights
-//! whose sums would not fit in 16 bits are left to that.
+//! Integer sums are exact, so the result has the bits of the plain product. That product also takes
+//! the rows and panels whose sums of quarters overflow 16 bits.
 
-use super::operand::{HALF_ROW_SUMS, Operand};
-use super::output::PanelOutput;
-use super::panel::{PANEL_COLUMNS, Panel, panel_len};
-use super::part::Route;
-use super::rounds::{Round, Scheme, depth_blocks, multiply_block};
-use super::taper::Taper;
-use crate::kernels::compute::Compute;
-use crate::kernels::matrix::Matrix;
-use crate::kernels::parallel;
-use crate::kernels::simd::vectorized;
-use crate::kernels::tile::kernel::Arithmetic;
-use crate::kernels::workspace::Workspace;
+use std::ops::Range;
 
-/// A block has at most as many whole tiles as fit in this many pairs.
-const PAIR_BLOCK: usize = 192;
+use self::Side::{Quarter, Sum};
+use super::block::{Round, Taper, round_depths};
+use super::panel::{PANEL_COLUMNS, Panel};
+use super::schedule::Schedule;
+use super::{Operand, Part, Product, Route};
+use crate::kernels::shared::SharedRows;
+use crate::kernels::tile::strip_lines;
+use crate::kernels::{Arithmetic, Matrix, parallel, vectorized};
+
+/// The fewest routes that repay the sums of the weights.
+const LEAST_ROUTES: usize = 512;
+/// The fewest weight rows that repay the sums of the activations.
+const LEAST_COLUMNS: usize = 512;
+/// The fewest values in a row for which the additions cost less than the eighth product.
+const LEAST_WIDTH: usize = 1024;
 const HALF_COLUMNS: usize = PANEL_COLUMNS / 2;
-/// The sums of a pair are its quarters C0 to C3 in a row, which is also its two rows in a row.
-const PAIR_SUMS: usize = 4 * HALF_COLUMNS;
-/// A thread takes this much scratch memory for the sums of a block.
-pub const SUMS_BYTES: usize = PAIR_BLOCK * PAIR_SUMS * size_of::<u32>();
 
-/// The sum or the difference of two quarters.
-#[derive(Clone, Copy)]
-struct QuarterSum {
-    first: usize,
-    second: usize,
-    subtracts: bool,
-}
-
-const fn plus(first: usize, second: usize) -> QuarterSum {
-    QuarterSum {
-        first,
-        second,
-        subtracts: false,
-    }
-}
-
-const fn minus(first: usize, second: usize) -> QuarterSum {
-    QuarterSum {
-        first,
-        second,
-        subtracts: true,
-    }
-}
-
-const ROW_SUMS: [QuarterSum; HALF_ROW_SUMS] =
-    [plus(0, 3), plus(2, 3), plus(0, 1), minus(2, 0), minus(1, 3)];
-const WEIGHT_SUMS: [QuarterSum; 5] = [plus(0, 3), minus(1, 3), minus(2, 0), plus(0, 1), plus(2, 3)];
+/// Sums of quarters, as (first, sign, second).
+type Sums = [(usize, i16, usize); 5];
+const ROW_SUMS: Sums = [(0, 1, 3), (2, 1, 3), (0, 1, 1), (2, -1, 0), (1, -1, 3)];
+const WEIGHT_SUMS: Sums = [(0, 1, 3), (1, -1, 3), (2, -1, 0), (0, 1, 1), (2, 1, 3)];
 
 /// One side of a half-size product.
 #[derive(Clone, Copy)]
-enum HalfFactor {
+enum Side {
     Quarter(usize),
-    /// This is an index into [`ROW_SUMS`] or [`WEIGHT_SUMS`].
+    /// An index into [`ROW_SUMS`] or [`WEIGHT_SUMS`].
     Sum(usize),
 }
-use HalfFactor::{Quarter, Sum};
 
-/// Each entry has the rows, the weights, and the quarter of the result that their product is added
-/// to. A product has only one place; [`fork`] and [`join`] give it to the others.
-const PRODUCTS: [(HalfFactor, HalfFactor, usize); 7] = [
+/// The rows, the weights, and the quarter of `C` that their product is added to. [`fork`] and
+/// [`join`] carry it to the other quarters that need it.
+const PRODUCTS: [(Side, Side, usize); 7] = [
     (Sum(0), Sum(0), 0),     // M1
     (Quarter(0), Sum(1), 1), // M3
     (Sum(1), Quarter(0), 2), // M2
@@ -82,31 +56,210 @@ const PRODUCTS: [(HalfFactor, HalfFactor, usize); 7] = [
     (Quarter(3), Sum(2), 2), // M4
     (Sum(3), Sum(3), 3),     // M6
 ];
-/// This many products come before [`fork`], and find their quarters empty.
+/// The products before [`fork`], each of which is the first in its quarter.
 const FIRST_PRODUCTS: usize = 3;
 
-/// The words in half a rounded row of `width` values.
-fn half_depth(width: usize) -> usize {
-    Arithmetic::I16.words(width) / 2
+/// The words in half a row, or `None` if the scheme does not apply.
+fn half_depth(arithmetic: Arithmetic, width: usize) -> Option<usize> {
+    let has_whole_words = width.is_multiple_of(2 * arithmetic.values_per_word());
+    (arithmetic.allows_strassen() && has_whole_words && width >= LEAST_WIDTH)
+        .then(|| arithmetic.words(width) / 2)
 }
 
 /// The words that hold the [`WEIGHT_SUMS`] of one panel.
-pub fn weight_sums_len(width: usize) -> usize {
-    WEIGHT_SUMS.len() * panel_len(HALF_COLUMNS, half_depth(width))
+pub fn sums_len(arithmetic: Arithmetic, width: usize) -> usize {
+    half_depth(arithmetic, width).map_or(0, |depth| {
+        WEIGHT_SUMS.len() * HALF_COLUMNS * strip_lines(depth)
+    })
 }
 
-/// Writes `a + b` or `a - b` to `out`, and returns whether every value fits in 16 bits.
-fn combine(a: &[u32], b: &[u32], subtracts: bool, out: &mut [i16]) -> bool {
-    let a: &[i16] = bytemuck::cast_slice(a);
-    let b: &[i16] = bytemuck::cast_slice(b);
+/// The workspace bytes of one row's share of its pair's [`ROW_SUMS`].
+pub fn row_bytes(arithmetic: Arithmetic, width: usize) -> usize {
+    half_depth(arithmetic, width).map_or(0, |depth| {
+        Matrix::<u32>::row_bytes(ROW_SUMS.len() * depth).div_ceil(2)
+    })
+}
+
+/// An operand's rows in pairs, with their [`ROW_SUMS`].
+pub struct PairedRows<'a> {
+    operand: &'a Operand,
+    half_depth: usize,
+    sums: Matrix<u32>, // (pairs, ROW_SUMS * half_depth)
+    pub groups: Vec<Group>,
+}
+
+/// Neighbouring parts with the same routes, which therefore share their pairs.
+#[derive(Default)]
+pub struct Group {
+    pub parts: Range<usize>,
+    paired: Vec<Route>, // (pairs, 2)
+    /// Each pair's row of [`PairedRows::sums`].
+    sums_rows: Vec<usize>,
+    /// An odd route, and the pairs whose sums overflow.
+    pub unpaired: Vec<Route>,
+}
+
+impl<'a> PairedRows<'a> {
+    /// Gives `None` if no part gains by the scheme.
+    pub(super) fn new(product: &Product<'a>, schedule: &Schedule) -> Option<Self> {
+        let (compute, operand) = (product.compute, product.operand);
+        let half_depth = half_depth(operand.arithmetic(), operand.width())?;
+        let runs = runs_that_gain(product);
+        if runs.is_empty() || !compute.kernel.gains_from_strassen() {
+            return None;
+        }
+        let pairs_of = |parts: &Range<usize>| schedule.routes[parts.start].ordinary.as_chunks();
+        let pairs: Vec<&[Route; 2]> = runs.iter().flat_map(|run| pairs_of(run).0).collect();
+        let (columns, reserved) = (
+            ROW_SUMS.len() * half_depth,
+            operand.values().reserved_rows(),
+        );
+        let mut sums = compute
+            .workspace
+            .matrix_with_capacity(pairs.len(), columns, reserved / 2);
+        let mut fits = vec![false; pairs.len()];
+        sums.update_with(&mut fits, |pair, sums, fits| {
+            let quarter = |index| row_quarter(operand, pairs[pair], index);
+            let mut sums = sums.chunks_exact_mut(half_depth).zip(ROW_SUMS);
+            *fits = sums.all(|(out, (a, sign, b))| add(quarter(a), sign, quarter(b), out));
+        });
+
+        let mut groups = vec![];
+        let mut rows = fits.into_iter().enumerate();
+        for parts in runs {
+            let (pairs, odd) = pairs_of(&parts);
+            let mut group = Group::default();
+            for (pair, (sums_row, fits)) in pairs.iter().zip(&mut rows) {
+                if fits {
+                    group.paired.extend(pair);
+                    group.sums_rows.push(sums_row);
+                } else {
+                    group.unpaired.extend(pair);
+                }
+            }
+            group.unpaired.extend(odd);
+            groups.push(Group { parts, ..group });
+        }
+        Some(Self {
+            operand,
+            half_depth,
+            sums,
+            groups,
+        })
+    }
+
+    /// Multiplies a part's pairs with its panel, and returns the routes that are left. Does nothing
+    /// and gives `None` if the scheme does not apply. `spare` takes the [`WEIGHT_SUMS`].
+    pub(super) fn multiply(
+        &self,
+        part: usize,
+        panel: &Panel,
+        spare: &mut [u32],
+        result: &SharedRows,
+        taper: Taper,
+    ) -> Option<&[Route]> {
+        let group = self
+            .groups
+            .iter()
+            .find(|group| group.parts.contains(&part))?;
+        if panel.padded_columns() != PANEL_COLUMNS {
+            return None;
+        }
+        let rounds = rounds(panel, spare)?;
+        let (pairs, _) = group.paired.as_chunks();
+        let row = |pair: usize, product: usize| match PRODUCTS[product].0 {
+            Quarter(quarter) => row_quarter(self.operand, &pairs[pair], quarter),
+            Sum(sum) => &self.sums.row(group.sums_rows[pair])[sum * self.half_depth..],
+        };
+        panel.multiply_in_rounds::<2>(&group.paired, &rounds, row, result, taper);
+        Some(&group.unpaired)
+    }
+}
+
+/// Finds the runs of parts that have the same routes and are large enough. Together they have no
+/// more routes than the operand has reserved rows, since the memory plan counts no more sums.
+fn runs_that_gain(product: &Product) -> Vec<Range<usize>> {
+    let are_alike = |a: &Part, b: &Part| a.routes == b.routes && a.is_exact == b.is_exact;
+    let columns_of = |part: &Part| part.columns.len() * part.matrices().len();
+    let mut runs = vec![];
+    let mut spare_rows = product.operand.values().reserved_rows();
+    let mut first = 0;
+    for run in product.parts.chunk_by(are_alike) {
+        let (routes, columns) = (run[0].routes.len(), run.iter().map(columns_of));
+        let is_large = routes >= LEAST_ROUTES && columns.sum::<usize>() >= LEAST_COLUMNS;
+        if is_large && routes <= spare_rows && !run[0].is_exact {
+            runs.push(first..first + run.len());
+            spare_rows -= routes;
+        }
+        first += run.len();
+    }
+    runs
+}
+
+#[inline(always)]
+fn row_quarter<'a>(operand: &'a Operand, pair: &[Route; 2], quarter: usize) -> &'a [u32] {
+    let row = operand.words(pair[quarter / 2].input as usize, operand.arithmetic());
+    let half = row.len() / 2;
+    &row[quarter % 2 * half..][..half]
+}
+
+/// Writes a full panel's [`WEIGHT_SUMS`] to `sums`, and lists the rounds of all [`PRODUCTS`]. Gives
+/// `None` if a sum overflows.
+fn rounds<'a>(panel: &Panel<'a>, sums: &'a mut [u32]) -> Option<Vec<Round<'a>>> {
+    let kernel = panel.product.compute.kernel;
+    let (half_strips, half_depth) = (panel.strips / 2, panel.depth / 2);
+    let (panel_strip_len, sum_strip_len) =
+        (kernel.strip_len(panel.depth), kernel.strip_len(half_depth));
+    let half_strip = half_depth * kernel.strip_width();
+    let quarter = |index: usize| {
+        &panel.words[index % 2 * half_strips * panel_strip_len + index / 2 * half_strip..]
+    };
+
+    let strips = sums.chunks_exact_mut(sum_strip_len).enumerate();
+    let fits = parallel::map(strips.take(WEIGHT_SUMS.len() * half_strips), |(at, out)| {
+        let (a, sign, b) = WEIGHT_SUMS[at / half_strips];
+        let strip = |index| &quarter(index)[at % half_strips * panel_strip_len..][..half_strip];
+        add(strip(a), sign, strip(b), &mut out[..half_strip])
+    });
+    if fits.contains(&false) {
+        return None;
+    }
+
+    let mut rounds = vec![];
+    for (product, (_, weights, target)) in PRODUCTS.into_iter().enumerate() {
+        let (strips, strip_len) = match weights {
+            Quarter(index) => (quarter(index), panel_strip_len),
+            Sum(index) => (&sums[index * half_strips * sum_strip_len..], sum_strip_len),
+        };
+        let depths = round_depths(half_depth, kernel.cached_words() / HALF_COLUMNS);
+        rounds.extend(depths.map(|words| Round {
+            product,
+            strips,
+            strip_len,
+            first_sum: target * HALF_COLUMNS,
+            resumes: product >= FIRST_PRODUCTS || words.start > 0,
+            after: None,
+            words,
+        }));
+    }
+    let per_product = rounds.len() / PRODUCTS.len();
+    rounds[FIRST_PRODUCTS * per_product - 1].after = Some(|sums| update(sums, fork));
+    rounds[PRODUCTS.len() * per_product - 1].after = Some(|sums| update(sums, join));
+    Some(rounds)
+}
+
+/// Writes `a + sign * b` to `out`, and returns whether every value fits in 16 bits.
+fn add(a: &[u32], sign: i16, b: &[u32], out: &mut [u32]) -> bool {
+    let [a, b]: [&[i16]; 2] = [a, b].map(bytemuck::cast_slice);
+    let out: &mut [i16] = bytemuck::cast_slice_mut(out);
     let terms = out.iter_mut().zip(a.iter().zip(b));
     vectorized(
         #[inline(always)]
         || {
             let mut overflow = 0;
             for (out, (&a, &b)) in terms {
-                // Rounded values are never `i16::MIN`.
-                let b = if subtracts { b.wrapping_neg() } else { b };
+                // Rounded values are never `i16::MIN`, so the negation is exact.
+                let b = if sign < 0 { b.wrapping_neg() } else { b };
                 *out = a.wrapping_add(b);
                 overflow |= *out ^ a.saturating_add(b);
             }
@@ -115,247 +268,21 @@ fn combine(a: &[u32], b: &[u32], subtracts: bool, out: &mut [i16]) -> bool {
     )
 }
 
-pub struct RoutePair {
-    routes: [Route; 2],
-    /// The pair's sums are in this row of [`PairedRows::sums`].
-    sums_row: usize,
-}
-
-/// The rows that go through the same weights.
-#[derive(Default)]
-pub struct PairedRoutes {
-    pub pairs: Vec<RoutePair>,
-    /// The plain product takes an odd row, and the pairs whose sums overflow.
-    pub unpaired: Vec<Route>,
-}
-
-/// An operand's rows in pairs, with their [`ROW_SUMS`].
-pub struct PairedRows<'a> {
-    operand: &'a Operand,
-    sums: Matrix<i16>, // (pairs, ROW_SUMS * width / 2)
-    pub groups: Vec<PairedRoutes>,
-}
-
-impl<'a> PairedRows<'a> {
-    /// Each group's routes must be of rounded rows.
-    pub fn new(workspace: &Workspace, operand: &'a Operand, groups: &[&[Route]]) -> Self {
-        let pairs: Vec<&[Route; 2]> = groups
-            .iter()
-            .flat_map(|routes| routes.as_chunks().0)
-            .collect();
-        let columns = ROW_SUMS.len() * operand.width() / 2;
-        let reserved_pairs = operand.reserved_rows() / 2;
-        let mut sums = workspace.matrix_with_capacity(pairs.len(), columns, reserved_pairs);
-        let mut fits = vec![false; pairs.len()];
-        sums.update_with(&mut fits, |pair, sums, fits| {
-            *fits = add_row_quarters(operand, pairs[pair], sums);
-        });
-
-        let mut paired_groups = vec![];
-        let mut sums_row = 0;
-        for routes in groups {
-            let (pairs, odd) = routes.as_chunks::<2>();
-            let mut group = PairedRoutes::default();
-            for &routes in pairs {
-                if fits[sums_row] {
-                    group.pairs.push(RoutePair { routes, sums_row });
-                } else {
-                    group.unpaired.extend(routes);
-                }
-                sums_row += 1;
-            }
-            group.unpaired.extend(odd);
-            paired_groups.push(group);
-        }
-        Self {
-            operand,
-            sums,
-            groups: paired_groups,
-        }
-    }
-
-    /// Gives one side of a product for a pair.
-    #[inline(always)]
-    fn half_row(&self, pair: &RoutePair, factor: HalfFactor) -> &[u32] {
-        match factor {
-            Quarter(quarter) => row_quarter(self.operand, &pair.routes, quarter),
-            Sum(sum) => {
-                let sums: &[u32] = bytemuck::cast_slice(self.sums.row(pair.sums_row));
-                &sums[sum * half_depth(self.operand.width())..]
-            }
-        }
-    }
-}
-
-/// Writes a pair's [`ROW_SUMS`] to `out`, and returns whether they fit.
-fn add_row_quarters(operand: &Operand, pair: &[Route; 2], out: &mut [i16]) -> bool {
-    let mut half_rows = out.chunks_exact_mut(operand.width() / 2).zip(ROW_SUMS);
-    half_rows.all(|(out, sum)| {
-        let first = row_quarter(operand, pair, sum.first);
-        let second = row_quarter(operand, pair, sum.second);
-        combine(first, second, sum.subtracts, out)
-    })
-}
-
-#[inline(always)]
-fn row_quarter<'a>(operand: &'a Operand, pair: &[Route; 2], quarter: usize) -> &'a [u32] {
-    let row = operand.words(pair[quarter / 2].input as usize, Arithmetic::I16);
-    let half = row.len() / 2;
-    &row[quarter % 2 * half..][..half]
-}
-
-/// A panel of [`PANEL_COLUMNS`] with its [`WEIGHT_SUMS`].
-pub struct SummedPanel<'a> {
-    panel: &'a Panel<'a>,
-    sums: &'a [u32], // (WEIGHT_SUMS, half_strips, half_depth, strip_width)
-    half_strips: usize,
-    half_depth: usize,
-}
-
-impl<'a> SummedPanel<'a> {
-    /// Writes the sums to `buffer`, which has [`weight_sums_len`] words. Gives `None` if one
-    /// overflows.
-    pub fn new(panel: &'a Panel<'a>, buffer: &'a mut [u32]) -> Option<Self> {
-        assert_eq!(panel.padded_columns(), PANEL_COLUMNS);
-        let kernel = panel.packing.kernel;
-        let half_strips = panel.strips / 2;
-        let half_depth = half_depth(panel.packing.width);
-        let len = half_depth * kernel.strip_width();
-        let strip_of = |quarter: usize, strip: usize| {
-            &panel_quarter(panel, quarter)[strip * panel.packing.strip_len()..][..len]
-        };
-        let strips = buffer.chunks_exact_mut(kernel.strip_len(half_depth));
-        let fits = parallel::map(strips.enumerate(), |(index, out)| {
-            let sum = WEIGHT_SUMS[index / half_strips];
-            let first = strip_of(sum.first, index % half_strips);
-            let second = strip_of(sum.second, index % half_strips);
-            let out = bytemuck::cast_slice_mut(&mut out[..len]);
-            combine(first, second, sum.subtracts, out)
-        });
-        if fits.contains(&false) {
-            return None;
-        }
-        Some(Self {
-            panel,
-            sums: buffer,
-            half_strips,
-            half_depth,
-        })
-    }
-
-    /// Runs the pairs past the panel in blocks, which idle threads can take.
-    pub fn multiply(
-        &self,
-        compute: Compute,
-        rows: &PairedRows,
-        pairs: &[RoutePair],
-        output: &PanelOutput,
-        taper: Taper,
-    ) {
-        let mut scheme = Strassen {
-            rows,
-            half_strips: self.half_strips,
-            rounds: vec![],
-            row_factors: vec![],
-        };
-        let round_depth = compute.kernel.cached_words() / HALF_COLUMNS;
-        for (product, (row_factor, weights, quarter)) in PRODUCTS.into_iter().enumerate() {
-            let (strips, strip_len) = self.strips(weights);
-            for words in depth_blocks(self.half_depth, round_depth) {
-                scheme.row_factors.push(row_factor);
-                scheme.rounds.push(Round {
-                    strips,
-                    strip_len,
-                    first_sum: quarter * HALF_COLUMNS,
-                    resumes: product >= FIRST_PRODUCTS || words.start > 0,
-                    words,
-                });
-            }
-        }
-        let most = compute.kernel.rows_in_whole_tiles(PAIR_BLOCK);
-        let blocks = taper.blocks(pairs.len(), most, compute.kernel.tile_rows());
-        parallel::for_each(blocks, |block| {
-            if !compute.is_stopped() {
-                output.note_traffic(2 * block.len(), PRODUCTS.len() as f64 / 4.0);
-                multiply_block(&scheme, &pairs[block], output);
-            }
-        });
-    }
-
-    /// Returns the strips of one side of a product, and the words from one strip to the next.
-    fn strips(&self, factor: HalfFactor) -> (&[u32], usize) {
-        let packing = &self.panel.packing;
-        match factor {
-            Quarter(quarter) => (panel_quarter(self.panel, quarter), packing.strip_len()),
-            Sum(sum) => {
-                let strip_len = packing.kernel.strip_len(self.half_depth);
-                (&self.sums[sum * self.half_strips * strip_len..], strip_len)
-            }
-        }
-    }
-}
-
-/// The [`PRODUCTS`] in order, each in equally many rounds.
-struct Strassen<'a> {
-    rows: &'a PairedRows<'a>,
-    half_strips: usize,
-    rounds: Vec<Round<'a>>,
-    row_factors: Vec<HalfFactor>, // (rounds)
-}
-
-impl Scheme for Strassen<'_> {
-    type Item = RoutePair;
-
-    fn rounds(&self) -> &[Round<'_>] {
-        &self.rounds
-    }
-
-    fn strips(&self) -> usize {
-        self.half_strips
-    }
-
-    fn routes(pair: &RoutePair) -> &[Route] {
-        &pair.routes
-    }
-
-    #[inline(always)]
-    fn row(&self, pair: &RoutePair, round: usize) -> &[u32] {
-        self.rows.half_row(pair, self.row_factors[round])
-    }
-
-    #[inline(always)]
-    fn after_round(&self, round: usize, sums: &mut [u32]) {
-        let done = round + 1;
-        if done == self.rounds.len() / PRODUCTS.len() * FIRST_PRODUCTS {
-            update(sums, fork);
-        } else if done == self.rounds.len() {
-            update(sums, join);
-        }
-    }
-}
-
-/// The panel's words from the first line of a quarter's first strip on.
-fn panel_quarter<'a>(panel: &Panel<'a>, quarter: usize) -> &'a [u32] {
-    let packing = &panel.packing;
-    let first_strip = quarter % 2 * (panel.strips / 2);
-    let first_line = quarter / 2 * half_depth(packing.width);
-    &panel.words[first_strip * packing.strip_len() + first_line * packing.kernel.strip_width()..]
-}
-
-/// Both quarters on the diagonal start from M1 + M3 - M2.
+/// Starts both C0 and C3 from M1 + M3 - M2.
 #[inline(always)]
 fn fork([m1, m3, m2, _]: [u32; 4]) -> [u32; 4] {
     let start = m1.wrapping_add(m3).wrapping_sub(m2);
     [start, m3, m2, start]
 }
 
-/// Adding C2 = M2 + M4 and taking away C1 = M3 + M5 leaves M1 + M4 - M5 + M7 in the first quarter.
+/// Adding C2 = M2 + M4 and subtracting C1 = M3 + M5 leaves C0 = M1 + M4 - M5 + M7.
 #[inline(always)]
 fn join([c0, c1, c2, c3]: [u32; 4]) -> [u32; 4] {
     [c0.wrapping_add(c2).wrapping_sub(c1), c1, c2, c3]
 }
 
-/// Applies `change` to the four quarters of each pair in `sums`, column by column.
+/// Applies `change` column by column to each pair's C0 to C3, which lie in a row. That is also the
+/// layout of the pair's two rows of sums.
 fn update(sums: &mut [u32], change: impl Fn([u32; 4]) -> [u32; 4]) {
     vectorized(
         #[inline(always)]

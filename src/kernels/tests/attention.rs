@@ -5,8 +5,8 @@ use std::ops::Range;
 use super::support::{
     RandomHeads, assert_same_bits, causal_attention, compute, exact_dot, kernels,
 };
-use crate::kernels::attention::{AttentionShape, HeadLayout};
 use crate::kernels::tile::plain::{OTHER_SHAPES, PORTABLE};
+use crate::kernels::*;
 
 /// The plain shape, then one with every option, and then that one without causality.
 fn variants(plain: AttentionShape<'static>) -> [(AttentionShape<'static>, HeadLayout); 3] {

@@ -12,3 +12,15 @@ fn exp_is_as_exact_as_documented() {
     }
     assert!(math::exp(f32::NAN).is_nan());
 }
+
+#[test]
+fn the_quick_softplus_keeps_its_bound() {
+    for x in (-60_000..100_000).map(|thousandths| thousandths as f32 / 1000.0) {
+        let exact = f64::from(x).exp().ln_1p();
+        assert!(
+            (f64::from(math::quick_softplus(x)) / exact - 1.0).abs() < 1e-6,
+            "{x}"
+        );
+    }
+    assert!(math::quick_softplus(f32::NAN).is_nan());
+}

@@ -4,17 +4,9 @@ use super::support::{
     RandomHeads, blocks, causal_attention, compute, fastest, fastest_with_strassen, matrix,
     multiply_and_tell, noise, on_threads, random,
 };
-use crate::kernels::attention::HeadLayout;
-use crate::kernels::compute::Compute;
-use crate::kernels::gemm::driver::Product;
-use crate::kernels::gemm::operand::Operand;
-use crate::kernels::gemm::part::Finish;
-use crate::kernels::matrix::Matrix;
-use crate::kernels::parallel;
-use crate::kernels::thread_bytes::{ThreadBytes, buffer_bytes, worker_buffers};
-use crate::kernels::tile::kernel::{Arithmetic, Kernel};
 use crate::kernels::tile::plain::OTHER_SHAPES;
-use crate::kernels::workspace::Workspace;
+use crate::kernels::workspace::Buffer;
+use crate::kernels::*;
 
 const SLACK: usize = Workspace::MATRIX_SLACK_BYTES;
 
@@ -73,7 +65,7 @@ fn spiked_operand(compute: Compute, rows: usize, width: usize) -> Operand {
 
 #[test]
 fn an_operand_stays_within_its_row_bytes() {
-    for arithmetic in [Arithmetic::I16, Arithmetic::F32] {
+    for arithmetic in Arithmetic::ALL {
         for (rows, width) in [(16, 1), (48, 37), (512, 255), (1040, 576), (272, 2048)] {
             let workspace = Workspace::default();
             spiked_operand(
@@ -148,10 +140,10 @@ fn only_some_of_many_threads_get_large_buffers() {
     for (threads, mib, expected) in [(192, 8, 192), (192, 20, 81), (64, 40, 32), (16, 40, 16)] {
         let words = (mib << 20) / size_of::<u32>();
         let workspace = Workspace::default();
-        let take = || worker_buffers(&workspace, words, 1000).len();
+        let take = || workspace.worker_buffers(words, 1000).len();
         assert_eq!(parallel::trace(threads, Box::new(drop), take), expected);
         let bytes = ThreadBytes {
-            buffer: buffer_bytes(words),
+            buffer: Buffer::<u32>::bytes(words),
             scratch: 0,
         };
         assert!(workspace.high_water_mark() <= bytes.in_workspace(threads));

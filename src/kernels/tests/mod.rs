@@ -1,7 +1,6 @@
 //! Every kernel that this CPU has, and the twins of the others, against plain `f64` arithmetic.
 
 mod attention;
-mod delta;
 mod elementwise;
 mod memory;
 mod pooled_attention;

@@ -6,7 +6,7 @@ use super::support::{
     RandomHeads, assert_same_bits, causal_attention, compute, exact_dot, kernels, matrix,
 };
 use crate::kernels::tile::plain::{OTHER_SHAPES, PORTABLE};
-use crate::kernels::{AttentionShape, HeadLayout, Kernel, Matrix, PooledKeys};
+use crate::kernels::*;
 
 const LEN: usize = 21;
 const WINDOW: usize = 9;

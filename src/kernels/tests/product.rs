@@ -1,20 +1,13 @@
 //! The plain product, its fallbacks to `f32`, and its checks.
 
-use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::AtomicBool;
 
 use super::support::{
-    assert_same_bits, compute, exact_dot, fastest, kernels, matrix, multiply, multiply_and_tell,
-    noise, operand, part, random, routes,
+    assert_same_bits, compute, exact_dot, fastest, fastest_with_strassen, kernels, matrix,
+    multiply, multiply_and_tell, noise, operand, part, random, routes,
 };
-use crate::kernels::activation::Activation;
-use crate::kernels::compute::Compute;
-use crate::kernels::gemm::driver::Product;
-use crate::kernels::gemm::part::{Finish, Part, ProductError, RowSource};
-use crate::kernels::gemm::round::{has_outlier_weights, round_row};
-use crate::kernels::matrix::Matrix;
-use crate::kernels::tile::kernel::Arithmetic;
 use crate::kernels::tile::plain::{OTHER_SHAPES, PORTABLE};
+use crate::kernels::*;
 
 #[test]
 fn products_match_f64_on_ragged_shapes() {
@@ -60,6 +53,17 @@ fn products_match_f64_on_ragged_shapes() {
 }
 
 #[test]
+fn in_f32_no_product_multiplies_integers() {
+    // In 16 bits, this shape would take Strassen's scheme.
+    let operand = operand(random(1, 512, 1024), Arithmetic::F32).unwrap();
+    let weights = random(2, 512, 1024);
+    let kernel = fastest_with_strassen().floats_only();
+    let found = multiply(kernel, &operand, (&weights, None), Finish::Store).unwrap();
+    let expected = exact_dot(operand.values().row(511), weights.row(511));
+    assert!((f64::from(found.row(511)[511]) - expected).abs() < 1e-4);
+}
+
+#[test]
 fn parallel_rows_do_not_overflow() {
     // Equal values all round the same way, which is the worst case for the bound on the norm.
     for width in [1, 2, 3, 1000, 18_432, 70_001] {
@@ -92,7 +96,7 @@ fn a_huge_outlier_does_not_drown_the_other_channels() {
     let operand = operand(values, Arithmetic::I16).unwrap();
     assert_eq!(
         (0..8)
-            .filter(|&row| !operand.is_rounded(row))
+            .filter(|&row| operand.has_outliers(row))
             .collect::<Vec<_>>(),
         [3]
     );
@@ -143,20 +147,20 @@ fn outlier_weights_send_their_own_strip_to_f32_and_no_other() {
 #[test]
 fn ordinary_weights_have_no_outliers_in_rows_of_any_length() {
     for width in [12, 576, 7168, 53_248] {
-        // These have Laplace's distribution, whose tails are heavier than those of most trained
-        // weights.
+        // Laplace's distribution has heavier tails than most trained weights.
         let values: Vec<_> = (0..width)
             .map(|index| noise(1, index).signum() * noise(2, index).abs().ln())
             .collect();
-        let mut rounded = vec![0; width];
-        let step = round_row(&values, &mut rounded).unwrap();
-        assert!(!has_outlier_weights(&values, &rounded, step), "{width}");
+        let decode = |out: &mut [f32]| out.copy_from_slice(&values);
+        let (mut spare, mut words) = (vec![0.0; width], vec![0; width / 2]);
+        let step = Arithmetic::I16.round_weights(decode, &mut spare, &mut words);
+        assert!(step.is_ok(), "{width}");
     }
 }
 
 #[test]
 fn values_that_are_not_finite_are_found() {
-    for arithmetic in [Arithmetic::I16, Arithmetic::F32] {
+    for arithmetic in Arithmetic::ALL {
         for bad in [f32::NAN, f32::INFINITY, -1e30] {
             let spoilt = || {
                 matrix(
@@ -170,10 +174,7 @@ fn values_that_are_not_finite_are_found() {
             let error = multiply(fastest(), &clean, (&spoilt(), None), Finish::Store).err();
             assert_eq!(
                 error,
-                Some(ProductError::NonFiniteWeights {
-                    part: 0,
-                    in_up: false
-                })
+                Some(ProductError::NonFiniteWeights("weights".into(), 0))
             );
         }
     }
@@ -199,7 +200,7 @@ fn the_shape_of_a_tile_does_not_change_the_bits() {
         (None, Finish::Add),
         (Some(&up), Finish::Activate(Activation::Silu)),
     ];
-    for arithmetic in [Arithmetic::I16, Arithmetic::F32] {
+    for arithmetic in Arithmetic::ALL {
         let operand = operand(spiked(400, 21, [3, 3]), arithmetic).unwrap();
         for (up, finish) in cases {
             let expected = multiply(PORTABLE, &operand, (&gate, up), finish).unwrap();
@@ -211,52 +212,13 @@ fn the_shape_of_a_tile_does_not_change_the_bits() {
     }
 }
 
-/// Claims half of its rows when first asked, and all of them later.
-struct GrowingWeights {
-    weights: Matrix,
-    questions: AtomicUsize,
-}
-
-impl RowSource for GrowingWeights {
-    fn rows(&self) -> usize {
-        match self.questions.fetch_add(1, Ordering::Relaxed) {
-            0 => self.weights.rows() / 2,
-            _ => self.weights.rows(),
-        }
-    }
-
-    fn decode(&self, rows: Range<usize>, out: &mut [f32], stride: usize) {
-        self.weights.decode(rows, out, stride);
-    }
-}
-
-#[test]
-fn a_source_cannot_widen_its_part_after_the_check() {
-    let source = GrowingWeights {
-        weights: random(1, 40, 1024),
-        questions: AtomicUsize::new(0),
-    };
-    let routes = routes(0..3);
-    let product = Product {
-        compute: compute(fastest()),
-        operand: &operand(random(2, 3, 1024), Arithmetic::I16).unwrap(),
-        parts: &[part(&source, &routes)],
-        finish: Finish::Store,
-    };
-    let mut result = matrix(3, 40, |_, _| 0.0);
-    product.run(&mut result).unwrap();
-    assert_eq!(source.questions.load(Ordering::Relaxed), 1);
-    assert!(!result.row(0)[..20].contains(&0.0));
-    assert_eq!(result.row(0)[20..], [0.0; 20]);
-}
-
 #[test]
 #[should_panic(expected = "the columns of two parts overlap")]
 fn parts_that_overlap_are_refused() {
     let weights = random(1, 20, 8);
     let routes = routes(0..3);
     let shifted = Part {
-        column: 19,
+        columns: 19..39,
         ..part(&weights, &routes)
     };
     let product = Product {

@@ -1,14 +1,10 @@
-//! The other scans against their formulas, one column of the state at a time.
+//! The scans against their formulas, one column of the state at a time.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 
 use super::support::{compute, fastest, matrix, noise};
-use crate::kernels::scan::{
-    ChannelDeltaRule, ChannelDeltaStep, SelectiveScan, SelectiveStep, StateSpaceScan,
-    StateSpaceStep, quick_softplus,
-};
-use crate::kernels::{Compute, Matrix};
+use crate::kernels::*;
 
 /// A head has one whole band and a part of another.
 const LEN: usize = 37;
@@ -40,6 +36,35 @@ fn assert_follows(
             }
         }
     }
+}
+
+#[test]
+fn the_delta_rule_matches_f64() {
+    let vectors = vectors();
+    let step = |row: usize, head: usize| {
+        let vector = |kind: usize| &vectors.row(row)[(3 * head + kind) * LEN..][..LEN];
+        DeltaStep {
+            query: vector(0),
+            key: vector(1),
+            value: vector(2),
+            decay: noise(head + 99, row).abs(),
+            beta: noise(head + 77, row).abs(),
+        }
+    };
+    let rule = DeltaRule {
+        heads: 2,
+        head_len: LEN,
+    };
+    let result = rule.run(compute(fastest()), &SEQUENCES, step).unwrap();
+    assert_follows(&result, LEN, |state, row, head, column| {
+        let step = step(row, head);
+        state.iter_mut().for_each(|z| *z *= f64::from(step.decay));
+        let surprise = f64::from(step.value[column]) - read(state, step.key);
+        for (z, &key) in state.iter_mut().zip(step.key) {
+            *z += f64::from(key) * f64::from(step.beta) * surprise;
+        }
+        read(state, step.query)
+    });
 }
 
 #[test]
@@ -140,16 +165,4 @@ fn the_selective_scan_matches_f64() {
         }
         read(state, step.c)
     });
-}
-
-#[test]
-fn the_quick_softplus_keeps_its_bound() {
-    for x in (-60_000..100_000).map(|thousandths| thousandths as f32 / 1000.0) {
-        let exact = f64::from(x).exp().ln_1p();
-        assert!(
-            (f64::from(quick_softplus(x)) / exact - 1.0).abs() < 1e-6,
-            "{x}"
-        );
-    }
-    assert!(quick_softplus(f32::NAN).is_nan());
 }

@@ -1,7 +1,7 @@
 //! The choice of a kernel, its check, and the instruction set that follows from it.
 
 use super::support::kernels;
-use crate::kernels::tile::kernel::Kernel;
+use crate::kernels::Kernel;
 use crate::kernels::tile::plain::PORTABLE;
 
 #[test]
@@ -36,10 +36,10 @@ fn a_lookup_gives_the_named_kernel_or_the_fastest() {
 mod instruction_set {
     use std::process::Command;
 
+    use crate::kernels::Kernel;
     use crate::kernels::simd::{LAST_COPY, vectorized};
-    use crate::kernels::tile::kernel::Kernel;
 
-    /// This is set in a child process, and names the kernel that it selects.
+    /// The variable that names the kernel for a child process to select.
     const CHILD_KERNEL: &str = "LIM_TEST_SELECTED_KERNEL";
 
     fn copy_that_runs() -> &'static str {

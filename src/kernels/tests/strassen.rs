@@ -6,12 +6,8 @@ use super::support::{
     WORKSPACE, assert_same_bits, compute, fastest_with_strassen, matrix, multiply,
     multiply_and_tell, noise, on_threads, operand, part, random, routes,
 };
-use crate::kernels::activation::Activation;
-use crate::kernels::gemm::driver::Product;
-use crate::kernels::gemm::part::Finish;
-use crate::kernels::gemm::strassen::PairedRows;
-use crate::kernels::tile::kernel::Arithmetic;
 use crate::kernels::tile::plain::OTHER_SHAPES;
+use crate::kernels::*;
 
 #[test]
 fn strassen_gives_the_bits_of_the_plain_product() {
@@ -33,8 +29,14 @@ fn strassen_gives_the_bits_of_the_plain_product() {
     };
     let kernel = fastest_with_strassen();
     let all = rows(0..771);
-    let paired_rows = PairedRows::new(&WORKSPACE, &all, &[&routes(0..771)]);
-    assert_eq!(paired_rows.groups[0].unpaired.len(), 7);
+    let all_routes = routes(0..771);
+    let product = Product {
+        compute: compute(kernel),
+        operand: &all,
+        parts: &[part(&weights, &all_routes)],
+        finish: Finish::Store,
+    };
+    assert_eq!(product.strassen_groups()[0].unpaired.len(), 7);
     for (up, finish, threads) in [
         (None, Finish::Store, 1),
         (Some(&up), Finish::Activate(Activation::Silu), 40),
@@ -69,7 +71,8 @@ fn strassen_takes_each_expert_with_rows_of_its_own() {
         };
         let mut result = matrix(600, 512, |_, _| 0.0);
         product.run(&mut result).unwrap();
-        (product.strassen_groups(), result)
+        let groups = product.strassen_groups().into_iter();
+        (Vec::from_iter(groups.map(|group| group.parts)), result)
     };
     let (groups, paired) = on_threads(1, || first_rows(600));
     let (no_groups, plain) = on_threads(1, || first_rows(500));

@@ -6,17 +6,10 @@ use std::ops::Range;
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicBool;
 
-use crate::kernels::attention::{AttentionShape, HeadSource};
-use crate::kernels::compute::Compute;
-use crate::kernels::gemm::driver::Product;
-use crate::kernels::gemm::operand::{Operand, SQUARES_BLOCK};
-use crate::kernels::gemm::part::{Factor, Finish, Part, ProductError, Route, RowSource};
-use crate::kernels::matrix::Matrix;
-use crate::kernels::tile::kernel::{Arithmetic, Kernel};
 use crate::kernels::tile::plain::{OTHER_SHAPES, TWINS};
-use crate::kernels::workspace::Workspace;
+use crate::kernels::*;
 
-/// The tests share this, so their buffers start with each other's stale values.
+/// Shared by the tests, so that their buffers start with each other's stale values.
 pub static WORKSPACE: LazyLock<Workspace> = LazyLock::new(Workspace::default);
 static NEVER: AtomicBool = AtomicBool::new(false);
 
@@ -96,15 +89,13 @@ pub fn kernels() -> impl Iterator<Item = Kernel> {
     chosen.into_iter()
 }
 
-impl RowSource for Matrix {
-    fn rows(&self) -> usize {
-        self.rows()
+impl Weights for &Matrix {
+    fn name(&self) -> &str {
+        "weights"
     }
 
-    fn decode(&self, rows: Range<usize>, out: &mut [f32], stride: usize) {
-        for (index, row) in rows.enumerate() {
-            out[index * stride..][..self.columns()].copy_from_slice(self.row(row));
-        }
+    fn decode(&self, row: usize, out: &mut [f32]) {
+        out.copy_from_slice(self.row(row));
     }
 }
 
@@ -150,21 +141,13 @@ pub fn routes(inputs: Range<usize>) -> Vec<Route> {
         .collect()
 }
 
-pub fn factor(weights: &dyn RowSource) -> Factor<'_> {
-    Factor {
-        weights,
-        scale: 1.0,
-        bias: None,
-    }
-}
-
-pub fn part<'a>(weights: &'a dyn RowSource, routes: &'a [Route]) -> Part<'a> {
+pub fn part<'a>(weights: &'a Matrix, routes: &'a [Route]) -> Part<'a> {
     Part {
-        factor: factor(weights),
+        weights: Box::new(weights),
         up: None,
-        routes,
-        column: 0,
-        exact: false,
+        routes: routes.into(),
+        columns: 0..weights.rows(),
+        is_exact: false,
     }
 }
 
@@ -188,7 +171,7 @@ pub fn multiply_and_tell(
     let rows = operand.values().rows();
     let routes = routes(0..rows);
     let parts = [Part {
-        up: up.map(|up| factor(up)),
+        up: up.map(|up| Box::new(up) as _),
         ..part(weights, &routes)
     }];
     let mut result = matrix(rows, weights.rows(), |_, _| 1.0);

@@ -1,10 +1,7 @@
 //! Outer products, their factor and error feedback, against the formulas in `f64`.
 
 use super::support::{WORKSPACE, compute, exact_dot, fastest, kernels, matrix, noise};
-use crate::kernels::matrix::Matrix;
-use crate::kernels::triangle::{
-    ColumnValues, ErrorPanel, PANEL_ROWS, Triangle, add_gram, cholesky,
-};
+use crate::kernels::*;
 
 /// Neighbouring columns are alike, and their sizes span six powers of ten.
 fn inputs(rows: usize, width: usize) -> Matrix {
@@ -14,23 +11,19 @@ fn inputs(rows: usize, width: usize) -> Matrix {
     })
 }
 
-fn rows_of(matrix: &Matrix) -> Vec<&[f32]> {
-    (0..matrix.rows()).map(|row| matrix.row(row)).collect()
+fn add(compute: Compute, sums: &mut Triangle, inputs: &Matrix) {
+    add_gram(compute, sums, &Vec::from_iter(inputs.iter_rows()), 50);
 }
 
 fn zeros(size: usize) -> Triangle {
     Triangle::from_rows(&WORKSPACE, size, |_, row| row.fill(0.0))
 }
 
-fn damped_covariance(width: usize) -> Triangle {
-    let mut covariance = zeros(width);
-    add_gram(
-        compute(fastest()),
-        &mut covariance,
-        &rows_of(&inputs(100, width)),
-    );
-    covariance.update(|_, row| row[0] *= 1.1);
-    covariance
+fn damped_hessian(width: usize) -> Triangle {
+    let mut hessian = zeros(width);
+    add(compute(fastest()), &mut hessian, &inputs(100, width));
+    hessian.update(|_, row| row[0] *= 1.1);
+    hessian
 }
 
 /// Compares each entry with `expected`, in units of the geometric mean of its two diagonal entries.
@@ -54,13 +47,20 @@ fn outer_products_add_up_in_any_shape() {
     for (rows, width) in [(1, 1), (7, 33), (64, 300)] {
         let inputs = inputs(rows, width);
         let columns = matrix(width, rows, |column, row| inputs.row(row)[column]);
-        for kernel in kernels() {
-            let mut sums = zeros(width);
-            add_gram(compute(kernel), &mut sums, &rows_of(&inputs));
-            add_gram(compute(kernel), &mut sums, &rows_of(&inputs));
-            assert_close(&sums, 1e-4, |a, b| {
-                2.0 * exact_dot(columns.row(a), columns.row(b))
-            });
+        // Rounding to 16 bits would miss the tolerance of `f32`.
+        for (arithmetic, tolerance) in [(Arithmetic::I16, 1e-4), (Arithmetic::F32, 1e-6)] {
+            for kernel in kernels() {
+                let compute = Compute {
+                    arithmetic,
+                    ..compute(kernel)
+                };
+                let mut sums = zeros(width);
+                add(compute, &mut sums, &inputs);
+                add(compute, &mut sums, &inputs);
+                assert_close(&sums, tolerance, |a, b| {
+                    2.0 * exact_dot(columns.row(a), columns.row(b))
+                });
+            }
         }
     }
 }
@@ -69,7 +69,7 @@ fn outer_products_add_up_in_any_shape() {
 fn the_factor_gives_the_matrix_back() {
     for size in [1, 96, 97, 230] {
         for kernel in kernels() {
-            let factor = cholesky(compute(kernel), damped_covariance(size)).unwrap();
+            let factor = cholesky(compute(kernel), damped_hessian(size)).unwrap();
             let columns = matrix(size, size, |column, row| {
                 if row <= column {
                     factor.symmetric_at(row, column)
@@ -77,7 +77,7 @@ fn the_factor_gives_the_matrix_back() {
                     0.0
                 }
             });
-            assert_close(&damped_covariance(size), 1e-5, |a, b| {
+            assert_close(&damped_hessian(size), 1e-5, |a, b| {
                 exact_dot(columns.row(a), columns.row(b))
             });
         }
@@ -86,9 +86,9 @@ fn the_factor_gives_the_matrix_back() {
 
 #[test]
 fn a_matrix_that_is_not_positive_definite_has_no_factor() {
-    let mut covariance = damped_covariance(200);
-    covariance.update(|index, row| row[0] *= if index == 150 { 0.01 } else { 1.0 });
-    assert!(cholesky(compute(fastest()), covariance).is_none());
+    let mut hessian = damped_hessian(200);
+    hessian.update(|index, row| row[0] *= if index == 150 { 0.01 } else { 1.0 });
+    assert!(cholesky(compute(fastest()), hessian).is_none());
     assert!(cholesky(compute(fastest()), zeros(10)).is_none());
 }
 
@@ -107,9 +107,9 @@ fn each_run_aims_to_cancel_the_errors_before_it() {
     });
     let probes = inputs(101, WIDTH);
     let mut expected_energy = 0.0;
-    for probe in rows_of(&probes) {
-        expected_energy += rows_of(&errors)
-            .iter()
+    for probe in probes.iter_rows() {
+        expected_energy += errors
+            .iter_rows()
             .map(|row| exact_dot(probe, row).powi(2))
             .sum::<f64>();
     }
@@ -137,6 +137,6 @@ fn each_run_aims_to_cancel_the_errors_before_it() {
             }
         });
         assert_eq!(next_end, 0);
-        assert!((panel.energy(&rows_of(&probes)) / expected_energy - 1.0).abs() < 1e-4);
+        assert!((panel.energy(&probes) / expected_energy - 1.0).abs() < 1e-4);
     }
 }

@@ -13,22 +13,22 @@ use std::arch::{asm, is_aarch64_feature_detected};
 
 use bytemuck::cast;
 
-use super::kernel::{Kernel, Tile, TileShape};
 use super::neon::NeonFloats;
 use super::plain;
 use super::sweep::sweep;
+use super::{Kernel, Tile};
 use crate::kernels::scratch::Scratch;
 use crate::kernels::simd::InstructionSet;
 
-/// Weights are split into bytes for each tile, so it is tall.
+/// Tall, because the weights are split into bytes anew for each tile.
 const ROWS: usize = 12;
 const STRIP: usize = 16;
 /// A block of 3 x 2 pairs has four sums for each, which leaves 8 of the 32 registers for operands.
 const ROW_PAIRS: usize = 3;
 const COLUMN_PAIRS: usize = 2;
-/// An instruction takes this many words of each row, which are eight values.
+/// Words of each row that one instruction takes: eight values.
 const GROUP_WORDS: usize = 4;
-/// This many groups are split at once, which keeps a tile's bytes in the L1 cache.
+/// Groups that are split at once, so that a tile's bytes stay in the L1 cache.
 const GROUPS: usize = 128;
 
 /// One group of two rows or columns: their low bytes, and then their high bytes.
@@ -40,7 +40,8 @@ pub fn available() -> Option<Kernel> {
     is_aarch64_feature_detected!("i8mm").then_some(Kernel {
         name: "i8mm",
         instructions: InstructionSet::BASELINE,
-        shape: const { TileShape::new(ROWS, STRIP) },
+        tile_rows: ROWS,
+        strip_width: STRIP,
         gains_from_strassen: true,
         multiply_i16: multiply,
         multiply_f32: sweep::<NeonFloats, ROWS, STRIP, 2>,
@@ -160,7 +161,7 @@ fn add_block(
     }
 }
 
-/// The intrinsics for these instructions are not stable.
+/// In assembly, because these instructions have no stable intrinsics.
 #[inline]
 #[target_feature(enable = "neon,i8mm")]
 fn add_byte_products(sums: [uint32x4_t; 4], a: SplitPair, b: SplitPair) -> [uint32x4_t; 4] {
@@ -180,14 +181,14 @@ fn add_byte_products(sums: [uint32x4_t; 4], a: SplitPair, b: SplitPair) -> [uint
             a_high = in(vreg) a[1],
             b_low = in(vreg) b[0],
             b_high = in(vreg) b[1],
-            // Without `pure` and `nomem`, the compiler cannot gather the loads and so run out of registers.
+            // With `pure` and `nomem`, the compiler would hoist the loads and run out of registers.
             options(nostack, preserves_flags),
         );
     }
     [high, mixed, transposed, low]
 }
 
-/// Gives the 2 x 2 products, row by row. The third sums came column by column.
+/// Adds up the four byte products into the 2 x 2 sums, row by row.
 #[inline]
 #[target_feature(enable = "neon")]
 fn join([high, mixed, transposed, low]: [uint32x4_t; 4]) -> uint32x4_t {

@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::kernel::{Kernel, TileShape};
+use super::Kernel;
 use super::plain;
 use super::sweep::{Lanes, sweep};
 use crate::kernels::simd::InstructionSet;
@@ -15,7 +15,8 @@ const STRIP: usize = 16;
 pub const KERNEL: Kernel = Kernel {
     name: "neon",
     instructions: InstructionSet::BASELINE,
-    shape: TileShape::new(ROWS, STRIP),
+    tile_rows: ROWS,
+    strip_width: STRIP,
     gains_from_strassen: true,
     multiply_i16: sweep::<NeonIntegers, ROWS, STRIP, 2>,
     multiply_f32: sweep::<NeonFloats, ROWS, STRIP, 4>,
@@ -25,28 +26,16 @@ pub const KERNEL: Kernel = Kernel {
 /// NEON has no multiply-add of pairs, so each half of a pair gets a sum of its own until the store.
 struct NeonIntegers;
 
-impl Lanes for NeonIntegers {
-    const WIDTH: usize = 4;
-    /// As whole words, a pair of values takes one load to broadcast.
+// SAFETY: vectors and sums are plain numbers, with zero as all zeros.
+unsafe impl Lanes for NeonIntegers {
+    /// Whole words, so that one load broadcasts a pair of values.
     type Vector = uint32x4_t;
     type Sum = [int32x4_t; 2];
-
-    #[inline(always)]
-    unsafe fn load(words: *const u32) -> uint32x4_t {
-        // SAFETY: the trait requires a valid pointer.
-        unsafe { vld1q_u32(words) }
-    }
 
     #[inline(always)]
     unsafe fn splat(word: u32) -> uint32x4_t {
         // SAFETY: NEON is present.
         unsafe { vdupq_n_u32(word) }
-    }
-
-    #[inline(always)]
-    unsafe fn zero() -> Self::Sum {
-        // SAFETY: NEON is present.
-        unsafe { [vdupq_n_s32(0); 2] }
     }
 
     #[inline(always)]
@@ -59,7 +48,7 @@ impl Lanes for NeonIntegers {
         }
     }
 
-    /// From the intrinsics, the compiler makes a loop that builds `a` value by value and spills the sums.
+    /// In assembly, because with intrinsics the compiler builds `a` value by value and spills the sums.
     #[inline(always)]
     unsafe fn multiply_add(sum: Self::Sum, a: uint32x4_t, b: uint32x4_t) -> Self::Sum {
         let [mut low, mut high] = sum;
@@ -72,7 +61,7 @@ impl Lanes for NeonIntegers {
                 high = inout(vreg) high,
                 a = in(vreg) a,
                 b = in(vreg) b,
-                // Without `pure` and `nomem`, the compiler cannot gather the loads and so run out of registers.
+                // With `pure` and `nomem`, the compiler would hoist the loads and run out of registers.
                 options(nostack, preserves_flags),
             );
         }
@@ -88,16 +77,10 @@ impl Lanes for NeonIntegers {
 
 pub(super) struct NeonFloats;
 
-impl Lanes for NeonFloats {
-    const WIDTH: usize = 4;
+// SAFETY: vectors and sums are plain numbers, with zero as all zeros.
+unsafe impl Lanes for NeonFloats {
     type Vector = float32x4_t;
     type Sum = float32x4_t;
-
-    #[inline(always)]
-    unsafe fn load(words: *const u32) -> float32x4_t {
-        // SAFETY: the trait requires a valid pointer.
-        unsafe { vld1q_f32(words.cast()) }
-    }
 
     #[inline(always)]
     unsafe fn splat(word: u32) -> float32x4_t {
@@ -106,26 +89,8 @@ impl Lanes for NeonFloats {
     }
 
     #[inline(always)]
-    unsafe fn zero() -> float32x4_t {
-        // SAFETY: NEON is present.
-        unsafe { vdupq_n_f32(0.0) }
-    }
-
-    #[inline(always)]
-    unsafe fn load_sum(words: *const u32) -> float32x4_t {
-        // SAFETY: the trait requires a valid pointer.
-        unsafe { Self::load(words) }
-    }
-
-    #[inline(always)]
     unsafe fn multiply_add(sum: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
         // SAFETY: NEON is present.
         unsafe { vfmaq_f32(sum, a, b) }
-    }
-
-    #[inline(always)]
-    unsafe fn store(words: *mut u32, sum: float32x4_t) {
-        // SAFETY: the trait requires a valid pointer.
-        unsafe { vst1q_f32(words.cast(), sum) }
     }
 }

@@ -1,12 +1,12 @@
 //! Tiles in plain Rust: the portable kernel, and twins of the others.
 
-use super::kernel::{Kernel, TileShape};
+use super::Kernel;
 use super::sweep::{Lanes, sweep};
 use crate::kernels::simd::InstructionSet;
 
 pub const PORTABLE: Kernel = shaped::<6, 16, 8, 1>("portable");
 
-/// These have the shapes of the other kernels, so that any CPU can test those.
+/// The shapes of the other kernels, so that any CPU can test the code around them.
 #[cfg(test)]
 pub const TWINS: [Kernel; 4] = [
     shaped::<6, 16, 16, 4>("avx512 twin"),
@@ -15,7 +15,7 @@ pub const TWINS: [Kernel; 4] = [
     shaped::<12, 16, 4, 2>("i8mm twin"),
 ];
 
-/// No real kernel has these shapes yet. They prove that nothing outside a kernel assumes one.
+/// Shapes that no real kernel has, to test that nothing outside a kernel assumes one.
 #[cfg(test)]
 pub const OTHER_SHAPES: [Kernel; 2] = [
     shaped::<5, 8, 4, 4>("5 x 8 twin"),
@@ -30,7 +30,8 @@ const fn shaped<const ROWS: usize, const STRIP: usize, const WIDTH: usize, const
     Kernel {
         name,
         instructions: InstructionSet::BASELINE,
-        shape: TileShape::new(ROWS, STRIP),
+        tile_rows: ROWS,
+        strip_width: STRIP,
         gains_from_strassen: true,
         multiply_i16: sweep::<PlainLanes<WIDTH, true>, ROWS, STRIP, ACROSS>,
         multiply_f32: sweep::<PlainLanes<WIDTH, false>, ROWS, STRIP, ACROSS>,
@@ -48,31 +49,14 @@ pub fn interleave<const STRIP: usize>(rows: &[u32], stride: usize, strip: &mut [
 
 struct PlainLanes<const WIDTH: usize, const INTEGER: bool>;
 
-impl<const WIDTH: usize, const INTEGER: bool> Lanes for PlainLanes<WIDTH, INTEGER> {
-    const WIDTH: usize = WIDTH;
+// SAFETY: vectors and sums are plain numbers, with zero as all zeros.
+unsafe impl<const WIDTH: usize, const INTEGER: bool> Lanes for PlainLanes<WIDTH, INTEGER> {
     type Vector = [u32; WIDTH];
     type Sum = [u32; WIDTH];
 
     #[inline(always)]
-    unsafe fn load(words: *const u32) -> Self::Vector {
-        // SAFETY: the trait requires a valid pointer.
-        unsafe { words.cast::<Self::Vector>().read() }
-    }
-
-    #[inline(always)]
     unsafe fn splat(word: u32) -> Self::Vector {
         [word; WIDTH]
-    }
-
-    #[inline(always)]
-    unsafe fn zero() -> Self::Sum {
-        [0; WIDTH]
-    }
-
-    #[inline(always)]
-    unsafe fn load_sum(words: *const u32) -> Self::Sum {
-        // SAFETY: the trait requires a valid pointer.
-        unsafe { Self::load(words) }
     }
 
     #[inline(always)]
@@ -87,11 +71,5 @@ impl<const WIDTH: usize, const INTEGER: bool> Lanes for PlainLanes<WIDTH, INTEGE
             };
         }
         sum
-    }
-
-    #[inline(always)]
-    unsafe fn store(words: *mut u32, sum: Self::Sum) {
-        // SAFETY: the trait requires a valid pointer.
-        unsafe { words.cast::<Self::Sum>().write(sum) }
     }
 }

@@ -2,30 +2,40 @@
 //!
 //! A *step* keeps `ROWS` x `ACROSS` vectors of sums in registers while it runs down the depth.
 
-use super::kernel::{Tile, Upcoming};
+use super::{MAX_STRIP_WIDTH, MAX_TILE_ROWS, Tile, Upcoming};
 use crate::kernels::simd::{CACHE_LINE, prefetch_line};
 
-/// With more lines in one turn of the loop, the compiler spills the sums.
+/// Lines per turn of the loop. With more, the compiler spills the sums.
 const UNROLL: usize = if cfg!(target_arch = "aarch64") { 1 } else { 2 };
 const CACHE_LINE_WORDS: usize = CACHE_LINE / size_of::<u32>();
 
-/// One instruction set's operations on [`Self::WIDTH`] words.
+/// One instruction set's multiply-add on vectors of words.
 ///
 /// # Safety
-/// Every method requires that instruction set, and that its pointer be valid for the words it
-/// moves.
-pub trait Lanes {
-    /// This must divide the width of a strip.
-    const WIDTH: usize;
+/// Any bits must be a valid `Vector` and a valid `Sum`, and zeros must be the sum 0. Every method
+/// requires the instruction set, and a pointer that is valid for [`Self::WIDTH`] words.
+pub unsafe trait Lanes {
     type Vector: Copy;
+    /// The sums in registers. If it is not one word per lane, override `load_sum` and `store`.
     type Sum: Copy;
+    const WIDTH: usize = size_of::<Self::Vector>() / size_of::<u32>();
 
-    unsafe fn load(words: *const u32) -> Self::Vector;
     unsafe fn splat(word: u32) -> Self::Vector;
-    unsafe fn zero() -> Self::Sum;
-    unsafe fn load_sum(words: *const u32) -> Self::Sum;
     unsafe fn multiply_add(sum: Self::Sum, a: Self::Vector, b: Self::Vector) -> Self::Sum;
-    unsafe fn store(words: *mut u32, sum: Self::Sum);
+
+    #[inline(always)]
+    unsafe fn load_sum(words: *const u32) -> Self::Sum {
+        const { assert!(size_of::<Self::Sum>() == size_of::<Self::Vector>()) };
+        // SAFETY: the pointer is valid for this many bytes, and any bits are a sum.
+        unsafe { words.cast::<Self::Sum>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    unsafe fn store(words: *mut u32, sum: Self::Sum) {
+        const { assert!(size_of::<Self::Sum>() == size_of::<Self::Vector>()) };
+        // SAFETY: the pointer is valid for this many bytes.
+        unsafe { words.cast::<Self::Sum>().write_unaligned(sum) }
+    }
 }
 
 /// Covers the tile in steps of `ACROSS` vectors, and what is left in narrower ones.
@@ -40,6 +50,7 @@ pub unsafe fn sweep<L: Lanes, const ROWS: usize, const STRIP: usize, const ACROS
     // `step` finds its vectors by their offsets from the first, which holds only if no vector spans
     // two strips, and if a step either stays within one strip or starts where a strip starts.
     const {
+        assert!(ROWS > 0 && ROWS <= MAX_TILE_ROWS && MAX_STRIP_WIDTH.is_multiple_of(STRIP));
         let step_width = ACROSS * L::WIDTH;
         assert!(step_width > 0 && STRIP.is_multiple_of(L::WIDTH));
         assert!(STRIP.is_multiple_of(step_width) || step_width.is_multiple_of(STRIP));
@@ -82,7 +93,7 @@ unsafe fn step<L: Lanes, const ROWS: usize, const STRIP: usize, const ACROSS: us
     upcoming: &[Upcoming],
 ) {
     // SAFETY: `Kernel::multiply` checked that the rows, strips and sums hold every word touched
-    // here.
+    // here, and `Lanes` promises that zeros are a sum.
     unsafe {
         let rows: [_; ROWS] = std::array::from_fn(|row| tile.rows.get_unchecked(row).as_ptr());
         let strip = tile
@@ -96,7 +107,7 @@ unsafe fn step<L: Lanes, const ROWS: usize, const STRIP: usize, const ACROSS: us
         }
         let out = tile.sums.as_mut_ptr().add(column);
 
-        let mut sums = [[L::zero(); ACROSS]; ROWS];
+        let mut sums = [[std::mem::zeroed::<L::Sum>(); ACROSS]; ROWS];
         if tile.resume {
             for row in 0..ROWS {
                 for vector in 0..ACROSS {
@@ -147,11 +158,13 @@ unsafe fn add_line<L: Lanes, const ROWS: usize, const STRIP: usize, const ACROSS
     weights: [*const u32; ACROSS],
     index: usize,
 ) {
-    // SAFETY: the caller promises the instructions, and that every word read here is valid.
+    // SAFETY: the caller promises the instructions and that every word read here is valid, and
+    // `Lanes` that any bits are a vector.
     unsafe {
         let mut line = [L::splat(0); ACROSS];
         for vector in 0..ACROSS {
-            line[vector] = L::load(weights[vector].add(index * STRIP));
+            let words = weights[vector].add(index * STRIP);
+            line[vector] = words.cast::<L::Vector>().read_unaligned();
         }
         for row in 0..ROWS {
             let value = L::splat(*rows[row].add(index));

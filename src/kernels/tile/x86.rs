@@ -3,8 +3,8 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::kernel::{Kernel, Tile, TileRoutine, TileShape};
 use super::sweep::{Lanes, sweep};
+use super::{Kernel, Tile, TileRoutine};
 use crate::kernels::simd::InstructionSet;
 
 /// Six rows of two sums each leave 4 of AVX2's 16 registers for the operands.
@@ -46,7 +46,8 @@ fn kernel(
     Kernel {
         name,
         instructions,
-        shape: const { TileShape::new(ROWS, STRIP) },
+        tile_rows: ROWS,
+        strip_width: STRIP,
         gains_from_strassen: true,
         multiply_i16,
         multiply_f32,
@@ -64,16 +65,10 @@ macro_rules! routine {
 
             struct Vectors;
 
-            impl Lanes for Vectors {
-                const WIDTH: usize = WIDTH;
+            // SAFETY: vectors and sums are plain numbers, with zero as all zeros.
+            unsafe impl Lanes for Vectors {
                 type Vector = $vector;
                 type Sum = $vector;
-
-                #[inline(always)]
-                unsafe fn load(words: *const u32) -> $vector {
-                    // SAFETY: the trait requires a valid pointer.
-                    unsafe { words.cast::<$vector>().read_unaligned() }
-                }
 
                 #[inline(always)]
                 unsafe fn splat(word: u32) -> $vector {
@@ -82,27 +77,9 @@ macro_rules! routine {
                 }
 
                 #[inline(always)]
-                unsafe fn zero() -> $vector {
-                    // SAFETY: the trait requires the instructions.
-                    unsafe { Self::splat(0) }
-                }
-
-                #[inline(always)]
-                unsafe fn load_sum(words: *const u32) -> $vector {
-                    // SAFETY: the trait requires a valid pointer.
-                    unsafe { Self::load(words) }
-                }
-
-                #[inline(always)]
                 unsafe fn multiply_add($sum: $vector, $a: $vector, $b: $vector) -> $vector {
                     // SAFETY: the trait requires the instructions.
                     unsafe { $step }
-                }
-
-                #[inline(always)]
-                unsafe fn store(words: *mut u32, sum: $vector) {
-                    // SAFETY: the trait requires a valid pointer.
-                    unsafe { words.cast::<$vector>().write_unaligned(sum) }
                 }
             }
 
@@ -122,7 +99,7 @@ routine!(avx512_i16, "avx512f,avx512bw", 4 x __m512i, |sum, a, b| _mm512_add_epi
 routine!(avx512_vnni, "avx512f,avx512vnni", 4 x __m512i, |sum, a, b| add_pairs_512(sum, a, b));
 routine!(avx512_f32, "avx512f", 4 x __m512, |sum, a, b| _mm512_fmadd_ps(a, b, sum));
 
-/// Given the intrinsic for `vpdpwssd`, the compiler may split it into two instructions again.
+/// Wraps `vpdpwssd` in assembly, because the compiler may split its intrinsic into two instructions.
 macro_rules! add_pairs {
     ($name:ident, $features:literal, $vector:ty, $class:ident, $instruction:literal) => {
         #[inline]
@@ -166,7 +143,7 @@ fn interleave(rows: &[u32], stride: usize, strip: &mut [u32]) {
         for first_row in [0, 8] {
             let block = &rows[first_row * stride + group * 8..][..7 * stride + 8];
             for half in [0, 4] {
-                // Loading by halves does the step that crosses the vector's middle.
+                // Loading two 128-bit halves saves the shuffles across the vector's middle.
                 let mut vectors = [_mm256_setzero_si256(); 4];
                 for (row, vector) in vectors.iter_mut().enumerate() {
                     // SAFETY: both loads end within `block`, at word 7 * stride + 8 at most.

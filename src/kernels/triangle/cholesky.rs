@@ -1,20 +1,18 @@
-//! Factors a symmetric matrix as H = Uᵀ·U, one band of rows at a time.
+//! Factors a symmetric matrix as H = Uᵀ·U, in `f32`, one band of rows at a time.
 //!
-//! nalgebra factors the block on the diagonal. The rest of the band follows by substitution, and its outer
-//! products are then taken from all later rows. That last step is nearly all of the work, and runs in the tiles.
+//! nalgebra factors the block on the diagonal. The rest of the band follows by substitution, and
+//! its outer products are then subtracted from all later rows. That is nearly all of the work, and
+//! runs in the tiles.
 
 use nalgebra::DMatrix;
 
-use super::gram::PackedColumns;
-use super::storage::Triangle;
-use crate::kernels::compute::Compute;
-use crate::kernels::parallel;
-use crate::kernels::simd::vectorized;
-use crate::kernels::tile::kernel::Arithmetic;
+use super::Triangle;
+use super::gram::{PackedColumns, gram_bytes};
+use crate::kernels::{Arithmetic, Compute, parallel, vectorized};
 
-/// This is fixed, because the rounding of the sums depends on it.
+/// Rows in a band. The result's bits depend on it, so it is the same for any number of threads.
 const BAND_ROWS: usize = 96;
-/// Substitution keeps the sums of this many columns in registers.
+/// Columns whose sums the substitution keeps in registers.
 const PIECE_COLUMNS: usize = 64;
 
 /// Turns H into U. Gives `None` if H is not positive definite, and after a stop.
@@ -40,7 +38,7 @@ pub fn cholesky(compute: Compute, mut matrix: Triangle) -> Option<Triangle> {
         if !later.is_empty() {
             substitute(&lower, &mut rests);
             let rests: Vec<&[f32]> = rests.iter().map(|rest| &**rest).collect();
-            PackedColumns::new(compute, Arithmetic::F32, &rests).add_to(compute, later, -1.0);
+            PackedColumns::new(compute, Arithmetic::F32, &rests).add_to(later, -1.0);
         }
         if compute.is_stopped() {
             return None;
@@ -49,9 +47,9 @@ pub fn cholesky(compute: Compute, mut matrix: Triangle) -> Option<Triangle> {
     Some(matrix)
 }
 
-/// The most that [`cholesky`] takes from the workspace, besides the matrix.
+/// The most workspace bytes that [`cholesky`] takes, besides the matrix.
 pub fn cholesky_bytes(size: usize) -> usize {
-    PackedColumns::bytes(size, BAND_ROWS)
+    gram_bytes(size, BAND_ROWS)
 }
 
 /// Replaces `rows` by lower⁻¹ · rows.

@@ -12,26 +12,22 @@
 
 use std::ops::Range;
 
-use super::storage::Triangle;
-use crate::kernels::compute::Compute;
-use crate::kernels::math;
-use crate::kernels::pool::{self, Buffer};
-use crate::kernels::simd::vectorized;
-use crate::kernels::tile::kernel::{
-    Arithmetic, Kernel, MAX_TILE_ROWS, Tile, Upcoming, strip_lines,
-};
+use super::Triangle;
+use crate::kernels::tile::{MAX_TILE_ROWS, Upcoming, strip_lines};
+use crate::kernels::workspace::Buffer;
+use crate::kernels::{Arithmetic, Compute, Kernel, Matrix, Tile, math, vectorized};
 
-/// This many rows of a weight are rounded side by side.
+/// Weight rows that are rounded side by side.
 pub const PANEL_ROWS: usize = 64;
-/// The errors beyond a block of this many columns are read once for all of it.
+/// Columns that get the feedback from all later blocks in one pass over the errors.
 const BLOCK: usize = 96;
-/// Within a step of this many columns, feedback goes without the tiles. It holds whole runs.
+/// Columns that feed back to each other without the tiles. A multiple of every run's length.
 const STEP: usize = 24;
 
 /// One column of the panel's rows.
 pub type ColumnValues = [f32; PANEL_ROWS];
 
-/// The errors of [`PANEL_ROWS`] rows, as the tiles read them.
+/// The errors of [`PANEL_ROWS`] rows, packed for the tiles. They are always multiplied in `f32`.
 pub struct ErrorPanel {
     kernel: Kernel,
     width: usize,
@@ -48,9 +44,9 @@ impl ErrorPanel {
         }
     }
 
-    /// The most that one takes from the workspace.
+    /// The most workspace bytes for one.
     pub fn bytes(width: usize) -> usize {
-        pool::buffer_bound(PANEL_ROWS * strip_lines(width) * size_of::<u32>())
+        Buffer::<u32>::bytes(PANEL_ROWS * strip_lines(width))
     }
 
     #[inline(always)]
@@ -60,10 +56,10 @@ impl ErrorPanel {
             .write_line(&mut self.words, self.width, column, words);
     }
 
-    /// Gives the sum of (input · errors)² over all inputs and all rows of the panel.
-    pub fn energy(&self, inputs: &[&[f32]]) -> f64 {
+    /// Σ (input · errors)² over all rows of `inputs` and of the panel.
+    pub fn energy(&self, inputs: &Matrix) -> f64 {
         let mut total = 0.0;
-        for inputs in inputs.chunks(BLOCK) {
+        for inputs in Vec::from_iter(inputs.iter_rows()).chunks(BLOCK) {
             let mut products = [[0.0; PANEL_ROWS]; BLOCK + MAX_TILE_ROWS];
             self.add_products(inputs, 0..self.width, &mut products);
             total += f64::from(vectorized(
@@ -76,8 +72,8 @@ impl ErrorPanel {
 
     /// Fills the panel by rounding runs of `run_len` columns, which must divide 8 and the width.
     ///
-    /// `round` gets a run's first column, and what to add to each of its weights before they are rounded.
-    /// It must replace that by their errors.
+    /// `round` gets a run's first column, and the corrections to add to its weights before they are
+    /// rounded. It must replace the corrections by the errors.
     pub fn round_all(
         &mut self,
         factor: &Triangle,
@@ -118,8 +114,8 @@ impl ErrorPanel {
         self.add_products(&rows, sources, sums);
     }
 
-    /// Adds each row's product with the panel's `columns` to its sums. A short tile also spoils the sums after
-    /// the last row's.
+    /// Adds each row's product with the panel's `columns` to its sums. `sums` must have room for
+    /// whole tiles, and those past the last row are overwritten.
     fn add_products(&self, rows: &[&[f32]], columns: Range<usize>, sums: &mut [ColumnValues]) {
         let kernel = self.kernel;
         let tile_rows = kernel.tile_rows();
@@ -150,8 +146,8 @@ impl ErrorPanel {
     }
 }
 
-/// Turns the run's sums, which start `values`, into what to add to its weights. The rest of `values` holds the
-/// errors of the step's later columns.
+/// Computes the corrections to a run's weights. `values` holds the run's feedback sums, which are
+/// replaced, and then the errors of the step's later columns.
 #[inline(always)]
 fn aim(factor: &Triangle, run: Range<usize>, values: &mut [ColumnValues]) {
     for index in (0..run.len()).rev() {
@@ -160,7 +156,7 @@ fn aim(factor: &Triangle, run: Range<usize>, values: &mut [ColumnValues]) {
         for (later, (values, &entry)) in
             (index + 1..).zip(values[index + 1..].iter().zip(&row[1..]))
         {
-            // A later column of the run is expected to meet its aim, so its error is minus what is added to it.
+            // A later column of the run is not rounded yet, so its error is minus its correction.
             let weight = if later < run.len() { -entry } else { entry };
             math::add_scaled(&mut sums, values, weight);
         }

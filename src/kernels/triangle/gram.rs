@@ -1,112 +1,98 @@
-//! Adds the outer products of some vectors to a triangle.
+//! Adds the Gram matrix of some vectors, the sum of their outer products, to a triangle.
 //!
 //! ```text
 //! triangle[i, j] += sign · Σ vectors[t, i] · vectors[t, j]     over all t, for j ≥ i
 //! ```
 //!
-//! The sum runs down the vectors, so in 16-bit arithmetic each column has a step, and not each vector.
+//! The sum runs down the vectors, so each column is rounded with a step of its own.
 
-use super::storage::Triangle;
-use crate::kernels::compute::Compute;
-use crate::kernels::gemm::round::{inverse_step, step_for};
-use crate::kernels::math::{self, ROUNDER};
-use crate::kernels::parallel;
-use crate::kernels::pool::{self, Buffer};
-use crate::kernels::scratch::Scratch;
-use crate::kernels::simd::vectorized;
-use crate::kernels::tile::kernel::{
-    Arithmetic, Kernel, MAX_STRIP_WIDTH, MAX_TILE_ROWS, Tile, Upcoming, strip_lines,
-};
+use super::Triangle;
+use crate::kernels::tile::{MAX_STRIP_WIDTH, MAX_TILE_ROWS, Upcoming, strip_lines};
+use crate::kernels::workspace::Buffer;
+use crate::kernels::{Arithmetic, Compute, Scratch, Tile, parallel, vectorized};
 
-/// A task packs this many columns, which are whole strips.
+/// Columns that one task packs: whole strips for any kernel.
 const PACKED_COLUMNS: usize = 2 * MAX_STRIP_WIDTH;
-/// A task adds to at most this many rows.
+/// The most rows of the triangle that one task adds to.
 const TASK_ROWS: usize = 192;
-/// A tile runs past at most this many columns at once.
+/// The most columns in one tile.
 const PANEL_COLUMNS: usize = 256;
 
-/// Adds up to a few thousand vectors, in 16-bit arithmetic. After a stop, the sums are incomplete.
-pub fn add_gram(compute: Compute, triangle: &mut Triangle, vectors: &[&[f32]]) {
-    let columns = PackedColumns::new(compute, Arithmetic::I16, vectors);
-    columns.add_to(compute, &mut triangle.rows_mut(), 1.0);
+/// Adds the vectors in the arithmetic of `compute`, packing `depth` words of each column at a time.
+/// After a stop, the sums are incomplete.
+pub fn add_gram(compute: Compute, triangle: &mut Triangle, vectors: &[&[f32]], depth: usize) {
+    let arithmetic = compute.arithmetic;
+    for vectors in vectors.chunks(depth * arithmetic.values_per_word()) {
+        PackedColumns::new(compute, arithmetic, vectors).add_to(&mut triangle.rows_mut(), 1.0);
+    }
 }
 
-/// The most that [`add_gram`] takes from the workspace.
-pub fn gram_bytes(width: usize, vectors: usize) -> usize {
-    PackedColumns::bytes(width, Arithmetic::I16.words(vectors))
+/// The most workspace bytes that [`add_gram`] takes.
+pub fn gram_bytes(width: usize, depth: usize) -> usize {
+    Buffer::<u32>::bytes(width.next_multiple_of(PACKED_COLUMNS) * strip_lines(depth))
 }
 
-/// The most scratch memory that a thread takes in [`add_gram`].
-pub fn gram_scratch_bytes(vectors: usize) -> usize {
-    (TASK_ROWS * Arithmetic::I16.words(vectors) + MAX_TILE_ROWS * PANEL_COLUMNS) * size_of::<u32>()
+/// The most scratch bytes that a thread takes in [`add_gram`].
+pub fn gram_scratch_bytes(depth: usize) -> usize {
+    (TASK_ROWS * depth + MAX_TILE_ROWS * PANEL_COLUMNS) * size_of::<u32>()
 }
 
-pub(super) struct PackedColumns {
-    kernel: Kernel,
+pub(super) struct PackedColumns<'a> {
+    compute: Compute<'a>,
     arithmetic: Arithmetic,
     width: usize,
-    /// Each column has this many words.
+    /// Words in each column.
     depth: usize,
     words: Buffer<u32>, // (strips, depth, strip_width)
-    steps: Vec<f32>,
+    steps: Vec<f32>,    // (width)
 }
 
-impl PackedColumns {
-    pub fn new(compute: Compute, arithmetic: Arithmetic, vectors: &[&[f32]]) -> Self {
-        let kernel = compute.kernel;
+impl<'a> PackedColumns<'a> {
+    pub fn new(compute: Compute<'a>, arithmetic: Arithmetic, vectors: &[&[f32]]) -> Self {
         let width = vectors[0].len();
         let depth = arithmetic.words(vectors.len());
         let padded_width = width.next_multiple_of(PACKED_COLUMNS);
         let mut words = compute.workspace.buffer(padded_width * strip_lines(depth));
-        let mut steps = vec![1.0; padded_width];
-        let parts = words.chunks_mut(PACKED_COLUMNS * strip_lines(depth));
-        let tasks = parts.zip(steps.as_chunks_mut().0).enumerate();
-        parallel::for_each(tasks, |(task, (words, steps))| {
-            let mut part = ColumnPart {
-                vectors,
-                first: task * PACKED_COLUMNS,
-                kernel,
-                depth,
-                words,
-            };
+        let tasks = words.chunks_mut(PACKED_COLUMNS * strip_lines(depth));
+        let steps = parallel::map(tasks.enumerate(), |(task, strips)| {
             vectorized(
                 #[inline(always)]
-                || match arithmetic {
-                    Arithmetic::I16 => *steps = part.pack_rounded(),
-                    Arithmetic::F32 => part.pack_exact(),
+                || {
+                    arithmetic.round_columns(
+                        vectors.len(),
+                        #[inline(always)]
+                        |vector| padded_columns(vectors, vector, task * PACKED_COLUMNS),
+                        #[inline(always)]
+                        |line, words| compute.kernel.write_line(strips, depth, line, words),
+                    )
                 },
-            );
+            )
         });
         Self {
-            kernel,
+            compute,
             arithmetic,
             width,
             depth,
             words,
-            steps,
+            steps: steps.into_flattened(),
         }
     }
 
-    pub fn bytes(width: usize, depth: usize) -> usize {
-        let words = width.next_multiple_of(PACKED_COLUMNS) * strip_lines(depth);
-        pool::buffer_bound(words * size_of::<u32>())
-    }
-
     /// `rows` are those of a triangle, with one for each column.
-    pub fn add_to(&self, compute: Compute, rows: &mut [&mut [f32]], sign: f32) {
-        let tile_rows = self.kernel.tile_rows();
+    pub fn add_to(&self, rows: &mut [&mut [f32]], sign: f32) {
+        let tile_rows = self.compute.kernel.tile_rows();
         let even_rows = (rows.len() / (4 * parallel::threads())).clamp(tile_rows, TASK_ROWS);
-        let task_rows = self.kernel.rows_in_whole_tiles(even_rows);
+        let task_rows = self.compute.kernel.rows_in_whole_tiles(even_rows);
         // The longest rows come first, so the last tasks are short.
         parallel::for_each(rows.chunks_mut(task_rows).enumerate(), |(task, rows)| {
-            if !compute.is_stopped() {
+            if !self.compute.is_stopped() {
                 self.add_to_rows(task * task_rows, rows, sign);
             }
         });
     }
 
     fn add_to_rows(&self, first_row: usize, rows: &mut [&mut [f32]], sign: f32) {
-        let kernel = self.kernel;
+        let kernel = self.compute.kernel;
         let tile_rows = kernel.tile_rows();
         let strip_width = kernel.strip_width();
         let strip_len = kernel.strip_len(self.depth);
@@ -155,7 +141,17 @@ impl PackedColumns {
                 kernel.multiply(self.arithmetic, tile);
                 let columns = (end - start) * strip_width;
                 for ((index, row), sums) in (top..).zip(rows).zip(sums.chunks(PANEL_COLUMNS)) {
-                    self.add_sums(index, row, first_column, &sums[..columns], sign);
+                    let start = first_column.max(index);
+                    let sums = sums.get(start - first_column..columns).unwrap_or_default();
+                    let (steps, step) = (&self.steps[start..], sign * self.steps[index]);
+                    let out = &mut row[start - index..];
+                    vectorized(
+                        #[inline(always)]
+                        || {
+                            self.arithmetic
+                                .rescale(sums, steps, step, out, |a, b| *a += b)
+                        },
+                    );
                 }
             }
         }
@@ -163,10 +159,11 @@ impl PackedColumns {
 
     /// Copies some columns out of their strips, since a tile reads one of its two factors in rows.
     fn unpack(&self, first: usize, count: usize) -> Scratch<u32> {
-        let strip_width = self.kernel.strip_width();
+        let kernel = self.compute.kernel;
+        let strip_width = kernel.strip_width();
         let mut unpacked = Scratch::with_len(count * self.depth); // (count, depth)
         for (column, out) in (first..).zip(unpacked.chunks_exact_mut(self.depth)) {
-            let strip = &self.words[column / strip_width * self.kernel.strip_len(self.depth)..];
+            let strip = &self.words[column / strip_width * kernel.strip_len(self.depth)..];
             let words = strip[column % strip_width..].iter().step_by(strip_width);
             for (out, word) in out.iter_mut().zip(words) {
                 *out = *word;
@@ -174,104 +171,16 @@ impl PackedColumns {
         }
         unpacked
     }
-
-    /// Adds the sums from `first_column` on to the row at `index`, as far as they lie in it.
-    fn add_sums(
-        &self,
-        index: usize,
-        row: &mut [f32],
-        first_column: usize,
-        sums: &[u32],
-        sign: f32,
-    ) {
-        let start = first_column.max(index);
-        let sums = sums.get(start - first_column..).unwrap_or_default();
-        let terms = row[start - index..]
-            .iter_mut()
-            .zip(sums)
-            .zip(&self.steps[start..]);
-        let factor = sign * self.steps[index];
-        vectorized(
-            #[inline(always)]
-            || match self.arithmetic {
-                Arithmetic::I16 => {
-                    for ((total, &sum), step) in terms {
-                        *total += sum as i32 as f32 * step * factor;
-                    }
-                }
-                Arithmetic::F32 => {
-                    for ((total, &sum), _) in terms {
-                        *total += f32::from_bits(sum) * factor;
-                    }
-                }
-            },
-        );
-    }
 }
 
-/// The columns that one task packs.
-struct ColumnPart<'a> {
-    vectors: &'a [&'a [f32]],
-    first: usize,
-    kernel: Kernel,
-    depth: usize,
-    words: &'a mut [u32],
-}
-
-impl ColumnPart<'_> {
-    /// Returns each column's step.
-    #[inline(always)]
-    fn pack_rounded(&mut self) -> [f32; PACKED_COLUMNS] {
-        let count = self.vectors.len();
-        let mut energies = [0.0; PACKED_COLUMNS];
-        let mut peaks = [0.0; PACKED_COLUMNS];
-        for vector in 0..count {
-            let values = self.values(vector);
-            math::add_squares(&mut energies, &values);
-            for (peak, value) in peaks.iter_mut().zip(values) {
-                *peak = math::larger(*peak, value.abs());
-            }
-        }
-        let steps = std::array::from_fn(|column| step_for(energies[column], peaks[column], count));
-        let factors: [f32; PACKED_COLUMNS] =
-            std::array::from_fn(|column| inverse_step(steps[column], peaks[column]));
-        for line in 0..count.div_ceil(2) {
-            let low = self.values(2 * line);
-            let high = self.values(2 * line + 1);
-            let mut words = [0; PACKED_COLUMNS];
-            for (column, word) in words.iter_mut().enumerate() {
-                let rounded = |value: f32| (value * factors[column] + ROUNDER).to_bits() & 0xffff;
-                *word = rounded(low[column]) | (rounded(high[column]) << 16);
-            }
-            self.write_line(line, &words);
-        }
-        steps
+/// One vector's columns from `first` on, with zeros past the last column and the last vector.
+#[inline(always)]
+fn padded_columns(vectors: &[&[f32]], vector: usize, first: usize) -> [f32; PACKED_COLUMNS] {
+    let rest = vectors.get(vector).map_or(&[][..], |all| &all[first..]);
+    if let Some(whole) = rest.first_chunk() {
+        return *whole;
     }
-
-    #[inline(always)]
-    fn pack_exact(&mut self) {
-        for line in 0..self.vectors.len() {
-            self.write_line(line, bytemuck::cast_slice(&self.values(line)));
-        }
-    }
-
-    /// All that lies beyond the last vector or the last column is zero.
-    #[inline(always)]
-    fn values(&self, vector: usize) -> [f32; PACKED_COLUMNS] {
-        let rest = self
-            .vectors
-            .get(vector)
-            .map_or(&[][..], |all| &all[self.first..]);
-        if let Some(whole) = rest.first_chunk() {
-            return *whole;
-        }
-        let mut padded = [0.0; PACKED_COLUMNS];
-        padded[..rest.len()].copy_from_slice(rest);
-        padded
-    }
-
-    #[inline(always)]
-    fn write_line(&mut self, line: usize, words: &[u32]) {
-        self.kernel.write_line(self.words, self.depth, line, words);
-    }
+    let mut padded = [0.0; PACKED_COLUMNS];
+    padded[..rest.len()].copy_from_slice(rest);
+    padded
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::halt::Halt;
+use super::{Halt, Pass};
 use crate::kernels::{Compute, Matrix, Operand, PrepareRow, SQUARES_BLOCK, math, vectorized};
 use crate::model::site::Site;
 use crate::model::stream::Sequences;
@@ -12,20 +12,20 @@ use crate::model::weight::Weight;
 pub struct Input {
     pub site: Site,
     pub arrangement: Arrangement,
-    /// Each row belongs to this row of the stream. They ascend within a run.
+    /// Each row's row of the residual stream, ascending within a run.
     pub origins: Vec<u32>,
     pub(super) operand: Operand,
-    /// The operand has summed the squares of each of these blocks of rows.
+    /// The blocks of rows whose squares the operand has summed.
     blocks: Vec<Range<usize>>,
 }
 
 /// Which rows of an input go through which matrix of a weight.
 pub enum Arrangement {
-    /// Each token has one row, and the weight has one matrix.
+    /// One row per token, for a weight with one matrix.
     Tokens,
-    /// Each head has a run with a row for every token.
+    /// One run per head, each with a row for every token.
     Heads(Vec<RowRun>),
-    /// Some experts have a run each, in their order, with a row for each of some of their tokens.
+    /// One run per expert of a group, in order, with rows for some or all of its tokens.
     Experts(Vec<RowRun>, Arc<Assignment>),
 }
 
@@ -38,9 +38,9 @@ pub struct RowRun {
 
 /// Where a router sends the rows of the stream.
 pub struct Assignment {
-    /// Each expert's rows are in ascending order.
+    /// Each expert's rows, in ascending order.
     pub by_expert: Vec<Vec<Assigned>>,
-    /// Each row has this expert as its best.
+    /// Each row's top expert.
     pub first_choices: Vec<u32>,
 }
 
@@ -51,46 +51,96 @@ pub struct Assigned {
     pub weight: f32,
 }
 
-impl Input {
-    /// Makes the input of `weight`, whose name the error carries if a value is not finite.
-    pub(super) fn new(
-        compute: Compute,
-        sequences: &Sequences,
+impl Pass<'_> {
+    /// Makes `values`, which hold the stream's `rows`, the input of `weight` and of all weights at its site.
+    pub(in crate::model) fn input(
+        &mut self,
+        weight: &Weight,
+        values: Matrix,
+        rows: &Range<usize>,
+    ) -> Result<Input, Halt> {
+        self.prepared_input(weight, values, rows, &|_, _| {})
+    }
+
+    /// [`Self::input`], but `prepare` first writes or changes each row.
+    pub(in crate::model) fn prepared_input(
+        &mut self,
+        weight: &Weight,
+        values: Matrix,
+        rows: &Range<usize>,
+        prepare: PrepareRow,
+    ) -> Result<Input, Halt> {
+        let origins = (rows.start as u32..rows.end as u32).collect();
+        self.arranged_input(weight, values, origins, Arrangement::Tokens, prepare)
+    }
+
+    /// Makes an input for heads or experts. `origins` gives each row's row of the stream.
+    pub(in crate::model) fn arranged_input(
+        &mut self,
         weight: &Weight,
         values: Matrix,
         origins: Vec<u32>,
         arrangement: Arrangement,
         prepare: PrepareRow,
-    ) -> Result<Self, Halt> {
+    ) -> Result<Input, Halt> {
+        let input = self.new_input(weight, values, origins, arrangement, prepare)?;
+        self.observer.input(&input);
+        Ok(input)
+    }
+
+    /// Makes an input that the observer does not see, for rows that may go through a weight many times.
+    pub(in crate::model) fn unobserved_input(
+        &self,
+        weight: &Weight,
+        values: Matrix,
+        origins: Vec<u32>,
+    ) -> Result<Input, Halt> {
+        self.new_input(weight, values, origins, Arrangement::Tokens, &|_, _| {})
+    }
+
+    fn new_input(
+        &self,
+        weight: &Weight,
+        values: Matrix,
+        origins: Vec<u32>,
+        arrangement: Arrangement,
+        prepare: PrepareRow,
+    ) -> Result<Input, Halt> {
         let mut blocks = vec![];
         for run in arrangement.runs(origins.len()) {
-            blocks.extend(square_blocks(sequences, &origins, run.rows));
+            blocks.extend(square_blocks(self.sequences, &origins, run.rows));
         }
-        let operand =
-            Operand::new(compute, values, &blocks, prepare).map_err(|row| Halt::NotFinite {
-                tensor: weight.name.to_string(),
-                in_weights: false,
-                sequence: sequences.owners[origins[row] as usize] as usize,
-            })?;
-        let site = weight.site.expect("a table has no input");
-        Ok(Self {
-            site,
+        let not_finite = |row: usize| Halt::NotFinite {
+            tensor: weight.name.to_string(),
+            in_weights: false,
+            sequence: self.sequences.owners[origins[row] as usize] as usize,
+        };
+        Ok(Input {
+            operand: Operand::new(self.compute, values, &blocks, prepare).map_err(not_finite)?,
+            site: weight.site.expect("a table has no input"),
             arrangement,
             origins,
-            operand,
             blocks,
         })
     }
+}
 
-    /// Gives the operand with its values rounded to 8 bits in blocks, unless that makes one overflow.
+impl Input {
+    /// A copy of the operand after llama.cpp's rounding to 8 bits, or `None` if that overflows.
     pub(super) fn in_8_bits(&self, compute: Compute, block_len: usize) -> Option<Operand> {
-        let round = |values: &mut [f32]| {
+        let values = self.values();
+        let (width, capacity) = (values.columns(), values.reserved_rows());
+        let copy = compute
+            .workspace
+            .matrix_with_capacity(values.rows(), width, capacity);
+        let round = |row: usize, out: &mut [f32]| {
+            out.copy_from_slice(values.row(row));
             vectorized(
                 #[inline(always)]
-                || math::round_to_8_bits(values, block_len),
+                || math::round_to_8_bits(out, block_len),
             );
         };
-        self.operand.changed(compute, &self.blocks, &round).ok()
+        Operand::new(compute, copy, &self.blocks, &round).ok()
     }
 
     pub fn rows(&self) -> usize {
@@ -105,7 +155,7 @@ impl Input {
         self.arrangement.runs(self.rows())
     }
 
-    /// Only an input inside experts has one.
+    /// The routing, if this is an input of experts.
     pub fn assignment(&self) -> Option<&Assignment> {
         match &self.arrangement {
             Arrangement::Experts(_, assignment) => Some(assignment),
@@ -113,13 +163,13 @@ impl Input {
         }
     }
 
-    /// Lists the sums of squares of each column, for each block of `rows`. Those must be whole sequences.
+    /// Each block's sums of squares by column, for `rows` that are whole sequences.
     pub fn block_squares(&self, rows: Range<usize>) -> impl Iterator<Item = &[f32]> {
         let block_at = |row: usize| self.blocks.partition_point(|block| block.start < row);
         (block_at(rows.start)..block_at(rows.end)).map(|block| self.operand.squares().row(block))
     }
 
-    /// Gives the rows of the stream for which [`Self::of_token`] may have something.
+    /// A range of stream rows outside which [`Self::of_token`] gives `None`.
     pub fn token_rows(&self) -> Range<usize> {
         let runs = self.runs();
         let by_run = || runs.iter().map(|run| &self.origins[run.rows.clone()]);
@@ -128,7 +178,7 @@ impl Input {
         first.map_or(0, |&row| row as usize)..last.map_or(0, |&row| row as usize + 1)
     }
 
-    /// Finds the one row that stands for a row of the stream. Inside experts it is that of the first choice.
+    /// The input row of one row of the stream. Among experts it is that of the top expert.
     pub fn of_token(&self, stream_row: usize) -> Option<&[f32]> {
         let rows = match &self.arrangement {
             Arrangement::Tokens => 0..self.rows(),

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use super::input::Input;
+use super::Input;
 use crate::kernels::{Matrix, PrepareRow, math};
 
-/// All of the residual, between two sublayers.
+/// The residual stream between two sublayers.
 #[derive(Clone, Copy)]
 pub struct ResidualState<'a> {
     pub streams: &'a Matrix, // (rows, streams, width)
-    /// Some models have set these earlier parts of it aside.
+    /// Earlier parts of the residual that some models set aside.
     pub saved: &'a [Matrix], // each (rows, width)
 }
 
@@ -30,17 +30,17 @@ pub trait Observer {
     /// Sees an input before any weight is multiplied with it. Each row of a site comes once, in order.
     fn input(&mut self, _input: &Input) {}
 
-    /// Can have any row of the stream written as the layer's experts would read it, before they share them out.
+    /// Gets a function that writes any row of the stream as the experts' input, before routing.
     fn expert_rows(&mut self, _write_row: PrepareRow) {}
 
-    /// Learns which of the layer's experts run next, on a scale from 0 to 1.
+    /// Gets the experts that run next, as a range of shares of the layer's experts from 0 to 1.
     fn experts(&mut self, _shares: Range<f64>) {}
 
     /// Sees the residual stream as it entered a layer, and after each of the layer's sublayers.
     fn residuals(&mut self, _states: &[ResidualState]) {}
 }
 
-/// The observer of a pass that nobody looks at.
+/// The observer that ignores everything.
 pub struct Unobserved;
 
 impl Observer for Unobserved {}

@@ -1,6 +1,6 @@
 //! llama.cpp's i-quants in groups of four or eight rows.
 
-use super::codes::{HALVES_ZIPPED, IN_ORDER, codes, six_bit_scale};
+use super::{HALVES_ZIPPED, IN_ORDER, codes, six_bit_scale};
 use crate::quant::bits::{bytes_at, f16_at, field, fill, groups, plane_field, u16_at};
 use crate::quant::grids;
 use crate::quant::i_quants::{IQ4_LEVELS, iq2_scale, shifted_point, signed_point};

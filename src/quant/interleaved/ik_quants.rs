@@ -2,10 +2,9 @@
 //!
 //! The scale and the shift of a row's `n`th 16 or 32 values have the index `4 × n + row`.
 
-use super::codes::{HALVES_ZIPPED, IN_ORDER, codes, six_bit_scale};
+use super::{HALVES_ZIPPED, IN_ORDER, codes, six_bit_scale};
 use crate::quant::bits::{f16_at, groups, join, plane_field};
-use crate::quant::ik::k_quants::{odd_scale, scale_and_shift};
-use crate::quant::ik::levels::{IQ2, IQ3, IQ4, IQ5, ShiftableLevels};
+use crate::quant::ik::k_quants::{IQ2, IQ3, IQ4, IQ5, ShiftableLevels, odd_scale, scale_and_shift};
 
 /// A block holds four factors, 8 bytes of shifts, 32 of scales, then the codes.
 pub fn iq2_k_r4(block: &[u8; 304], row: usize, out: &mut [f32; 256]) {

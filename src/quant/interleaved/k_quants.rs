@@ -3,7 +3,7 @@
 //! The scale of a row's `n`th 16 or 32 values has the index `4 × n + row`. Where there are minimums, the
 //! four factors of the scales come before those of the minimums.
 
-use super::codes::{HALVES_ZIPPED, IN_ORDER, QUARTERS_ZIPPED, codes, six_bit_scale};
+use super::{HALVES_ZIPPED, IN_ORDER, QUARTERS_ZIPPED, codes, six_bit_scale};
 use crate::quant::bits::{f16_at, fill, groups, join, plane_field};
 
 /// A block holds eight factors, 64 bytes of scales and minimums, then the codes.

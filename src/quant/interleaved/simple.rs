@@ -3,7 +3,7 @@
 //! A block holds a scale for each row, unless the row has a `unit`, then any high bits, then the low
 //! ones.
 
-use super::codes::{EVEN_FIRST, HALVES_ZIPPED, IN_ORDER, codes};
+use super::{EVEN_FIRST, HALVES_ZIPPED, IN_ORDER, codes};
 use crate::quant::bits::{f16_at, fill, groups, join};
 use crate::quant::simple::{FP4_DOUBLED, bf16, halved_power_of_two};
 

@@ -1,35 +1,37 @@
-//! What is known of one matrix's inputs: their covariance, and some rows that are held out of it.
+//! The statistics of one matrix's inputs: their Hessian, and a set of rows held out of it.
 //!
 //! ```text
-//! H = Σ x · xᵀ     over the rows x
+//! H = Σ x · xᵀ     over the input rows x
 //! ```
 //!
-//! Rows are added in blocks of a fixed length, so H does not depend on the batches in which they come.
+//! A row of weights with the errors e then has the squared output error eᵀ·H·e.
 
 use crate::kernels::{self, Compute, Matrix, PrepareRow, Triangle, Workspace, math, vectorized};
 
-pub struct Covariance {
+pub struct InputStatistics {
+    pub hessian: Triangle,
+    /// Input rows that the Hessian sums.
+    pub rows: usize,
+    pub held_out: Matrix, // (rows, width)
+}
+
+/// A Hessian while its rows come in. They are added in blocks of a fixed length, so that it does
+/// not depend on their batches.
+pub struct HessianSum {
     sums: Triangle,
     block: Matrix, // (block rows, width)
     rows: usize,
 }
 
-/// An even sample of the rows that are held out.
-pub struct HeldOut {
+/// An even sample of the held-out rows, while they come in.
+pub struct HeldOutSet {
     kept: Matrix, // (rows, width)
-    /// The last of every so many rows is kept.
+    /// Rows seen per row kept. The last of them is kept.
     stride: usize,
     seen: usize,
 }
 
-pub struct Evidence {
-    pub covariance: Triangle,
-    /// The covariance has this many rows in it.
-    pub rows: usize,
-    pub held_out: Matrix, // (rows, width)
-}
-
-impl Covariance {
+impl HessianSum {
     pub fn new(workspace: &Workspace, width: usize) -> Self {
         Self {
             sums: Triangle::from_rows(workspace, width, |_, row| row.fill(0.0)),
@@ -38,15 +40,15 @@ impl Covariance {
         }
     }
 
-    /// The most that one takes from the workspace.
+    /// The most workspace bytes for one, in any arithmetic.
     pub fn bytes(width: usize) -> usize {
-        let rows = block_rows(width);
-        let block = rows * Matrix::<f32>::row_bytes(width) + Workspace::MATRIX_SLACK_BYTES;
-        Triangle::bytes(width) + block + kernels::gram_bytes(width, rows)
+        let block = block_rows(width) * Matrix::<f32>::row_bytes(width);
+        let packed = kernels::gram_bytes(width, packed_depth(width));
+        Triangle::bytes(width) + block + Workspace::MATRIX_SLACK_BYTES + packed
     }
 
     pub fn scratch_bytes(width: usize) -> usize {
-        kernels::gram_scratch_bytes(block_rows(width))
+        kernels::gram_scratch_bytes(packed_depth(width))
     }
 
     /// Adds the `count` rows that `write_row` makes.
@@ -76,17 +78,24 @@ impl Covariance {
     }
 
     fn add_block(&mut self, compute: Compute, len: usize) {
-        let rows: Vec<_> = (0..len).map(|row| self.block.row(row)).collect();
-        kernels::add_gram(compute, &mut self.sums, &rows);
+        let rows: Vec<_> = self.block.iter_rows().take(len).collect();
+        let depth = packed_depth(self.sums.size());
+        kernels::add_gram(compute, &mut self.sums, &rows, depth);
     }
 }
 
-/// Each block reads and writes all of the sums, which for a narrow input stay in the cache.
+/// Each block reads and writes all of the sums. Those of a wide input miss the cache, so its blocks
+/// are longer.
 fn block_rows(width: usize) -> usize {
     (width / 2).clamp(256, 1024)
 }
 
-impl HeldOut {
+/// Words of each column that are packed at once: a whole block in 16 bits, or half of one in `f32`.
+fn packed_depth(width: usize) -> usize {
+    block_rows(width).div_ceil(2)
+}
+
+impl HeldOutSet {
     /// Keeps at most `most` of the `expected` rows.
     pub fn new(workspace: &Workspace, width: usize, expected: usize, most: usize) -> Self {
         let stride = expected.div_ceil(most).max(1);
@@ -101,7 +110,7 @@ impl HeldOut {
         most * Matrix::<f32>::row_bytes(width) + Workspace::MATRIX_SLACK_BYTES
     }
 
-    /// Takes in the `count` rows that `write_row` makes.
+    /// Samples the `count` rows that `write_row` makes.
     pub fn add(&mut self, count: usize, write_row: PrepareRow) {
         let Self { stride, seen, .. } = *self;
         let first = seen / stride;
@@ -113,26 +122,26 @@ impl HeldOut {
     }
 }
 
-impl Evidence {
-    pub fn new(compute: Compute, covariance: Covariance, held_out: HeldOut) -> Self {
+impl InputStatistics {
+    pub fn new(compute: Compute, hessian: HessianSum, held_out: HeldOutSet) -> Self {
         assert_eq!(held_out.seen / held_out.stride, held_out.kept.rows());
         Self {
-            rows: covariance.rows,
-            covariance: covariance.finish(compute),
+            rows: hessian.rows,
+            hessian: hessian.finish(compute),
             held_out: held_out.kept,
         }
     }
 
-    /// Adds a wider population's covariance, with the weight of `prior_rows` of its own rows.
+    /// Adds the Hessian of a wider population, scaled to weigh as much as `prior_rows` own rows.
     pub fn blend(&mut self, prior: &Triangle, prior_rows: usize) {
         let trace = |matrix: &Triangle| math::sum(&matrix.diagonal());
-        let own = trace(&self.covariance);
+        let own = trace(&self.hessian);
         let factor = if own > 0.0 {
             own / trace(prior) * prior_rows as f32 / self.rows as f32
         } else {
             1.0
         };
-        self.covariance.update(|index, row| {
+        self.hessian.update(|index, row| {
             vectorized(
                 #[inline(always)]
                 || math::add_scaled(row, prior.row(index), factor),

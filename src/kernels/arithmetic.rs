@@ -1,0 +1,251 @@
+//! How operands are rounded and packed into 32-bit *words*, and how sums become values again.
+//!
+//! A row of an operand is its words times its *step*. In 16 bits,
+//!
+//! ```text
+//! rounded = round(values / step),  step = max(norm(values) / sqrt(2^31), max|values| / 32767)
+//! ```
+//!
+//! so by the Cauchy-Schwarz inequality the dot product of any two rows fits in 32 bits.
+//!
+//! Products and Hessians only move words about. A new arithmetic is a variant here, and an inner
+//! loop in each kernel.
+
+use super::math::{self, ROUNDER};
+
+/// The square root of 2^31, less a margin for the error of a sum in `f32`.
+const NORM_LIMIT: f32 = 46_300.0;
+/// An activation under this many steps keeps fewer than two digits.
+const FEW_ACTIVATION_STEPS: u16 = 32;
+/// The same limit for weights. It is stricter, because a huge weight also magnifies the rounding
+/// error of its input, for every token.
+const FEW_WEIGHT_STEPS: f32 = 256.0;
+/// The limit for weights as a share of their root mean square, for long rows, in which every value
+/// has few steps.
+const SMALL_SHARE_OF_RMS: f32 = 0.35;
+
+/// The number format of a product's operands. Call its methods on rows inside `vectorized`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arithmetic {
+    /// Two 16-bit integers to a word, with exact sums in `i32`.
+    I16,
+    /// One unrounded value to a word, with a step of 1. Rows with outliers fall back to it.
+    F32,
+}
+
+/// Why a row cannot be multiplied in an arithmetic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum BadRow {
+    /// A few huge values make the step too coarse for three quarters of the others.
+    Outliers,
+    /// A value or the sum of the squares is NaN or infinite.
+    NotFinite,
+}
+
+impl Arithmetic {
+    pub const ALL: [Self; 2] = [Self::I16, Self::F32];
+
+    pub fn values_per_word(self) -> usize {
+        match self {
+            Self::I16 => 2,
+            Self::F32 => 1,
+        }
+    }
+
+    /// The words that hold this many values.
+    pub fn words(self, values: usize) -> usize {
+        values.div_ceil(self.values_per_word())
+    }
+
+    /// Whether Strassen's scheme gives the bits of the plain product. It adds operands in `i16`.
+    pub(super) fn allows_strassen(self) -> bool {
+        self == Self::I16
+    }
+
+    /// Rounds a row of activations into `words`, and returns its step. `F32` writes nothing, since
+    /// the values are their own words.
+    #[inline(always)]
+    pub(super) fn round_activations(
+        self,
+        values: &[f32],
+        words: &mut [u32],
+    ) -> Result<f32, BadRow> {
+        match self {
+            Self::I16 => round_without_outliers(values, words, FEW_ACTIVATION_STEPS),
+            Self::F32 => unrounded(values),
+        }
+    }
+
+    /// Rounds the row of weights that `decode` writes into `words`, and returns its step. `spare`
+    /// has the row's length.
+    #[inline(always)]
+    pub(super) fn round_weights(
+        self,
+        decode: impl FnOnce(&mut [f32]),
+        spare: &mut [f32],
+        words: &mut [u32],
+    ) -> Result<f32, BadRow> {
+        match self {
+            Self::I16 => {
+                decode(spare);
+                let rms_steps = NORM_LIMIT / (spare.len() as f32).sqrt();
+                let few_steps = FEW_WEIGHT_STEPS.min(SMALL_SHARE_OF_RMS * rms_steps);
+                round_without_outliers(spare, words, few_steps as u16)
+            }
+            Self::F32 => {
+                let values = bytemuck::cast_slice_mut(words);
+                decode(values);
+                unrounded(values)
+            }
+        }
+    }
+
+    /// Rounds the `N` columns of a matrix for sums that run down its `rows`, and returns each
+    /// column's step. `read` must give zeros past the last row, and `write` gets word `k` of every
+    /// column.
+    #[inline(always)]
+    pub(super) fn round_columns<const N: usize>(
+        self,
+        rows: usize,
+        read: impl Fn(usize) -> [f32; N],
+        mut write: impl FnMut(usize, &[u32; N]),
+    ) -> [f32; N] {
+        match self {
+            Self::I16 => {
+                let mut energies = [0.0; N];
+                let mut peaks = [0.0; N];
+                for row in 0..rows {
+                    let values = read(row);
+                    math::add_squares(&mut energies, &values);
+                    for (peak, value) in peaks.iter_mut().zip(values) {
+                        *peak = math::larger(*peak, value.abs());
+                    }
+                }
+                let steps = std::array::from_fn(|at| step_for(energies[at], peaks[at], rows));
+                let factors: [_; N] = std::array::from_fn(|at| inverse_step(steps[at], peaks[at]));
+                for k in 0..self.words(rows) {
+                    let (low, high) = (read(2 * k), read(2 * k + 1));
+                    let mut words = [0; N];
+                    for (at, word) in words.iter_mut().enumerate() {
+                        let rounded = |value: f32| (value * factors[at] + ROUNDER).to_bits();
+                        *word = (rounded(low[at]) & 0xffff) | (rounded(high[at]) << 16);
+                    }
+                    write(k, &words);
+                }
+                steps
+            }
+            Self::F32 => {
+                for k in 0..rows {
+                    write(k, &read(k).map(f32::to_bits));
+                }
+                [1.0; N]
+            }
+        }
+    }
+
+    /// Turns one row of a tile's sums into `sum * column_step * row_step`, and has `store` put each
+    /// into its place in `out`.
+    #[inline(always)]
+    pub(super) fn rescale(
+        self,
+        sums: &[u32],
+        column_steps: &[f32],
+        row_step: f32,
+        out: &mut [f32],
+        store: impl Fn(&mut f32, f32),
+    ) {
+        let terms = out.iter_mut().zip(sums).zip(column_steps);
+        match self {
+            Self::I16 => {
+                for ((out, &sum), step) in terms {
+                    store(out, sum as i32 as f32 * step * row_step);
+                }
+            }
+            Self::F32 => {
+                for ((out, &sum), step) in terms {
+                    store(out, f32::from_bits(sum) * step * row_step);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn unrounded(values: &[f32]) -> Result<f32, BadRow> {
+    if math::sum_of_squares(values).is_finite() {
+        Ok(1.0)
+    } else {
+        Err(BadRow::NotFinite)
+    }
+}
+
+/// Rounds `values` to 16 bits, pads `out` with zeros, and returns the step, or `None` if the sum of
+/// the squares is not finite. Call it inside `vectorized`.
+#[inline(always)]
+pub fn round_row(values: &[f32], out: &mut [i16]) -> Option<f32> {
+    let (energy, peak) = math::energy_and_peak(values);
+    if !energy.is_finite() {
+        return None;
+    }
+    let step = step_for(energy, peak, values.len());
+    let factor = inverse_step(step, peak);
+    let (rounded, padding) = out.split_at_mut(values.len());
+    for (rounded, value) in rounded.iter_mut().zip(values) {
+        *rounded = (value * factor + ROUNDER).to_bits() as i16;
+    }
+    if !padding.is_empty() {
+        padding.fill(0);
+    }
+    Some(step)
+}
+
+/// The 16-bit step for `len` values with this sum of squares and this largest magnitude.
+#[inline(always)]
+fn step_for(energy: f32, peak: f32, len: usize) -> f32 {
+    let root_len = (len as f32).sqrt();
+    // The squares of tiny values underflow, so their norm is bounded from the largest.
+    let norm = if peak < 1e-15 {
+        peak * root_len
+    } else {
+        energy.sqrt()
+    };
+    // Rounding moves each value by up to a half, and so the norm by up to half of `root_len`.
+    (norm / (NORM_LIMIT - 0.5 * root_len)).max(peak / f32::from(i16::MAX))
+}
+
+/// Zero where the inverse could overflow, so that such tiny values round to zero.
+#[inline(always)]
+fn inverse_step(step: f32, peak: f32) -> f32 {
+    if peak < 1e-30 { 0.0 } else { 1.0 / step }
+}
+
+/// Rounds to 16 bits, and fails if three quarters of the values are under `few_steps`. Zeros do not
+/// count, because they round exactly.
+#[inline(always)]
+fn round_without_outliers(
+    values: &[f32],
+    words: &mut [u32],
+    few_steps: u16,
+) -> Result<f32, BadRow> {
+    let rounded = bytemuck::cast_slice_mut(words);
+    let step = round_row(values, rounded).ok_or(BadRow::NotFinite)?;
+    // An ordinary row passes within its first few blocks.
+    let mut fine = 0;
+    for block in rounded.chunks(256) {
+        let is_fine = |level: &i16| u16::from(level.unsigned_abs() > few_steps);
+        fine += usize::from(block.iter().map(is_fine).fold(0, u16::wrapping_add));
+        if 4 * fine >= values.len() {
+            return Ok(step);
+        }
+    }
+    let threshold = f32::from(few_steps) * step;
+    let (mut coarse, mut fine) = (0_u32, 0_u32);
+    for value in values {
+        coarse += u32::from((value.abs() < threshold) & (*value != 0.0));
+        fine += u32::from(value.abs() >= threshold);
+    }
+    if coarse > 3 * fine {
+        return Err(BadRow::Outliers);
+    }
+    Ok(step)
+}

@@ -1,0 +1,167 @@
+//! Turns the weights that an operator names into the parts of a [`Product`].
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Halt, Input, Pass};
+use crate::kernels::{Finish, Matrix, Part, Product, ProductError, Route};
+use crate::model::weight::{Weight, WeightMatrix};
+
+/// One matrix of a weight, and the rows that go through it.
+pub struct Multiplication<'a> {
+    pub weight: &'a Weight,
+    /// The second weight of a gated MLP, whose gate is `weight`.
+    pub up: Option<&'a Weight>,
+    pub matrix: usize,
+    pub routes: Vec<Route>,
+    /// The first column of the result that it writes.
+    pub column: usize,
+}
+
+impl<'a> Multiplication<'a> {
+    /// Sends consecutive rows through a dense weight, to the rows of the result from `first_output` on.
+    pub fn of_rows(weight: &'a Weight, inputs: Range<usize>, first_output: usize) -> Self {
+        let route = |(input, output)| Route {
+            input: input as u32,
+            output: output as u32,
+            weight: 1.0,
+        };
+        let routes = inputs.zip(first_output..).map(route).collect();
+        Self {
+            weight,
+            up: None,
+            matrix: 0,
+            routes,
+            column: 0,
+        }
+    }
+}
+
+impl Pass<'_> {
+    /// Multiplies an input with several dense weights, and puts their results side by side.
+    pub(in crate::model) fn project<'w>(
+        &self,
+        input: &Input,
+        weights: impl IntoIterator<Item = &'w Weight>,
+    ) -> Result<Matrix, Halt> {
+        let mut multiplications = vec![];
+        let mut column = 0;
+        for weight in weights {
+            multiplications.push(Multiplication {
+                column,
+                ..Multiplication::of_rows(weight, 0..input.rows(), 0)
+            });
+            column += weight.rows;
+        }
+        let mut result = self.matrix(input.rows(), column);
+        self.multiply(input, &multiplications, Finish::Store, &mut result)?;
+        Ok(result)
+    }
+
+    /// Multiplies an input with a dense weight, into the rows of `result` from `first_row` on.
+    pub(in crate::model) fn project_into(
+        &self,
+        input: &Input,
+        weight: &Weight,
+        result: &mut Matrix,
+        first_row: usize,
+    ) -> Result<(), Halt> {
+        let multiplication = Multiplication::of_rows(weight, 0..input.rows(), first_row);
+        self.multiply(input, &[multiplication], Finish::Store, result)
+    }
+
+    /// Every weight product of the model ends up here.
+    pub(in crate::model) fn multiply(
+        &self,
+        input: &Input,
+        multiplications: &[Multiplication],
+        finish: Finish,
+        result: &mut Matrix,
+    ) -> Result<(), Halt> {
+        for Multiplication { weight, .. } in multiplications {
+            assert_eq!(
+                weight.site,
+                Some(input.site),
+                "{} has another input",
+                weight.name
+            );
+        }
+        let block_len = |each: &Multiplication| {
+            let len = each.weight.ty.input_block_len();
+            len.filter(|_| self.viewpoint.rounds_inputs())
+        };
+        for alike in multiplications.chunk_by(|a, b| block_len(a) == block_len(b)) {
+            let rounded = block_len(&alike[0]).and_then(|len| input.in_8_bits(self.compute, len));
+            let parts = alike.iter().flat_map(|each| self.parts(each, input));
+            let product = Product {
+                compute: self.compute,
+                operand: rounded.as_ref().unwrap_or(&input.operand),
+                parts: &Vec::from_iter(parts),
+                finish,
+            };
+            product.run(result).map_err(|error| match error {
+                ProductError::Stopped => Halt::Stopped,
+                ProductError::NonFiniteWeights(tensor, row) => Halt::NotFinite {
+                    tensor,
+                    in_weights: true,
+                    sequence: self.sequences.owners[input.origins[row] as usize] as usize,
+                },
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Makes one part for each set of routes that see the same weights.
+    fn parts<'a>(&'a self, each: &'a Multiplication, input: &Input) -> Vec<Part<'a>> {
+        let weights = self.view(each.weight, each.matrix);
+        let up = each.up.map(|up| self.view(up, each.matrix));
+        let stream_row = |route: &Route| input.origins[route.input as usize] as usize;
+        let part = |routes: Cow<'a, [Route]>| {
+            let row = routes.first().map_or(0, stream_row);
+            Part {
+                weights: Box::new(weights.as_seen_by(row)),
+                up: up.as_ref().map(|up| Box::new(up.as_seen_by(row)) as _),
+                routes,
+                columns: each.column..each.column + each.weight.rows,
+                is_exact: each.weight.is_exact,
+            }
+        };
+        let matrices = [up.as_ref(), Some(&weights)];
+        if matrices.iter().flatten().all(|it| it.alteration.is_none()) {
+            return vec![part(Cow::Borrowed(&each.routes))];
+        }
+        let mut sets = BTreeMap::<_, Vec<Route>>::new();
+        for route in &each.routes {
+            let altered = matrices.map(|it| it.map(|it| it.is_altered_for(stream_row(route))));
+            sets.entry(altered).or_default().push(*route);
+        }
+        sets.into_values().map(Cow::Owned).map(part).collect()
+    }
+
+    /// For each of the stream's `rows`, reads `columns` of the table's row `index(row)`.
+    pub(in crate::model) fn look_up(
+        &self,
+        table: &Weight,
+        columns: Range<usize>,
+        rows: Range<usize>,
+        index: impl Fn(usize) -> usize + Sync,
+    ) -> Matrix {
+        let table = self.view(table, 0);
+        self.matrix_from_rows(rows.len(), columns.len(), |row, out| {
+            let row = rows.start + row;
+            table
+                .as_seen_by(row)
+                .look_up(index(row), columns.start, out);
+        })
+    }
+
+    fn view<'a>(&'a self, weight: &'a Weight, matrix: usize) -> WeightMatrix<'a> {
+        WeightMatrix {
+            weight,
+            matrix,
+            alteration: self.viewpoint.alteration(weight, matrix).map(Arc::from),
+        }
+    }
+}
