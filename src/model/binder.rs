@@ -7,9 +7,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::layers::rope::Rope;
-use super::site::{Site, Slot, Unused};
 use super::spec::{RopeFactors, RopeSpec};
-use super::weight::Weight;
+use super::{Site, Slot, Unused, Weight};
 use crate::gguf::{Gguf, Pager, Tensor, layer_of, name_in_layer};
 use crate::quant::{Decoder, GgmlType, StoredRows};
 

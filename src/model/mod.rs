@@ -7,7 +7,6 @@
 
 mod binder;
 mod families;
-mod footprint;
 mod layers;
 mod pass;
 mod prediction;
@@ -17,11 +16,12 @@ mod stages;
 mod stream;
 mod weight;
 
-pub use families::architecture::Architecture;
-pub use families::architectures;
-pub use families::file::{ModelFile, ModelOptions};
-pub use families::overrides::{RopeOverrides, Scaling};
-pub use footprint::Footprint;
+use binder::{Binder, WeightShape};
+use layers::norm::Normed;
+use stream::Batch;
+
+pub use families::{Architecture, ModelFile, ModelOptions, RopeOverrides, Scaling, architectures};
+pub use layers::Footprint;
 pub use layers::head::Head;
 pub use layers::layer::Layer;
 pub use layers::norm::Norm;

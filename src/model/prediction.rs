@@ -13,18 +13,12 @@
 
 use anyhow::Result;
 
-use super::binder::{Binder, WeightShape};
-use super::footprint::Footprint;
 use super::layers::embedding::Embedding;
-use super::layers::head::Head;
-use super::layers::layer::Layer;
-use super::layers::norm::Norm;
-use super::pass::halt::Halt;
-use super::pass::{Demand, Pass};
-use super::site::Site;
 use super::spec::PredictionSpec;
-use super::stream::{Sequences, Stream};
-use super::weight::Weight;
+use super::{
+    Binder, Demand, Footprint, Halt, Head, Layer, Norm, Pass, Sequences, Site, Stream, Weight,
+    WeightShape,
+};
 use crate::kernels::{Matrix, Operand, Product};
 
 const OWN_TABLE: &str = "nextn.embed_tokens";

@@ -6,19 +6,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::binder::{Binder, Bound};
-use super::families;
-use super::families::architecture::Architecture;
-use super::families::file::{ModelFile, ModelOptions};
-use super::footprint::Footprint;
+use super::binder::Bound;
 use super::layers::embedding::Embedding;
-use super::layers::head::Head;
-use super::layers::layer::Layer;
-use super::pass::Pass;
-use super::pass::halt::Halt;
-use super::prediction::{PredictionLayer, Trunk};
-use super::site::{Slot, Unused};
-use super::stream::Stream;
+use super::prediction::Trunk;
+use super::{
+    Architecture, Binder, Footprint, Halt, Head, Layer, ModelFile, ModelOptions, Pass,
+    PredictionLayer, Slot, Stream, Unused, families,
+};
 use crate::gguf::{Gguf, Pager, Tensor, layer_of};
 use crate::kernels::Matrix;
 

@@ -2,10 +2,9 @@
 
 use anyhow::Result;
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::{llama, plain};
+use super::{ModelFile, llama, plain};
 use crate::kernels::Activation;
+use crate::model::Architecture;
 use crate::model::spec::{AttentionSpec, EndsSpec, LayerSpec, NormTensors, QkNormSpan};
 
 pub const ARCHITECTURES: &[Architecture] = &[

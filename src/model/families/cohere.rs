@@ -2,9 +2,8 @@
 
 use anyhow::Result;
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::{llama, plain, prediction, routing, windows};
+use super::{ModelFile, llama, moe, plain, windows};
+use crate::model::Architecture;
 use crate::model::spec::{
     AttentionSpec, EndsSpec, FeedForwardSpec, LayerSpec, MixerSpec, NormTensors, QkNormSpan,
 };
@@ -28,7 +27,7 @@ const COHERE2_MOE: Architecture = Architecture {
     norm_kind: None,
     ..Architecture::new("cohere2moe", cohere2moe)
         .with_ends(ends)
-        .predicting(prediction::after_norm)
+        .predicting(plain::mtp_after_norm)
 };
 
 fn ends(file: &ModelFile) -> Result<EndsSpec> {
@@ -48,7 +47,7 @@ fn command_r(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 }
 
 fn cohere2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let window = plain::window(file, layer, 4, 0)?;
+    let window = windows::before_full_layer(file, layer, 4, 0)?;
     let attention = llama::usual_attention(file, layer)?
         .with_window(file, window)?
         .with_rope_only_if(window.is_some());
@@ -63,11 +62,11 @@ fn cohere2moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     } else {
         windows::after_full_layer(file, layer, 4)?
     };
-    let has_rope = predicts || window.is_some() || routing::is_leading(file, layer)?;
+    let has_rope = predicts || window.is_some() || moe::is_leading(file, layer)?;
     let attention = llama::usual_attention(file, layer)?
         .with_window(file, window)?
         .with_rope_only_if(has_rope);
-    let ffn = routing::after_leading_layers(file, layer)?;
+    let ffn = moe::after_leading_layers(file, layer)?;
     let has_both_branches = ffn.dense.is_some() && ffn.experts.is_some();
     let mut spec = side_by_side(file, attention, ffn);
     // The shared expert and the routed ones are averaged.

@@ -2,21 +2,20 @@
 
 use anyhow::{Result, ensure};
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::plain::{self, ROUTER_BIAS};
-use super::prediction;
+use super::moe::ROUTER_BIAS;
 use super::rope::{RopeKeys, growth};
+use super::{ModelFile, moe, plain};
 use crate::kernels::Activation;
+use crate::model::Architecture;
 use crate::model::spec::{
     EndsSpec, FeedForwardSpec, Gate, Gating, IndexerSpec, LatentSpec, LayerSpec, MixerSpec,
     NormKind, NormSpec, NormTensors, Pairing, RopeSpec, RouterSpec, SelectionSpec, Temperature,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
-    Architecture::new("deepseek2", deepseek2).predicting(prediction::after_norm),
-    Architecture::new("deepseek32", deepseek32).predicting(prediction::after_norm),
-    Architecture::new("glm-dsa", glm_dsa).predicting(prediction::after_norm),
+    Architecture::new("deepseek2", deepseek2).predicting(plain::mtp_after_norm),
+    Architecture::new("deepseek32", deepseek32).predicting(plain::mtp_after_norm),
+    Architecture::new("glm-dsa", glm_dsa).predicting(plain::mtp_after_norm),
     Architecture::new("mistral4", mistral4).with_prediction_layers(),
     Architecture::new("minicpm3", minicpm3).with_ends(minicpm3_ends),
     Architecture::new("plm", plm),
@@ -259,19 +258,19 @@ pub fn feed_forward(
 ) -> Result<FeedForwardSpec> {
     let keys = file.keys;
     let dense_layers = keys.count("leading_dense_block_count")?.unwrap_or(0);
-    if layer < dense_layers || !plain::has_experts(file)? {
+    if layer < dense_layers || !moe::has_experts(file)? {
         return Ok(plain::dense_only());
     }
     let router = RouterSpec {
-        gating: plain::stored_gating(file)?.unwrap_or(default_gating),
+        gating: moe::stored_gating(file)?.unwrap_or(default_gating),
         bias: file.has(layer, ROUTER_BIAS).then_some(ROUTER_BIAS),
         is_normalised: keys.flag("expert_weights_norm")?.unwrap_or(false),
         scale: keys.nonzero("expert_weights_scale")?.unwrap_or(1.0),
-        ..plain::router(file)?
+        ..moe::router(file)?
     };
     Ok(FeedForwardSpec {
-        dense: plain::shared_expert(file)?,
-        experts: Some(plain::experts(file, layer, router)),
+        dense: moe::shared_expert(file)?,
+        experts: Some(moe::experts(file, layer, router)),
     })
 }
 

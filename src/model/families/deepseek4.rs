@@ -2,21 +2,21 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::plain::{self, ROUTER_BIAS};
+use super::moe::ROUTER_BIAS;
 use super::rope::RopeKeys;
-use super::{prediction, streams};
+use super::{ModelFile, moe, plain};
 use crate::gguf::{Value, name_in_layer};
 use crate::kernels::Activation;
+use crate::model::Architecture;
 use crate::model::spec::{
-    CompressedSpec, EndsSpec, FeedForwardSpec, Gating, GroupedOutputSpec, LayerSpec, MixerSpec,
-    Pairing, PoolIndexerSpec, PoolsSpec, RopeSpec, RouterSpec, StreamsEnd,
+    CompressedSpec, EndsSpec, FeedForwardSpec, Gating, GroupedOutputSpec, HyperSpec, LayerSpec,
+    MixerSpec, OperatorSpec, Pairing, PoolIndexerSpec, PoolsSpec, Reads, RopeSpec, RouterSpec,
+    StreamsEnd,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[Architecture::new("deepseek4", deepseek4)
     .with_ends(ends)
-    .predicting(prediction::before_norm)
+    .predicting(plain::mtp_before_norm)
     .with_prediction_layers_if_stored()];
 
 /// Pools of this many tokens overlap, and an indexer chooses among them.
@@ -24,14 +24,14 @@ const SHORT_POOL: usize = 4;
 const LONG_POOL: usize = 128;
 
 fn ends(file: &ModelFile) -> Result<EndsSpec> {
-    let blend = streams::hyper_connection(file, "output_hc")?;
-    streams::ends(file, StreamsEnd::Hyper(blend))
+    let blend = hyper_connection(file, "output_hc")?;
+    plain::ends_with_streams(file, StreamsEnd::Hyper(blend))
 }
 
 fn deepseek4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = MixerSpec::Compressed(attention(file, layer)?);
     let ffn = feed_forward(file, layer)?;
-    streams::with_hyper_connections(file, plain::layer(file, attention, "ffn_norm", ffn))
+    with_hyper_connections(file, plain::layer(file, attention, "ffn_norm", ffn))
 }
 
 fn attention(file: &ModelFile, layer: usize) -> Result<CompressedSpec> {
@@ -116,16 +116,16 @@ fn feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
     let keys = file.keys;
     let is_hashed = layer < keys.count("hash_layer_count")?.unwrap_or(0);
     let router = RouterSpec {
-        gating: plain::stored_gating(file)?.unwrap_or(Gating::RootOfSoftplus),
+        gating: moe::stored_gating(file)?.unwrap_or(Gating::RootOfSoftplus),
         bias: (!is_hashed).then_some(ROUTER_BIAS),
         table: is_hashed.then_some("ffn_gate_tid2eid.weight"),
         is_normalised: keys.flag("expert_weights_norm")?.unwrap_or(false),
         scale: keys.nonzero("expert_weights_scale")?.unwrap_or(1.0),
-        ..plain::router(file)?
+        ..moe::router(file)?
     };
     let ffn = FeedForwardSpec {
         dense: Some(plain::dense("_shexp")),
-        experts: Some(plain::experts(file, layer, router)),
+        experts: Some(moe::experts(file, layer, router)),
     };
     with_clamps_before_silu(file, layer, ffn)
 }
@@ -154,4 +154,39 @@ fn activation(limit: Option<f32>) -> Activation {
         Some(limit) if limit > 1e-6 => Activation::SiluOfClamped { limit },
         _ => Activation::Silu,
     }
+}
+
+/// Published models have 20. The limit keeps a damaged key from stalling a run.
+const MOST_SINKHORN_ITERATIONS: usize = 1000;
+
+fn hyper_connection(file: &ModelFile, prefix: &'static str) -> Result<HyperSpec> {
+    const EPSILON: &str = "hyper_connection.epsilon";
+    const ITERATIONS: &str = "hyper_connection.sinkhorn_iterations";
+    let keys = file.keys;
+    let sinkhorn_iterations = keys.size(ITERATIONS)?;
+    ensure!(
+        sinkhorn_iterations <= MOST_SINKHORN_ITERATIONS,
+        "key {} is {sinkhorn_iterations}, more than {MOST_SINKHORN_ITERATIONS}",
+        keys.full(ITERATIONS)
+    );
+    Ok(HyperSpec {
+        prefix,
+        norm_epsilon: file.epsilon,
+        epsilon: keys
+            .number(EPSILON)?
+            .with_context(|| keys.missing(EPSILON))?,
+        sinkhorn_iterations,
+    })
+}
+
+/// Connects a layer's mixer through `hc_attn`, and its FFN through `hc_ffn`.
+pub fn with_hyper_connections(file: &ModelFile, mut layer: LayerSpec) -> Result<LayerSpec> {
+    for sublayer in &mut layer.sublayers {
+        let prefix = match sublayer.operator {
+            OperatorSpec::Mixer(_) => "hc_attn",
+            _ => "hc_ffn",
+        };
+        sublayer.reads = Reads::Hyper(hyper_connection(file, prefix)?);
+    }
+    Ok(layer)
 }

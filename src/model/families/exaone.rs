@@ -2,9 +2,8 @@
 
 use anyhow::Result;
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::{plain, routing};
+use super::{ModelFile, moe, plain, windows};
+use crate::model::Architecture;
 use crate::model::spec::{AttentionSpec, LayerSpec, QkNormSpan};
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -37,7 +36,7 @@ fn with_experts(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(plain::block(
         file,
         attention,
-        routing::after_leading_layers(file, layer)?,
+        moe::after_leading_layers(file, layer)?,
     ))
 }
 
@@ -50,7 +49,7 @@ fn with_rope_in_windows(
     layer: usize,
     default_len: usize,
 ) -> Result<AttentionSpec> {
-    let window = plain::window(file, layer, 4, default_len)?;
+    let window = windows::before_full_layer(file, layer, 4, default_len)?;
     Ok(attention(file, layer)?
         .with_window(file, window)?
         .with_rope_only_if(window.is_some()))

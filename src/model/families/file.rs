@@ -1,8 +1,9 @@
-//! A model's file as its family reads it.
+//! A GGUF file as a family reads it: its common hyperparameters, and checked access to its other keys.
 
-use super::keys::Keys;
-use super::overrides::RopeOverrides;
-use crate::gguf::{Gguf, name_in_layer};
+use anyhow::{Context, Result, ensure};
+
+use super::RopeOverrides;
+use crate::gguf::{Gguf, Metadata, Value, name_in_layer};
 use crate::model::spec::{NormKind, NormSpec, NormTensors};
 
 /// What the user has chosen about a model.
@@ -51,5 +52,161 @@ impl ModelFile<'_> {
             tensors: self.norm_tensors,
             epsilon: self.epsilon,
         }
+    }
+}
+
+pub const MAX_SIZE: usize = 1 << 20;
+
+#[derive(Clone, Copy)]
+pub struct Keys<'a> {
+    pub metadata: &'a Metadata,
+    pub prefix: &'a str,
+}
+
+impl<'a> Keys<'a> {
+    pub fn full(self, key: &str) -> String {
+        format!("{}.{key}", self.prefix)
+    }
+
+    pub fn missing(self, key: &str) -> String {
+        format!("key {} is missing", self.full(key))
+    }
+
+    /// Reads a number of tokens, which may be of any size.
+    pub fn tokens(self, key: &str) -> Result<Option<usize>> {
+        self.metadata.usize(&self.full(key))
+    }
+
+    /// Reads a number of things, which may be 0.
+    pub fn count(self, key: &str) -> Result<Option<usize>> {
+        match self.tokens(key)? {
+            Some(count) => Ok(Some(self.bounded(key, count, 0)?)),
+            None => Ok(None),
+        }
+    }
+
+    /// Whether a count is there, and above 0.
+    pub fn is_positive(self, key: &str) -> Result<bool> {
+        Ok(self.count(key)?.is_some_and(|count| count > 0))
+    }
+
+    /// Reads a positive size that must be there.
+    pub fn size(self, key: &str) -> Result<usize> {
+        let size = self.tokens(key)?.with_context(|| self.missing(key))?;
+        self.bounded(key, size, 1)
+    }
+
+    pub fn size_or(self, key: &str, default: usize) -> Result<usize> {
+        self.bounded(key, self.tokens(key)?.unwrap_or(default), 1)
+    }
+
+    /// Reads a positive size from a key that holds one number, or one for each layer.
+    pub fn size_in_layer(self, key: &str, layer: usize, default: Option<usize>) -> Result<usize> {
+        match (self.element(key, layer, Value::as_usize)?, default) {
+            (Some(size), _) => self.bounded(key, size, 1),
+            (None, Some(default)) => self.size_or(key, default),
+            (None, None) => self.size(key),
+        }
+    }
+
+    /// Whether a key that holds one number, or one for each layer, has 0 for this layer.
+    pub fn is_zero_in_layer(self, key: &str, layer: usize) -> Result<bool> {
+        match self.element(key, layer, Value::as_usize)? {
+            Some(count) => Ok(count == 0),
+            None => Ok(self.count(key)? == Some(0)),
+        }
+    }
+
+    /// Reads a layer's flag, if the key holds an array of flags or of numbers.
+    pub fn flag_in_layer(self, key: &str, layer: usize) -> Result<Option<bool>> {
+        self.element(key, layer, |value| {
+            value
+                .as_bool()
+                .or(value.as_usize().map(|number| number != 0))
+        })
+    }
+
+    /// Reads one element, if the key holds an array.
+    pub fn element<T>(
+        self,
+        key: &str,
+        index: usize,
+        read: fn(&Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let name = self.full(key);
+        let Some(array) = self.metadata.get(&name).and_then(Value::as_array) else {
+            return Ok(None);
+        };
+        let element = array.values().nth(index).as_ref().and_then(read);
+        ensure!(
+            element.is_some(),
+            "key {name} has no usable value for layer {index}"
+        );
+        Ok(element)
+    }
+
+    /// Reads an array of numbers of any size, none of them negative.
+    pub fn integers(self, key: &str) -> Result<Option<Vec<u64>>> {
+        let name = self.full(key);
+        let Some(array) = self.metadata.array(&name)? else {
+            return Ok(None);
+        };
+        let read = |value: Value| u64::try_from(value.as_integer()?).ok();
+        let integers: Option<Vec<_>> = array.values().map(read).collect();
+        ensure!(
+            integers.is_some(),
+            "key {name} holds something other than whole numbers from 0 up"
+        );
+        Ok(integers)
+    }
+
+    pub fn number(self, key: &str) -> Result<Option<f32>> {
+        self.metadata.f32(&self.full(key))
+    }
+
+    /// Reads a number for which 0 means the same as no key.
+    pub fn nonzero(self, key: &str) -> Result<Option<f32>> {
+        Ok(self.number(key)?.filter(|&number| number != 0.0))
+    }
+
+    /// Reads a limit, a cap or the like, which is none unless it is above 0.
+    pub fn positive(self, key: &str) -> Result<Option<f32>> {
+        Ok(self.number(key)?.filter(|&number| number > 0.0))
+    }
+
+    /// Reads from a key that holds one number, or one for each layer.
+    pub fn number_in_layer(self, key: &str, layer: usize) -> Result<Option<f32>> {
+        match self.element(key, layer, Value::as_f32)? {
+            Some(number) => Ok(Some(number)),
+            None => self.number(key),
+        }
+    }
+
+    pub fn flag(self, key: &str) -> Result<Option<bool>> {
+        self.metadata.bool(&self.full(key))
+    }
+
+    pub fn text(self, key: &str) -> Result<Option<&'a str>> {
+        self.metadata.str(&self.full(key))
+    }
+
+    /// Refuses a key that we do not follow, unless it has the value that is `used` anyway.
+    pub fn check_agrees(self, key: &str, used: usize) -> Result<()> {
+        let stored = self.count(key)?.unwrap_or(used);
+        let name = self.full(key);
+        ensure!(
+            stored == used,
+            "key {name} is {stored}, but this architecture can only be run with {used}"
+        );
+        Ok(())
+    }
+
+    fn bounded(self, key: &str, size: usize, least: usize) -> Result<usize> {
+        let name = self.full(key);
+        ensure!(
+            (least..=MAX_SIZE).contains(&size),
+            "key {name} is {size}, not between {least} and {MAX_SIZE}"
+        );
+        Ok(size)
     }
 }

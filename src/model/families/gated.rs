@@ -2,10 +2,9 @@
 
 use anyhow::{Context, Result};
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
 use super::rope::{RopeKeys, USUAL_BASE};
-use super::{plain, prediction, routing, windows};
+use super::{ModelFile, moe, plain, windows};
+use crate::model::Architecture;
 use crate::model::spec::{
     AttentionGate, EndsSpec, LayerSpec, NormSpec, NormTensors, Pairing, QkNormSpan, RopeFactors,
     RopeSpec,
@@ -16,7 +15,7 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("afmoe", afmoe).with_ends(afmoe_ends),
     Architecture::new("laguna", laguna),
     Architecture::new("step35", step35)
-        .predicting(prediction::before_norm)
+        .predicting(plain::mtp_before_norm)
         .ignoring(&[
             "attn_q.bias",
             "attn_k.bias",
@@ -44,9 +43,9 @@ fn muse_glimmer_ends(file: &ModelFile) -> Result<EndsSpec> {
 }
 
 fn muse_glimmer(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let window = plain::window(file, layer, 4, 0)?;
+    let window = windows::before_full_layer(file, layer, 4, 0)?;
     let base = RopeKeys::read(file)?.stored_base;
-    let mut attention = plain::windowed_attention(file, layer, window, base, 1.0)?
+    let mut attention = windows::attention(file, layer, window, base, 1.0)?
         .with_pairing(Pairing::Adjacent)
         .with_rope_only_if(window.is_some())
         .with_qk_norm(file, QkNormSpan::Head);
@@ -67,12 +66,12 @@ fn afmoe_ends(file: &ModelFile) -> Result<EndsSpec> {
 }
 
 fn afmoe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let window = plain::window(file, layer, 4, 0)?;
+    let window = windows::before_full_layer(file, layer, 4, 0)?;
     let mut attention = windows::with_stored_rope(file, layer, window)?
         .with_rope_only_if(!(layer + 1).is_multiple_of(4))
         .with_qk_norm(file, QkNormSpan::Head);
     attention.gate = Some(AttentionGate::Sigmoid);
-    let ffn = routing::after_leading_layers(file, layer)?;
+    let ffn = moe::after_leading_layers(file, layer)?;
     Ok(plain::block(file, attention, ffn).with_post_norms(file))
 }
 
@@ -90,7 +89,7 @@ fn laguna(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         let rotated_len = rotated_in_windows(file, attention.head_len)?;
         attention.rope = Some(rope.spec(rotated_len, Pairing::Halves)?);
     }
-    let ffn = routing::after_leading_layers(file, layer)?;
+    let ffn = moe::after_leading_layers(file, layer)?;
     Ok(plain::block(
         file,
         attention.with_window(file, window)?,
@@ -115,7 +114,7 @@ fn step35(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     if file.has(layer, "attn_gate.weight") {
         attention.gate = Some(AttentionGate::Sigmoid);
     }
-    let ffn = routing::wherever_stored(file, layer)?.with_clamps(file, layer)?;
+    let ffn = moe::wherever_stored(file, layer)?.with_clamps(file, layer)?;
     Ok(plain::block(
         file,
         attention.with_window(file, window)?,
@@ -129,7 +128,7 @@ fn step35_rope(file: &ModelFile, has_window: bool, head_len: usize) -> Result<Ro
     if has_window {
         return Ok(RopeSpec {
             rotated_len: in_windows,
-            ..plain::window_rope(file, USUAL_BASE, 1.0, head_len)?
+            ..windows::rope(file, USUAL_BASE, 1.0, head_len)?
         });
     }
     let mut rope = plain::rope(file, &RopeKeys::read(file)?, head_len)?;

@@ -2,11 +2,10 @@
 
 use anyhow::{Result, ensure};
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::plain;
 use super::rope::{RopeKeys, USUAL_BASE};
+use super::{ModelFile, moe, plain, windows};
 use crate::kernels::Activation;
+use crate::model::Architecture;
 use crate::model::spec::{
     AttentionSpec, DenseSpec, EndsSpec, ExpertsSpec, FeedForwardSpec, JoinSpec, KvSharing,
     LayerInputSpec, LayerSpec, OperatorSpec, Projections, Reads, RopeFactors, RouterInput,
@@ -51,14 +50,13 @@ fn gemma(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 }
 
 fn gemma2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let window = plain::window(file, layer, 2, 4096)?;
+    let window = windows::before_full_layer(file, layer, 2, 4096)?;
     let RopeKeys {
         stored_base,
         stored_stretch,
         ..
     } = RopeKeys::read(file)?;
-    let mut attention =
-        plain::windowed_attention(file, layer, window, stored_base, stored_stretch)?;
+    let mut attention = windows::attention(file, layer, window, stored_base, stored_stretch)?;
     attention.score_cap = soft_cap(file, "attn_logit_softcapping", 50.0)?;
     // No key says that the 27B model scales its scores differently, so it is known by its depth.
     if file.layers == 46 {
@@ -72,8 +70,8 @@ fn gemma2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 }
 
 fn gemma3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let window = plain::window(file, layer, 6, 0)?;
-    let mut attention = plain::windowed_attention(file, layer, window, USUAL_BASE, 1.0)?;
+    let window = windows::before_full_layer(file, layer, 6, 0)?;
+    let mut attention = windows::attention(file, layer, window, USUAL_BASE, 1.0)?;
     attention.qk_norm = Some(plain::qk_norm(file));
     // This is the 27B model again.
     if file.layers == 62 {
@@ -125,12 +123,12 @@ fn gemma4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 /// Layers with a window have shorter heads, and only the others have RoPE factors.
 fn gemma4_attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {
     let keys = file.keys;
-    let window = plain::window(file, layer, 6, 0)?;
+    let window = windows::before_full_layer(file, layer, 6, 0)?;
     let mut attention = plain::attention_without_positions(file, layer)?;
     let mut rope;
     if window.is_some() {
         attention.head_len = keys.size("attention.key_length_swa")?;
-        rope = plain::window_rope(file, USUAL_BASE, 1.0, attention.head_len)?;
+        rope = windows::rope(file, USUAL_BASE, 1.0, attention.head_len)?;
         rope.rotated_len = keys
             .count("rope.dimension_count_swa")?
             .unwrap_or(rope.rotated_len);
@@ -188,7 +186,7 @@ fn gemma4_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec
             epsilon: file.epsilon,
         },
         post_norm: Some(file.norm("post_ffw_norm_2")),
-        ..plain::experts(file, layer, plain::router(file)?)
+        ..moe::experts(file, layer, moe::router(file)?)
     };
     Ok(FeedForwardSpec {
         dense: Some(dense),

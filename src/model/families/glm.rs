@@ -1,16 +1,21 @@
-//! GLM: dense models with a fused FFN, and from 4.5 on ordinary attention with DeepSeek's experts.
+//! GLM: dense models with a fused FFN, from 4.5 on DeepSeek's experts, and in 5.3-Flash KDA and hyper-connections.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::{deepseek, llama, plain, prediction, rope};
-use crate::model::spec::{FeedForwardSpec, Gate, Gating, LayerSpec, MixerSpec};
+use super::{ModelFile, deepseek, deepseek4, kimi, llama, moe, plain, rope};
+use crate::model::Architecture;
+use crate::model::spec::{
+    EndsSpec, FeedForwardSpec, Gate, Gating, IndexerSpec, KdaSpec, LatentSpec, LayerSpec,
+    LengthGuard, MixerSpec, StreamsEnd,
+};
 
 pub const ARCHITECTURES: &[Architecture] = &[
-    Architecture::new("glm4moe", glm4moe).predicting(prediction::after_norm),
+    Architecture::new("glm4moe", glm4moe).predicting(plain::mtp_after_norm),
     Architecture::new("glm4", glm4).with_prediction_layers(),
     Architecture::new("chatglm", chatglm),
+    // Two converters chose two names for the same keys and tensors.
+    glm5_next_as("glm5-next"),
+    glm5_next_as("glm5next"),
 ];
 
 fn glm4moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -24,7 +29,7 @@ fn glm4moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut ffn = deepseek::feed_forward(file, layer, Gating::Sigmoid)?;
     if let Some(experts) = &mut ffn.experts {
         // The bias is not optional here.
-        experts.router.bias = Some(plain::ROUTER_BIAS);
+        experts.router.bias = Some(moe::ROUTER_BIAS);
     }
     Ok(plain::layer(
         file,
@@ -53,4 +58,56 @@ fn chatglm(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn fused_ffn() -> FeedForwardSpec {
     plain::dense_only().with_dense_gate(Gate::Fused("ffn_up"))
+}
+
+const fn glm5_next_as(name: &'static str) -> Architecture {
+    Architecture::new(name, glm5_next)
+        .with_ends(glm5_next_ends)
+        .with_prediction_layers()
+        .ignoring(kimi::KDA_BIASES)
+}
+
+fn glm5_next_ends(file: &ModelFile) -> Result<EndsSpec> {
+    plain::ends_with_streams(file, StreamsEnd::Mean)
+}
+
+fn glm5_next(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mixer = if kimi::has_kda(file, layer)? {
+        MixerSpec::Kda(KdaSpec {
+            length_guard: LengthGuard::AS_TRAINED,
+            log_decay_bound: kimi::log_decay_bound(file)?,
+            ..kimi::kda(file, layer)?
+        })
+    } else {
+        file.keys.check_agrees("rope.dimension_count", 0)?;
+        MixerSpec::Latent(LatentSpec {
+            indexer: Some(glm5_next_indexer(file, layer)?),
+            ..deepseek::attention_without_positions(file, layer)?
+        })
+    };
+    let ffn = deepseek::feed_forward(file, layer, Gating::Sigmoid)?;
+    let ffn = deepseek4::with_clamps_before_silu(file, layer, ffn)?;
+    deepseek4::with_hyper_connections(file, plain::layer(file, mixer, "ffn_norm", ffn))
+}
+
+fn glm5_next_indexer(file: &ModelFile, layer: usize) -> Result<IndexerSpec> {
+    const TAIL: &str = "attention.indexer.kpool_select_tail";
+    let keys = file.keys;
+    ensure!(
+        keys.flag(TAIL)? != Some(false),
+        "key {} is false, but an indexer that hides the tokens of an unfinished pool is not supported",
+        keys.full(TAIL)
+    );
+    let kept = keys.size("attention.indexer.top_k")?;
+    let context = file.options.context;
+    ensure!(
+        context <= kept,
+        "in chunks of {context} tokens its indexer would choose {kept} keys for each query, which is \
+         not supported; use -c {kept} or less"
+    );
+    let own = deepseek::indexer(file, Some(keys.size("attention.indexer.kpool")?))?;
+    match deepseek::stored_indexer_type(file, layer)? {
+        Some(false) => Ok(IndexerSpec::Reused),
+        _ => Ok(own),
+    }
 }

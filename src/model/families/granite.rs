@@ -2,10 +2,9 @@
 
 use anyhow::Result;
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
 use super::rope::RopeKeys;
-use super::{llama, plain, windows};
+use super::{ModelFile, llama, moe, plain, windows};
+use crate::model::Architecture;
 use crate::model::spec::{AttentionSpec, EndsSpec, Gate, LayerSpec, MixerSpec};
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -45,7 +44,7 @@ pub fn attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {
 pub fn layer_with(file: &ModelFile, layer: usize, mixer: MixerSpec) -> Result<LayerSpec> {
     let mut ffn = plain::feed_forward(file, layer)?;
     if ffn.experts.is_some() {
-        ffn.dense = plain::shared_expert(file)?;
+        ffn.dense = moe::shared_expert(file)?;
     }
     let scale = file.keys.nonzero("residual_scale")?.unwrap_or(1.0);
     Ok(plain::layer(file, mixer, "ffn_norm", ffn).with_residual_scale(scale))
@@ -66,7 +65,7 @@ fn granite_swa(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     }
     let mut ffn = plain::feed_forward(file, layer)?;
     if ffn.experts.is_some() {
-        ffn.dense = plain::shared_expert(file)?;
+        ffn.dense = moe::shared_expert(file)?;
         ffn = ffn.with_dense_gate(Gate::Fused("ffn_up"));
     }
     let scale = keys.nonzero("residual_scale")?.unwrap_or(1.0);

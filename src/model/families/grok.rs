@@ -2,12 +2,10 @@
 
 use anyhow::Result;
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::overrides::RopeOverrides;
 use super::rope::RopeKeys;
-use super::{plain, routing};
+use super::{ModelFile, RopeOverrides, moe, plain};
 use crate::kernels::Activation;
+use crate::model::Architecture;
 use crate::model::spec::{EndsSpec, LayerSpec};
 
 pub const ARCHITECTURES: &[Architecture] = &[Architecture::new("grok", grok).with_ends(ends)];
@@ -31,7 +29,7 @@ fn grok(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         .unwrap_or(128_f32.sqrt().recip());
     attention.score_cap = Some(keys.positive("attn_logit_softcapping")?.unwrap_or(30.0));
 
-    let mut ffn = routing::experts_only(file, layer, plain::router(file)?);
+    let mut ffn = moe::experts_only(file, layer, moe::router(file)?);
     let mut ffn_post_norm = if file.has(layer, "layer_output_norm.weight") {
         file.norm("layer_output_norm")
     } else {

@@ -2,10 +2,9 @@
 
 use anyhow::Result;
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
 use super::rope::RopeKeys;
-use super::{plain, prediction, rope, routing};
+use super::{ModelFile, moe, plain, rope};
+use crate::model::Architecture;
 use crate::model::spec::{LayerSpec, QkNormSpan, Sections};
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -15,7 +14,7 @@ pub const ARCHITECTURES: &[Architecture] = &[
     }),
     Architecture::new("hunyuan-moe", with_experts),
     Architecture::new("hy_v3", hy_v3)
-        .predicting(prediction::after_norm)
+        .predicting(plain::mtp_after_norm)
         .ignoring(&["ffn_gate.weight", "ffn_up.weight", "ffn_down.weight"]),
 ];
 
@@ -38,7 +37,7 @@ fn dense(file: &ModelFile, layer: usize, sections: Option<Sections>) -> Result<L
 
 fn with_experts(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = plain::attention(file, layer)?.with_qk_norm(file, QkNormSpan::TurnedHead);
-    let ffn = routing::with_shared_expert(file, layer, plain::router(file)?)?;
+    let ffn = moe::with_shared_expert(file, layer, moe::router(file)?)?;
     Ok(plain::block(file, attention, ffn))
 }
 
@@ -47,6 +46,6 @@ fn hy_v3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(plain::block(
         file,
         attention,
-        routing::wherever_stored(file, layer)?,
+        moe::wherever_stored(file, layer)?,
     ))
 }

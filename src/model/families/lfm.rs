@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::plain::{self, ROUTER_BIAS};
+use super::moe::ROUTER_BIAS;
+use super::{ModelFile, moe, plain};
+use crate::model::Architecture;
 use crate::model::spec::{
     AttentionSpec, EndsSpec, FeedForwardSpec, Gating, LayerSpec, MixerSpec, RouterSpec,
     ShortConvSpec,
@@ -35,13 +35,13 @@ fn lfm2moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         return Ok(plain::layer(file, mixer, "ffn_norm", plain::dense_only()));
     }
     let router = RouterSpec {
-        gating: plain::stored_gating(file)?.unwrap_or(Gating::Sigmoid),
+        gating: moe::stored_gating(file)?.unwrap_or(Gating::Sigmoid),
         bias: Some(ROUTER_BIAS),
-        ..plain::router(file)?
+        ..moe::router(file)?
     };
     let ffn = FeedForwardSpec {
         dense: None,
-        experts: Some(plain::experts(file, layer, router)),
+        experts: Some(moe::experts(file, layer, router)),
     };
     Ok(plain::layer(file, mixer, "ffn_norm", ffn))
 }

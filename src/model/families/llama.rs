@@ -2,10 +2,9 @@
 
 use anyhow::{Result, ensure};
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
 use super::rope::RopeKeys;
-use super::{plain, routing, windows};
+use super::{ModelFile, moe, plain, windows};
+use crate::model::Architecture;
 use crate::model::spec::{
     AttentionSpec, ExpertsSpec, FeedForwardSpec, Gating, LayerSpec, MixerSpec, NormTensors,
     Pairing, QkNormSpan, RopeSpec, RouterSpec, Temperature,
@@ -98,7 +97,7 @@ fn llama4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         "key {} is 0, which llama.cpp cannot run either",
         keys.full("attention.sliding_window")
     );
-    let piece_len = plain::window(file, layer, 4, PIECE_LEN)?.map(|_| PIECE_LEN);
+    let piece_len = windows::before_full_layer(file, layer, 4, PIECE_LEN)?.map(|_| PIECE_LEN);
     let mut attention = windows::with_stored_rope(file, layer, piece_len)?
         .with_pairing(Pairing::Adjacent)
         .with_factors(file)?;
@@ -120,19 +119,19 @@ fn llama4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 }
 
 fn llama4_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
-    if !routing::ends_period(file, layer)? {
+    if !moe::ends_period(file, layer)? {
         return Ok(plain::dense_only());
     }
     let router = RouterSpec {
         gating: Gating::Sigmoid,
         is_normalised: false,
-        ..plain::router(file)?
+        ..moe::router(file)?
     };
     Ok(FeedForwardSpec {
         dense: Some(plain::dense("_shexp")),
         experts: Some(ExpertsSpec {
             weighs_inputs: true,
-            ..plain::experts(file, layer, router)
+            ..moe::experts(file, layer, router)
         }),
     })
 }

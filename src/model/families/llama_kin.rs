@@ -1,14 +1,17 @@
-//! Models that are Llama's layer with a change or two, and have no family of their own.
+//! Models whose layer is Llama's with a change or two.
 
 use anyhow::{Context, Result, ensure};
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::keys::Keys;
-use super::{llama, plain, routing};
+use super::file::Keys;
+use super::rope::USUAL_BASE;
+use super::{ModelFile, llama, moe, plain, windows};
 use crate::gguf::Value;
 use crate::kernels::{Activation, math};
-use crate::model::spec::{LayerSpec, MixerSpec, OperatorSpec, QkNormSpan, Reads, SublayerSpec};
+use crate::model::Architecture;
+use crate::model::spec::{
+    Gate, LayerSpec, MixerSpec, NormSpec, NormTensors, OperatorSpec, QkNormSpan, Reads, RouterSpec,
+    SublayerSpec,
+};
 
 pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("internlm2", dense),
@@ -22,6 +25,17 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("arcee", arcee),
     Architecture::new("apertus", apertus).ignoring(&["attn_q_norm.bias", "attn_k_norm.bias"]),
     Architecture::new("arctic", arctic),
+    Architecture::new("olmo", olmo).with_layer_norm(NormTensors::None),
+    Architecture::new("olmo2", olmo2).ignoring(QKV_BIASES),
+    Architecture::new("olmoe", olmoe).ignoring(QKV_BIASES),
+    Architecture::new("phi3", phi3),
+    Architecture::new("phi2", phi2).with_layer_norm(NormTensors::WeightAndBias),
+    Architecture {
+        norm_tensors: NormTensors::WeightAndBias,
+        ..Architecture::new("phimoe", phi3)
+    },
+    Architecture::new("plamo", plamo),
+    Architecture::new("plamo3", plamo3),
 ];
 
 fn dense(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -126,10 +140,78 @@ fn xielu(file: &ModelFile, layer: usize) -> Result<Activation> {
 /// The experts run beside the whole of a dense layer.
 fn arctic(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut spec = dense(file, layer)?;
-    let experts = routing::experts_only(file, layer, plain::router(file)?);
+    let experts = moe::experts_only(file, layer, moe::router(file)?);
     spec.sublayers.push(SublayerSpec {
         reads: Reads::LayerStart,
         ..plain::sublayer(file, "ffn_norm_exps", OperatorSpec::FeedForward(experts))
     });
     Ok(spec)
+}
+
+const QKV_BIASES: &[&str] = &["attn_q.bias", "attn_k.bias", "attn_v.bias"];
+
+/// Its norms have no weights.
+fn olmo(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mut attention = llama::usual_attention(file, layer)?;
+    attention.clamp = file.keys.positive("attention.clamp_kqv")?;
+    Ok(plain::block(file, attention, plain::dense_only()))
+}
+
+/// Olmo 3 has this architecture too, and adds the windows.
+fn olmo2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let window = windows::before_full_layer(file, layer, 4, 0)?;
+    let attention = windows::with_unstretched_rope(file, layer, window)?
+        .with_qk_norm(file, QkNormSpan::AllHeads);
+    Ok(plain::block(file, attention, plain::dense_only()).with_post_norms_only(file))
+}
+
+fn olmoe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let attention = plain::attention(file, layer)?.with_qk_norm(file, QkNormSpan::AllHeads);
+    let router = RouterSpec {
+        is_normalised: false,
+        ..moe::router(file)?
+    };
+    Ok(plain::block(
+        file,
+        attention,
+        moe::experts_only(file, layer, router),
+    ))
+}
+
+/// It has a fused FFN and LongRoPE's factors.
+fn phi3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let attention = plain::attention(file, layer)?.with_factors(file)?;
+    let ffn = plain::feed_forward(file, layer)?.with_dense_gate(Gate::Fused("ffn_up"));
+    Ok(plain::layer(
+        file,
+        MixerSpec::Attention(attention),
+        "ffn_norm",
+        ffn,
+    ))
+}
+
+fn phi2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mixer = MixerSpec::Attention(plain::attention(file, layer)?);
+    Ok(plain::layer(file, mixer, "attn_norm", plain::ungated(Activation::Gelu)).in_parallel())
+}
+
+fn plamo(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let attention = plain::attention(file, layer)?;
+    // llama.cpp turns the whole head, whatever this key says.
+    file.keys
+        .check_agrees("rope.dimension_count", attention.head_len)?;
+    let mixer = MixerSpec::Attention(attention);
+    Ok(plain::layer(file, mixer, "attn_norm", plain::dense_only()).in_parallel())
+}
+
+fn plamo3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let window = windows::before_full_layer(file, layer, 8, 0)?;
+    let attention = windows::attention(file, layer, window, USUAL_BASE, 1.0)?
+        .with_qk_norm(file, QkNormSpan::Head);
+    let ffn = plain::dense_only().with_dense_gate(Gate::Fused("ffn_up"));
+    let post_norm = NormSpec {
+        tensors: NormTensors::WeightWithoutSuffix,
+        ..file.norm("")
+    };
+    Ok(plain::block(file, attention, ffn).with_post_norms_like(post_norm))
 }

@@ -2,12 +2,10 @@
 
 use anyhow::Result;
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::granite;
-use super::plain::{self, ROUTER_BIAS};
-use super::prediction;
+use super::moe::ROUTER_BIAS;
+use super::{ModelFile, granite, moe, plain};
 use crate::kernels::Activation;
+use crate::model::Architecture;
 use crate::model::spec::{
     ExpertSpaceSpec, FeedForwardSpec, Gate, Gating, LayerSpec, Mamba2Spec, MambaSpec, MixerSpec,
     NormSpec, NormTensors, OperatorSpec, Reads, RouterSpec, SelectionNormsSpec,
@@ -20,7 +18,7 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("granitehybrid", granite_hybrid).with_ends(granite::ends),
     Architecture::new("falcon-h1", falcon_h1).ignoring(&["attn_output.bias", "rope_freqs.weight"]),
     Architecture::new("nemotron_h", nemotron_h).with_prediction_layers(),
-    Architecture::new("nemotron_h_moe", nemotron_h).predicting(prediction::after_norm),
+    Architecture::new("nemotron_h_moe", nemotron_h).predicting(plain::mtp_after_norm),
 ];
 
 fn mamba(file: &ModelFile, _: usize) -> Result<LayerSpec> {
@@ -53,11 +51,11 @@ fn jamba(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     }
     let router = RouterSpec {
         is_normalised: false,
-        ..plain::router(file)?
+        ..moe::router(file)?
     };
     let ffn = FeedForwardSpec {
         dense: None,
-        experts: Some(plain::experts(file, layer, router)),
+        experts: Some(moe::experts(file, layer, router)),
     };
     Ok(plain::layer(file, mixer, "ffn_norm", ffn))
 }
@@ -120,15 +118,15 @@ fn nemotron_h(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 fn nemotron_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
     let keys = file.keys;
     let mut ffn = plain::dense_only();
-    if plain::has_experts(file)? {
+    if moe::has_experts(file)? {
         let router = RouterSpec {
             gating: Gating::Sigmoid,
             bias: Some(ROUTER_BIAS),
             is_normalised: keys.flag("expert_weights_norm")?.unwrap_or(false),
             scale: keys.nonzero("expert_weights_scale")?.unwrap_or(1.0),
-            ..plain::router(file)?
+            ..moe::router(file)?
         };
-        let mut experts = plain::experts(file, layer, router);
+        let mut experts = moe::experts(file, layer, router);
         experts.mlp.gate = Gate::None;
         if file.has(layer, "ffn_latent_down.weight") {
             experts.space = Some(ExpertSpaceSpec {

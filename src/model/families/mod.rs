@@ -1,56 +1,41 @@
-//! Families of architectures. Each file turns the keys of its models into plain descriptions.
+//! Families of architectures. Each file turns the GGUF keys of its models into the descriptions of `spec/`.
 //!
-//! `plain.rs`, `rope.rs`, `routing.rs` and `windows.rs` describe the parts that they share, and `changes.rs` has the
-//! usual ways to alter those.
-
-pub mod architecture;
-mod changes;
-pub mod file;
-mod keys;
-pub mod overrides;
-mod plain;
-mod prediction;
-mod rope;
-mod routing;
-mod streams;
-mod windows;
+//! They start from shared parts: `plain.rs` (the standard transformer), `moe.rs`, `rope.rs` and `windows.rs`.
 
 mod alibi;
 mod cohere;
 mod deepseek;
 mod deepseek4;
-mod ernie;
 mod exaone;
+mod file;
 mod gated;
 mod gemma;
 mod glm;
-mod glm5_next;
-mod gpt2;
-mod gpt_oss;
+mod gpt;
 mod granite;
 mod grok;
 mod hunyuan;
 mod kimi;
-mod kimi_k3;
 mod lfm;
 mod llama;
 mod llama_kin;
 mod mamba;
-mod mimo;
-mod minimax;
-mod neox;
-mod olmo;
-mod phi;
-mod plamo;
+mod moe;
+mod moe_kin;
+mod plain;
 mod qwen;
 mod qwen4;
-mod shared_experts;
-mod smallthinker;
+mod rope;
+mod windows;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use self::architecture::Architecture;
-use crate::gguf::Gguf;
+use self::file::Keys;
+use super::spec::{EndsSpec, LayerSpec, NormKind, NormTensors, PredictionSpec};
+use crate::gguf::{Gguf, name_in_layer};
+
+pub use file::{ModelFile, ModelOptions};
+pub use rope::{RopeOverrides, Scaling};
 
 const FAMILIES: &[&[Architecture]] = &[
     llama::ARCHITECTURES,
@@ -62,28 +47,17 @@ const FAMILIES: &[&[Architecture]] = &[
     mamba::ARCHITECTURES,
     lfm::ARCHITECTURES,
     kimi::ARCHITECTURES,
-    kimi_k3::ARCHITECTURES,
     glm::ARCHITECTURES,
-    glm5_next::ARCHITECTURES,
     gemma::ARCHITECTURES,
-    phi::ARCHITECTURES,
-    gpt_oss::ARCHITECTURES,
-    minimax::ARCHITECTURES,
-    gpt2::ARCHITECTURES,
     alibi::ARCHITECTURES,
     cohere::ARCHITECTURES,
-    ernie::ARCHITECTURES,
     exaone::ARCHITECTURES,
     gated::ARCHITECTURES,
+    moe_kin::ARCHITECTURES,
+    gpt::ARCHITECTURES,
     grok::ARCHITECTURES,
     hunyuan::ARCHITECTURES,
     llama_kin::ARCHITECTURES,
-    mimo::ARCHITECTURES,
-    neox::ARCHITECTURES,
-    olmo::ARCHITECTURES,
-    plamo::ARCHITECTURES,
-    shared_experts::ARCHITECTURES,
-    smallthinker::ARCHITECTURES,
 ];
 
 pub fn architectures() -> impl Iterator<Item = &'static Architecture> {
@@ -120,4 +94,136 @@ fn nearest_names(name: &str) -> Vec<&'static str> {
     names.sort_by(|a, b| likeness(b).total_cmp(&likeness(a)));
     names.truncate(3);
     names
+}
+
+#[derive(Clone, Copy)]
+pub struct Architecture {
+    /// This is the value of `general.architecture`, and the prefix of the model's keys.
+    pub name: &'static str,
+    pub layer: DescribeLayer,
+    pub ends: fn(&ModelFile) -> Result<EndsSpec>,
+    /// Without one, it is RMSNorm if the file gives that an epsilon, and LayerNorm otherwise.
+    pub norm_kind: Option<NormKind>,
+    pub norm_tensors: NormTensors,
+    /// llama.cpp loads these tensors and may then do nothing with them, so neither do we.
+    pub ignored: &'static [&'static str],
+    /// Whether a key can set the last layers apart for predicting further tokens.
+    pub has_prediction_layers: bool,
+    /// Without this, such layers cannot be run.
+    pub prediction: Option<DescribePrediction>,
+    /// Whether that key may also count layers that the converter has left out of the file and of its count.
+    pub may_omit_prediction_layers: bool,
+}
+
+/// Describes the layer with this number.
+type DescribeLayer = fn(&ModelFile, usize) -> Result<LayerSpec>;
+
+/// Describes the prediction layer with this number, given what [`DescribeLayer`] makes of it.
+type DescribePrediction = fn(&ModelFile, usize, LayerSpec) -> PredictionSpec;
+
+impl Architecture {
+    /// Apart from its layers, it is like llama.
+    pub const fn new(name: &'static str, layer: DescribeLayer) -> Self {
+        Self {
+            name,
+            layer,
+            ends: plain::ends,
+            norm_kind: Some(NormKind::Rms),
+            norm_tensors: NormTensors::Weight,
+            ignored: &[],
+            has_prediction_layers: false,
+            prediction: None,
+            may_omit_prediction_layers: false,
+        }
+    }
+
+    pub const fn with_ends(self, ends: fn(&ModelFile) -> Result<EndsSpec>) -> Self {
+        Self { ends, ..self }
+    }
+
+    pub const fn with_layer_norm(self, norm_tensors: NormTensors) -> Self {
+        Self {
+            norm_kind: Some(NormKind::Layer),
+            norm_tensors,
+            ..self
+        }
+    }
+
+    pub const fn ignoring(self, ignored: &'static [&'static str]) -> Self {
+        Self { ignored, ..self }
+    }
+
+    pub const fn with_prediction_layers(self) -> Self {
+        Self {
+            has_prediction_layers: true,
+            ..self
+        }
+    }
+
+    pub const fn predicting(self, describe: DescribePrediction) -> Self {
+        Self {
+            prediction: Some(describe),
+            ..self.with_prediction_layers()
+        }
+    }
+
+    pub const fn with_prediction_layers_if_stored(self) -> Self {
+        Self {
+            may_omit_prediction_layers: true,
+            ..self.with_prediction_layers()
+        }
+    }
+
+    /// Reads the keys that every architecture has.
+    pub(in crate::model) fn open<'a>(
+        &self,
+        gguf: &'a Gguf,
+        options: &'a ModelOptions,
+    ) -> Result<ModelFile<'a>> {
+        let keys = Keys {
+            metadata: &gguf.metadata,
+            prefix: self.name,
+        };
+        let stored_layers = keys.size("block_count")?;
+        let mut layers = stored_layers;
+        if self.has_prediction_layers {
+            layers = layers.saturating_sub(keys.count("nextn_predict_layers")?.unwrap_or(0));
+        }
+        let first_projection = name_in_layer(layers, "nextn.eh_proj.weight");
+        if self.may_omit_prediction_layers && gguf.tensor(&first_projection).is_none() {
+            layers = stored_layers;
+        }
+        ensure!(
+            layers > 0,
+            "all of its layers are for next-token prediction"
+        );
+        ensure!(
+            gguf.has_layer(0) || !gguf.has_layer(layers),
+            "it holds only layers for next-token prediction; name it with -md, and its model with -m"
+        );
+        const RMS_EPSILON: &str = "attention.layer_norm_rms_epsilon";
+        let norm_kind = match self.norm_kind {
+            Some(kind) => kind,
+            None if keys.nonzero(RMS_EPSILON)?.is_some() => NormKind::Rms,
+            None => NormKind::Layer,
+        };
+        let epsilon_key = match norm_kind {
+            NormKind::Rms | NormKind::Identity => RMS_EPSILON,
+            NormKind::Layer => "attention.layer_norm_epsilon",
+        };
+        Ok(ModelFile {
+            gguf,
+            keys,
+            options,
+            width: keys.size("embedding_length")?,
+            layers,
+            stored_layers,
+            norm_kind,
+            norm_tensors: self.norm_tensors,
+            epsilon: keys
+                .number(epsilon_key)?
+                .with_context(|| keys.missing(epsilon_key))?,
+            is_causal: keys.flag("attention.causal")?.unwrap_or(true),
+        })
+    }
 }

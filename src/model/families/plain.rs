@@ -1,18 +1,15 @@
-//! The parts of a plain transformer. A family starts from these, and changes what differs in its models.
+//! The parts of a standard transformer, and the usual changes to them. Every family starts from these.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
-use super::file::ModelFile;
 use super::rope::RopeKeys;
+use super::{ModelFile, moe};
 use crate::kernels::Activation;
 use crate::model::spec::{
-    AttentionSpec, DenseSpec, EndsSpec, ExpertGroups, ExpertsSpec, FeedForwardSpec, Gate, Gating,
-    JoinSpec, KvSharing, LayerSpec, MixerSpec, MlpSpec, OperatorSpec, Pairing, Projections,
-    QkNormSpan, QkNormSpec, Reads, RopeSpec, RouterInput, RouterSpec, SublayerSpec,
+    AttentionSpec, DenseSpec, EndsSpec, FeedForwardSpec, Gate, JoinSpec, KvSharing, LayerSpec,
+    MixerSpec, MlpSpec, NormSpec, NormTensors, OperatorSpec, Pairing, PredictionSpec, Projections,
+    QkNormSpan, QkNormSpec, Reads, RopeSpec, Sections, StreamsEnd, StreamsSpec, SublayerSpec,
 };
-
-/// Some routers add this tensor to their scores.
-pub const ROUTER_BIAS: &str = "exp_probs_b.bias";
 
 pub fn ends(file: &ModelFile) -> Result<EndsSpec> {
     Ok(EndsSpec {
@@ -23,6 +20,14 @@ pub fn ends(file: &ModelFile) -> Result<EndsSpec> {
         output_norm: file.norm("output_norm"),
         logit_scale: 1.0,
         logit_cap: None,
+    })
+}
+
+pub fn ends_with_streams(file: &ModelFile, end: StreamsEnd) -> Result<EndsSpec> {
+    let count = file.keys.size("hyper_connection.count")?;
+    Ok(EndsSpec {
+        streams: Some(StreamsSpec { count, end }),
+        ..ends(file)?
     })
 }
 
@@ -122,79 +127,12 @@ pub fn qk_norm(file: &ModelFile) -> QkNormSpec {
     }
 }
 
-/// Gives a layer's window. Unless keys say otherwise, all layers but every `period`th have one.
-pub fn window(
-    file: &ModelFile,
-    layer: usize,
-    period: usize,
-    default_len: usize,
-) -> Result<Option<usize>> {
-    const PATTERN: &str = "attention.sliding_window_pattern";
-    let keys = file.keys;
-    let is_windowed = match keys.flag_in_layer(PATTERN, layer)? {
-        Some(is_windowed) => is_windowed,
-        None => !(layer + 1).is_multiple_of(keys.count(PATTERN)?.unwrap_or(period)),
-    };
-    let len = keys
-        .tokens("attention.sliding_window")?
-        .unwrap_or(default_len);
-    Ok((is_windowed && len > 0).then_some(len))
-}
-
-/// Describes RoPE in a layer with a window, which has a base and a stretch of its own.
-pub fn window_rope(
-    file: &ModelFile,
-    default_base: f32,
-    stretch: f64,
-    head_len: usize,
-) -> Result<RopeSpec> {
-    let mut keys = RopeKeys::read(file)?;
-    keys.base = file
-        .keys
-        .nonzero("rope.freq_base_swa")?
-        .unwrap_or(default_base);
-    keys.stretch = stretch;
-    rope(file, &keys, head_len)
-}
-
-/// Describes attention whose layers with a window have the same sizes as the others.
-pub fn windowed_attention(
-    file: &ModelFile,
-    layer: usize,
-    window: Option<usize>,
-    default_base: f32,
-    stretch: f64,
-) -> Result<AttentionSpec> {
-    if window.is_none() {
-        return attention(file, layer);
-    }
-    let attention = attention_without_positions(file, layer)?;
-    let rope = window_rope(file, default_base, stretch, attention.head_len)?;
-    // llama.cpp reads these keys for every architecture, so a file with other values cannot be meant for us.
-    file.keys
-        .check_agrees("attention.key_length_swa", attention.head_len)?;
-    file.keys
-        .check_agrees("rope.dimension_count_swa", rope.rotated_len)?;
-    Ok(AttentionSpec {
-        window,
-        rope: Some(rope),
-        ..attention
-    })
-}
-
 /// Describes a dense FFN with SwiGLU, or experts if the keys count some.
 pub fn feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
-    if !has_experts(file)? {
+    if !moe::has_experts(file)? {
         return Ok(dense_only());
     }
-    Ok(FeedForwardSpec {
-        dense: None,
-        experts: Some(experts(file, layer, router(file)?)),
-    })
-}
-
-pub fn has_experts(file: &ModelFile) -> Result<bool> {
-    file.keys.is_positive("expert_count")
+    Ok(moe::experts_only(file, layer, moe::router(file)?))
 }
 
 pub fn dense_only() -> FeedForwardSpec {
@@ -228,65 +166,161 @@ pub fn dense(suffix: &'static str) -> DenseSpec {
     }
 }
 
-/// Describes a shared expert, if the keys give it a count or a width.
-pub fn shared_expert(file: &ModelFile) -> Result<Option<DenseSpec>> {
-    let keys = file.keys;
-    let is_there = keys.is_positive("expert_shared_count")?
-        || keys.is_positive("expert_shared_feed_forward_length")?;
-    Ok(is_there.then(|| dense("_shexp")))
-}
-
-pub fn experts(file: &ModelFile, layer: usize, router: RouterSpec) -> ExpertsSpec {
-    let is_fused = file.has(layer, "ffn_gate_up_exps.weight");
-    let gate = if is_fused {
-        Gate::Fused("ffn_gate_up")
-    } else {
-        Gate::Separate
-    };
-    ExpertsSpec {
-        mlp: MlpSpec {
-            suffix: "_exps",
-            gate,
-            activation: Activation::Silu,
-        },
-        router,
-        norm: None,
-        router_input: RouterInput::Normed,
-        weighs_inputs: false,
-        space: None,
-        post_norm: None,
-    }
-}
-
-/// Describes a softmax router whose weights add up to 1.
-pub fn router(file: &ModelFile) -> Result<RouterSpec> {
-    let keys = file.keys;
-    let mut router = RouterSpec {
-        experts: keys.size("expert_count")?,
-        used: keys.size("expert_used_count")?,
-        gating: Gating::Softmax,
-        bias: None,
-        table: None,
-        groups: None,
-        is_normalised: true,
-        scale: 1.0,
-    };
-    if let Some(count @ 2..) = keys.count("expert_group_count")? {
-        router.groups = Some(ExpertGroups {
-            count,
-            used: keys.size("expert_group_used_count")?,
+impl AttentionSpec {
+    pub(super) fn with_qk_norm(mut self, file: &ModelFile, span: QkNormSpan) -> Self {
+        self.qk_norm = Some(QkNormSpec {
+            span,
+            ..qk_norm(file)
         });
+        self
     }
-    Ok(router)
+
+    /// Norms queries and keys with a norm of the model's usual kind that has other tensors than usual.
+    pub(super) fn with_qk_norm_of(
+        mut self,
+        file: &ModelFile,
+        span: QkNormSpan,
+        tensors: NormTensors,
+    ) -> Self {
+        let usual = qk_norm(file);
+        self.qk_norm = Some(QkNormSpec {
+            query: NormSpec {
+                tensors,
+                ..usual.query
+            },
+            key: NormSpec {
+                tensors,
+                ..usual.key
+            },
+            span,
+        });
+        self
+    }
+
+    pub(super) fn with_pairing(mut self, pairing: Pairing) -> Self {
+        if let Some(rope) = &mut self.rope {
+            rope.pairing = pairing;
+        }
+        self
+    }
+
+    pub(super) fn with_sections(mut self, sections: Option<Sections>) -> Self {
+        if let Some(rope) = &mut self.rope {
+            rope.sections = sections;
+        }
+        self
+    }
+
+    /// Uses whichever RoPE factors the file has.
+    pub(super) fn with_factors(mut self, file: &ModelFile) -> Result<Self> {
+        if let Some(rope) = &mut self.rope {
+            rope.factors = RopeKeys::read(file)?.factors_if_present(file);
+        }
+        Ok(self)
+    }
+
+    pub(super) fn with_rope_only_if(mut self, has_rope: bool) -> Self {
+        if !has_rope {
+            self.rope = None;
+        }
+        self
+    }
 }
 
-pub fn stored_gating(file: &ModelFile) -> Result<Option<Gating>> {
-    match file.keys.count("expert_gating_func")? {
-        None | Some(0) => Ok(None),
-        Some(1) => Ok(Some(Gating::Softmax)),
-        Some(2) => Ok(Some(Gating::Sigmoid)),
-        Some(3) => Ok(Some(Gating::SoftmaxOfChosen)),
-        Some(4) => Ok(Some(Gating::RootOfSoftplus)),
-        Some(other) => bail!("expert gating function {other} is not supported"),
+impl LayerSpec {
+    /// Lets all sublayers read what entered the layer.
+    pub(super) fn in_parallel(mut self) -> Self {
+        for sublayer in &mut self.sublayers {
+            sublayer.reads = Reads::LayerStart;
+        }
+        self
+    }
+
+    /// Norms the result of each half, with tensors of the usual names.
+    pub(super) fn with_post_norms(self, file: &ModelFile) -> Self {
+        self.with_post_norms_like(file.norm(""))
+    }
+
+    /// The same with norms that are like `norm` but for their names.
+    pub(super) fn with_post_norms_like(mut self, norm: NormSpec) -> Self {
+        let tensors = ["post_attention_norm", "post_ffw_norm"];
+        for (sublayer, tensor) in self.sublayers.iter_mut().zip(tensors) {
+            sublayer.join.post_norm = Some(NormSpec { tensor, ..norm });
+        }
+        self
+    }
+
+    /// Lets each half read the stream as it is, and norms its result instead.
+    pub(super) fn with_post_norms_only(mut self, file: &ModelFile) -> Self {
+        for sublayer in &mut self.sublayers {
+            sublayer.norm = None;
+        }
+        self.with_post_norms(file)
+    }
+
+    pub(super) fn with_residual_scale(mut self, scale: f32) -> Self {
+        for sublayer in &mut self.sublayers {
+            sublayer.join.scale = scale;
+        }
+        self
+    }
+}
+
+impl FeedForwardSpec {
+    pub(super) fn with_activation(mut self, activation: Activation) -> Self {
+        if let Some(dense) = &mut self.dense {
+            dense.mlp.activation = activation;
+        }
+        if let Some(experts) = &mut self.experts {
+            experts.mlp.activation = activation;
+        }
+        self
+    }
+
+    /// Applies the layer's limits, of which 0 is none. That of the shared expert also holds for a dense FFN.
+    pub(super) fn with_clamps(mut self, file: &ModelFile, layer: usize) -> Result<Self> {
+        let activation = |key| -> Result<Activation> {
+            Ok(match file.keys.number_in_layer(key, layer)? {
+                Some(limit) if limit > 1e-6 => Activation::ClampedSilu { limit },
+                _ => Activation::Silu,
+            })
+        };
+        if let Some(dense) = &mut self.dense {
+            dense.mlp.activation = activation("swiglu_clamp_shexp")?;
+        }
+        if let Some(experts) = &mut self.experts {
+            experts.mlp.activation = activation("swiglu_clamp_exp")?;
+        }
+        Ok(self)
+    }
+
+    /// Leaves the experts' gate as their tensors have it.
+    pub(super) fn with_dense_gate(mut self, gate: Gate) -> Self {
+        if let Some(dense) = &mut self.dense {
+            dense.mlp.gate = gate;
+        }
+        self
+    }
+}
+
+/// It reads the stream after the last norm of the stage before it.
+pub fn mtp_after_norm(file: &ModelFile, layer: usize, spec: LayerSpec) -> PredictionSpec {
+    let output_norm = ["nextn.shared_head_norm", "layer_output_norm"]
+        .into_iter()
+        .find(|norm| file.has(layer, &format!("{norm}.weight")));
+    PredictionSpec {
+        embedding_norm: file.norm("nextn.enorm"),
+        hidden_norm: file.norm("nextn.hnorm"),
+        reads_normed: true,
+        layer: spec,
+        output_norm: output_norm.map(|norm| file.norm(norm)),
+    }
+}
+
+/// It reads the stream as the layer before it has left it.
+pub fn mtp_before_norm(file: &ModelFile, layer: usize, spec: LayerSpec) -> PredictionSpec {
+    PredictionSpec {
+        reads_normed: false,
+        ..mtp_after_norm(file, layer, spec)
     }
 }

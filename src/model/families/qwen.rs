@@ -2,9 +2,8 @@
 
 use anyhow::Result;
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::{plain, prediction, rope, windows};
+use super::{ModelFile, plain, rope, windows};
+use crate::model::Architecture;
 use crate::model::spec::{
     AttentionGate, AttentionSpec, DeltaNetSpec, DenseSpec, FeedForwardSpec, HeadOrder, LayerSpec,
     LengthGuard, MixerSpec, QkNormSpan, Sections,
@@ -16,9 +15,9 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("qwen3", qwen3),
     Architecture::new("qwen3moe", qwen3),
     Architecture::new("qwen3vl", qwen3vl),
-    Architecture::new("qwen3next", qwen3next).predicting(prediction::after_norm),
-    Architecture::new("qwen35", qwen35).predicting(prediction::after_norm),
-    Architecture::new("qwen35moe", qwen35).predicting(prediction::after_norm),
+    Architecture::new("qwen3next", qwen3next).predicting(plain::mtp_after_norm),
+    Architecture::new("qwen35", qwen35).predicting(plain::mtp_after_norm),
+    Architecture::new("qwen35moe", qwen35).predicting(plain::mtp_after_norm),
     Architecture::new("qwen", qwen2),
     Architecture::new("qwen2vl", qwen2vl).ignoring(&["output.bias"]),
     Architecture::new("qwen3vlmoe", qwen3vl),
@@ -81,7 +80,7 @@ fn qwen3vl(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 /// This is qwen3moe with windows.
 fn mellum(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let window = plain::window(file, layer, 4, 0)?;
+    let window = windows::before_full_layer(file, layer, 4, 0)?;
     let attention =
         windows::with_unstretched_rope(file, layer, window)?.with_qk_norm(file, QkNormSpan::Head);
     Ok(plain::block(

@@ -2,9 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::{plain, qwen, streams};
+use super::{ModelFile, plain, qwen};
+use crate::model::Architecture;
 use crate::model::spec::{
     BlockIndexerSpec, EndsSpec, LayerSpec, LengthGuard, LowRankSpec, MixerSpec, NgramHashSpec,
     NgramHeadSpec, NgramSpec, NormKind, NormTensors, OperatorSpec, Reads, StreamsEnd, SublayerSpec,
@@ -15,7 +14,7 @@ pub const ARCHITECTURES: &[Architecture] = &[Architecture::new("qwen4exp", qwen4
     .with_prediction_layers()];
 
 fn ends(file: &ModelFile) -> Result<EndsSpec> {
-    let mut ends = streams::ends(file, StreamsEnd::LowRank(blend(file, "output_hc")?))?;
+    let mut ends = plain::ends_with_streams(file, StreamsEnd::LowRank(blend(file, "output_hc")?))?;
     ends.output_norm.kind = NormKind::Identity;
     ends.output_norm.tensors = NormTensors::None;
     Ok(ends)

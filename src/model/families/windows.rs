@@ -1,13 +1,30 @@
-//! Windows that `plain.rs` does not describe: other patterns, and other RoPE inside them.
+//! Sliding-window attention: which layers have a window, and which RoPE they use.
 
 use anyhow::{Result, ensure};
 
-use super::file::ModelFile;
-use super::plain;
 use super::rope::RopeKeys;
-use crate::model::spec::AttentionSpec;
+use super::{ModelFile, plain};
+use crate::model::spec::{AttentionSpec, RopeSpec};
 
 const PATTERN: &str = "attention.sliding_window_pattern";
+
+/// Gives a layer's window. Unless keys say otherwise, all layers but every `period`th have one.
+pub fn before_full_layer(
+    file: &ModelFile,
+    layer: usize,
+    period: usize,
+    default_len: usize,
+) -> Result<Option<usize>> {
+    let keys = file.keys;
+    let is_windowed = match keys.flag_in_layer(PATTERN, layer)? {
+        Some(is_windowed) => is_windowed,
+        None => !(layer + 1).is_multiple_of(keys.count(PATTERN)?.unwrap_or(period)),
+    };
+    let len = keys
+        .tokens("attention.sliding_window")?
+        .unwrap_or(default_len);
+    Ok((is_windowed && len > 0).then_some(len))
+}
 
 /// Gives a layer's window, where each period starts with its layer that has none.
 pub fn after_full_layer(file: &ModelFile, layer: usize, period: usize) -> Result<Option<usize>> {
@@ -27,7 +44,48 @@ pub fn listed(file: &ModelFile, layer: usize) -> Result<Option<usize>> {
         "key {} must have a flag for each layer",
         file.keys.full(PATTERN)
     );
-    plain::window(file, layer, 1, 0)
+    before_full_layer(file, layer, 1, 0)
+}
+
+/// Describes RoPE in a layer with a window, which has a base and a stretch of its own.
+pub fn rope(
+    file: &ModelFile,
+    default_base: f32,
+    stretch: f64,
+    head_len: usize,
+) -> Result<RopeSpec> {
+    let mut keys = RopeKeys::read(file)?;
+    keys.base = file
+        .keys
+        .nonzero("rope.freq_base_swa")?
+        .unwrap_or(default_base);
+    keys.stretch = stretch;
+    plain::rope(file, &keys, head_len)
+}
+
+/// Describes attention whose layers with a window have the same sizes as the others.
+pub fn attention(
+    file: &ModelFile,
+    layer: usize,
+    window: Option<usize>,
+    default_base: f32,
+    stretch: f64,
+) -> Result<AttentionSpec> {
+    if window.is_none() {
+        return plain::attention(file, layer);
+    }
+    let attention = plain::attention_without_positions(file, layer)?;
+    let rope = rope(file, default_base, stretch, attention.head_len)?;
+    // llama.cpp reads these keys for every architecture, so a file with other values cannot be meant for us.
+    file.keys
+        .check_agrees("attention.key_length_swa", attention.head_len)?;
+    file.keys
+        .check_agrees("rope.dimension_count_swa", rope.rotated_len)?;
+    Ok(AttentionSpec {
+        window,
+        rope: Some(rope),
+        ..attention
+    })
 }
 
 /// Describes attention whose windows have the file's own RoPE, unless a key gives them another base.
@@ -37,7 +95,7 @@ pub fn with_stored_rope(
     window: Option<usize>,
 ) -> Result<AttentionSpec> {
     let rope = RopeKeys::read(file)?;
-    plain::windowed_attention(file, layer, window, rope.stored_base, rope.stored_stretch)
+    attention(file, layer, window, rope.stored_base, rope.stored_stretch)
 }
 
 /// Describes attention in which only the layers without a window stretch their RoPE.

@@ -10,12 +10,9 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
-use super::norm::Norm;
 use crate::kernels::{Matrix, math};
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::pass::Pass;
 use crate::model::spec::EndsSpec;
-use crate::model::weight::Weight;
+use crate::model::{Binder, Norm, Pass, Weight, WeightShape};
 
 #[derive(Clone)]
 pub struct Embedding {

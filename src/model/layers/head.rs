@@ -10,17 +10,10 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::blend::end::EndBlend;
-use super::norm::Norm;
+use super::residual::EndBlend;
 use crate::kernels::{Matrix, Operand, Product, math, vectorized};
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::pass::input::Input;
-use crate::model::site::Site;
 use crate::model::spec::EndsSpec;
-use crate::model::weight::Weight;
+use crate::model::{Binder, Footprint, Halt, Input, Norm, Pass, Site, Weight, WeightShape};
 
 /// This is fixed, because the rounding of a softmax that is taken in tiles depends on where they end.
 const TILE_TOKENS: usize = 1024;

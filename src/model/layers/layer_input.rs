@@ -13,16 +13,9 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::embedding::Embedding;
-use super::norm::{Norm, Normed};
-use crate::kernels::{Activation, math};
-use crate::kernels::{Matrix, Operand, Product, vectorized};
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::site::Site;
+use crate::kernels::{Activation, Matrix, Operand, Product, math, vectorized};
 use crate::model::spec::LayerInputSpec;
-use crate::model::weight::Weight;
+use crate::model::{Binder, Footprint, Halt, Norm, Normed, Pass, Site, Weight, WeightShape};
 
 pub struct LayerInput {
     embedding: Embedding,

@@ -12,12 +12,8 @@ use std::ops::Range;
 use anyhow::Result;
 
 use crate::kernels::{Matrix, math, vectorized};
-use crate::model::binder::Binder;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::pass::input::Input;
 use crate::model::spec::{NormKind, NormSpec, NormTensors};
-use crate::model::weight::Weight;
+use crate::model::{Binder, Halt, Input, Pass, Weight};
 
 #[derive(Clone)]
 pub struct Norm {

@@ -1,6 +1,6 @@
 //! Descriptions of dense FFNs, experts and routers.
 
-use super::norm::NormSpec;
+use super::NormSpec;
 use crate::kernels::Activation;
 
 /// The result is the sum of the two branches, of which at least one is there.

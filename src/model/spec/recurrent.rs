@@ -1,6 +1,6 @@
 //! Descriptions of mixers that carry a state from token to token.
 
-use super::norm::NormSpec;
+use super::NormSpec;
 
 #[derive(Clone, Debug)]
 pub struct DeltaNetSpec {

@@ -10,19 +10,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::Mlp;
 use super::group::{Group, Source};
-use super::mlp::Mlp;
 use super::router::Router;
-use super::space::ExpertSpace;
 use crate::kernels::{Matrix, Operand, Product, math};
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::layers::norm::{Norm, Normed};
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::site::Site;
-use crate::model::spec::{ExpertsSpec, RouterInput, RouterSpec};
-use crate::model::weight::Weight;
+use crate::model::spec::{ExpertSpaceSpec, ExpertsSpec, RouterInput, RouterSpec};
+use crate::model::{Binder, Footprint, Halt, Norm, Normed, Pass, Site, Weight, WeightShape};
 
 /// One choice of an expert stands in the router's lists and in the assignment.
 const BYTES_PER_CHOICE: usize = 48;
@@ -189,5 +182,46 @@ impl Experts {
             group.run(pass, source, sum.as_deref_mut())?;
         }
         Ok(())
+    }
+}
+
+/// The projections around experts that are narrower than the stream: y = up · norm(experts(down · x)).
+struct ExpertSpace {
+    /// This reads the same input as the router.
+    down: Weight, // (space, width)
+    norm: Option<Norm>,
+    up: Weight, // (width, space)
+}
+
+impl ExpertSpace {
+    fn bind(binder: &mut Binder, spec: ExpertSpaceSpec) -> Result<Self> {
+        let width = binder.width;
+        let down = binder.weight(spec.down, Site::Router, WeightShape::with_any_rows(width))?;
+        Ok(Self {
+            norm: Norm::bind_optional(binder, spec.norm, down.rows)?,
+            up: binder.weight(spec.up, Site::ExpertSum, WeightShape::new(down.rows, width))?,
+            down,
+        })
+    }
+
+    fn work(&self) -> f64 {
+        self.down.work() + self.up.work()
+    }
+
+    /// Bounds what each row of a wave takes on top of the experts' own memory.
+    fn row_bytes(&self) -> usize {
+        // The sum lies first beside the narrowed rows, and then as an input beside its result.
+        let beside = Matrix::<f32>::row_bytes(self.down.width.max(self.down.rows));
+        Operand::row_bytes(self.down.rows) + beside
+    }
+
+    /// Takes the sum of the experts' results back to the width of the stream.
+    fn leave(&self, pass: &mut Pass, mut sum: Matrix) -> Result<Matrix, Halt> {
+        let rows = 0..sum.rows();
+        if let Some(norm) = &self.norm {
+            sum.update(rows.clone(), |_, values| norm.apply(values));
+        }
+        let sum = pass.input(&self.up, sum, &rows)?;
+        pass.project(&sum, [&self.up])
     }
 }

@@ -6,14 +6,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::mlp::Mlp;
+use super::Mlp;
 use crate::kernels::{Finish, Matrix, PrepareRow, Product, Route, math, vectorized};
-use crate::model::layers::norm::Normed;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::pass::input::{Arrangement, Assigned, Assignment, Input, RowRun};
+use crate::model::pass::input::{Arrangement, Assignment};
 use crate::model::pass::multiplication::Multiplication;
-use crate::model::weight::Weight;
+use crate::model::{Assigned, Halt, Input, Normed, Pass, RowRun, Weight};
 
 /// What the experts read.
 #[derive(Clone, Copy)]

@@ -1,23 +1,25 @@
 //! The feed-forward operator: a dense FFN, a mixture of experts, or the sum of both.
+//!
+//! ```text
+//! mlp(x)   = down · (activation(gate · x) ⊙ up · x)
+//! dense(x) = post_norm(mlp(x) · sigmoid(output_gate · x))      with the norm and the gate optional
+//! ```
 
-mod dense;
 mod experts;
 mod group;
-mod mlp;
 mod router;
-mod space;
 
-use anyhow::Result;
+use std::ops::Range;
 
-use self::dense::Dense;
+use anyhow::{Result, ensure};
+
 use self::experts::Experts;
-use super::norm::Normed;
-use crate::kernels::Matrix;
-use crate::model::binder::Binder;
-use crate::model::footprint::Footprint;
-use crate::model::pass::halt::Halt;
-use crate::model::pass::{Demand, Pass};
-use crate::model::spec::FeedForwardSpec;
+use crate::kernels::{Activation, Finish, Matrix, Operand, Product, math};
+use crate::model::pass::multiplication::Multiplication;
+use crate::model::spec::{DenseSpec, FeedForwardSpec, Gate, MlpSpec};
+use crate::model::{
+    Binder, Demand, Footprint, Halt, Norm, Normed, Pass, Site, Weight, WeightShape,
+};
 
 pub struct FeedForward {
     dense: Option<Dense>,
@@ -76,5 +78,169 @@ impl FeedForward {
             experts.run(pass, x, layer_start, result.as_mut())?;
         }
         Ok(result)
+    }
+}
+
+/// A dense FFN or a shared expert.
+struct Dense {
+    mlp: Mlp,
+    output_gate: Option<Weight>, // (1, width)
+    post_norm: Option<Norm>,
+}
+
+impl Dense {
+    fn bind(binder: &mut Binder, spec: &DenseSpec) -> Result<Self> {
+        let width = binder.width;
+        let mlp = Mlp::bind_dense(binder, spec.mlp)?;
+        let mut output_gate = None;
+        if let Some(kind) = spec.output_gate {
+            output_gate = Some(
+                binder
+                    .weight(kind, Site::Ffn, WeightShape::new(width, 1))?
+                    .exact(),
+            );
+        }
+        let post_norm = Norm::bind_optional(binder, spec.post_norm, width)?;
+        Ok(Self {
+            mlp,
+            output_gate,
+            post_norm,
+        })
+    }
+
+    /// Writes the stream's `rows` of `result`. Without one, it ends after the last input.
+    fn run(
+        &self,
+        pass: &mut Pass,
+        x: Normed,
+        rows: Range<usize>,
+        result: Option<&mut Matrix>,
+    ) -> Result<(), Halt> {
+        let Mlp {
+            gate,
+            up,
+            down,
+            activation,
+        } = &self.mlp;
+        let x = x.input(pass, gate, &rows)?; // (rows, width)
+
+        let inward = Multiplication {
+            up: up.as_ref(),
+            ..Multiplication::of_rows(gate, 0..rows.len(), 0)
+        };
+        let mut hidden = pass.matrix(rows.len(), gate.rows); // (rows, hidden)
+        pass.multiply(&x, &[inward], Finish::Activate(*activation), &mut hidden)?;
+        let hidden = pass.input(down, hidden, &rows)?;
+
+        let Some(result) = result else {
+            return Ok(());
+        };
+        pass.project_into(&hidden, down, result, rows.start)?;
+        drop(hidden);
+        if let Some(output_gate) = &self.output_gate {
+            let gates = pass.project(&x, [output_gate])?; // (rows, 1)
+            result.update(rows.clone(), |row, y| {
+                math::scale(y, math::sigmoid(gates.row(row)[0]))
+            });
+        }
+        if let Some(norm) = &self.post_norm {
+            result.update(rows, |_, y| norm.apply(y));
+        }
+        Ok(())
+    }
+}
+
+/// The weights of one MLP, or of a stack of experts.
+struct Mlp {
+    /// This is the product that is activated. In an MLP without a gate, it is the tensor `ffn_up`.
+    gate: Weight, // (matrices, hidden, width)
+    up: Option<Weight>, // (matrices, hidden, width)
+    down: Weight,       // (matrices, width, hidden)
+    activation: Activation,
+}
+
+impl Mlp {
+    fn bind_dense(binder: &mut Binder, spec: MlpSpec) -> Result<Self> {
+        Self::bind(
+            binder,
+            spec,
+            WeightShape::with_any_rows(binder.width),
+            Site::Ffn,
+            Site::Hidden,
+        )
+    }
+
+    fn bind_experts(
+        binder: &mut Binder,
+        spec: MlpSpec,
+        width: usize,
+        experts: usize,
+    ) -> Result<Self> {
+        let shape = WeightShape::with_any_rows(width).stacked(experts);
+        Self::bind(binder, spec, shape, Site::Experts, Site::ExpertHidden)
+    }
+
+    fn bind(
+        binder: &mut Binder,
+        spec: MlpSpec,
+        first_shape: WeightShape,
+        site: Site,
+        hidden_site: Site,
+    ) -> Result<Self> {
+        let WeightShape {
+            width, matrices, ..
+        } = first_shape;
+        let name = |kind: &str| format!("{kind}{}", spec.suffix);
+        let first_kind = match spec.gate {
+            Gate::Separate => "ffn_gate",
+            Gate::Fused(kind) => kind,
+            Gate::None => "ffn_up",
+        };
+        let mut gate = binder.weight(&name(first_kind), site, first_shape)?;
+        let up = match spec.gate {
+            Gate::Separate => {
+                let shape = WeightShape::new(width, gate.rows).stacked(matrices);
+                Some(binder.weight(&name("ffn_up"), site, shape)?)
+            }
+            Gate::Fused(_) => {
+                ensure!(
+                    gate.rows.is_multiple_of(2),
+                    "tensor {} has an odd number of rows",
+                    gate.name
+                );
+                let hidden = gate.rows / 2;
+                let up = gate.slice(hidden..2 * hidden);
+                gate = gate.slice(0..hidden);
+                Some(up)
+            }
+            Gate::None => None,
+        };
+        let down_shape = WeightShape::new(gate.rows, width).stacked(matrices);
+        let down = binder.weight(&name("ffn_down"), hidden_site, down_shape)?;
+        Ok(Self {
+            gate,
+            up,
+            down,
+            activation: spec.activation,
+        })
+    }
+
+    /// Counts the multiply-adds for one row through one of the matrices.
+    fn work(&self) -> f64 {
+        self.gate.work() + self.up.as_ref().map_or(0.0, Weight::work) + self.down.work()
+    }
+
+    /// Bounds the memory for running it on a batch.
+    fn footprint(&self) -> Footprint {
+        let Weight {
+            width: hidden,
+            rows: width,
+            ..
+        } = self.down;
+        Footprint {
+            per_wave_row: 0,
+            per_batch_row: Operand::row_bytes(width) + Operand::row_bytes(hidden),
+            per_thread: Product::thread_bytes(width.max(hidden)),
+        }
     }
 }

@@ -9,10 +9,9 @@
 use anyhow::{Result, ensure};
 
 use crate::kernels::{Matrix, Scratch, math, parallel, vectorized};
-use crate::model::binder::Binder;
-use crate::model::pass::input::{Assigned, Assignment};
-use crate::model::pass::viewpoint::Viewpoint;
+use crate::model::pass::input::Assignment;
 use crate::model::spec::{ExpertGroups, Gating, RouterSpec};
+use crate::model::{Assigned, Binder, Viewpoint};
 
 /// The weights' sum counts as at least the smallest normal `f16`, as in llama.cpp.
 const LEAST_TOTAL: f32 = 1.0 / 16_384.0;

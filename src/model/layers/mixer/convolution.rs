@@ -10,9 +10,10 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use crate::kernels::{Activation, Matrix, vectorized};
-use crate::model::binder::Binder;
-use crate::model::stream::Batch;
+use super::Mixer;
+use crate::kernels::{Activation, Matrix, Operand, Product, math, vectorized};
+use crate::model::spec::ShortConvSpec;
+use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Site, Weight, WeightShape};
 
 pub struct Convolution {
     /// The first is for the token itself, and each next one for a token further back.
@@ -91,4 +92,80 @@ impl Convolution {
             || Activation::Silu.apply(out),
         );
     }
+}
+
+/// LFM2's mixer, a convolution between two gates.
+///
+/// ```text
+/// [b, c, u] = shortconv.in_proj · x
+/// y = shortconv.out_proj · (c ⊙ conv(b ⊙ u))
+/// ```
+pub struct ShortConv {
+    input: Weight, // (3 · width, width)
+    convolution: Convolution,
+    output: Weight, // (width, width)
+}
+
+impl ShortConv {
+    pub fn bind(binder: &mut Binder, spec: &ShortConvSpec) -> Result<Self> {
+        let width = binder.width;
+        let input_shape = WeightShape::new(width, 3 * width);
+        let output_shape = WeightShape::new(width, width);
+        Ok(Self {
+            input: binder.weight("shortconv.in_proj", Site::Mixer, input_shape)?,
+            convolution: Convolution::bind(binder, "shortconv.conv", width, spec.conv_len)?,
+            output: binder.weight("shortconv.out_proj", Site::Mixed, output_shape)?,
+        })
+    }
+}
+
+impl Mixer for ShortConv {
+    fn work(&self, _: usize) -> f64 {
+        self.input.work() + self.output.work()
+    }
+
+    fn footprint(&self, _: usize) -> Footprint {
+        let width = self.input.width;
+        Footprint {
+            per_wave_row: 0,
+            per_batch_row: Matrix::<f32>::row_bytes(self.input.rows) + Operand::row_bytes(width),
+            per_thread: Product::thread_bytes(width),
+        }
+    }
+
+    fn run(
+        &self,
+        pass: &mut Pass,
+        x: Normed,
+        batch: &Batch,
+        _: &mut [Matrix],
+    ) -> Result<Matrix, Halt> {
+        let width = self.input.width;
+        let rows = batch.rows.len();
+        let x = x.input(pass, &self.input, &batch.rows)?;
+        let mut projected = pass.project(&x, [&self.input])?; // (rows, b + c + u)
+        drop(x);
+
+        // b ⊙ u takes the place of b.
+        projected.update(0..rows, |_, values| {
+            let (b, c_and_u) = values.split_at_mut(width);
+            multiply(b, &c_and_u[width..]);
+        });
+        let mixed = pass.matrix_from_rows(rows, width, |row, out| {
+            let history = History::up_to(&projected, batch, row);
+            self.convolution.write(&history, 0, 0, out);
+            multiply(out, &projected.row(row)[width..]);
+        });
+        drop(projected);
+
+        let mixed = pass.input(&self.output, mixed, &batch.rows)?;
+        pass.project(&mixed, [&self.output])
+    }
+}
+
+fn multiply(values: &mut [f32], factors: &[f32]) {
+    vectorized(
+        #[inline(always)]
+        || math::multiply(values, factors),
+    );
 }

@@ -12,19 +12,12 @@
 
 use anyhow::{Result, ensure};
 
+use super::Mixer;
 use super::convolution::{Convolution, History};
-use super::gated_norm::{GateOrder, GatedNorm};
-use super::interface::Mixer;
+use super::gate::{GateOrder, GatedNorm};
 use crate::kernels::{DeltaRule, DeltaStep, Matrix, Operand, Product, math, vectorized};
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::layers::norm::Normed;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::site::Site;
 use crate::model::spec::{DeltaNetSpec, HeadOrder, LengthGuard};
-use crate::model::stream::Batch;
-use crate::model::weight::Weight;
+use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Site, Weight, WeightShape};
 
 pub struct DeltaNet {
     spec: DeltaNetSpec,

@@ -12,24 +12,17 @@
 
 use anyhow::Result;
 
-use super::chain::Chain;
+use super::Mixer;
 use super::convolution::{Convolution, History};
 use super::delta_net::set_length;
-use super::gated_norm::{GateOrder, GatedNorm};
-use super::interface::Mixer;
+use super::gate::{GateOrder, GatedNorm};
 use crate::kernels::{
     ChannelDeltaRule, ChannelDeltaStep, Matrix, Operand, Product, math, quick_softplus, vectorized,
 };
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::layers::norm::Normed;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::pass::input::Input;
-use crate::model::site::Site;
-use crate::model::spec::KdaSpec;
-use crate::model::stream::Batch;
-use crate::model::weight::Weight;
+use crate::model::spec::{ChainSpec, KdaSpec};
+use crate::model::{
+    Batch, Binder, Footprint, Halt, Input, Normed, Pass, Site, Weight, WeightShape,
+};
 
 pub struct Kda {
     spec: KdaSpec,
@@ -227,5 +220,57 @@ impl Mixer for Kda {
         })?;
         drop(gates);
         pass.project(&mixed, [&self.output])
+    }
+}
+
+/// A projection by one matrix, or by a low-rank pair: y = second · first · x.
+struct Chain {
+    first: Weight,          // (rank or len, width)
+    second: Option<Weight>, // (len, rank)
+}
+
+impl Chain {
+    /// The result has `len` values, and `site` is that of the short vector.
+    fn bind(binder: &mut Binder, spec: ChainSpec, site: Site, len: usize) -> Result<Self> {
+        let width = binder.width;
+        let Some(second) = spec.second else {
+            return Ok(Self {
+                first: binder.weight(spec.first, Site::Mixer, WeightShape::new(width, len))?,
+                second: None,
+            });
+        };
+        let first = binder.weight(spec.first, Site::Mixer, WeightShape::with_any_rows(width))?;
+        Ok(Self {
+            second: Some(binder.weight(second, site, WeightShape::new(first.rows, len))?),
+            first,
+        })
+    }
+
+    fn work(&self) -> f64 {
+        self.first.work() + self.second.as_ref().map_or(0.0, Weight::work)
+    }
+
+    /// Gives the length of the short vector, or 0.
+    fn rank(&self) -> usize {
+        self.second.as_ref().map_or(0, |second| second.width)
+    }
+
+    /// Bounds the memory for one row, with its result.
+    fn row_bytes(&self) -> usize {
+        match &self.second {
+            Some(second) => {
+                Operand::row_bytes(second.width) + Matrix::<f32>::row_bytes(second.rows)
+            }
+            None => Matrix::<f32>::row_bytes(self.first.rows),
+        }
+    }
+
+    fn run(&self, pass: &mut Pass, x: &Input, batch: &Batch) -> Result<Matrix, Halt> {
+        let projected = pass.project(x, [&self.first])?;
+        let Some(second) = &self.second else {
+            return Ok(projected);
+        };
+        let short = pass.input(second, projected, &batch.rows)?;
+        pass.project(&short, [second])
     }
 }

@@ -11,21 +11,14 @@
 
 use anyhow::Result;
 
+use super::Mixer;
 use super::convolution::{Convolution, History};
-use super::gated_norm::gate;
-use super::interface::Mixer;
+use super::gate::gate;
 use crate::kernels::{
     Matrix, Operand, Product, SelectiveScan, SelectiveStep, math, quick_softplus, vectorized,
 };
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::layers::norm::{Norm, Normed};
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::site::Site;
 use crate::model::spec::MambaSpec;
-use crate::model::stream::Batch;
-use crate::model::weight::Weight;
+use crate::model::{Batch, Binder, Footprint, Halt, Norm, Normed, Pass, Site, Weight, WeightShape};
 
 pub struct Mamba {
     spec: MambaSpec,

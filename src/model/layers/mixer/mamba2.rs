@@ -10,19 +10,12 @@
 
 use anyhow::{Result, ensure};
 
+use super::Mixer;
 use super::convolution::{Convolution, History};
-use super::gated_norm::{GateOrder, GatedNorm};
-use super::interface::Mixer;
+use super::gate::{GateOrder, GatedNorm};
 use crate::kernels::{Matrix, Operand, Product, StateSpaceScan, StateSpaceStep, math, vectorized};
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::layers::norm::Normed;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::site::Site;
 use crate::model::spec::Mamba2Spec;
-use crate::model::stream::Batch;
-use crate::model::weight::Weight;
+use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Site, Weight, WeightShape};
 
 pub struct Mamba2 {
     spec: Mamba2Spec,

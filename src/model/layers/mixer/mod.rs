@@ -1,30 +1,27 @@
 //! Mixers: the operators that let the tokens of a sequence see each other.
 
 mod attention;
-mod chain;
 mod compressed;
 pub mod convolution;
 mod delta_net;
-mod gated_norm;
-pub mod interface;
+mod gate;
 mod kda;
 mod latent;
 mod mamba;
 mod mamba2;
-mod short_conv;
 
 use anyhow::Result;
 
 use self::attention::Attention;
+use self::convolution::ShortConv;
 use self::delta_net::DeltaNet;
-use self::interface::Mixer;
 use self::kda::Kda;
 use self::latent::LatentAttention;
 use self::mamba::Mamba;
 use self::mamba2::Mamba2;
-use self::short_conv::ShortConv;
-use crate::model::binder::Binder;
+use crate::kernels::Matrix;
 use crate::model::spec::MixerSpec;
+use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass};
 
 pub fn bind(binder: &mut Binder, spec: &MixerSpec) -> Result<Box<dyn Mixer>> {
     Ok(match spec {
@@ -37,4 +34,21 @@ pub fn bind(binder: &mut Binder, spec: &MixerSpec) -> Result<Box<dyn Mixer>> {
         MixerSpec::Mamba2(spec) => Box::new(Mamba2::bind(binder, spec)?),
         MixerSpec::ShortConv(spec) => Box::new(ShortConv::bind(binder, spec)?),
     })
+}
+
+pub trait Mixer: Send + Sync {
+    /// Counts the multiply-adds for one token in a sequence of `context`. Those in `f32` count twice.
+    fn work(&self, context: usize) -> f64;
+
+    /// Bounds the memory that [`Self::run`] takes besides its input.
+    fn footprint(&self, context: usize) -> Footprint;
+
+    /// Maps the batch's rows of `x` to rows of the same width. `shared` is that of the stream.
+    fn run(
+        &self,
+        pass: &mut Pass,
+        x: Normed,
+        batch: &Batch,
+        shared: &mut [Matrix],
+    ) -> Result<Matrix, Halt>;
 }

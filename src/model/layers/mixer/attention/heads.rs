@@ -11,11 +11,9 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use crate::kernels::{HeadSource, Matrix, math};
-use crate::model::binder::Binder;
-use crate::model::layers::norm::Norm;
 use crate::model::layers::rope::{Rope, query_scale};
 use crate::model::spec::{AttentionSpec, QkNormSpan};
-use crate::model::stream::Batch;
+use crate::model::{Batch, Binder, Norm};
 
 /// The norms and the rotation of queries and keys.
 #[derive(Default)]

@@ -7,25 +7,17 @@
 //!
 //! The norms, RoPE, ALiBi's slopes and the gate are each optional.
 
-mod gate;
 mod heads;
-mod indexer;
-mod layout;
 
 use anyhow::{Result, ensure};
 
 use self::heads::{HeadSteps, KeptHeads, ProjectedHeads};
-use super::interface::Mixer;
-use crate::kernels::{AttentionShape, HeadLayout, Matrix, Operand, Product};
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::layers::norm::Normed;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::site::{Site, Unused};
-use crate::model::spec::{AttentionSpec, KvSharing, Projections};
-use crate::model::stream::Batch;
-use crate::model::weight::Weight;
+use super::Mixer;
+use crate::kernels::{AttentionShape, HeadLayout, Matrix, Operand, Product, math, vectorized};
+use crate::model::spec::{AttentionGate, AttentionSpec, BlockIndexerSpec, KvSharing, Projections};
+use crate::model::{
+    Batch, Binder, Footprint, Halt, Normed, Pass, Site, Unused, Weight, WeightShape,
+};
 
 pub struct Attention {
     spec: AttentionSpec,
@@ -47,9 +39,9 @@ impl Attention {
             "{heads} heads cannot share {kv_heads} KV heads evenly"
         );
         let mut projections = bind_projections(binder, spec)?;
-        projections.extend(gate::bind(binder, spec)?);
+        projections.extend(bind_gate(binder, spec)?);
         if let Some(indexer) = spec.indexer {
-            indexer::bind(binder, indexer)?;
+            bind_indexer(binder, indexer)?;
         }
         let output_shape = WeightShape::new(spec.mixed_len(), binder.width);
         let mut attention = Self {
@@ -202,7 +194,7 @@ impl Mixer for Attention {
         let mut mixed = pass.attend(self.shape(), batch, &heads, HeadLayout::SideBySide)?; // (rows, heads · value_len)
         if let Some(gate) = self.spec.gate {
             mixed.update(rows, |row, mixed| {
-                gate::apply(&self.spec, gate, projected.row(row), mixed)
+                apply_gate(&self.spec, gate, projected.row(row), mixed)
             });
         }
         drop(projected);
@@ -210,4 +202,130 @@ impl Mixer for Attention {
         let mixed = pass.input(&self.output, mixed, &batch.rows)?;
         pass.project(&mixed, [&self.output])
     }
+}
+
+/// The columns of a projected row: queries, keys, values, and then the gates of `attn_gate`.
+impl AttentionSpec {
+    fn value_len(&self) -> usize {
+        self.value_len.unwrap_or(self.head_len)
+    }
+
+    /// A gate that follows its head's query is as long as that.
+    fn query_stride(&self) -> usize {
+        if self.gate == Some(AttentionGate::AfterQuery) {
+            2 * self.head_len
+        } else {
+            self.head_len
+        }
+    }
+
+    fn queries_len(&self) -> usize {
+        self.heads * self.query_stride()
+    }
+
+    fn keys_len(&self) -> usize {
+        self.kv_heads * self.head_len
+    }
+
+    fn values_len(&self) -> usize {
+        self.kv_heads * self.value_len()
+    }
+
+    /// Counts the channels of all heads' results.
+    fn mixed_len(&self) -> usize {
+        self.heads * self.value_len()
+    }
+
+    fn first_value_column(&self) -> usize {
+        match self.projections {
+            Projections::KeysAsValues => self.queries_len(),
+            Projections::Separate | Projections::Fused => self.queries_len() + self.keys_len(),
+        }
+    }
+
+    fn first_gate_column(&self) -> usize {
+        if self.reuses_kv() {
+            self.queries_len()
+        } else {
+            self.first_value_column() + self.values_len()
+        }
+    }
+
+    fn reuses_kv(&self) -> bool {
+        matches!(self.kv_sharing, KvSharing::Reuses(_))
+    }
+}
+
+/// Binds `attn_gate`, if the gate has a matrix of its own.
+fn bind_gate(binder: &mut Binder, spec: &AttentionSpec) -> Result<Option<Weight>> {
+    if matches!(spec.gate, None | Some(AttentionGate::AfterQuery)) {
+        return Ok(None);
+    }
+    let shape = WeightShape::with_any_rows(binder.width);
+    let gate = binder.weight("attn_gate", Site::Mixer, shape)?;
+    ensure!(
+        gate.rows == spec.heads || gate.rows == spec.mixed_len(),
+        "tensor {} has {} rows, but there are {} heads with {} channels in all",
+        gate.name,
+        gate.rows,
+        spec.heads,
+        spec.mixed_len()
+    );
+    Ok(Some(gate))
+}
+
+/// Gates one token's `mixed`, of shape (heads, value_len), by its row of the projections' result.
+fn apply_gate(spec: &AttentionSpec, gate: AttentionGate, projected: &[f32], mixed: &mut [f32]) {
+    for (head, mixed) in mixed.chunks_exact_mut(spec.value_len()).enumerate() {
+        let gates = if gate == AttentionGate::AfterQuery {
+            &projected[head * spec.query_stride() + spec.head_len..][..spec.head_len]
+        } else {
+            let all_gates = &projected[spec.first_gate_column()..];
+            let per_head = all_gates.len() / spec.heads;
+            &all_gates[head * per_head..][..per_head]
+        };
+        vectorized(
+            #[inline(always)]
+            || match gate {
+                AttentionGate::Softplus => multiply(mixed, gates, math::softplus),
+                _ => multiply(mixed, gates, math::sigmoid),
+            },
+        );
+    }
+}
+
+#[inline(always)]
+fn multiply(head: &mut [f32], gates: &[f32], function: impl Fn(f32) -> f32) {
+    if let [gate] = *gates {
+        return math::scale(head, function(gate));
+    }
+    for (value, &gate) in head.iter_mut().zip(gates) {
+        *value *= function(gate);
+    }
+}
+
+/// Binds a block indexer, which is never run: the context must be so short that it would select every key.
+/// Its matrices share the mixer's input, so their imatrix entries are exact anyway.
+fn bind_indexer(binder: &mut Binder, spec: BlockIndexerSpec) -> Result<()> {
+    let chosen_keys = spec.chosen_blocks * spec.block_len;
+    let limit = chosen_keys.max(spec.tolerated_context);
+    ensure!(
+        binder.context <= limit,
+        "its indexer lets a token see only {chosen_keys} others, and choosing among more is not supported; \
+         use -c {chosen_keys} or less"
+    );
+    if binder.context > chosen_keys {
+        binder.warn(format!(
+            "the model's indexer would let a token see only {chosen_keys} others. Here it sees all, as in llama.cpp \
+             without flash attention; -c {chosen_keys} avoids the difference"
+        ));
+    }
+    for (kind, heads) in [("indexer.q_proj", spec.heads), ("indexer.k_proj", 1)] {
+        let shape = WeightShape::new(binder.width, heads * spec.head_len);
+        binder.weight(kind, Site::Mixer, shape)?;
+    }
+    for name in ["indexer.q_norm.weight", "indexer.k_norm.weight"] {
+        binder.vector(name, spec.head_len)?;
+    }
+    Ok(())
 }

@@ -9,30 +9,26 @@
 //!
 //! The values are turned too, so turning the result back leaves each turned by its distance from the query.
 
-mod indexer;
-mod output;
-mod pools;
+mod compressor;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use self::output::GroupedOutput;
-use self::pools::Pooling;
-use super::interface::Mixer;
+use self::compressor::Pooling;
+use super::Mixer;
 use crate::kernels::{
-    AttentionShape, HeadLayout, HeadSource, Matrix, Operand, PooledKeys, Product, math, vectorized,
+    AttentionShape, Finish, HeadLayout, HeadSource, Matrix, Operand, PooledKeys, Product, math,
+    vectorized,
 };
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::layers::norm::{Norm, Normed};
 use crate::model::layers::rope::Rope;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::site::Site;
-use crate::model::spec::{CompressedSpec, Pairing};
-use crate::model::stream::Batch;
-use crate::model::weight::Weight;
+use crate::model::pass::input::Arrangement;
+use crate::model::pass::multiplication::Multiplication;
+use crate::model::spec::{CompressedSpec, GroupedOutputSpec, Pairing, PoolIndexerSpec, PoolsSpec};
+use crate::model::{
+    Batch, Binder, Footprint, Halt, Norm, Normed, Pass, RowRun, Site, Weight, WeightShape,
+};
 
 struct CompressedAttention {
     spec: CompressedSpec,
@@ -64,7 +60,7 @@ pub fn bind(binder: &mut Binder, spec: &CompressedSpec) -> Result<Box<dyn Mixer>
     if let Some(pools) = spec.pools {
         pooling = Some(Pooling::bind(binder, pools, head_len)?);
         if let Some(indexer) = pools.indexer {
-            indexer::bind(binder, indexer, pools, rank)?;
+            bind_indexer(binder, indexer, pools, rank)?;
         }
     }
     let query_shape = WeightShape::new(rank, heads * head_len);
@@ -257,4 +253,136 @@ impl HeadSource for GroupHeads<'_> {
     fn value(&self, row: usize, _: usize, out: &mut [f32]) {
         out.copy_from_slice(self.kv.row(row));
     }
+}
+
+/// The output projection: a matrix for each group of heads, and then one for all groups.
+struct GroupedOutput {
+    per_group: Weight, // (groups, rank, group width)
+    joint: Weight,     // (width, groups · rank)
+}
+
+impl GroupedOutput {
+    fn bind(
+        binder: &mut Binder,
+        spec: GroupedOutputSpec,
+        heads: usize,
+        head_len: usize,
+    ) -> Result<Self> {
+        let GroupedOutputSpec {
+            groups,
+            rank,
+            is_stacked,
+        } = spec;
+        ensure!(
+            heads.is_multiple_of(groups),
+            "{heads} heads cannot form {groups} groups"
+        );
+        let group_width = heads / groups * head_len;
+        let shape = if is_stacked {
+            WeightShape::new(group_width, rank).stacked(groups)
+        } else {
+            WeightShape::new(group_width, groups * rank)
+        };
+        let per_group = Weight {
+            rows: rank,
+            matrix_rows: rank,
+            matrices: groups,
+            ..binder.biased_table("attn_output_a", shape)?
+        };
+        let joint_shape = WeightShape::new(groups * rank, binder.width);
+        Ok(Self {
+            per_group: binder.give_entry(per_group, Site::HeadGroup),
+            joint: binder.weight("attn_output_b", Site::Mixed, joint_shape)?,
+        })
+    }
+
+    /// Counts the channels of one group's heads.
+    fn group_width(&self) -> usize {
+        self.per_group.width
+    }
+
+    fn work(&self) -> f64 {
+        self.per_group.work() * self.per_group.matrices as f64 + self.joint.work()
+    }
+
+    /// Includes one group's results, and y.
+    fn footprint(&self) -> Footprint {
+        let group = Operand::row_bytes(self.group_width());
+        let y = Matrix::<f32>::row_bytes(self.joint.rows);
+        Footprint {
+            per_wave_row: 0,
+            per_batch_row: Operand::row_bytes(self.joint.width) + group.max(y),
+            per_thread: Product::thread_bytes(self.group_width().max(self.joint.width)),
+        }
+    }
+
+    /// `results_of` gives those of one group's heads for the stream's `rows`.
+    fn run(
+        &self,
+        pass: &mut Pass,
+        rows: &Range<usize>,
+        results_of: impl Fn(&Pass, usize) -> Result<Matrix, Halt>,
+    ) -> Result<Matrix, Halt> {
+        let weight = &self.per_group;
+        let mut narrowed = pass.matrix(rows.len(), self.joint.width); // (rows, groups, rank)
+        for group in 0..weight.matrices {
+            let results = results_of(pass, group)?; // (rows, group width)
+            let origins = (rows.start as u32..rows.end as u32).collect();
+            let run = RowRun {
+                matrix: group,
+                rows: 0..rows.len(),
+            };
+            let arrangement = Arrangement::Heads(vec![run]);
+            let results = pass.arranged_input(weight, results, origins, arrangement, &|_, _| {})?;
+            let multiplication = Multiplication {
+                matrix: group,
+                column: group * weight.rows,
+                ..Multiplication::of_rows(weight, 0..rows.len(), 0)
+            };
+            pass.multiply(&results, &[multiplication], Finish::Store, &mut narrowed)?;
+        }
+        let narrowed = pass.input(&self.joint, narrowed, rows)?;
+        pass.project(&narrowed, [&self.joint])
+    }
+}
+
+/// Binds the indexer, which is never run: the context must be so short that it would select every compressed key.
+/// Its matrices share the attention's inputs, so their imatrix entries are exact anyway.
+fn bind_indexer(
+    binder: &mut Binder,
+    spec: PoolIndexerSpec,
+    pools: PoolsSpec,
+    query_rank: usize,
+) -> Result<()> {
+    let PoolIndexerSpec {
+        heads,
+        head_len,
+        kept,
+    } = spec;
+    let longest = (kept + 1) * pools.len - 1;
+    ensure!(
+        binder.context <= longest,
+        "in chunks of {} tokens its indexer would choose among the keys, which is not supported; use -c \
+         {longest} or less",
+        binder.context
+    );
+    let width = binder.width;
+    let queries = WeightShape::new(query_rank, heads * head_len);
+    binder.weight("indexer.attn_q_b", Site::QueryLatent, queries)?;
+    binder.weight("indexer.proj", Site::Mixer, WeightShape::new(width, heads))?;
+
+    let channels = if pools.overlaps {
+        2 * head_len
+    } else {
+        head_len
+    };
+    for kind in ["indexer_compressor_kv", "indexer_compressor_gate"] {
+        binder.weight(kind, Site::Mixer, WeightShape::new(width, channels))?;
+    }
+    binder.table(
+        "indexer_compressor_ape",
+        WeightShape::new(channels, pools.len),
+    )?;
+    binder.vector("indexer_compressor_norm.weight", head_len)?;
+    Ok(())
 }

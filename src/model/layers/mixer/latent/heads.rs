@@ -1,6 +1,6 @@
 //! The queries, keys and values that latent attention hands to the kernel, in each of its two layouts.
 
-use super::choice;
+use super::indexer;
 use crate::kernels::{HeadSource, Matrix, math};
 use crate::model::layers::rope::{Rope, query_scale};
 use crate::model::spec::LatentSpec;
@@ -27,7 +27,7 @@ impl LatentHeads<'_> {
 
     fn hide(&self, row: usize, scores: &mut [f32]) {
         if let Some(choices) = self.choices {
-            choice::hide_others(choices.row(self.first_row + row), scores);
+            indexer::hide_others(choices.row(self.first_row + row), scores);
         }
     }
 

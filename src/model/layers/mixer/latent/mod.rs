@@ -12,7 +12,6 @@
 //!
 //! Some models have no RoPE, and some multiply the heads' results by sigmoid(attn_gate · x).
 
-mod choice;
 mod heads;
 mod indexer;
 
@@ -23,23 +22,18 @@ use anyhow::{Result, ensure};
 
 use self::heads::{AbsorbedHeads, ExpandedHeads, LatentHeads};
 use self::indexer::{CHOICES, Indexer};
-use super::gated_norm::gate;
-use super::interface::Mixer;
+use super::Mixer;
+use super::gate::gate;
 use crate::kernels::{
     AttentionShape, Finish, HeadLayout, Matrix, Operand, Product, math, parallel,
 };
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::layers::norm::{Norm, Normed};
 use crate::model::layers::rope::Rope;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::pass::input::{Arrangement, Input, RowRun};
+use crate::model::pass::input::Arrangement;
 use crate::model::pass::multiplication::Multiplication;
-use crate::model::site::Site;
 use crate::model::spec::{LatentGate, LatentSpec};
-use crate::model::stream::Batch;
-use crate::model::weight::Weight;
+use crate::model::{
+    Batch, Binder, Footprint, Halt, Input, Norm, Normed, Pass, RowRun, Site, Weight, WeightShape,
+};
 
 /// Only this many heads are computed together, because each holds a whole latent vector per token.
 const HEAD_GROUP: usize = 16;

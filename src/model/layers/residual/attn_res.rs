@@ -7,9 +7,8 @@
 use anyhow::Result;
 
 use crate::kernels::{Matrix, Scratch, math, vectorized};
-use crate::model::binder::Binder;
-use crate::model::pass::Pass;
 use crate::model::spec::SavedSpec;
+use crate::model::{Binder, Pass};
 
 pub struct SavedBlend {
     pub spec: SavedSpec,

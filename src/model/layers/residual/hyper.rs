@@ -12,17 +12,10 @@ use std::iter::repeat_n;
 
 use anyhow::Result;
 
-use super::opened::Opened;
-use super::sinkhorn;
+use super::Opened;
 use crate::kernels::{Matrix, Operand, Product, math, vectorized};
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::pass::input::Input;
-use crate::model::site::Site;
 use crate::model::spec::HyperSpec;
-use crate::model::weight::Weight;
+use crate::model::{Binder, Footprint, Halt, Input, Pass, Site, Weight, WeightShape};
 
 #[derive(Clone)]
 pub struct HyperConnection {
@@ -177,7 +170,7 @@ impl HyperConnection {
             a.iter_mut().for_each(|a| *a = math::sigmoid(*a) + epsilon);
             if let Some((b, mixing)) = rest.split_at_mut_checked(self.streams) {
                 b.iter_mut().for_each(|b| *b = 2.0 * math::sigmoid(*b));
-                sinkhorn::balance(mixing, self.streams, sinkhorn_iterations, epsilon);
+                sinkhorn(mixing, self.streams, sinkhorn_iterations, epsilon);
             }
         });
         Ok(factors)
@@ -193,5 +186,38 @@ impl HyperConnection {
                 }
             },
         );
+    }
+}
+
+/// Sinkhorn-Knopp: turns square logits into a matrix whose rows and columns each sum to about 1.
+///
+/// Each row gets a softmax, plus ε. Then columns and rows are divided in turn by their sums + ε. The columns come
+/// first and last, `iterations` times in all.
+#[inline(always)]
+fn sinkhorn(matrix: &mut [f32], size: usize, iterations: usize, epsilon: f32) {
+    for row in matrix.chunks_exact_mut(size) {
+        let total = math::exponentiate(row, math::max(row));
+        for value in row {
+            *value = *value / total + epsilon;
+        }
+    }
+    divide_columns(matrix, size, epsilon);
+    for _ in 1..iterations {
+        for row in matrix.chunks_exact_mut(size) {
+            let total: f32 = row.iter().sum();
+            math::scale(row, 1.0 / (total + epsilon));
+        }
+        divide_columns(matrix, size, epsilon);
+    }
+}
+
+#[inline(always)]
+fn divide_columns(matrix: &mut [f32], size: usize, epsilon: f32) {
+    for column in 0..size {
+        let total: f32 = (0..size).map(|row| matrix[row * size + column]).sum();
+        let factor = 1.0 / (total + epsilon);
+        for row in 0..size {
+            matrix[row * size + column] *= factor;
+        }
     }
 }

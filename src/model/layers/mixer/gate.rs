@@ -1,11 +1,10 @@
-//! The norm and the gate z on the result y of a scan, for one head or group of heads at a time.
+//! Gates on the output of a mixer's heads, alone or together with a norm.
 
 use anyhow::Result;
 
 use crate::kernels::{math, vectorized};
-use crate::model::binder::Binder;
-use crate::model::layers::norm::Norm;
 use crate::model::spec::NormSpec;
+use crate::model::{Binder, Norm};
 
 #[derive(Clone, Copy)]
 pub enum GateOrder {

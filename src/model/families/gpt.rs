@@ -1,14 +1,21 @@
-//! GPT-NeoX and the other models that have RoPE on halves and still use LayerNorm.
+//! GPT-2, GPT-NeoX and their relatives, which have LayerNorm and mostly an MLP without a gate.
 
 use anyhow::{Context, Result};
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::{plain, routing};
+use super::{ModelFile, moe, plain};
 use crate::kernels::Activation;
-use crate::model::spec::{LayerSpec, MixerSpec, NormTensors, QkNormSpan};
+use crate::model::Architecture;
+use crate::model::spec::{
+    EndsSpec, Gate, LayerSpec, MixerSpec, NormTensors, Projections, QkNormSpan,
+};
 
 pub const ARCHITECTURES: &[Architecture] = &[
+    Architecture::new("gpt2", gpt2)
+        .with_layer_norm(NormTensors::WeightAndBias)
+        .with_ends(gpt2_ends),
+    Architecture::new("starcoder", gpt2)
+        .with_layer_norm(NormTensors::WeightAndBias)
+        .with_ends(gpt2_ends),
     Architecture::new("gptneox", gptneox).with_layer_norm(NormTensors::WeightAndBias),
     Architecture::new("falcon", falcon).with_layer_norm(NormTensors::WeightAndBias),
     Architecture::new("stablelm", stablelm).with_layer_norm(NormTensors::WeightAndBias),
@@ -19,6 +26,26 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("orion", orion).with_layer_norm(NormTensors::WeightAndBias),
     Architecture::new("dbrx", dbrx).with_layer_norm(NormTensors::Weight),
 ];
+
+fn gpt2_ends(file: &ModelFile) -> Result<EndsSpec> {
+    Ok(EndsSpec {
+        has_learned_positions: true,
+        ..plain::ends(file)?
+    })
+}
+
+/// GPT-2 and StarCoder: learned positions, biases, and an MLP without a gate.
+fn gpt2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mut attention = plain::attention_without_positions(file, layer)?;
+    attention.projections = Projections::Fused;
+    let ffn = plain::feed_forward(file, layer)?
+        .with_dense_gate(Gate::None)
+        .with_activation(Activation::Gelu);
+    Ok(LayerSpec {
+        required_biases: &["attn_qkv", "attn_output", "ffn_up", "ffn_down"],
+        ..plain::layer(file, MixerSpec::Attention(attention), "ffn_norm", ffn)
+    })
+}
 
 fn with_gelu(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = plain::attention(file, layer)?;
@@ -84,7 +111,7 @@ fn orion(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 fn dbrx(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut attention = plain::attention(file, layer)?;
     attention.clamp = file.keys.positive("attention.clamp_kqv")?;
-    let ffn = routing::experts_only(file, layer, plain::router(file)?);
+    let ffn = moe::experts_only(file, layer, moe::router(file)?);
     Ok(plain::layer(
         file,
         MixerSpec::Attention(attention),

@@ -10,17 +10,10 @@
 
 use anyhow::Result;
 
-use super::opened::Opened;
+use super::Opened;
 use crate::kernels::{Activation, Matrix, Operand, Product, math, vectorized};
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::layers::norm::Norm;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::pass::input::Input;
-use crate::model::site::Site;
 use crate::model::spec::LowRankSpec;
-use crate::model::weight::Weight;
+use crate::model::{Binder, Footprint, Halt, Input, Norm, Pass, Site, Weight, WeightShape};
 
 #[derive(Clone)]
 pub struct LowRankConnection {

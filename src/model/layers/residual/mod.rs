@@ -1,18 +1,20 @@
-//! How a sublayer is connected to the residual: what it reads, and what its result is joined to.
+//! How a sublayer reads the residual stream and writes its output back, and how the head reads it.
+//!
+//! Most models have one stream and add to it. Others have several streams, or attend over earlier layers' outputs.
+
+mod attn_res;
+mod hyper;
+mod low_rank;
 
 use anyhow::Result;
 
-use super::blend::hyper::HyperConnection;
-use super::blend::low_rank::{self, LowRankConnection};
-use super::blend::opened::Opened;
-use super::blend::saved::SavedBlend;
+use self::hyper::HyperConnection;
+use self::low_rank::LowRankConnection;
 use crate::kernels::{Matrix, Scratch, math, vectorized};
-use crate::model::binder::Binder;
-use crate::model::footprint::Footprint;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::site::Site;
-use crate::model::spec::{OperatorSpec, Reads, SublayerSpec};
+use crate::model::spec::{OperatorSpec, Reads, StreamsEnd, StreamsSpec, SublayerSpec};
+use crate::model::{Binder, Footprint, Halt, Pass, Site};
+
+pub use attn_res::SavedBlend;
 
 pub enum Connection {
     Latest,
@@ -150,4 +152,75 @@ fn scaled_copy(values: &[f32], scale: f32) -> Scratch {
     copy.copy_from_slice(values);
     math::scale(&mut copy, scale);
     copy
+}
+
+pub struct Opened {
+    pub x: Matrix, // (rows, width)
+    /// The operator's result joins the streams by these.
+    pub factors: Matrix, // (rows, factors)
+}
+
+#[derive(Clone)]
+pub enum EndBlend {
+    /// This also serves a single stream.
+    Mean {
+        width: usize,
+    },
+    Hyper(Box<HyperConnection>),
+    LowRank(Box<LowRankConnection>),
+}
+
+impl EndBlend {
+    pub fn bind(binder: &mut Binder, streams: Option<StreamsSpec>) -> Result<Self> {
+        let width = binder.width;
+        let Some(StreamsSpec { count, end }) = streams else {
+            return Ok(Self::Mean { width });
+        };
+        Ok(match end {
+            StreamsEnd::Mean => Self::Mean { width },
+            StreamsEnd::Hyper(spec) => {
+                Self::Hyper(HyperConnection::bind_for_head(binder, spec, count)?.into())
+            }
+            StreamsEnd::LowRank(spec) => {
+                Self::LowRank(LowRankConnection::bind_for_head(binder, spec, count)?.into())
+            }
+        })
+    }
+
+    pub fn work(&self) -> f64 {
+        match self {
+            Self::Mean { .. } => 0.0,
+            Self::Hyper(blend) => blend.work(),
+            Self::LowRank(blend) => blend.work(),
+        }
+    }
+
+    /// Leaves out the result.
+    pub fn footprint(&self) -> Footprint {
+        match self {
+            Self::Mean { .. } => Footprint::default(),
+            Self::Hyper(blend) => blend.footprint(),
+            Self::LowRank(blend) => blend.footprint(),
+        }
+    }
+
+    /// Blends some rows of `residual`, unobserved.
+    pub fn read(&self, pass: &Pass, residual: &Matrix, rows: &[u32]) -> Result<Matrix, Halt> {
+        match self {
+            Self::Mean { width } => Ok(pass.matrix_from_rows(rows.len(), *width, |index, out| {
+                write_mean(residual.row(rows[index] as usize), out);
+            })),
+            Self::Hyper(blend) => blend.read(pass, residual, rows),
+            Self::LowRank(blend) => blend.read(pass, residual, rows),
+        }
+    }
+}
+
+/// `streams` lie side by side, and each is as long as `out`.
+fn write_mean(streams: &[f32], out: &mut [f32]) {
+    let share = out.len() as f32 / streams.len() as f32;
+    out.fill(0.0);
+    for stream in streams.chunks_exact(out.len()) {
+        math::add_scaled(out, stream, share);
+    }
 }

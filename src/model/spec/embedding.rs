@@ -1,4 +1,13 @@
-//! Descriptions of embeddings of the last few tokens taken together.
+//! Descriptions of the embeddings that single layers add: per-layer inputs and n-grams.
+
+use super::NormSpec;
+
+/// A second, short embedding of each token, which every layer has its own part of.
+#[derive(Clone, Copy, Debug)]
+pub struct LayerInputSpec {
+    pub len: usize,
+    pub norm: NormSpec,
+}
 
 #[derive(Clone, Debug)]
 pub struct NgramSpec {

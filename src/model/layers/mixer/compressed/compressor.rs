@@ -12,15 +12,8 @@
 use anyhow::Result;
 
 use crate::kernels::{Matrix, Scratch, math, vectorized};
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::layers::norm::Norm;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::pass::input::Input;
-use crate::model::site::Site;
 use crate::model::spec::PoolsSpec;
-use crate::model::stream::Batch;
-use crate::model::weight::Weight;
+use crate::model::{Batch, Binder, Halt, Input, Norm, Pass, Site, Weight, WeightShape};
 
 pub struct Pooling {
     pub spec: PoolsSpec,

@@ -8,22 +8,17 @@
 //!
 //! Each norm has weights for each stream, and conv is a dilated causal convolution of each channel.
 
-mod table;
+use std::iter::{once, repeat};
+use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use self::table::NgramTable;
 use super::mixer::convolution::{Convolution, History};
-use super::norm::{Norm, Normed};
 use crate::kernels::{Matrix, Operand, Product, Scratch, math, vectorized};
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::site::Site;
-use crate::model::spec::NgramSpec;
-use crate::model::stream::Batch;
-use crate::model::weight::Weight;
+use crate::model::spec::{NgramHashSpec, NgramHeadSpec, NgramSpec};
+use crate::model::{
+    Batch, Binder, Footprint, Halt, Norm, Normed, Pass, Sequences, Site, Weight, WeightShape,
+};
 
 /// A score that is not 0 counts as at least this large.
 const LEAST_SCORE: f32 = 1e-6;
@@ -128,4 +123,80 @@ fn signed_root(score: f32) -> f32 {
         return 0.0;
     }
     score.abs().max(LEAST_SCORE).sqrt() * score.signum()
+}
+
+/// The hashed table of n-gram embeddings. For a token t₀ that follows t₁, t₂ and so on, a head for n tokens reads
+///
+/// ```text
+/// row = first_row + (m₀·t₀ xor … xor mₙ₋₁·tₙ₋₁) mod rows        with products modulo 2⁶⁴
+/// ```
+struct NgramTable {
+    hash: NgramHashSpec,
+    table: Weight, // (rows of all heads, head_len)
+}
+
+impl NgramTable {
+    fn bind(binder: &mut Binder, hash: &NgramHashSpec, head_len: usize) -> Result<Self> {
+        let shape = WeightShape::with_any_rows(head_len);
+        let table = binder.globally(|binder| binder.table("per_layer_token_embd", shape))?;
+        table.expect_scattered_reads();
+        for head in &hash.heads {
+            let end = head.first_row.saturating_add(head.rows);
+            ensure!(
+                end <= table.rows as u64,
+                "tensor {} has {} rows, but the model's keys imply at least {end}",
+                table.name,
+                table.rows
+            );
+        }
+        Ok(Self {
+            hash: hash.clone(),
+            table,
+        })
+    }
+
+    /// Counts the values of all heads.
+    fn embedding_len(&self) -> usize {
+        self.hash.heads.len() * self.table.width
+    }
+
+    /// Bounds what [`Self::embed`] takes for one row, besides its result.
+    fn row_bytes(&self) -> usize {
+        Matrix::<f32>::row_bytes(self.table.width)
+    }
+
+    /// Puts the embeddings of all heads side by side, for the stream's `rows`.
+    fn embed(&self, pass: &Pass, rows: &Range<usize>) -> Matrix {
+        let sequences = pass.sequences;
+        let len = self.table.width;
+        let mut joined = pass.matrix(rows.len(), self.embedding_len());
+        for (index, head) in self.hash.heads.iter().enumerate() {
+            let found = pass.look_up(&self.table, 0..len, rows.clone(), |row| {
+                self.row_of(head, sequences, row)
+            });
+            joined.update(0..rows.len(), |row, values| {
+                values[index * len..][..len].copy_from_slice(found.row(row));
+            });
+        }
+        joined
+    }
+
+    /// Finds the table's row for the n-gram that ends in this row of the stream.
+    fn row_of(&self, head: &NgramHeadSpec, sequences: &Sequences, row: usize) -> usize {
+        let separator = self.hash.separator;
+        let before = &sequences.tokens[row - sequences.position(row)..row];
+        let earlier = before
+            .iter()
+            .rev()
+            .map(|&token| u64::from(token))
+            .take_while(|&token| token != separator);
+        let tokens = once(u64::from(sequences.tokens[row]))
+            .chain(earlier)
+            .chain(repeat(separator));
+        let mut mixed = 0;
+        for (multiplier, token) in self.hash.multipliers[..head.tokens].iter().zip(tokens) {
+            mixed ^= multiplier.wrapping_mul(token);
+        }
+        (head.first_row + mixed % head.rows) as usize
+    }
 }
