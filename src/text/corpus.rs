@@ -1,16 +1,69 @@
-//! The chunks of a whole job, with what is known of where they came from.
+//! A job's calibration data, the chunks that are cut from it, and samples of those.
 
 use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use super::chunking::chunks;
-use super::data::CalibrationData;
-use super::joined::Text;
+use super::chat;
+use super::chunking::{ChunkOptions, chunks};
+use super::dataset::{Dataset, RecordOptions};
 use super::mixture::Mixture;
-use super::options::ChunkOptions;
+use super::reader::Text;
+use super::source::TextSource;
 use super::tokenizer::Tokenizer;
 use crate::gguf::Metadata;
+
+pub struct DataRequest<'a> {
+    pub sources: &'a [TextSource],
+    pub escapes: bool,
+    pub datasets: &'a [PathBuf],
+    pub text_fields: &'a [String],
+    pub template_file: Option<&'a Path>,
+    pub skips_bad_records: bool,
+}
+
+pub struct CalibrationData {
+    /// It has no sources if only data sets were given.
+    pub text: Text,
+    pub(super) datasets: Vec<Dataset>,
+    pub(super) record_options: RecordOptions,
+    /// These are all files that are read, which no output may replace.
+    pub paths: Vec<PathBuf>,
+}
+
+impl CalibrationData {
+    /// Finds the files, and reads records only to tell them from other files.
+    pub fn load(request: &DataRequest) -> Result<Self> {
+        let text = Text::load(request.sources, request.escapes)?;
+        let names = request.text_fields.iter();
+        let text_fields: Vec<_> = names.map(|name| name.trim().to_lowercase()).collect();
+        let mut datasets = vec![];
+        for path in request.datasets {
+            let dataset = Dataset::open(path, &text_fields)
+                .with_context(|| format!("cannot read the data set {}", path.display()))?;
+            datasets.push(dataset);
+        }
+        let texts = request.sources.iter().filter_map(TextSource::path);
+        let files = datasets.iter().flat_map(|dataset| &dataset.files);
+        let files = files.map(|file| file.path.as_path());
+        let paths = texts.chain(files).chain(request.template_file);
+        Ok(Self {
+            text,
+            paths: paths.map(Path::to_owned).collect(),
+            datasets,
+            record_options: RecordOptions {
+                text_fields,
+                template: request.template_file.map(chat::read_template).transpose()?,
+                skips_bad_records: request.skips_bad_records,
+            },
+        })
+    }
+
+    pub fn has_datasets(&self) -> bool {
+        !self.datasets.is_empty()
+    }
+}
 
 #[derive(Default)]
 pub struct Corpus {
@@ -121,5 +174,59 @@ impl Corpus {
         let overlaps = |portion: &&Portion| portion.chunks.iter().any(|own| chunks.contains(own));
         let portions = self.portions.iter().filter(overlaps);
         portions.map(|portion| portion.name.clone()).collect()
+    }
+}
+
+/// A chunk, or a part of one, that may be drawn.
+#[derive(Clone, Copy)]
+pub struct Candidate {
+    /// The position of its chunk in the corpus.
+    pub chunk: usize,
+    pub tokens: usize,
+}
+
+/// The candidates of one text or data set.
+#[derive(Clone, Default)]
+struct Stratum {
+    /// Positions among all candidates.
+    members: Vec<usize>,
+    tokens: usize,
+    draws: usize,
+}
+
+impl Corpus {
+    /// Draws up to `count` candidates, and gives their positions in rising order.
+    ///
+    /// Every text or data set is drawn from once, the largest first, and then in proportion to its
+    /// tokens. Its draws are spread evenly over it. One even spread over all chunks would not do: data
+    /// sets take turns, so every second or fourth chunk is of the same one.
+    pub fn sample(&self, candidates: &[Candidate], count: usize) -> Vec<usize> {
+        let mut portion_of = vec![0; self.chunks.len()];
+        for (index, portion) in self.portions.iter().enumerate() {
+            for &chunk in &portion.chunks {
+                portion_of[chunk] = index;
+            }
+        }
+        let mut strata = vec![Stratum::default(); self.portions.len().max(1)];
+        for (index, candidate) in candidates.iter().enumerate() {
+            let stratum = &mut strata[portion_of[candidate.chunk]];
+            stratum.members.push(index);
+            stratum.tokens += candidate.tokens;
+        }
+
+        for _ in 0..count {
+            let open = strata.iter_mut().filter(|it| it.draws < it.members.len());
+            // This is Sainte-Laguë's rule for seats, after one seat for each.
+            let next = open.max_by_key(|it| (it.draws == 0, it.tokens / (2 * it.draws + 1)));
+            let Some(stratum) = next else { break };
+            stratum.draws += 1;
+        }
+        let mut drawn = vec![];
+        for Stratum { members, draws, .. } in strata {
+            let middle_of_share = |draw| members[(2 * draw + 1) * members.len() / (2 * draws)];
+            drawn.extend((0..draws).map(middle_of_share));
+        }
+        drawn.sort_unstable();
+        drawn
     }
 }

@@ -5,8 +5,6 @@ use std::io::Read;
 use anyhow::{Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::line_ends;
-
 /// Every read covers at least this much of a file. What is decided for the whole file is decided
 /// from these bytes, so that every prefix of it is read in the same way.
 pub const START_BYTES: usize = 4096;
@@ -32,7 +30,7 @@ pub fn decode(raw: &[u8], is_whole: bool) -> Result<DecodedText> {
     let was_utf16 = !raw.ends_with(&bytes);
 
     drop_leading_marks(&mut bytes);
-    line_ends::unify(&mut bytes, line_ends::uses_lone_cr(&start));
+    unify_line_ends(&mut bytes, uses_lone_cr(&start));
 
     let mut flaws = vec![];
     let mut is_cut_short = false;
@@ -115,4 +113,28 @@ fn invalid_after(valid: &[u8], what: &str) -> String {
         "has {what}, first in line {line}; if it is in another encoding, convert it with \
          `iconv -t UTF-8`"
     )
+}
+
+/// Whether a file that starts like this ends its lines with CR alone. In any other file a lone CR is
+/// part of the text, as in the log of a progress bar.
+fn uses_lone_cr(start: &[u8]) -> bool {
+    let returns = start.iter().filter(|&&byte| byte == b'\r').count();
+    returns > 1 && !start.contains(&b'\n')
+}
+
+/// Works in place, because a text may take hundreds of megabytes.
+fn unify_line_ends(text: &mut Vec<u8>, lone_cr_ends_lines: bool) {
+    if !text.contains(&b'\r') {
+        return;
+    }
+    let mut kept = 0;
+    for at in 0..text.len() {
+        text[kept] = match text[at..] {
+            [b'\r', b'\n', ..] => continue,
+            [b'\r', ..] if lone_cr_ends_lines => b'\n',
+            _ => text[at],
+        };
+        kept += 1;
+    }
+    text.truncate(kept);
 }

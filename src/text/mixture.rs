@@ -6,11 +6,11 @@ use std::collections::VecDeque;
 
 use anyhow::{Result, ensure};
 
-use super::data::CalibrationData;
+use super::chunking::ChunkOptions;
+use super::corpus::CalibrationData;
 use super::dataset::{DatasetChunks, RecordCutter, Remarks};
 use super::documents;
-use super::options::ChunkOptions;
-use super::prefixes::too_long;
+use super::reader::too_long;
 use super::tokenizer::Tokenizer;
 use crate::gguf::Metadata;
 

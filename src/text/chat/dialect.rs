@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::conversation::{Conversation, Fields};
-use super::tojson;
+use super::conversation::Fields;
+use super::{Conversation, tojson};
 
 #[derive(Clone, Copy)]
 pub struct ChatDialect {

@@ -1,6 +1,9 @@
-//! Jinja, set up as `transformers` sets it up for chat templates.
+//! Jinja, set up as `transformers` sets it up for chat templates, with limits on what a template may cost.
+//!
+//! MiniJinja's fuel bounds time and memory, but not the stack, on which it recurses through long expressions and nested
+//! values. The further checks here stop a template that has gone wrong; they are no sandbox.
 
-use std::fmt::Write;
+use std::fmt::{self, Write};
 
 use chrono::NaiveDate;
 use minijinja::syntax::SyntaxConfig;
@@ -8,7 +11,6 @@ use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, Value};
 use regex::Regex;
 
-use super::limits::{self, StepLimit};
 use super::tojson::tojson;
 
 /// An environment holds one template, under this name.
@@ -33,7 +35,7 @@ pub fn compile(source: &str, steps: StepLimit) -> Result<Environment<'static>, E
     environment.add_function("strftime_now", strftime_now);
     // Jinja2 reads any line end in a template as `\n`.
     let source = without_generation_tags(source).replace("\r\n", "\n");
-    let source = limits::impose(&mut environment, &source, steps)?;
+    let source = impose_limits(&mut environment, &source, steps)?;
     environment.add_template_owned(TEMPLATE_NAME, source)?;
     Ok(environment)
 }
@@ -73,4 +75,122 @@ fn strftime_now(format: &str) -> Result<String, Error> {
     )
     .map_err(|_| Error::new(ErrorKind::InvalidOperation, "the date's format is invalid"))?;
     Ok(date)
+}
+
+// Real templates stay far below each of these three.
+pub const MOST_SOURCE_BYTES: usize = 1 << 20;
+const MOST_TAGS: usize = 5000;
+/// Bytes of one tag, without its strings and spaces.
+const MOST_TAG_BYTES: usize = 2000;
+
+const MOST_STEPS: usize = 5_000_000;
+/// A step pays for 64 bytes of a new value, which may be copied once.
+const MEMORY_PER_STEP: usize = 128;
+/// JSON is read to a depth of 128, and a template may wrap that in a few more levels.
+const MOST_DEPTH: usize = 160;
+const MOST_ITEMS: usize = 100_000;
+/// A namespace is checked at each assignment, so only this many of its items are looked at.
+const CHECKED_ITEMS: usize = 500;
+
+/// The steps that a template has for one conversation. As an error's context, it says that they ran out.
+#[derive(Clone, Copy, Debug)]
+pub struct StepLimit(usize);
+
+impl StepLimit {
+    pub fn within(memory: usize) -> Self {
+        Self(MOST_STEPS.min(memory / MEMORY_PER_STEP))
+    }
+
+    pub fn is_set_by_memory(self) -> bool {
+        self.0 < MOST_STEPS
+    }
+}
+
+impl fmt::Display for StepLimit {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            out,
+            "the chat template does not end within {} steps",
+            self.0
+        )?;
+        if self.is_set_by_memory() {
+            out.write_str(", and more need a higher --memory-limit")?;
+        }
+        Ok(())
+    }
+}
+
+/// Sets the limits, and returns the source with a check after each assignment to a namespace. Only those can nest
+/// a value further in each round of a loop.
+fn impose_limits(
+    environment: &mut Environment,
+    source: &str,
+    steps: StepLimit,
+) -> Result<String, Error> {
+    if source.len() > MOST_SOURCE_BYTES {
+        return Err(past_limit("it is larger than 1 MiB".into()));
+    }
+    environment.set_fuel(Some(steps.0 as u64));
+    environment.add_function("__check", check_namespace);
+
+    let regex = |pattern: &str| Regex::new(pattern).expect("the pattern is valid");
+    let string = r#""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"#;
+    // Comments and raw blocks are matched too, so that nothing in them passes for a tag.
+    let raw = r"\{%[-+]?\s*raw\s*[-+]?%\}.*?endraw";
+    let inside = format!(r#"(?:{string}|[^"'])*?"#);
+    let tags = regex(&format!(
+        r"(?s)\{{#.*?#\}}|{raw}|(\{{%{inside}%\}}|\{{\{{{inside}\}}\}})"
+    ));
+    let filling = regex(&format!(r"(?s){string}|\s+"));
+    let assignment = regex(r"(?s)^(\{%[-+]?\s*set\s+(\w+)\.\w+\s*=.*?)([-+]?%\})$");
+
+    let mut checked = String::new();
+    let mut done = 0;
+    for (count, tag) in (1..).zip(tags.captures_iter(source).filter_map(|found| found.get(1))) {
+        if count > MOST_TAGS {
+            return Err(past_limit(format!("it has over {MOST_TAGS} tags")));
+        }
+        if filling.replace_all(tag.as_str(), "").len() > MOST_TAG_BYTES {
+            return Err(past_limit(format!(
+                "one of its tags has over {MOST_TAG_BYTES} bytes of code"
+            )));
+        }
+        checked += &source[done..tag.start()];
+        checked += &assignment.replace(tag.as_str(), "${1}%}{% do __check(${2}) ${3}");
+        done = tag.end();
+    }
+    Ok(checked + &source[done..])
+}
+
+fn check_namespace(namespace: Value) -> Result<(), Error> {
+    let mut unseen = vec![(namespace, 0)];
+    for _ in 0..CHECKED_ITEMS {
+        let Some((value, depth)) = unseen.pop() else {
+            break;
+        };
+        if depth > MOST_DEPTH {
+            return Err(past_limit(format!(
+                "a variable is nested over {MOST_DEPTH} levels deep"
+            )));
+        }
+        let is_map = value.kind() == ValueKind::Map;
+        // An iterator without a length can be read only once.
+        if value.as_str().is_none()
+            && let Some(len) = value.len()
+        {
+            // Lists are joined lazily, which costs no fuel until one is huge.
+            if len > MOST_ITEMS {
+                return Err(past_limit(format!("a list has over {MOST_ITEMS} items")));
+            }
+            for key in value.try_iter()?.take(CHECKED_ITEMS - unseen.len()) {
+                let item = if is_map { value.get_item(&key)? } else { key };
+                unseen.push((item, depth + 1));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn past_limit(cause: String) -> Error {
+    Error::new(ErrorKind::InvalidOperation, cause)
 }

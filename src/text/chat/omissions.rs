@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Map, Value};
 
-use super::conversation::Conversation;
+use super::Conversation;
 
 pub const SYSTEM: &str = "messages of the role system";
 const REASONING: &str = "reasoning";

@@ -5,11 +5,10 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Value, json};
 
-use super::conversation::Conversation;
 use super::dialect::{ChatDialect, ReasoningForm, SystemForm};
-use super::jinja::{self, TEMPLATE_NAME};
-use super::limits::StepLimit;
-use super::omissions::{MarkedConversation, Omissions, SYSTEM};
+use super::jinja::TEMPLATE_NAME;
+use super::omissions::{MarkedConversation, SYSTEM};
+use super::{Conversation, Omissions, StepLimit, jinja};
 
 /// The spellings that a template has as `bos_token` and `eos_token`.
 #[derive(Clone, Debug, Default)]

@@ -10,9 +10,9 @@ use super::folder::DataFile;
 use super::records::RecordFile;
 use crate::gguf::Metadata;
 use crate::text::chat::{ModelTemplates, Omissions, StepLimit};
+use crate::text::chunking::ChunkOptions;
 use crate::text::documents;
-use crate::text::joined::Text;
-use crate::text::options::{ChunkOptions, RecordOptions};
+use crate::text::reader::Text;
 use crate::text::source::TextSource;
 use crate::text::tokenizer::Tokenizer;
 
@@ -20,6 +20,15 @@ use crate::text::tokenizer::Tokenizer;
 const MOST_REMARKS: usize = 10;
 /// A template is given up once it has run out of steps this many times more than it has ended.
 const MOST_ENDLESS_RUNS: isize = 3;
+
+/// How the records of data sets are read.
+pub struct RecordOptions {
+    /// The names of `--text-field`, in lower case.
+    pub text_fields: Vec<String>,
+    /// The source of a chat template that replaces the model's.
+    pub template: Option<String>,
+    pub skips_bad_records: bool,
+}
 
 pub struct RecordCutter<'a> {
     tokenizer: &'a Tokenizer,

@@ -11,7 +11,8 @@ use ignore::WalkBuilder;
 use super::records::{RecordFile, RecordFormat};
 use super::splits::{DataSplit, DatasetCard};
 use crate::foreign;
-use crate::text::encoding::{self, START_BYTES};
+use crate::text::encoding;
+use crate::text::encoding::START_BYTES;
 use crate::text::source::TextSource;
 
 /// One of these at the top of a folder with code makes it a source tree, whatever records it holds.

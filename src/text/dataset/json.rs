@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use regex::{Captures, Regex};
 use serde_json::Value;
 
-use super::allowance::Allowance;
+use super::records::Allowance;
 
 /// A JSON string, as a pattern.
 const STRING: &str = r#""(?:[^"\\]|\\.)*""#;

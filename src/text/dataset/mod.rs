@@ -1,6 +1,5 @@
 //! Data sets: files of records, or folders of such files or of texts.
 
-mod allowance;
 mod cutter;
 mod fields;
 mod folder;
@@ -11,6 +10,6 @@ mod splits;
 mod table;
 mod turns;
 
-pub use cutter::{RecordCutter, Remarks};
+pub use cutter::{RecordCutter, RecordOptions, Remarks};
 pub use folder::Dataset;
 pub use turns::DatasetChunks;

@@ -15,9 +15,9 @@ use anyhow::{Result, anyhow, ensure};
 use bytes::Bytes;
 use serde_json::{Map, Value};
 
-use super::allowance::Allowance;
 use super::fields::FieldChoice;
 use super::json::utf8;
+use super::records::Allowance;
 
 /// The names that writers give to the levels of a list, which a row does not show.
 const LIST_LEVELS: [&str; 6] = ["list", "element", "item", "array", "bag", "array_element"];

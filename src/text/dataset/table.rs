@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use csv::{ByteRecord, Reader, ReaderBuilder};
 use serde_json::{Map, Value};
 
-use super::allowance::Allowance;
 use super::json::utf8;
+use super::records::Allowance;
 
 /// The reader may take this much beyond a row's end.
 const BUFFER_BYTES: usize = 8192;

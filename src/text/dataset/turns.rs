@@ -8,9 +8,10 @@ use std::collections::VecDeque;
 
 use anyhow::Result;
 
-use super::cutter::{CutRecord, RecordCutter};
-use super::folder::{DataFile, Dataset};
+use super::cutter::CutRecord;
+use super::folder::DataFile;
 use super::records::RecordFile;
+use super::{Dataset, RecordCutter};
 
 /// A text up to this size is cut whole, so that its turns can start anywhere in it.
 const SMALL_TEXT_BYTES: u64 = 128 << 10;

@@ -4,13 +4,11 @@ use std::borrow::Cow;
 
 use anyhow::{Result, bail};
 
-use super::junctions::Junctions;
-use super::merge::Merger;
+use super::Extent;
+use super::merge::{Junctions, Merger};
 use super::rules::{Alphabet, PreTokenizer};
-use super::special::Extent;
-use super::spelling::{byte_token, characters, mark_spaces};
 use super::splitter::Splitter;
-use super::table::StringTable;
+use super::vocab::{StringTable, byte_token, characters, mark_spaces};
 use crate::gguf::Metadata;
 
 /// The printable character that stands for each byte in a byte-level vocabulary.

@@ -4,32 +4,28 @@
 //! within each piece neighbouring symbols are merged into tokens.
 
 mod bpe;
-mod groups;
-mod junctions;
-mod kinds;
 mod matcher;
 mod merge;
 mod patterns;
 mod rules;
 mod special;
-mod spelling;
 mod splitter;
 mod spm;
-mod table;
+mod vocab;
 
 use std::collections::VecDeque;
 use std::fmt;
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub(super) use special::Extent;
-
+use self::bpe::Bpe;
+use self::merge::Merger;
+use self::special::{Fragment, SpecialTokens};
+use self::spm::Spm;
+use self::vocab::StringTable;
 use crate::gguf::Metadata;
-use bpe::Bpe;
-use merge::Merger;
-use special::{Fragment, SpecialTokens};
-use spm::Spm;
-use table::StringTable;
+
+pub(super) use special::Extent;
 
 /// How many pieces before the end of an unfinished text may still change when more text follows. No
 /// pattern looks further than three pieces ahead, and a character cut in half adds up to three

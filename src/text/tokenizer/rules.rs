@@ -7,6 +7,7 @@ use super::patterns::{
     FORMER_DEEPSEEK3, GPT2, GPT4O, HAN_AND_KANA, K2_HORIZON, KIMI, LLAMA3, PIXTRAL, QWEN2, QWEN35,
     SEED_CODER, SPARK, TEKKEN, TEKKEN_NUM3, TINY_AYA, YOUTU, YOUTU_SCRIPTS,
 };
+use super::splitter::Grouping;
 
 pub struct PreTokenizer {
     /// Each one cuts the pieces that the one before it left.
@@ -18,18 +19,6 @@ pub struct PreTokenizer {
     pub ignore_merges: bool,
     pub merges_optional: bool,
     pub bos: Bos,
-}
-
-/// Further cuts within runs of one kind of character.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Grouping {
-    /// Before the patterns apply, numbers are cut into threes from the right. The first group stays
-    /// with the text before it.
-    Numbers,
-    /// In each piece, every three ASCII digits, counted from the right, start a new one.
-    AsciiDigits,
-    /// A piece of spaces without a line end is cut into powers of two up to 512, the longest first.
-    Spaces,
 }
 
 /// What merging starts from.

@@ -7,9 +7,8 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, ensure};
 
-use super::kinds::{TokenKind, token_kinds};
 use super::matcher::Matcher;
-use super::table::StringTable;
+use super::vocab::{StringTable, TokenKind, token_kinds};
 use crate::gguf::Metadata;
 
 /// Bounds the matcher's memory. Vocabularies with 65,536 audio tokens stay under 1 MiB.

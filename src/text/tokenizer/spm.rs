@@ -2,10 +2,8 @@
 
 use anyhow::{Context, Result};
 
-use super::junctions::Junctions;
-use super::merge::Merger;
-use super::spelling::{byte_token, characters, mark_spaces};
-use super::table::{StringTable, per_token};
+use super::merge::{Junctions, Merger};
+use super::vocab::{StringTable, byte_token, characters, mark_spaces, per_token};
 use crate::gguf::Metadata;
 
 pub struct Spm {
