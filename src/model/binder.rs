@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::layers::rope::Rope;
 use super::spec::{RopeFactors, RopeSpec};
-use super::{Site, Slot, Unused, Weight};
+use super::{ModelFile, Site, Slot, Unused, Weight};
 use crate::gguf::{Gguf, Pager, Tensor, layer_of, name_in_layer};
 use crate::quant::{Decoder, GgmlType, StoredRows};
 
@@ -20,14 +20,14 @@ const CLASSIFIER: &str = "cls.";
 
 /// The shape that a weight must have.
 #[derive(Clone, Copy)]
-pub struct WeightShape {
+pub struct Shape {
     pub width: usize,
     /// `None` leaves the number of rows to the file.
     pub rows: Option<usize>,
     pub matrices: usize,
 }
 
-impl WeightShape {
+impl Shape {
     pub fn new(width: usize, rows: usize) -> Self {
         Self {
             width,
@@ -61,7 +61,7 @@ pub struct Binder<'a> {
     /// This many layers run.
     pub layers: usize,
     /// Tensors of these names, in any layer, may stay unexplained. Such a bias is not applied.
-    pub ignored: &'static [&'static str],
+    ignored: &'static [&'static str],
     /// Names refer to this layer's tensors, or else to the global ones.
     layer: Option<usize>,
     required_biases: &'static [&'static str],
@@ -83,21 +83,17 @@ pub struct Bound {
 }
 
 impl<'a> Binder<'a> {
-    pub fn new(
-        gguf: &'a Gguf,
-        pager: Arc<Pager>,
-        width: usize,
-        context: usize,
-        layers: usize,
-    ) -> Self {
+    /// `ignored` names the tensors that the architecture may leave unused.
+    pub fn new(file: &ModelFile<'a>, pager: Arc<Pager>, ignored: &'static [&'static str]) -> Self {
+        let gguf = file.gguf;
         Self {
             gguf,
             pager,
-            width,
+            width: file.width,
             vocabulary: 0,
-            context,
-            layers,
-            ignored: &[],
+            context: file.options.context,
+            layers: file.layers,
+            ignored,
             layer: None,
             required_biases: &[],
             ropes: vec![],
@@ -235,7 +231,7 @@ impl<'a> Binder<'a> {
     }
 
     /// Binds a weight as it is stored, with no site, bias or scale.
-    pub fn table(&mut self, kind: &str, wanted: WeightShape) -> Result<Weight> {
+    pub fn table(&mut self, kind: &str, wanted: Shape) -> Result<Weight> {
         let index = self.claim(&format!("{kind}.weight"))?;
         let tensor = &self.gguf.tensors()[index];
         let decoder = decoder_of(tensor)?;
@@ -274,7 +270,7 @@ impl<'a> Binder<'a> {
     }
 
     /// Binds a weight with its bias and scale, but with no site yet.
-    pub fn biased_table(&mut self, kind: &str, shape: WeightShape) -> Result<Weight> {
+    pub fn biased_table(&mut self, kind: &str, shape: Shape) -> Result<Weight> {
         let mut weight = self.table(kind, shape)?;
         let bias = format!("{kind}.bias");
         let has_bias = self.index_of(&bias).is_some() && !self.ignored.contains(&bias.as_str());
@@ -297,19 +293,46 @@ impl<'a> Binder<'a> {
     }
 
     /// Binds a weight that multiplies the input at `site`, and that gets an imatrix entry.
-    pub fn weight(&mut self, kind: &str, site: Site, shape: WeightShape) -> Result<Weight> {
+    pub fn weight(&mut self, kind: &str, site: Site, shape: Shape) -> Result<Weight> {
         let weight = self.biased_table(kind, shape)?;
         Ok(self.give_entry(weight, site))
     }
 
+    /// Binds a projection of the mixer's input to `rows` values.
+    pub fn in_projection(&mut self, kind: &str, rows: usize) -> Result<Weight> {
+        self.weight(kind, Site::Mixer, Shape::new(self.width, rows))
+    }
+
+    /// Binds the projection of a mixer's `channels` back to the residual stream.
+    pub fn out_projection(&mut self, kind: &str, channels: usize) -> Result<Weight> {
+        self.weight(kind, Site::Mixed, Shape::new(channels, self.width))
+    }
+
+    /// Binds a weight with one matrix per head or group. Unless `is_stacked`, the file has all their rows in one.
+    pub fn per_head_weight(
+        &mut self,
+        kind: &str,
+        site: Site,
+        shape: Shape,
+        is_stacked: bool,
+    ) -> Result<Weight> {
+        if is_stacked {
+            return self.weight(kind, site, shape);
+        }
+        let rows = shape.rows.expect("a head's rows are known");
+        let flat = self.biased_table(kind, Shape::new(shape.width, shape.matrices * rows))?;
+        let stacked = Weight {
+            rows,
+            matrix_rows: rows,
+            matrices: shape.matrices,
+            ..flat
+        };
+        Ok(self.give_entry(stacked, site))
+    }
+
     /// Adds a weight to the slot of `site` in this stage.
     pub fn give_entry(&mut self, weight: Weight, site: Site) -> Weight {
-        let Weight {
-            tensor,
-            width,
-            matrices,
-            ..
-        } = weight;
+        let (tensor, width, matrices) = (weight.tensor, weight.width, weight.matrices);
         let stage = self.stage();
         let slots = self.found.slots.iter_mut().rev();
         match slots
@@ -369,25 +392,22 @@ impl<'a> Binder<'a> {
             }
             // ik_llama.cpp's quantizer can add a second output matrix, with which only prediction layers draft.
             let is_extra_output = name == "output_extra.weight";
-            if is_extra_output
-                || layer_of(name).is_some_and(|layer| skipped_layers.contains(&layer))
-            {
-                self.found.unused.push((index, Unused::PredictionLayer));
-            } else if OTHER_MODALITIES
-                .iter()
-                .any(|prefix| name.starts_with(prefix))
-            {
-                self.found.unused.push((index, Unused::OtherModality));
+            let is_skipped = layer_of(name).is_some_and(|layer| skipped_layers.contains(&layer));
+            let reason = if is_extra_output || is_skipped {
+                Unused::PredictionLayer
+            } else if OTHER_MODALITIES.iter().any(|start| name.starts_with(start)) {
+                Unused::OtherModality
             } else if name.starts_with(CLASSIFIER) {
-                self.found.unused.push((index, Unused::Classifier));
+                Unused::Classifier
             } else if self.is_ignored(name) {
-                self.found.unused.push((index, Unused::Ignored));
+                Unused::Ignored
             } else {
                 bail!(
                     "tensor {name:?} has no place in architecture {architecture} with these keys, and \
                      leaving it out would give wrong results"
                 );
-            }
+            };
+            self.found.unused.push((index, reason));
         }
         Ok(self.found)
     }

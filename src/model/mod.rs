@@ -16,7 +16,7 @@ mod stages;
 mod stream;
 mod weight;
 
-use binder::{Binder, WeightShape};
+use binder::{Binder, Shape};
 use layers::norm::Normed;
 use stream::Batch;
 

@@ -16,8 +16,8 @@ use anyhow::Result;
 use super::layers::embedding::Embedding;
 use super::spec::PredictionSpec;
 use super::{
-    Binder, Demand, Footprint, Halt, Head, Layer, Norm, Pass, Sequences, Site, Stream, Weight,
-    WeightShape,
+    Binder, Demand, Footprint, Halt, Head, Layer, Norm, Pass, Sequences, Shape, Site, Stream,
+    Weight,
 };
 use crate::kernels::{Matrix, Operand, Product};
 
@@ -57,7 +57,7 @@ struct LaterTokens {
 impl PredictionLayer {
     pub(super) fn bind(binder: &mut Binder, spec: &PredictionSpec, trunk: Trunk) -> Result<Self> {
         let width = binder.width;
-        let vocabulary_shape = WeightShape::new(width, binder.vocabulary);
+        let vocabulary_shape = Shape::new(width, binder.vocabulary);
         let mut table = trunk.embedding.tokens.clone();
         if binder.has_weight(OWN_TABLE) {
             table = binder.table(OWN_TABLE, vocabulary_shape)?;
@@ -67,7 +67,7 @@ impl PredictionLayer {
             .earlier_predictions
             .last()
             .map_or(&trunk.head.norm, |earlier| &earlier.output_norm);
-        let projection_shape = WeightShape::new(2 * width, width);
+        let projection_shape = Shape::new(2 * width, width);
         let mut prediction = Self {
             depth: trunk.earlier_predictions.len() + 1,
             streams: trunk.embedding.streams,

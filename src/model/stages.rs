@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::binder::Bound;
 use super::layers::embedding::Embedding;
 use super::prediction::Trunk;
 use super::{
@@ -64,21 +63,8 @@ impl Model {
         options: &ModelOptions,
     ) -> Result<Self> {
         let file = architecture.open(&gguf, options)?;
-        let ModelFile {
-            width,
-            stored_layers,
-            is_causal,
-            ..
-        } = file;
         let pager = Arc::new(Pager::default());
-        let mut binder = Binder::new(
-            &gguf,
-            Arc::clone(&pager),
-            width,
-            options.context,
-            file.layers,
-        );
-        binder.ignored = architecture.ignored;
+        let mut binder = Binder::new(&file, Arc::clone(&pager), architecture.ignored);
 
         let ends = (architecture.ends)(&file)?;
         let embedding = Embedding::bind(&mut binder, &ends)?;
@@ -94,27 +80,22 @@ impl Model {
         if options.runs_prediction_layers {
             predictions = bind_predictions(architecture, &file, &mut binder, &embedding, &head)?;
         }
-        let skipped_layers = file.layers + predictions.len()..stored_layers;
-        let Bound {
-            slots,
-            unused,
-            shared_widths,
-            warnings,
-        } = binder.finish(architecture.name, skipped_layers)?;
+        let skipped_layers = file.layers + predictions.len()..file.stored_layers;
+        let bound = binder.finish(architecture.name, skipped_layers)?;
         Ok(Self {
+            is_causal: file.is_causal,
             gguf,
             architecture: architecture.name,
             pager,
             context: options.context,
-            is_causal,
-            slots,
-            unused,
-            warnings,
+            slots: bound.slots,
+            unused: bound.unused,
+            warnings: bound.warnings,
             layers,
             head,
             predictions,
             embedding,
-            shared_widths,
+            shared_widths: bound.shared_widths,
         })
     }
 
@@ -209,17 +190,13 @@ impl Model {
     }
 
     pub fn footprint(&self) -> Footprint {
-        let layers = self
-            .layers
-            .iter()
-            .map(|layer| layer.footprint(self.context));
-        let predictions = self
-            .predictions
-            .iter()
-            .map(|layer| layer.footprint(self.context));
-        let mut footprint = layers
-            .chain(predictions)
-            .fold(self.head.footprint(), Footprint::then);
+        let of_stage = |stage| match stage {
+            Stage::Layer(layer) => layer.footprint(self.context),
+            Stage::Head(head) => head.footprint(),
+            Stage::Prediction(layer) => layer.footprint(self.context),
+        };
+        let stages = self.stages().map(of_stage);
+        let mut footprint = stages.fold(Footprint::default(), Footprint::then);
         footprint.per_wave_row += self
             .stream_widths()
             .map(Matrix::<f32>::row_bytes)

@@ -45,11 +45,8 @@ fn bloom_ends(file: &ModelFile) -> Result<EndsSpec> {
 
 fn bloom(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = attention(file, layer, USUAL_EXPONENT)?;
-    Ok(plain::block(
-        file,
-        attention,
-        plain::ungated(Activation::Gelu),
-    ))
+    let ffn = plain::ungated(Activation::Gelu);
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn mpt_ends(file: &ModelFile) -> Result<EndsSpec> {
@@ -65,11 +62,8 @@ fn mpt(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     if file.has(layer, "attn_q_norm.weight") {
         attention = attention.with_qk_norm(file, QkNormSpan::AllHeads);
     }
-    Ok(plain::block(
-        file,
-        attention,
-        plain::ungated(Activation::Gelu),
-    ))
+    let ffn = plain::ungated(Activation::Gelu);
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn jais(file: &ModelFile, layer: usize) -> Result<LayerSpec> {

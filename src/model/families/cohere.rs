@@ -71,7 +71,7 @@ fn cohere2moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut spec = side_by_side(file, attention, ffn);
     // The shared expert and the routed ones are averaged.
     if has_both_branches {
-        spec.sublayers[1].join.scale = 0.5;
+        spec.sublayers[1].residual_scale = 0.5;
     }
     Ok(spec)
 }

@@ -8,8 +8,8 @@ use super::{ModelFile, moe, plain};
 use crate::kernels::Activation;
 use crate::model::Architecture;
 use crate::model::spec::{
-    EndsSpec, FeedForwardSpec, Gate, Gating, IndexerSpec, LatentSpec, LayerSpec, MixerSpec,
-    NormKind, NormSpec, NormTensors, Pairing, RopeSpec, RouterSpec, SelectionSpec, Temperature,
+    EndsSpec, FeedForwardSpec, Gating, IndexerSpec, LatentSpec, LayerSpec, MixerSpec, NormKind,
+    NormSpec, NormTensors, Pairing, RopeSpec, RouterSpec, SelectionSpec, Temperature,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -63,11 +63,8 @@ fn deepseek32(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 fn glm_dsa(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let rope = RopeKeys::read(file)?;
     let mut attention = stretched_attention(file, layer, &rope, 0.0)?;
-    attention.selection = selection(
-        file,
-        layer,
-        rope.spec(attention.rope_len, Pairing::Adjacent)?,
-    )?;
+    let indexer_rope = rope.spec(attention.rope_len, Pairing::Adjacent)?;
+    attention.selection = selection(file, layer, indexer_rope)?;
     attention.indexer = Some(indexer(file, None)?);
     if !runs_own_indexer(file, layer)? {
         attention.indexer = Some(IndexerSpec::Reused);
@@ -98,9 +95,7 @@ fn minicpm3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn plm(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mixer = MixerSpec::Latent(attention(file, layer, &RopeKeys::read(file)?)?);
-    let ffn = plain::dense_only()
-        .with_dense_gate(Gate::None)
-        .with_activation(Activation::ReluSquared);
+    let ffn = plain::ungated(Activation::ReluSquared);
     Ok(plain::layer(file, mixer, "ffn_norm", ffn))
 }
 
@@ -111,12 +106,8 @@ fn with_experts(
     default_gating: Gating,
 ) -> Result<LayerSpec> {
     let ffn = feed_forward(file, layer, default_gating)?;
-    Ok(plain::layer(
-        file,
-        MixerSpec::Latent(attention),
-        "ffn_norm",
-        ffn,
-    ))
+    let mixer = MixerSpec::Latent(attention);
+    Ok(plain::layer(file, mixer, "ffn_norm", ffn))
 }
 
 /// Describes latent attention in which no channel turns.
@@ -157,11 +148,9 @@ pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<Lat
 
 /// Describes latent attention with RoPE on neighbouring channels.
 pub fn attention(file: &ModelFile, layer: usize, rope: &RopeKeys) -> Result<LatentSpec> {
-    let attention = attention_without_positions(file, layer)?;
-    Ok(LatentSpec {
-        rope: Some(rope.spec(attention.rope_len, Pairing::Adjacent)?),
-        ..attention
-    })
+    let mut attention = attention_without_positions(file, layer)?;
+    attention.rope = Some(rope.spec(attention.rope_len, Pairing::Adjacent)?);
+    Ok(attention)
 }
 
 /// YaRN's growth moves into the scores, so that it reaches the channels that do not turn too.
@@ -256,17 +245,13 @@ pub fn feed_forward(
     layer: usize,
     default_gating: Gating,
 ) -> Result<FeedForwardSpec> {
-    let keys = file.keys;
-    let dense_layers = keys.count("leading_dense_block_count")?.unwrap_or(0);
-    if layer < dense_layers || !moe::has_experts(file)? {
+    if moe::is_leading(file, layer)? || !moe::has_experts(file)? {
         return Ok(plain::dense_only());
     }
     let router = RouterSpec {
         gating: moe::stored_gating(file)?.unwrap_or(default_gating),
         bias: file.has(layer, ROUTER_BIAS).then_some(ROUTER_BIAS),
-        is_normalised: keys.flag("expert_weights_norm")?.unwrap_or(false),
-        scale: keys.nonzero("expert_weights_scale")?.unwrap_or(1.0),
-        ..moe::router(file)?
+        ..moe::scaled_router(file)?
     };
     Ok(FeedForwardSpec {
         dense: moe::shared_expert(file)?,

@@ -119,9 +119,7 @@ fn feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
         gating: moe::stored_gating(file)?.unwrap_or(Gating::RootOfSoftplus),
         bias: (!is_hashed).then_some(ROUTER_BIAS),
         table: is_hashed.then_some("ffn_gate_tid2eid.weight"),
-        is_normalised: keys.flag("expert_weights_norm")?.unwrap_or(false),
-        scale: keys.nonzero("expert_weights_scale")?.unwrap_or(1.0),
-        ..moe::router(file)?
+        ..moe::scaled_router(file)?
     };
     let ffn = FeedForwardSpec {
         dense: Some(plain::dense("_shexp")),
@@ -172,9 +170,7 @@ fn hyper_connection(file: &ModelFile, prefix: &'static str) -> Result<HyperSpec>
     Ok(HyperSpec {
         prefix,
         norm_epsilon: file.epsilon,
-        epsilon: keys
-            .number(EPSILON)?
-            .with_context(|| keys.missing(EPSILON))?,
+        epsilon: keys.required_number(EPSILON)?,
         sinkhorn_iterations,
     })
 }

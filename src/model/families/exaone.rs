@@ -13,11 +13,8 @@ pub const ARCHITECTURES: &[Architecture] = &[
 ];
 
 fn exaone(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    Ok(plain::block(
-        file,
-        attention(file, layer)?,
-        plain::dense_only(),
-    ))
+    let attention = attention(file, layer)?;
+    Ok(plain::block(file, attention, plain::dense_only()))
 }
 
 fn exaone4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -33,11 +30,8 @@ fn exaone4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn with_experts(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = with_rope_in_windows(file, layer, 128)?.with_qk_norm(file, QkNormSpan::Head);
-    Ok(plain::block(
-        file,
-        attention,
-        moe::after_leading_layers(file, layer)?,
-    ))
+    let ffn = moe::after_leading_layers(file, layer)?;
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {

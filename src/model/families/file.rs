@@ -44,6 +44,11 @@ impl ModelFile<'_> {
         self.gguf.index_of(name).is_some()
     }
 
+    /// Whether a hybrid model has a recurrent mixer in this layer, which it marks by 0 KV heads.
+    pub fn is_recurrent(&self, layer: usize) -> Result<bool> {
+        self.keys.is_zero_in_layer("attention.head_count_kv", layer)
+    }
+
     /// Describes a norm of the model's usual kind.
     pub fn norm(&self, tensor: &'static str) -> NormSpec {
         NormSpec {
@@ -79,10 +84,8 @@ impl<'a> Keys<'a> {
 
     /// Reads a number of things, which may be 0.
     pub fn count(self, key: &str) -> Result<Option<usize>> {
-        match self.tokens(key)? {
-            Some(count) => Ok(Some(self.bounded(key, count, 0)?)),
-            None => Ok(None),
-        }
+        let count = self.tokens(key)?;
+        count.map(|count| self.bounded(key, count, 0)).transpose()
     }
 
     /// Whether a count is there, and above 0.
@@ -138,11 +141,8 @@ impl<'a> Keys<'a> {
             return Ok(None);
         };
         let element = array.values().nth(index).as_ref().and_then(read);
-        ensure!(
-            element.is_some(),
-            "key {name} has no usable value for layer {index}"
-        );
-        Ok(element)
+        let unusable = || format!("key {name} has no usable value for layer {index}");
+        element.with_context(unusable).map(Some)
     }
 
     /// Reads an array of numbers of any size, none of them negative.
@@ -162,6 +162,10 @@ impl<'a> Keys<'a> {
 
     pub fn number(self, key: &str) -> Result<Option<f32>> {
         self.metadata.f32(&self.full(key))
+    }
+
+    pub fn required_number(self, key: &str) -> Result<f32> {
+        self.number(key)?.with_context(|| self.missing(key))
     }
 
     /// Reads a number for which 0 means the same as no key.
@@ -188,6 +192,12 @@ impl<'a> Keys<'a> {
 
     pub fn text(self, key: &str) -> Result<Option<&'a str>> {
         self.metadata.str(&self.full(key))
+    }
+
+    /// Fails with "key {key} {problem}" unless `is_valid`.
+    pub fn check(self, key: &str, is_valid: bool, problem: &str) -> Result<()> {
+        ensure!(is_valid, "key {} {problem}", self.full(key));
+        Ok(())
     }
 
     /// Refuses a key that we do not follow, unless it has the value that is `used` anyway.

@@ -1,9 +1,9 @@
 //! Models with windows in most layers, normed queries and keys, and a matrix that gates the heads' results.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::rope::{RopeKeys, USUAL_BASE};
-use super::{ModelFile, moe, plain, windows};
+use super::{ModelFile, gemma, moe, plain, windows};
 use crate::model::Architecture;
 use crate::model::spec::{
     AttentionGate, EndsSpec, LayerSpec, NormSpec, NormTensors, Pairing, QkNormSpan, RopeFactors,
@@ -12,32 +12,21 @@ use crate::model::spec::{
 
 pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("muse-glimmer", muse_glimmer).with_ends(muse_glimmer_ends),
-    Architecture::new("afmoe", afmoe).with_ends(afmoe_ends),
+    Architecture::new("afmoe", afmoe).with_ends(gemma::scaled_ends),
     Architecture::new("laguna", laguna),
     Architecture::new("step35", step35)
         .predicting(plain::mtp_before_norm)
-        .ignoring(&[
-            "attn_q.bias",
-            "attn_k.bias",
-            "attn_v.bias",
-            "ffn_gate.weight",
-            "ffn_up.weight",
-            "ffn_down.weight",
-        ]),
+        .ignoring(plain::QKV_BIASES_AND_DENSE_FFN),
 ];
 
 fn muse_glimmer_ends(file: &ModelFile) -> Result<EndsSpec> {
-    let keys = file.keys;
-    let cap = keys.number("final_logit_softcapping")?.unwrap_or(30.0);
     Ok(EndsSpec {
         embedding_norm: Some(NormSpec {
             tensors: NormTensors::None,
             ..file.norm("")
         }),
-        logit_scale: keys
-            .number("logit_scale")?
-            .with_context(|| keys.missing("logit_scale"))?,
-        logit_cap: (cap > 0.0).then_some(cap),
+        logit_scale: file.keys.required_number("logit_scale")?,
+        logit_cap: gemma::soft_cap(file, "final_logit_softcapping", 30.0)?,
         ..plain::ends(file)?
     })
 }
@@ -56,13 +45,6 @@ fn muse_glimmer(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         ..file.norm("")
     };
     Ok(plain::block(file, attention, plain::dense_only()).with_post_norms_like(post_norm))
-}
-
-fn afmoe_ends(file: &ModelFile) -> Result<EndsSpec> {
-    Ok(EndsSpec {
-        embedding_scale: (file.width as f32).sqrt(),
-        ..plain::ends(file)?
-    })
 }
 
 fn afmoe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -90,11 +72,8 @@ fn laguna(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         attention.rope = Some(rope.spec(rotated_len, Pairing::Halves)?);
     }
     let ffn = moe::after_leading_layers(file, layer)?;
-    Ok(plain::block(
-        file,
-        attention.with_window(file, window)?,
-        ffn,
-    ))
+    let attention = attention.with_window(file, window)?;
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn rotated_in_windows(file: &ModelFile, head_len: usize) -> Result<usize> {
@@ -109,17 +88,14 @@ fn step35(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let window = windows::listed(file, layer)?;
     attention.rope = Some(step35_rope(file, window.is_some(), attention.head_len)?);
     if file.has(layer, "attn_q_norm.weight") {
-        attention.qk_norm = Some(plain::qk_norm(file));
+        attention = attention.with_qk_norm(file, QkNormSpan::Head);
     }
     if file.has(layer, "attn_gate.weight") {
         attention.gate = Some(AttentionGate::Sigmoid);
     }
     let ffn = moe::wherever_stored(file, layer)?.with_clamps(file, layer)?;
-    Ok(plain::block(
-        file,
-        attention.with_window(file, window)?,
-        ffn,
-    ))
+    let attention = attention.with_window(file, window)?;
+    Ok(plain::block(file, attention, ffn))
 }
 
 /// Layers without a window turn half as many channels as the key says, and only they have factors.

@@ -7,8 +7,8 @@ use super::{ModelFile, moe, plain, windows};
 use crate::kernels::Activation;
 use crate::model::Architecture;
 use crate::model::spec::{
-    AttentionSpec, DenseSpec, EndsSpec, ExpertsSpec, FeedForwardSpec, JoinSpec, KvSharing,
-    LayerInputSpec, LayerSpec, OperatorSpec, Projections, Reads, RopeFactors, RouterInput,
+    AttentionSpec, DenseSpec, EndsSpec, ExpertsSpec, FeedForwardSpec, KvSharing, LayerInputSpec,
+    LayerSpec, OperatorSpec, Projections, QkNormSpan, Reads, RopeFactors, RouterInput,
     SublayerSpec,
 };
 
@@ -23,7 +23,7 @@ pub const ARCHITECTURES: &[Architecture] = &[
 const SHARED_WINDOW_KV: usize = 0;
 const SHARED_FULL_KV: usize = 1;
 
-fn scaled_ends(file: &ModelFile) -> Result<EndsSpec> {
+pub fn scaled_ends(file: &ModelFile) -> Result<EndsSpec> {
     Ok(EndsSpec {
         embedding_scale: (file.width as f32).sqrt(),
         ..plain::ends(file)?
@@ -38,7 +38,7 @@ fn ends(file: &ModelFile, default_cap: f32) -> Result<EndsSpec> {
 }
 
 /// A cap of 0 is none.
-fn soft_cap(file: &ModelFile, key: &str, default: f32) -> Result<Option<f32>> {
+pub fn soft_cap(file: &ModelFile, key: &str, default: f32) -> Result<Option<f32>> {
     let cap = file.keys.number(key)?.unwrap_or(default);
     Ok((cap > 0.0).then_some(cap))
 }
@@ -51,37 +51,26 @@ fn gemma(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn gemma2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let window = windows::before_full_layer(file, layer, 2, 4096)?;
-    let RopeKeys {
-        stored_base,
-        stored_stretch,
-        ..
-    } = RopeKeys::read(file)?;
-    let mut attention = windows::attention(file, layer, window, stored_base, stored_stretch)?;
+    let mut attention = windows::with_stored_rope(file, layer, window)?;
     attention.score_cap = soft_cap(file, "attn_logit_softcapping", 50.0)?;
     // No key says that the 27B model scales its scores differently, so it is known by its depth.
     if file.layers == 46 {
         scale_by_width_per_head(file, &mut attention);
     }
-    Ok(with_post_norms(
-        file,
-        attention,
-        plain::feed_forward(file, layer)?,
-    ))
+    let ffn = plain::feed_forward(file, layer)?;
+    Ok(with_post_norms(file, attention, ffn))
 }
 
 fn gemma3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let window = windows::before_full_layer(file, layer, 6, 0)?;
     let mut attention = windows::attention(file, layer, window, USUAL_BASE, 1.0)?;
-    attention.qk_norm = Some(plain::qk_norm(file));
+    attention = attention.with_qk_norm(file, QkNormSpan::Head);
     // This is the 27B model again.
     if file.layers == 62 {
         scale_by_width_per_head(file, &mut attention);
     }
-    Ok(with_post_norms(
-        file,
-        attention,
-        plain::feed_forward(file, layer)?,
-    ))
+    let ffn = plain::feed_forward(file, layer)?;
+    Ok(with_post_norms(file, attention, ffn))
 }
 
 fn scale_by_width_per_head(file: &ModelFile, attention: &mut AttentionSpec) {
@@ -108,10 +97,8 @@ fn gemma4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
                 len,
                 norm: file.norm("per_layer_proj_norm"),
             }),
-            join: JoinSpec {
-                post_norm: Some(file.norm("post_norm")),
-                scale: 1.0,
-            },
+            post_norm: Some(file.norm("post_norm")),
+            residual_scale: 1.0,
         });
     }
     if file.has(layer, OUTPUT_SCALE) {
@@ -140,13 +127,12 @@ fn gemma4_attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {
         attention.projections = Projections::KeysAsValues;
     }
     Ok(AttentionSpec {
-        qk_norm: Some(plain::qk_norm(file)),
         value_norm_epsilon: Some(file.epsilon),
         rope: Some(rope),
         score_scale: 1.0,
         window,
         kv_sharing: kv_sharing(file, layer, window.is_some())?,
-        ..attention
+        ..attention.with_qk_norm(file, QkNormSpan::Head)
     })
 }
 
@@ -173,7 +159,7 @@ fn kv_sharing(file: &ModelFile, layer: usize, has_window: bool) -> Result<KvShar
 
 /// A layer with a router runs its dense FFN too, and each of the two branches has its own norms.
 fn gemma4_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
-    if !file.has(layer, "ffn_gate_inp.weight") {
+    if !moe::has_router(file, layer) {
         return Ok(plain::dense_only());
     }
     let dense = DenseSpec {

@@ -6,7 +6,7 @@ use super::{ModelFile, deepseek, deepseek4, kimi, llama, moe, plain, rope};
 use crate::model::Architecture;
 use crate::model::spec::{
     EndsSpec, FeedForwardSpec, Gate, Gating, IndexerSpec, KdaSpec, LatentSpec, LayerSpec,
-    LengthGuard, MixerSpec, StreamsEnd,
+    LengthGuard, MixerSpec, QkNormSpan, StreamsEnd,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -19,24 +19,17 @@ pub const ARCHITECTURES: &[Architecture] = &[
 ];
 
 fn glm4moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mut attention = plain::attention(file, layer)?;
+    let mut attention = plain::attention(file, layer)?.with_sections(rope::sections_in_runs(file));
     if file.has(layer, "attn_q_norm.weight") {
-        attention.qk_norm = Some(plain::qk_norm(file));
-    }
-    if let Some(spec) = &mut attention.rope {
-        spec.sections = rope::sections_in_runs(file);
+        attention = attention.with_qk_norm(file, QkNormSpan::Head);
     }
     let mut ffn = deepseek::feed_forward(file, layer, Gating::Sigmoid)?;
     if let Some(experts) = &mut ffn.experts {
         // The bias is not optional here.
         experts.router.bias = Some(moe::ROUTER_BIAS);
     }
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "post_attention_norm",
-        ffn,
-    ))
+    let mixer = MixerSpec::Attention(attention);
+    Ok(plain::layer(file, mixer, "post_attention_norm", ffn))
 }
 
 fn glm4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -49,11 +42,8 @@ fn glm4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 }
 
 fn chatglm(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    Ok(plain::block(
-        file,
-        llama::usual_attention(file, layer)?,
-        fused_ffn(),
-    ))
+    let attention = llama::usual_attention(file, layer)?;
+    Ok(plain::block(file, attention, fused_ffn()))
 }
 
 fn fused_ffn() -> FeedForwardSpec {
@@ -64,7 +54,7 @@ const fn glm5_next_as(name: &'static str) -> Architecture {
     Architecture::new(name, glm5_next)
         .with_ends(glm5_next_ends)
         .with_prediction_layers()
-        .ignoring(kimi::KDA_BIASES)
+        .ignoring(plain::QKV_BIASES)
 }
 
 fn glm5_next_ends(file: &ModelFile) -> Result<EndsSpec> {
@@ -72,7 +62,7 @@ fn glm5_next_ends(file: &ModelFile) -> Result<EndsSpec> {
 }
 
 fn glm5_next(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mixer = if kimi::has_kda(file, layer)? {
+    let mixer = if file.is_recurrent(layer)? {
         MixerSpec::Kda(KdaSpec {
             length_guard: LengthGuard::AS_TRAINED,
             log_decay_bound: kimi::log_decay_bound(file)?,

@@ -23,7 +23,7 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("codeshell", with_gelu).with_layer_norm(NormTensors::WeightAndBias),
     Architecture::new("nemotron", with_squared_relu).with_layer_norm(NormTensors::WeightAndBias),
     Architecture::new("jais2", with_squared_relu).with_layer_norm(NormTensors::WeightAndBias),
-    Architecture::new("orion", orion).with_layer_norm(NormTensors::WeightAndBias),
+    Architecture::new("orion", plain::dense_block).with_layer_norm(NormTensors::WeightAndBias),
     Architecture::new("dbrx", dbrx).with_layer_norm(NormTensors::Weight),
 ];
 
@@ -43,26 +43,20 @@ fn gpt2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         .with_activation(Activation::Gelu);
     Ok(LayerSpec {
         required_biases: &["attn_qkv", "attn_output", "ffn_up", "ffn_down"],
-        ..plain::layer(file, MixerSpec::Attention(attention), "ffn_norm", ffn)
+        ..plain::block(file, attention, ffn)
     })
 }
 
 fn with_gelu(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = plain::attention(file, layer)?;
-    Ok(plain::block(
-        file,
-        attention,
-        plain::ungated(Activation::Gelu),
-    ))
+    let ffn = plain::ungated(Activation::Gelu);
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn with_squared_relu(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = plain::attention(file, layer)?;
-    Ok(plain::block(
-        file,
-        attention,
-        plain::ungated(Activation::ReluSquared),
-    ))
+    let ffn = plain::ungated(Activation::ReluSquared);
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn gptneox(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -103,19 +97,10 @@ fn stablelm(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(plain::layer(file, mixer, "attn_norm", plain::dense_only()).in_parallel())
 }
 
-fn orion(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let attention = plain::attention(file, layer)?;
-    Ok(plain::block(file, attention, plain::dense_only()))
-}
-
 fn dbrx(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut attention = plain::attention(file, layer)?;
     attention.clamp = file.keys.positive("attention.clamp_kqv")?;
     let ffn = moe::experts_only(file, layer, moe::router(file)?);
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "attn_output_norm",
-        ffn,
-    ))
+    let mixer = MixerSpec::Attention(attention);
+    Ok(plain::layer(file, mixer, "attn_output_norm", ffn))
 }

@@ -41,8 +41,8 @@ fn grok(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         ffn_post_norm.epsilon *= 2.0;
     }
     let mut spec = plain::block(file, attention, ffn.with_activation(Activation::Gelu));
-    spec.sublayers[0].join.post_norm = Some(file.norm("attn_output_norm"));
-    spec.sublayers[1].join.post_norm = Some(ffn_post_norm);
+    spec.sublayers[0].post_norm = Some(file.norm("attn_output_norm"));
+    spec.sublayers[1].post_norm = Some(ffn_post_norm);
     Ok(spec)
 }
 

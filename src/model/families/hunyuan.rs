@@ -43,9 +43,6 @@ fn with_experts(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn hy_v3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = plain::attention(file, layer)?.with_qk_norm(file, QkNormSpan::Head);
-    Ok(plain::block(
-        file,
-        attention,
-        moe::wherever_stored(file, layer)?,
-    ))
+    let ffn = moe::wherever_stored(file, layer)?;
+    Ok(plain::block(file, attention, ffn))
 }

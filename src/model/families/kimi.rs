@@ -12,20 +12,17 @@ use crate::model::spec::{
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
-    Architecture::new("kimi-linear", kimi_linear).ignoring(KDA_BIASES),
+    Architecture::new("kimi-linear", kimi_linear).ignoring(plain::QKV_BIASES),
     Architecture::new("bailingmoe3", bailingmoe3)
         .predicting(plain::mtp_after_norm)
-        .ignoring(KDA_BIASES),
-    Architecture::new("kimi-k3", kimi_k3).ignoring(KDA_BIASES),
+        .ignoring(plain::QKV_BIASES),
+    Architecture::new("kimi-k3", kimi_k3).ignoring(plain::QKV_BIASES),
 ];
-
-/// llama.cpp does not add these in KDA, and no published model has them.
-pub const KDA_BIASES: &[&str] = &["attn_q.bias", "attn_k.bias", "attn_v.bias"];
 
 const BOUND: &str = "kda.gate_lower_bound";
 
 fn kimi_linear(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mixer = if has_kda(file, layer)? {
+    let mixer = if file.is_recurrent(layer)? {
         MixerSpec::Kda(kda(file, layer)?)
     } else {
         MixerSpec::Latent(deepseek::attention_without_positions(file, layer)?)
@@ -39,7 +36,7 @@ fn kimi_linear(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn bailingmoe3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let keys = file.keys;
-    let mixer = if has_kda(file, layer)? {
+    let mixer = if file.is_recurrent(layer)? {
         ensure!(
             keys.flag("kda.safe_gate")? != Some(false),
             "key {} is false, but this architecture can only be run with bounded decays",
@@ -59,11 +56,6 @@ fn bailingmoe3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     };
     let ffn = deepseek::feed_forward(file, layer, Gating::Sigmoid)?.with_clamps(file, layer)?;
     Ok(plain::layer(file, mixer, "ffn_norm", ffn))
-}
-
-/// Whether a layer has KDA, and not latent attention.
-pub fn has_kda(file: &ModelFile, layer: usize) -> Result<bool> {
-    file.keys.is_zero_in_layer("attention.head_count_kv", layer)
 }
 
 /// Describes KDA with unbounded decays. The tensors say whether decays and gate take one matrix or two.
@@ -92,22 +84,18 @@ pub fn kda(file: &ModelFile, layer: usize) -> Result<KdaSpec> {
 /// Reads the bound below which no decay's logarithm falls, if there is one.
 pub fn log_decay_bound(file: &ModelFile) -> Result<Option<f32>> {
     let bound = file.keys.number(BOUND)?;
-    ensure!(
+    file.keys.check(
+        BOUND,
         bound.is_none_or(|bound| bound < 0.0),
-        "key {} is not negative",
-        file.keys.full(BOUND)
-    );
+        "is not negative",
+    )?;
     Ok(bound)
 }
 
 /// The mixers of Kimi Linear, with latent experts and attention residuals.
 fn kimi_k3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mut spec = plain::layer(
-        file,
-        k3_mixer(file, layer)?,
-        "ffn_norm",
-        k3_feed_forward(file, layer)?,
-    );
+    let (mixer, ffn) = (k3_mixer(file, layer)?, k3_feed_forward(file, layer)?);
+    let mut spec = plain::layer(file, mixer, "ffn_norm", ffn);
     // The first layer of each block saves the residual that it gets.
     let Some(block_len @ 1..) = file.keys.count("attn_res.block_size")? else {
         return Ok(spec);
@@ -132,7 +120,7 @@ fn kimi_k3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 }
 
 fn k3_mixer(file: &ModelFile, layer: usize) -> Result<MixerSpec> {
-    if has_kda(file, layer)? {
+    if file.is_recurrent(layer)? {
         return Ok(MixerSpec::Kda(KdaSpec {
             log_decay_bound: log_decay_bound(file)?,
             ..kda(file, layer)?
@@ -166,14 +154,8 @@ fn k3_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
 fn situ(file: &ModelFile) -> Result<Activation> {
     const GATE_CAP: &str = "activation.situ_beta";
     let keys = file.keys;
-    let gate_cap = keys
-        .number(GATE_CAP)?
-        .with_context(|| keys.missing(GATE_CAP))?;
-    ensure!(
-        gate_cap > 0.0,
-        "key {} is not positive",
-        keys.full(GATE_CAP)
-    );
+    let gate_cap = keys.required_number(GATE_CAP)?;
+    keys.check(GATE_CAP, gate_cap > 0.0, "is not positive")?;
     let up_cap = keys.number("activation.situ_linear_beta")?;
     Ok(Activation::Situ {
         gate_cap,

@@ -6,8 +6,7 @@ use super::moe::ROUTER_BIAS;
 use super::{ModelFile, moe, plain};
 use crate::model::Architecture;
 use crate::model::spec::{
-    AttentionSpec, EndsSpec, FeedForwardSpec, Gating, LayerSpec, MixerSpec, RouterSpec,
-    ShortConvSpec,
+    AttentionSpec, EndsSpec, Gating, LayerSpec, MixerSpec, QkNormSpan, RouterSpec, ShortConvSpec,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -31,7 +30,7 @@ fn lfm2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn lfm2moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mixer = mixer(file, layer, None)?;
-    if layer < file.keys.count("leading_dense_block_count")?.unwrap_or(0) {
+    if moe::is_leading(file, layer)? {
         return Ok(plain::layer(file, mixer, "ffn_norm", plain::dense_only()));
     }
     let router = RouterSpec {
@@ -39,20 +38,16 @@ fn lfm2moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         bias: Some(ROUTER_BIAS),
         ..moe::router(file)?
     };
-    let ffn = FeedForwardSpec {
-        dense: None,
-        experts: Some(moe::experts(file, layer, router)),
-    };
+    let ffn = moe::experts_only(file, layer, router);
     Ok(plain::layer(file, mixer, "ffn_norm", ffn))
 }
 
 fn mixer(file: &ModelFile, layer: usize, window: Option<usize>) -> Result<MixerSpec> {
     let keys = file.keys;
-    if !keys.is_zero_in_layer("attention.head_count_kv", layer)? {
+    if !file.is_recurrent(layer)? {
         return Ok(MixerSpec::Attention(AttentionSpec {
-            qk_norm: Some(plain::qk_norm(file)),
             window,
-            ..plain::attention(file, layer)?
+            ..plain::attention(file, layer)?.with_qk_norm(file, QkNormSpan::Head)
         }));
     }
     ensure!(

@@ -6,8 +6,8 @@ use super::rope::RopeKeys;
 use super::{ModelFile, moe, plain, windows};
 use crate::model::Architecture;
 use crate::model::spec::{
-    AttentionSpec, ExpertsSpec, FeedForwardSpec, Gating, LayerSpec, MixerSpec, NormTensors,
-    Pairing, QkNormSpan, RopeSpec, RouterSpec, Temperature,
+    AttentionSpec, ExpertsSpec, FeedForwardSpec, Gating, LayerSpec, NormTensors, Pairing,
+    QkNormSpan, RopeSpec, RouterSpec, Temperature,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -17,33 +17,27 @@ pub const ARCHITECTURES: &[Architecture] = &[
 ];
 
 fn llama(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let attention = attention(file, layer, &RopeKeys::read(file)?)?;
+    let attention = usual_attention(file, layer)?;
     let ffn = plain::feed_forward(file, layer)?;
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "ffn_norm",
-        ffn,
-    ))
+    Ok(plain::block(file, attention, ffn))
+}
+
+pub fn dense(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let attention = usual_attention(file, layer)?;
+    Ok(plain::block(file, attention, plain::dense_only()))
 }
 
 /// Its keys set YaRN's ramp and growth, and its queries grow with their position.
 fn mistral3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let keys = file.keys;
-    let overrides = file.options.rope;
-    let mut rope = RopeKeys::read(file)?;
-    if let Some(beta) = overrides
+    let mut overrides = file.options.rope;
+    overrides.beta_fast = overrides
         .beta_fast
-        .or(keys.number("rope.scaling.yarn_beta_fast")?)
-    {
-        rope.yarn.beta_fast = beta.into();
-    }
-    if let Some(beta) = overrides
+        .or(keys.number("rope.scaling.yarn_beta_fast")?);
+    overrides.beta_slow = overrides
         .beta_slow
-        .or(keys.number("rope.scaling.yarn_beta_slow")?)
-    {
-        rope.yarn.beta_slow = beta.into();
-    }
+        .or(keys.number("rope.scaling.yarn_beta_slow")?);
+    let mut rope = RopeKeys::read_with(file, overrides)?;
     if let Some(multiplier) = keys.number("rope.scaling.yarn_log_multiplier")? {
         rope.divide_yarn_growth(multiplier.into());
     }
@@ -55,26 +49,18 @@ fn mistral3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         });
     }
     let ffn = plain::feed_forward(file, layer)?;
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "ffn_norm",
-        ffn,
-    ))
+    Ok(plain::block(file, attention, ffn))
 }
 
 /// The converter orders the channels so that RoPE turns neighbours.
 pub fn attention(file: &ModelFile, layer: usize, rope: &RopeKeys) -> Result<AttentionSpec> {
-    let attention = plain::attention_without_positions(file, layer)?;
-    let rope = RopeSpec {
+    let mut attention = plain::attention_without_positions(file, layer)?;
+    attention.rope = Some(RopeSpec {
         pairing: Pairing::Adjacent,
         factors: rope.factors_if_present(file),
         ..plain::rope(file, rope, attention.head_len)?
-    };
-    Ok(AttentionSpec {
-        rope: Some(rope),
-        ..attention
-    })
+    });
+    Ok(attention)
 }
 
 /// Describes [`attention`] with the file's own RoPE.
@@ -111,11 +97,8 @@ fn llama4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         // Maverick, which is known by its number of experts, lacks this norm.
         attention = attention.with_qk_norm_of(file, QkNormSpan::TurnedHead, NormTensors::None);
     }
-    Ok(plain::block(
-        file,
-        attention,
-        llama4_feed_forward(file, layer)?,
-    ))
+    let ffn = llama4_feed_forward(file, layer)?;
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn llama4_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {

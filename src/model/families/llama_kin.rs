@@ -14,9 +14,9 @@ use crate::model::spec::{
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
-    Architecture::new("internlm2", dense),
-    Architecture::new("xverse", dense),
-    Architecture::new("pangu-embedded", pangu).ignoring(&["rope_freqs.weight"]),
+    Architecture::new("internlm2", llama::dense),
+    Architecture::new("xverse", llama::dense),
+    Architecture::new("pangu-embedded", plain::dense_block).ignoring(&["rope_freqs.weight"]),
     Architecture::new("seed_oss", seed_oss),
     Architecture::new("deci", deci),
     Architecture::new("smollm3", smollm3),
@@ -26,8 +26,8 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("apertus", apertus).ignoring(&["attn_q_norm.bias", "attn_k_norm.bias"]),
     Architecture::new("arctic", arctic),
     Architecture::new("olmo", olmo).with_layer_norm(NormTensors::None),
-    Architecture::new("olmo2", olmo2).ignoring(QKV_BIASES),
-    Architecture::new("olmoe", olmoe).ignoring(QKV_BIASES),
+    Architecture::new("olmo2", olmo2).ignoring(plain::QKV_BIASES),
+    Architecture::new("olmoe", olmoe).ignoring(plain::QKV_BIASES),
     Architecture::new("phi3", phi3),
     Architecture::new("phi2", phi2).with_layer_norm(NormTensors::WeightAndBias),
     Architecture {
@@ -37,16 +37,6 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("plamo", plamo),
     Architecture::new("plamo3", plamo3),
 ];
-
-fn dense(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let attention = llama::usual_attention(file, layer)?;
-    Ok(plain::block(file, attention, plain::dense_only()))
-}
-
-fn pangu(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let attention = plain::attention(file, layer)?;
-    Ok(plain::block(file, attention, plain::dense_only()))
-}
 
 fn seed_oss(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mixer = MixerSpec::Attention(plain::attention(file, layer)?);
@@ -68,18 +58,13 @@ fn deci(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     );
     if lacks("attention.head_count")? {
         let ffn = OperatorSpec::FeedForward(plain::dense_only());
-        return Ok(LayerSpec {
-            sublayers: vec![plain::sublayer(file, "ffn_norm", ffn)],
-            output_scale: None,
-            output_blend: None,
-            required_biases: &[],
-        });
+        return Ok(LayerSpec::new(vec![plain::sublayer(file, "ffn_norm", ffn)]));
     }
     ensure!(
         !lacks("attention.head_count_kv")?,
         "layer {layer} has a single matrix in place of attention, which is not supported"
     );
-    dense(file, layer)
+    llama::dense(file, layer)
 }
 
 fn smollm3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -100,22 +85,16 @@ fn openelm(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn arcee(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = llama::usual_attention(file, layer)?;
-    Ok(plain::block(
-        file,
-        attention,
-        plain::ungated(Activation::ReluSquared),
-    ))
+    let ffn = plain::ungated(Activation::ReluSquared);
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn apertus(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = plain::attention(file, layer)?
         .with_qk_norm(file, QkNormSpan::Head)
         .with_factors(file)?;
-    Ok(plain::block(
-        file,
-        attention,
-        plain::ungated(xielu(file, layer)?),
-    ))
+    let ffn = plain::ungated(xielu(file, layer)?);
+    Ok(plain::block(file, attention, ffn))
 }
 
 /// Each layer has learned its own numbers, and the two alphas are stored before their softplus.
@@ -139,7 +118,7 @@ fn xielu(file: &ModelFile, layer: usize) -> Result<Activation> {
 
 /// The experts run beside the whole of a dense layer.
 fn arctic(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mut spec = dense(file, layer)?;
+    let mut spec = llama::dense(file, layer)?;
     let experts = moe::experts_only(file, layer, moe::router(file)?);
     spec.sublayers.push(SublayerSpec {
         reads: Reads::LayerStart,
@@ -147,8 +126,6 @@ fn arctic(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     });
     Ok(spec)
 }
-
-const QKV_BIASES: &[&str] = &["attn_q.bias", "attn_k.bias", "attn_v.bias"];
 
 /// Its norms have no weights.
 fn olmo(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -171,23 +148,15 @@ fn olmoe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         is_normalised: false,
         ..moe::router(file)?
     };
-    Ok(plain::block(
-        file,
-        attention,
-        moe::experts_only(file, layer, router),
-    ))
+    let ffn = moe::experts_only(file, layer, router);
+    Ok(plain::block(file, attention, ffn))
 }
 
 /// It has a fused FFN and LongRoPE's factors.
 fn phi3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = plain::attention(file, layer)?.with_factors(file)?;
     let ffn = plain::feed_forward(file, layer)?.with_dense_gate(Gate::Fused("ffn_up"));
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "ffn_norm",
-        ffn,
-    ))
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn phi2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {

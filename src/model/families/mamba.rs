@@ -34,7 +34,7 @@ fn mamba(file: &ModelFile, _: usize) -> Result<LayerSpec> {
 }
 
 fn jamba(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mixer = if lacks_attention(file, layer)? {
+    let mixer = if file.is_recurrent(layer)? {
         MixerSpec::Mamba(MambaSpec {
             selection_norms: Some(SelectionNormsSpec {
                 epsilon: file.epsilon,
@@ -46,17 +46,14 @@ fn jamba(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         MixerSpec::Attention(plain::attention_without_positions(file, layer)?)
     };
     // No key says which layers have experts.
-    if !file.has(layer, "ffn_gate_inp.weight") {
+    if !moe::has_router(file, layer) {
         return Ok(plain::layer(file, mixer, "ffn_norm", plain::dense_only()));
     }
     let router = RouterSpec {
         is_normalised: false,
         ..moe::router(file)?
     };
-    let ffn = FeedForwardSpec {
-        dense: None,
-        experts: Some(moe::experts(file, layer, router)),
-    };
+    let ffn = moe::experts_only(file, layer, router);
     Ok(plain::layer(file, mixer, "ffn_norm", ffn))
 }
 
@@ -66,7 +63,7 @@ fn mamba2(file: &ModelFile, _: usize) -> Result<LayerSpec> {
 }
 
 fn granite_hybrid(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mixer = if lacks_attention(file, layer)? {
+    let mixer = if file.is_recurrent(layer)? {
         MixerSpec::Mamba2(mamba2_mixer(file)?)
     } else {
         MixerSpec::Attention(granite::attention(file, layer)?)
@@ -105,7 +102,7 @@ fn nemotron_h(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     }
     let operator = if !file.keys.is_zero_in_layer("feed_forward_length", layer)? {
         OperatorSpec::FeedForward(nemotron_feed_forward(file, layer)?)
-    } else if lacks_attention(file, layer)? {
+    } else if file.is_recurrent(layer)? {
         OperatorSpec::Mixer(MixerSpec::Mamba2(mamba2_mixer(file)?))
     } else {
         let attention = plain::attention_without_positions(file, layer)?;
@@ -116,15 +113,12 @@ fn nemotron_h(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 /// No MLP has a gate. With experts, the dense one is the shared expert.
 fn nemotron_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
-    let keys = file.keys;
     let mut ffn = plain::dense_only();
     if moe::has_experts(file)? {
         let router = RouterSpec {
             gating: Gating::Sigmoid,
             bias: Some(ROUTER_BIAS),
-            is_normalised: keys.flag("expert_weights_norm")?.unwrap_or(false),
-            scale: keys.nonzero("expert_weights_scale")?.unwrap_or(1.0),
-            ..moe::router(file)?
+            ..moe::scaled_router(file)?
         };
         let mut experts = moe::experts(file, layer, router);
         experts.mlp.gate = Gate::None;
@@ -145,16 +139,7 @@ fn nemotron_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSp
 
 /// Describes a layer that has only this operator.
 fn alone(file: &ModelFile, operator: OperatorSpec) -> LayerSpec {
-    LayerSpec {
-        sublayers: vec![plain::sublayer(file, "attn_norm", operator)],
-        output_scale: None,
-        output_blend: None,
-        required_biases: &[],
-    }
-}
-
-fn lacks_attention(file: &ModelFile, layer: usize) -> Result<bool> {
-    file.keys.is_zero_in_layer("attention.head_count_kv", layer)
+    LayerSpec::new(vec![plain::sublayer(file, "attn_norm", operator)])
 }
 
 fn mamba_mixer(file: &ModelFile) -> Result<MambaSpec> {

@@ -175,7 +175,7 @@ impl Architecture {
     }
 
     /// Reads the keys that every architecture has.
-    pub(in crate::model) fn open<'a>(
+    pub(crate) fn open<'a>(
         &self,
         gguf: &'a Gguf,
         options: &'a ModelOptions,
@@ -220,9 +220,7 @@ impl Architecture {
             stored_layers,
             norm_kind,
             norm_tensors: self.norm_tensors,
-            epsilon: keys
-                .number(epsilon_key)?
-                .with_context(|| keys.missing(epsilon_key))?,
+            epsilon: keys.required_number(epsilon_key)?,
             is_causal: keys.flag("attention.causal")?.unwrap_or(true),
         })
     }

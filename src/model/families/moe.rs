@@ -100,15 +100,22 @@ pub fn bias(file: &ModelFile, layer: usize) -> Option<&'static str> {
         .find(|name| file.has(layer, name))
 }
 
-/// Describes a router that follows all keys, with a sigmoid unless they name another function.
-pub fn keyed_router(file: &ModelFile, layer: usize) -> Result<RouterSpec> {
+/// Describes a softmax router whose weights are normalized and scaled as the keys say.
+pub fn scaled_router(file: &ModelFile) -> Result<RouterSpec> {
     let keys = file.keys;
     Ok(RouterSpec {
-        gating: stored_gating(file)?.unwrap_or(Gating::Sigmoid),
-        bias: bias(file, layer),
         is_normalised: keys.flag("expert_weights_norm")?.unwrap_or(false),
         scale: keys.nonzero("expert_weights_scale")?.unwrap_or(1.0),
         ..router(file)?
+    })
+}
+
+/// Describes a router that follows all keys, with a sigmoid unless they name another function.
+pub fn keyed_router(file: &ModelFile, layer: usize) -> Result<RouterSpec> {
+    Ok(RouterSpec {
+        gating: stored_gating(file)?.unwrap_or(Gating::Sigmoid),
+        bias: bias(file, layer),
+        ..scaled_router(file)?
     })
 }
 

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 
-use super::rope::{RopeKeys, USUAL_BASE};
-use super::{ModelFile, llama, moe, plain, rope, windows};
+use super::rope::USUAL_BASE;
+use super::{ModelFile, llama, moe, plain, windows};
 use crate::kernels::Activation;
 use crate::model::Architecture;
 use crate::model::spec::{
@@ -16,21 +16,13 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("bailingmoe", bailingmoe),
     Architecture::new("bailingmoe2", with_normed_heads).with_prediction_layers(),
     Architecture::new("dots1", with_normed_heads),
-    Architecture::new("ernie4_5", ernie).ignoring(&["attn_output.bias"]),
+    Architecture::new("ernie4_5", llama::dense).ignoring(&["attn_output.bias"]),
     Architecture::new("ernie4_5-moe", ernie_moe).ignoring(&["attn_output.bias"]),
-    Architecture::new("paddleocr", paddleocr),
     Architecture::new("minimax-m2", minimax_m2),
     Architecture::new("minimax-m3", minimax_m3),
     Architecture::new("mimo2", mimo2)
         .predicting(plain::mtp_before_norm)
-        .ignoring(&[
-            "attn_q.bias",
-            "attn_k.bias",
-            "attn_v.bias",
-            "ffn_gate.weight",
-            "ffn_up.weight",
-            "ffn_down.weight",
-        ]),
+        .ignoring(plain::QKV_BIASES_AND_DENSE_FFN),
     Architecture::new("gpt-oss", gpt_oss),
     Architecture::new("smallthinker", smallthinker),
 ];
@@ -45,11 +37,8 @@ fn deepseek(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         is_normalised: false,
         ..moe::keyed_router(file, layer)?
     };
-    Ok(plain::block(
-        file,
-        attention,
-        moe::with_shared_expert(file, layer, router)?,
-    ))
+    let ffn = moe::with_shared_expert(file, layer, router)?;
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn bailingmoe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -61,46 +50,27 @@ fn bailingmoe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         gating: Gating::Softmax,
         ..moe::keyed_router(file, layer)?
     };
-    Ok(plain::block(
-        file,
-        attention,
-        moe::with_shared_expert(file, layer, router)?,
-    ))
+    let ffn = moe::with_shared_expert(file, layer, router)?;
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn with_normed_heads(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = plain::attention(file, layer)?.with_qk_norm(file, QkNormSpan::Head);
-    Ok(plain::block(
-        file,
-        attention,
-        moe::after_leading_layers(file, layer)?,
-    ))
-}
-
-fn ernie(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let attention = llama::usual_attention(file, layer)?;
-    Ok(plain::block(file, attention, plain::dense_only()))
+    let ffn = moe::after_leading_layers(file, layer)?;
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn ernie_moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     if moe::is_leading(file, layer)? || !moe::ends_period(file, layer)? {
-        return ernie(file, layer);
+        return llama::dense(file, layer);
     }
     let router = RouterSpec {
         bias: moe::bias(file, layer),
         ..moe::router(file)?
     };
     let ffn = moe::with_shared_expert(file, layer, router)?;
-    Ok(plain::block(
-        file,
-        llama::usual_attention(file, layer)?,
-        ffn,
-    ))
-}
-
-fn paddleocr(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let attention = plain::attention(file, layer)?.with_sections(rope::sections_in_runs(file));
-    Ok(plain::block(file, attention, plain::dense_only()))
+    let attention = llama::usual_attention(file, layer)?;
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn minimax_m2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -111,12 +81,7 @@ fn minimax_m2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         experts.router.gating = gating.with_context(|| file.keys.missing("expert_gating_func"))?;
         experts.router.bias = Some(moe::ROUTER_BIAS);
     }
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "ffn_norm",
-        ffn,
-    ))
+    Ok(plain::block(file, attention, ffn))
 }
 
 /// It has gpt-oss's activation, and an indexer in the layers with experts.
@@ -158,21 +123,17 @@ fn mimo2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     }
     let mut spec = plain::block(file, attention, ffn);
     // llama.cpp applies this factor after `attn_output`, whose entry therefore lacks it.
-    spec.sublayers[0].join.scale = keys.nonzero("attention.value_scale")?.unwrap_or(1.0);
+    spec.sublayers[0].residual_scale = keys.nonzero("attention.value_scale")?.unwrap_or(1.0);
     Ok(spec)
 }
 
 /// It has attention sinks, a window in every other layer, and experts with biases and a clamp.
 fn gpt_oss(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let window = windows::before_full_layer(file, layer, 2, 0)?;
-    let RopeKeys {
-        stored_base,
-        stored_stretch,
-        ..
-    } = RopeKeys::read(file)?;
-    let mut attention = windows::attention(file, layer, window, stored_base, stored_stretch)?;
+    let mut attention = windows::with_stored_rope(file, layer, window)?;
     attention.has_sinks = true;
 
+    let mixer = MixerSpec::Attention(attention);
     let mut ffn = plain::feed_forward(file, layer)?.with_activation(Activation::ClampedSwish);
     if let Some(experts) = &mut ffn.experts {
         experts.router.gating = Gating::SoftmaxOfChosen;
@@ -186,12 +147,7 @@ fn gpt_oss(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
             "ffn_up_exps",
             "ffn_down_exps",
         ],
-        ..plain::layer(
-            file,
-            MixerSpec::Attention(attention),
-            "post_attention_norm",
-            ffn,
-        )
+        ..plain::layer(file, mixer, "post_attention_norm", ffn)
     })
 }
 
@@ -220,9 +176,6 @@ fn smallthinker(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
             ..moe::experts(file, layer, router)
         }),
     };
-    Ok(plain::block(
-        file,
-        attention,
-        ffn.with_activation(Activation::Relu),
-    ))
+    let ffn = ffn.with_activation(Activation::Relu);
+    Ok(plain::block(file, attention, ffn))
 }

@@ -6,10 +6,23 @@ use super::rope::RopeKeys;
 use super::{ModelFile, moe};
 use crate::kernels::Activation;
 use crate::model::spec::{
-    AttentionSpec, DenseSpec, EndsSpec, FeedForwardSpec, Gate, JoinSpec, KvSharing, LayerSpec,
-    MixerSpec, MlpSpec, NormSpec, NormTensors, OperatorSpec, Pairing, PredictionSpec, Projections,
-    QkNormSpan, QkNormSpec, Reads, RopeSpec, Sections, StreamsEnd, StreamsSpec, SublayerSpec,
+    AttentionSpec, DenseSpec, EndsSpec, FeedForwardSpec, Gate, KvSharing, LayerSpec, MixerSpec,
+    MlpSpec, NormSpec, NormTensors, OperatorSpec, Pairing, PredictionSpec, Projections, QkNormSpan,
+    QkNormSpec, Reads, RopeSpec, Sections, StreamsEnd, StreamsSpec, SublayerSpec,
 };
+
+/// Biases that llama.cpp loads for some architectures, and then does not add.
+pub const QKV_BIASES: &[&str] = &["attn_q.bias", "attn_k.bias", "attn_v.bias"];
+
+/// The same, and a dense FFN that it loads even in layers with experts.
+pub const QKV_BIASES_AND_DENSE_FFN: &[&str] = &[
+    "attn_q.bias",
+    "attn_k.bias",
+    "attn_v.bias",
+    "ffn_gate.weight",
+    "ffn_up.weight",
+    "ffn_down.weight",
+];
 
 pub fn ends(file: &ModelFile) -> Result<EndsSpec> {
     Ok(EndsSpec {
@@ -38,20 +51,20 @@ pub fn layer(
     ffn_norm: &'static str,
     ffn: FeedForwardSpec,
 ) -> LayerSpec {
-    LayerSpec {
-        sublayers: vec![
-            sublayer(file, "attn_norm", OperatorSpec::Mixer(mixer)),
-            sublayer(file, ffn_norm, OperatorSpec::FeedForward(ffn)),
-        ],
-        output_scale: None,
-        output_blend: None,
-        required_biases: &[],
-    }
+    LayerSpec::new(vec![
+        sublayer(file, "attn_norm", OperatorSpec::Mixer(mixer)),
+        sublayer(file, ffn_norm, OperatorSpec::FeedForward(ffn)),
+    ])
 }
 
 /// Describes attention and an FFN, behind norms of the usual names.
 pub fn block(file: &ModelFile, attention: AttentionSpec, ffn: FeedForwardSpec) -> LayerSpec {
     layer(file, MixerSpec::Attention(attention), "ffn_norm", ffn)
+}
+
+/// Describes the layer of Qwen2 without experts: NeoX RoPE and a dense SwiGLU.
+pub fn dense_block(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    Ok(block(file, attention(file, layer)?, dense_only()))
 }
 
 /// Describes x ← x + operator(norm(x)).
@@ -60,21 +73,16 @@ pub fn sublayer(file: &ModelFile, norm: &'static str, operator: OperatorSpec) ->
         reads: Reads::Latest,
         norm: Some(file.norm(norm)),
         operator,
-        join: JoinSpec {
-            post_norm: None,
-            scale: 1.0,
-        },
+        post_norm: None,
+        residual_scale: 1.0,
     }
 }
 
 /// Describes attention with RoPE on halves, as most models have it.
 pub fn attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {
-    let attention = attention_without_positions(file, layer)?;
-    let rope = rope(file, &RopeKeys::read(file)?, attention.head_len)?;
-    Ok(AttentionSpec {
-        rope: Some(rope),
-        ..attention
-    })
+    let mut attention = attention_without_positions(file, layer)?;
+    attention.rope = Some(rope(file, &RopeKeys::read(file)?, attention.head_len)?);
+    Ok(attention)
 }
 
 pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {
@@ -118,15 +126,6 @@ pub fn rope(file: &ModelFile, rope: &RopeKeys, head_len: usize) -> Result<RopeSp
     rope.spec(rotated_len, Pairing::Halves)
 }
 
-/// Describes norms on each head's query and key.
-pub fn qk_norm(file: &ModelFile) -> QkNormSpec {
-    QkNormSpec {
-        query: file.norm("attn_q_norm"),
-        key: file.norm("attn_k_norm"),
-        span: QkNormSpan::Head,
-    }
-}
-
 /// Describes a dense FFN with SwiGLU, or experts if the keys count some.
 pub fn feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
     if !moe::has_experts(file)? {
@@ -144,13 +143,9 @@ pub fn dense_only() -> FeedForwardSpec {
 
 /// Describes a dense FFN that has only `ffn_up` and `ffn_down`.
 pub fn ungated(activation: Activation) -> FeedForwardSpec {
-    let mut dense = dense("");
-    dense.mlp.gate = Gate::None;
-    dense.mlp.activation = activation;
-    FeedForwardSpec {
-        dense: Some(dense),
-        experts: None,
-    }
+    dense_only()
+        .with_dense_gate(Gate::None)
+        .with_activation(activation)
 }
 
 /// Describes an MLP with SwiGLU whose tensors' names end in `suffix`.
@@ -167,12 +162,8 @@ pub fn dense(suffix: &'static str) -> DenseSpec {
 }
 
 impl AttentionSpec {
-    pub(super) fn with_qk_norm(mut self, file: &ModelFile, span: QkNormSpan) -> Self {
-        self.qk_norm = Some(QkNormSpec {
-            span,
-            ..qk_norm(file)
-        });
-        self
+    pub(super) fn with_qk_norm(self, file: &ModelFile, span: QkNormSpan) -> Self {
+        self.with_qk_norm_of(file, span, file.norm_tensors)
     }
 
     /// Norms queries and keys with a norm of the model's usual kind that has other tensors than usual.
@@ -182,16 +173,13 @@ impl AttentionSpec {
         span: QkNormSpan,
         tensors: NormTensors,
     ) -> Self {
-        let usual = qk_norm(file);
+        let norm = |name| NormSpec {
+            tensors,
+            ..file.norm(name)
+        };
         self.qk_norm = Some(QkNormSpec {
-            query: NormSpec {
-                tensors,
-                ..usual.query
-            },
-            key: NormSpec {
-                tensors,
-                ..usual.key
-            },
+            query: norm("attn_q_norm"),
+            key: norm("attn_k_norm"),
             span,
         });
         self
@@ -228,6 +216,15 @@ impl AttentionSpec {
 }
 
 impl LayerSpec {
+    pub(super) fn new(sublayers: Vec<SublayerSpec>) -> Self {
+        Self {
+            sublayers,
+            output_scale: None,
+            output_blend: None,
+            required_biases: &[],
+        }
+    }
+
     /// Lets all sublayers read what entered the layer.
     pub(super) fn in_parallel(mut self) -> Self {
         for sublayer in &mut self.sublayers {
@@ -245,7 +242,7 @@ impl LayerSpec {
     pub(super) fn with_post_norms_like(mut self, norm: NormSpec) -> Self {
         let tensors = ["post_attention_norm", "post_ffw_norm"];
         for (sublayer, tensor) in self.sublayers.iter_mut().zip(tensors) {
-            sublayer.join.post_norm = Some(NormSpec { tensor, ..norm });
+            sublayer.post_norm = Some(NormSpec { tensor, ..norm });
         }
         self
     }
@@ -260,7 +257,7 @@ impl LayerSpec {
 
     pub(super) fn with_residual_scale(mut self, scale: f32) -> Self {
         for sublayer in &mut self.sublayers {
-            sublayer.join.scale = scale;
+            sublayer.residual_scale = scale;
         }
         self
     }

@@ -21,18 +21,14 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("qwen", qwen2),
     Architecture::new("qwen2vl", qwen2vl).ignoring(&["output.bias"]),
     Architecture::new("qwen3vlmoe", qwen3vl),
+    Architecture::new("paddleocr", qwen2vl),
     Architecture::new("mellum", mellum),
 ];
 
 fn qwen2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = plain::attention(file, layer)?;
     let ffn = plain::feed_forward(file, layer)?;
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "ffn_norm",
-        ffn,
-    ))
+    Ok(plain::block(file, attention, ffn))
 }
 
 /// This is the language half of a model for images.
@@ -47,35 +43,20 @@ fn qwen2moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     if let Some(experts) = &mut ffn.experts {
         experts.router.is_normalised = false;
     }
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "ffn_norm",
-        ffn,
-    ))
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn qwen3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = normed_attention(file, layer, None)?;
     let ffn = plain::feed_forward(file, layer)?;
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "ffn_norm",
-        ffn,
-    ))
+    Ok(plain::block(file, attention, ffn))
 }
 
 /// This is the language half of a model for images.
 fn qwen3vl(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = normed_attention(file, layer, rope::interleaved_sections(file))?;
     let ffn = plain::feed_forward(file, layer)?;
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "ffn_norm",
-        ffn,
-    ))
+    Ok(plain::block(file, attention, ffn))
 }
 
 /// This is qwen3moe with windows.
@@ -83,11 +64,8 @@ fn mellum(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let window = windows::before_full_layer(file, layer, 4, 0)?;
     let attention =
         windows::with_unstretched_rope(file, layer, window)?.with_qk_norm(file, QkNormSpan::Head);
-    Ok(plain::block(
-        file,
-        attention,
-        plain::feed_forward(file, layer)?,
-    ))
+    let ffn = plain::feed_forward(file, layer)?;
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn qwen3next(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -95,12 +73,8 @@ fn qwen3next(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 }
 
 pub fn qwen35(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    hybrid(
-        file,
-        layer,
-        HeadOrder::InTurn,
-        rope::interleaved_sections(file),
-    )
+    let sections = rope::interleaved_sections(file);
+    hybrid(file, layer, HeadOrder::InTurn, sections)
 }
 
 /// Most layers have a delta net, and every fourth has gated attention.

@@ -97,12 +97,12 @@ fn hash(file: &ModelFile) -> Result<NgramHashSpec> {
     const ROWS: &str = "ple.head_vocab_sizes";
     let keys = file.keys;
     let longest = keys.size(LONGEST)?;
-    ensure!(longest >= 2, "key {} is less than 2", keys.full(LONGEST));
+    keys.check(LONGEST, longest >= 2, "is less than 2")?;
     let run_len = keys.size("ple.heads_per_ngram")?;
     let head_count = (longest - 1) * run_len;
     let first_rows = first_integers(file, "ple.head_offsets", head_count)?;
     let rows = first_integers(file, ROWS, head_count)?;
-    ensure!(!rows.contains(&0), "key {} holds a 0", keys.full(ROWS));
+    keys.check(ROWS, !rows.contains(&0), "holds a 0")?;
     let head = |index: usize| NgramHeadSpec {
         tokens: 2 + index / run_len,
         first_row: first_rows[index],

@@ -48,11 +48,7 @@ impl RopeKeys {
             .nonzero("rope.scaling.factor")?
             .or(keys.nonzero("rope.scale_linear")?);
         let stored_stretch = f64::from(stored_stretch.unwrap_or(1.0));
-        ensure!(
-            stored_stretch > 0.0,
-            "key {} is negative",
-            keys.full("rope.scaling.factor")
-        );
+        keys.check("rope.scaling.factor", stored_stretch > 0.0, "is negative")?;
         let stretch = match overrides.frequency_scale {
             _ if scaling == Scaling::None => 1.0,
             Some(scale) => 1.0 / f64::from(scale),

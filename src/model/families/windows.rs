@@ -74,18 +74,10 @@ pub fn attention(
     if window.is_none() {
         return plain::attention(file, layer);
     }
-    let attention = plain::attention_without_positions(file, layer)?;
+    let mut attention = plain::attention_without_positions(file, layer)?;
     let rope = rope(file, default_base, stretch, attention.head_len)?;
-    // llama.cpp reads these keys for every architecture, so a file with other values cannot be meant for us.
-    file.keys
-        .check_agrees("attention.key_length_swa", attention.head_len)?;
-    file.keys
-        .check_agrees("rope.dimension_count_swa", rope.rotated_len)?;
-    Ok(AttentionSpec {
-        window,
-        rope: Some(rope),
-        ..attention
-    })
+    attention.rope = Some(rope);
+    attention.with_window(file, window)
 }
 
 /// Describes attention whose windows have the file's own RoPE, unless a key gives them another base.

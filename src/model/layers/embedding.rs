@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 
 use crate::kernels::{Matrix, math};
 use crate::model::spec::EndsSpec;
-use crate::model::{Binder, Norm, Pass, Weight, WeightShape};
+use crate::model::{Binder, Norm, Pass, Shape, Weight};
 
 #[derive(Clone)]
 pub struct Embedding {
@@ -26,7 +26,7 @@ pub struct Embedding {
 
 impl Embedding {
     pub fn bind(binder: &mut Binder, spec: &EndsSpec) -> Result<Self> {
-        let shape = WeightShape::with_any_rows(binder.width);
+        let shape = Shape::with_any_rows(binder.width);
         let tokens = binder.table("token_embd", shape)?;
         binder.vocabulary = tokens.rows;
         let mut positions = None;

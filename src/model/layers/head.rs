@@ -13,7 +13,7 @@ use anyhow::Result;
 use super::residual::EndBlend;
 use crate::kernels::{Matrix, Operand, Product, math, vectorized};
 use crate::model::spec::EndsSpec;
-use crate::model::{Binder, Footprint, Halt, Input, Norm, Pass, Site, Weight, WeightShape};
+use crate::model::{Binder, Footprint, Halt, Input, Norm, Pass, Shape, Site, Weight};
 
 /// This is fixed, because the rounding of a softmax that is taken in tiles depends on where they end.
 const TILE_TOKENS: usize = 1024;
@@ -30,14 +30,14 @@ pub struct Head {
 
 impl Head {
     /// The weight gets an entry if `recorded` is its name.
-    pub(in crate::model) fn bind(
+    pub(crate) fn bind(
         binder: &mut Binder,
         spec: &EndsSpec,
         embedding: &Weight,
         recorded: Option<&str>,
     ) -> Result<Self> {
         let stored = if binder.has_weight("output") {
-            binder.biased_table("output", WeightShape::new(binder.width, embedding.rows))?
+            binder.biased_table("output", Shape::new(binder.width, embedding.rows))?
         } else {
             embedding.clone()
         };
@@ -58,7 +58,7 @@ impl Head {
     }
 
     /// Makes a head that merges the streams as this one does, and then has a norm and a weight of its own.
-    pub(in crate::model) fn with(&self, norm: Norm, weight: Weight) -> Self {
+    pub(crate) fn with(&self, norm: Norm, weight: Weight) -> Self {
         Self {
             blend: self.blend.clone(),
             norm,
@@ -85,7 +85,7 @@ impl Head {
     }
 
     /// Makes norm(x) for some rows of the stream.
-    pub(in crate::model) fn normed(
+    pub(crate) fn normed(
         &self,
         pass: &Pass,
         residual: &Matrix,

@@ -28,7 +28,7 @@ pub struct Layer {
 }
 
 impl Layer {
-    pub(in crate::model) fn bind(
+    pub(crate) fn bind(
         binder: &mut Binder,
         spec: &LayerSpec,
         embedding: &Embedding,
@@ -155,20 +155,14 @@ struct Sublayer {
     connection: Connection,
     norm: Option<Norm>,
     operator: Operator,
-    join: Join,
+    post_norm: Option<Norm>,
+    residual_scale: f32,
 }
 
 enum Operator {
     Mixer(Box<dyn Mixer>),
     FeedForward(Box<FeedForward>),
     LayerInput(Box<LayerInput>),
-    Ngram(Box<Ngram>),
-}
-
-/// How an operator's result joins the residual stream.
-struct Join {
-    post_norm: Option<Norm>,
-    scale: f32,
 }
 
 impl Sublayer {
@@ -188,12 +182,8 @@ impl Sublayer {
                 Operator::LayerInput(LayerInput::bind(binder, *spec, embedding)?.into())
             }
             OperatorSpec::Ngram(spec) => {
-                Operator::Ngram(Ngram::bind(binder, spec, embedding.streams)?.into())
+                Operator::Mixer(Box::new(Ngram::bind(binder, spec, embedding.streams)?))
             }
-        };
-        let join = Join {
-            post_norm: Norm::bind_optional(binder, spec.join.post_norm, width)?,
-            scale: spec.join.scale,
         };
         Ok(Self {
             width,
@@ -201,13 +191,14 @@ impl Sublayer {
             connection,
             norm,
             operator,
-            join,
+            post_norm: Norm::bind_optional(binder, spec.post_norm, width)?,
+            residual_scale: spec.residual_scale,
         })
     }
 
     /// Whether it brings other tokens into a token's stream.
     fn is_mixer(&self) -> bool {
-        matches!(self.operator, Operator::Mixer(_) | Operator::Ngram(_))
+        matches!(self.operator, Operator::Mixer(_))
     }
 
     fn work(&self, context: usize) -> f64 {
@@ -215,7 +206,6 @@ impl Sublayer {
             Operator::Mixer(mixer) => mixer.work(context),
             Operator::FeedForward(ffn) => ffn.work(),
             Operator::LayerInput(input) => input.work(),
-            Operator::Ngram(ngram) => ngram.work(),
         };
         operator + self.connection.work()
     }
@@ -226,7 +216,6 @@ impl Sublayer {
             Operator::Mixer(mixer) => mixer.footprint(context),
             Operator::FeedForward(ffn) => ffn.footprint(),
             Operator::LayerInput(input) => input.footprint(),
-            Operator::Ngram(ngram) => ngram.footprint(),
         };
         if !matches!(self.operator, Operator::FeedForward(_)) {
             // The batch's normed rows come on top.
@@ -257,11 +246,6 @@ impl Sublayer {
             Operator::LayerInput(input) => {
                 self.run_in_batches(pass, &tap, latest, |pass, x, batch| {
                     input.run(pass, x, &batch.rows)
-                })?
-            }
-            Operator::Ngram(ngram) => {
-                self.run_in_batches(pass, &tap, latest, |pass, x, batch| {
-                    ngram.run(pass, x, batch)
                 })?
             }
             // Experts take the whole wave at once, so that each of them is read only once.
@@ -316,9 +300,9 @@ impl Sublayer {
 
     /// Turns one row of the operator's result, at the start of `values`, into that row of the next state.
     fn join(&self, tap: &Tap, row: usize, values: &mut [f32], latest: &Matrix) {
-        if let Some(norm) = &self.join.post_norm {
+        if let Some(norm) = &self.post_norm {
             norm.apply(&mut values[..self.width]);
         }
-        tap.join(row, values, self.join.scale, latest.row(row));
+        tap.join(row, values, self.residual_scale, latest.row(row));
     }
 }

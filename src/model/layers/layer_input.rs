@@ -15,7 +15,7 @@ use anyhow::Result;
 use super::embedding::Embedding;
 use crate::kernels::{Activation, Matrix, Operand, Product, math, vectorized};
 use crate::model::spec::LayerInputSpec;
-use crate::model::{Binder, Footprint, Halt, Norm, Normed, Pass, Site, Weight, WeightShape};
+use crate::model::{Binder, Footprint, Halt, Norm, Normed, Pass, Shape, Site, Weight};
 
 pub struct LayerInput {
     embedding: Embedding,
@@ -35,9 +35,9 @@ impl LayerInput {
         let all_layers = binder.layers * len;
         let columns = binder.stage() * len..(binder.stage() + 1) * len;
 
-        let table_shape = WeightShape::new(all_layers, embedding.tokens.rows);
+        let table_shape = Shape::new(all_layers, embedding.tokens.rows);
         let table = binder.globally(|binder| binder.table("per_layer_token_embd", table_shape))?;
-        let projection_shape = WeightShape::new(width, all_layers);
+        let projection_shape = Shape::new(width, all_layers);
         let for_all =
             binder.globally(|binder| binder.table("per_layer_model_proj", projection_shape))?;
         // llama.cpp gives this tensor no entry.
@@ -53,8 +53,8 @@ impl LayerInput {
                 .scaled((width as f32).sqrt().recip()),
             columns,
             norm: binder.globally(|binder| Norm::bind(binder, spec.norm, len))?,
-            gate: binder.weight("inp_gate", Site::Residual, WeightShape::new(width, len))?,
-            projection: binder.weight("proj", Site::LayerInput, WeightShape::new(len, width))?,
+            gate: binder.weight("inp_gate", Site::Residual, Shape::new(width, len))?,
+            projection: binder.weight("proj", Site::LayerInput, Shape::new(len, width))?,
         })
     }
 
@@ -63,9 +63,7 @@ impl LayerInput {
     }
 
     pub fn footprint(&self) -> Footprint {
-        let Weight {
-            width, rows: len, ..
-        } = self.gate;
+        let (width, len) = (self.gate.width, self.gate.rows);
         Footprint {
             per_wave_row: 0,
             per_batch_row: Operand::row_bytes(width) + 3 * Operand::row_bytes(len),

@@ -13,11 +13,12 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
+use super::mixer::Mixer;
 use super::mixer::convolution::{Convolution, History};
 use crate::kernels::{Matrix, Operand, Product, Scratch, math, vectorized};
 use crate::model::spec::{NgramHashSpec, NgramHeadSpec, NgramSpec};
 use crate::model::{
-    Batch, Binder, Footprint, Halt, Norm, Normed, Pass, Sequences, Site, Weight, WeightShape,
+    Batch, Binder, Footprint, Halt, Norm, Normed, Pass, Sequences, Shape, Site, Weight,
 };
 
 /// A score that is not 0 counts as at least this large.
@@ -47,18 +48,40 @@ impl Ngram {
             key_norm: norm("ple_norm_key.weight")?,
             query_norm: norm("ple_norm_query.weight")?,
             value_norm: norm("ple_norm_conv.weight")?,
-            key: binder.weight("ple_key", Site::Ngram, WeightShape::new(len, channels))?,
-            value: binder.weight("ple_value", Site::Ngram, WeightShape::new(len, width))?,
+            key: binder.weight("ple_key", Site::Ngram, Shape::new(len, channels))?,
+            value: binder.weight("ple_value", Site::Ngram, Shape::new(len, width))?,
             convolution: Convolution::bind(binder, "ple_conv1d", channels, spec.conv_len)?
                 .dilated(spec.hash.multipliers.len()),
         })
     }
 
-    pub fn work(&self) -> f64 {
+    /// Replaces each Xᵢ of one token by Vᵢ.
+    fn gate_value(&self, keys: &[f32], value: &[f32], streams: &mut [f32]) {
+        let width = value.len();
+        let mut normed_keys = Scratch::new(keys.len());
+        normed_keys.copy_from_slice(keys);
+        self.key_norm.apply_to_each(width, &mut normed_keys);
+        self.query_norm.apply_to_each(width, streams);
+        let keys = normed_keys.chunks_exact(width);
+        vectorized(
+            #[inline(always)]
+            || {
+                for (stream, key) in streams.chunks_exact_mut(width).zip(keys) {
+                    let score = math::dot(key, stream) / (width as f32).sqrt();
+                    stream.copy_from_slice(value);
+                    math::scale(stream, math::sigmoid(signed_root(score)));
+                }
+            },
+        );
+    }
+}
+
+impl Mixer for Ngram {
+    fn work(&self, _: usize) -> f64 {
         self.key.work() + self.value.work()
     }
 
-    pub fn footprint(&self) -> Footprint {
+    fn footprint(&self, _: usize) -> Footprint {
         let projected = Matrix::<f32>::row_bytes(self.key.rows + self.value.rows);
         Footprint {
             per_wave_row: 0,
@@ -67,7 +90,13 @@ impl Ngram {
         }
     }
 
-    pub fn run(&self, pass: &mut Pass, x: Normed, batch: &Batch) -> Result<Matrix, Halt> {
+    fn run(
+        &self,
+        pass: &mut Pass,
+        x: Normed,
+        batch: &Batch,
+        _: &mut [Matrix],
+    ) -> Result<Matrix, Halt> {
         let rows = batch.rows.len();
         let channels = self.key.rows;
         let embedded = self.table.embed(pass, &batch.rows); // (rows, heads · head_len)
@@ -96,26 +125,6 @@ impl Ngram {
         });
         Ok(values)
     }
-
-    /// Replaces each Xᵢ of one token by Vᵢ.
-    fn gate_value(&self, keys: &[f32], value: &[f32], streams: &mut [f32]) {
-        let width = value.len();
-        let mut normed_keys = Scratch::new(keys.len());
-        normed_keys.copy_from_slice(keys);
-        self.key_norm.apply_to_each(width, &mut normed_keys);
-        self.query_norm.apply_to_each(width, streams);
-        let keys = normed_keys.chunks_exact(width);
-        vectorized(
-            #[inline(always)]
-            || {
-                for (stream, key) in streams.chunks_exact_mut(width).zip(keys) {
-                    let score = math::dot(key, stream) / (width as f32).sqrt();
-                    stream.copy_from_slice(value);
-                    math::scale(stream, math::sigmoid(signed_root(score)));
-                }
-            },
-        );
-    }
 }
 
 fn signed_root(score: f32) -> f32 {
@@ -137,7 +146,7 @@ struct NgramTable {
 
 impl NgramTable {
     fn bind(binder: &mut Binder, hash: &NgramHashSpec, head_len: usize) -> Result<Self> {
-        let shape = WeightShape::with_any_rows(head_len);
+        let shape = Shape::with_any_rows(head_len);
         let table = binder.globally(|binder| binder.table("per_layer_token_embd", shape))?;
         table.expect_scattered_reads();
         for head in &hash.heads {

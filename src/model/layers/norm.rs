@@ -18,9 +18,9 @@ use crate::model::{Binder, Halt, Input, Pass, Weight};
 #[derive(Clone)]
 pub struct Norm {
     kind: NormKind,
-    pub(in crate::model) weight: Vec<f32>,
-    pub(in crate::model) bias: Option<Vec<f32>>,
-    pub(in crate::model) epsilon: f32,
+    pub(crate) weight: Vec<f32>,
+    pub(crate) bias: Option<Vec<f32>>,
+    pub(crate) epsilon: f32,
 }
 
 /// The residual stream as an operator reads it: through a norm, if its sublayer has one.
@@ -31,7 +31,7 @@ pub struct Normed<'a> {
 }
 
 impl Norm {
-    pub(in crate::model) fn bind(binder: &mut Binder, spec: NormSpec, len: usize) -> Result<Self> {
+    pub(crate) fn bind(binder: &mut Binder, spec: NormSpec, len: usize) -> Result<Self> {
         let weight_name = format!("{}.weight", spec.tensor);
         let bias_name = format!("{}.bias", spec.tensor);
         let weight = match spec.tensors {
@@ -53,7 +53,7 @@ impl Norm {
     }
 
     /// Makes an RMSNorm whose weights are not stored as they are.
-    pub(in crate::model) fn rms(weight: Vec<f32>, epsilon: f32) -> Self {
+    pub(crate) fn rms(weight: Vec<f32>, epsilon: f32) -> Self {
         Self {
             kind: NormKind::Rms,
             weight,
@@ -62,7 +62,7 @@ impl Norm {
         }
     }
 
-    pub(in crate::model) fn bind_optional(
+    pub(crate) fn bind_optional(
         binder: &mut Binder,
         spec: Option<NormSpec>,
         len: usize,
@@ -111,6 +111,13 @@ impl Norm {
 }
 
 impl<'a> Normed<'a> {
+    pub fn without_norm(residual: &'a Matrix) -> Self {
+        Self {
+            residual,
+            norm: None,
+        }
+    }
+
     /// Reads the same stream through `norm` instead, if there is one.
     pub fn or_through(self, norm: Option<&'a Norm>) -> Self {
         Self {

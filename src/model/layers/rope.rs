@@ -22,12 +22,7 @@ pub struct Rope {
 impl Rope {
     /// Computes θᵢ for each pair.
     pub fn frequencies(spec: &RopeSpec, factors: Option<&[f32]>) -> Vec<f64> {
-        let RopeSpec {
-            base,
-            stretch,
-            yarn,
-            ..
-        } = *spec;
+        let (base, stretch, yarn) = (spec.base, spec.stretch, spec.yarn);
         let len = spec.rotated_len as f64;
         // This pair makes `turns` whole turns over the original context.
         let pair_with = |turns: f64| {
@@ -53,9 +48,7 @@ impl Rope {
     }
 
     pub fn new(spec: &RopeSpec, frequencies: Vec<f64>, positions: usize) -> Self {
-        let RopeSpec {
-            pairing, magnitude, ..
-        } = *spec;
+        let (pairing, magnitude) = (spec.pairing, spec.magnitude);
         let mut table = Vec::with_capacity(positions * 2 * frequencies.len());
         for position in 0..positions {
             let angles = frequencies
@@ -111,16 +104,11 @@ fn turn(a: &mut f32, b: &mut f32, cos: f32, sin: f32) {
 }
 
 /// Text has its position on the first three axes and 0 on the fourth, whose pairs therefore stand still.
-fn turns_in_text(
-    Sections {
-        pairs,
-        is_interleaved,
-    }: Sections,
-    pair: usize,
-) -> bool {
+fn turns_in_text(sections: Sections, pair: usize) -> bool {
+    let pairs = sections.pairs;
     let total: usize = pairs.iter().sum();
     let place = pair % total;
-    if is_interleaved {
+    if sections.is_interleaved {
         place < 3 * pairs[place % 3]
     } else {
         place < total - pairs[3]

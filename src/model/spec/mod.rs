@@ -62,7 +62,8 @@ pub struct SublayerSpec {
     pub reads: Reads,
     pub norm: Option<NormSpec>,
     pub operator: OperatorSpec,
-    pub join: JoinSpec,
+    pub post_norm: Option<NormSpec>,
+    pub residual_scale: f32,
 }
 
 /// What a sublayer's operator reads of the residual.
@@ -112,13 +113,6 @@ pub struct SavedSpec {
     pub saved: usize,
     /// Whether the latest state is then saved too, so that the residual starts again from zero.
     pub saves: bool,
-}
-
-/// An operator's result y joins the stream as x + scale · post_norm(y).
-#[derive(Clone, Copy, Debug)]
-pub struct JoinSpec {
-    pub post_norm: Option<NormSpec>,
-    pub scale: f32,
 }
 
 #[derive(Clone, Debug)]

@@ -15,7 +15,7 @@ use super::group::{Group, Source};
 use super::router::Router;
 use crate::kernels::{Matrix, Operand, Product, math};
 use crate::model::spec::{ExpertSpaceSpec, ExpertsSpec, RouterInput, RouterSpec};
-use crate::model::{Binder, Footprint, Halt, Norm, Normed, Pass, Site, Weight, WeightShape};
+use crate::model::{Binder, Footprint, Halt, Norm, Normed, Pass, Shape, Site, Weight};
 
 /// One choice of an expert stands in the router's lists and in the assignment.
 const BYTES_PER_CHOICE: usize = 48;
@@ -52,21 +52,18 @@ impl Experts {
             .map(|space| ExpertSpace::bind(binder, space))
             .transpose()?;
         let expert_width = space.as_ref().map_or(width, |space| space.down.rows);
+        let shape = Shape::with_any_rows(expert_width).stacked(experts);
+        let router_weight =
+            binder.weight("ffn_gate_inp", Site::Router, Shape::new(width, experts))?;
         Ok(Self {
             router,
             space,
-            router_weight: binder
-                .weight(
-                    "ffn_gate_inp",
-                    Site::Router,
-                    WeightShape::new(width, experts),
-                )?
-                .exact(),
+            router_weight: router_weight.exact(),
             router_input: spec.router_input,
             router_norm,
             weighs_inputs: spec.weighs_inputs,
             norm: Norm::bind_optional(binder, spec.norm, width)?,
-            mlp: Mlp::bind_experts(binder, spec.mlp, expert_width, experts)?,
+            mlp: Mlp::bind(binder, spec.mlp, shape, Site::Experts, Site::ExpertHidden)?,
             post_norm: Norm::bind_optional(binder, spec.post_norm, width)?,
         })
     }
@@ -79,11 +76,7 @@ impl Experts {
 
     pub fn footprint(&self) -> Footprint {
         let RouterSpec { experts, used, .. } = self.router.spec;
-        let Weight {
-            width: hidden,
-            rows: width,
-            ..
-        } = self.mlp.down;
+        let (hidden, width) = (self.mlp.down.width, self.mlp.down.rows);
         let routing = Matrix::<f32>::row_bytes(experts) + used * BYTES_PER_CHOICE;
         let own_sum = if self.post_norm.is_some() {
             Matrix::<f32>::row_bytes(width)
@@ -93,12 +86,11 @@ impl Experts {
         // An expert's rows of one sequence may be so few that each has its own sums of squares.
         let squares = Matrix::<f32>::row_bytes(width) + Matrix::<f32>::row_bytes(hidden);
         let for_router = Operand::row_bytes(self.router_weight.width);
+        let mlp = self.mlp.footprint();
         Footprint {
             per_wave_row: routing + own_sum + self.space.as_ref().map_or(0, ExpertSpace::row_bytes),
-            per_batch_row: for_router.max(self.mlp.footprint().per_batch_row + squares),
-            per_thread: self
-                .mlp
-                .footprint()
+            per_batch_row: for_router.max(mlp.per_batch_row + squares),
+            per_thread: mlp
                 .per_thread
                 .max(Product::thread_bytes(self.router_weight.width)),
         }
@@ -141,10 +133,7 @@ impl Experts {
         let rows = x.residual.rows();
         let x = x.or_through(self.norm.as_ref());
         let for_router = match self.router_input {
-            RouterInput::LayerStart => Normed {
-                residual: layer_start,
-                norm: None,
-            },
+            RouterInput::LayerStart => Normed::without_norm(layer_start),
             _ => x.or_through(self.router_norm.as_ref()),
         };
 
@@ -163,13 +152,7 @@ impl Experts {
         drop(logits);
 
         let source = Source {
-            rows: match &narrowed {
-                Some(residual) => Normed {
-                    residual,
-                    norm: None,
-                },
-                None => x,
-            },
+            rows: narrowed.as_ref().map_or(x, Normed::without_norm),
             is_weighted: self.weighs_inputs,
         };
         pass.observer
@@ -196,10 +179,10 @@ struct ExpertSpace {
 impl ExpertSpace {
     fn bind(binder: &mut Binder, spec: ExpertSpaceSpec) -> Result<Self> {
         let width = binder.width;
-        let down = binder.weight(spec.down, Site::Router, WeightShape::with_any_rows(width))?;
+        let down = binder.weight(spec.down, Site::Router, Shape::with_any_rows(width))?;
         Ok(Self {
             norm: Norm::bind_optional(binder, spec.norm, down.rows)?,
-            up: binder.weight(spec.up, Site::ExpertSum, WeightShape::new(down.rows, width))?,
+            up: binder.weight(spec.up, Site::ExpertSum, Shape::new(down.rows, width))?,
             down,
         })
     }

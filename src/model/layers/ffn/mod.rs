@@ -17,9 +17,7 @@ use self::experts::Experts;
 use crate::kernels::{Activation, Finish, Matrix, Operand, Product, math};
 use crate::model::pass::multiplication::Multiplication;
 use crate::model::spec::{DenseSpec, FeedForwardSpec, Gate, MlpSpec};
-use crate::model::{
-    Binder, Demand, Footprint, Halt, Norm, Normed, Pass, Site, Weight, WeightShape,
-};
+use crate::model::{Binder, Demand, Footprint, Halt, Norm, Normed, Pass, Shape, Site, Weight};
 
 pub struct FeedForward {
     dense: Option<Dense>,
@@ -28,17 +26,14 @@ pub struct FeedForward {
 
 impl FeedForward {
     pub fn bind(binder: &mut Binder, spec: &FeedForwardSpec) -> Result<Self> {
-        let mut ffn = Self {
-            dense: None,
-            experts: None,
-        };
-        if let Some(dense) = &spec.dense {
-            ffn.dense = Some(Dense::bind(binder, dense)?);
-        }
-        if let Some(experts) = &spec.experts {
-            ffn.experts = Some(Experts::bind(binder, experts)?);
-        }
-        Ok(ffn)
+        let dense = spec.dense.as_ref().map(|spec| Dense::bind(binder, spec));
+        let dense = dense.transpose()?;
+        let experts = spec
+            .experts
+            .as_ref()
+            .map(|spec| Experts::bind(binder, spec));
+        let experts = experts.transpose()?;
+        Ok(Self { dense, experts })
     }
 
     pub fn work(&self) -> f64 {
@@ -91,14 +86,12 @@ struct Dense {
 impl Dense {
     fn bind(binder: &mut Binder, spec: &DenseSpec) -> Result<Self> {
         let width = binder.width;
-        let mlp = Mlp::bind_dense(binder, spec.mlp)?;
+        let shape = Shape::with_any_rows(width);
+        let mlp = Mlp::bind(binder, spec.mlp, shape, Site::Ffn, Site::Hidden)?;
         let mut output_gate = None;
         if let Some(kind) = spec.output_gate {
-            output_gate = Some(
-                binder
-                    .weight(kind, Site::Ffn, WeightShape::new(width, 1))?
-                    .exact(),
-            );
+            let weight = binder.weight(kind, Site::Ffn, Shape::new(width, 1))?;
+            output_gate = Some(weight.exact());
         }
         let post_norm = Norm::bind_optional(binder, spec.post_norm, width)?;
         Ok(Self {
@@ -160,36 +153,14 @@ struct Mlp {
 }
 
 impl Mlp {
-    fn bind_dense(binder: &mut Binder, spec: MlpSpec) -> Result<Self> {
-        Self::bind(
-            binder,
-            spec,
-            WeightShape::with_any_rows(binder.width),
-            Site::Ffn,
-            Site::Hidden,
-        )
-    }
-
-    fn bind_experts(
-        binder: &mut Binder,
-        spec: MlpSpec,
-        width: usize,
-        experts: usize,
-    ) -> Result<Self> {
-        let shape = WeightShape::with_any_rows(width).stacked(experts);
-        Self::bind(binder, spec, shape, Site::Experts, Site::ExpertHidden)
-    }
-
     fn bind(
         binder: &mut Binder,
         spec: MlpSpec,
-        first_shape: WeightShape,
+        first_shape: Shape,
         site: Site,
         hidden_site: Site,
     ) -> Result<Self> {
-        let WeightShape {
-            width, matrices, ..
-        } = first_shape;
+        let (width, matrices) = (first_shape.width, first_shape.matrices);
         let name = |kind: &str| format!("{kind}{}", spec.suffix);
         let first_kind = match spec.gate {
             Gate::Separate => "ffn_gate",
@@ -199,7 +170,7 @@ impl Mlp {
         let mut gate = binder.weight(&name(first_kind), site, first_shape)?;
         let up = match spec.gate {
             Gate::Separate => {
-                let shape = WeightShape::new(width, gate.rows).stacked(matrices);
+                let shape = Shape::new(width, gate.rows).stacked(matrices);
                 Some(binder.weight(&name("ffn_up"), site, shape)?)
             }
             Gate::Fused(_) => {
@@ -215,7 +186,7 @@ impl Mlp {
             }
             Gate::None => None,
         };
-        let down_shape = WeightShape::new(gate.rows, width).stacked(matrices);
+        let down_shape = Shape::new(gate.rows, width).stacked(matrices);
         let down = binder.weight(&name("ffn_down"), hidden_site, down_shape)?;
         Ok(Self {
             gate,
@@ -232,11 +203,7 @@ impl Mlp {
 
     /// Bounds the memory for running it on a batch.
     fn footprint(&self) -> Footprint {
-        let Weight {
-            width: hidden,
-            rows: width,
-            ..
-        } = self.down;
+        let (hidden, width) = (self.down.width, self.down.rows);
         Footprint {
             per_wave_row: 0,
             per_batch_row: Operand::row_bytes(width) + Operand::row_bytes(hidden),

@@ -6,14 +6,16 @@
 //!
 //! The taps of a dilated one lie several tokens apart.
 
+use std::convert::identity;
 use std::ops::Range;
 
 use anyhow::Result;
 
 use super::Mixer;
-use crate::kernels::{Activation, Matrix, Operand, Product, math, vectorized};
+use super::gate::gate;
+use crate::kernels::{Activation, Matrix, Operand, Product, vectorized};
 use crate::model::spec::ShortConvSpec;
-use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Site, Weight, WeightShape};
+use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Weight};
 
 pub struct Convolution {
     /// The first is for the token itself, and each next one for a token further back.
@@ -109,12 +111,10 @@ pub struct ShortConv {
 impl ShortConv {
     pub fn bind(binder: &mut Binder, spec: &ShortConvSpec) -> Result<Self> {
         let width = binder.width;
-        let input_shape = WeightShape::new(width, 3 * width);
-        let output_shape = WeightShape::new(width, width);
         Ok(Self {
-            input: binder.weight("shortconv.in_proj", Site::Mixer, input_shape)?,
+            input: binder.in_projection("shortconv.in_proj", 3 * width)?,
             convolution: Convolution::bind(binder, "shortconv.conv", width, spec.conv_len)?,
-            output: binder.weight("shortconv.out_proj", Site::Mixed, output_shape)?,
+            output: binder.out_projection("shortconv.out_proj", width)?,
         })
     }
 }
@@ -149,23 +149,16 @@ impl Mixer for ShortConv {
         // b ⊙ u takes the place of b.
         projected.update(0..rows, |_, values| {
             let (b, c_and_u) = values.split_at_mut(width);
-            multiply(b, &c_and_u[width..]);
+            gate(b, &c_and_u[width..], identity);
         });
         let mixed = pass.matrix_from_rows(rows, width, |row, out| {
             let history = History::up_to(&projected, batch, row);
             self.convolution.write(&history, 0, 0, out);
-            multiply(out, &projected.row(row)[width..]);
+            gate(out, &projected.row(row)[width..], identity);
         });
         drop(projected);
 
         let mixed = pass.input(&self.output, mixed, &batch.rows)?;
         pass.project(&mixed, [&self.output])
     }
-}
-
-fn multiply(values: &mut [f32], factors: &[f32]) {
-    vectorized(
-        #[inline(always)]
-        || math::multiply(values, factors),
-    );
 }

@@ -17,7 +17,7 @@ use super::convolution::{Convolution, History};
 use super::gate::{GateOrder, GatedNorm};
 use crate::kernels::{DeltaRule, DeltaStep, Matrix, Operand, Product, math, vectorized};
 use crate::model::spec::{DeltaNetSpec, HeadOrder, LengthGuard};
-use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Site, Weight, WeightShape};
+use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Weight};
 
 pub struct DeltaNet {
     spec: DeltaNetSpec,
@@ -66,11 +66,7 @@ impl DeltaColumns<'_> {
     }
 
     fn of_conv_vector(&self, vector: usize) -> usize {
-        let DeltaNetSpec {
-            key_heads,
-            head_len,
-            ..
-        } = *self.spec;
+        let (key_heads, head_len) = (self.spec.key_heads, self.spec.head_len);
         if !self.is_grouped {
             return vector * head_len;
         }
@@ -95,32 +91,21 @@ impl DeltaColumns<'_> {
         };
         // Beta and dt follow all q, k, v and z.
         let first_scalar = (self.spec.conv_vectors() + value_heads) * head_len;
-        match self.spec.head_order {
+        let (key_head, beta_column, dt_offset) = match self.spec.head_order {
             // Each key head has its run of beta, and then its run of dt.
             HeadOrder::InRuns => {
                 let key_head = head / run_len;
-                let beta_column = first_scalar + key_head * run_len + head;
-                ValueHead {
-                    key_head,
-                    z_column,
-                    beta_column,
-                    dt_column: beta_column + run_len,
-                    dt_bias,
-                    a,
-                }
+                (key_head, first_scalar + key_head * run_len + head, run_len)
             }
-            HeadOrder::InTurn => {
-                let beta_column = first_scalar + head;
-                let dt_column = beta_column + value_heads;
-                ValueHead {
-                    key_head: head % key_heads,
-                    z_column,
-                    beta_column,
-                    dt_column,
-                    dt_bias,
-                    a,
-                }
-            }
+            HeadOrder::InTurn => (head % key_heads, first_scalar + head, value_heads),
+        };
+        ValueHead {
+            key_head,
+            z_column,
+            beta_column,
+            dt_column: beta_column + dt_offset,
+            dt_bias,
+            a,
         }
     }
 }
@@ -153,7 +138,6 @@ impl DeltaNet {
         } else {
             GateOrder::NormThenSilu
         };
-        let output_shape = WeightShape::new(value_heads * head_len, binder.width);
         Ok(Self {
             spec: spec.clone(),
             projections,
@@ -162,8 +146,8 @@ impl DeltaNet {
                 .collect(),
             convolution: Convolution::bind(binder, "ssm_conv1d", conv_channels, conv_len)?,
             value_heads: (0..value_heads).map(value_head).collect(),
-            norm: GatedNorm::bind(binder, Some(spec.norm), 1, head_len, order)?,
-            output: binder.weight("ssm_out", Site::Mixed, output_shape)?,
+            norm: GatedNorm::bind(binder, Some(spec.norm), head_len, order)?,
+            output: binder.out_projection("ssm_out", value_heads * head_len)?,
         })
     }
 
@@ -284,20 +268,13 @@ fn bind_projections(binder: &mut Binder, columns: &DeltaColumns) -> Result<Vec<W
         }
         HeadOrder::InTurn => &[("ssm_beta", value_heads), ("ssm_alpha", value_heads)],
     };
-    let width = binder.width;
-    let bind = |&(kind, rows): &(&str, usize)| {
-        binder.weight(kind, Site::Mixer, WeightShape::new(width, rows))
-    };
+    let bind = |&(kind, rows): &(&str, usize)| binder.in_projection(kind, rows);
     vectors.iter().chain(scalars).map(bind).collect()
 }
 
 impl Mixer for DeltaNet {
     fn work(&self, _: usize) -> f64 {
-        let Weight {
-            width: mixed_len,
-            rows: width,
-            ..
-        } = self.output;
+        let (mixed_len, width) = (self.output.width, self.output.rows);
         let products = (self.projected_len() + mixed_len) * width;
         // Each value of the state takes four multiply-adds in `f32`.
         (products + 8 * mixed_len * self.spec.head_len) as f64

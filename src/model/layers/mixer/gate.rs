@@ -17,49 +17,34 @@ pub enum GateOrder {
 }
 
 pub struct GatedNorm {
-    /// There is none, one for all groups, or one for each.
-    norms: Vec<Norm>,
+    /// Weights for one group, which all groups then share, or for each group.
+    norm: Option<Norm>,
     order: GateOrder,
 }
 
 impl GatedNorm {
-    /// The norm's tensor holds `count` sets of `group_len` weights. Without a norm, only the gate is left.
+    /// The norm has `len` weights. Without one, only the gate is left.
     pub fn bind(
         binder: &mut Binder,
         spec: Option<NormSpec>,
-        count: usize,
-        group_len: usize,
+        len: usize,
         order: GateOrder,
     ) -> Result<Self> {
-        let mut norms = vec![];
-        if let Some(all) = Norm::bind_optional(binder, spec, count * group_len)? {
-            for weight in all.weight.chunks(group_len) {
-                norms.push(Norm::rms(weight.to_vec(), all.epsilon));
-            }
-        }
-        Ok(Self { norms, order })
+        let norm = Norm::bind_optional(binder, spec, len)?;
+        Ok(Self { norm, order })
     }
 
     pub fn apply(&self, group: usize, y: &mut [f32], z: &[f32]) {
-        match self.order {
-            GateOrder::SiluThenNorm => {
-                gate(y, z, math::silu);
-                self.norm(group, y);
-            }
-            GateOrder::NormThenSilu => {
-                self.norm(group, y);
-                gate(y, z, math::silu);
-            }
-            GateOrder::NormThenSigmoid => {
-                self.norm(group, y);
-                gate(y, z, math::sigmoid);
-            }
+        if let GateOrder::SiluThenNorm = self.order {
+            gate(y, z, math::silu);
         }
-    }
-
-    fn norm(&self, group: usize, y: &mut [f32]) {
-        if !self.norms.is_empty() {
-            self.norms[group % self.norms.len()].apply(y);
+        if let Some(norm) = &self.norm {
+            norm.apply_from(group * y.len() % norm.weight.len(), y);
+        }
+        match self.order {
+            GateOrder::SiluThenNorm => {}
+            GateOrder::NormThenSilu => gate(y, z, math::silu),
+            GateOrder::NormThenSigmoid => gate(y, z, math::sigmoid),
         }
     }
 }
@@ -72,6 +57,23 @@ pub fn gate(y: &mut [f32], z: &[f32], function: impl Fn(f32) -> f32) {
         || {
             for (y, &z) in y.iter_mut().zip(z) {
                 *y *= function(z);
+            }
+        },
+    );
+}
+
+/// Gates the heads of one token, with one of `gates` for each channel or for each head.
+#[inline(always)]
+pub fn gate_heads(heads: &mut [f32], gates: &[f32], function: impl Fn(f32) -> f32) {
+    if gates.len() == heads.len() {
+        return gate(heads, gates, function);
+    }
+    let head_len = heads.len() / gates.len();
+    vectorized(
+        #[inline(always)]
+        || {
+            for (head, &gate) in heads.chunks_mut(head_len).zip(gates) {
+                math::scale(head, function(gate));
             }
         },
     );

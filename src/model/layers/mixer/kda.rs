@@ -20,9 +20,7 @@ use crate::kernels::{
     ChannelDeltaRule, ChannelDeltaStep, Matrix, Operand, Product, math, quick_softplus, vectorized,
 };
 use crate::model::spec::{ChainSpec, KdaSpec};
-use crate::model::{
-    Batch, Binder, Footprint, Halt, Input, Normed, Pass, Site, Weight, WeightShape,
-};
+use crate::model::{Batch, Binder, Footprint, Halt, Input, Normed, Pass, Shape, Site, Weight};
 
 pub struct Kda {
     spec: KdaSpec,
@@ -47,10 +45,9 @@ struct Convolved {
 impl Convolved {
     fn bind(binder: &mut Binder, spec: &KdaSpec, letter: char) -> Result<Self> {
         let channels = spec.heads * spec.head_len;
-        let shape = WeightShape::new(binder.width, channels);
         let convolution = format!("ssm_conv1d_{letter}");
         Ok(Self {
-            weight: binder.weight(&format!("attn_{letter}"), Site::Mixer, shape)?,
+            weight: binder.in_projection(&format!("attn_{letter}"), channels)?,
             convolution: Convolution::bind(binder, &convolution, channels, spec.conv_len)?,
         })
     }
@@ -58,10 +55,7 @@ impl Convolved {
 
 impl Kda {
     pub fn bind(binder: &mut Binder, spec: &KdaSpec) -> Result<Self> {
-        let KdaSpec {
-            heads, head_len, ..
-        } = *spec;
-        let width = binder.width;
+        let (heads, head_len) = (spec.heads, spec.head_len);
         let channels = heads * head_len;
         let mut a = binder.vector("ssm_a", heads)?;
         if spec.stores_negated_a {
@@ -73,17 +67,13 @@ impl Kda {
             query: Convolved::bind(binder, spec, 'q')?,
             key: Convolved::bind(binder, spec, 'k')?,
             value: Convolved::bind(binder, spec, 'v')?,
-            beta: binder.weight("ssm_beta", Site::Mixer, WeightShape::new(width, heads))?,
+            beta: binder.in_projection("ssm_beta", heads)?,
             decay: Chain::bind(binder, spec.decay, Site::DecayLatent, channels)?,
             dt_bias: binder.vector("ssm_dt.bias", channels)?,
             a,
             gate: Chain::bind(binder, spec.gate, Site::GateLatent, channels)?,
-            norm: GatedNorm::bind(binder, Some(spec.norm), 1, head_len, order)?,
-            output: binder.weight(
-                "attn_output",
-                Site::Mixed,
-                WeightShape::new(channels, width),
-            )?,
+            norm: GatedNorm::bind(binder, Some(spec.norm), head_len, order)?,
+            output: binder.out_projection("attn_output", channels)?,
         })
     }
 
@@ -137,9 +127,7 @@ impl Kda {
 
     /// Returns Sᵀ · q of all heads, side by side.
     fn scan(&self, pass: &mut Pass, x: &Input, batch: &Batch) -> Result<Matrix, Halt> {
-        let KdaSpec {
-            heads, head_len, ..
-        } = self.spec;
+        let (heads, head_len) = (self.spec.heads, self.spec.head_len);
         let rows = batch.rows.len();
         let query_length = (head_len as f32).sqrt().recip();
         // These four have the shape (rows, heads, head_len).
@@ -235,13 +223,13 @@ impl Chain {
         let width = binder.width;
         let Some(second) = spec.second else {
             return Ok(Self {
-                first: binder.weight(spec.first, Site::Mixer, WeightShape::new(width, len))?,
+                first: binder.in_projection(spec.first, len)?,
                 second: None,
             });
         };
-        let first = binder.weight(spec.first, Site::Mixer, WeightShape::with_any_rows(width))?;
+        let first = binder.weight(spec.first, Site::Mixer, Shape::with_any_rows(width))?;
         Ok(Self {
-            second: Some(binder.weight(second, site, WeightShape::new(first.rows, len))?),
+            second: Some(binder.weight(second, site, Shape::new(first.rows, len))?),
             first,
         })
     }

@@ -18,7 +18,7 @@ use crate::kernels::{
     Matrix, Operand, Product, SelectiveScan, SelectiveStep, math, quick_softplus, vectorized,
 };
 use crate::model::spec::MambaSpec;
-use crate::model::{Batch, Binder, Footprint, Halt, Norm, Normed, Pass, Site, Weight, WeightShape};
+use crate::model::{Batch, Binder, Footprint, Halt, Norm, Normed, Pass, Shape, Site, Weight};
 
 pub struct Mamba {
     spec: MambaSpec,
@@ -47,20 +47,18 @@ impl Mamba {
         // The file has the shape (inner_len, state_len).
         let a = binder.vector("ssm_a", inner_len * state_len)?;
         let a_row = |index: usize| a[index..].iter().step_by(state_len).copied().collect();
-        let input_shape = WeightShape::new(binder.width, 2 * inner_len);
-        let selection_shape = WeightShape::new(inner_len, step_rank + 2 * state_len);
-        let steps_shape = WeightShape::new(step_rank, inner_len);
-        let output_shape = WeightShape::new(inner_len, binder.width);
+        let selection_shape = Shape::new(inner_len, step_rank + 2 * state_len);
+        let steps_shape = Shape::new(step_rank, inner_len);
         Ok(Self {
             spec: spec.clone(),
-            input: binder.weight("ssm_in", Site::Mixer, input_shape)?,
+            input: binder.in_projection("ssm_in", 2 * inner_len)?,
             convolution: Convolution::bind(binder, "ssm_conv1d", inner_len, conv_len)?,
             selection: binder.weight("ssm_x", Site::ScanInput, selection_shape)?,
             selection_norms: bind_selection_norms(binder, spec)?,
             steps: binder.weight("ssm_dt", Site::DecayLatent, steps_shape)?,
             a: (0..state_len).map(a_row).collect(),
             d: binder.vector("ssm_d", inner_len)?,
-            output: binder.weight("ssm_out", Site::Mixed, output_shape)?,
+            output: binder.out_projection("ssm_out", inner_len)?,
         })
     }
 
@@ -155,11 +153,7 @@ impl Mixer for Mamba {
     }
 
     fn footprint(&self, _: usize) -> Footprint {
-        let MambaSpec {
-            inner_len,
-            step_rank,
-            ..
-        } = self.spec;
+        let (inner_len, step_rank) = (self.spec.inner_len, self.spec.step_rank);
         let widest_input = inner_len.max(step_rank).max(self.input.width);
         let projected = Matrix::<f32>::row_bytes(self.input.rows);
         let selection =

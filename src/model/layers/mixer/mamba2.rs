@@ -15,7 +15,7 @@ use super::convolution::{Convolution, History};
 use super::gate::{GateOrder, GatedNorm};
 use crate::kernels::{Matrix, Operand, Product, StateSpaceScan, StateSpaceStep, math, vectorized};
 use crate::model::spec::Mamba2Spec;
-use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Site, Weight, WeightShape};
+use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Shape, Site, Weight};
 
 pub struct Mamba2 {
     spec: Mamba2Spec,
@@ -67,8 +67,8 @@ impl Mamba2 {
         } else {
             (Site::Mixer, Site::Mixed)
         };
-        let input_shape = WeightShape::new(binder.width, inner_len + spec.conv_channels() + heads);
-        let output_shape = WeightShape::new(inner_len, binder.width);
+        let input_shape = Shape::new(binder.width, inner_len + spec.conv_channels() + heads);
+        let output_shape = Shape::new(inner_len, binder.width);
         let order = GateOrder::SiluThenNorm;
         Ok(Self {
             spec: spec.clone(),
@@ -77,7 +77,7 @@ impl Mamba2 {
             dt_bias: binder.vector("ssm_dt.bias", heads)?,
             a: binder.vector("ssm_a", heads)?,
             d: binder.vector("ssm_d", heads)?,
-            norm: GatedNorm::bind(binder, spec.norm, groups, spec.group_len(), order)?,
+            norm: GatedNorm::bind(binder, spec.norm, inner_len, order)?,
             output: binder.weight("ssm_out", output_site, output_shape)?,
         })
     }

@@ -15,7 +15,7 @@ use anyhow::Result;
 use super::Opened;
 use crate::kernels::{Matrix, Operand, Product, math, vectorized};
 use crate::model::spec::HyperSpec;
-use crate::model::{Binder, Footprint, Halt, Input, Pass, Site, Weight, WeightShape};
+use crate::model::{Binder, Footprint, Halt, Input, Pass, Shape, Site, Weight};
 
 #[derive(Clone)]
 pub struct HyperConnection {
@@ -33,12 +33,8 @@ impl HyperConnection {
         streams: usize,
         site: Site,
     ) -> Result<Self> {
-        let mut bound = Self::bind(
-            binder,
-            spec,
-            streams,
-            &[streams, streams, streams * streams],
-        )?;
+        let parts = [streams, streams, streams * streams];
+        let mut bound = Self::bind(binder, spec, streams, &parts)?;
         bound.weight = binder.give_entry(bound.weight, site);
         Ok(bound)
     }
@@ -54,7 +50,7 @@ impl HyperConnection {
     fn bind(binder: &mut Binder, spec: HyperSpec, streams: usize, parts: &[usize]) -> Result<Self> {
         let prefix = spec.prefix;
         let factors = parts.iter().sum();
-        let shape = WeightShape::new(streams * binder.width, factors);
+        let shape = Shape::new(streams * binder.width, factors);
         // An error in a factor would scale a whole stream.
         let weight = binder.biased_table(&format!("{prefix}_fn"), shape)?.exact();
         let scales = binder.vector(&format!("{prefix}_scale.weight"), parts.len())?;
@@ -120,11 +116,9 @@ impl HyperConnection {
         });
         let input = pass.unobserved_input(&self.weight, normed, rows.to_vec())?;
         let factors = self.factors(pass, &input)?;
-        Ok(
-            pass.matrix_from_rows(rows.len(), self.width(), |index, out| {
-                self.write_blend(factors.row(index), streams(index), out);
-            }),
-        )
+        Ok(pass.matrix_from_rows(rows.len(), self.width(), |row, out| {
+            self.write_blend(factors.row(row), streams(row), out);
+        }))
     }
 
     /// Writes the streams that follow `streams` in one row, given the sublayer's result `y`.

@@ -13,7 +13,7 @@ use anyhow::Result;
 use super::Opened;
 use crate::kernels::{Activation, Matrix, Operand, Product, math, vectorized};
 use crate::model::spec::LowRankSpec;
-use crate::model::{Binder, Footprint, Halt, Input, Norm, Pass, Site, Weight, WeightShape};
+use crate::model::{Binder, Footprint, Halt, Input, Norm, Pass, Shape, Site, Weight};
 
 #[derive(Clone)]
 pub struct LowRankConnection {
@@ -36,15 +36,11 @@ impl LowRankConnection {
         let len = streams * binder.width;
         let joint = format!("{prefix}_down_inject");
         let [down, inject] = if binder.has_weight(&joint) {
-            let both = binder.weight(&joint, site, WeightShape::new(len, rank + streams))?;
+            let both = binder.weight(&joint, site, Shape::new(len, rank + streams))?;
             [both.slice(0..rank), both.slice(rank..rank + streams)]
         } else {
             let mut bind = |part: &str, rows: usize| {
-                binder.weight(
-                    &format!("{prefix}_{part}"),
-                    site,
-                    WeightShape::new(len, rows),
-                )
+                binder.weight(&format!("{prefix}_{part}"), site, Shape::new(len, rows))
             };
             [bind("down", rank)?, bind("inject", streams)?]
         };
@@ -57,7 +53,7 @@ impl LowRankConnection {
 
     /// llama.cpp gives these weights no entries.
     pub fn bind_for_head(binder: &mut Binder, spec: LowRankSpec, streams: usize) -> Result<Self> {
-        let shape = WeightShape::new(streams * binder.width, spec.rank);
+        let shape = Shape::new(streams * binder.width, spec.rank);
         let down = binder.biased_table(&format!("{}_down", spec.prefix), shape)?;
         let mut bound = Self::bind(binder, spec, streams, down)?;
         bound.down.site = Some(Site::HeadStreams);
@@ -68,7 +64,7 @@ impl LowRankConnection {
     fn bind(binder: &mut Binder, spec: LowRankSpec, streams: usize, down: Weight) -> Result<Self> {
         let prefix = spec.prefix;
         let norm_weights = binder.vector(&format!("{prefix}_norm.weight"), down.width)?;
-        let up_shape = WeightShape::new(down.rows, down.width);
+        let up_shape = Shape::new(down.rows, down.width);
         Ok(Self {
             streams,
             norm: Norm::rms(norm_weights, spec.epsilon),
@@ -94,11 +90,7 @@ impl LowRankConnection {
 
     /// Bounds the memory that [`Self::open`] or [`Self::read`] takes besides its result.
     pub fn footprint(&self) -> Footprint {
-        let Weight {
-            width: len,
-            rows: rank,
-            ..
-        } = self.down;
+        let (len, rank) = (self.down.width, self.down.rows);
         let gates = Matrix::<f32>::row_bytes(len);
         Footprint {
             per_wave_row: 0,

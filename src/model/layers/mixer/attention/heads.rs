@@ -34,11 +34,8 @@ impl HeadSteps {
                 QkNormSpan::HeadWithOwnWeights | QkNormSpan::AllHeads => all_heads,
             };
             steps.span = Some(norms.span);
-            steps.query_norm = Some(Norm::bind(
-                binder,
-                norms.query,
-                norm_len(spec.queries_len()),
-            )?);
+            let query_len = norm_len(spec.queries_len());
+            steps.query_norm = Some(Norm::bind(binder, norms.query, query_len)?);
             if !spec.reuses_kv() {
                 steps.key_norm = Some(Norm::bind(binder, norms.key, norm_len(spec.keys_len()))?);
             }
@@ -143,10 +140,8 @@ impl HeadSource for ProjectedHeads<'_> {
         self.copy(row, head * spec.query_stride(), out);
         steps.norm_and_turn(steps.query_norm.as_ref(), position, head, out);
         let counted = position + spec.temperature_offset;
-        math::scale(
-            out,
-            query_scale(spec.score_scale, spec.temperature, counted),
-        );
+        let scale = query_scale(spec.score_scale, spec.temperature, counted);
+        math::scale(out, scale);
     }
 
     fn key(&self, row: usize, position: usize, head: usize, out: &mut [f32]) {
@@ -163,11 +158,8 @@ impl HeadSource for ProjectedHeads<'_> {
         if let Some(kept) = &self.kept {
             return kept.copy(row, head * self.pair_len() + spec.head_len, out);
         }
-        self.copy(
-            row,
-            spec.first_value_column() + head * spec.value_len(),
-            out,
-        );
+        let column = spec.first_value_column() + head * spec.value_len();
+        self.copy(row, column, out);
         if let Some(epsilon) = spec.value_norm_epsilon {
             math::scale(out, math::inverse_rms(out, epsilon));
         }

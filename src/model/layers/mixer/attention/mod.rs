@@ -13,11 +13,10 @@ use anyhow::{Result, ensure};
 
 use self::heads::{HeadSteps, KeptHeads, ProjectedHeads};
 use super::Mixer;
-use crate::kernels::{AttentionShape, HeadLayout, Matrix, Operand, Product, math, vectorized};
+use super::gate::{gate, gate_heads};
+use crate::kernels::{AttentionShape, HeadLayout, Matrix, Operand, Product, math};
 use crate::model::spec::{AttentionGate, AttentionSpec, BlockIndexerSpec, KvSharing, Projections};
-use crate::model::{
-    Batch, Binder, Footprint, Halt, Normed, Pass, Site, Unused, Weight, WeightShape,
-};
+use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Shape, Site, Unused, Weight};
 
 pub struct Attention {
     spec: AttentionSpec,
@@ -31,9 +30,7 @@ pub struct Attention {
 
 impl Attention {
     pub fn bind(binder: &mut Binder, spec: &AttentionSpec) -> Result<Self> {
-        let AttentionSpec {
-            heads, kv_heads, ..
-        } = *spec;
+        let (heads, kv_heads) = (spec.heads, spec.kv_heads);
         ensure!(
             heads.is_multiple_of(kv_heads),
             "{heads} heads cannot share {kv_heads} KV heads evenly"
@@ -43,11 +40,10 @@ impl Attention {
         if let Some(indexer) = spec.indexer {
             bind_indexer(binder, indexer)?;
         }
-        let output_shape = WeightShape::new(spec.mixed_len(), binder.width);
         let mut attention = Self {
             spec: spec.clone(),
             projections,
-            output: binder.weight("attn_output", Site::Mixed, output_shape)?,
+            output: binder.out_projection("attn_output", spec.mixed_len())?,
             steps: HeadSteps::bind(binder, spec)?,
             slopes: spec
                 .alibi_exponent
@@ -106,10 +102,7 @@ fn bind_projections(binder: &mut Binder, spec: &AttentionSpec) -> Result<Vec<Wei
         Projections::Fused => &[("attn_qkv", queries + keys + values)],
         Projections::KeysAsValues => &[("attn_q", queries), ("attn_k", keys)],
     };
-    let width = binder.width;
-    let bind = |&(kind, rows): &(&str, usize)| {
-        binder.weight(kind, Site::Mixer, WeightShape::new(width, rows))
-    };
+    let bind = |&(kind, rows): &(&str, usize)| binder.in_projection(kind, rows);
     tensors.iter().map(bind).collect()
 }
 
@@ -134,11 +127,7 @@ fn bind_sharing(binder: &mut Binder, spec: &AttentionSpec) -> Result<()> {
 
 impl Mixer for Attention {
     fn work(&self, context: usize) -> f64 {
-        let Weight {
-            width: mixed_len,
-            rows: width,
-            ..
-        } = self.output;
+        let (mixed_len, width) = (self.output.width, self.output.rows);
         let keys_behind = self.spec.window.unwrap_or(context).min(context / 2);
         let keys_ahead = if self.spec.is_causal { 0 } else { context / 2 };
         let products = (self.projected_len() + mixed_len) * width;
@@ -148,11 +137,7 @@ impl Mixer for Attention {
     }
 
     fn footprint(&self, context: usize) -> Footprint {
-        let Weight {
-            width: mixed_len,
-            rows: width,
-            ..
-        } = self.output;
+        let (mixed_len, width) = (self.output.width, self.output.rows);
         let widest_input = width.max(mixed_len);
         Footprint {
             per_wave_row: 0,
@@ -261,7 +246,7 @@ fn bind_gate(binder: &mut Binder, spec: &AttentionSpec) -> Result<Option<Weight>
     if matches!(spec.gate, None | Some(AttentionGate::AfterQuery)) {
         return Ok(None);
     }
-    let shape = WeightShape::with_any_rows(binder.width);
+    let shape = Shape::with_any_rows(binder.width);
     let gate = binder.weight("attn_gate", Site::Mixer, shape)?;
     ensure!(
         gate.rows == spec.heads || gate.rows == spec.mixed_len(),
@@ -274,33 +259,18 @@ fn bind_gate(binder: &mut Binder, spec: &AttentionSpec) -> Result<Option<Weight>
     Ok(Some(gate))
 }
 
-/// Gates one token's `mixed`, of shape (heads, value_len), by its row of the projections' result.
-fn apply_gate(spec: &AttentionSpec, gate: AttentionGate, projected: &[f32], mixed: &mut [f32]) {
-    for (head, mixed) in mixed.chunks_exact_mut(spec.value_len()).enumerate() {
-        let gates = if gate == AttentionGate::AfterQuery {
-            &projected[head * spec.query_stride() + spec.head_len..][..spec.head_len]
-        } else {
-            let all_gates = &projected[spec.first_gate_column()..];
-            let per_head = all_gates.len() / spec.heads;
-            &all_gates[head * per_head..][..per_head]
-        };
-        vectorized(
-            #[inline(always)]
-            || match gate {
-                AttentionGate::Softplus => multiply(mixed, gates, math::softplus),
-                _ => multiply(mixed, gates, math::sigmoid),
-            },
-        );
-    }
-}
-
-#[inline(always)]
-fn multiply(head: &mut [f32], gates: &[f32], function: impl Fn(f32) -> f32) {
-    if let [gate] = *gates {
-        return math::scale(head, function(gate));
-    }
-    for (value, &gate) in head.iter_mut().zip(gates) {
-        *value *= function(gate);
+/// Gates one token's `mixed`, of shape (heads, value_len), by its projected row.
+fn apply_gate(spec: &AttentionSpec, kind: AttentionGate, projected: &[f32], mixed: &mut [f32]) {
+    let gates = &projected[spec.first_gate_column()..];
+    match kind {
+        AttentionGate::Sigmoid => gate_heads(mixed, gates, math::sigmoid),
+        AttentionGate::Softplus => gate_heads(mixed, gates, math::softplus),
+        AttentionGate::AfterQuery => {
+            let queries = projected.chunks_exact(spec.query_stride());
+            for (head, query) in mixed.chunks_exact_mut(spec.value_len()).zip(queries) {
+                gate(head, &query[spec.head_len..], math::sigmoid);
+            }
+        }
     }
 }
 
@@ -321,8 +291,7 @@ fn bind_indexer(binder: &mut Binder, spec: BlockIndexerSpec) -> Result<()> {
         ));
     }
     for (kind, heads) in [("indexer.q_proj", spec.heads), ("indexer.k_proj", 1)] {
-        let shape = WeightShape::new(binder.width, heads * spec.head_len);
-        binder.weight(kind, Site::Mixer, shape)?;
+        binder.in_projection(kind, heads * spec.head_len)?;
     }
     for name in ["indexer.q_norm.weight", "indexer.k_norm.weight"] {
         binder.vector(name, spec.head_len)?;

@@ -13,7 +13,7 @@ use anyhow::Result;
 
 use crate::kernels::{Matrix, Scratch, math, vectorized};
 use crate::model::spec::PoolsSpec;
-use crate::model::{Batch, Binder, Halt, Input, Norm, Pass, Site, Weight, WeightShape};
+use crate::model::{Batch, Binder, Halt, Input, Norm, Pass, Shape, Weight};
 
 pub struct Pooling {
     pub spec: PoolsSpec,
@@ -30,20 +30,22 @@ struct Contribution<'a> {
     gates: &'a [f32],  // (head_len)
 }
 
+impl PoolsSpec {
+    /// Counts the channels of v, and of g.
+    pub(super) fn channels(&self, head_len: usize) -> usize {
+        head_len * (1 + usize::from(self.overlaps))
+    }
+}
+
 impl Pooling {
     pub fn bind(binder: &mut Binder, spec: PoolsSpec, head_len: usize) -> Result<Self> {
-        let channels = if spec.overlaps {
-            2 * head_len
-        } else {
-            head_len
-        };
-        let shape = WeightShape::new(binder.width, channels);
+        let channels = spec.channels(head_len);
         Ok(Self {
             spec,
             head_len,
-            values: binder.weight("attn_compressor_kv", Site::Mixer, shape)?,
-            gates: binder.weight("attn_compressor_gate", Site::Mixer, shape)?,
-            places: binder.table("attn_compressor_ape", WeightShape::new(channels, spec.len))?,
+            values: binder.in_projection("attn_compressor_kv", channels)?,
+            gates: binder.in_projection("attn_compressor_gate", channels)?,
+            places: binder.table("attn_compressor_ape", Shape::new(channels, spec.len))?,
             norm: Norm::bind(binder, spec.norm, head_len)?,
         })
     }
@@ -82,28 +84,27 @@ impl Pooling {
         for rows in &batch.sequences {
             first_rows.extend((0..rows.len() / len).map(|pool| rows.start + pool * len));
         }
-        Ok(
-            pass.matrix_from_rows(first_rows.len(), self.head_len, |pool, out| {
-                let first = first_rows[pool];
-                let position = batch.position(first);
-                let contribution = |row: usize, column: usize| Contribution {
-                    values: &projected.row(row)[column..][..self.head_len],
-                    gates: &projected.row(row)[channels + column..][..self.head_len],
-                };
-                let mut contributions = vec![];
-                if self.spec.overlaps && position > 0 {
-                    contributions.extend((first - len..first).map(|row| contribution(row, 0)));
-                }
-                let own_half = channels - self.head_len;
-                contributions.extend((first..first + len).map(|row| contribution(row, own_half)));
-                vectorized(
-                    #[inline(always)]
-                    || average(&contributions, out),
-                );
-                self.norm.apply(out);
-                turn(out, position);
-            }),
-        )
+        let compress = |pool: usize, out: &mut [f32]| {
+            let first = first_rows[pool];
+            let position = batch.position(first);
+            let contribution = |row: usize, column: usize| Contribution {
+                values: &projected.row(row)[column..][..self.head_len],
+                gates: &projected.row(row)[channels + column..][..self.head_len],
+            };
+            let mut contributions = vec![];
+            if self.spec.overlaps && position > 0 {
+                contributions.extend((first - len..first).map(|row| contribution(row, 0)));
+            }
+            let own_half = channels - self.head_len;
+            contributions.extend((first..first + len).map(|row| contribution(row, own_half)));
+            vectorized(
+                #[inline(always)]
+                || average(&contributions, out),
+            );
+            self.norm.apply(out);
+            turn(out, position);
+        };
+        Ok(pass.matrix_from_rows(first_rows.len(), self.head_len, compress))
     }
 }
 

@@ -27,7 +27,7 @@ use crate::model::pass::input::Arrangement;
 use crate::model::pass::multiplication::Multiplication;
 use crate::model::spec::{CompressedSpec, GroupedOutputSpec, Pairing, PoolIndexerSpec, PoolsSpec};
 use crate::model::{
-    Batch, Binder, Footprint, Halt, Norm, Normed, Pass, RowRun, Site, Weight, WeightShape,
+    Batch, Binder, Footprint, Halt, Norm, Normed, Pass, RowRun, Shape, Site, Weight,
 };
 
 struct CompressedAttention {
@@ -44,9 +44,7 @@ struct CompressedAttention {
 }
 
 pub fn bind(binder: &mut Binder, spec: &CompressedSpec) -> Result<Box<dyn Mixer>> {
-    let CompressedSpec {
-        heads, head_len, ..
-    } = *spec;
+    let (heads, head_len) = (spec.heads, spec.head_len);
     let width = binder.width;
     let rotated_len = spec.rope.rotated_len;
     assert_eq!(spec.rope.pairing, Pairing::Adjacent);
@@ -54,7 +52,7 @@ pub fn bind(binder: &mut Binder, spec: &CompressedSpec) -> Result<Box<dyn Mixer>
         rotated_len <= head_len,
         "RoPE cannot turn {rotated_len} of a head's {head_len} channels"
     );
-    let query_down = binder.weight("attn_q_a", Site::Mixer, WeightShape::with_any_rows(width))?;
+    let query_down = binder.weight("attn_q_a", Site::Mixer, Shape::with_any_rows(width))?;
     let rank = query_down.rows;
     let mut pooling = None;
     if let Some(pools) = spec.pools {
@@ -63,13 +61,13 @@ pub fn bind(binder: &mut Binder, spec: &CompressedSpec) -> Result<Box<dyn Mixer>
             bind_indexer(binder, indexer, pools, rank)?;
         }
     }
-    let query_shape = WeightShape::new(rank, heads * head_len);
+    let query_shape = Shape::new(rank, heads * head_len);
     Ok(Box::new(CompressedAttention {
         spec: spec.clone(),
         query_down,
         query_norm: Norm::bind(binder, spec.query_norm, rank)?,
         query_up: binder.weight("attn_q_b", Site::QueryLatent, query_shape)?,
-        kv: binder.weight("attn_kv", Site::Mixer, WeightShape::new(width, head_len))?,
+        kv: binder.in_projection("attn_kv", head_len)?,
         kv_norm: Norm::bind(binder, spec.kv_norm, head_len)?,
         sinks: binder.vector("attn_sinks.weight", heads)?,
         pooling,
@@ -268,31 +266,17 @@ impl GroupedOutput {
         heads: usize,
         head_len: usize,
     ) -> Result<Self> {
-        let GroupedOutputSpec {
-            groups,
-            rank,
-            is_stacked,
-        } = spec;
+        let (groups, rank) = (spec.groups, spec.rank);
         ensure!(
             heads.is_multiple_of(groups),
             "{heads} heads cannot form {groups} groups"
         );
-        let group_width = heads / groups * head_len;
-        let shape = if is_stacked {
-            WeightShape::new(group_width, rank).stacked(groups)
-        } else {
-            WeightShape::new(group_width, groups * rank)
-        };
-        let per_group = Weight {
-            rows: rank,
-            matrix_rows: rank,
-            matrices: groups,
-            ..binder.biased_table("attn_output_a", shape)?
-        };
-        let joint_shape = WeightShape::new(groups * rank, binder.width);
+        let shape = Shape::new(heads / groups * head_len, rank).stacked(groups);
+        let per_group =
+            binder.per_head_weight("attn_output_a", Site::HeadGroup, shape, spec.is_stacked)?;
         Ok(Self {
-            per_group: binder.give_entry(per_group, Site::HeadGroup),
-            joint: binder.weight("attn_output_b", Site::Mixed, joint_shape)?,
+            per_group,
+            joint: binder.out_projection("attn_output_b", groups * rank)?,
         })
     }
 
@@ -354,11 +338,7 @@ fn bind_indexer(
     pools: PoolsSpec,
     query_rank: usize,
 ) -> Result<()> {
-    let PoolIndexerSpec {
-        heads,
-        head_len,
-        kept,
-    } = spec;
+    let (heads, head_len, kept) = (spec.heads, spec.head_len, spec.kept);
     let longest = (kept + 1) * pools.len - 1;
     ensure!(
         binder.context <= longest,
@@ -366,23 +346,15 @@ fn bind_indexer(
          {longest} or less",
         binder.context
     );
-    let width = binder.width;
-    let queries = WeightShape::new(query_rank, heads * head_len);
+    let queries = Shape::new(query_rank, heads * head_len);
     binder.weight("indexer.attn_q_b", Site::QueryLatent, queries)?;
-    binder.weight("indexer.proj", Site::Mixer, WeightShape::new(width, heads))?;
+    binder.in_projection("indexer.proj", heads)?;
 
-    let channels = if pools.overlaps {
-        2 * head_len
-    } else {
-        head_len
-    };
+    let channels = pools.channels(head_len);
     for kind in ["indexer_compressor_kv", "indexer_compressor_gate"] {
-        binder.weight(kind, Site::Mixer, WeightShape::new(width, channels))?;
+        binder.in_projection(kind, channels)?;
     }
-    binder.table(
-        "indexer_compressor_ape",
-        WeightShape::new(channels, pools.len),
-    )?;
+    binder.table("indexer_compressor_ape", Shape::new(channels, pools.len))?;
     binder.vector("indexer_compressor_norm.weight", head_len)?;
     Ok(())
 }

@@ -40,10 +40,8 @@ impl LatentHeads<'_> {
         if let Some(rope) = self.rope {
             rope.apply(rotated, position);
         }
-        math::scale(
-            out,
-            query_scale(spec.score_scale, spec.temperature, position),
-        );
+        let scale = query_scale(spec.score_scale, spec.temperature, position);
+        math::scale(out, scale);
     }
 }
 
@@ -55,11 +53,7 @@ pub struct ExpandedHeads<'a> {
 
 impl ExpandedHeads<'_> {
     fn key_and_value(&self, row: usize, head: usize) -> (&[f32], &[f32]) {
-        let LatentSpec {
-            nope_len,
-            value_len,
-            ..
-        } = *self.heads.spec;
+        let (nope_len, value_len) = (self.heads.spec.nope_len, self.heads.spec.value_len);
         let len = nope_len + value_len;
         self.keys_and_values
             .part_going_down(row, head * len, len)

@@ -17,7 +17,7 @@ use anyhow::{Context, Result, ensure};
 use crate::kernels::{Matrix, math, vectorized};
 use crate::model::layers::rope::Rope;
 use crate::model::spec::{IndexerSpec, LatentSpec};
-use crate::model::{Batch, Binder, Halt, Input, Norm, Pass, Site, Unused, Weight, WeightShape};
+use crate::model::{Batch, Binder, Halt, Input, Norm, Pass, Shape, Site, Unused, Weight};
 
 const PROJECTION: &str = "indexer.proj";
 const KEY: &str = "indexer.attn_k";
@@ -64,16 +64,15 @@ impl Indexer {
             }
             return Ok(None);
         };
-        let width = binder.width;
         let query_rank =
             query_rank.context("an indexer needs attn_q_a, but the file has attn_q")?;
-        let query_shape = WeightShape::new(query_rank, heads * head_len);
-        let projection = binder.weight(PROJECTION, Site::Mixer, WeightShape::new(width, heads))?;
-        let key = binder.weight(KEY, Site::Mixer, WeightShape::new(width, head_len))?;
+        let query_shape = Shape::new(query_rank, heads * head_len);
+        let projection = binder.in_projection(PROJECTION, heads)?;
+        let key = binder.in_projection(KEY, head_len)?;
         let query = binder.weight(QUERY, Site::QueryLatent, query_shape)?;
         if let Some(pool_len) = pool_len {
-            binder.weight(POOL_GATE, Site::Mixer, WeightShape::new(width, head_len))?;
-            binder.table(POOL_PLACES, WeightShape::new(head_len, pool_len))?;
+            binder.in_projection(POOL_GATE, head_len)?;
+            binder.table(POOL_PLACES, Shape::new(head_len, pool_len))?;
         }
         let Some(selection) = &spec.selection else {
             binder.vector(&format!("{KEY_NORM}.weight"), head_len)?;

@@ -23,7 +23,7 @@ use anyhow::{Result, ensure};
 use self::heads::{AbsorbedHeads, ExpandedHeads, LatentHeads};
 use self::indexer::{CHOICES, Indexer};
 use super::Mixer;
-use super::gate::gate;
+use super::gate::gate_heads;
 use crate::kernels::{
     AttentionShape, Finish, HeadLayout, Matrix, Operand, Product, math, parallel,
 };
@@ -32,7 +32,7 @@ use crate::model::pass::input::Arrangement;
 use crate::model::pass::multiplication::Multiplication;
 use crate::model::spec::{LatentGate, LatentSpec};
 use crate::model::{
-    Batch, Binder, Footprint, Halt, Input, Norm, Normed, Pass, RowRun, Site, Weight, WeightShape,
+    Batch, Binder, Footprint, Halt, Norm, Normed, Pass, RowRun, Shape, Site, Weight,
 };
 
 /// Only this many heads are computed together, because each holds a whole latent vector per token.
@@ -85,24 +85,20 @@ impl LatentAttention {
         let query;
         let mut query_up = None;
         if binder.has_weight("attn_q") {
-            query = binder.weight("attn_q", Site::Mixer, WeightShape::new(width, queries_len))?;
+            query = binder.in_projection("attn_q", queries_len)?;
         } else {
-            query = binder.weight("attn_q_a", Site::Mixer, WeightShape::with_any_rows(width))?;
+            query = binder.weight("attn_q_a", Site::Mixer, Shape::with_any_rows(width))?;
+            let shape = Shape::new(query.rows, queries_len);
             query_up = Some(QueryUp {
-                weight: binder.weight(
-                    "attn_q_b",
-                    Site::QueryLatent,
-                    WeightShape::new(query.rows, queries_len),
-                )?,
+                weight: binder.weight("attn_q_b", Site::QueryLatent, shape)?,
                 norm: Norm::bind(binder, spec.query_norm, query.rows)?,
             });
         }
-        let compressed_shape = WeightShape::new(width, latent_len + spec.rope_len);
-        let kv_down = binder.weight("attn_kv_a_mqa", Site::Mixer, compressed_shape)?;
+        let kv_down = binder.in_projection("attn_kv_a_mqa", latent_len + spec.rope_len)?;
 
         let mut kv_up = None;
         if !spec.has_stacked_heads || binder.has_weight("attn_kv_b") {
-            let shape = WeightShape::new(latent_len, spec.expanded_len());
+            let shape = Shape::new(latent_len, spec.expanded_len());
             kv_up = Some(binder.weight("attn_kv_b", Site::KvLatent, shape)?);
         }
         let mut per_head = None;
@@ -111,24 +107,14 @@ impl LatentAttention {
                 nope_len > 0,
                 "attn_k_b needs channels that RoPE does not turn, but a head has none"
             );
-            per_head = Some(PerHead {
-                key: bind_per_head(
-                    binder,
-                    spec,
-                    "attn_k_b",
-                    Site::HeadQuery,
-                    nope_len,
-                    latent_len,
-                )?,
-                value: bind_per_head(
-                    binder,
-                    spec,
-                    "attn_v_b",
-                    Site::HeadLatent,
-                    latent_len,
-                    value_len,
-                )?,
-            });
+            // ik_llama.cpp stores the rows of all heads as one matrix.
+            let mut bind = |kind, site, width, rows| {
+                let shape = Shape::new(width, rows).stacked(heads);
+                binder.per_head_weight(kind, site, shape, spec.has_stacked_heads)
+            };
+            let key = bind("attn_k_b", Site::HeadQuery, nope_len, latent_len)?;
+            let value = bind("attn_v_b", Site::HeadLatent, latent_len, value_len)?;
+            per_head = Some(PerHead { key, value });
         }
         let query_rank = query_up.as_ref().map(|up| up.weight.width);
         let indexer = Indexer::bind(binder, spec, query_rank)?;
@@ -143,28 +129,18 @@ impl LatentAttention {
             per_head,
             indexer,
             gate: bind_gate(binder, spec)?,
-            output: binder.weight(
-                "attn_output",
-                Site::Mixed,
-                WeightShape::new(heads * value_len, width),
-            )?,
+            output: binder.out_projection("attn_output", heads * value_len)?,
             rope: rope.transpose()?,
         })
     }
 
     fn shape(&self, heads: usize) -> AttentionShape<'_> {
-        let LatentSpec {
-            latent_len,
-            value_len,
-            is_causal,
-            ..
-        } = self.spec;
         let expanded = AttentionShape {
             heads,
             kv_heads: heads,
             key_len: self.spec.key_len(),
-            value_len,
-            is_causal,
+            value_len: self.spec.value_len,
+            is_causal: self.spec.is_causal,
             window: None,
             score_cap: None,
             piece_len: None,
@@ -177,42 +153,26 @@ impl LatentAttention {
         AttentionShape {
             kv_heads: 1,
             key_len: self.kv_down.rows,
-            value_len: latent_len,
+            value_len: self.spec.latent_len,
             ..expanded
         }
-    }
-
-    /// Makes the normed c the input of `attn_kv_b`.
-    fn latent_input(
-        &self,
-        pass: &mut Pass,
-        kv_up: &Weight,
-        heads: LatentHeads,
-        batch: &Batch,
-    ) -> Result<Input, Halt> {
-        let latent_len = self.spec.latent_len;
-        let latents = pass.matrix_from_rows(batch.rows.len(), latent_len, |row, out| {
-            out.copy_from_slice(&heads.common.row(row)[..latent_len]);
-        });
-        pass.input(kv_up, latents, &batch.rows)
     }
 
     /// Returns the results of all heads, side by side.
     fn mix(&self, pass: &mut Pass, heads: LatentHeads, batch: &Batch) -> Result<Matrix, Halt> {
         if let Some(kv_up) = &self.kv_up {
-            let latents = self.latent_input(pass, kv_up, heads, batch)?;
+            let latents = pass.matrix_from_rows(batch.rows.len(), kv_up.width, |row, out| {
+                out.copy_from_slice(&heads.common.row(row)[..kv_up.width]);
+            });
+            let latents = pass.input(kv_up, latents, &batch.rows)?;
             if self.per_head.is_none() {
                 let keys_and_values = pass.project(&latents, [kv_up])?;
                 let source = ExpandedHeads {
                     heads,
                     keys_and_values: &keys_and_values,
                 };
-                return pass.attend(
-                    self.shape(self.spec.heads),
-                    batch,
-                    &source,
-                    HeadLayout::SideBySide,
-                );
+                let shape = self.shape(self.spec.heads);
+                return pass.attend(shape, batch, &source, HeadLayout::SideBySide);
             }
         }
         let weights = self
@@ -294,45 +254,7 @@ fn bind_gate(binder: &mut Binder, spec: &LatentSpec) -> Result<Option<Weight>> {
         Some(LatentGate::PerHead) => spec.heads,
         Some(LatentGate::PerChannel) => spec.heads * spec.value_len,
     };
-    let shape = WeightShape::new(binder.width, rows);
-    Ok(Some(binder.weight("attn_gate", Site::Mixer, shape)?))
-}
-
-/// Multiplies one token's results by the sigmoids of `gates`, of which each head or each channel has one.
-fn apply_gates(mixed: &mut [f32], gates: &[f32]) {
-    if gates.len() == mixed.len() {
-        return gate(mixed, gates, math::sigmoid);
-    }
-    let value_len = mixed.len() / gates.len();
-    for (head, &gate) in mixed.chunks_mut(value_len).zip(gates) {
-        math::scale(head, math::sigmoid(gate));
-    }
-}
-
-fn bind_per_head(
-    binder: &mut Binder,
-    spec: &LatentSpec,
-    kind: &str,
-    site: Site,
-    width: usize,
-    rows: usize,
-) -> Result<Weight> {
-    if spec.has_stacked_heads {
-        return binder.weight(
-            kind,
-            site,
-            WeightShape::new(width, rows).stacked(spec.heads),
-        );
-    }
-    // ik_llama.cpp stores the rows of all heads as one matrix.
-    let flat = binder.biased_table(kind, WeightShape::new(width, spec.heads * rows))?;
-    let stacked = Weight {
-        rows,
-        matrix_rows: rows,
-        matrices: spec.heads,
-        ..flat
-    };
-    Ok(binder.give_entry(stacked, site))
+    binder.in_projection("attn_gate", rows).map(Some)
 }
 
 impl Mixer for LatentAttention {
@@ -436,7 +358,9 @@ impl Mixer for LatentAttention {
         let mut mixed = self.mix(pass, heads, batch)?; // (rows, heads · value_len)
         drop(expanded_queries);
         if let Some(gates) = gates {
-            mixed.update(0..rows, |row, mixed| apply_gates(mixed, gates.row(row)));
+            mixed.update(0..rows, |row, mixed| {
+                gate_heads(mixed, gates.row(row), math::sigmoid)
+            });
         }
 
         let mixed = pass.input(&self.output, mixed, &batch.rows)?;
