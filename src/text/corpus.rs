@@ -99,16 +99,12 @@ impl Corpus {
         options: &ChunkOptions,
     ) -> Result<Self> {
         let mut corpus = Self {
-            chunks: vec![],
             chunk_size: options.chunk_size,
             skipped: options.skip,
-            opening: vec![],
             bos: tokenizer.bos(),
             vocabulary_len: tokenizer.vocab_len(),
-            warnings: vec![],
-            notes: vec![],
             is_mixed: data.has_datasets(),
-            portions: vec![],
+            ..Self::default()
         };
         if corpus.is_mixed {
             corpus.fill_from_mixture(Mixture::new(data, tokenizer, metadata, options)?, options)?;

@@ -94,11 +94,25 @@ pub fn chunk_bytes(chunk: &[u32]) -> usize {
     size_of_val(chunk) + BYTES_PER_CHUNK
 }
 
+/// Each source starts a document, and so does each separator.
 fn documents_in<'t>(prefix: &'t Prefix, separator: Option<&Separator>) -> Vec<Document<'t>> {
-    match separator {
-        Some(separator) => separator.documents(prefix),
-        None => whole_sources(prefix),
+    let mut documents = vec![];
+    for source in 0..prefix.source_starts.len() {
+        let (text, extent) = prefix.source(source);
+        let mut add = |bytes, extent| {
+            documents.push(Document {
+                source,
+                bytes,
+                extent,
+            })
+        };
+        match separator {
+            Some(separator) => separator.split(text, extent, add),
+            None if is_blank(text) => {}
+            None => add(text, extent),
+        }
     }
+    documents
 }
 
 /// A string that marks where documents start.
@@ -161,64 +175,33 @@ impl Separator {
         Some(warning)
     }
 
-    /// Each source and each separator starts a document.
-    fn documents<'t>(&self, prefix: &'t Prefix) -> Vec<Document<'t>> {
-        let mut documents = vec![];
-        for source in 0..prefix.source_starts.len() {
-            let mut add = |stretch: &'t [u8], extent: Extent| {
-                if let Some(bytes) = self.document_in(stretch) {
-                    documents.push(Document {
-                        source,
-                        bytes,
-                        extent,
-                    });
-                }
-            };
-            let (text, extent) = prefix.source(source);
-            let mut start = 0;
-            for found in self.regex.find_iter(text) {
-                add(&text[start..found.start()], Extent::Whole);
-                start = found.start();
+    /// Passes on the documents of one source, except those that are blank.
+    fn split<'t>(
+        &self,
+        text: &'t [u8],
+        extent: Extent,
+        mut on_document: impl FnMut(&'t [u8], Extent),
+    ) {
+        let mut add = |stretch: &'t [u8], extent| {
+            let body = stretch.strip_prefix(&self.bytes[..]).unwrap_or(stretch);
+            if !is_blank(body) {
+                on_document(if self.is_kept { stretch } else { body }, extent);
             }
-            let tail = &text[start..];
-            if extent == Extent::Whole {
-                add(tail, Extent::Whole);
-            } else if tail.len() >= 2 * self.bytes.len() {
-                // The last bytes may be the first of a separator, so they are held back. What
-                // remains must be long enough to show whether it starts with one.
-                add(&tail[..tail.len() - self.bytes.len()], Extent::Start);
-            }
+        };
+        let mut start = 0;
+        for found in self.regex.find_iter(text) {
+            add(&text[start..found.start()], Extent::Whole);
+            start = found.start();
         }
-        documents
-    }
-
-    /// A stretch runs from one separator to the next. It has no document if it holds nothing else.
-    fn document_in<'t>(&self, stretch: &'t [u8]) -> Option<&'t [u8]> {
-        let body = stretch.strip_prefix(&self.bytes[..]).unwrap_or(stretch);
-        if is_blank(body) {
-            None
-        } else if self.is_kept {
-            Some(stretch)
-        } else {
-            Some(body)
+        let tail = &text[start..];
+        if extent == Extent::Whole {
+            add(tail, Extent::Whole);
+        } else if tail.len() >= 2 * self.bytes.len() {
+            // The last bytes may be the first of a separator, so they are held back. What
+            // remains must be long enough to show whether it starts with one.
+            add(&tail[..tail.len() - self.bytes.len()], Extent::Start);
         }
     }
-}
-
-/// Without a separator, each source is one document.
-fn whole_sources(prefix: &Prefix) -> Vec<Document<'_>> {
-    let mut documents = vec![];
-    for source in 0..prefix.source_starts.len() {
-        let (bytes, extent) = prefix.source(source);
-        if !is_blank(bytes) {
-            documents.push(Document {
-                source,
-                bytes,
-                extent,
-            });
-        }
-    }
-    documents
 }
 
 fn is_blank(bytes: &[u8]) -> bool {

@@ -65,14 +65,12 @@ impl<'a> Mixture<'a> {
             };
             // Even a data set that the chunks do not reach must be one that can be used.
             part.refill(&mut cutter)?;
+            let skipped = cutter.skipped_records().map(|line| format!("; {line}"));
             ensure!(
                 !part.chunks.is_empty(),
                 "the data set {} has no record with any text{}",
                 dataset.path.display(),
-                cutter
-                    .skipped_records()
-                    .map(|skipped| format!("; {skipped}"))
-                    .unwrap_or_default()
+                skipped.unwrap_or_default()
             );
             parts.push(part);
         }

@@ -20,3 +20,8 @@ pub use mixture::Mixture;
 pub use reader::{Prefix, Text};
 pub use source::TextSource;
 pub use tokenizer::Tokenizer;
+
+/// Compiles a pattern that is part of the source.
+fn regex(pattern: &str) -> regex::Regex {
+    regex::Regex::new(pattern).expect("the pattern is valid")
+}

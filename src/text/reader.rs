@@ -163,17 +163,9 @@ fn open_checked(source: &TextSource) -> Result<SourceReader> {
 
 /// Only the files of `-f` are decoded. As in llama.cpp, they lose their final line end.
 fn decode(source: &TextSource, raw: Vec<u8>, is_whole: bool) -> Result<DecodedText> {
-    if raw.is_empty() {
-        return Ok(DecodedText {
-            bytes: raw,
-            flaws: vec!["is empty".to_owned()],
-        });
-    }
-    if !matches!(source, TextSource::File(_)) {
-        return Ok(DecodedText {
-            bytes: raw,
-            flaws: vec![],
-        });
+    if raw.is_empty() || !matches!(source, TextSource::File(_)) {
+        let flaws = Vec::from_iter(raw.is_empty().then(|| "is empty".to_owned()));
+        return Ok(DecodedText { bytes: raw, flaws });
     }
     let mut text = encoding::decode(&raw, is_whole)?;
     if is_whole && text.bytes.ends_with(b"\n") {

@@ -9,9 +9,9 @@ use chrono::NaiveDate;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, Value};
-use regex::Regex;
 
 use super::tojson::tojson;
+use crate::text::regex;
 
 /// An environment holds one template, under this name.
 pub const TEMPLATE_NAME: &str = "the chat template";
@@ -42,9 +42,7 @@ pub fn compile(source: &str, steps: StepLimit) -> Result<Environment<'static>, E
 
 /// `{% generation %}` marks the assistant's words for training, and writes its content as it is.
 fn without_generation_tags(source: &str) -> String {
-    let tag = |name: &str| {
-        Regex::new(&format!(r"(\{{%[-+]?\s*){name}(\s*[-+]?%\}})")).expect("the pattern is valid")
-    };
+    let tag = |name: &str| regex(&format!(r"(\{{%[-+]?\s*){name}(\s*[-+]?%\}})"));
     let opened = tag("generation").replace_all(source, "${1}if true${2}");
     tag("endgeneration")
         .replace_all(&opened, "${1}endif${2}")
@@ -63,17 +61,14 @@ fn is_sequence(value: &Value) -> bool {
 }
 
 fn raise_exception(message: String) -> Result<String, Error> {
-    Err(Error::new(ErrorKind::InvalidOperation, message))
+    Err(invalid(message))
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {
     let mut date = String::new();
-    write!(
-        date,
-        "{}",
-        TODAY.and_time(Default::default()).format(format)
-    )
-    .map_err(|_| Error::new(ErrorKind::InvalidOperation, "the date's format is invalid"))?;
+    let midnight = TODAY.and_time(Default::default());
+    write!(date, "{}", midnight.format(format))
+        .map_err(|_| invalid("the date's format is invalid"))?;
     Ok(date)
 }
 
@@ -128,12 +123,11 @@ fn impose_limits(
     steps: StepLimit,
 ) -> Result<String, Error> {
     if source.len() > MOST_SOURCE_BYTES {
-        return Err(past_limit("it is larger than 1 MiB".into()));
+        return Err(invalid("it is larger than 1 MiB"));
     }
     environment.set_fuel(Some(steps.0 as u64));
     environment.add_function("__check", check_namespace);
 
-    let regex = |pattern: &str| Regex::new(pattern).expect("the pattern is valid");
     let string = r#""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"#;
     // Comments and raw blocks are matched too, so that nothing in them passes for a tag.
     let raw = r"\{%[-+]?\s*raw\s*[-+]?%\}.*?endraw";
@@ -148,10 +142,10 @@ fn impose_limits(
     let mut done = 0;
     for (count, tag) in (1..).zip(tags.captures_iter(source).filter_map(|found| found.get(1))) {
         if count > MOST_TAGS {
-            return Err(past_limit(format!("it has over {MOST_TAGS} tags")));
+            return Err(invalid(format!("it has over {MOST_TAGS} tags")));
         }
         if filling.replace_all(tag.as_str(), "").len() > MOST_TAG_BYTES {
-            return Err(past_limit(format!(
+            return Err(invalid(format!(
                 "one of its tags has over {MOST_TAG_BYTES} bytes of code"
             )));
         }
@@ -169,7 +163,7 @@ fn check_namespace(namespace: Value) -> Result<(), Error> {
             break;
         };
         if depth > MOST_DEPTH {
-            return Err(past_limit(format!(
+            return Err(invalid(format!(
                 "a variable is nested over {MOST_DEPTH} levels deep"
             )));
         }
@@ -180,7 +174,7 @@ fn check_namespace(namespace: Value) -> Result<(), Error> {
         {
             // Lists are joined lazily, which costs no fuel until one is huge.
             if len > MOST_ITEMS {
-                return Err(past_limit(format!("a list has over {MOST_ITEMS} items")));
+                return Err(invalid(format!("a list has over {MOST_ITEMS} items")));
             }
             for key in value.try_iter()?.take(CHECKED_ITEMS - unseen.len()) {
                 let item = if is_map { value.get_item(&key)? } else { key };
@@ -191,6 +185,6 @@ fn check_namespace(namespace: Value) -> Result<(), Error> {
     Ok(())
 }
 
-fn past_limit(cause: String) -> Error {
-    Error::new(ErrorKind::InvalidOperation, cause)
+pub fn invalid(cause: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, cause.into())
 }

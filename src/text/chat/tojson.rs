@@ -2,11 +2,13 @@
 
 use std::io::{self, Write};
 
+use minijinja::Error;
 use minijinja::value::{Kwargs, Value};
-use minijinja::{Error, ErrorKind};
 use serde::Serialize;
 use serde_json::Serializer;
 use serde_json::ser::{Formatter, PrettyFormatter};
+
+use super::jinja::invalid;
 
 /// A deeper indent than this can only be a mistake, and would take much memory.
 const MOST_INDENT: usize = 64;
@@ -29,9 +31,8 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let sort_keys: Option<bool> = options.get("sort_keys")?;
     options.assert_all_used()?;
 
-    let invalid = |cause: String| Error::new(ErrorKind::InvalidOperation, cause);
     if value.is_undefined() {
-        return Err(invalid("an undefined value has no JSON".into()));
+        return Err(invalid("an undefined value has no JSON"));
     }
     let mut json = serde_json::to_value(value).map_err(|error| invalid(error.to_string()))?;
     if sort_keys == Some(true) {

@@ -183,10 +183,7 @@ impl DataFolder<'_> {
         let prose = [plain, others].concat();
         // Among notes or articles, `test` in a name means nothing.
         let has_splits = |files: &[DataFile]| {
-            let splits: Vec<_> = files
-                .iter()
-                .map(|it| DataSplit::of_path(self.relative(it)))
-                .collect();
+            let splits: Vec<_> = files.iter().map(|it| self.split_by_name(it)).collect();
             splits.contains(&DataSplit::Training)
                 && splits.contains(&DataSplit::HeldOut)
                 && !splits.contains(&DataSplit::Unnamed)
@@ -228,7 +225,7 @@ impl DataFolder<'_> {
             true => files.iter().map(by_card).collect(),
             false => files
                 .iter()
-                .map(|file| Some(DataSplit::of_path(self.relative(file))))
+                .map(|file| Some(self.split_by_name(file)))
                 .collect(),
         };
         let has = |split| splits.contains(&Some(split));
@@ -275,9 +272,7 @@ impl DataFolder<'_> {
                     && records.choice.content_of(first).is_ok())
         };
         // A damaged file of records must give its error later.
-        look().unwrap_or(
-            !is_beside_code || DataSplit::of_path(self.relative(file)) == DataSplit::Training,
-        )
+        look().unwrap_or(!is_beside_code || self.split_by_name(file) == DataSplit::Training)
     }
 
     /// Lists the files that are neither hidden nor empty, and a warning for each that cannot be reached.
@@ -315,6 +310,10 @@ impl DataFolder<'_> {
             }
         }
         (files, warnings)
+    }
+
+    fn split_by_name(&self, file: &DataFile) -> DataSplit {
+        DataSplit::of_path(self.relative(file))
     }
 
     fn relative<'f>(&self, file: &'f DataFile) -> &'f Path {

@@ -10,6 +10,7 @@ use regex::{Captures, Regex};
 use serde_json::Value;
 
 use super::records::Allowance;
+use crate::text::regex;
 
 /// A JSON string, as a pattern.
 const STRING: &str = r#""(?:[^"\\]|\\.)*""#;
@@ -163,8 +164,4 @@ fn without_python_extensions(record: &str) -> String {
         pattern.replace_all(text, unless_kept).into_owned()
     };
     replace(&HALVES, &replace(&NUMBERS, record, "null"), "\u{FFFD}")
-}
-
-fn regex(pattern: &str) -> Regex {
-    Regex::new(pattern).expect("the pattern is valid")
 }

@@ -117,9 +117,8 @@ impl RecordReader {
         let (start, file) = match packing {
             Some(foreign::PARQUET) if is_pipe => bail!("Parquet cannot come through a pipe"),
             Some(foreign::PARQUET) => {
-                return Ok(Some(Self::Parquet(ParquetRecords::open(
-                    path, choice, memory,
-                )?)));
+                let records = ParquetRecords::open(path, choice, memory)?;
+                return Ok(Some(Self::Parquet(records)));
             }
             Some(foreign::GZIP) => peek(Box::new(MultiGzDecoder::new(file)))?,
             Some(foreign::ZSTD) => peek(Box::new(zstd::Decoder::new(file)?))?,

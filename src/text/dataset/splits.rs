@@ -30,6 +30,7 @@ const CARD_KEYS: [&str; 5] = [
     "size_categories",
     "pretty_name",
 ];
+const INFO_FILES: [&str; 2] = ["dataset_info.json", "dataset_infos.json"];
 /// A card may list thousands of languages.
 const MOST_CARD_BYTES: u64 = 8 << 20;
 
@@ -89,11 +90,7 @@ impl DatasetCard {
         let yaml = yaml.split("\n---").next().unwrap_or_default();
         let has_key = |key: &&str| yaml.contains(&format!("\n{key}:"));
         let has_info = |name: &&str| folder.join(name).exists();
-        if !CARD_KEYS.iter().any(has_key)
-            && !["dataset_info.json", "dataset_infos.json"]
-                .iter()
-                .any(has_info)
-        {
+        if !CARD_KEYS.iter().any(has_key) && !INFO_FILES.iter().any(has_info) {
             return Ok(None);
         }
         let mut patterns = vec![];

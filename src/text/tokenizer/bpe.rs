@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use super::Extent;
 use super::merge::{Junctions, Merger};
-use super::rules::{Alphabet, PreTokenizer};
+use super::rules::PreTokenizer;
 use super::splitter::Splitter;
 use super::vocab::{StringTable, byte_token, characters, mark_spaces};
 use crate::gguf::Metadata;
@@ -45,10 +45,7 @@ impl Bpe {
             None if pre.merges_optional => StringTable::default(),
             None => bail!("the BPE vocabulary has no merges (key tokenizer.ggml.merges)"),
         };
-        let junctions = match pre.alphabet {
-            Alphabet::Characters => Some(junctions_of(&merges)),
-            Alphabet::Bytes => None,
-        };
+        let junctions = (!pre.is_byte_level).then(|| junctions_of(&merges));
         Ok(Self {
             merges,
             splitter: Splitter::new(pre.patterns, pre.grouping)?,

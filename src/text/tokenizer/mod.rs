@@ -34,7 +34,7 @@ const UNSETTLED_PIECES: usize = 16;
 /// Merging a piece takes at most this much memory for each of its bytes.
 const BYTES_TO_MERGE: usize = 50;
 /// An id is stored twice: in the list of all, and in its chunk.
-pub(super) const BYTES_PER_ID: usize = 2 * size_of::<u32>();
+const BYTES_PER_ID: usize = 2 * size_of::<u32>();
 
 /// A text's ids, and the work on them, would take more than the memory that was given.
 #[derive(Debug)]
@@ -67,21 +67,18 @@ impl Tokenizer {
             .filter(|tokens| tokens.len() > 0)
             .context("the vocabulary has no tokens (key tokenizer.ggml.tokens)")?;
         let special = SpecialTokens::new(metadata, &tokens)?;
-        let algorithm;
-        let bos_defaults;
-        if kind == "llama" {
-            algorithm = Algorithm::Spm(Spm::new(metadata, &tokens)?);
-            bos_defaults = rules::Bos::SENTENCEPIECE;
+        let (algorithm, bos_defaults) = if kind == "llama" {
+            (
+                Algorithm::Spm(Spm::new(metadata, &tokens)?),
+                rules::Bos::SENTENCEPIECE,
+            )
         } else {
-            let name = if kind == "gemma4" {
-                Some(kind)
-            } else {
-                metadata.str("tokenizer.ggml.pre")?
-            };
-            let pre = rules::lookup(name.unwrap_or_default())?;
-            algorithm = Algorithm::Bpe(Bpe::new(metadata, &pre)?);
-            bos_defaults = pre.bos;
-        }
+            let pre = rules::lookup(match kind {
+                "gemma4" => kind,
+                _ => metadata.str("tokenizer.ggml.pre")?.unwrap_or_default(),
+            })?;
+            (Algorithm::Bpe(Bpe::new(metadata, &pre)?), pre.bos)
+        };
         let bos = added_bos(metadata, bos_defaults, tokens.len())?;
         Ok(Self {
             tokens,
@@ -173,10 +170,9 @@ impl Tokenizer {
         room: usize,
         ids: &mut Vec<u32>,
     ) -> Result<(), NoRoom> {
-        let held_back = if extent == Extent::Whole {
-            0
-        } else {
-            UNSETTLED_PIECES
+        let held_back = match extent {
+            Extent::Whole => 0,
+            Extent::Start => UNSETTLED_PIECES,
         };
         let text = match &self.algorithm {
             Algorithm::Bpe(bpe) => bpe.normalize(text),

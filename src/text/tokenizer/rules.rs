@@ -13,19 +13,13 @@ pub struct PreTokenizer {
     /// Each one cuts the pieces that the one before it left.
     pub patterns: &'static [&'static str],
     pub grouping: Option<Grouping>,
-    pub alphabet: Alphabet,
-    /// A piece that is in the vocabulary is one token, whatever the merges would make of it. With
-    /// [`Alphabet::Characters`], this holds for runs of line feeds only.
+    /// Whether merging starts from bytes, as in GPT-2, and not from characters.
+    pub is_byte_level: bool,
+    /// A piece that is in the vocabulary is one token, whatever the merges would make of it. Unless
+    /// `is_byte_level`, this holds for runs of line feeds only.
     pub ignore_merges: bool,
     pub merges_optional: bool,
     pub bos: Bos,
-}
-
-/// What merging starts from.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Alphabet {
-    Bytes,
-    Characters,
 }
 
 /// How a vocabulary treats BOS where the file's keys are silent, or with `forced` whatever they
@@ -56,7 +50,7 @@ impl PreTokenizer {
         Self {
             patterns,
             grouping: None,
-            alphabet: Alphabet::Bytes,
+            is_byte_level: true,
             ignore_merges: false,
             merges_optional: false,
             bos: Bos {
@@ -160,7 +154,7 @@ pub fn lookup(name: &str) -> Result<PreTokenizer> {
             ..plain(&[KIMI])
         },
         "gemma4" => PreTokenizer {
-            alphabet: Alphabet::Characters,
+            is_byte_level: false,
             bos: Bos {
                 id: None,
                 added: true,
@@ -169,7 +163,7 @@ pub fn lookup(name: &str) -> Result<PreTokenizer> {
             ..whole_words(&[r"\n+"])
         },
         "sarvam-moe" => PreTokenizer {
-            alphabet: Alphabet::Characters,
+            is_byte_level: false,
             ..plain(&[r"\n+"])
         },
         _ => bail!(

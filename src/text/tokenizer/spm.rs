@@ -37,11 +37,7 @@ impl Spm {
             .ok()
             .flatten()
             .unwrap_or(0);
-        let unknown = if unknown < tokens.len() {
-            Some(unknown as u32)
-        } else {
-            None
-        };
+        let unknown = (unknown < tokens.len()).then_some(unknown as u32);
         let fallback = (0..=u8::MAX)
             .map(|byte| {
                 byte_token(tokens, byte)
