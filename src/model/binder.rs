@@ -195,7 +195,7 @@ impl<'a> Binder<'a> {
     }
 
     pub fn rope(&mut self, spec: &RopeSpec) -> Result<Arc<Rope>> {
-        let len = spec.rotated_len;
+        let len = spec.rotary_dim;
         ensure!(
             len.is_multiple_of(2),
             "RoPE needs an even number of channels, not {len}"

@@ -15,7 +15,7 @@ const REPLACEMENT: &[u8] = "\u{FFFD}".as_bytes();
 const NUL_ADVICE: &str = "if it is UTF-32, or UTF-16 without a byte order mark, convert it with \
                           `iconv -f UTF-32 -t UTF-8` or `iconv -f UTF-16LE -t UTF-8`";
 
-pub struct DecodedText {
+pub struct Decoded {
     /// Invalid UTF-8 stays, for the tokenizer to treat as llama.cpp does.
     pub bytes: Vec<u8>,
     /// Each says what is wrong with a file that can still be used, in words that follow its name.
@@ -23,7 +23,7 @@ pub struct DecodedText {
 }
 
 /// Unless `raw` is the whole file, the last few bytes of the result may be wrong.
-pub fn decode(raw: &[u8], is_whole: bool) -> Result<DecodedText> {
+pub fn decode(raw: &[u8], is_whole: bool) -> Result<Decoded> {
     let start = to_utf8(&raw[..raw.len().min(START_BYTES)])?;
     let mut bytes = to_utf8(raw)?;
     // Only UTF-16 is changed by the decoder, apart from losing its mark.
@@ -42,7 +42,7 @@ pub fn decode(raw: &[u8], is_whole: bool) -> Result<DecodedText> {
     if bytes.contains(&0) {
         // The wrong encoding would explain any other flaw too, so this one is reported alone.
         flaws.push(format!("holds NUL characters; {NUL_ADVICE}"));
-        return Ok(DecodedText { bytes, flaws });
+        return Ok(Decoded { bytes, flaws });
     }
     match str::from_utf8(&bytes) {
         Ok(text) => {
@@ -59,7 +59,7 @@ pub fn decode(raw: &[u8], is_whole: bool) -> Result<DecodedText> {
     if is_cut_short && is_whole {
         flaws.push("ends in the middle of a character; it may have been cut short".to_owned());
     }
-    Ok(DecodedText { bytes, flaws })
+    Ok(Decoded { bytes, flaws })
 }
 
 /// Refuses a file whose start is full of NULs, because a run on it would waste hours on nonsense.

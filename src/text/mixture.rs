@@ -8,21 +8,21 @@ use anyhow::{Result, ensure};
 
 use super::chunking::ChunkOptions;
 use super::corpus::CalibrationData;
-use super::dataset::{DatasetChunks, RecordCutter, Remarks};
+use super::dataset::{DatasetChunks, RecordChunker, Remarks};
 use super::documents;
 use super::reader::too_long;
 use super::tokenizer::Tokenizer;
 use crate::gguf::Metadata;
 
 pub struct Mixture<'a> {
-    cutter: RecordCutter<'a>,
+    chunker: RecordChunker<'a>,
     /// The data sets are in the order given. The text comes after them, if there is one.
-    parts: Vec<MixturePart<'a>>,
+    parts: Vec<Component<'a>>,
     /// What was taken from each folder.
     notes: Vec<String>,
 }
 
-struct MixturePart<'a> {
+struct Component<'a> {
     name: String,
     /// `None` for the text, which is cut at once.
     unread: Option<DatasetChunks<'a>>,
@@ -48,7 +48,7 @@ impl<'a> Mixture<'a> {
             memory,
             ..options.clone()
         };
-        let mut cutter = RecordCutter::new(
+        let mut chunker = RecordChunker::new(
             tokenizer,
             metadata,
             part_options.clone(),
@@ -56,16 +56,16 @@ impl<'a> Mixture<'a> {
         );
         let mut parts = vec![];
         for dataset in &data.datasets {
-            cutter.warn(dataset.warnings.iter().cloned());
-            let mut part = MixturePart {
+            chunker.warn(dataset.warnings.iter().cloned());
+            let mut part = Component {
                 name: dataset.name.clone(),
-                unread: Some(DatasetChunks::new(dataset, &cutter)),
+                unread: Some(DatasetChunks::new(dataset, &chunker)),
                 chunks: VecDeque::new(),
                 tokens_given: 0,
             };
             // Even a data set that the chunks do not reach must be one that can be used.
-            part.refill(&mut cutter)?;
-            let skipped = cutter.skipped_records().map(|line| format!("; {line}"));
+            part.refill(&mut chunker)?;
+            let skipped = chunker.skipped_records().map(|line| format!("; {line}"));
             ensure!(
                 !part.chunks.is_empty(),
                 "the data set {} has no record with any text{}",
@@ -75,16 +75,16 @@ impl<'a> Mixture<'a> {
             parts.push(part);
         }
         if !data.text.names.is_empty() {
-            parts.push(MixturePart {
+            parts.push(Component {
                 name: data.text.names.join(" + "),
                 unread: None,
-                chunks: cutter.cut_text(&data.text, &part_options)?.into(),
+                chunks: chunker.cut_text(&data.text, &part_options)?.into(),
                 tokens_given: 0,
             });
         }
         let notes = data.datasets.iter().filter_map(|it| it.note.clone());
         Ok(Self {
-            cutter,
+            chunker,
             parts,
             notes: notes.collect(),
         })
@@ -99,7 +99,7 @@ impl<'a> Mixture<'a> {
         let mut turns: Vec<_> = self.parts.iter_mut().enumerate().collect();
         turns.sort_by_key(|(_, part)| part.tokens_given);
         for (index, part) in turns {
-            part.refill(&mut self.cutter)?;
+            part.refill(&mut self.chunker)?;
             if let Some(chunk) = part.chunks.pop_front() {
                 part.tokens_given += chunk.len();
                 return Ok(Some((index, chunk)));
@@ -126,19 +126,19 @@ impl<'a> Mixture<'a> {
 
     /// Says what was taken, and what was wrong with the records that have been read.
     pub fn finish(self) -> Result<Remarks> {
-        let mut remarks = self.cutter.finish()?;
+        let mut remarks = self.chunker.finish()?;
         remarks.notes.splice(..0, self.notes);
         Ok(remarks)
     }
 }
 
-impl<'a> MixturePart<'a> {
+impl<'a> Component<'a> {
     /// Reads on until a chunk waits or the data set ends.
-    fn refill(&mut self, cutter: &mut RecordCutter<'a>) -> Result<()> {
+    fn refill(&mut self, chunker: &mut RecordChunker<'a>) -> Result<()> {
         if self.chunks.is_empty()
             && let Some(unread) = &mut self.unread
         {
-            self.chunks.extend(unread.next_chunk(cutter)?);
+            self.chunks.extend(unread.next_chunk(chunker)?);
         }
         Ok(())
     }

@@ -5,9 +5,9 @@ use std::fmt;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::encoding;
-use super::encoding::{DecodedText, START_BYTES};
-use super::source::{SourceReader, TextSource};
-use super::tokenizer::{Extent, NoRoom};
+use super::encoding::{Decoded, START_BYTES};
+use super::source::{Reader, TextSource};
+use super::tokenizer::{Extent, OutOfMemory};
 use crate::{foreign, gguf};
 
 /// [`Text::load`] checks this much. Flaws further on are reported by whatever reads that far.
@@ -23,7 +23,7 @@ pub struct Text {
     /// Each source is named by its file without folders, or as `stdin`, `pipe` or `prompt`.
     pub names: Vec<String>,
     pub warnings: Vec<String>,
-    sources: Vec<(TextSource, SourceReader)>,
+    sources: Vec<(TextSource, Reader)>,
     escapes: bool,
 }
 
@@ -71,7 +71,7 @@ impl Text {
             let is_whole = raw.len() < wanted;
             budget = budget.saturating_sub(raw.len());
 
-            let DecodedText {
+            let Decoded {
                 mut bytes,
                 mut flaws,
             } = decode(source, raw, is_whole)?;
@@ -143,8 +143,8 @@ impl Prefix {
 }
 
 /// Opens a source, unless its start shows that it is no text.
-fn open_checked(source: &TextSource) -> Result<SourceReader> {
-    let reader = SourceReader::open(source)?;
+fn open_checked(source: &TextSource) -> Result<Reader> {
+    let reader = Reader::open(source)?;
     if matches!(source, TextSource::Prompt(_)) {
         return Ok(reader);
     }
@@ -162,10 +162,10 @@ fn open_checked(source: &TextSource) -> Result<SourceReader> {
 }
 
 /// Only the files of `-f` are decoded. As in llama.cpp, they lose their final line end.
-fn decode(source: &TextSource, raw: Vec<u8>, is_whole: bool) -> Result<DecodedText> {
+fn decode(source: &TextSource, raw: Vec<u8>, is_whole: bool) -> Result<Decoded> {
     if raw.is_empty() || !matches!(source, TextSource::File(_)) {
         let flaws = Vec::from_iter(raw.is_empty().then(|| "is empty".to_owned()));
-        return Ok(DecodedText { bytes: raw, flaws });
+        return Ok(Decoded { bytes: raw, flaws });
     }
     let mut text = encoding::decode(&raw, is_whole)?;
     if is_whole && text.bytes.ends_with(b"\n") {
@@ -186,7 +186,7 @@ pub fn read_enough<T>(
     memory: usize,
     expected_tokens: usize,
     enough: usize,
-    cut: impl Fn(&Prefix, usize) -> Result<Vec<T>, NoRoom>,
+    cut: impl Fn(&Prefix, usize) -> Result<Vec<T>, OutOfMemory>,
 ) -> Result<(Vec<T>, Prefix)> {
     let longest = memory / COPIES_OF_TEXT;
     let mut len = expected_tokens.saturating_mul(BYTES_PER_TOKEN);

@@ -62,7 +62,7 @@ impl TextSource {
 /// A pipe is read at least this far, so that the writer of an ordinary text does not get SIGPIPE.
 const PIPE_BYTES: usize = 8 << 20;
 
-pub enum SourceReader {
+pub enum Reader {
     Prompt(String),
     /// A file is opened anew for each read, so none of its content is held.
     File(PathBuf),
@@ -76,7 +76,7 @@ pub struct Pipe {
     rest: Option<Box<dyn Read + Send>>,
 }
 
-impl SourceReader {
+impl Reader {
     pub fn open(source: &TextSource) -> Result<Self> {
         let path = match source {
             TextSource::Prompt(prompt) => return Ok(Self::Prompt(prompt.clone())),

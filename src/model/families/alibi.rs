@@ -26,12 +26,12 @@ pub const ARCHITECTURES: &[Architecture] = &[
 ];
 
 /// Only some of these architectures have a key for the exponent.
-const USUAL_EXPONENT: Option<f32> = Some(8.0);
-const EXPONENT_KEY: &str = "attention.max_alibi_bias";
+const DEFAULT_MAX_BIAS: Option<f32> = Some(8.0);
+const MAX_BIAS_KEY: &str = "attention.max_alibi_bias";
 
-fn attention(file: &ModelFile, layer: usize, alibi_exponent: Option<f32>) -> Result<AttentionSpec> {
+fn attention(file: &ModelFile, layer: usize, alibi_max_bias: Option<f32>) -> Result<AttentionSpec> {
     Ok(AttentionSpec {
-        alibi_exponent,
+        alibi_max_bias,
         ..plain::attention_without_positions(file, layer)?
     })
 }
@@ -44,7 +44,7 @@ fn bloom_ends(file: &ModelFile) -> Result<EndsSpec> {
 }
 
 fn bloom(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let attention = attention(file, layer, USUAL_EXPONENT)?;
+    let attention = attention(file, layer, DEFAULT_MAX_BIAS)?;
     let ffn = plain::ungated(Activation::Gelu);
     Ok(plain::block(file, attention, ffn))
 }
@@ -57,7 +57,7 @@ fn mpt_ends(file: &ModelFile) -> Result<EndsSpec> {
 }
 
 fn mpt(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mut attention = attention(file, layer, file.keys.positive(EXPONENT_KEY)?)?;
+    let mut attention = attention(file, layer, file.keys.positive(MAX_BIAS_KEY)?)?;
     attention.clamp = file.keys.positive("attention.clamp_kqv")?;
     if file.has(layer, "attn_q_norm.weight") {
         attention = attention.with_qk_norm(file, QkNormSpan::AllHeads);
@@ -67,13 +67,13 @@ fn mpt(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 }
 
 fn jais(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mut attention = attention(file, layer, file.keys.positive(EXPONENT_KEY)?)?;
-    attention.score_scale = (attention.head_len as f32).recip();
+    let mut attention = attention(file, layer, file.keys.positive(MAX_BIAS_KEY)?)?;
+    attention.score_scale = (attention.head_dim as f32).recip();
     Ok(plain::block(file, attention, plain::dense_only()))
 }
 
 fn refact(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let attention = attention(file, layer, USUAL_EXPONENT)?;
+    let attention = attention(file, layer, DEFAULT_MAX_BIAS)?;
     Ok(plain::block(file, attention, plain::dense_only()))
 }
 
@@ -82,7 +82,7 @@ fn refact(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 fn baichuan(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = match file.layers {
         32 => llama::usual_attention(file, layer)?,
-        40 => attention(file, layer, USUAL_EXPONENT)?,
+        40 => attention(file, layer, DEFAULT_MAX_BIAS)?,
         _ => attention(file, layer, None)?,
     };
     Ok(plain::block(file, attention, plain::dense_only()))

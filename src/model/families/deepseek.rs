@@ -3,13 +3,13 @@
 use anyhow::{Result, ensure};
 
 use super::moe::ROUTER_BIAS;
-use super::rope::{RopeKeys, growth};
+use super::rope::{RopeKeys, mscale};
 use super::{ModelFile, moe, plain};
 use crate::kernels::Activation;
 use crate::model::Architecture;
 use crate::model::spec::{
-    EndsSpec, FeedForwardSpec, Gating, IndexerSpec, LatentSpec, LayerSpec, MixerSpec, NormKind,
-    NormSpec, NormTensors, Pairing, RopeSpec, RouterSpec, SelectionSpec, Temperature,
+    EndsSpec, FeedForwardSpec, Gating, IndexerSpec, LayerSpec, MixerSpec, MlaSpec, NormKind,
+    NormSpec, NormTensors, RopeSpec, RopeType, RouterSpec, SelectionSpec, Temperature,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -25,11 +25,11 @@ fn deepseek2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut rope = RopeKeys::read(file)?;
     let multiplier = yarn_multiplier(file)?;
     if multiplier != 0.0 {
-        rope.set_yarn_growth(1.0);
+        rope.set_mscale(1.0);
     }
-    let attention = LatentSpec {
+    let attention = MlaSpec {
         temperature: temperature(file, &rope)?,
-        ..stretched_attention(file, layer, &rope, multiplier)?
+        ..yarn_attention(file, layer, &rope, multiplier)?
     };
     let gating = if is_early_glm_flash(file) {
         Gating::Sigmoid
@@ -42,10 +42,10 @@ fn deepseek2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 fn mistral4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut rope = RopeKeys::read(file)?;
     let multiplier = yarn_multiplier(file)?;
-    rope.divide_yarn_growth(multiplier);
-    let attention = LatentSpec {
+    rope.divide_mscale(multiplier);
+    let attention = MlaSpec {
         temperature: temperature(file, &rope)?,
-        ..stretched_attention(file, layer, &rope, multiplier)?
+        ..yarn_attention(file, layer, &rope, multiplier)?
     };
     with_experts(file, layer, attention, Gating::Softmax)
 }
@@ -53,17 +53,17 @@ fn mistral4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 fn deepseek32(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut rope = RopeKeys::read(file)?;
     let multiplier = yarn_multiplier(file)?;
-    rope.divide_yarn_growth(multiplier);
-    let mut attention = stretched_attention(file, layer, &rope, multiplier)?;
+    rope.divide_mscale(multiplier);
+    let mut attention = yarn_attention(file, layer, &rope, multiplier)?;
     attention.indexer = Some(indexer(file, None)?);
-    attention.selection = selection(file, layer, rope.spec(attention.rope_len, Pairing::Halves)?)?;
+    attention.selection = selection(file, layer, rope.spec(attention.rope_dim, RopeType::Neox)?)?;
     with_experts(file, layer, attention, Gating::Sigmoid)
 }
 
 fn glm_dsa(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let rope = RopeKeys::read(file)?;
-    let mut attention = stretched_attention(file, layer, &rope, 0.0)?;
-    let indexer_rope = rope.spec(attention.rope_len, Pairing::Adjacent)?;
+    let mut attention = yarn_attention(file, layer, &rope, 0.0)?;
+    let indexer_rope = rope.spec(attention.rope_dim, RopeType::Normal)?;
     attention.selection = selection(file, layer, indexer_rope)?;
     attention.indexer = Some(indexer(file, None)?);
     if !runs_own_indexer(file, layer)? {
@@ -86,7 +86,7 @@ fn minicpm3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let rope = RopeKeys::read(file)?;
     attention.rope = Some(RopeSpec {
         factors: rope.factors_if_present(file),
-        ..rope.spec(attention.rope_len, Pairing::Halves)?
+        ..rope.spec(attention.rope_dim, RopeType::Neox)?
     });
     let mixer = MixerSpec::Latent(attention);
     let scale = 1.4 / (file.layers as f32).sqrt();
@@ -102,7 +102,7 @@ fn plm(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 fn with_experts(
     file: &ModelFile,
     layer: usize,
-    attention: LatentSpec,
+    attention: MlaSpec,
     default_gating: Gating,
 ) -> Result<LayerSpec> {
     let ffn = feed_forward(file, layer, default_gating)?;
@@ -111,10 +111,10 @@ fn with_experts(
 }
 
 /// Describes latent attention in which no channel turns.
-pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<LatentSpec> {
+pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<MlaSpec> {
     let keys = file.keys;
     let heads = keys.size_in_layer("attention.head_count", layer, None)?;
-    let latent_len = keys.size("attention.kv_lora_rank")?;
+    let kv_lora_rank = keys.size("attention.kv_lora_rank")?;
     // Files with a matrix per head keep the sizes of the latent space under the usual keys.
     let has_stacked_heads = keys.is_positive("attention.key_length_mla")?
         && keys.is_positive("attention.value_length_mla")?;
@@ -122,16 +122,16 @@ pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<Lat
     let usual_len = file.width / heads;
     let key_len = keys.size_or(&format!("attention.key_length{suffix}"), usual_len)?;
     let value_len = keys.size_or(&format!("attention.value_length{suffix}"), usual_len)?;
-    let rope_len = keys.count("rope.dimension_count")?.unwrap_or(key_len);
+    let rope_dim = keys.count("rope.dimension_count")?.unwrap_or(key_len);
     ensure!(
-        rope_len <= key_len,
-        "RoPE cannot turn {rope_len} of a head's {key_len} channels"
+        rope_dim <= key_len,
+        "RoPE cannot turn {rope_dim} of a head's {key_len} channels"
     );
-    Ok(LatentSpec {
+    Ok(MlaSpec {
         heads,
-        latent_len,
-        nope_len: key_len - rope_len,
-        rope_len,
+        kv_lora_rank,
+        nope_dim: key_len - rope_dim,
+        rope_dim,
         value_len,
         has_stacked_heads,
         query_norm: file.norm("attn_q_a_norm"),
@@ -147,23 +147,24 @@ pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<Lat
 }
 
 /// Describes latent attention with RoPE on neighbouring channels.
-pub fn attention(file: &ModelFile, layer: usize, rope: &RopeKeys) -> Result<LatentSpec> {
+pub fn attention(file: &ModelFile, layer: usize, rope: &RopeKeys) -> Result<MlaSpec> {
     let mut attention = attention_without_positions(file, layer)?;
-    attention.rope = Some(rope.spec(attention.rope_len, Pairing::Adjacent)?);
+    attention.rope = Some(rope.spec(attention.rope_dim, RopeType::Normal)?);
     Ok(attention)
 }
 
 /// YaRN's growth moves into the scores, so that it reaches the channels that do not turn too.
-fn stretched_attention(
+fn yarn_attention(
     file: &ModelFile,
     layer: usize,
     rope: &RopeKeys,
     yarn_multiplier: f64,
-) -> Result<LatentSpec> {
+) -> Result<MlaSpec> {
     let attention = attention(file, layer, rope)?;
-    let score_growth = growth(rope.stretch, 1.0) * growth(rope.stretch, yarn_multiplier);
-    let score_factor = (rope.magnitude * score_growth).powi(2) as f32;
-    Ok(LatentSpec {
+    let score_mscale =
+        mscale(rope.scaling_factor, 1.0) * mscale(rope.scaling_factor, yarn_multiplier);
+    let score_factor = (rope.magnitude * score_mscale).powi(2) as f32;
+    Ok(MlaSpec {
         score_scale: score_factor / (attention.key_len() as f32).sqrt(),
         ..attention
     })
@@ -187,8 +188,8 @@ fn temperature(file: &ModelFile, rope: &RopeKeys) -> Result<Option<Temperature>>
 
 /// Describes how keys are chosen, if some are left out in this context. llama.cpp lets a prediction layer see all.
 fn selection(file: &ModelFile, layer: usize, rope: RopeSpec) -> Result<Option<SelectionSpec>> {
-    let kept = file.keys.size("attention.indexer.top_k")?;
-    if file.options.context <= kept || layer >= file.layers {
+    let top_k = file.keys.size("attention.indexer.top_k")?;
+    if file.options.context <= top_k || layer >= file.layers {
         return Ok(None);
     }
     ensure!(file.is_causal, "its indexer can only be causal");
@@ -200,7 +201,7 @@ fn selection(file: &ModelFile, layer: usize, rope: RopeSpec) -> Result<Option<Se
         epsilon: 1e-6,
     };
     Ok(Some(SelectionSpec {
-        kept,
+        top_k,
         key_norm,
         rope,
     }))
@@ -210,7 +211,7 @@ pub fn indexer(file: &ModelFile, pool_len: Option<usize>) -> Result<IndexerSpec>
     let keys = file.keys;
     Ok(IndexerSpec::Own {
         heads: keys.size("attention.indexer.head_count")?,
-        head_len: keys.size("attention.indexer.key_length")?,
+        head_dim: keys.size("attention.indexer.key_length")?,
         pool_len,
     })
 }

@@ -9,9 +9,9 @@ use crate::gguf::{Value, name_in_layer};
 use crate::kernels::Activation;
 use crate::model::Architecture;
 use crate::model::spec::{
-    CompressedSpec, EndsSpec, FeedForwardSpec, Gating, GroupedOutputSpec, HyperSpec, LayerSpec,
-    MixerSpec, OperatorSpec, Pairing, PoolIndexerSpec, PoolsSpec, Reads, RopeSpec, RouterSpec,
-    StreamsEnd,
+    CompressedIndexerSpec, CompressedSpec, CompressorSpec, EndsSpec, FeedForwardSpec, Gating,
+    GroupedOutputSpec, HyperSpec, LayerSpec, MixerSpec, OperatorSpec, Reads, RopeSpec, RopeType,
+    RouterSpec, StreamsEnd,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[Architecture::new("deepseek4", deepseek4)
@@ -20,12 +20,12 @@ pub const ARCHITECTURES: &[Architecture] = &[Architecture::new("deepseek4", deep
     .with_prediction_layers_if_stored()];
 
 /// Pools of this many tokens overlap, and an indexer chooses among them.
-const SHORT_POOL: usize = 4;
-const LONG_POOL: usize = 128;
+const CSA_RATIO: usize = 4;
+const HCA_RATIO: usize = 128;
 
 fn ends(file: &ModelFile) -> Result<EndsSpec> {
-    let blend = hyper_connection(file, "output_hc")?;
-    plain::ends_with_streams(file, StreamsEnd::Hyper(blend))
+    let hyper = hyper_connection(file, "output_hc")?;
+    plain::ends_with_streams(file, StreamsEnd::Hyper(hyper))
 }
 
 fn deepseek4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -41,25 +41,25 @@ fn attention(file: &ModelFile, layer: usize) -> Result<CompressedSpec> {
         "its attention over pools can only be causal"
     );
     let heads = keys.size_in_layer("attention.head_count", layer, None)?;
-    let head_len = keys.size_or("attention.key_length", file.width / heads)?;
-    let rotated_len = keys.count("rope.dimension_count")?.unwrap_or(head_len);
+    let head_dim = keys.size_or("attention.key_length", file.width / heads)?;
+    let rotary_dim = keys.count("rope.dimension_count")?.unwrap_or(head_dim);
     // llama.cpp counts every layer as one with a window, and so would follow these keys.
-    keys.check_agrees("attention.key_length_swa", head_len)?;
-    keys.check_agrees("rope.dimension_count_swa", rotated_len)?;
+    keys.check_agrees("attention.key_length_swa", head_dim)?;
+    keys.check_agrees("rope.dimension_count_swa", rotary_dim)?;
 
-    let pools = pools(file, layer)?;
+    let compressor = compressor(file, layer)?;
     let per_group = file
         .gguf
         .tensor(&name_in_layer(layer, "attn_output_a.weight"));
     Ok(CompressedSpec {
         heads,
-        head_len,
+        head_dim,
         window: keys.size("attention.sliding_window")?,
         query_norm: file.norm("attn_q_a_norm"),
         head_norm_epsilon: file.epsilon,
         kv_norm: file.norm("attn_kv_a_norm"),
-        rope: rope(file, rotated_len, pools.is_some())?,
-        pools,
+        rope: rope(file, rotary_dim, compressor.is_some())?,
+        compressor,
         output: GroupedOutputSpec {
             groups: keys.size("attention.output_group_count")?,
             rank: keys.size("attention.output_lora_rank")?,
@@ -68,47 +68,47 @@ fn attention(file: &ModelFile, layer: usize) -> Result<CompressedSpec> {
     })
 }
 
-fn pools(file: &ModelFile, layer: usize) -> Result<Option<PoolsSpec>> {
+fn compressor(file: &ModelFile, layer: usize) -> Result<Option<CompressorSpec>> {
     const KEY: &str = "attention.compress_ratios";
     let keys = file.keys;
-    let len = keys.element(KEY, layer, Value::as_usize)?;
-    let len = len.with_context(|| keys.missing(KEY))?;
-    let indexer = match len {
+    let ratio = keys.element(KEY, layer, Value::as_usize)?;
+    let ratio = ratio.with_context(|| keys.missing(KEY))?;
+    let indexer = match ratio {
         0 => return Ok(None),
-        SHORT_POOL => Some(PoolIndexerSpec {
+        CSA_RATIO => Some(CompressedIndexerSpec {
             heads: keys.size("attention.indexer.head_count")?,
-            head_len: keys.size("attention.indexer.key_length")?,
-            kept: keys.size("attention.indexer.top_k")?,
+            head_dim: keys.size("attention.indexer.key_length")?,
+            top_k: keys.size("attention.indexer.top_k")?,
         }),
-        LONG_POOL => None,
+        HCA_RATIO => None,
         _ => bail!(
-            "key {} is {len} in layer {layer}, not 0, {SHORT_POOL} or {LONG_POOL}",
+            "key {} is {ratio} in layer {layer}, not 0, {CSA_RATIO} or {HCA_RATIO}",
             keys.full(KEY)
         ),
     };
-    Ok(Some(PoolsSpec {
-        len,
-        overlaps: len == SHORT_POOL,
+    Ok(Some(CompressorSpec {
+        ratio,
+        overlaps: ratio == CSA_RATIO,
         norm: file.norm("attn_compressor_norm"),
         indexer,
     }))
 }
 
 /// Only layers with pools see beyond their window, so only they are stretched. They have their own base.
-fn rope(file: &ModelFile, rotated_len: usize, has_pools: bool) -> Result<RopeSpec> {
+fn rope(file: &ModelFile, rotary_dim: usize, is_compressed: bool) -> Result<RopeSpec> {
     const BASE: &str = "attention.compress_rope_freq_base";
     let mut rope = RopeKeys::read(file)?;
-    if has_pools {
+    if is_compressed {
         rope.base = file
             .keys
             .nonzero(BASE)?
             .with_context(|| file.keys.missing(BASE))?;
     } else {
-        rope.stretch = 1.0;
+        rope.scaling_factor = 1.0;
     }
     Ok(RopeSpec {
         magnitude: 1.0,
-        ..rope.spec(rotated_len, Pairing::Adjacent)?
+        ..rope.spec(rotary_dim, RopeType::Normal)?
     })
 }
 
@@ -116,7 +116,7 @@ fn feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
     let keys = file.keys;
     let is_hashed = layer < keys.count("hash_layer_count")?.unwrap_or(0);
     let router = RouterSpec {
-        gating: moe::stored_gating(file)?.unwrap_or(Gating::RootOfSoftplus),
+        gating: moe::stored_gating(file)?.unwrap_or(Gating::SqrtSoftplus),
         bias: (!is_hashed).then_some(ROUTER_BIAS),
         table: is_hashed.then_some("ffn_gate_tid2eid.weight"),
         ..moe::scaled_router(file)?
@@ -155,7 +155,7 @@ fn activation(limit: Option<f32>) -> Activation {
 }
 
 /// Published models have 20. The limit keeps a damaged key from stalling a run.
-const MOST_SINKHORN_ITERATIONS: usize = 1000;
+const MAX_SINKHORN_ITERATIONS: usize = 1000;
 
 fn hyper_connection(file: &ModelFile, prefix: &'static str) -> Result<HyperSpec> {
     const EPSILON: &str = "hyper_connection.epsilon";
@@ -163,8 +163,8 @@ fn hyper_connection(file: &ModelFile, prefix: &'static str) -> Result<HyperSpec>
     let keys = file.keys;
     let sinkhorn_iterations = keys.size(ITERATIONS)?;
     ensure!(
-        sinkhorn_iterations <= MOST_SINKHORN_ITERATIONS,
-        "key {} is {sinkhorn_iterations}, more than {MOST_SINKHORN_ITERATIONS}",
+        sinkhorn_iterations <= MAX_SINKHORN_ITERATIONS,
+        "key {} is {sinkhorn_iterations}, more than {MAX_SINKHORN_ITERATIONS}",
         keys.full(ITERATIONS)
     );
     Ok(HyperSpec {

@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 
-use super::rope::{RopeKeys, USUAL_BASE};
+use super::rope::{DEFAULT_BASE, RopeKeys};
 use super::{ModelFile, gemma, moe, plain, windows};
 use crate::model::Architecture;
 use crate::model::spec::{
-    AttentionGate, EndsSpec, LayerSpec, NormSpec, NormTensors, Pairing, QkNormSpan, RopeFactors,
-    RopeSpec,
+    AttentionGate, EndsSpec, LayerSpec, NormSpec, NormTensors, QkNormSpan, RopeFactors, RopeSpec,
+    RopeType,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -35,7 +35,7 @@ fn muse_glimmer(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let window = windows::before_full_layer(file, layer, 4, 0)?;
     let base = RopeKeys::read(file)?.stored_base;
     let mut attention = windows::attention(file, layer, window, base, 1.0)?
-        .with_pairing(Pairing::Adjacent)
+        .with_rope_type(RopeType::Normal)
         .with_rope_only_if(window.is_some())
         .with_qk_norm(file, QkNormSpan::Head);
     attention.gate = Some(AttentionGate::Sigmoid);
@@ -63,30 +63,30 @@ fn laguna(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     attention.gate = Some(AttentionGate::Softplus);
     let window = windows::after_full_layer(file, layer, 4)?;
     if window.is_some() {
-        let mut rope = RopeKeys::read(file)?.unstretched();
+        let mut rope = RopeKeys::read(file)?.unscaled();
         rope.base = file
             .keys
             .nonzero("rope.freq_base_swa")?
             .unwrap_or(rope.stored_base);
-        let rotated_len = rotated_in_windows(file, attention.head_len)?;
-        attention.rope = Some(rope.spec(rotated_len, Pairing::Halves)?);
+        let rotary_dim = rotated_in_windows(file, attention.head_dim)?;
+        attention.rope = Some(rope.spec(rotary_dim, RopeType::Neox)?);
     }
     let ffn = moe::after_leading_layers(file, layer)?;
     let attention = attention.with_window(file, window)?;
     Ok(plain::block(file, attention, ffn))
 }
 
-fn rotated_in_windows(file: &ModelFile, head_len: usize) -> Result<usize> {
+fn rotated_in_windows(file: &ModelFile, head_dim: usize) -> Result<usize> {
     let own = file.keys.count("rope.dimension_count_swa")?;
     Ok(own
         .or(file.keys.count("rope.dimension_count")?)
-        .unwrap_or(head_len))
+        .unwrap_or(head_dim))
 }
 
 fn step35(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut attention = plain::attention_without_positions(file, layer)?;
     let window = windows::listed(file, layer)?;
-    attention.rope = Some(step35_rope(file, window.is_some(), attention.head_len)?);
+    attention.rope = Some(step35_rope(file, window.is_some(), attention.head_dim)?);
     if file.has(layer, "attn_q_norm.weight") {
         attention = attention.with_qk_norm(file, QkNormSpan::Head);
     }
@@ -99,16 +99,16 @@ fn step35(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 }
 
 /// Layers without a window turn half as many channels as the key says, and only they have factors.
-fn step35_rope(file: &ModelFile, has_window: bool, head_len: usize) -> Result<RopeSpec> {
-    let in_windows = rotated_in_windows(file, head_len)?;
+fn step35_rope(file: &ModelFile, has_window: bool, head_dim: usize) -> Result<RopeSpec> {
+    let in_windows = rotated_in_windows(file, head_dim)?;
     if has_window {
         return Ok(RopeSpec {
-            rotated_len: in_windows,
-            ..windows::rope(file, USUAL_BASE, 1.0, head_len)?
+            rotary_dim: in_windows,
+            ..windows::rope(file, DEFAULT_BASE, 1.0, head_dim)?
         });
     }
-    let mut rope = plain::rope(file, &RopeKeys::read(file)?, head_len)?;
-    rope.rotated_len /= 2;
+    let mut rope = plain::rope(file, &RopeKeys::read(file)?, head_dim)?;
+    rope.rotary_dim /= 2;
     rope.factors = RopeFactors::PaddedIfPresent {
         len: in_windows / 2,
     };

@@ -2,13 +2,13 @@
 
 use anyhow::{Result, ensure};
 
-use super::rope::{RopeKeys, USUAL_BASE};
+use super::rope::{DEFAULT_BASE, RopeKeys};
 use super::{ModelFile, moe, plain, windows};
 use crate::kernels::Activation;
 use crate::model::Architecture;
 use crate::model::spec::{
-    AttentionSpec, DenseSpec, EndsSpec, ExpertsSpec, FeedForwardSpec, KvSharing, LayerInputSpec,
-    LayerSpec, OperatorSpec, Projections, QkNormSpan, Reads, RopeFactors, RouterInput,
+    AttentionSpec, DenseSpec, EndsSpec, ExpertsSpec, FeedForwardSpec, KvSharing, LayerSpec,
+    OperatorSpec, PerLayerInputSpec, Projections, QkNormSpan, Reads, RopeFactors, RouterInput,
     SublayerSpec,
 };
 
@@ -63,7 +63,7 @@ fn gemma2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn gemma3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let window = windows::before_full_layer(file, layer, 6, 0)?;
-    let mut attention = windows::attention(file, layer, window, USUAL_BASE, 1.0)?;
+    let mut attention = windows::attention(file, layer, window, DEFAULT_BASE, 1.0)?;
     attention = attention.with_qk_norm(file, QkNormSpan::Head);
     // This is the 27B model again.
     if file.layers == 62 {
@@ -93,7 +93,7 @@ fn gemma4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         spec.sublayers.push(SublayerSpec {
             reads: Reads::Latest,
             norm: None,
-            operator: OperatorSpec::LayerInput(LayerInputSpec {
+            operator: OperatorSpec::PerLayerInput(PerLayerInputSpec {
                 len,
                 norm: file.norm("per_layer_proj_norm"),
             }),
@@ -114,13 +114,13 @@ fn gemma4_attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {
     let mut attention = plain::attention_without_positions(file, layer)?;
     let mut rope;
     if window.is_some() {
-        attention.head_len = keys.size("attention.key_length_swa")?;
-        rope = windows::rope(file, USUAL_BASE, 1.0, attention.head_len)?;
-        rope.rotated_len = keys
+        attention.head_dim = keys.size("attention.key_length_swa")?;
+        rope = windows::rope(file, DEFAULT_BASE, 1.0, attention.head_dim)?;
+        rope.rotary_dim = keys
             .count("rope.dimension_count_swa")?
-            .unwrap_or(rope.rotated_len);
+            .unwrap_or(rope.rotary_dim);
     } else {
-        rope = plain::rope(file, &RopeKeys::read(file)?, attention.head_len)?;
+        rope = plain::rope(file, &RopeKeys::read(file)?, attention.head_dim)?;
         rope.factors = RopeFactors::Required;
     }
     if attention.projections == Projections::Separate && !file.has(layer, "attn_v.weight") {
@@ -150,8 +150,8 @@ fn kv_sharing(file: &ModelFile, layer: usize, has_window: bool) -> Result<KvShar
     let first_keeping = file.layers - reusing - 2;
     Ok(match layer.checked_sub(first_keeping) {
         None => KvSharing::None,
-        Some(0) => KvSharing::Keeps(SHARED_WINDOW_KV),
-        Some(1) => KvSharing::Keeps(SHARED_FULL_KV),
+        Some(0) => KvSharing::Stores(SHARED_WINDOW_KV),
+        Some(1) => KvSharing::Stores(SHARED_FULL_KV),
         Some(_) if has_window => KvSharing::Reuses(SHARED_WINDOW_KV),
         Some(_) => KvSharing::Reuses(SHARED_FULL_KV),
     })

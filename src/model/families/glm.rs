@@ -5,8 +5,8 @@ use anyhow::{Result, ensure};
 use super::{ModelFile, deepseek, deepseek4, kimi, llama, moe, plain, rope};
 use crate::model::Architecture;
 use crate::model::spec::{
-    EndsSpec, FeedForwardSpec, Gate, Gating, IndexerSpec, KdaSpec, LatentSpec, LayerSpec,
-    LengthGuard, MixerSpec, QkNormSpan, StreamsEnd,
+    EndsSpec, FeedForwardSpec, Gate, Gating, IndexerSpec, KdaSpec, L2Norm, LayerSpec, MixerSpec,
+    MlaSpec, QkNormSpan, StreamsEnd,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -19,7 +19,8 @@ pub const ARCHITECTURES: &[Architecture] = &[
 ];
 
 fn glm4moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mut attention = plain::attention(file, layer)?.with_sections(rope::sections_in_runs(file));
+    let mut attention =
+        plain::attention(file, layer)?.with_sections(rope::contiguous_sections(file));
     if file.has(layer, "attn_q_norm.weight") {
         attention = attention.with_qk_norm(file, QkNormSpan::Head);
     }
@@ -34,7 +35,7 @@ fn glm4moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn glm4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     // The converter reorders the channels only in the models for images.
-    let attention = match rope::sections_in_runs(file) {
+    let attention = match rope::contiguous_sections(file) {
         None => llama::usual_attention(file, layer)?,
         sections => plain::attention(file, layer)?.with_sections(sections),
     };
@@ -64,13 +65,13 @@ fn glm5_next_ends(file: &ModelFile) -> Result<EndsSpec> {
 fn glm5_next(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mixer = if file.is_recurrent(layer)? {
         MixerSpec::Kda(KdaSpec {
-            length_guard: LengthGuard::AS_TRAINED,
+            l2_norm: L2Norm::FLA,
             log_decay_bound: kimi::log_decay_bound(file)?,
             ..kimi::kda(file, layer)?
         })
     } else {
         file.keys.check_agrees("rope.dimension_count", 0)?;
-        MixerSpec::Latent(LatentSpec {
+        MixerSpec::Latent(MlaSpec {
             indexer: Some(glm5_next_indexer(file, layer)?),
             ..deepseek::attention_without_positions(file, layer)?
         })
@@ -88,12 +89,12 @@ fn glm5_next_indexer(file: &ModelFile, layer: usize) -> Result<IndexerSpec> {
         "key {} is false, but an indexer that hides the tokens of an unfinished pool is not supported",
         keys.full(TAIL)
     );
-    let kept = keys.size("attention.indexer.top_k")?;
+    let top_k = keys.size("attention.indexer.top_k")?;
     let context = file.options.context;
     ensure!(
-        context <= kept,
-        "in chunks of {context} tokens its indexer would choose {kept} keys for each query, which is \
-         not supported; use -c {kept} or less"
+        context <= top_k,
+        "in chunks of {context} tokens its indexer would choose {top_k} keys for each query, which is \
+         not supported; use -c {top_k} or less"
     );
     let own = deepseek::indexer(file, Some(keys.size("attention.indexer.kpool")?))?;
     match deepseek::stored_indexer_type(file, layer)? {

@@ -23,7 +23,7 @@ fn ends(file: &ModelFile) -> Result<EndsSpec> {
 fn grok(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let keys = file.keys;
     let mut attention = plain::attention_without_positions(file, layer)?;
-    attention.rope = Some(plain::rope(file, &rope_keys(file)?, attention.head_len)?);
+    attention.rope = Some(plain::rope(file, &rope_keys(file)?, attention.head_dim)?);
     attention.score_scale = keys
         .number("attention.output_scale")?
         .unwrap_or(128_f32.sqrt().recip());

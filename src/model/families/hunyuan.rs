@@ -10,7 +10,7 @@ use crate::model::spec::{LayerSpec, QkNormSpan, Sections};
 pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("hunyuan-dense", |file, layer| dense(file, layer, None)),
     Architecture::new("hunyuan_vl", |file, layer| {
-        dense(file, layer, rope::sections_in_runs(file))
+        dense(file, layer, rope::contiguous_sections(file))
     }),
     Architecture::new("hunyuan-moe", with_experts),
     Architecture::new("hy_v3", hy_v3)
@@ -25,18 +25,18 @@ fn dense(file: &ModelFile, layer: usize, sections: Option<Sections>) -> Result<L
     if let Some(alpha) = file.keys.positive("rope.scaling.alpha")?
         && file.options.rope.base.is_none()
     {
-        let len = attention.head_len as f32;
+        let len = attention.head_dim as f32;
         rope.base *= alpha.powf(len / (len - 2.0));
     }
-    attention.rope = Some(plain::rope(file, &rope, attention.head_len)?);
+    attention.rope = Some(plain::rope(file, &rope, attention.head_dim)?);
     let attention = attention
         .with_sections(sections)
-        .with_qk_norm(file, QkNormSpan::TurnedHead);
+        .with_qk_norm(file, QkNormSpan::HeadAfterRope);
     Ok(plain::block(file, attention, plain::dense_only()))
 }
 
 fn with_experts(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let attention = plain::attention(file, layer)?.with_qk_norm(file, QkNormSpan::TurnedHead);
+    let attention = plain::attention(file, layer)?.with_qk_norm(file, QkNormSpan::HeadAfterRope);
     let ffn = moe::with_shared_expert(file, layer, moe::router(file)?)?;
     Ok(plain::block(file, attention, ffn))
 }

@@ -7,8 +7,8 @@ use super::{ModelFile, deepseek, plain};
 use crate::kernels::Activation;
 use crate::model::Architecture;
 use crate::model::spec::{
-    ChainSpec, ExpertSpaceSpec, FeedForwardSpec, Gating, KdaSpec, LatentGate, LatentSpec,
-    LayerSpec, LengthGuard, MixerSpec, Reads, SavedSpec,
+    AttnResSpec, FeedForwardSpec, Gating, KdaSpec, L2Norm, LatentGate, LatentMoeSpec, LayerSpec,
+    MixerSpec, MlaSpec, ProjectionSpec, Reads,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -49,7 +49,7 @@ fn bailingmoe3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
             ..kda(file, layer)?
         })
     } else {
-        MixerSpec::Latent(LatentSpec {
+        MixerSpec::Latent(MlaSpec {
             gate: Some(LatentGate::PerHead),
             ..deepseek::attention(file, layer, &RopeKeys::read(file)?)?
         })
@@ -62,7 +62,7 @@ fn bailingmoe3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 pub fn kda(file: &ModelFile, layer: usize) -> Result<KdaSpec> {
     let keys = file.keys;
     let has = |kind: &str| file.has(layer, &format!("{kind}.weight"));
-    let chain = |first, second| ChainSpec {
+    let chain = |first, second| ProjectionSpec {
         first,
         second: has(second).then_some(second),
     };
@@ -70,9 +70,9 @@ pub fn kda(file: &ModelFile, layer: usize) -> Result<KdaSpec> {
     Ok(KdaSpec {
         // llama.cpp takes the first layer's count for all.
         heads: keys.size_in_layer("attention.head_count", 0, None)?,
-        head_len: keys.size("kda.head_dim")?,
-        conv_len: keys.size("ssm.conv_kernel")?,
-        length_guard: LengthGuard::AtLeast(file.epsilon),
+        head_dim: keys.size("kda.head_dim")?,
+        conv_kernel: keys.size("ssm.conv_kernel")?,
+        l2_norm: L2Norm::MaxEpsilon(file.epsilon),
         decay: chain("ssm_f_a", "ssm_f_b"),
         log_decay_bound: None,
         stores_negated_a: true,
@@ -100,21 +100,21 @@ fn kimi_k3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let Some(block_len @ 1..) = file.keys.count("attn_res.block_size")? else {
         return Ok(spec);
     };
-    let after_mixer = |scores| SavedSpec {
+    let after_mixer = |scores| AttnResSpec {
         scores,
         epsilon: file.epsilon,
         saved: layer / block_len + 1,
         saves: false,
     };
-    spec.sublayers[0].reads = Reads::Saved(SavedSpec {
+    spec.sublayers[0].reads = Reads::AttnRes(AttnResSpec {
         scores: "attn_res_score",
         epsilon: file.epsilon,
         saved: layer.div_ceil(block_len),
         saves: layer.is_multiple_of(block_len),
     });
-    spec.sublayers[1].reads = Reads::Saved(after_mixer("ffn_res_score"));
+    spec.sublayers[1].reads = Reads::AttnRes(after_mixer("ffn_res_score"));
     if layer + 1 == file.layers {
-        spec.output_blend = Some(after_mixer("output_res_score"));
+        spec.output_attn_res = Some(after_mixer("output_res_score"));
     }
     Ok(spec)
 }
@@ -127,7 +127,7 @@ fn k3_mixer(file: &ModelFile, layer: usize) -> Result<MixerSpec> {
         }));
     }
     let is_gated = file.has(layer, "attn_gate.weight");
-    Ok(MixerSpec::Latent(LatentSpec {
+    Ok(MixerSpec::Latent(MlaSpec {
         gate: is_gated.then_some(LatentGate::PerChannel),
         ..deepseek::attention_without_positions(file, layer)?
     }))
@@ -141,7 +141,7 @@ fn k3_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
         ffn.dense = has_shared.then(|| plain::dense("_shexp"));
         if file.keys.is_positive("expert_latent_length")? {
             let has_norm = file.has(layer, "ffn_routed_norm.weight");
-            experts.space = Some(ExpertSpaceSpec {
+            experts.latent = Some(LatentMoeSpec {
                 down: "ffn_routed_down",
                 norm: has_norm.then(|| file.norm("ffn_routed_norm")),
                 up: "ffn_routed_up",

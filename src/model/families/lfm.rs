@@ -56,6 +56,6 @@ fn mixer(file: &ModelFile, layer: usize, window: Option<usize>) -> Result<MixerS
         keys.full("attention.causal")
     );
     Ok(MixerSpec::ShortConv(ShortConvSpec {
-        conv_len: keys.size("shortconv.l_cache")?,
+        conv_kernel: keys.size("shortconv.l_cache")?,
     }))
 }

@@ -6,8 +6,8 @@ use super::rope::RopeKeys;
 use super::{ModelFile, moe, plain, windows};
 use crate::model::Architecture;
 use crate::model::spec::{
-    AttentionSpec, ExpertsSpec, FeedForwardSpec, Gating, LayerSpec, NormTensors, Pairing,
-    QkNormSpan, RopeSpec, RouterSpec, Temperature,
+    AttentionSpec, ExpertsSpec, FeedForwardSpec, Gating, LayerSpec, NormTensors, QkNormSpan,
+    RopeSpec, RopeType, RouterSpec, Temperature,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -39,7 +39,7 @@ fn mistral3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         .or(keys.number("rope.scaling.yarn_beta_slow")?);
     let mut rope = RopeKeys::read_with(file, overrides)?;
     if let Some(multiplier) = keys.number("rope.scaling.yarn_log_multiplier")? {
-        rope.divide_yarn_growth(multiplier.into());
+        rope.divide_mscale(multiplier.into());
     }
     let mut attention = attention(file, layer, &rope)?;
     if let Some(scale) = keys.number("attention.temperature_scale")? {
@@ -56,9 +56,9 @@ fn mistral3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 pub fn attention(file: &ModelFile, layer: usize, rope: &RopeKeys) -> Result<AttentionSpec> {
     let mut attention = plain::attention_without_positions(file, layer)?;
     attention.rope = Some(RopeSpec {
-        pairing: Pairing::Adjacent,
+        rope_type: RopeType::Normal,
         factors: rope.factors_if_present(file),
-        ..plain::rope(file, rope, attention.head_len)?
+        ..plain::rope(file, rope, attention.head_dim)?
     });
     Ok(attention)
 }
@@ -71,7 +71,7 @@ pub fn usual_attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> 
 /// Every fourth layer has no RoPE and sees the whole sequence. The others see their own piece of it.
 fn llama4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     // No key holds these.
-    const PIECE_LEN: usize = 8192;
+    const CHUNK_SIZE: usize = 8192;
     const TEMPERATURE: Temperature = Temperature {
         scale: 0.1,
         period: 8192,
@@ -83,19 +83,19 @@ fn llama4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         "key {} is 0, which llama.cpp cannot run either",
         keys.full("attention.sliding_window")
     );
-    let piece_len = windows::before_full_layer(file, layer, 4, PIECE_LEN)?.map(|_| PIECE_LEN);
-    let mut attention = windows::with_stored_rope(file, layer, piece_len)?
-        .with_pairing(Pairing::Adjacent)
+    let chunk_size = windows::before_full_layer(file, layer, 4, CHUNK_SIZE)?.map(|_| CHUNK_SIZE);
+    let mut attention = windows::with_stored_rope(file, layer, chunk_size)?
+        .with_rope_type(RopeType::Normal)
         .with_factors(file)?;
     attention.window = None;
-    attention.piece_len = piece_len;
+    attention.chunk_size = chunk_size;
     if (layer + 1).is_multiple_of(4) {
         attention.rope = None;
         attention.temperature = Some(TEMPERATURE);
         attention.temperature_offset = 1;
     } else if keys.size("expert_count")? != 128 {
         // Maverick, which is known by its number of experts, lacks this norm.
-        attention = attention.with_qk_norm_of(file, QkNormSpan::TurnedHead, NormTensors::None);
+        attention = attention.with_qk_norm_of(file, QkNormSpan::HeadAfterRope, NormTensors::None);
     }
     let ffn = llama4_feed_forward(file, layer)?;
     Ok(plain::block(file, attention, ffn))

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::file::Keys;
-use super::rope::USUAL_BASE;
+use super::rope::DEFAULT_BASE;
 use super::{ModelFile, llama, moe, plain, windows};
 use crate::gguf::Value;
 use crate::kernels::{Activation, math};
@@ -74,7 +74,8 @@ fn smollm3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 }
 
 fn maincoder(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let attention = llama::usual_attention(file, layer)?.with_qk_norm(file, QkNormSpan::TurnedHead);
+    let attention =
+        llama::usual_attention(file, layer)?.with_qk_norm(file, QkNormSpan::HeadAfterRope);
     Ok(plain::block(file, attention, plain::dense_only()))
 }
 
@@ -137,8 +138,8 @@ fn olmo(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 /// Olmo 3 has this architecture too, and adds the windows.
 fn olmo2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let window = windows::before_full_layer(file, layer, 4, 0)?;
-    let attention = windows::with_unstretched_rope(file, layer, window)?
-        .with_qk_norm(file, QkNormSpan::AllHeads);
+    let attention =
+        windows::with_unscaled_rope(file, layer, window)?.with_qk_norm(file, QkNormSpan::AllHeads);
     Ok(plain::block(file, attention, plain::dense_only()).with_post_norms_only(file))
 }
 
@@ -168,14 +169,14 @@ fn plamo(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = plain::attention(file, layer)?;
     // llama.cpp turns the whole head, whatever this key says.
     file.keys
-        .check_agrees("rope.dimension_count", attention.head_len)?;
+        .check_agrees("rope.dimension_count", attention.head_dim)?;
     let mixer = MixerSpec::Attention(attention);
     Ok(plain::layer(file, mixer, "attn_norm", plain::dense_only()).in_parallel())
 }
 
 fn plamo3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let window = windows::before_full_layer(file, layer, 8, 0)?;
-    let attention = windows::attention(file, layer, window, USUAL_BASE, 1.0)?
+    let attention = windows::attention(file, layer, window, DEFAULT_BASE, 1.0)?
         .with_qk_norm(file, QkNormSpan::Head);
     let ffn = plain::dense_only().with_dense_gate(Gate::Fused("ffn_up"));
     let post_norm = NormSpec {

@@ -7,8 +7,8 @@ use super::{ModelFile, granite, moe, plain};
 use crate::kernels::Activation;
 use crate::model::Architecture;
 use crate::model::spec::{
-    ExpertSpaceSpec, FeedForwardSpec, Gate, Gating, LayerSpec, Mamba2Spec, MambaSpec, MixerSpec,
-    NormSpec, NormTensors, OperatorSpec, Reads, RouterSpec, SelectionNormsSpec,
+    DtBcNormsSpec, FeedForwardSpec, Gate, Gating, LatentMoeSpec, LayerSpec, Mamba2Spec, MambaSpec,
+    MixerSpec, NormSpec, NormTensors, OperatorSpec, Reads, RouterSpec,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -25,7 +25,7 @@ fn mamba(file: &ModelFile, _: usize) -> Result<LayerSpec> {
     let mut mixer = mamba_mixer(file)?;
     // FalconMamba sets this key.
     if file.keys.flag("ssm.dt_b_c_rms")? == Some(true) {
-        mixer.selection_norms = Some(SelectionNormsSpec {
+        mixer.dt_b_c_norms = Some(DtBcNormsSpec {
             epsilon: file.epsilon,
             has_weights: false,
         });
@@ -36,7 +36,7 @@ fn mamba(file: &ModelFile, _: usize) -> Result<LayerSpec> {
 fn jamba(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mixer = if file.is_recurrent(layer)? {
         MixerSpec::Mamba(MambaSpec {
-            selection_norms: Some(SelectionNormsSpec {
+            dt_b_c_norms: Some(DtBcNormsSpec {
                 epsilon: file.epsilon,
                 has_weights: true,
             }),
@@ -123,7 +123,7 @@ fn nemotron_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSp
         let mut experts = moe::experts(file, layer, router);
         experts.mlp.gate = Gate::None;
         if file.has(layer, "ffn_latent_down.weight") {
-            experts.space = Some(ExpertSpaceSpec {
+            experts.latent = Some(LatentMoeSpec {
                 down: "ffn_latent_down",
                 norm: None,
                 up: "ffn_latent_up",
@@ -145,11 +145,11 @@ fn alone(file: &ModelFile, operator: OperatorSpec) -> LayerSpec {
 fn mamba_mixer(file: &ModelFile) -> Result<MambaSpec> {
     let keys = file.keys;
     Ok(MambaSpec {
-        inner_len: keys.size("ssm.inner_size")?,
-        state_len: keys.size("ssm.state_size")?,
-        step_rank: keys.size("ssm.time_step_rank")?,
-        conv_len: keys.size("ssm.conv_kernel")?,
-        selection_norms: None,
+        inner_size: keys.size("ssm.inner_size")?,
+        state_size: keys.size("ssm.state_size")?,
+        dt_rank: keys.size("ssm.time_step_rank")?,
+        conv_kernel: keys.size("ssm.conv_kernel")?,
+        dt_b_c_norms: None,
     })
 }
 
@@ -158,10 +158,10 @@ fn mamba2_mixer(file: &ModelFile) -> Result<Mamba2Spec> {
     Ok(Mamba2Spec {
         // The key was named for the first Mamba.
         heads: keys.size("ssm.time_step_rank")?,
-        inner_len: keys.size("ssm.inner_size")?,
-        state_len: keys.size("ssm.state_size")?,
+        inner_size: keys.size("ssm.inner_size")?,
+        state_size: keys.size("ssm.state_size")?,
         groups: keys.size("ssm.group_count")?,
-        conv_len: keys.size("ssm.conv_kernel")?,
+        conv_kernel: keys.size("ssm.conv_kernel")?,
         norm: Some(file.norm("ssm_norm")),
         is_beside_attention: false,
     })

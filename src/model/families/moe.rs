@@ -44,7 +44,7 @@ pub fn stored_gating(file: &ModelFile) -> Result<Option<Gating>> {
         Some(1) => Ok(Some(Gating::Softmax)),
         Some(2) => Ok(Some(Gating::Sigmoid)),
         Some(3) => Ok(Some(Gating::SoftmaxOfChosen)),
-        Some(4) => Ok(Some(Gating::RootOfSoftplus)),
+        Some(4) => Ok(Some(Gating::SqrtSoftplus)),
         Some(other) => bail!("expert gating function {other} is not supported"),
     }
 }
@@ -66,7 +66,7 @@ pub fn experts(file: &ModelFile, layer: usize, router: RouterSpec) -> ExpertsSpe
         norm: None,
         router_input: RouterInput::Normed,
         weighs_inputs: false,
-        space: None,
+        latent: None,
         post_norm: None,
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::rope::USUAL_BASE;
+use super::rope::DEFAULT_BASE;
 use super::{ModelFile, llama, moe, plain, windows};
 use crate::kernels::Activation;
 use crate::model::Architecture;
@@ -45,7 +45,7 @@ fn bailingmoe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = llama::usual_attention(file, layer)?;
     // llama.cpp sizes the heads by this key.
     file.keys
-        .check_agrees("rope.dimension_count", attention.head_len)?;
+        .check_agrees("rope.dimension_count", attention.head_dim)?;
     let router = RouterSpec {
         gating: Gating::Softmax,
         ..moe::keyed_router(file, layer)?
@@ -91,9 +91,9 @@ fn minimax_m3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     if !moe::is_leading(file, layer)? {
         attention.indexer = Some(BlockIndexerSpec {
             heads: keys.size("attention.indexer.head_count")?,
-            head_len: keys.size("attention.indexer.key_length")?,
+            head_dim: keys.size("attention.indexer.key_length")?,
             block_len: keys.size("attention.indexer.block_size")?,
-            chosen_blocks: keys.size("attention.indexer.top_k")?,
+            top_k: keys.size("attention.indexer.top_k")?,
             // Published models choose this many keys, and llama.cpp runs any without flash attention.
             tolerated_context: 2048,
         });
@@ -106,7 +106,7 @@ fn minimax_m3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 fn mimo2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let keys = file.keys;
     let window = windows::listed(file, layer)?;
-    let mut attention = windows::attention(file, layer, window, USUAL_BASE, 1.0)?;
+    let mut attention = windows::attention(file, layer, window, DEFAULT_BASE, 1.0)?;
     let value_len = keys.size_or("attention.value_length", file.width / attention.heads)?;
     keys.check_agrees("attention.value_length_swa", value_len)?;
     attention.value_len = Some(value_len);

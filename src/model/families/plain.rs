@@ -7,8 +7,8 @@ use super::{ModelFile, moe};
 use crate::kernels::Activation;
 use crate::model::spec::{
     AttentionSpec, DenseSpec, EndsSpec, FeedForwardSpec, Gate, KvSharing, LayerSpec, MixerSpec,
-    MlpSpec, NormSpec, NormTensors, OperatorSpec, Pairing, PredictionSpec, Projections, QkNormSpan,
-    QkNormSpec, Reads, RopeSpec, Sections, StreamsEnd, StreamsSpec, SublayerSpec,
+    MlpSpec, NormSpec, NormTensors, OperatorSpec, PredictionSpec, Projections, QkNormSpan,
+    QkNormSpec, Reads, RopeSpec, RopeType, Sections, StreamsEnd, StreamsSpec, SublayerSpec,
 };
 
 /// Biases that llama.cpp loads for some architectures, and then does not add.
@@ -81,7 +81,7 @@ pub fn sublayer(file: &ModelFile, norm: &'static str, operator: OperatorSpec) ->
 /// Describes attention with RoPE on halves, as most models have it.
 pub fn attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {
     let mut attention = attention_without_positions(file, layer)?;
-    attention.rope = Some(rope(file, &RopeKeys::read(file)?, attention.head_len)?);
+    attention.rope = Some(rope(file, &RopeKeys::read(file)?, attention.head_dim)?);
     Ok(attention)
 }
 
@@ -89,12 +89,12 @@ pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<Att
     let keys = file.keys;
     let heads = keys.size_in_layer("attention.head_count", layer, None)?;
     let kv_heads = keys.size_in_layer("attention.head_count_kv", layer, Some(heads))?;
-    let head_len = keys.size_or("attention.key_length", file.width / heads)?;
+    let head_dim = keys.size_or("attention.key_length", file.width / heads)?;
     let is_fused = file.has(layer, "attn_qkv.weight");
     Ok(AttentionSpec {
         heads,
         kv_heads,
-        head_len,
+        head_dim,
         projections: if is_fused {
             Projections::Fused
         } else {
@@ -108,12 +108,12 @@ pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<Att
         rope: None,
         temperature: None,
         temperature_offset: 0,
-        alibi_exponent: None,
-        score_scale: (head_len as f32).sqrt().recip(),
+        alibi_max_bias: None,
+        score_scale: (head_dim as f32).sqrt().recip(),
         score_cap: None,
         is_causal: file.is_causal,
         window: None,
-        piece_len: None,
+        chunk_size: None,
         indexer: None,
         has_sinks: false,
         kv_sharing: KvSharing::None,
@@ -121,9 +121,9 @@ pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<Att
 }
 
 /// Describes RoPE on halves, over the whole head unless a key gives fewer channels.
-pub fn rope(file: &ModelFile, rope: &RopeKeys, head_len: usize) -> Result<RopeSpec> {
-    let rotated_len = file.keys.count("rope.dimension_count")?.unwrap_or(head_len);
-    rope.spec(rotated_len, Pairing::Halves)
+pub fn rope(file: &ModelFile, rope: &RopeKeys, head_dim: usize) -> Result<RopeSpec> {
+    let rotary_dim = file.keys.count("rope.dimension_count")?.unwrap_or(head_dim);
+    rope.spec(rotary_dim, RopeType::Neox)
 }
 
 /// Describes a dense FFN with SwiGLU, or experts if the keys count some.
@@ -185,9 +185,9 @@ impl AttentionSpec {
         self
     }
 
-    pub(super) fn with_pairing(mut self, pairing: Pairing) -> Self {
+    pub(super) fn with_rope_type(mut self, rope_type: RopeType) -> Self {
         if let Some(rope) = &mut self.rope {
-            rope.pairing = pairing;
+            rope.rope_type = rope_type;
         }
         self
     }
@@ -220,7 +220,7 @@ impl LayerSpec {
         Self {
             sublayers,
             output_scale: None,
-            output_blend: None,
+            output_attn_res: None,
             required_biases: &[],
         }
     }

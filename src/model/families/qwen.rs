@@ -5,8 +5,8 @@ use anyhow::Result;
 use super::{ModelFile, plain, rope, windows};
 use crate::model::Architecture;
 use crate::model::spec::{
-    AttentionGate, AttentionSpec, DeltaNetSpec, DenseSpec, FeedForwardSpec, HeadOrder, LayerSpec,
-    LengthGuard, MixerSpec, QkNormSpan, Sections,
+    AttentionGate, AttentionSpec, DeltaNetSpec, DenseSpec, FeedForwardSpec, HeadOrder, L2Norm,
+    LayerSpec, MixerSpec, QkNormSpan, Sections,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -33,7 +33,7 @@ fn qwen2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 /// This is the language half of a model for images.
 fn qwen2vl(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let attention = plain::attention(file, layer)?.with_sections(rope::sections_in_runs(file));
+    let attention = plain::attention(file, layer)?.with_sections(rope::contiguous_sections(file));
     Ok(plain::block(file, attention, plain::dense_only()))
 }
 
@@ -63,18 +63,18 @@ fn qwen3vl(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 fn mellum(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let window = windows::before_full_layer(file, layer, 4, 0)?;
     let attention =
-        windows::with_unstretched_rope(file, layer, window)?.with_qk_norm(file, QkNormSpan::Head);
+        windows::with_unscaled_rope(file, layer, window)?.with_qk_norm(file, QkNormSpan::Head);
     let ffn = plain::feed_forward(file, layer)?;
     Ok(plain::block(file, attention, ffn))
 }
 
 fn qwen3next(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    hybrid(file, layer, HeadOrder::InRuns, None)
+    hybrid(file, layer, HeadOrder::Grouped, None)
 }
 
 pub fn qwen35(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let sections = rope::interleaved_sections(file);
-    hybrid(file, layer, HeadOrder::InTurn, sections)
+    hybrid(file, layer, HeadOrder::Tiled, sections)
 }
 
 /// Most layers have a delta net, and every fourth has gated attention.
@@ -93,12 +93,12 @@ fn hybrid(
     let mixer = if is_recurrent && layer < file.layers {
         // The keys were named for Mamba, and mean other things here.
         MixerSpec::DeltaNet(DeltaNetSpec {
-            head_len: keys.size("ssm.state_size")?,
-            conv_len: keys.size("ssm.conv_kernel")?,
+            head_dim: keys.size("ssm.state_size")?,
+            conv_kernel: keys.size("ssm.conv_kernel")?,
             key_heads: keys.size("ssm.group_count")?,
             value_heads: keys.size("ssm.time_step_rank")?,
             head_order,
-            length_guard: LengthGuard::AtLeast(file.epsilon),
+            l2_norm: L2Norm::MaxEpsilon(file.epsilon),
             has_sigmoid_gate: false,
             norm: file.norm("ssm_norm"),
         })

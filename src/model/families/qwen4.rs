@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use super::{ModelFile, plain, qwen};
 use crate::model::Architecture;
 use crate::model::spec::{
-    BlockIndexerSpec, EndsSpec, LayerSpec, LengthGuard, LowRankSpec, MixerSpec, NgramHashSpec,
+    BlockIndexerSpec, EndsSpec, L2Norm, LayerSpec, LowRankSpec, MixerSpec, NgramHashSpec,
     NgramHeadSpec, NgramSpec, NormKind, NormTensors, OperatorSpec, Reads, StreamsEnd, SublayerSpec,
 };
 
@@ -14,7 +14,8 @@ pub const ARCHITECTURES: &[Architecture] = &[Architecture::new("qwen4exp", qwen4
     .with_prediction_layers()];
 
 fn ends(file: &ModelFile) -> Result<EndsSpec> {
-    let mut ends = plain::ends_with_streams(file, StreamsEnd::LowRank(blend(file, "output_hc")?))?;
+    let mut ends =
+        plain::ends_with_streams(file, StreamsEnd::LowRank(low_rank(file, "output_hc")?))?;
     ends.output_norm.kind = NormKind::Identity;
     ends.output_norm.tensors = NormTensors::None;
     Ok(ends)
@@ -25,7 +26,7 @@ fn qwen4exp(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     for sublayer in &mut spec.sublayers {
         let prefix = match &mut sublayer.operator {
             OperatorSpec::Mixer(MixerSpec::DeltaNet(delta_net)) => {
-                delta_net.length_guard = LengthGuard::AS_TRAINED;
+                delta_net.l2_norm = L2Norm::FLA;
                 delta_net.has_sigmoid_gate = true;
                 "hc_attn"
             }
@@ -35,7 +36,7 @@ fn qwen4exp(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
             }
             _ => "hc_ffn",
         };
-        sublayer.reads = Reads::LowRank(blend(file, prefix)?);
+        sublayer.reads = Reads::LowRank(low_rank(file, prefix)?);
         sublayer.norm = None;
     }
     if ngram_layer(file)? == Some(layer) {
@@ -48,7 +49,7 @@ fn qwen4exp(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(spec)
 }
 
-fn blend(file: &ModelFile, prefix: &'static str) -> Result<LowRankSpec> {
+fn low_rank(file: &ModelFile, prefix: &'static str) -> Result<LowRankSpec> {
     Ok(LowRankSpec {
         prefix,
         rank: file.keys.size("hyper_connection.low_rank")?,
@@ -61,9 +62,9 @@ fn indexer(file: &ModelFile) -> Result<BlockIndexerSpec> {
     let keys = file.keys;
     Ok(BlockIndexerSpec {
         heads: keys.size("attention.indexer.head_count")?,
-        head_len: keys.size("attention.indexer.key_length")?,
+        head_dim: keys.size("attention.indexer.key_length")?,
         block_len: 1,
-        chosen_blocks: keys.size("attention.indexer.top_k")?,
+        top_k: keys.size("attention.indexer.top_k")?,
         tolerated_context: 0,
     })
 }
@@ -84,8 +85,8 @@ fn ngram_layer(file: &ModelFile) -> Result<Option<usize>> {
 fn ngram(file: &ModelFile) -> Result<NgramSpec> {
     Ok(NgramSpec {
         hash: hash(file)?,
-        head_len: file.keys.size("embedding_length_per_layer_input")?,
-        conv_len: file.keys.size("ple.conv_kernel")?,
+        head_dim: file.keys.size("embedding_length_per_layer_input")?,
+        conv_kernel: file.keys.size("ple.conv_kernel")?,
         epsilon: file.epsilon,
     })
 }
@@ -98,13 +99,13 @@ fn hash(file: &ModelFile) -> Result<NgramHashSpec> {
     let keys = file.keys;
     let longest = keys.size(LONGEST)?;
     keys.check(LONGEST, longest >= 2, "is less than 2")?;
-    let run_len = keys.size("ple.heads_per_ngram")?;
-    let head_count = (longest - 1) * run_len;
+    let heads_per_ngram = keys.size("ple.heads_per_ngram")?;
+    let head_count = (longest - 1) * heads_per_ngram;
     let first_rows = first_integers(file, "ple.head_offsets", head_count)?;
     let rows = first_integers(file, ROWS, head_count)?;
     keys.check(ROWS, !rows.contains(&0), "holds a 0")?;
     let head = |index: usize| NgramHeadSpec {
-        tokens: 2 + index / run_len,
+        tokens: 2 + index / heads_per_ngram,
         first_row: first_rows[index],
         rows: rows[index],
     };

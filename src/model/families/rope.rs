@@ -5,27 +5,27 @@ use anyhow::{Result, bail, ensure};
 use super::ModelFile;
 use super::file::MAX_SIZE;
 use crate::gguf::Value;
-use crate::model::spec::{Pairing, RopeFactors, RopeSpec, Sections, Yarn};
+use crate::model::spec::{RopeFactors, RopeSpec, RopeType, Sections, Yarn};
 
-pub const USUAL_BASE: f32 = 10_000.0;
+pub const DEFAULT_BASE: f32 = 10_000.0;
 
 /// The RoPE settings of a whole model. A family may change them before it asks for a layer's [`RopeSpec`].
 pub struct RopeKeys {
     pub base: f32,
-    pub stretch: f64,
+    pub scaling_factor: f64,
     pub yarn: Yarn,
     /// This leaves out the [`growth`] that YaRN adds for a layer's own stretch.
     pub magnitude: f64,
     /// These are the file's values, before the overrides.
     pub stored_base: f32,
-    pub stored_stretch: f64,
+    pub stored_scaling_factor: f64,
     pub stored_context: usize,
     attention_factor: f64,
 }
 
 /// YaRN lets the rotated channels grow by this factor, to keep attention sharp in a stretched context.
-pub fn growth(stretch: f64, multiplier: f64) -> f64 {
-    1.0 + 0.1 * multiplier * stretch.ln()
+pub fn mscale(scaling_factor: f64, multiplier: f64) -> f64 {
+    1.0 + 0.1 * multiplier * scaling_factor.ln()
 }
 
 impl RopeKeys {
@@ -44,15 +44,19 @@ impl RopeKeys {
         };
         let scaling = overrides.scaling.unwrap_or(stored_scaling);
 
-        let stored_stretch = keys
+        let stored_scaling_factor = keys
             .nonzero("rope.scaling.factor")?
             .or(keys.nonzero("rope.scale_linear")?);
-        let stored_stretch = f64::from(stored_stretch.unwrap_or(1.0));
-        keys.check("rope.scaling.factor", stored_stretch > 0.0, "is negative")?;
-        let stretch = match overrides.frequency_scale {
+        let stored_scaling_factor = f64::from(stored_scaling_factor.unwrap_or(1.0));
+        keys.check(
+            "rope.scaling.factor",
+            stored_scaling_factor > 0.0,
+            "is negative",
+        )?;
+        let scaling_factor = match overrides.frequency_scale {
             _ if scaling == Scaling::None => 1.0,
             Some(scale) => 1.0 / f64::from(scale),
-            None => stored_stretch,
+            None => stored_scaling_factor,
         };
 
         let original = keys
@@ -62,11 +66,11 @@ impl RopeKeys {
             .or(keys.tokens("context_length")?)
             .unwrap_or(file.options.context)
             .max(1);
-        let stored_base = keys.nonzero("rope.freq_base")?.unwrap_or(USUAL_BASE);
+        let stored_base = keys.nonzero("rope.freq_base")?.unwrap_or(DEFAULT_BASE);
         let attention_factor = f64::from(keys.number("rope.scaling.attn_factor")?.unwrap_or(1.0));
         let mut rope = Self {
             base: overrides.base.unwrap_or(stored_base),
-            stretch,
+            scaling_factor,
             yarn: Yarn {
                 extrapolation: overrides
                     .extrapolation
@@ -77,17 +81,17 @@ impl RopeKeys {
             },
             magnitude: f64::from(overrides.magnitude.unwrap_or(1.0)) * attention_factor,
             stored_base,
-            stored_stretch,
+            stored_scaling_factor,
             stored_context,
             attention_factor,
         };
-        rope.set_yarn_growth(growth(stretch.max(1.0), 1.0));
+        rope.set_mscale(mscale(scaling_factor.max(1.0), 1.0));
         Ok(rope)
     }
 
     /// Takes away all that stretches the context.
-    pub fn unstretched(mut self) -> Self {
-        self.stretch = 1.0;
+    pub fn unscaled(mut self) -> Self {
+        self.scaling_factor = 1.0;
         self.yarn.extrapolation = 0.0;
         self.magnitude = 1.0;
         self
@@ -98,34 +102,34 @@ impl RopeKeys {
     }
 
     /// With YaRN, makes the rotated channels grow by `factor` in all, apart from the file's own factor.
-    pub fn set_yarn_growth(&mut self, factor: f64) {
+    pub fn set_mscale(&mut self, factor: f64) {
         if self.is_yarn() {
-            self.magnitude = factor / growth(self.stretch, 1.0) * self.attention_factor;
+            self.magnitude = factor / mscale(self.scaling_factor, 1.0) * self.attention_factor;
         }
     }
 
     /// With YaRN, divides the usual growth by that with `multiplier`.
-    pub fn divide_yarn_growth(&mut self, multiplier: f64) {
-        let stretch = self.stretch.max(1.0);
-        self.set_yarn_growth(growth(stretch, 1.0) / growth(stretch, multiplier));
+    pub fn divide_mscale(&mut self, multiplier: f64) {
+        let scaling_factor = self.scaling_factor.max(1.0);
+        self.set_mscale(mscale(scaling_factor, 1.0) / mscale(scaling_factor, multiplier));
     }
 
     /// Describes RoPE with neither factors nor sections.
-    pub fn spec(&self, rotated_len: usize, pairing: Pairing) -> Result<RopeSpec> {
+    pub fn spec(&self, rotary_dim: usize, rope_type: RopeType) -> Result<RopeSpec> {
         ensure!(self.base > 0.0, "the RoPE base is negative");
-        let growth = if self.is_yarn() {
-            growth(self.stretch, 1.0)
+        let mscale = if self.is_yarn() {
+            mscale(self.scaling_factor, 1.0)
         } else {
             1.0
         };
         Ok(RopeSpec {
-            rotated_len,
-            pairing,
+            rotary_dim,
+            rope_type,
             base: self.base.into(),
             factors: RopeFactors::None,
-            stretch: self.stretch,
+            scaling_factor: self.scaling_factor,
             yarn: self.yarn,
-            magnitude: self.magnitude * growth,
+            magnitude: self.magnitude * mscale,
             sections: None,
         })
     }
@@ -148,7 +152,7 @@ pub fn interleaved_sections(file: &ModelFile) -> Option<Sections> {
 }
 
 /// Reads sections whose axes take the pairs in runs.
-pub fn sections_in_runs(file: &ModelFile) -> Option<Sections> {
+pub fn contiguous_sections(file: &ModelFile) -> Option<Sections> {
     let pairs = section_lens(file);
     (pairs[0] > 0 && pairs[1] > 0).then_some(Sections {
         pairs,

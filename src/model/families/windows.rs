@@ -51,16 +51,16 @@ pub fn listed(file: &ModelFile, layer: usize) -> Result<Option<usize>> {
 pub fn rope(
     file: &ModelFile,
     default_base: f32,
-    stretch: f64,
-    head_len: usize,
+    scaling_factor: f64,
+    head_dim: usize,
 ) -> Result<RopeSpec> {
     let mut keys = RopeKeys::read(file)?;
     keys.base = file
         .keys
         .nonzero("rope.freq_base_swa")?
         .unwrap_or(default_base);
-    keys.stretch = stretch;
-    plain::rope(file, &keys, head_len)
+    keys.scaling_factor = scaling_factor;
+    plain::rope(file, &keys, head_dim)
 }
 
 /// Describes attention whose layers with a window have the same sizes as the others.
@@ -69,13 +69,13 @@ pub fn attention(
     layer: usize,
     window: Option<usize>,
     default_base: f32,
-    stretch: f64,
+    scaling_factor: f64,
 ) -> Result<AttentionSpec> {
     if window.is_none() {
         return plain::attention(file, layer);
     }
     let mut attention = plain::attention_without_positions(file, layer)?;
-    let rope = rope(file, default_base, stretch, attention.head_len)?;
+    let rope = rope(file, default_base, scaling_factor, attention.head_dim)?;
     attention.rope = Some(rope);
     attention.with_window(file, window)
 }
@@ -87,19 +87,25 @@ pub fn with_stored_rope(
     window: Option<usize>,
 ) -> Result<AttentionSpec> {
     let rope = RopeKeys::read(file)?;
-    attention(file, layer, window, rope.stored_base, rope.stored_stretch)
+    attention(
+        file,
+        layer,
+        window,
+        rope.stored_base,
+        rope.stored_scaling_factor,
+    )
 }
 
 /// Describes attention in which only the layers without a window stretch their RoPE.
-pub fn with_unstretched_rope(
+pub fn with_unscaled_rope(
     file: &ModelFile,
     layer: usize,
     window: Option<usize>,
 ) -> Result<AttentionSpec> {
     let mut attention = plain::attention(file, layer)?;
     if window.is_some() {
-        let rope = RopeKeys::read(file)?.unstretched();
-        attention.rope = Some(plain::rope(file, &rope, attention.head_len)?);
+        let rope = RopeKeys::read(file)?.unscaled();
+        attention.rope = Some(plain::rope(file, &rope, attention.head_dim)?);
     }
     attention.with_window(file, window)
 }
@@ -111,10 +117,10 @@ impl AttentionSpec {
         if window.is_some() {
             // llama.cpp reads these keys for every architecture, so a file with other values cannot be meant for us.
             file.keys
-                .check_agrees("attention.key_length_swa", self.head_len)?;
+                .check_agrees("attention.key_length_swa", self.head_dim)?;
             if let Some(rope) = &self.rope {
                 file.keys
-                    .check_agrees("rope.dimension_count_swa", rope.rotated_len)?;
+                    .check_agrees("rope.dimension_count_swa", rope.rotary_dim)?;
             }
         }
         Ok(self)

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::residual::EndBlend;
+use super::residual::StreamMerge;
 use crate::kernels::{Matrix, Operand, Product, math, vectorized};
 use crate::model::spec::EndsSpec;
 use crate::model::{Binder, Footprint, Halt, Input, Norm, Pass, Shape, Site, Weight};
@@ -18,10 +18,10 @@ use crate::model::{Binder, Footprint, Halt, Input, Norm, Pass, Shape, Site, Weig
 /// This is fixed, because the rounding of a softmax that is taken in tiles depends on where they end.
 const TILE_TOKENS: usize = 1024;
 /// One product makes the logits of a span of up to this many tiles.
-const MOST_TILES: usize = 8;
+const MAX_TILES: usize = 8;
 
 pub struct Head {
-    blend: EndBlend,
+    merge: StreamMerge,
     pub norm: Norm,
     /// This is the embedding, if the model ties the two.
     pub weight: Weight, // (vocabulary, width)
@@ -50,7 +50,7 @@ impl Head {
         }
         let norm = Norm::bind(binder, spec.output_norm, binder.width)?;
         Ok(Self {
-            blend: EndBlend::bind(binder, spec.streams)?,
+            merge: StreamMerge::bind(binder, spec.streams)?,
             norm,
             weight,
             cap: spec.logit_cap,
@@ -60,7 +60,7 @@ impl Head {
     /// Makes a head that merges the streams as this one does, and then has a norm and a weight of its own.
     pub(crate) fn with(&self, norm: Norm, weight: Weight) -> Self {
         Self {
-            blend: self.blend.clone(),
+            merge: self.merge.clone(),
             norm,
             weight,
             cap: self.cap,
@@ -69,18 +69,18 @@ impl Head {
 
     /// Counts the multiply-adds for each row that is scored.
     pub fn work(&self) -> f64 {
-        self.weight.work() + self.blend.work()
+        self.weight.work() + self.merge.work()
     }
 
     pub fn footprint(&self) -> Footprint {
         let width = self.weight.width;
-        let blend = self.blend.footprint();
+        let merge = self.merge.footprint();
         let logits = Matrix::<f32>::row_bytes(self.span_tokens());
         Footprint {
             // All scored rows are made ready before the first span.
             per_wave_row: Operand::row_bytes(width),
-            per_batch_row: Operand::row_bytes(width) + logits.max(blend.per_batch_row),
-            per_thread: Product::thread_bytes(width).max(blend.per_thread),
+            per_batch_row: Operand::row_bytes(width) + logits.max(merge.per_batch_row),
+            per_thread: Product::thread_bytes(width).max(merge.per_thread),
         }
     }
 
@@ -91,7 +91,7 @@ impl Head {
         residual: &Matrix,
         rows: &[u32],
     ) -> Result<Matrix, Halt> {
-        let mut x = self.blend.read(pass, residual, rows)?;
+        let mut x = self.merge.read(pass, residual, rows)?;
         x.update(0..rows.len(), |_, values| self.norm.apply(values));
         Ok(x)
     }
@@ -122,7 +122,7 @@ impl Head {
     /// Wide models run on many threads, which need wide products. Their logits still take little
     /// memory beside their layers.
     fn span_tokens(&self) -> usize {
-        (self.weight.width / 512).clamp(1, MOST_TILES) * TILE_TOKENS
+        (self.weight.width / 512).clamp(1, MAX_TILES) * TILE_TOKENS
     }
 
     /// Lists the tokens of each span.

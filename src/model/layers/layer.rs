@@ -10,11 +10,11 @@ use anyhow::Result;
 
 use super::embedding::Embedding;
 use super::ffn::FeedForward;
-use super::layer_input::LayerInput;
 use super::mixer;
 use super::mixer::Mixer;
 use super::ngram::Ngram;
-use super::residual::{Connection, SavedBlend, Tap};
+use super::per_layer_input::PerLayerInput;
+use super::residual::{AttnRes, Branch, Connection};
 use crate::kernels::{Matrix, Operand, math};
 use crate::model::spec::{LayerSpec, OperatorSpec, SublayerSpec};
 use crate::model::{
@@ -24,7 +24,7 @@ use crate::model::{
 pub struct Layer {
     sublayers: Vec<Sublayer>,
     output_scale: Option<f32>,
-    output_blend: Option<SavedBlend>,
+    output_attn_res: Option<AttnRes>,
 }
 
 impl Layer {
@@ -41,14 +41,14 @@ impl Layer {
         if let Some(tensor) = spec.output_scale {
             output_scale = Some(binder.vector(tensor, 1)?[0]);
         }
-        let mut output_blend = None;
-        if let Some(blend) = spec.output_blend {
-            output_blend = Some(binder.globally(|binder| SavedBlend::bind(binder, blend))?);
+        let mut output_attn_res = None;
+        if let Some(attn_res) = spec.output_attn_res {
+            output_attn_res = Some(binder.globally(|binder| AttnRes::bind(binder, attn_res))?);
         }
         Ok(Self {
             sublayers,
             output_scale,
-            output_blend,
+            output_attn_res,
         })
     }
 
@@ -91,8 +91,8 @@ impl Layer {
             own.per_wave_row += states;
             footprint = footprint.then(own);
         }
-        if let Some(blend) = &self.output_blend {
-            footprint.per_wave_row = footprint.per_wave_row.max(states + blend.row_bytes());
+        if let Some(attn_res) = &self.output_attn_res {
+            footprint.per_wave_row = footprint.per_wave_row.max(states + attn_res.row_bytes());
         }
         footprint
     }
@@ -120,8 +120,8 @@ impl Layer {
             end.update(0..start.rows(), |_, values| math::scale(values, scale));
         }
         self.show_states(pass, stream, &states);
-        Ok(states.pop().map(|end| match &self.output_blend {
-            Some(blend) => blend.read(pass, &end, &mut stream.shared),
+        Ok(states.pop().map(|end| match &self.output_attn_res {
+            Some(attn_res) => attn_res.read(pass, &end, &mut stream.shared),
             None => end,
         }))
     }
@@ -162,7 +162,7 @@ struct Sublayer {
 enum Operator {
     Mixer(Box<dyn Mixer>),
     FeedForward(Box<FeedForward>),
-    LayerInput(Box<LayerInput>),
+    PerLayerInput(Box<PerLayerInput>),
 }
 
 impl Sublayer {
@@ -178,8 +178,8 @@ impl Sublayer {
             OperatorSpec::FeedForward(spec) => {
                 Operator::FeedForward(FeedForward::bind(binder, spec)?.into())
             }
-            OperatorSpec::LayerInput(spec) => {
-                Operator::LayerInput(LayerInput::bind(binder, *spec, embedding)?.into())
+            OperatorSpec::PerLayerInput(spec) => {
+                Operator::PerLayerInput(PerLayerInput::bind(binder, *spec, embedding)?.into())
             }
             OperatorSpec::Ngram(spec) => {
                 Operator::Mixer(Box::new(Ngram::bind(binder, spec, embedding.streams)?))
@@ -205,7 +205,7 @@ impl Sublayer {
         let operator = match &self.operator {
             Operator::Mixer(mixer) => mixer.work(context),
             Operator::FeedForward(ffn) => ffn.work(),
-            Operator::LayerInput(input) => input.work(),
+            Operator::PerLayerInput(input) => input.work(),
         };
         operator + self.connection.work()
     }
@@ -215,7 +215,7 @@ impl Sublayer {
         let mut footprint = match &self.operator {
             Operator::Mixer(mixer) => mixer.footprint(context),
             Operator::FeedForward(ffn) => ffn.footprint(),
-            Operator::LayerInput(input) => input.footprint(),
+            Operator::PerLayerInput(input) => input.footprint(),
         };
         if !matches!(self.operator, Operator::FeedForward(_)) {
             // The batch's normed rows come on top.
@@ -236,26 +236,26 @@ impl Sublayer {
         shared: &mut [Matrix],
         demand: Demand,
     ) -> Result<Option<Matrix>, Halt> {
-        let tap = self.connection.open(pass, layer_start, latest, shared)?;
+        let branch = self.connection.open(pass, layer_start, latest, shared)?;
         let state = match &self.operator {
             Operator::Mixer(mixer) => {
-                self.run_in_batches(pass, &tap, latest, |pass, x, batch| {
+                self.run_in_batches(pass, &branch, latest, |pass, x, batch| {
                     mixer.run(pass, x, batch, shared)
                 })?
             }
-            Operator::LayerInput(input) => {
-                self.run_in_batches(pass, &tap, latest, |pass, x, batch| {
+            Operator::PerLayerInput(input) => {
+                self.run_in_batches(pass, &branch, latest, |pass, x, batch| {
                     input.run(pass, x, &batch.rows)
                 })?
             }
             // Experts take the whole wave at once, so that each of them is read only once.
             Operator::FeedForward(ffn) => {
-                let Some(y) = ffn.run(pass, self.normed(&tap), layer_start, demand)? else {
+                let Some(y) = ffn.run(pass, self.normed(&branch), layer_start, demand)? else {
                     return Ok(None);
                 };
                 let mut state = self.widened(pass, y);
                 state.update(0..latest.rows(), |row, values| {
-                    self.join(&tap, row, values, latest)
+                    self.join(&branch, row, values, latest)
                 });
                 state
             }
@@ -263,9 +263,9 @@ impl Sublayer {
         Ok(Some(state))
     }
 
-    fn normed<'a>(&'a self, tap: &'a Tap) -> Normed<'a> {
+    fn normed<'a>(&'a self, branch: &'a Branch) -> Normed<'a> {
         Normed {
-            residual: tap.x(),
+            residual: branch.x(),
             norm: self.norm.as_ref(),
         }
     }
@@ -273,16 +273,16 @@ impl Sublayer {
     fn run_in_batches(
         &self,
         pass: &mut Pass,
-        tap: &Tap,
+        branch: &Branch,
         latest: &Matrix,
         mut operator: impl FnMut(&mut Pass, Normed, &Batch) -> Result<Matrix, Halt>,
     ) -> Result<Matrix, Halt> {
         let mut state = pass.matrix(latest.rows(), self.residual_width);
         for batch in pass.batches() {
-            let y = operator(pass, self.normed(tap), &batch)?; // (batch rows, width)
+            let y = operator(pass, self.normed(branch), &batch)?; // (batch rows, width)
             state.update(batch.rows.clone(), |row, values| {
                 values[..self.width].copy_from_slice(y.row(row));
-                self.join(tap, batch.rows.start + row, values, latest);
+                self.join(branch, batch.rows.start + row, values, latest);
             });
         }
         Ok(state)
@@ -299,10 +299,10 @@ impl Sublayer {
     }
 
     /// Turns one row of the operator's result, at the start of `values`, into that row of the next state.
-    fn join(&self, tap: &Tap, row: usize, values: &mut [f32], latest: &Matrix) {
+    fn join(&self, branch: &Branch, row: usize, values: &mut [f32], latest: &Matrix) {
         if let Some(norm) = &self.post_norm {
             norm.apply(&mut values[..self.width]);
         }
-        tap.join(row, values, self.residual_scale, latest.row(row));
+        branch.join(row, values, self.residual_scale, latest.row(row));
     }
 }

@@ -4,10 +4,10 @@ pub mod embedding;
 mod ffn;
 pub mod head;
 pub mod layer;
-mod layer_input;
 mod mixer;
 mod ngram;
 pub mod norm;
+mod per_layer_input;
 mod residual;
 pub mod rope;
 

@@ -22,12 +22,12 @@ use crate::model::{
 };
 
 /// A score that is not 0 counts as at least this large.
-const LEAST_SCORE: f32 = 1e-6;
+const MIN_SCORE: f32 = 1e-6;
 
 pub struct Ngram {
     table: NgramTable,
-    key: Weight,   // (streams · width, heads · head_len)
-    value: Weight, // (width, heads · head_len)
+    key: Weight,   // (streams · width, heads · head_dim)
+    value: Weight, // (width, heads · head_dim)
     key_norm: Norm,
     query_norm: Norm,
     value_norm: Norm,
@@ -38,7 +38,7 @@ impl Ngram {
     pub fn bind(binder: &mut Binder, spec: &NgramSpec, streams: usize) -> Result<Self> {
         let width = binder.width;
         let channels = streams * width;
-        let table = NgramTable::bind(binder, &spec.hash, spec.head_len)?;
+        let table = NgramTable::bind(binder, &spec.hash, spec.head_dim)?;
         let len = table.embedding_len();
         let mut norm = |name: &str| -> Result<Norm> {
             Ok(Norm::rms(binder.vector(name, channels)?, spec.epsilon))
@@ -50,7 +50,7 @@ impl Ngram {
             value_norm: norm("ple_norm_conv.weight")?,
             key: binder.weight("ple_key", Site::Ngram, Shape::new(len, channels))?,
             value: binder.weight("ple_value", Site::Ngram, Shape::new(len, width))?,
-            convolution: Convolution::bind(binder, "ple_conv1d", channels, spec.conv_len)?
+            convolution: Convolution::bind(binder, "ple_conv1d", channels, spec.conv_kernel)?
                 .dilated(spec.hash.multipliers.len()),
         })
     }
@@ -99,7 +99,7 @@ impl Mixer for Ngram {
     ) -> Result<Matrix, Halt> {
         let rows = batch.rows.len();
         let channels = self.key.rows;
-        let embedded = self.table.embed(pass, &batch.rows); // (rows, heads · head_len)
+        let embedded = self.table.embed(pass, &batch.rows); // (rows, heads · head_dim)
         let embedded = pass.input(&self.key, embedded, &batch.rows)?;
         let projected = pass.project(&embedded, [&self.key, &self.value])?; // (rows, streams + 1, width)
         drop(embedded);
@@ -131,7 +131,7 @@ fn signed_root(score: f32) -> f32 {
     if score == 0.0 {
         return 0.0;
     }
-    score.abs().max(LEAST_SCORE).sqrt() * score.signum()
+    score.abs().max(MIN_SCORE).sqrt() * score.signum()
 }
 
 /// The hashed table of n-gram embeddings. For a token t₀ that follows t₁, t₂ and so on, a head for n tokens reads
@@ -141,12 +141,12 @@ fn signed_root(score: f32) -> f32 {
 /// ```
 struct NgramTable {
     hash: NgramHashSpec,
-    table: Weight, // (rows of all heads, head_len)
+    table: Weight, // (rows of all heads, head_dim)
 }
 
 impl NgramTable {
-    fn bind(binder: &mut Binder, hash: &NgramHashSpec, head_len: usize) -> Result<Self> {
-        let shape = Shape::with_any_rows(head_len);
+    fn bind(binder: &mut Binder, hash: &NgramHashSpec, head_dim: usize) -> Result<Self> {
+        let shape = Shape::with_any_rows(head_dim);
         let table = binder.globally(|binder| binder.table("per_layer_token_embd", shape))?;
         table.expect_scattered_reads();
         for head in &hash.heads {

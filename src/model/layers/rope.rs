@@ -1,7 +1,7 @@
 //! Rotary positions (RoPE). At position p, pair i of a head's channels is turned by the angle p · θᵢ.
 //!
 //! ```text
-//! θᵢ = base^(−2i / rotated_len) / factorᵢ · (keptᵢ + (1 − keptᵢ) / stretch)
+//! θᵢ = base^(−2i / rotary_dim) / factorᵢ · (keptᵢ + (1 − keptᵢ) / stretch)
 //! ```
 //!
 //! keptᵢ is YaRN's ramp, which falls from 1 for fast pairs to 0 for slow ones. Without YaRN it is 0.
@@ -9,10 +9,10 @@
 use std::f64::consts::TAU;
 
 use crate::kernels::vectorized;
-use crate::model::spec::{Pairing, RopeSpec, Sections, Temperature};
+use crate::model::spec::{RopeSpec, RopeType, Sections, Temperature};
 
 pub struct Rope {
-    pairing: Pairing,
+    rope_type: RopeType,
     frequencies: Vec<f64>, // (pairs)
     magnitude: f64,
     /// Each position has its cosines and then its sines, all times the magnitude.
@@ -22,8 +22,8 @@ pub struct Rope {
 impl Rope {
     /// Computes θᵢ for each pair.
     pub fn frequencies(spec: &RopeSpec, factors: Option<&[f32]>) -> Vec<f64> {
-        let (base, stretch, yarn) = (spec.base, spec.stretch, spec.yarn);
-        let len = spec.rotated_len as f64;
+        let (base, scaling_factor, yarn) = (spec.base, spec.scaling_factor, spec.yarn);
+        let len = spec.rotary_dim as f64;
         // This pair makes `turns` whole turns over the original context.
         let pair_with = |turns: f64| {
             len * (yarn.original_context as f64 / (TAU * turns)).ln() / (2.0 * base.ln())
@@ -35,20 +35,20 @@ impl Rope {
         let frequency = |pair: usize| {
             if spec
                 .sections
-                .is_some_and(|sections| !turns_in_text(sections, pair))
+                .is_some_and(|sections| !rotates_in_text(sections, pair))
             {
                 return 0.0;
             }
             let ramp = ((pair as f64 - ramp_start) / ramp_len).clamp(0.0, 1.0);
             let kept = yarn.extrapolation * (1.0 - ramp);
             let factor = factors.map_or(1.0, |factors| f64::from(factors[pair]));
-            base.powf(-2.0 * pair as f64 / len) / factor * (kept + (1.0 - kept) / stretch)
+            base.powf(-2.0 * pair as f64 / len) / factor * (kept + (1.0 - kept) / scaling_factor)
         };
-        (0..spec.rotated_len / 2).map(frequency).collect()
+        (0..spec.rotary_dim / 2).map(frequency).collect()
     }
 
     pub fn new(spec: &RopeSpec, frequencies: Vec<f64>, positions: usize) -> Self {
-        let (pairing, magnitude) = (spec.pairing, spec.magnitude);
+        let (rope_type, magnitude) = (spec.rope_type, spec.magnitude);
         let mut table = Vec::with_capacity(positions * 2 * frequencies.len());
         for position in 0..positions {
             let angles = frequencies
@@ -58,7 +58,7 @@ impl Rope {
             table.extend(angles.map(|angle| (magnitude * angle.sin()) as f32));
         }
         Self {
-            pairing,
+            rope_type,
             frequencies,
             magnitude,
             table,
@@ -67,7 +67,7 @@ impl Rope {
 
     /// Whether [`Self::new`] would make this table again.
     pub fn is_for(&self, spec: &RopeSpec, frequencies: &[f64]) -> bool {
-        self.pairing == spec.pairing
+        self.rope_type == spec.rope_type
             && self.magnitude == spec.magnitude
             && self.frequencies == frequencies
     }
@@ -79,16 +79,16 @@ impl Rope {
         let angles = cosines.iter().zip(sines);
         vectorized(
             #[inline(always)]
-            || match self.pairing {
-                Pairing::Adjacent => {
+            || match self.rope_type {
+                RopeType::Normal => {
                     for ([a, b], (&cos, &sin)) in head.as_chunks_mut().0.iter_mut().zip(angles) {
-                        turn(a, b, cos, sin);
+                        rotate(a, b, cos, sin);
                     }
                 }
-                Pairing::Halves => {
+                RopeType::Neox => {
                     let (first, second) = head.split_at_mut(pairs);
                     for ((a, b), (&cos, &sin)) in first.iter_mut().zip(second).zip(angles) {
-                        turn(a, b, cos, sin);
+                        rotate(a, b, cos, sin);
                     }
                 }
             },
@@ -97,14 +97,14 @@ impl Rope {
 }
 
 #[inline(always)]
-fn turn(a: &mut f32, b: &mut f32, cos: f32, sin: f32) {
-    let turned_a = *a * cos - *b * sin;
+fn rotate(a: &mut f32, b: &mut f32, cos: f32, sin: f32) {
+    let rotated_a = *a * cos - *b * sin;
     *b = *a * sin + *b * cos;
-    *a = turned_a;
+    *a = rotated_a;
 }
 
 /// Text has its position on the first three axes and 0 on the fourth, whose pairs therefore stand still.
-fn turns_in_text(sections: Sections, pair: usize) -> bool {
+fn rotates_in_text(sections: Sections, pair: usize) -> bool {
     let pairs = sections.pairs;
     let total: usize = pairs.iter().sum();
     let place = pair % total;

@@ -6,7 +6,7 @@ use super::{NormSpec, RopeSpec, Temperature};
 pub struct AttentionSpec {
     pub heads: usize,
     pub kv_heads: usize,
-    pub head_len: usize,
+    pub head_dim: usize,
     /// Without this, values are as long as queries and keys.
     pub value_len: Option<usize>,
     pub projections: Projections,
@@ -21,7 +21,7 @@ pub struct AttentionSpec {
     /// The temperature takes the first token's position to be this.
     pub temperature_offset: usize,
     /// This is ALiBi's largest exponent: the last head's scores fall by 2⁻ᵇ for each token of distance.
-    pub alibi_exponent: Option<f32>,
+    pub alibi_max_bias: Option<f32>,
     pub score_scale: f32,
     /// Scores become cap · tanh(score / cap).
     pub score_cap: Option<f32>,
@@ -29,7 +29,7 @@ pub struct AttentionSpec {
     /// A query sees this many keys, its own included.
     pub window: Option<usize>,
     /// The sequence is cut into pieces of this length, and a query sees only its own piece.
-    pub piece_len: Option<usize>,
+    pub chunk_size: Option<usize>,
     pub indexer: Option<BlockIndexerSpec>,
     /// Whether each head has one more learned logit, with no value.
     pub has_sinks: bool,
@@ -60,7 +60,7 @@ pub enum QkNormSpan {
     /// Each head is normed alone, and all have the same weights.
     Head,
     /// The same, but after RoPE.
-    TurnedHead,
+    HeadAfterRope,
     /// Each head is normed alone, with weights of its own.
     HeadWithOwnWeights,
     AllHeads,
@@ -81,9 +81,9 @@ pub enum AttentionGate {
 #[derive(Clone, Copy, Debug)]
 pub struct BlockIndexerSpec {
     pub heads: usize,
-    pub head_len: usize,
+    pub head_dim: usize,
     pub block_len: usize,
-    pub chosen_blocks: usize,
+    pub top_k: usize,
     /// Up to this context a model runs without its indexer even if that would leave keys out.
     pub tolerated_context: usize,
 }
@@ -93,18 +93,18 @@ pub struct BlockIndexerSpec {
 pub enum KvSharing {
     None,
     /// Layers must keep theirs in the order of the indices.
-    Keeps(usize),
+    Stores(usize),
     Reuses(usize),
 }
 
 #[derive(Clone, Debug)]
-pub struct LatentSpec {
+pub struct MlaSpec {
     pub heads: usize,
-    pub latent_len: usize,
+    pub kv_lora_rank: usize,
     /// This many channels of a key come from the latent. They do not turn.
-    pub nope_len: usize,
+    pub nope_dim: usize,
     /// This many more are the same for all heads. They turn if there is a `rope`.
-    pub rope_len: usize,
+    pub rope_dim: usize,
     pub value_len: usize,
     /// Whether `attn_k_b` and `attn_v_b` are required, with one matrix per head.
     pub has_stacked_heads: bool,
@@ -120,9 +120,9 @@ pub struct LatentSpec {
     pub selection: Option<SelectionSpec>,
 }
 
-impl LatentSpec {
+impl MlaSpec {
     pub fn key_len(&self) -> usize {
-        self.nope_len + self.rope_len
+        self.nope_dim + self.rope_dim
     }
 }
 
@@ -139,7 +139,7 @@ pub enum IndexerSpec {
     /// The layer has its own, whose weights get entries.
     Own {
         heads: usize,
-        head_len: usize,
+        head_dim: usize,
         /// It scores pools of this many tokens, and not single ones.
         pool_len: Option<usize>,
     },
@@ -151,7 +151,7 @@ pub enum IndexerSpec {
 #[derive(Clone, Debug)]
 pub struct SelectionSpec {
     /// Each query sees at most this many keys.
-    pub kept: usize,
+    pub top_k: usize,
     pub key_norm: NormSpec,
     pub rope: RopeSpec,
 }
@@ -159,7 +159,7 @@ pub struct SelectionSpec {
 #[derive(Clone, Debug)]
 pub struct CompressedSpec {
     pub heads: usize,
-    pub head_len: usize,
+    pub head_dim: usize,
     /// A query sees this many single tokens, its own included.
     pub window: usize,
     pub query_norm: NormSpec,
@@ -168,27 +168,27 @@ pub struct CompressedSpec {
     pub kv_norm: NormSpec,
     /// This turns the last channels of a head, which must pair with their neighbours.
     pub rope: RopeSpec,
-    pub pools: Option<PoolsSpec>,
+    pub compressor: Option<CompressorSpec>,
     pub output: GroupedOutputSpec,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct PoolsSpec {
+pub struct CompressorSpec {
     /// A pool has this many tokens.
-    pub len: usize,
+    pub ratio: usize,
     /// Whether a pool's vector also draws on the tokens of the pool before it.
     pub overlaps: bool,
     pub norm: NormSpec,
-    pub indexer: Option<PoolIndexerSpec>,
+    pub indexer: Option<CompressedIndexerSpec>,
 }
 
 /// A small attention that chooses the pools which a query sees.
 #[derive(Clone, Copy, Debug)]
-pub struct PoolIndexerSpec {
+pub struct CompressedIndexerSpec {
     pub heads: usize,
-    pub head_len: usize,
+    pub head_dim: usize,
     /// It chooses this many pools.
-    pub kept: usize,
+    pub top_k: usize,
 }
 
 /// The heads form groups, each of which has its own matrix in front of the one for all.

@@ -4,7 +4,7 @@ use super::NormSpec;
 
 /// A second, short embedding of each token, which every layer has its own part of.
 #[derive(Clone, Copy, Debug)]
-pub struct LayerInputSpec {
+pub struct PerLayerInputSpec {
     pub len: usize,
     pub norm: NormSpec,
 }
@@ -13,9 +13,9 @@ pub struct LayerInputSpec {
 pub struct NgramSpec {
     pub hash: NgramHashSpec,
     /// A row of the table has this many values.
-    pub head_len: usize,
+    pub head_dim: usize,
     /// The convolution has this many taps. They lie as many tokens apart as the longest n-gram has.
-    pub conv_len: usize,
+    pub conv_kernel: usize,
     /// All three RMSNorms have this epsilon.
     pub epsilon: f32,
 }

@@ -28,7 +28,7 @@ pub struct ExpertsSpec {
     pub router_input: RouterInput,
     /// Whether the router's weight multiplies an expert's input, and not its result.
     pub weighs_inputs: bool,
-    pub space: Option<ExpertSpaceSpec>,
+    pub latent: Option<LatentMoeSpec>,
     pub post_norm: Option<NormSpec>,
 }
 
@@ -85,7 +85,7 @@ pub enum Gating {
     Sigmoid,
     /// The softmax is over the chosen experts alone.
     SoftmaxOfChosen,
-    RootOfSoftplus,
+    SqrtSoftplus,
 }
 
 /// The experts form `count` groups, and a token chooses within the best `used` of them.
@@ -97,7 +97,7 @@ pub struct ExpertGroups {
 
 /// Experts that work in a narrower space than the stream. The router still reads the stream.
 #[derive(Clone, Copy, Debug)]
-pub struct ExpertSpaceSpec {
+pub struct LatentMoeSpec {
     /// This matrix takes the normed stream into the space.
     pub down: &'static str,
     /// This norms the sum of the experts' results.

@@ -51,7 +51,7 @@ pub struct LayerSpec {
     /// This tensor holds one factor on the stream that leaves the layer.
     pub output_scale: Option<&'static str>,
     /// The layer hands on this blend, and not its last state. The vector of scores belongs to no layer.
-    pub output_blend: Option<SavedSpec>,
+    pub output_attn_res: Option<AttnResSpec>,
     /// These matrices must have a bias. Any other's bias is applied if it is there.
     pub required_biases: &'static [&'static str],
 }
@@ -78,7 +78,7 @@ pub enum Reads {
     /// It reads a blend of several normed streams, and its result is added to each with a factor.
     LowRank(LowRankSpec),
     /// It reads a blend of the latest state and of some that were saved.
-    Saved(SavedSpec),
+    AttnRes(AttnResSpec),
 }
 
 /// A manifold-constrained hyper-connection (mHC).
@@ -105,7 +105,7 @@ pub struct LowRankSpec {
 
 /// A softmax over saved states of the residual and the latest one.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct SavedSpec {
+pub struct AttnResSpec {
     /// A state's score is its product with this vector, after an RMSNorm without weights.
     pub scores: &'static str,
     pub epsilon: f32,
@@ -119,7 +119,7 @@ pub struct SavedSpec {
 pub enum OperatorSpec {
     Mixer(MixerSpec),
     FeedForward(FeedForwardSpec),
-    LayerInput(LayerInputSpec),
+    PerLayerInput(PerLayerInputSpec),
     /// This one reads all streams, and has a result for each.
     Ngram(NgramSpec),
 }
@@ -128,7 +128,7 @@ pub enum OperatorSpec {
 #[derive(Clone, Debug)]
 pub enum MixerSpec {
     Attention(AttentionSpec),
-    Latent(LatentSpec),
+    Latent(MlaSpec),
     Compressed(CompressedSpec),
     DeltaNet(DeltaNetSpec),
     Kda(KdaSpec),

@@ -3,12 +3,12 @@
 #[derive(Clone, Debug)]
 pub struct RopeSpec {
     /// This many channels at the start of a head turn.
-    pub rotated_len: usize,
-    pub pairing: Pairing,
+    pub rotary_dim: usize,
+    pub rope_type: RopeType,
     pub base: f64,
     pub factors: RopeFactors,
     /// The context is this many times as long as in training.
-    pub stretch: f64,
+    pub scaling_factor: f64,
     pub yarn: Yarn,
     /// The rotated channels are multiplied by this.
     pub magnitude: f64,
@@ -17,10 +17,10 @@ pub struct RopeSpec {
 
 /// Which two channels turn together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pairing {
-    Adjacent,
+pub enum RopeType {
+    Normal,
     /// They lie half of the rotated length apart, as in GPT-NeoX.
-    Halves,
+    Neox,
 }
 
 /// The tensor by which each pair's frequency is divided.

@@ -12,7 +12,7 @@ pub const REASONING_FIELDS: [&str; 5] = [
     "tool_plan",
 ];
 /// The longest traces of agents have a few thousand.
-const MOST_MESSAGES: usize = 10_000;
+const MAX_MESSAGES: usize = 10_000;
 
 pub(super) type Fields = Map<String, Value>;
 
@@ -48,8 +48,8 @@ impl Conversation {
     pub fn new(written: Vec<Value>, record: &Value) -> Result<Self> {
         ensure!(!written.is_empty(), "its list of messages is empty");
         ensure!(
-            written.len() <= MOST_MESSAGES,
-            "it has {} messages, and the limit is {MOST_MESSAGES}",
+            written.len() <= MAX_MESSAGES,
+            "it has {} messages, and the limit is {MAX_MESSAGES}",
             written.len()
         );
         let mut messages = vec![];

@@ -6,7 +6,7 @@ use super::conversation::Fields;
 use super::{Conversation, tojson};
 
 #[derive(Clone, Copy)]
-pub struct ChatDialect {
+pub struct Dialect {
     pub reasoning: ReasoningForm,
     /// Calls as in OpenAI's API: arguments are a string, and a bare call has null as content.
     pub has_openai_calls: bool,
@@ -98,7 +98,7 @@ impl ReasoningForm {
     }
 }
 
-impl ChatDialect {
+impl Dialect {
     /// Gives the template's variables, with `messages` among them.
     pub fn variables(self, conversation: Conversation) -> Fields {
         let Conversation {

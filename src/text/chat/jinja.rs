@@ -73,17 +73,17 @@ fn strftime_now(format: &str) -> Result<String, Error> {
 }
 
 // Real templates stay far below each of these three.
-pub const MOST_SOURCE_BYTES: usize = 1 << 20;
-const MOST_TAGS: usize = 5000;
+pub const MAX_SOURCE_BYTES: usize = 1 << 20;
+const MAX_TAGS: usize = 5000;
 /// Bytes of one tag, without its strings and spaces.
-const MOST_TAG_BYTES: usize = 2000;
+const MAX_TAG_BYTES: usize = 2000;
 
-const MOST_STEPS: usize = 5_000_000;
+const MAX_STEPS: usize = 5_000_000;
 /// A step pays for 64 bytes of a new value, which may be copied once.
 const MEMORY_PER_STEP: usize = 128;
 /// JSON is read to a depth of 128, and a template may wrap that in a few more levels.
-const MOST_DEPTH: usize = 160;
-const MOST_ITEMS: usize = 100_000;
+const MAX_DEPTH: usize = 160;
+const MAX_ITEMS: usize = 100_000;
 /// A namespace is checked at each assignment, so only this many of its items are looked at.
 const CHECKED_ITEMS: usize = 500;
 
@@ -93,11 +93,11 @@ pub struct StepLimit(usize);
 
 impl StepLimit {
     pub fn within(memory: usize) -> Self {
-        Self(MOST_STEPS.min(memory / MEMORY_PER_STEP))
+        Self(MAX_STEPS.min(memory / MEMORY_PER_STEP))
     }
 
     pub fn is_set_by_memory(self) -> bool {
-        self.0 < MOST_STEPS
+        self.0 < MAX_STEPS
     }
 }
 
@@ -122,7 +122,7 @@ fn impose_limits(
     source: &str,
     steps: StepLimit,
 ) -> Result<String, Error> {
-    if source.len() > MOST_SOURCE_BYTES {
+    if source.len() > MAX_SOURCE_BYTES {
         return Err(invalid("it is larger than 1 MiB"));
     }
     environment.set_fuel(Some(steps.0 as u64));
@@ -141,12 +141,12 @@ fn impose_limits(
     let mut checked = String::new();
     let mut done = 0;
     for (count, tag) in (1..).zip(tags.captures_iter(source).filter_map(|found| found.get(1))) {
-        if count > MOST_TAGS {
-            return Err(invalid(format!("it has over {MOST_TAGS} tags")));
+        if count > MAX_TAGS {
+            return Err(invalid(format!("it has over {MAX_TAGS} tags")));
         }
-        if filling.replace_all(tag.as_str(), "").len() > MOST_TAG_BYTES {
+        if filling.replace_all(tag.as_str(), "").len() > MAX_TAG_BYTES {
             return Err(invalid(format!(
-                "one of its tags has over {MOST_TAG_BYTES} bytes of code"
+                "one of its tags has over {MAX_TAG_BYTES} bytes of code"
             )));
         }
         checked += &source[done..tag.start()];
@@ -162,9 +162,9 @@ fn check_namespace(namespace: Value) -> Result<(), Error> {
         let Some((value, depth)) = unseen.pop() else {
             break;
         };
-        if depth > MOST_DEPTH {
+        if depth > MAX_DEPTH {
             return Err(invalid(format!(
-                "a variable is nested over {MOST_DEPTH} levels deep"
+                "a variable is nested over {MAX_DEPTH} levels deep"
             )));
         }
         let is_map = value.kind() == ValueKind::Map;
@@ -173,8 +173,8 @@ fn check_namespace(namespace: Value) -> Result<(), Error> {
             && let Some(len) = value.len()
         {
             // Lists are joined lazily, which costs no fuel until one is huge.
-            if len > MOST_ITEMS {
-                return Err(invalid(format!("a list has over {MOST_ITEMS} items")));
+            if len > MAX_ITEMS {
+                return Err(invalid(format!("a list has over {MAX_ITEMS} items")));
             }
             for key in value.try_iter()?.take(CHECKED_ITEMS - unseen.len()) {
                 let item = if is_map { value.get_item(&key)? } else { key };

@@ -11,7 +11,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use self::jinja::MOST_SOURCE_BYTES;
+use self::jinja::MAX_SOURCE_BYTES;
 use super::encoding;
 use super::tokenizer::Tokenizer;
 use crate::foreign;
@@ -86,7 +86,7 @@ fn template_tokens(tokenizer: &Tokenizer, metadata: &Metadata) -> Result<Templat
 pub fn read_template(path: &Path) -> Result<String> {
     let read = || {
         ensure!(
-            path.metadata()?.len() <= MOST_SOURCE_BYTES as u64,
+            path.metadata()?.len() <= MAX_SOURCE_BYTES as u64,
             "it is larger than 1 MiB"
         );
         let bytes = encoding::decode(&std::fs::read(path)?, true)?.bytes;

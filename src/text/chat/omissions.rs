@@ -14,7 +14,7 @@ const REASONING: &str = "reasoning";
 /// Stands on both sides of a mark's number. Letters survive any escaping.
 const MARK: &str = "qzjxq";
 /// A data set may name each speaker as a role.
-const MOST_WARNINGS: usize = 8;
+const MAX_WARNINGS: usize = 8;
 
 /// A conversation with a mark in each part.
 pub struct MarkedConversation {
@@ -25,13 +25,13 @@ pub struct MarkedConversation {
 
 #[derive(Debug, Default)]
 pub struct Omissions {
-    by_kind: BTreeMap<String, PartCounts>,
+    by_kind: BTreeMap<String, Counts>,
     /// Conversations that the template refused with their marks, as one that parses a message may.
     unchecked: usize,
 }
 
 #[derive(Debug, Default)]
-struct PartCounts {
+struct Counts {
     given: usize,
     lost: usize,
     lost_characters: usize,
@@ -151,16 +151,16 @@ impl Omissions {
         let mut losses: Vec<_> = self.by_kind.iter().filter(|(_, it)| it.lost > 0).collect();
         losses.sort_by_key(|(_, counts)| std::cmp::Reverse(counts.lost_characters));
         let mut warnings = vec![];
-        for (kind, counts) in losses.iter().take(MOST_WARNINGS) {
+        for (kind, counts) in losses.iter().take(MAX_WARNINGS) {
             warnings.push(format!(
                 "the chat template leaves out the {kind}: {} of {}, with {} characters",
                 counts.lost, counts.given, counts.lost_characters
             ));
         }
-        if losses.len() > MOST_WARNINGS {
+        if losses.len() > MAX_WARNINGS {
             warnings.push(format!(
                 "the chat template leaves out {} further kinds of parts",
-                losses.len() - MOST_WARNINGS
+                losses.len() - MAX_WARNINGS
             ));
         }
         if self.unchecked > 0 {

@@ -5,7 +5,7 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Value, json};
 
-use super::dialect::{ChatDialect, ReasoningForm, SystemForm};
+use super::dialect::{Dialect, ReasoningForm, SystemForm};
 use super::jinja::TEMPLATE_NAME;
 use super::omissions::{MarkedConversation, SYSTEM};
 use super::{Conversation, Omissions, StepLimit, jinja};
@@ -20,12 +20,12 @@ pub struct TemplateTokens {
 pub struct ChatTemplate {
     environment: Environment<'static>,
     tokens: TemplateTokens,
-    dialect: ChatDialect,
+    dialect: Dialect,
     steps: StepLimit,
 }
 
 #[derive(Debug)]
-pub struct RenderedChat {
+pub struct Rendered {
     pub text: String,
     /// All that the template saw.
     pub variables: Value,
@@ -42,12 +42,12 @@ impl ChatTemplate {
             environment,
             tokens,
             steps,
-            dialect: ChatDialect {
+            dialect: Dialect {
                 reasoning: ReasoningForm::Usual,
                 has_openai_calls: false,
             },
         };
-        let with_openai_calls = ChatDialect {
+        let with_openai_calls = Dialect {
             has_openai_calls: true,
             ..template.dialect
         };
@@ -59,7 +59,7 @@ impl ChatTemplate {
                 ReasoningForm::Inline => vec![trial_answer()],
                 _ => vec![trial_answer(), trial_call("It needs sowing.")],
             };
-            let dialect = ChatDialect {
+            let dialect = Dialect {
                 reasoning,
                 ..template.dialect
             };
@@ -70,8 +70,8 @@ impl ChatTemplate {
     }
 
     /// Changes to `dialect` if the trials then lose fewer parts.
-    fn adopt_if_better(&mut self, dialect: ChatDialect, trials: &[Value]) -> Result<()> {
-        let losses_in = |dialect: ChatDialect| -> Result<usize> {
+    fn adopt_if_better(&mut self, dialect: Dialect, trials: &[Value]) -> Result<()> {
+        let losses_in = |dialect: Dialect| -> Result<usize> {
             let mut losses = 0;
             for trial in trials {
                 let marked = MarkedConversation::new(&Conversation::from_record(trial)?);
@@ -104,13 +104,13 @@ impl ChatTemplate {
     }
 
     /// Moves system messages only if the template refuses or drops them where they are.
-    pub fn render(&self, conversation: &Conversation) -> Result<RenderedChat> {
+    pub fn render(&self, conversation: &Conversation) -> Result<Rendered> {
         let mut best = unless_endless(self.render_as(SystemForm::AsGiven, conversation))?;
         let mut roles = conversation.messages.iter().map(|it| &it["role"]);
         if !roles.any(|role| role == "system") {
             return best;
         }
-        let losses = |outcome: &Result<RenderedChat>| match outcome {
+        let losses = |outcome: &Result<Rendered>| match outcome {
             Ok(rendered) => rendered.omissions.lost(SYSTEM),
             Err(_) => usize::MAX,
         };
@@ -126,7 +126,7 @@ impl ChatTemplate {
         best
     }
 
-    fn render_as(&self, form: SystemForm, conversation: &Conversation) -> Result<RenderedChat> {
+    fn render_as(&self, form: SystemForm, conversation: &Conversation) -> Result<Rendered> {
         let variables_of =
             |it: &Conversation| self.variables_in(self.dialect, form.apply(it.clone()));
         let marked = MarkedConversation::new(conversation);
@@ -141,7 +141,7 @@ impl ChatTemplate {
             !text.trim().is_empty(),
             "the chat template writes nothing for it"
         );
-        Ok(RenderedChat {
+        Ok(Rendered {
             text,
             variables,
             omissions,
@@ -153,7 +153,7 @@ impl ChatTemplate {
         self.variables_in(self.dialect, conversation.clone())
     }
 
-    fn variables_in(&self, dialect: ChatDialect, conversation: Conversation) -> Value {
+    fn variables_in(&self, dialect: Dialect, conversation: Conversation) -> Value {
         let mut variables = json!({
             "bos_token": self.tokens.bos,
             "eos_token": self.tokens.eos,

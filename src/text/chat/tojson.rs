@@ -11,7 +11,7 @@ use serde_json::ser::{Formatter, PrettyFormatter};
 use super::jinja::invalid;
 
 /// A deeper indent than this can only be a mistake, and would take much memory.
-const MOST_INDENT: usize = 64;
+const MAX_INDENT: usize = 64;
 
 /// Writes all on one line, with these strings between the items and after the keys.
 struct Separators<'a> {
@@ -40,7 +40,7 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     }
     let text = match (indent, separators.as_deref()) {
         (Some(indent), _) => {
-            let spaces = vec![b' '; indent.min(MOST_INDENT)];
+            let spaces = vec![b' '; indent.min(MAX_INDENT)];
             write(&json, PrettyFormatter::with_indent(&spaces))
         }
         (None, Some([item, key])) => write(&json, Separators { item, key }),

@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use ignore::WalkBuilder;
 
 use super::records::{RecordFile, RecordFormat};
-use super::splits::{DataSplit, DatasetCard};
+use super::splits::{DatasetCard, Split};
 use crate::foreign;
 use crate::text::encoding;
 use crate::text::encoding::START_BYTES;
@@ -58,7 +58,7 @@ enum Gitignore {
     Repository,
 }
 
-struct DataFolder<'a> {
+struct Folder<'a> {
     root: PathBuf,
     card: Option<DatasetCard>,
     text_fields: &'a [String],
@@ -91,7 +91,7 @@ impl Dataset {
         dataset.name = TextSource::File(repository.unwrap_or(&whole).to_owned()).name();
 
         let root = snapshot_in(path).unwrap_or(path.to_owned());
-        let folder = DataFolder {
+        let folder = Folder {
             card: DatasetCard::read(&root)?,
             root,
             text_fields,
@@ -126,7 +126,7 @@ impl Dataset {
     }
 }
 
-impl DataFolder<'_> {
+impl Folder<'_> {
     /// Gives the files to read, with a phrase for what they are.
     fn choose(&self, found: &[DataFile]) -> Result<(&'static str, Vec<DataFile>)> {
         let (mut records, mut texts): (Vec<_>, Vec<_>) =
@@ -154,7 +154,7 @@ impl DataFolder<'_> {
         }
         let is_training = |file: &DataFile| {
             let path = self.relative(file);
-            path.iter().count() <= 2 && DataSplit::of_path(path) == DataSplit::Training
+            path.iter().count() <= 2 && Split::of_path(path) == Split::Training
         };
         if usable.is_empty() {
             // These are then read, so that the error says what they lack.
@@ -184,9 +184,9 @@ impl DataFolder<'_> {
         // Among notes or articles, `test` in a name means nothing.
         let has_splits = |files: &[DataFile]| {
             let splits: Vec<_> = files.iter().map(|it| self.split_by_name(it)).collect();
-            splits.contains(&DataSplit::Training)
-                && splits.contains(&DataSplit::HeldOut)
-                && !splits.contains(&DataSplit::Unnamed)
+            splits.contains(&Split::Training)
+                && splits.contains(&Split::HeldOut)
+                && !splits.contains(&Split::Unnamed)
         };
         let without_code: Vec<_> = prose.iter().filter(|it| !is_code(it)).cloned().collect();
         if self.card.is_some() || has_splits(&without_code) {
@@ -230,10 +230,10 @@ impl DataFolder<'_> {
         };
         let has = |split| splits.contains(&Some(split));
         // In a folder of unrelated files, one with `train` in its name hides no other.
-        let is_divided = has(DataSplit::HeldOut) || self.root.join("README.md").exists();
-        let (kind, wanted): (_, &[_]) = match has(DataSplit::Training) && is_divided {
-            true => ("its training split", &[DataSplit::Training]),
-            false => (kind, &[DataSplit::Training, DataSplit::Unnamed]),
+        let is_divided = has(Split::HeldOut) || self.root.join("README.md").exists();
+        let (kind, wanted): (_, &[_]) = match has(Split::Training) && is_divided {
+            true => ("its training split", &[Split::Training]),
+            false => (kind, &[Split::Training, Split::Unnamed]),
         };
         let mut taken = vec![];
         for (file, split) in files.iter().zip(&splits) {
@@ -272,7 +272,7 @@ impl DataFolder<'_> {
                     && records.choice.content_of(first).is_ok())
         };
         // A damaged file of records must give its error later.
-        look().unwrap_or(!is_beside_code || self.split_by_name(file) == DataSplit::Training)
+        look().unwrap_or(!is_beside_code || self.split_by_name(file) == Split::Training)
     }
 
     /// Lists the files that are neither hidden nor empty, and a warning for each that cannot be reached.
@@ -312,8 +312,8 @@ impl DataFolder<'_> {
         (files, warnings)
     }
 
-    fn split_by_name(&self, file: &DataFile) -> DataSplit {
-        DataSplit::of_path(self.relative(file))
+    fn split_by_name(&self, file: &DataFile) -> Split {
+        Split::of_path(self.relative(file))
     }
 
     fn relative<'f>(&self, file: &'f DataFile) -> &'f Path {

@@ -9,15 +9,15 @@ use anyhow::{Context, Result, anyhow, ensure};
 use regex::{Captures, Regex};
 use serde_json::Value;
 
-use super::records::Allowance;
+use super::records::RecordBudget;
 use crate::text::regex;
 
 /// A JSON string, as a pattern.
 const STRING: &str = r#""(?:[^"\\]|\\.)*""#;
 
-pub struct JsonRecords {
+pub struct JsonReader {
     input: Box<dyn BufRead>,
-    allowance: Allowance,
+    budget: RecordBudget,
     /// Whether an array outside any other holds records. If not, it is one.
     has_arrays_of_records: bool,
     is_in_array: bool,
@@ -34,9 +34,9 @@ struct Nesting {
     is_escaped: bool,
 }
 
-impl JsonRecords {
+impl JsonReader {
     /// `start` is a copy of the first bytes of the `input`.
-    pub fn new(input: Box<dyn BufRead>, start: &[u8], allowance: Allowance) -> Self {
+    pub fn new(input: Box<dyn BufRead>, start: &[u8], budget: RecordBudget) -> Self {
         static MESSAGES: LazyLock<Regex> = LazyLock::new(|| {
             let role = r#""(role|from)"\s*:\s*"(system|developer|user|human)""#;
             regex(&format!(
@@ -45,7 +45,7 @@ impl JsonRecords {
         });
         Self {
             input,
-            allowance,
+            budget,
             has_arrays_of_records: !MESSAGES.is_match(&String::from_utf8_lossy(start)),
             is_in_array: false,
             line_ends: 0,
@@ -95,7 +95,7 @@ impl JsonRecords {
 
     fn read_record(&mut self, first: u8) -> Result<Vec<u8>> {
         let is_nested = matches!(first, b'{' | b'[');
-        let mut allowance = self.allowance;
+        let mut budget = self.budget;
         let mut nesting = Nesting::default();
         let mut record = vec![];
         let mut previous = 0;
@@ -116,7 +116,7 @@ impl JsonRecords {
                 is_past_end
             });
             let part = &bytes[..end.unwrap_or(bytes.len())];
-            allowance.spend(part)?;
+            budget.spend(part)?;
             record.extend(part);
             self.line_ends += part.iter().filter(|&&byte| byte == b'\n').count();
             let len = part.len();

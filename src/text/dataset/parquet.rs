@@ -17,7 +17,7 @@ use serde_json::{Map, Value};
 
 use super::fields::FieldChoice;
 use super::json::utf8;
-use super::records::Allowance;
+use super::records::RecordBudget;
 
 /// The names that writers give to the levels of a list, which a row does not show.
 const LIST_LEVELS: [&str; 6] = ["list", "element", "item", "array", "bag", "array_element"];
@@ -26,22 +26,22 @@ const COPIES_OF_PAGE: usize = 4;
 /// Bytes that the crate takes for each value of a row.
 const MEMORY_PER_VALUE: usize = 256;
 
-pub struct ParquetRecords {
+pub struct ParquetReader {
     rows: RowIter<'static>,
     /// The paths of the columns whose strings are JSON, without the levels of lists.
     json_columns: Vec<Vec<String>>,
-    allowance: Allowance,
+    budget: RecordBudget,
     /// The latest row, counted from 1.
     pub row: usize,
 }
 
-impl ParquetRecords {
+impl ParquetReader {
     /// Reads only the columns that `choice` uses. Others may be large, or of a type that has no JSON.
     pub fn open(path: &Path, choice: &mut FieldChoice, memory: usize) -> Result<Self> {
         without_panics(|| {
             let reader = SerializedFileReader::new(CheckedPages {
                 file: File::open(path)?,
-                most_bytes: memory / COPIES_OF_PAGE,
+                max_bytes: memory / COPIES_OF_PAGE,
             })?;
             let schema = reader.metadata().file_metadata().schema_descr_ptr();
             let mut columns = schema.root_schema().get_fields().to_vec();
@@ -66,7 +66,7 @@ impl ParquetRecords {
                 // One row may be a whole book.
                 rows: rows.with_batch_size(1),
                 json_columns: json_columns(&schema),
-                allowance: Allowance::new(memory),
+                budget: RecordBudget::new(memory),
                 row: 0,
             })
         })
@@ -80,7 +80,7 @@ impl ParquetRecords {
                 return Ok(None);
             };
             let row = Field::Group(row);
-            spend(&row, &mut self.allowance.clone())?;
+            spend(&row, &mut self.budget.clone())?;
             Ok(Some(self.value_of(&row, &[])))
         })
     }
@@ -130,17 +130,17 @@ fn json_columns(schema: &SchemaDescriptor) -> Vec<Vec<String>> {
 }
 
 /// Spends as much as the field would take as JSON.
-fn spend(field: &Field, allowance: &mut Allowance) -> Result<()> {
+fn spend(field: &Field, budget: &mut RecordBudget) -> Result<()> {
     match field {
-        Field::Str(text) => allowance.spend(text.as_bytes()),
-        Field::Bytes(bytes) => allowance.spend(bytes.data()),
+        Field::Str(text) => budget.spend(text.as_bytes()),
+        Field::Bytes(bytes) => budget.spend(bytes.data()),
         Field::ListInternal(list) => (list.elements().iter()).try_for_each(|item| {
-            allowance.spend(b",")?;
-            spend(item, allowance)
+            budget.spend(b",")?;
+            spend(item, budget)
         }),
         Field::Group(row) => {
-            allowance.spend(b"{")?;
-            (row.get_column_iter()).try_for_each(|(_, field)| spend(field, allowance))
+            budget.spend(b"{")?;
+            (row.get_column_iter()).try_for_each(|(_, field)| spend(field, budget))
         }
         _ => Ok(()),
     }
@@ -149,7 +149,7 @@ fn spend(field: &Field, allowance: &mut Allowance) -> Result<()> {
 /// A file that refuses a page too large for the memory, which the crate would unpack whatever its size.
 struct CheckedPages {
     file: File,
-    most_bytes: usize,
+    max_bytes: usize,
 }
 
 impl Length for CheckedPages {
@@ -175,7 +175,7 @@ impl ChunkReader for CheckedPages {
         {
             let groups = size[..=last].iter().rev();
             let bytes = groups.fold(0, |sum, &byte| sum << 7 | usize::from(byte & 0x7f)) / 2;
-            if bytes > self.most_bytes {
+            if bytes > self.max_bytes {
                 return Err(ParquetError::General(format!(
                     "a page of {} MiB is too large for the memory that is left; raise --memory-limit",
                     bytes >> 20

@@ -10,9 +10,9 @@ use flate2::read::MultiGzDecoder;
 use serde_json::Value;
 
 use super::fields::FieldChoice;
-use super::json::JsonRecords;
-use super::parquet::ParquetRecords;
-use super::table::TableRecords;
+use super::json::JsonReader;
+use super::parquet::ParquetReader;
+use super::table::CsvReader;
 use crate::foreign;
 use crate::text::encoding;
 use crate::text::encoding::START_BYTES;
@@ -49,15 +49,15 @@ impl RecordFormat {
 }
 
 pub struct RecordFile<'a> {
-    reader: RecordReader,
+    reader: Reader,
     label: String,
     pub choice: FieldChoice<'a>,
 }
 
-enum RecordReader {
-    Json(JsonRecords),
-    Table(TableRecords),
-    Parquet(ParquetRecords),
+enum Reader {
+    Json(JsonReader),
+    Table(CsvReader),
+    Parquet(ParquetReader),
 }
 
 impl<'a> RecordFile<'a> {
@@ -65,7 +65,7 @@ impl<'a> RecordFile<'a> {
     pub fn open(path: &Path, text_fields: &'a [String], memory: usize) -> Result<Option<Self>> {
         let label = TextSource::File(path.to_owned()).label();
         let mut choice = FieldChoice::new(text_fields);
-        let reader = RecordReader::open(path, &mut choice, memory)
+        let reader = Reader::open(path, &mut choice, memory)
             .with_context(|| format!("cannot read {label}"))?;
         Ok(reader.map(|reader| Self {
             reader,
@@ -77,9 +77,9 @@ impl<'a> RecordFile<'a> {
     /// The inner error is that of one record, after which the next can be read.
     pub fn next_value(&mut self) -> Result<Option<Result<Value>>> {
         let outcome = match &mut self.reader {
-            RecordReader::Json(records) => records.next_value(),
-            RecordReader::Table(records) => records.next_value(),
-            RecordReader::Parquet(records) => records.next_value(),
+            Reader::Json(records) => records.next_value(),
+            Reader::Table(records) => records.next_value(),
+            Reader::Parquet(records) => records.next_value(),
         };
         if let Ok(Some(Ok(record))) = &outcome {
             self.choice.settle(record);
@@ -91,14 +91,14 @@ impl<'a> RecordFile<'a> {
     pub fn place(&self) -> String {
         let label = &self.label;
         match &self.reader {
-            RecordReader::Json(records) => format!("{label}, line {}", records.line),
-            RecordReader::Table(records) => format!("{label}, line {}", records.line),
-            RecordReader::Parquet(records) => format!("{label}, row {}", records.row),
+            Reader::Json(records) => format!("{label}, line {}", records.line),
+            Reader::Table(records) => format!("{label}, line {}", records.line),
+            Reader::Parquet(records) => format!("{label}, row {}", records.row),
         }
     }
 }
 
-impl RecordReader {
+impl Reader {
     fn open(path: &Path, choice: &mut FieldChoice, memory: usize) -> Result<Option<Self>> {
         let format = RecordFormat::of(path);
         ensure!(
@@ -117,7 +117,7 @@ impl RecordReader {
         let (start, file) = match packing {
             Some(foreign::PARQUET) if is_pipe => bail!("Parquet cannot come through a pipe"),
             Some(foreign::PARQUET) => {
-                let records = ParquetRecords::open(path, choice, memory)?;
+                let records = ParquetReader::open(path, choice, memory)?;
                 return Ok(Some(Self::Parquet(records)));
             }
             Some(foreign::GZIP) => peek(Box::new(MultiGzDecoder::new(file)))?,
@@ -135,11 +135,11 @@ impl RecordReader {
         let mut decoder = DecodeReaderBytesBuilder::new();
         let utf8 = decoder.utf8_passthru(true).strip_bom(true).build(file);
         let input = Box::new(BufReader::new(utf8));
-        let allowance = Allowance::new(memory);
+        let budget = RecordBudget::new(memory);
         match format {
             Some(RecordFormat::Parquet) => bail!("it does not start as a Parquet file does"),
             Some(RecordFormat::Table(delimiter)) => {
-                let table = TableRecords::new(input, &start, delimiter, allowance)?;
+                let table = CsvReader::new(input, &start, delimiter, budget)?;
                 Ok(Some(Self::Table(table)))
             }
             None if !foreign::is_json(&start) => {
@@ -149,7 +149,7 @@ impl RecordReader {
                     None => Ok(None),
                 }
             }
-            _ => Ok(Some(Self::Json(JsonRecords::new(input, &start, allowance)))),
+            _ => Ok(Some(Self::Json(JsonReader::new(input, &start, budget)))),
         }
     }
 }
@@ -164,7 +164,7 @@ fn peek(mut stream: Box<dyn Read>) -> io::Result<(Vec<u8>, Box<dyn Read>)> {
 }
 
 /// Some data sets hold all their text in one row, of some dozens of megabytes.
-const MOST_BYTES: usize = 256 << 20;
+const MAX_BYTES: usize = 256 << 20;
 /// Copies of a conversation's text that are held while it is rendered and tokenized.
 const MEMORY_PER_BYTE: usize = 12;
 /// Bytes that all copies of a parsed object take, and of any other value, besides their text.
@@ -173,15 +173,15 @@ const MEMORY_PER_VALUE: usize = 256;
 
 /// The bytes and memory that the rest of one record may take. They are checked before it is parsed.
 #[derive(Clone, Copy)]
-pub struct Allowance {
+pub struct RecordBudget {
     bytes: usize,
     memory: usize,
 }
 
-impl Allowance {
+impl RecordBudget {
     pub fn new(memory: usize) -> Self {
         Self {
-            bytes: MOST_BYTES,
+            bytes: MAX_BYTES,
             memory,
         }
     }

@@ -32,16 +32,16 @@ const CARD_KEYS: [&str; 5] = [
 ];
 const INFO_FILES: [&str; 2] = ["dataset_info.json", "dataset_infos.json"];
 /// A card may list thousands of languages.
-const MOST_CARD_BYTES: u64 = 8 << 20;
+const MAX_CARD_BYTES: u64 = 8 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum DataSplit {
+pub enum Split {
     Training,
     HeldOut,
     Unnamed,
 }
 
-impl DataSplit {
+impl Split {
     /// A folder that is named just as a split decides. Otherwise the last name with such a word does.
     pub fn of_path(path: &Path) -> Self {
         let names: Vec<_> = path.iter().map(|name| name.to_string_lossy()).collect();
@@ -75,14 +75,14 @@ impl DataSplit {
 /// The YAML at the start of a data set's `README.md`.
 pub struct DatasetCard {
     /// The files of the default configuration, or of all if none is the default.
-    patterns: Vec<(GlobMatcher, DataSplit)>,
+    patterns: Vec<(GlobMatcher, Split)>,
 }
 
 impl DatasetCard {
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         let mut bytes = vec![];
         if let Ok(file) = File::open(folder.join("README.md")) {
-            file.take(MOST_CARD_BYTES).read_to_end(&mut bytes)?;
+            file.take(MAX_CARD_BYTES).read_to_end(&mut bytes)?;
         }
         let text = encoding::decode(&bytes, true)?.bytes;
         let text = String::from_utf8_lossy(&text);
@@ -101,19 +101,19 @@ impl DatasetCard {
     }
 
     /// Gives `None` for a file that the card does not list.
-    pub fn split_of(&self, path: &Path) -> Option<DataSplit> {
+    pub fn split_of(&self, path: &Path) -> Option<Split> {
         let listed = self.patterns.iter().filter(|(glob, _)| glob.is_match(path));
         let splits: Vec<_> = listed.map(|&(_, split)| split).collect();
-        match DataSplit::first_named(splits.iter().copied()) {
+        match Split::first_named(splits.iter().copied()) {
             _ if splits.is_empty() => None,
-            _ if splits.contains(&DataSplit::Training) => Some(DataSplit::Training),
-            DataSplit::Unnamed => Some(DataSplit::of_path(path)),
+            _ if splits.contains(&Split::Training) => Some(Split::Training),
+            Split::Unnamed => Some(Split::of_path(path)),
             split => Some(split),
         }
     }
 }
 
-fn patterns_in(yaml: &str) -> Result<Vec<(GlobMatcher, DataSplit)>> {
+fn patterns_in(yaml: &str) -> Result<Vec<(GlobMatcher, Split)>> {
     let card: Value = serde_saphyr::from_str(yaml)?;
     let mut configs = one_or_many(&card["configs"]);
     let is_default =
@@ -130,7 +130,7 @@ fn patterns_in(yaml: &str) -> Result<Vec<(GlobMatcher, DataSplit)>> {
             entries => entries,
         };
         for entry in entries {
-            let split = DataSplit::of_name(entry["split"].as_str().unwrap_or_default());
+            let split = Split::of_name(entry["split"].as_str().unwrap_or_default());
             let paths = one_or_many(entry.get("path").unwrap_or(entry));
             for path in paths.iter().filter_map(Value::as_str) {
                 let path = folder.join(path.trim_start_matches("./"));

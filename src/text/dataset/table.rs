@@ -3,30 +3,30 @@
 use std::io::{BufRead, Read, Take};
 
 use anyhow::{Context, Result, ensure};
-use csv::{ByteRecord, Reader, ReaderBuilder};
+use csv::{ByteRecord, ReaderBuilder};
 use serde_json::{Map, Value};
 
 use super::json::utf8;
-use super::records::Allowance;
+use super::records::RecordBudget;
 
 /// The reader may take this much beyond a row's end.
 const BUFFER_BYTES: usize = 8192;
 
-pub struct TableRecords {
-    reader: Reader<Take<Box<dyn BufRead>>>,
-    allowance: Allowance,
+pub struct CsvReader {
+    reader: csv::Reader<Take<Box<dyn BufRead>>>,
+    budget: RecordBudget,
     names: Vec<String>,
     /// The line in which the latest row starts, counted from 1.
     pub line: u64,
 }
 
-impl TableRecords {
+impl CsvReader {
     /// `start` is a copy of the first bytes of the `input`.
     pub fn new(
         input: Box<dyn BufRead>,
         start: &[u8],
         usual_delimiter: u8,
-        allowance: Allowance,
+        budget: RecordBudget,
     ) -> Result<Self> {
         // Spreadsheets save with semicolons in much of the world.
         let header = start.trim_ascii_start().split(|&byte| byte == b'\n').next();
@@ -41,7 +41,7 @@ impl TableRecords {
                 .flexible(true)
                 .buffer_capacity(BUFFER_BYTES)
                 .from_reader(input.take(0)),
-            allowance,
+            budget,
             names: vec![],
             line: 1,
         };
@@ -65,13 +65,13 @@ impl TableRecords {
     fn next_row(&mut self) -> Result<Option<ByteRecord>> {
         let mut row = ByteRecord::new();
         while row.as_slice().trim_ascii().is_empty() {
-            let most = self.allowance.longest() + 2 * BUFFER_BYTES;
+            let most = self.budget.longest() + 2 * BUFFER_BYTES;
             self.reader.get_mut().set_limit(most as u64);
             if !self.reader.read_byte_record(&mut row)? {
                 return Ok(None);
             }
             self.line = row.position().map_or(0, |position| position.line());
-            self.allowance.clone().spend(row.as_slice())?;
+            self.budget.clone().spend(row.as_slice())?;
             ensure!(
                 self.reader.get_ref().limit() > 0,
                 "the row is too long for the memory that is left; raise --memory-limit"

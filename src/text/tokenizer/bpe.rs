@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use anyhow::{Result, bail};
 
 use super::Extent;
-use super::merge::{Junctions, Merger};
+use super::merge::{Bigrams, Merger};
 use super::rules::PreTokenizer;
 use super::splitter::Splitter;
 use super::vocab::{StringTable, byte_token, characters, mark_spaces};
@@ -35,7 +35,7 @@ pub struct Bpe {
     ignore_merges: bool,
     /// This is present when symbols are raw characters, since such vocabularies split the text into
     /// lines only.
-    junctions: Option<Junctions>,
+    bigrams: Option<Bigrams>,
 }
 
 impl Bpe {
@@ -45,23 +45,23 @@ impl Bpe {
             None if pre.merges_optional => StringTable::default(),
             None => bail!("the BPE vocabulary has no merges (key tokenizer.ggml.merges)"),
         };
-        let junctions = (!pre.is_byte_level).then(|| junctions_of(&merges));
+        let bigrams = (!pre.is_byte_level).then(|| bigrams_of(&merges));
         Ok(Self {
             merges,
             splitter: Splitter::new(pre.patterns, pre.grouping)?,
             ignore_merges: pre.ignore_merges,
-            junctions,
+            bigrams,
         })
     }
 
     /// Makes the text valid UTF-8, with U+FFFD for each byte that was not.
     pub fn normalize<'t>(&self, text: &'t [u8]) -> Cow<'t, [u8]> {
-        if self.junctions.is_none() && str::from_utf8(text).is_ok() {
+        if self.bigrams.is_none() && str::from_utf8(text).is_ok() {
             return text.into();
         }
         let mut valid = Vec::with_capacity(text.len());
         for run in text.utf8_chunks() {
-            match self.junctions {
+            match self.bigrams {
                 Some(_) => mark_spaces(run.valid().as_bytes(), &mut valid),
                 None => valid.extend(run.valid().as_bytes()),
             }
@@ -77,11 +77,10 @@ impl Bpe {
             Extent::Whole => text,
             Extent::Start => self.splitter.settled(text),
         };
-        self.splitter
-            .split(text, &mut |piece| match &self.junctions {
-                Some(junctions) if !piece.starts_with(b"\n") => junctions.split(piece, on_piece),
-                _ => on_piece(piece),
-            });
+        self.splitter.split(text, &mut |piece| match &self.bigrams {
+            Some(bigrams) if !piece.starts_with(b"\n") => bigrams.split(piece, on_piece),
+            _ => on_piece(piece),
+        });
     }
 
     /// Appends the ids of one piece. `scratch` only saves an allocation.
@@ -93,7 +92,7 @@ impl Bpe {
         merger: &mut Merger,
         ids: &mut Vec<u32>,
     ) {
-        let byte_level = self.junctions.is_none();
+        let byte_level = self.bigrams.is_none();
         let (spelling, try_whole) = if byte_level {
             scratch.clear();
             for &byte in piece {
@@ -127,15 +126,15 @@ impl Bpe {
 }
 
 /// Collects the characters on either side of each merge's seam.
-fn junctions_of(merges: &StringTable) -> Junctions {
-    let mut junctions = Junctions::new();
+fn bigrams_of(merges: &StringTable) -> Bigrams {
+    let mut bigrams = Bigrams::new();
     for merge in merges.iter() {
         if let Some(seam) = merge.iter().position(|&byte| byte == b' ')
             && let Some(left) = characters(&merge[..seam]).last()
             && let Some(right) = characters(&merge[seam + 1..]).next()
         {
-            junctions.insert(left, right);
+            bigrams.insert(left, right);
         }
     }
-    junctions
+    bigrams
 }

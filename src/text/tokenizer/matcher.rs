@@ -10,15 +10,15 @@ const ROOT: u32 = 0;
 
 /// A state of the automaton, which stands for the last bytes of one or more strings.
 #[derive(Clone, Copy)]
-struct MatcherState {
+struct State {
     /// The state of the longest proper prefix of those bytes that has one.
-    fallback: u32,
+    failure: u32,
     /// The longest string that those bytes start with.
     longest: Option<u32>,
 }
 
 pub struct Matcher {
-    states: Vec<MatcherState>,
+    states: Vec<State>,
     /// Most bytes of a text meet the root, which therefore has a plain table.
     from_root: [u32; 256],
     edges: HashMap<(u32, u8), u32>,
@@ -30,8 +30,8 @@ impl Matcher {
     /// Takes non-empty strings, the longest first. Results are indices into this list.
     pub fn new(strings: &[&[u8]]) -> Self {
         let mut matcher = Self {
-            states: vec![MatcherState {
-                fallback: ROOT,
+            states: vec![State {
+                failure: ROOT,
                 longest: None,
             }],
             from_root: [ROOT; 256],
@@ -48,7 +48,7 @@ impl Matcher {
                 if string.len() == depth {
                     let state = reached[index] as usize;
                     matcher.shorter[index] =
-                        matcher.states[matcher.states[state].fallback as usize].longest;
+                        matcher.states[matcher.states[state].failure as usize].longest;
                     matcher.states[state].longest = Some(index as u32);
                 }
             }
@@ -79,15 +79,15 @@ impl Matcher {
         let new = self.states.len() as u32;
         let child = *self.edges.entry((parent, byte)).or_insert(new);
         if child == new {
-            let fallback = if parent == ROOT {
+            let failure = if parent == ROOT {
                 self.from_root[usize::from(byte)] = new;
                 ROOT
             } else {
-                self.step(self.states[parent as usize].fallback, byte)
+                self.step(self.states[parent as usize].failure, byte)
             };
-            self.states.push(MatcherState {
-                fallback,
-                longest: self.states[fallback as usize].longest,
+            self.states.push(State {
+                failure,
+                longest: self.states[failure as usize].longest,
             });
         }
         child
@@ -97,7 +97,7 @@ impl Matcher {
         while state != ROOT {
             match self.edges.get(&(state, byte)) {
                 Some(&next) => return next,
-                None => state = self.states[state as usize].fallback,
+                None => state = self.states[state as usize].failure,
             }
         }
         self.from_root[usize::from(byte)]

@@ -7,7 +7,7 @@ use super::vocab::characters;
 
 const NO_PAIR: u32 = u32::MAX;
 /// Longer pieces are cut, so that offsets fit in 32 bits.
-const LONGEST_PIECE: usize = 1 << 31;
+const MAX_PIECE_BYTES: usize = 1 << 31;
 
 /// A run of bytes, stored at the offset of its first byte.
 #[derive(Clone, Copy)]
@@ -36,7 +36,7 @@ impl Merger {
         mut rank: impl FnMut(&[u8], usize) -> Option<u32>,
         mut emit: impl FnMut(&[u8]),
     ) {
-        for piece in piece.chunks(LONGEST_PIECE) {
+        for piece in piece.chunks(MAX_PIECE_BYTES) {
             self.start(piece);
             let mut start = 0;
             while start < piece.len() {
@@ -118,9 +118,9 @@ const HASH_BITS: u32 = 22;
 ///
 /// A vocabulary without a pre-tokenizer can cut a text between any other pair without changing its tokens. That keeps
 /// the merge queue short, and lets the start of a text be tokenized without the rest.
-pub struct Junctions(Vec<u64>);
+pub struct Bigrams(Vec<u64>);
 
-impl Junctions {
+impl Bigrams {
     pub fn new() -> Self {
         Self(vec![0; (1 << HASH_BITS) / 64])
     }

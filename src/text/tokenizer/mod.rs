@@ -38,7 +38,7 @@ const BYTES_PER_ID: usize = 2 * size_of::<u32>();
 
 /// A text's ids, and the work on them, would take more than the memory that was given.
 #[derive(Debug)]
-pub(super) struct NoRoom;
+pub(super) struct OutOfMemory;
 
 pub struct Tokenizer {
     tokens: StringTable,
@@ -144,7 +144,7 @@ impl Tokenizer {
         extent: Extent,
         parse_special: bool,
         room: usize,
-    ) -> Result<Vec<u32>, NoRoom> {
+    ) -> Result<Vec<u32>, OutOfMemory> {
         let mut ids = vec![];
         let mut merger = Merger::default();
         let fragments = self
@@ -169,7 +169,7 @@ impl Tokenizer {
         merger: &mut Merger,
         room: usize,
         ids: &mut Vec<u32>,
-    ) -> Result<(), NoRoom> {
+    ) -> Result<(), OutOfMemory> {
         let held_back = match extent {
             Extent::Whole => 0,
             Extent::Start => UNSETTLED_PIECES,
@@ -205,7 +205,7 @@ impl Tokenizer {
             Algorithm::Bpe(bpe) => bpe.split(&text, extent, &mut on_piece),
             Algorithm::Spm(spm) => spm.split(&text, &mut on_piece),
         }
-        if fits { Ok(()) } else { Err(NoRoom) }
+        if fits { Ok(()) } else { Err(OutOfMemory) }
     }
 }
 

@@ -31,7 +31,7 @@ struct Special {
     id: u32,
     len: usize,
     is_control: bool,
-    swallows_whitespace: bool,
+    rstrip: bool,
 }
 
 /// The bytes `start..end` of a text, which the token `id` has taken.
@@ -73,8 +73,7 @@ impl SpecialTokens {
                     id,
                     len: text.len(),
                     is_control: kinds[id as usize] == TokenKind::Control,
-                    swallows_whitespace: phi3
-                        && !matches!(text, b"<unk>" | b"<s>" | b"<|endoftext|>"),
+                    rstrip: phi3 && !matches!(text, b"<unk>" | b"<s>" | b"<|endoftext|>"),
                 });
             }
         }
@@ -180,15 +179,12 @@ impl SpecialSet {
             match successors(Some(token), |&token| matcher.shorter(token)).find(fits) {
                 Some(fitting) if fitting == token => {
                     let Special {
-                        id,
-                        len,
-                        swallows_whitespace,
-                        ..
+                        id, len, rstrip, ..
                     } = self.tokens[token as usize];
                     let is_free_space =
                         |&at: &usize| !taken[at] && matches!(text[at], b' ' | b'\t'..=b'\r');
                     let mut end = start + len;
-                    if swallows_whitespace {
+                    if rstrip {
                         end += (end..text.len()).take_while(is_free_space).count();
                     }
                     taken[start..end].fill(true);

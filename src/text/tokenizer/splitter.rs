@@ -91,7 +91,7 @@ fn split<'t>(stages: &[Regex], text: &'t [u8], on_piece: &mut dyn FnMut(&'t [u8]
     split(later, &text[done..], on_piece);
 }
 
-const LONGEST_SPACES: usize = 512;
+const MAX_SPACES: usize = 512;
 
 /// Further cuts within runs of one kind of character.
 #[derive(Clone, Copy, PartialEq)]
@@ -148,7 +148,7 @@ impl Groups {
             Grouping::AsciiDigits => after > 0 && after.is_multiple_of(3),
             // Each group is longer than all that follow it, so 7 spaces are cut after 4 and 6.
             Grouping::Spaces => {
-                before.is_multiple_of(LONGEST_SPACES) || after < 1 << before.trailing_zeros()
+                before.is_multiple_of(MAX_SPACES) || after < 1 << before.trailing_zeros()
             }
         }
     }

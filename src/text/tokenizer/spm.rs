@@ -2,14 +2,14 @@
 
 use anyhow::{Context, Result};
 
-use super::merge::{Junctions, Merger};
+use super::merge::{Bigrams, Merger};
 use super::vocab::{StringTable, byte_token, characters, mark_spaces, per_token};
 use crate::gguf::Metadata;
 
 pub struct Spm {
     /// Each token has a rank, and the pair that spells the lowest one is joined first.
     ranks: Vec<u32>,
-    junctions: Junctions,
+    bigrams: Bigrams,
     /// What each byte of a character outside the vocabulary becomes.
     fallback: Vec<Option<u32>>,
     space_prefix: bool,
@@ -26,10 +26,10 @@ impl Spm {
                 .collect::<Option<_>>()
                 .with_context(|| format!("key {SCORES} is not an array of numbers"))?,
         };
-        let mut junctions = Junctions::new();
+        let mut bigrams = Bigrams::new();
         for token in tokens.iter() {
             for (left, right) in characters(token).zip(characters(token).skip(1)) {
-                junctions.insert(left, right);
+                bigrams.insert(left, right);
             }
         }
         let unknown = metadata
@@ -50,7 +50,7 @@ impl Spm {
             .unwrap_or(true);
         Ok(Self {
             ranks,
-            junctions,
+            bigrams,
             fallback,
             space_prefix,
         })
@@ -66,7 +66,7 @@ impl Spm {
     }
 
     pub fn split<'t>(&self, text: &'t [u8], on_piece: &mut dyn FnMut(&'t [u8])) {
-        self.junctions.split(text, on_piece);
+        self.bigrams.split(text, on_piece);
     }
 
     pub fn encode(

@@ -14,7 +14,7 @@ use super::Mlp;
 use super::group::{Group, Source};
 use super::router::Router;
 use crate::kernels::{Matrix, Operand, Product, math};
-use crate::model::spec::{ExpertSpaceSpec, ExpertsSpec, RouterInput, RouterSpec};
+use crate::model::spec::{ExpertsSpec, LatentMoeSpec, RouterInput, RouterSpec};
 use crate::model::{Binder, Footprint, Halt, Norm, Normed, Pass, Shape, Site, Weight};
 
 /// One choice of an expert stands in the router's lists and in the assignment.
@@ -27,7 +27,7 @@ pub struct Experts {
     router_norm: Option<Norm>,
     /// This replaces the sublayer's norm.
     norm: Option<Norm>,
-    space: Option<ExpertSpace>,
+    latent: Option<LatentMoe>,
     mlp: Mlp,
     weighs_inputs: bool,
     post_norm: Option<Norm>,
@@ -47,17 +47,17 @@ impl Experts {
                 .collect();
             router_norm = Some(Norm::rms(weight, epsilon));
         }
-        let space = spec
-            .space
-            .map(|space| ExpertSpace::bind(binder, space))
+        let latent = spec
+            .latent
+            .map(|latent| LatentMoe::bind(binder, latent))
             .transpose()?;
-        let expert_width = space.as_ref().map_or(width, |space| space.down.rows);
+        let expert_width = latent.as_ref().map_or(width, |latent| latent.down.rows);
         let shape = Shape::with_any_rows(expert_width).stacked(experts);
         let router_weight =
             binder.weight("ffn_gate_inp", Site::Router, Shape::new(width, experts))?;
         Ok(Self {
             router,
-            space,
+            latent,
             router_weight: router_weight.exact(),
             router_input: spec.router_input,
             router_norm,
@@ -69,9 +69,9 @@ impl Experts {
     }
 
     pub fn work(&self) -> f64 {
-        let space = self.space.as_ref().map_or(0.0, ExpertSpace::work);
+        let latent = self.latent.as_ref().map_or(0.0, LatentMoe::work);
         // The router's product is in `f32`.
-        space + self.mlp.work() * self.router.spec.used as f64 + 2.0 * self.router_weight.work()
+        latent + self.mlp.work() * self.router.spec.used as f64 + 2.0 * self.router_weight.work()
     }
 
     pub fn footprint(&self) -> Footprint {
@@ -88,7 +88,7 @@ impl Experts {
         let for_router = Operand::row_bytes(self.router_weight.width);
         let mlp = self.mlp.footprint();
         Footprint {
-            per_wave_row: routing + own_sum + self.space.as_ref().map_or(0, ExpertSpace::row_bytes),
+            per_wave_row: routing + own_sum + self.latent.as_ref().map_or(0, LatentMoe::row_bytes),
             per_batch_row: for_router.max(mlp.per_batch_row + squares),
             per_thread: mlp
                 .per_thread
@@ -104,15 +104,15 @@ impl Experts {
         layer_start: &Matrix,
         result: Option<&mut Matrix>,
     ) -> Result<(), Halt> {
-        let needs_own_sum = self.space.is_some() || (self.post_norm.is_some() && result.is_some());
+        let needs_own_sum = self.latent.is_some() || (self.post_norm.is_some() && result.is_some());
         if !needs_own_sum {
             return self.add_experts(pass, x, layer_start, result);
         }
         let rows = 0..x.residual.rows();
         let mut sum = pass.zeros(rows.len(), self.mlp.down.rows);
         self.add_experts(pass, x, layer_start, Some(&mut sum))?;
-        if let Some(space) = &self.space {
-            sum = space.leave(pass, sum)?;
+        if let Some(latent) = &self.latent {
+            sum = latent.leave(pass, sum)?;
         }
         if let Some(norm) = &self.post_norm {
             sum.update(rows.clone(), |_, y| norm.apply(y));
@@ -138,12 +138,12 @@ impl Experts {
         };
 
         let mut logits = pass.matrix(rows, self.router.spec.experts);
-        let into_space = self.space.as_ref().map(|space| &space.down);
-        let mut narrowed = into_space.map(|down| pass.matrix(rows, down.rows)); // (rows, space)
+        let into_latent = self.latent.as_ref().map(|latent| &latent.down);
+        let mut narrowed = into_latent.map(|down| pass.matrix(rows, down.rows)); // (rows, space)
         for batch in pass.batches() {
             let input = for_router.input(pass, &self.router_weight, &batch.rows)?;
             pass.project_into(&input, &self.router_weight, &mut logits, batch.rows.start)?;
-            if let Some((down, narrowed)) = into_space.zip(narrowed.as_mut()) {
+            if let Some((down, narrowed)) = into_latent.zip(narrowed.as_mut()) {
                 pass.project_into(&input, down, narrowed, batch.rows.start)?;
             }
         }
@@ -169,15 +169,15 @@ impl Experts {
 }
 
 /// The projections around experts that are narrower than the stream: y = up · norm(experts(down · x)).
-struct ExpertSpace {
+struct LatentMoe {
     /// This reads the same input as the router.
     down: Weight, // (space, width)
     norm: Option<Norm>,
     up: Weight, // (width, space)
 }
 
-impl ExpertSpace {
-    fn bind(binder: &mut Binder, spec: ExpertSpaceSpec) -> Result<Self> {
+impl LatentMoe {
+    fn bind(binder: &mut Binder, spec: LatentMoeSpec) -> Result<Self> {
         let width = binder.width;
         let down = binder.weight(spec.down, Site::Router, Shape::with_any_rows(width))?;
         Ok(Self {

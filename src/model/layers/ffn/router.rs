@@ -14,7 +14,7 @@ use crate::model::spec::{ExpertGroups, Gating, RouterSpec};
 use crate::model::{Assigned, Binder, Viewpoint};
 
 /// The weights' sum counts as at least the smallest normal `f16`, as in llama.cpp.
-const LEAST_TOTAL: f32 = 1.0 / 16_384.0;
+const MIN_TOTAL: f32 = 1.0 / 16_384.0;
 /// A task routes at least this many tokens.
 const TASK_ROWS: usize = 16;
 
@@ -99,7 +99,7 @@ impl Router {
                     }
                 },
             ),
-            Gating::RootOfSoftplus => values
+            Gating::SqrtSoftplus => values
                 .iter_mut()
                 .for_each(|value| *value = math::softplus(*value).sqrt()),
             Gating::SoftmaxOfChosen => {}
@@ -114,9 +114,9 @@ impl Router {
             math::add_scaled(&mut scores, bias, 1.0);
         }
         if let Some(groups) = self.spec.groups {
-            close_worse_groups(&mut scores, groups);
+            mask_worse_groups(&mut scores, groups);
         }
-        write_best(&scores, chosen);
+        write_top_k(&scores, chosen);
     }
 
     fn weigh(&self, logits: &[f32], chosen: &[u32], weights: &mut [f32]) {
@@ -128,7 +128,7 @@ impl Router {
             softmax(weights);
         }
         let total = if self.spec.is_normalised {
-            math::larger(weights.iter().sum(), LEAST_TOTAL)
+            math::larger(weights.iter().sum(), MIN_TOTAL)
         } else {
             1.0
         };
@@ -137,16 +137,16 @@ impl Router {
 }
 
 /// A group's score is the sum of its two best experts'.
-fn close_worse_groups(scores: &mut [f32], groups: ExpertGroups) {
+fn mask_worse_groups(scores: &mut [f32], groups: ExpertGroups) {
     let group_len = scores.len() / groups.count;
     let mut group_scores = Scratch::new(groups.count);
     for (score, group) in group_scores.iter_mut().zip(scores.chunks_exact(group_len)) {
         let best = &mut [0; 2][..group_len.min(2)];
-        write_best(group, best);
+        write_top_k(group, best);
         *score = best.iter().map(|&index| group[index as usize]).sum();
     }
     let mut open = Scratch::with_len(groups.used);
-    write_best(&group_scores, &mut open);
+    write_top_k(&group_scores, &mut open);
     for (group, scores) in (0..).zip(scores.chunks_exact_mut(group_len)) {
         if !open.contains(&group) {
             scores.fill(f32::NEG_INFINITY);
@@ -160,7 +160,7 @@ fn softmax(values: &mut [f32]) {
 }
 
 /// Fills `best` with the indices of the largest scores, in falling order. Of equal scores, the first wins.
-fn write_best(scores: &[f32], best: &mut [u32]) {
+fn write_top_k(scores: &[f32], best: &mut [u32]) {
     let count = best.len();
     for (index, &score) in scores.iter().enumerate() {
         let mut place = index.min(count);

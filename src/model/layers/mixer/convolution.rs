@@ -19,7 +19,7 @@ use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Weight};
 
 pub struct Convolution {
     /// The first is for the token itself, and each next one for a token further back.
-    taps: Vec<Vec<f32>>, // (conv_len, channels)
+    taps: Vec<Vec<f32>>, // (conv_kernel, channels)
     bias: Option<Vec<f32>>, // (channels)
     dilation: usize,
 }
@@ -43,13 +43,24 @@ impl<'a> History<'a> {
 }
 
 impl Convolution {
-    pub fn bind(binder: &mut Binder, kind: &str, channels: usize, conv_len: usize) -> Result<Self> {
-        // The file has the shape (channels, conv_len), with the oldest token first.
-        let len = channels.saturating_mul(conv_len);
+    pub fn bind(
+        binder: &mut Binder,
+        kind: &str,
+        channels: usize,
+        conv_kernel: usize,
+    ) -> Result<Self> {
+        // The file has the shape (channels, conv_kernel), with the oldest token first.
+        let len = channels.saturating_mul(conv_kernel);
         let stored = binder.vector(&format!("{kind}.weight"), len)?;
-        let tap = |index: usize| stored[index..].iter().step_by(conv_len).copied().collect();
+        let tap = |index: usize| {
+            stored[index..]
+                .iter()
+                .step_by(conv_kernel)
+                .copied()
+                .collect()
+        };
         Ok(Self {
-            taps: (0..conv_len).rev().map(tap).collect(),
+            taps: (0..conv_kernel).rev().map(tap).collect(),
             bias: binder.optional_vector(&format!("{kind}.bias"), channels)?,
             dilation: 1,
         })
@@ -113,7 +124,7 @@ impl ShortConv {
         let width = binder.width;
         Ok(Self {
             input: binder.in_projection("shortconv.in_proj", 3 * width)?,
-            convolution: Convolution::bind(binder, "shortconv.conv", width, spec.conv_len)?,
+            convolution: Convolution::bind(binder, "shortconv.conv", width, spec.conv_kernel)?,
             output: binder.out_projection("shortconv.out_proj", width)?,
         })
     }

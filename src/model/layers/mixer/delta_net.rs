@@ -1,7 +1,7 @@
-//! The gated delta net, a linear attention in which each value head keeps a state S of (head_len, head_len).
+//! The gated delta net, a linear attention in which each value head keeps a state S of (head_dim, head_dim).
 //!
 //! ```text
-//! [q, k, v] = silu(conv(attn_qkv · x))     with q and k scaled to length 1, and q then by 1 / √head_len
+//! [q, k, v] = silu(conv(attn_qkv · x))     with q and k scaled to length 1, and q then by 1 / √head_dim
 //! beta  = sigmoid(ssm_beta · x)
 //! decay = exp(ssm_a · softplus(ssm_alpha · x + dt_bias))
 //! S ← decay · S + beta · k · (v − decay · Sᵀ · k)ᵀ
@@ -16,7 +16,7 @@ use super::Mixer;
 use super::convolution::{Convolution, History};
 use super::gate::{GateOrder, GatedNorm};
 use crate::kernels::{DeltaRule, DeltaStep, Matrix, Operand, Product, math, vectorized};
-use crate::model::spec::{DeltaNetSpec, HeadOrder, LengthGuard};
+use crate::model::spec::{DeltaNetSpec, HeadOrder, L2Norm};
 use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Weight};
 
 pub struct DeltaNet {
@@ -27,7 +27,7 @@ pub struct DeltaNet {
     convolution: Convolution,
     value_heads: Vec<ValueHead>,
     norm: GatedNorm,
-    output: Weight, // (width, value_heads · head_len)
+    output: Weight, // (width, value_heads · head_dim)
 }
 
 /// The columns are those of the projections' result.
@@ -50,7 +50,7 @@ struct DeltaColumns<'a> {
 
 impl DeltaNetSpec {
     /// This many value heads share one key head.
-    fn run_len(&self) -> usize {
+    fn group_len(&self) -> usize {
         self.value_heads / self.key_heads
     }
 
@@ -61,18 +61,21 @@ impl DeltaNetSpec {
 
 impl DeltaColumns<'_> {
     fn in_group(&self, key_head: usize, vector: usize) -> usize {
-        let group_vectors = 2 + 2 * self.spec.run_len();
-        (key_head * group_vectors + vector) * self.spec.head_len
+        let group_vectors = 2 + 2 * self.spec.group_len();
+        (key_head * group_vectors + vector) * self.spec.head_dim
     }
 
     fn of_conv_vector(&self, vector: usize) -> usize {
-        let (key_heads, head_len) = (self.spec.key_heads, self.spec.head_len);
+        let (key_heads, head_dim) = (self.spec.key_heads, self.spec.head_dim);
         if !self.is_grouped {
-            return vector * head_len;
+            return vector * head_dim;
         }
         match vector.checked_sub(2 * key_heads) {
             None => self.in_group(vector % key_heads, vector / key_heads),
-            Some(head) => self.in_group(head / self.spec.run_len(), 2 + head % self.spec.run_len()),
+            Some(head) => self.in_group(
+                head / self.spec.group_len(),
+                2 + head % self.spec.group_len(),
+            ),
         }
     }
 
@@ -80,24 +83,28 @@ impl DeltaColumns<'_> {
         let DeltaNetSpec {
             key_heads,
             value_heads,
-            head_len,
+            head_dim,
             ..
         } = *self.spec;
-        let run_len = self.spec.run_len();
+        let group_len = self.spec.group_len();
         let z_column = if self.is_grouped {
-            self.in_group(head / run_len, 2 + run_len + head % run_len)
+            self.in_group(head / group_len, 2 + group_len + head % group_len)
         } else {
-            (self.spec.conv_vectors() + head) * head_len
+            (self.spec.conv_vectors() + head) * head_dim
         };
         // Beta and dt follow all q, k, v and z.
-        let first_scalar = (self.spec.conv_vectors() + value_heads) * head_len;
+        let first_scalar = (self.spec.conv_vectors() + value_heads) * head_dim;
         let (key_head, beta_column, dt_offset) = match self.spec.head_order {
             // Each key head has its run of beta, and then its run of dt.
-            HeadOrder::InRuns => {
-                let key_head = head / run_len;
-                (key_head, first_scalar + key_head * run_len + head, run_len)
+            HeadOrder::Grouped => {
+                let key_head = head / group_len;
+                (
+                    key_head,
+                    first_scalar + key_head * group_len + head,
+                    group_len,
+                )
             }
-            HeadOrder::InTurn => (head % key_heads, first_scalar + head, value_heads),
+            HeadOrder::Tiled => (head % key_heads, first_scalar + head, value_heads),
         };
         ValueHead {
             key_head,
@@ -115,8 +122,8 @@ impl DeltaNet {
         let DeltaNetSpec {
             key_heads,
             value_heads,
-            head_len,
-            conv_len,
+            head_dim,
+            conv_kernel,
             ..
         } = *spec;
         ensure!(
@@ -132,7 +139,7 @@ impl DeltaNet {
         let dt_biases = binder.vector("ssm_dt.bias", value_heads)?;
         let a = binder.vector("ssm_a", value_heads)?;
         let value_head = |head: usize| columns.value_head(head, dt_biases[head], a[head]);
-        let conv_channels = spec.conv_vectors() * head_len;
+        let conv_channels = spec.conv_vectors() * head_dim;
         let order = if spec.has_sigmoid_gate {
             GateOrder::NormThenSigmoid
         } else {
@@ -144,10 +151,10 @@ impl DeltaNet {
             conv_columns: (0..spec.conv_vectors())
                 .map(|vector| columns.of_conv_vector(vector))
                 .collect(),
-            convolution: Convolution::bind(binder, "ssm_conv1d", conv_channels, conv_len)?,
+            convolution: Convolution::bind(binder, "ssm_conv1d", conv_channels, conv_kernel)?,
             value_heads: (0..value_heads).map(value_head).collect(),
-            norm: GatedNorm::bind(binder, Some(spec.norm), head_len, order)?,
-            output: binder.out_projection("ssm_out", value_heads * head_len)?,
+            norm: GatedNorm::bind(binder, Some(spec.norm), head_dim, order)?,
+            output: binder.out_projection("ssm_out", value_heads * head_dim)?,
         })
     }
 
@@ -159,17 +166,17 @@ impl DeltaNet {
     fn convolve(&self, history: &History, vector: usize, out: &mut [f32]) {
         let DeltaNetSpec {
             key_heads,
-            head_len,
-            length_guard,
+            head_dim,
+            l2_norm,
             ..
         } = self.spec;
         let column = self.conv_columns[vector];
         self.convolution
-            .write_activated(history, column, vector * head_len, out);
+            .write_activated(history, column, vector * head_dim, out);
         if vector < key_heads {
-            set_length(out, (head_len as f32).sqrt().recip(), length_guard);
+            l2_normalize(out, (head_dim as f32).sqrt().recip(), l2_norm);
         } else if vector < 2 * key_heads {
-            set_length(out, 1.0, length_guard);
+            l2_normalize(out, 1.0, l2_norm);
         }
     }
 
@@ -184,9 +191,9 @@ impl DeltaNet {
 
     /// Replaces each head's result of one token by its norm, gated by z.
     fn norm_and_gate(&self, projected: &[f32], mixed: &mut [f32]) {
-        let head_len = self.spec.head_len;
-        for (index, y) in mixed.chunks_exact_mut(head_len).enumerate() {
-            let z = &projected[self.value_heads[index].z_column..][..head_len];
+        let head_dim = self.spec.head_dim;
+        for (index, y) in mixed.chunks_exact_mut(head_dim).enumerate() {
+            let z = &projected[self.value_heads[index].z_column..][..head_dim];
             self.norm.apply(index, y, z);
         }
     }
@@ -196,13 +203,13 @@ impl DeltaNet {
         let DeltaNetSpec {
             key_heads,
             value_heads,
-            head_len,
+            head_dim,
             ..
         } = self.spec;
         let rows = batch.rows.len();
-        // The shape is (vectors, rows, head_len), so that the recurrence reads each head's tokens in order.
+        // The shape is (vectors, rows, head_dim), so that the recurrence reads each head's tokens in order.
         let convolved =
-            pass.matrix_from_rows(self.conv_columns.len() * rows, head_len, |index, out| {
+            pass.matrix_from_rows(self.conv_columns.len() * rows, head_dim, |index, out| {
                 let row = index % rows;
                 self.convolve(&History::up_to(projected, batch, row), index / rows, out);
             });
@@ -223,7 +230,7 @@ impl DeltaNet {
         };
         let rule = DeltaRule {
             heads: value_heads,
-            head_len,
+            head_len: head_dim,
         };
         rule.run(pass.compute, &batch.sequences, step)
             .ok_or(Halt::Stopped)
@@ -231,14 +238,14 @@ impl DeltaNet {
 }
 
 /// Scales a query or key to `length`.
-pub fn set_length(vector: &mut [f32], length: f32, guard: LengthGuard) {
+pub fn l2_normalize(vector: &mut [f32], length: f32, guard: L2Norm) {
     vectorized(
         #[inline(always)]
         || {
             let square = math::sum_of_squares(vector);
             let old_length = match guard {
-                LengthGuard::AtLeast(least) => math::larger(square.sqrt(), least),
-                LengthGuard::InSquare(epsilon) => (square + epsilon).sqrt(),
+                L2Norm::MaxEpsilon(least) => math::larger(square.sqrt(), least),
+                L2Norm::AddEpsilon(epsilon) => (square + epsilon).sqrt(),
             };
             math::scale(vector, length / old_length);
         },
@@ -248,12 +255,12 @@ pub fn set_length(vector: &mut [f32], length: f32, guard: LengthGuard) {
 fn bind_projections(binder: &mut Binder, columns: &DeltaColumns) -> Result<Vec<Weight>> {
     let DeltaNetSpec {
         value_heads,
-        head_len,
+        head_dim,
         head_order,
         ..
     } = *columns.spec;
-    let qkv_len = columns.spec.conv_vectors() * head_len;
-    let z_len = value_heads * head_len;
+    let qkv_len = columns.spec.conv_vectors() * head_dim;
+    let z_len = value_heads * head_dim;
     let vectors: &[(&str, usize)] = if columns.is_grouped {
         &[("ssm_in", qkv_len + z_len)]
     } else if binder.has_weight("attn_qkv_gate") {
@@ -262,11 +269,11 @@ fn bind_projections(binder: &mut Binder, columns: &DeltaColumns) -> Result<Vec<W
         &[("attn_qkv", qkv_len), ("attn_gate", z_len)]
     };
     let scalars: &[(&str, usize)] = match head_order {
-        HeadOrder::InRuns => &[("ssm_ba", 2 * value_heads)],
-        HeadOrder::InTurn if binder.has_weight("ssm_beta_alpha") => {
+        HeadOrder::Grouped => &[("ssm_ba", 2 * value_heads)],
+        HeadOrder::Tiled if binder.has_weight("ssm_beta_alpha") => {
             &[("ssm_beta_alpha", 2 * value_heads)]
         }
-        HeadOrder::InTurn => &[("ssm_beta", value_heads), ("ssm_alpha", value_heads)],
+        HeadOrder::Tiled => &[("ssm_beta", value_heads), ("ssm_alpha", value_heads)],
     };
     let bind = |&(kind, rows): &(&str, usize)| binder.in_projection(kind, rows);
     vectors.iter().chain(scalars).map(bind).collect()
@@ -277,13 +284,13 @@ impl Mixer for DeltaNet {
         let (mixed_len, width) = (self.output.width, self.output.rows);
         let products = (self.projected_len() + mixed_len) * width;
         // Each value of the state takes four multiply-adds in `f32`.
-        (products + 8 * mixed_len * self.spec.head_len) as f64
+        (products + 8 * mixed_len * self.spec.head_dim) as f64
     }
 
     fn footprint(&self, _: usize) -> Footprint {
         let widest_input = self.output.width.max(self.output.rows);
         let projected = Matrix::<f32>::row_bytes(self.projected_len());
-        let convolved = self.conv_columns.len() * Matrix::<f32>::row_bytes(self.spec.head_len);
+        let convolved = self.conv_columns.len() * Matrix::<f32>::row_bytes(self.spec.head_dim);
         let scalars = Matrix::<f32>::row_bytes(2 * self.spec.value_heads);
         Footprint {
             per_wave_row: 0,
@@ -303,7 +310,7 @@ impl Mixer for DeltaNet {
         let projected = pass.project(&x, &self.projections)?; // (rows, q + k + v + z + beta + dt)
         drop(x);
 
-        let mixed = self.mix(pass, &projected, batch)?; // (rows, value_heads · head_len)
+        let mixed = self.mix(pass, &projected, batch)?; // (rows, value_heads · head_dim)
         let mixed = pass.prepared_input(&self.output, mixed, &batch.rows, &|row, mixed| {
             self.norm_and_gate(projected.row(row), mixed)
         })?;

@@ -68,11 +68,11 @@ pub fn gate_heads(heads: &mut [f32], gates: &[f32], function: impl Fn(f32) -> f3
     if gates.len() == heads.len() {
         return gate(heads, gates, function);
     }
-    let head_len = heads.len() / gates.len();
+    let head_dim = heads.len() / gates.len();
     vectorized(
         #[inline(always)]
         || {
-            for (head, &gate) in heads.chunks_mut(head_len).zip(gates) {
+            for (head, &gate) in heads.chunks_mut(head_dim).zip(gates) {
                 math::scale(head, function(gate));
             }
         },

@@ -1,7 +1,7 @@
-//! Kimi delta attention (KDA): a delta net whose state S of (head_len, head_len) decays row by row.
+//! Kimi delta attention (KDA): a delta net whose state S of (head_dim, head_dim) decays row by row.
 //!
 //! ```text
-//! q = silu(conv(attn_q · x)), and k and v alike     with q and k scaled to length 1, and q then by 1 / √head_len
+//! q = silu(conv(attn_q · x)), and k and v alike     with q and k scaled to length 1, and q then by 1 / √head_dim
 //! beta   = sigmoid(ssm_beta · x)                    for each head
 //! f      = decay · x + ssm_dt.bias                  for each channel of k
 //! decays = exp(−a · softplus(f)),  or exp(bound · sigmoid(a · f))
@@ -14,12 +14,12 @@ use anyhow::Result;
 
 use super::Mixer;
 use super::convolution::{Convolution, History};
-use super::delta_net::set_length;
+use super::delta_net::l2_normalize;
 use super::gate::{GateOrder, GatedNorm};
 use crate::kernels::{
     ChannelDeltaRule, ChannelDeltaStep, Matrix, Operand, Product, math, quick_softplus, vectorized,
 };
-use crate::model::spec::{ChainSpec, KdaSpec};
+use crate::model::spec::{KdaSpec, ProjectionSpec};
 use crate::model::{Batch, Binder, Footprint, Halt, Input, Normed, Pass, Shape, Site, Weight};
 
 pub struct Kda {
@@ -28,35 +28,35 @@ pub struct Kda {
     key: Convolved,
     value: Convolved,
     beta: Weight, // (heads, width)
-    decay: Chain,
-    dt_bias: Vec<f32>, // (heads · head_len)
+    decay: Projection,
+    dt_bias: Vec<f32>, // (heads · head_dim)
     a: Vec<f32>,       // (heads)
-    gate: Chain,
+    gate: Projection,
     norm: GatedNorm,
-    output: Weight, // (width, heads · head_len)
+    output: Weight, // (width, heads · head_dim)
 }
 
 /// The way from x to all q, all k or all v.
 struct Convolved {
-    weight: Weight, // (heads · head_len, width)
+    weight: Weight, // (heads · head_dim, width)
     convolution: Convolution,
 }
 
 impl Convolved {
     fn bind(binder: &mut Binder, spec: &KdaSpec, letter: char) -> Result<Self> {
-        let channels = spec.heads * spec.head_len;
+        let channels = spec.heads * spec.head_dim;
         let convolution = format!("ssm_conv1d_{letter}");
         Ok(Self {
             weight: binder.in_projection(&format!("attn_{letter}"), channels)?,
-            convolution: Convolution::bind(binder, &convolution, channels, spec.conv_len)?,
+            convolution: Convolution::bind(binder, &convolution, channels, spec.conv_kernel)?,
         })
     }
 }
 
 impl Kda {
     pub fn bind(binder: &mut Binder, spec: &KdaSpec) -> Result<Self> {
-        let (heads, head_len) = (spec.heads, spec.head_len);
-        let channels = heads * head_len;
+        let (heads, head_dim) = (spec.heads, spec.head_dim);
+        let channels = heads * head_dim;
         let mut a = binder.vector("ssm_a", heads)?;
         if spec.stores_negated_a {
             math::scale(&mut a, -1.0);
@@ -68,11 +68,11 @@ impl Kda {
             key: Convolved::bind(binder, spec, 'k')?,
             value: Convolved::bind(binder, spec, 'v')?,
             beta: binder.in_projection("ssm_beta", heads)?,
-            decay: Chain::bind(binder, spec.decay, Site::DecayLatent, channels)?,
+            decay: Projection::bind(binder, spec.decay, Site::DecayLatent, channels)?,
             dt_bias: binder.vector("ssm_dt.bias", channels)?,
             a,
-            gate: Chain::bind(binder, spec.gate, Site::GateLatent, channels)?,
-            norm: GatedNorm::bind(binder, Some(spec.norm), head_len, order)?,
+            gate: Projection::bind(binder, spec.gate, Site::GateLatent, channels)?,
+            norm: GatedNorm::bind(binder, Some(spec.norm), head_dim, order)?,
             output: binder.out_projection("attn_output", channels)?,
         })
     }
@@ -91,8 +91,8 @@ impl Kda {
             let history = History::up_to(&projected, batch, row);
             part.convolution.write_activated(&history, 0, 0, out);
             if let Some(length) = length {
-                for head in out.chunks_mut(self.spec.head_len) {
-                    set_length(head, length, self.spec.length_guard);
+                for head in out.chunks_mut(self.spec.head_dim) {
+                    l2_normalize(head, length, self.spec.l2_norm);
                 }
             }
         };
@@ -101,10 +101,10 @@ impl Kda {
 
     /// Replaces one token's decay · x by its decays.
     fn make_decays(&self, values: &mut [f32]) {
-        let head_len = self.spec.head_len;
+        let head_dim = self.spec.head_dim;
         let heads = values
-            .chunks_mut(head_len)
-            .zip(self.dt_bias.chunks(head_len));
+            .chunks_mut(head_dim)
+            .zip(self.dt_bias.chunks(head_dim));
         for ((values, biases), &a) in heads.zip(&self.a) {
             let channels = values.iter_mut().zip(biases);
             vectorized(
@@ -127,10 +127,10 @@ impl Kda {
 
     /// Returns Sᵀ · q of all heads, side by side.
     fn scan(&self, pass: &mut Pass, x: &Input, batch: &Batch) -> Result<Matrix, Halt> {
-        let (heads, head_len) = (self.spec.heads, self.spec.head_len);
+        let (heads, head_dim) = (self.spec.heads, self.spec.head_dim);
         let rows = batch.rows.len();
-        let query_length = (head_len as f32).sqrt().recip();
-        // These four have the shape (rows, heads, head_len).
+        let query_length = (head_dim as f32).sqrt().recip();
+        // These four have the shape (rows, heads, head_dim).
         let queries = self.convolve(pass, x, &self.query, Some(query_length), batch)?;
         let keys = self.convolve(pass, x, &self.key, Some(1.0), batch)?;
         let values = self.convolve(pass, x, &self.value, None, batch)?;
@@ -144,7 +144,7 @@ impl Kda {
         });
 
         let step = |row: usize, head: usize| {
-            let channels = head * head_len..(head + 1) * head_len;
+            let channels = head * head_dim..(head + 1) * head_dim;
             ChannelDeltaStep {
                 query: &queries.row(row)[channels.clone()],
                 key: &keys.row(row)[channels.clone()],
@@ -153,16 +153,19 @@ impl Kda {
                 beta: betas.row(row)[head],
             }
         };
-        ChannelDeltaRule { heads, head_len }
-            .run(pass.compute, &batch.sequences, step)
-            .ok_or(Halt::Stopped)
+        ChannelDeltaRule {
+            heads,
+            head_len: head_dim,
+        }
+        .run(pass.compute, &batch.sequences, step)
+        .ok_or(Halt::Stopped)
     }
 }
 
 impl Mixer for Kda {
     fn work(&self, _: usize) -> f64 {
         // Each value of the state takes four multiply-adds in `f32`.
-        let scan = 8 * self.output.width * self.spec.head_len;
+        let scan = 8 * self.output.width * self.spec.head_dim;
         3.0 * self.query.weight.work()
             + self.beta.work()
             + self.decay.work()
@@ -192,16 +195,16 @@ impl Mixer for Kda {
         batch: &Batch,
         _: &mut [Matrix],
     ) -> Result<Matrix, Halt> {
-        let head_len = self.spec.head_len;
+        let head_dim = self.spec.head_dim;
         let x = x.input(pass, &self.query.weight, &batch.rows)?;
-        let mixed = self.scan(pass, &x, batch)?; // (rows, heads, head_len)
-        let gates = self.gate.run(pass, &x, batch)?; // (rows, heads, head_len)
+        let mixed = self.scan(pass, &x, batch)?; // (rows, heads, head_dim)
+        let gates = self.gate.run(pass, &x, batch)?; // (rows, heads, head_dim)
         drop(x);
 
         let mixed = pass.prepared_input(&self.output, mixed, &batch.rows, &|row, mixed| {
             let heads = mixed
-                .chunks_mut(head_len)
-                .zip(gates.row(row).chunks(head_len));
+                .chunks_mut(head_dim)
+                .zip(gates.row(row).chunks(head_dim));
             for (head, (y, z)) in heads.enumerate() {
                 self.norm.apply(head, y, z);
             }
@@ -212,14 +215,14 @@ impl Mixer for Kda {
 }
 
 /// A projection by one matrix, or by a low-rank pair: y = second · first · x.
-struct Chain {
+struct Projection {
     first: Weight,          // (rank or len, width)
     second: Option<Weight>, // (len, rank)
 }
 
-impl Chain {
+impl Projection {
     /// The result has `len` values, and `site` is that of the short vector.
-    fn bind(binder: &mut Binder, spec: ChainSpec, site: Site, len: usize) -> Result<Self> {
+    fn bind(binder: &mut Binder, spec: ProjectionSpec, site: Site, len: usize) -> Result<Self> {
         let width = binder.width;
         let Some(second) = spec.second else {
             return Ok(Self {
@@ -258,7 +261,7 @@ impl Chain {
         let Some(second) = &self.second else {
             return Ok(projected);
         };
-        let short = pass.input(second, projected, &batch.rows)?;
-        pass.project(&short, [second])
+        let bottleneck = pass.input(second, projected, &batch.rows)?;
+        pass.project(&bottleneck, [second])
     }
 }

@@ -1,4 +1,4 @@
-//! The first Mamba, in which each channel keeps a state s of (state_len).
+//! The first Mamba, in which each channel keeps a state s of (state_size).
 //!
 //! ```text
 //! [u, z]    = ssm_in · x
@@ -22,50 +22,50 @@ use crate::model::{Batch, Binder, Footprint, Halt, Norm, Normed, Pass, Shape, Si
 
 pub struct Mamba {
     spec: MambaSpec,
-    input: Weight, // (2 · inner_len, width)
+    input: Weight, // (2 · inner_size, width)
     convolution: Convolution,
-    selection: Weight, // (step_rank + 2 · state_len, inner_len)
+    x_proj: Weight, // (dt_rank + 2 · state_size, inner_size)
     /// There are none, or those of t, B and C.
-    selection_norms: Vec<Norm>,
-    steps: Weight, // (inner_len, step_rank)
+    dt_b_c_norms: Vec<Norm>,
+    dt_proj: Weight, // (inner_size, dt_rank)
     /// These are the logarithms of the decays over a dt of 1.
-    a: Vec<Vec<f32>>, // (state_len, inner_len)
+    a: Vec<Vec<f32>>, // (state_size, inner_size)
     /// This much of u goes past the state.
-    d: Vec<f32>, // (inner_len)
-    output: Weight, // (width, inner_len)
+    d: Vec<f32>, // (inner_size)
+    output: Weight,  // (width, inner_size)
 }
 
 impl Mamba {
     pub fn bind(binder: &mut Binder, spec: &MambaSpec) -> Result<Self> {
         let MambaSpec {
-            inner_len,
-            state_len,
-            step_rank,
-            conv_len,
+            inner_size,
+            state_size,
+            dt_rank,
+            conv_kernel,
             ..
         } = *spec;
-        // The file has the shape (inner_len, state_len).
-        let a = binder.vector("ssm_a", inner_len * state_len)?;
-        let a_row = |index: usize| a[index..].iter().step_by(state_len).copied().collect();
-        let selection_shape = Shape::new(inner_len, step_rank + 2 * state_len);
-        let steps_shape = Shape::new(step_rank, inner_len);
+        // The file has the shape (inner_size, state_size).
+        let a = binder.vector("ssm_a", inner_size * state_size)?;
+        let a_row = |index: usize| a[index..].iter().step_by(state_size).copied().collect();
+        let x_shape = Shape::new(inner_size, dt_rank + 2 * state_size);
+        let dt_shape = Shape::new(dt_rank, inner_size);
         Ok(Self {
             spec: spec.clone(),
-            input: binder.in_projection("ssm_in", 2 * inner_len)?,
-            convolution: Convolution::bind(binder, "ssm_conv1d", inner_len, conv_len)?,
-            selection: binder.weight("ssm_x", Site::ScanInput, selection_shape)?,
-            selection_norms: bind_selection_norms(binder, spec)?,
-            steps: binder.weight("ssm_dt", Site::DecayLatent, steps_shape)?,
-            a: (0..state_len).map(a_row).collect(),
-            d: binder.vector("ssm_d", inner_len)?,
-            output: binder.out_projection("ssm_out", inner_len)?,
+            input: binder.in_projection("ssm_in", 2 * inner_size)?,
+            convolution: Convolution::bind(binder, "ssm_conv1d", inner_size, conv_kernel)?,
+            x_proj: binder.weight("ssm_x", Site::ScanInput, x_shape)?,
+            dt_b_c_norms: bind_dt_b_c_norms(binder, spec)?,
+            dt_proj: binder.weight("ssm_dt", Site::DecayLatent, dt_shape)?,
+            a: (0..state_size).map(a_row).collect(),
+            d: binder.vector("ssm_d", inner_size)?,
+            output: binder.out_projection("ssm_out", inner_size)?,
         })
     }
 
-    fn norm_selection(&self, selection: &mut [f32]) {
-        let (t, b_and_c) = selection.split_at_mut(self.spec.step_rank);
-        let (b, c) = b_and_c.split_at_mut(self.spec.state_len);
-        for (norm, values) in self.selection_norms.iter().zip([t, b, c]) {
+    fn norm_dt_b_c(&self, dt_b_c: &mut [f32]) {
+        let (t, b_and_c) = dt_b_c.split_at_mut(self.spec.dt_rank);
+        let (b, c) = b_and_c.split_at_mut(self.spec.state_size);
+        for (norm, values) in self.dt_b_c_norms.iter().zip([t, b, c]) {
             norm.apply(values);
         }
     }
@@ -73,21 +73,21 @@ impl Mamba {
     /// Returns s · C + ssm_d · u of all channels.
     fn scan(&self, pass: &mut Pass, u: Matrix, batch: &Batch) -> Result<Matrix, Halt> {
         let MambaSpec {
-            inner_len,
-            state_len,
-            step_rank,
+            inner_size,
+            state_size,
+            dt_rank,
             ..
         } = self.spec;
         let rows = batch.rows.len();
-        let u = pass.input(&self.selection, u, &batch.rows)?;
-        let mut selection = pass.project(&u, [&self.selection])?; // (rows, t + B + C)
-        selection.update(0..rows, |_, values| self.norm_selection(values));
+        let u = pass.input(&self.x_proj, u, &batch.rows)?;
+        let mut dt_b_c = pass.project(&u, [&self.x_proj])?; // (rows, t + B + C)
+        dt_b_c.update(0..rows, |_, values| self.norm_dt_b_c(values));
 
-        let t = pass.matrix_from_rows(rows, step_rank, |row, out| {
-            out.copy_from_slice(&selection.row(row)[..step_rank]);
+        let t = pass.matrix_from_rows(rows, dt_rank, |row, out| {
+            out.copy_from_slice(&dt_b_c.row(row)[..dt_rank]);
         });
-        let t = pass.input(&self.steps, t, &batch.rows)?;
-        let mut dt = pass.project(&t, [&self.steps])?; // (rows, inner_len)
+        let t = pass.input(&self.dt_proj, t, &batch.rows)?;
+        let mut dt = pass.project(&t, [&self.dt_proj])?; // (rows, inner_size)
         dt.update(0..rows, |_, dt| {
             vectorized(
                 #[inline(always)]
@@ -101,7 +101,7 @@ impl Mamba {
 
         let u = u.values();
         let step = |row: usize| {
-            let (b, c) = selection.row(row)[step_rank..].split_at(state_len);
+            let (b, c) = dt_b_c.row(row)[dt_rank..].split_at(state_size);
             SelectiveStep {
                 input: u.row(row),
                 dt: dt.row(row),
@@ -110,7 +110,7 @@ impl Mamba {
             }
         };
         let scan = SelectiveScan {
-            channels: inner_len,
+            channels: inner_size,
             a: &self.a,
         };
         let scanned = scan.run(pass.compute, &batch.sequences, step);
@@ -124,14 +124,14 @@ impl Mamba {
     }
 }
 
-fn bind_selection_norms(binder: &mut Binder, spec: &MambaSpec) -> Result<Vec<Norm>> {
-    let Some(norms) = spec.selection_norms else {
+fn bind_dt_b_c_norms(binder: &mut Binder, spec: &MambaSpec) -> Result<Vec<Norm>> {
+    let Some(norms) = spec.dt_b_c_norms else {
         return Ok(vec![]);
     };
     let tensors = [
-        ("ssm_dt_norm.weight", spec.step_rank),
-        ("ssm_b_norm.weight", spec.state_len),
-        ("ssm_c_norm.weight", spec.state_len),
+        ("ssm_dt_norm.weight", spec.dt_rank),
+        ("ssm_b_norm.weight", spec.state_size),
+        ("ssm_c_norm.weight", spec.state_size),
     ];
     let bind = |(name, len)| {
         let weight = if norms.has_weights {
@@ -147,21 +147,20 @@ fn bind_selection_norms(binder: &mut Binder, spec: &MambaSpec) -> Result<Vec<Nor
 impl Mixer for Mamba {
     fn work(&self, _: usize) -> f64 {
         // With its exponential, each value of the state takes about twelve multiply-adds in `f32`.
-        let scan = 24 * self.spec.inner_len * self.spec.state_len;
-        let weights = [&self.input, &self.selection, &self.steps, &self.output];
+        let scan = 24 * self.spec.inner_size * self.spec.state_size;
+        let weights = [&self.input, &self.x_proj, &self.dt_proj, &self.output];
         weights.map(Weight::work).iter().sum::<f64>() + scan as f64
     }
 
     fn footprint(&self, _: usize) -> Footprint {
-        let (inner_len, step_rank) = (self.spec.inner_len, self.spec.step_rank);
-        let widest_input = inner_len.max(step_rank).max(self.input.width);
+        let (inner_size, dt_rank) = (self.spec.inner_size, self.spec.dt_rank);
+        let widest_input = inner_size.max(dt_rank).max(self.input.width);
         let projected = Matrix::<f32>::row_bytes(self.input.rows);
-        let selection =
-            Matrix::<f32>::row_bytes(self.selection.rows) + Operand::row_bytes(step_rank);
-        let dt_and_result = 2 * Matrix::<f32>::row_bytes(inner_len);
+        let dt_b_c = Matrix::<f32>::row_bytes(self.x_proj.rows) + Operand::row_bytes(dt_rank);
+        let dt_and_result = 2 * Matrix::<f32>::row_bytes(inner_size);
         Footprint {
             per_wave_row: 0,
-            per_batch_row: projected + selection + dt_and_result + Operand::row_bytes(widest_input),
+            per_batch_row: projected + dt_b_c + dt_and_result + Operand::row_bytes(widest_input),
             per_thread: Product::thread_bytes(widest_input),
         }
     }
@@ -173,19 +172,19 @@ impl Mixer for Mamba {
         batch: &Batch,
         _: &mut [Matrix],
     ) -> Result<Matrix, Halt> {
-        let inner_len = self.spec.inner_len;
+        let inner_size = self.spec.inner_size;
         let rows = batch.rows.len();
         let x = x.input(pass, &self.input, &batch.rows)?;
         let projected = pass.project(&x, [&self.input])?; // (rows, u + z)
         drop(x);
 
-        let u = pass.matrix_from_rows(rows, inner_len, |row, out| {
+        let u = pass.matrix_from_rows(rows, inner_size, |row, out| {
             let history = History::up_to(&projected, batch, row);
             self.convolution.write_activated(&history, 0, 0, out);
         });
-        let mut mixed = self.scan(pass, u, batch)?; // (rows, inner_len)
+        let mut mixed = self.scan(pass, u, batch)?; // (rows, inner_size)
         mixed.update(0..rows, |row, y| {
-            gate(y, &projected.row(row)[inner_len..], math::silu)
+            gate(y, &projected.row(row)[inner_size..], math::silu)
         });
         drop(projected);
 

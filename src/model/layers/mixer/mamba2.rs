@@ -1,4 +1,4 @@
-//! Mamba-2, in which each head keeps a state S of (state_len, head_len).
+//! Mamba-2, in which each head keeps a state S of (state_size, head_dim).
 //!
 //! ```text
 //! [z, uBC, t] = ssm_in · x
@@ -19,7 +19,7 @@ use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Shape, Site, We
 
 pub struct Mamba2 {
     spec: Mamba2Spec,
-    input: Weight, // (inner_len + conv_channels + heads, width)
+    input: Weight, // (inner_size + conv_channels + heads, width)
     convolution: Convolution,
     dt_bias: Vec<f32>, // (heads)
     /// This is the logarithm of the decay over a dt of 1.
@@ -27,21 +27,21 @@ pub struct Mamba2 {
     /// This much of u goes past the state.
     d: Vec<f32>, // (heads)
     norm: GatedNorm,
-    output: Weight, // (width, inner_len)
+    output: Weight, // (width, inner_size)
 }
 
 impl Mamba2Spec {
-    fn head_len(&self) -> usize {
-        self.inner_len / self.heads
+    fn head_dim(&self) -> usize {
+        self.inner_size / self.heads
     }
 
     fn group_len(&self) -> usize {
-        self.inner_len / self.groups
+        self.inner_size / self.groups
     }
 
     /// Counts the channels of all u, B and C.
     fn conv_channels(&self) -> usize {
-        self.inner_len + 2 * self.groups * self.state_len
+        self.inner_size + 2 * self.groups * self.state_size
     }
 }
 
@@ -49,14 +49,14 @@ impl Mamba2 {
     pub fn bind(binder: &mut Binder, spec: &Mamba2Spec) -> Result<Self> {
         let Mamba2Spec {
             heads,
-            inner_len,
+            inner_size,
             groups,
-            conv_len,
+            conv_kernel,
             ..
         } = *spec;
         ensure!(
-            inner_len.is_multiple_of(heads),
-            "{inner_len} channels cannot form {heads} equal heads"
+            inner_size.is_multiple_of(heads),
+            "{inner_size} channels cannot form {heads} equal heads"
         );
         ensure!(
             heads.is_multiple_of(groups),
@@ -67,17 +67,22 @@ impl Mamba2 {
         } else {
             (Site::Mixer, Site::Mixed)
         };
-        let input_shape = Shape::new(binder.width, inner_len + spec.conv_channels() + heads);
-        let output_shape = Shape::new(inner_len, binder.width);
+        let input_shape = Shape::new(binder.width, inner_size + spec.conv_channels() + heads);
+        let output_shape = Shape::new(inner_size, binder.width);
         let order = GateOrder::SiluThenNorm;
         Ok(Self {
             spec: spec.clone(),
             input: binder.weight("ssm_in", input_site, input_shape)?,
-            convolution: Convolution::bind(binder, "ssm_conv1d", spec.conv_channels(), conv_len)?,
+            convolution: Convolution::bind(
+                binder,
+                "ssm_conv1d",
+                spec.conv_channels(),
+                conv_kernel,
+            )?,
             dt_bias: binder.vector("ssm_dt.bias", heads)?,
             a: binder.vector("ssm_a", heads)?,
             d: binder.vector("ssm_d", heads)?,
-            norm: GatedNorm::bind(binder, spec.norm, inner_len, order)?,
+            norm: GatedNorm::bind(binder, spec.norm, inner_size, order)?,
             output: binder.weight("ssm_out", output_site, output_shape)?,
         })
     }
@@ -100,33 +105,33 @@ impl Mamba2 {
     ) -> Result<Matrix, Halt> {
         let Mamba2Spec {
             heads,
-            inner_len,
-            state_len,
+            inner_size,
+            state_size,
             groups,
             ..
         } = self.spec;
-        let head_len = self.spec.head_len();
+        let head_dim = self.spec.head_dim();
         // The shape is (rows, heads, 2).
         let scalars = pass.matrix_from_rows(batch.rows.len(), 2 * heads, |row, out| {
             self.steps_and_decays(&projected.row(row)[self.input.rows - heads..], out);
         });
         let group_heads = heads / groups;
         let step = |row: usize, head: usize| {
-            let (u, b_and_c) = convolved.row(row).split_at(inner_len);
+            let (u, b_and_c) = convolved.row(row).split_at(inner_size);
             let group = head / group_heads;
             let scalars = &scalars.row(row)[2 * head..];
             StateSpaceStep {
-                input: &u[head * head_len..][..head_len],
-                b: &b_and_c[group * state_len..][..state_len],
-                c: &b_and_c[(groups + group) * state_len..][..state_len],
+                input: &u[head * head_dim..][..head_dim],
+                b: &b_and_c[group * state_size..][..state_size],
+                c: &b_and_c[(groups + group) * state_size..][..state_size],
                 dt: scalars[0],
                 decay: scalars[1],
             }
         };
         let scan = StateSpaceScan {
             heads,
-            head_len,
-            state_len,
+            head_len: head_dim,
+            state_len: state_size,
         };
         scan.run(pass.compute, &batch.sequences, step)
             .ok_or(Halt::Stopped)
@@ -134,12 +139,12 @@ impl Mamba2 {
 
     /// Turns one token's result of the scan into the input of `ssm_out`.
     fn skip_gate_and_norm(&self, u: &[f32], z: &[f32], mixed: &mut [f32]) {
-        let head_len = self.spec.head_len();
+        let head_dim = self.spec.head_dim();
         let group_len = self.spec.group_len();
         vectorized(
             #[inline(always)]
             || {
-                let heads = mixed.chunks_mut(head_len).zip(u.chunks(head_len));
+                let heads = mixed.chunks_mut(head_dim).zip(u.chunks(head_dim));
                 for ((y, u), &d) in heads.zip(&self.d) {
                     math::add_scaled(y, u, d);
                 }
@@ -155,7 +160,7 @@ impl Mamba2 {
 impl Mixer for Mamba2 {
     fn work(&self, _: usize) -> f64 {
         // Each value of the state takes three multiply-adds in `f32`.
-        let scan = 6 * self.spec.inner_len * self.spec.state_len;
+        let scan = 6 * self.spec.inner_size * self.spec.state_size;
         self.input.work() + self.output.work() + scan as f64
     }
 
@@ -187,9 +192,9 @@ impl Mixer for Mamba2 {
         let convolved = pass.matrix_from_rows(rows, self.spec.conv_channels(), |row, out| {
             let history = History::up_to(&projected, batch, row);
             self.convolution
-                .write_activated(&history, self.spec.inner_len, 0, out);
+                .write_activated(&history, self.spec.inner_size, 0, out);
         });
-        let mixed = self.scan(pass, &projected, &convolved, batch)?; // (rows, inner_len)
+        let mixed = self.scan(pass, &projected, &convolved, batch)?; // (rows, inner_size)
         let mixed = pass.prepared_input(&self.output, mixed, &batch.rows, &|row, mixed| {
             self.skip_gate_and_norm(convolved.row(row), projected.row(row), mixed)
         })?;

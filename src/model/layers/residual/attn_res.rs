@@ -7,16 +7,16 @@
 use anyhow::Result;
 
 use crate::kernels::{Matrix, Scratch, math, vectorized};
-use crate::model::spec::SavedSpec;
+use crate::model::spec::AttnResSpec;
 use crate::model::{Binder, Pass};
 
-pub struct SavedBlend {
-    pub spec: SavedSpec,
+pub struct AttnRes {
+    pub spec: AttnResSpec,
     scores: Vec<f32>, // (width)
 }
 
-impl SavedBlend {
-    pub fn bind(binder: &mut Binder, spec: SavedSpec) -> Result<Self> {
+impl AttnRes {
+    pub fn bind(binder: &mut Binder, spec: AttnResSpec) -> Result<Self> {
         let width = binder.width;
         assert!(
             (0..spec.saved).all(|index| binder.shared_width(index) == Some(width)),
@@ -47,7 +47,7 @@ impl SavedBlend {
 
     /// Makes x for all rows, and then saves `current` if the description says so.
     pub fn read(&self, pass: &Pass, current: &Matrix, shared: &mut [Matrix]) -> Matrix {
-        let SavedSpec {
+        let AttnResSpec {
             saved,
             saves,
             epsilon,

@@ -12,7 +12,7 @@ use std::iter::repeat_n;
 
 use anyhow::Result;
 
-use super::Opened;
+use super::SublayerInput;
 use crate::kernels::{Matrix, Operand, Product, math, vectorized};
 use crate::model::spec::HyperSpec;
 use crate::model::{Binder, Footprint, Halt, Input, Pass, Shape, Site, Weight};
@@ -76,7 +76,7 @@ impl HyperConnection {
     }
 
     /// Bounds what one row of an [`Opened`] takes.
-    pub fn opened_row_bytes(&self) -> usize {
+    pub fn input_row_bytes(&self) -> usize {
         Matrix::<f32>::row_bytes(self.width()) + Matrix::<f32>::row_bytes(self.weight.rows)
     }
 
@@ -91,7 +91,7 @@ impl HyperConnection {
     }
 
     /// Makes x and the factors for all rows of `residual`.
-    pub fn open(&self, pass: &mut Pass, residual: &Matrix) -> Result<Opened, Halt> {
+    pub fn open(&self, pass: &mut Pass, residual: &Matrix) -> Result<SublayerInput, Halt> {
         let mut factors = pass.matrix(residual.rows(), self.weight.rows);
         for batch in pass.batches() {
             let rows = batch.rows;
@@ -103,9 +103,9 @@ impl HyperConnection {
             factors.update(rows, |row, out| out.copy_from_slice(found.row(row)));
         }
         let x = pass.matrix_from_rows(residual.rows(), self.width(), |row, out| {
-            self.write_blend(factors.row(row), residual.row(row), out);
+            self.write_mix(factors.row(row), residual.row(row), out);
         });
-        Ok(Opened { x, factors })
+        Ok(SublayerInput { x, factors })
     }
 
     /// Makes x for some rows of `residual`, unobserved.
@@ -117,7 +117,7 @@ impl HyperConnection {
         let input = pass.unobserved_input(&self.weight, normed, rows.to_vec())?;
         let factors = self.factors(pass, &input)?;
         Ok(pass.matrix_from_rows(rows.len(), self.width(), |row, out| {
-            self.write_blend(factors.row(row), streams(row), out);
+            self.write_mix(factors.row(row), streams(row), out);
         }))
     }
 
@@ -170,7 +170,7 @@ impl HyperConnection {
         Ok(factors)
     }
 
-    fn write_blend(&self, factors: &[f32], streams: &[f32], out: &mut [f32]) {
+    fn write_mix(&self, factors: &[f32], streams: &[f32], out: &mut [f32]) {
         out.fill(0.0);
         vectorized(
             #[inline(always)]

@@ -10,7 +10,7 @@
 
 use anyhow::Result;
 
-use super::Opened;
+use super::SublayerInput;
 use crate::kernels::{Activation, Matrix, Operand, Product, math, vectorized};
 use crate::model::spec::LowRankSpec;
 use crate::model::{Binder, Footprint, Halt, Input, Norm, Pass, Shape, Site, Weight};
@@ -30,7 +30,7 @@ impl LowRankConnection {
         binder: &mut Binder,
         spec: LowRankSpec,
         streams: usize,
-        [site, short_site]: [Site; 2],
+        [site, bottleneck_site]: [Site; 2],
     ) -> Result<Self> {
         let LowRankSpec { prefix, rank, .. } = spec;
         let len = streams * binder.width;
@@ -45,7 +45,7 @@ impl LowRankConnection {
             [bind("down", rank)?, bind("inject", streams)?]
         };
         let mut bound = Self::bind(binder, spec, streams, down)?;
-        bound.up = binder.give_entry(bound.up, short_site);
+        bound.up = binder.give_entry(bound.up, bottleneck_site);
         // An error in a factor would scale the whole result.
         bound.inject = Some(inject.exact());
         Ok(bound)
@@ -84,7 +84,7 @@ impl LowRankConnection {
     }
 
     /// Bounds what one row of an [`Opened`] takes.
-    pub fn opened_row_bytes(&self) -> usize {
+    pub fn input_row_bytes(&self) -> usize {
         Matrix::<f32>::row_bytes(self.width()) + Matrix::<f32>::row_bytes(self.streams)
     }
 
@@ -100,7 +100,7 @@ impl LowRankConnection {
     }
 
     /// Makes x and the factors on the result for all rows of `residual`.
-    pub fn open(&self, pass: &mut Pass, residual: &Matrix) -> Result<Opened, Halt> {
+    pub fn open(&self, pass: &mut Pass, residual: &Matrix) -> Result<SublayerInput, Halt> {
         let inject = self.inject.as_ref().expect("a sublayer's result is joined");
         let mut x = pass.matrix(residual.rows(), self.width());
         let mut factors = pass.matrix(residual.rows(), self.streams);
@@ -117,24 +117,25 @@ impl LowRankConnection {
             });
             drop(injected);
 
-            let short = self.short(pass, &normed)?;
-            let short = pass.input(&self.up, short, &rows)?;
-            let gates = pass.project(&short, [&self.up])?; // (batch rows, streams · width)
+            let bottleneck = self.bottleneck(pass, &normed)?;
+            let bottleneck = pass.input(&self.up, bottleneck, &rows)?;
+            let gates = pass.project(&bottleneck, [&self.up])?; // (batch rows, streams · width)
             x.update(rows, |row, out| {
-                write_blend(normed.values().row(row), gates.row(row), out);
+                write_mix(normed.values().row(row), gates.row(row), out);
             });
         }
-        Ok(Opened { x, factors })
+        Ok(SublayerInput { x, factors })
     }
 
     /// Makes x for some rows of `residual`, unobserved.
     pub fn read(&self, pass: &Pass, residual: &Matrix, rows: &[u32]) -> Result<Matrix, Halt> {
         let normed = self.normed(pass, rows.len(), |index| residual.row(rows[index] as usize));
         let normed = pass.unobserved_input(&self.down, normed, rows.to_vec())?;
-        let short = pass.unobserved_input(&self.up, self.short(pass, &normed)?, rows.to_vec())?;
-        let gates = pass.project(&short, [&self.up])?; // (rows, streams · width)
+        let bottleneck =
+            pass.unobserved_input(&self.up, self.bottleneck(pass, &normed)?, rows.to_vec())?;
+        let gates = pass.project(&bottleneck, [&self.up])?; // (rows, streams · width)
         Ok(pass.matrix_from_rows(rows.len(), self.width(), |row, out| {
-            write_blend(normed.values().row(row), gates.row(row), out);
+            write_mix(normed.values().row(row), gates.row(row), out);
         }))
     }
 
@@ -152,9 +153,9 @@ impl LowRankConnection {
     }
 
     /// Computes silu(down · N / n).
-    fn short(&self, pass: &Pass, normed: &Input) -> Result<Matrix, Halt> {
-        let mut short = pass.project(normed, [&self.down])?; // (rows, rank)
-        short.update(0..normed.rows(), |_, values| {
+    fn bottleneck(&self, pass: &Pass, normed: &Input) -> Result<Matrix, Halt> {
+        let mut bottleneck = pass.project(normed, [&self.down])?; // (rows, rank)
+        bottleneck.update(0..normed.rows(), |_, values| {
             vectorized(
                 #[inline(always)]
                 || {
@@ -163,7 +164,7 @@ impl LowRankConnection {
                 },
             );
         });
-        Ok(short)
+        Ok(bottleneck)
     }
 }
 
@@ -181,7 +182,7 @@ pub fn join(factors: &[f32], y: &[f32], streams: &[f32], out: &mut [f32]) {
 }
 
 /// `gates` are those of the formula before their sigmoid.
-fn write_blend(normed: &[f32], gates: &[f32], out: &mut [f32]) {
+fn write_mix(normed: &[f32], gates: &[f32], out: &mut [f32]) {
     let width = out.len();
     out.fill(0.0);
     vectorized(

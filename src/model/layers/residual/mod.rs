@@ -14,23 +14,23 @@ use crate::kernels::{Matrix, Scratch, math, vectorized};
 use crate::model::spec::{OperatorSpec, Reads, StreamsEnd, StreamsSpec, SublayerSpec};
 use crate::model::{Binder, Footprint, Halt, Pass, Site};
 
-pub use attn_res::SavedBlend;
+pub use attn_res::AttnRes;
 
 pub enum Connection {
     Latest,
     LayerStart,
     Hyper(Box<HyperConnection>),
     LowRank(Box<LowRankConnection>),
-    Saved(SavedBlend),
+    AttnRes(AttnRes),
 }
 
 /// A connection to the residual of one wave.
-pub enum Tap<'a> {
+pub enum Branch<'a> {
     /// The operator reads this state as it is.
     Direct(&'a Matrix),
-    Hyper(&'a HyperConnection, Opened),
-    LowRank(Opened),
-    Saved {
+    Hyper(&'a HyperConnection, SublayerInput),
+    LowRank(SublayerInput),
+    AttnRes {
         x: Matrix,
         restarts: bool,
     },
@@ -53,17 +53,17 @@ impl Connection {
             Reads::Hyper(hyper) => Self::Hyper(
                 HyperConnection::bind_for_sublayer(binder, hyper, streams, sites[0])?.into(),
             ),
-            Reads::LowRank(blend) => Self::LowRank(
-                LowRankConnection::bind_for_sublayer(binder, blend, streams, sites)?.into(),
+            Reads::LowRank(mix) => Self::LowRank(
+                LowRankConnection::bind_for_sublayer(binder, mix, streams, sites)?.into(),
             ),
-            Reads::Saved(saved) => Self::Saved(SavedBlend::bind(binder, saved)?),
+            Reads::AttnRes(saved) => Self::AttnRes(AttnRes::bind(binder, saved)?),
         })
     }
 
     /// Counts the residuals that have been saved before the sublayer, and after it.
     pub fn saved(&self) -> [usize; 2] {
         match self {
-            Self::Saved(SavedBlend { spec, .. }) => {
+            Self::AttnRes(AttnRes { spec, .. }) => {
                 [spec.saved, spec.saved + usize::from(spec.saves)]
             }
             _ => [0, 0],
@@ -74,20 +74,20 @@ impl Connection {
         match self {
             Self::Latest | Self::LayerStart => 0.0,
             Self::Hyper(hyper) => hyper.work(),
-            Self::LowRank(blend) => blend.work(),
-            Self::Saved(blend) => blend.work(),
+            Self::LowRank(mix) => mix.work(),
+            Self::AttnRes(mix) => mix.work(),
         }
     }
 
     /// Adds the memory of a [`Tap`], and of making it, to that of the operator.
     pub fn footprint_around(&self, operator: Footprint) -> Footprint {
-        let (mut footprint, tap) = match self {
+        let (mut footprint, branch) = match self {
             Self::Latest | Self::LayerStart => (operator, 0),
-            Self::Hyper(hyper) => (hyper.footprint().then(operator), hyper.opened_row_bytes()),
-            Self::LowRank(blend) => (blend.footprint().then(operator), blend.opened_row_bytes()),
-            Self::Saved(blend) => (operator, blend.row_bytes()),
+            Self::Hyper(hyper) => (hyper.footprint().then(operator), hyper.input_row_bytes()),
+            Self::LowRank(mix) => (mix.footprint().then(operator), mix.input_row_bytes()),
+            Self::AttnRes(mix) => (operator, mix.row_bytes()),
         };
-        footprint.per_wave_row += tap;
+        footprint.per_wave_row += branch;
         footprint
     }
 
@@ -97,28 +97,28 @@ impl Connection {
         layer_start: &'a Matrix,
         latest: &'a Matrix,
         shared: &mut [Matrix],
-    ) -> Result<Tap<'a>, Halt> {
+    ) -> Result<Branch<'a>, Halt> {
         Ok(match self {
-            Self::Latest => Tap::Direct(latest),
-            Self::LayerStart => Tap::Direct(layer_start),
-            Self::Hyper(hyper) => Tap::Hyper(hyper, hyper.open(pass, latest)?),
-            Self::LowRank(blend) => Tap::LowRank(blend.open(pass, latest)?),
-            Self::Saved(blend) => Tap::Saved {
-                x: blend.read(pass, latest, shared),
-                restarts: blend.spec.saves,
+            Self::Latest => Branch::Direct(latest),
+            Self::LayerStart => Branch::Direct(layer_start),
+            Self::Hyper(hyper) => Branch::Hyper(hyper, hyper.open(pass, latest)?),
+            Self::LowRank(mix) => Branch::LowRank(mix.open(pass, latest)?),
+            Self::AttnRes(mix) => Branch::AttnRes {
+                x: mix.read(pass, latest, shared),
+                restarts: mix.spec.saves,
             },
         })
     }
 }
 
-impl Tap<'_> {
+impl Branch<'_> {
     /// Gives what the operator reads, before its norm.
     pub fn x(&self) -> &Matrix {
         match self {
             Self::Direct(x) => x,
-            Self::Hyper(_, Opened { x, .. })
-            | Self::LowRank(Opened { x, .. })
-            | Self::Saved { x, .. } => x,
+            Self::Hyper(_, SublayerInput { x, .. })
+            | Self::LowRank(SublayerInput { x, .. })
+            | Self::AttnRes { x, .. } => x,
         }
     }
 
@@ -126,16 +126,16 @@ impl Tap<'_> {
     /// start of `values`, which are as many as those of `latest`.
     pub fn join(&self, row: usize, values: &mut [f32], scale: f32, latest: &[f32]) {
         match self {
-            Self::Hyper(hyper, Opened { x, factors }) => {
+            Self::Hyper(hyper, SublayerInput { x, factors }) => {
                 let y = scaled_copy(&values[..x.columns()], scale);
                 hyper.join(factors.row(row), &y, latest, values);
             }
-            Self::LowRank(Opened { x, factors }) => {
+            Self::LowRank(SublayerInput { x, factors }) => {
                 let y = scaled_copy(&values[..x.columns()], scale);
                 low_rank::join(factors.row(row), &y, latest, values);
             }
-            Self::Saved { restarts: true, .. } => math::scale(values, scale),
-            Self::Direct(_) | Self::Saved { .. } => vectorized(
+            Self::AttnRes { restarts: true, .. } => math::scale(values, scale),
+            Self::Direct(_) | Self::AttnRes { .. } => vectorized(
                 #[inline(always)]
                 || {
                     for (y, residual) in values.iter_mut().zip(latest) {
@@ -154,14 +154,14 @@ fn scaled_copy(values: &[f32], scale: f32) -> Scratch {
     copy
 }
 
-pub struct Opened {
+pub struct SublayerInput {
     pub x: Matrix, // (rows, width)
     /// The operator's result joins the streams by these.
     pub factors: Matrix, // (rows, factors)
 }
 
 #[derive(Clone)]
-pub enum EndBlend {
+pub enum StreamMerge {
     /// This also serves a single stream.
     Mean {
         width: usize,
@@ -170,7 +170,7 @@ pub enum EndBlend {
     LowRank(Box<LowRankConnection>),
 }
 
-impl EndBlend {
+impl StreamMerge {
     pub fn bind(binder: &mut Binder, streams: Option<StreamsSpec>) -> Result<Self> {
         let width = binder.width;
         let Some(StreamsSpec { count, end }) = streams else {
@@ -190,8 +190,8 @@ impl EndBlend {
     pub fn work(&self) -> f64 {
         match self {
             Self::Mean { .. } => 0.0,
-            Self::Hyper(blend) => blend.work(),
-            Self::LowRank(blend) => blend.work(),
+            Self::Hyper(mix) => mix.work(),
+            Self::LowRank(mix) => mix.work(),
         }
     }
 
@@ -199,8 +199,8 @@ impl EndBlend {
     pub fn footprint(&self) -> Footprint {
         match self {
             Self::Mean { .. } => Footprint::default(),
-            Self::Hyper(blend) => blend.footprint(),
-            Self::LowRank(blend) => blend.footprint(),
+            Self::Hyper(mix) => mix.footprint(),
+            Self::LowRank(mix) => mix.footprint(),
         }
     }
 
@@ -210,8 +210,8 @@ impl EndBlend {
             Self::Mean { width } => Ok(pass.matrix_from_rows(rows.len(), *width, |index, out| {
                 write_mean(residual.row(rows[index] as usize), out);
             })),
-            Self::Hyper(blend) => blend.read(pass, residual, rows),
-            Self::LowRank(blend) => blend.read(pass, residual, rows),
+            Self::Hyper(mix) => mix.read(pass, residual, rows),
+            Self::LowRank(mix) => mix.read(pass, residual, rows),
         }
     }
 }

@@ -26,11 +26,11 @@ pub struct HeadSteps {
 
 impl HeadSteps {
     pub fn bind(binder: &mut Binder, spec: &AttentionSpec) -> Result<Self> {
-        let head_len = spec.head_len;
+        let head_dim = spec.head_dim;
         let mut steps = Self::default();
         if let Some(norms) = spec.qk_norm {
             let norm_len = |all_heads| match norms.span {
-                QkNormSpan::Head | QkNormSpan::TurnedHead => head_len,
+                QkNormSpan::Head | QkNormSpan::HeadAfterRope => head_dim,
                 QkNormSpan::HeadWithOwnWeights | QkNormSpan::AllHeads => all_heads,
             };
             steps.span = Some(norms.span);
@@ -41,10 +41,10 @@ impl HeadSteps {
             }
         }
         if let Some(rope) = &spec.rope {
-            let rotated = rope.rotated_len;
+            let rotated = rope.rotary_dim;
             ensure!(
-                rotated <= head_len,
-                "RoPE cannot turn {rotated} of a head's {head_len} channels"
+                rotated <= head_dim,
+                "RoPE cannot turn {rotated} of a head's {head_dim} channels"
             );
             steps.rope = Some(binder.rope(rope)?);
         }
@@ -74,7 +74,13 @@ impl HeadSteps {
         }
     }
 
-    fn norm_and_turn(&self, norm: Option<&Norm>, position: usize, head: usize, values: &mut [f32]) {
+    fn norm_and_rotate(
+        &self,
+        norm: Option<&Norm>,
+        position: usize,
+        head: usize,
+        values: &mut [f32],
+    ) {
         match (norm, self.span) {
             (Some(norm), Some(QkNormSpan::Head)) => norm.apply(values),
             (Some(norm), Some(QkNormSpan::HeadWithOwnWeights)) => {
@@ -85,7 +91,7 @@ impl HeadSteps {
         if let Some(rope) = &self.rope {
             rope.apply(values, position);
         }
-        if let (Some(norm), Some(QkNormSpan::TurnedHead)) = (norm, self.span) {
+        if let (Some(norm), Some(QkNormSpan::HeadAfterRope)) = (norm, self.span) {
             norm.apply(values);
         }
     }
@@ -96,17 +102,17 @@ pub struct ProjectedHeads<'a> {
     pub spec: &'a AttentionSpec,
     pub steps: &'a HeadSteps,
     pub projected: &'a Matrix,
-    pub kept: Option<KeptHeads<'a>>,
+    pub kept: Option<SharedKv<'a>>,
 }
 
 /// Finished keys and values in the stream.
-pub struct KeptHeads<'a> {
-    pub matrix: &'a Matrix, // (wave rows, kv_heads, head_len + value_len)
+pub struct SharedKv<'a> {
+    pub matrix: &'a Matrix, // (wave rows, kv_heads, head_dim + value_len)
     /// The batch starts at this row of the wave.
     pub first_row: usize,
 }
 
-impl KeptHeads<'_> {
+impl SharedKv<'_> {
     fn copy(&self, row: usize, column: usize, out: &mut [f32]) {
         out.copy_from_slice(&self.matrix.row(self.first_row + row)[column..][..out.len()]);
     }
@@ -117,7 +123,7 @@ impl ProjectedHeads<'_> {
     pub fn keep(&self, batch: &Batch, kept: &mut Matrix) {
         kept.update(batch.rows.clone(), |row, kept| {
             for (head, pair) in kept.chunks_exact_mut(self.pair_len()).enumerate() {
-                let (key, value) = pair.split_at_mut(self.spec.head_len);
+                let (key, value) = pair.split_at_mut(self.spec.head_dim);
                 self.key(row, batch.position(row), head, key);
                 self.value(row, head, value);
             }
@@ -126,7 +132,7 @@ impl ProjectedHeads<'_> {
 
     /// Each head keeps its key and then its value.
     fn pair_len(&self) -> usize {
-        self.spec.head_len + self.spec.value_len()
+        self.spec.head_dim + self.spec.value_len()
     }
 
     fn copy(&self, row: usize, column: usize, out: &mut [f32]) {
@@ -138,7 +144,7 @@ impl HeadSource for ProjectedHeads<'_> {
     fn query(&self, row: usize, position: usize, head: usize, out: &mut [f32]) {
         let Self { spec, steps, .. } = self;
         self.copy(row, head * spec.query_stride(), out);
-        steps.norm_and_turn(steps.query_norm.as_ref(), position, head, out);
+        steps.norm_and_rotate(steps.query_norm.as_ref(), position, head, out);
         let counted = position + spec.temperature_offset;
         let scale = query_scale(spec.score_scale, spec.temperature, counted);
         math::scale(out, scale);
@@ -149,14 +155,14 @@ impl HeadSource for ProjectedHeads<'_> {
         if let Some(kept) = &self.kept {
             return kept.copy(row, head * self.pair_len(), out);
         }
-        self.copy(row, spec.queries_len() + head * spec.head_len, out);
-        steps.norm_and_turn(steps.key_norm.as_ref(), position, head, out);
+        self.copy(row, spec.queries_len() + head * spec.head_dim, out);
+        steps.norm_and_rotate(steps.key_norm.as_ref(), position, head, out);
     }
 
     fn value(&self, row: usize, head: usize, out: &mut [f32]) {
         let spec = self.spec;
         if let Some(kept) = &self.kept {
-            return kept.copy(row, head * self.pair_len() + spec.head_len, out);
+            return kept.copy(row, head * self.pair_len() + spec.head_dim, out);
         }
         let column = spec.first_value_column() + head * spec.value_len();
         self.copy(row, column, out);

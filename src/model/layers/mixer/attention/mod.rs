@@ -11,7 +11,7 @@ mod heads;
 
 use anyhow::{Result, ensure};
 
-use self::heads::{HeadSteps, KeptHeads, ProjectedHeads};
+use self::heads::{HeadSteps, ProjectedHeads, SharedKv};
 use super::Mixer;
 use super::gate::{gate, gate_heads};
 use crate::kernels::{AttentionShape, HeadLayout, Matrix, Operand, Product, math};
@@ -46,8 +46,8 @@ impl Attention {
             output: binder.out_projection("attn_output", spec.mixed_len())?,
             steps: HeadSteps::bind(binder, spec)?,
             slopes: spec
-                .alibi_exponent
-                .map(|exponent| alibi_slopes(heads, exponent)),
+                .alibi_max_bias
+                .map(|max_bias| alibi_slopes(heads, max_bias)),
             sinks: None,
         };
         if spec.has_sinks {
@@ -62,12 +62,12 @@ impl Attention {
         AttentionShape {
             heads: spec.heads,
             kv_heads: spec.kv_heads,
-            key_len: spec.head_len,
+            key_len: spec.head_dim,
             value_len: spec.value_len(),
             is_causal: spec.is_causal,
             window: spec.window,
             score_cap: spec.score_cap,
-            piece_len: spec.piece_len,
+            piece_len: spec.chunk_size,
             slopes: self.slopes.as_deref(),
             sinks: self.sinks.as_deref(),
         }
@@ -80,14 +80,14 @@ impl Attention {
 
 /// With n the largest power of two up to `heads`, the first n slopes fall evenly from 2^(−exponent / n) to
 /// 2^(−exponent). Those of any further heads lie half a step before them.
-fn alibi_slopes(heads: usize, exponent: f32) -> Vec<f32> {
+fn alibi_slopes(heads: usize, max_bias: f32) -> Vec<f32> {
     let n = 1_usize << heads.ilog2();
     let slope = |head: usize| {
         let steps = match head.checked_sub(n) {
             None => head as f32 + 1.0,
             Some(further) => further as f32 + 0.5,
         };
-        (-exponent * steps / n as f32).exp2()
+        (-max_bias * steps / n as f32).exp2()
     };
     (0..heads).map(slope).collect()
 }
@@ -110,7 +110,7 @@ fn bind_sharing(binder: &mut Binder, spec: &AttentionSpec) -> Result<()> {
     let keys_and_values = spec.keys_len() + spec.values_len();
     match spec.kv_sharing {
         KvSharing::None => {}
-        KvSharing::Keeps(_) => binder.share(keys_and_values),
+        KvSharing::Stores(_) => binder.share(keys_and_values),
         KvSharing::Reuses(index) => {
             ensure!(
                 binder.shared_width(index) == Some(keys_and_values),
@@ -132,7 +132,7 @@ impl Mixer for Attention {
         let keys_ahead = if self.spec.is_causal { 0 } else { context / 2 };
         let products = (self.projected_len() + mixed_len) * width;
         // The scores and the sum of values are both in `f32`.
-        let per_key = self.spec.heads * self.spec.head_len + mixed_len;
+        let per_key = self.spec.heads * self.spec.head_dim + mixed_len;
         (products + 2 * per_key * (keys_behind + keys_ahead)) as f64
     }
 
@@ -167,11 +167,11 @@ impl Mixer for Attention {
             projected: &projected,
             kept: None,
         };
-        if let KvSharing::Keeps(index) = self.spec.kv_sharing {
+        if let KvSharing::Stores(index) = self.spec.kv_sharing {
             heads.keep(batch, &mut shared[index]);
         }
-        if let KvSharing::Keeps(index) | KvSharing::Reuses(index) = self.spec.kv_sharing {
-            heads.kept = Some(KeptHeads {
+        if let KvSharing::Stores(index) | KvSharing::Reuses(index) = self.spec.kv_sharing {
+            heads.kept = Some(SharedKv {
                 matrix: &shared[index],
                 first_row: batch.rows.start,
             });
@@ -192,15 +192,15 @@ impl Mixer for Attention {
 /// The columns of a projected row: queries, keys, values, and then the gates of `attn_gate`.
 impl AttentionSpec {
     fn value_len(&self) -> usize {
-        self.value_len.unwrap_or(self.head_len)
+        self.value_len.unwrap_or(self.head_dim)
     }
 
     /// A gate that follows its head's query is as long as that.
     fn query_stride(&self) -> usize {
         if self.gate == Some(AttentionGate::AfterQuery) {
-            2 * self.head_len
+            2 * self.head_dim
         } else {
-            self.head_len
+            self.head_dim
         }
     }
 
@@ -209,7 +209,7 @@ impl AttentionSpec {
     }
 
     fn keys_len(&self) -> usize {
-        self.kv_heads * self.head_len
+        self.kv_heads * self.head_dim
     }
 
     fn values_len(&self) -> usize {
@@ -268,7 +268,7 @@ fn apply_gate(spec: &AttentionSpec, kind: AttentionGate, projected: &[f32], mixe
         AttentionGate::AfterQuery => {
             let queries = projected.chunks_exact(spec.query_stride());
             for (head, query) in mixed.chunks_exact_mut(spec.value_len()).zip(queries) {
-                gate(head, &query[spec.head_len..], math::sigmoid);
+                gate(head, &query[spec.head_dim..], math::sigmoid);
             }
         }
     }
@@ -277,7 +277,7 @@ fn apply_gate(spec: &AttentionSpec, kind: AttentionGate, projected: &[f32], mixe
 /// Binds a block indexer, which is never run: the context must be so short that it would select every key.
 /// Its matrices share the mixer's input, so their imatrix entries are exact anyway.
 fn bind_indexer(binder: &mut Binder, spec: BlockIndexerSpec) -> Result<()> {
-    let chosen_keys = spec.chosen_blocks * spec.block_len;
+    let chosen_keys = spec.top_k * spec.block_len;
     let limit = chosen_keys.max(spec.tolerated_context);
     ensure!(
         binder.context <= limit,
@@ -291,10 +291,10 @@ fn bind_indexer(binder: &mut Binder, spec: BlockIndexerSpec) -> Result<()> {
         ));
     }
     for (kind, heads) in [("indexer.q_proj", spec.heads), ("indexer.k_proj", 1)] {
-        binder.in_projection(kind, heads * spec.head_len)?;
+        binder.in_projection(kind, heads * spec.head_dim)?;
     }
     for name in ["indexer.q_norm.weight", "indexer.k_norm.weight"] {
-        binder.vector(name, spec.head_len)?;
+        binder.vector(name, spec.head_dim)?;
     }
     Ok(())
 }

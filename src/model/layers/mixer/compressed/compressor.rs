@@ -12,41 +12,41 @@
 use anyhow::Result;
 
 use crate::kernels::{Matrix, Scratch, math, vectorized};
-use crate::model::spec::PoolsSpec;
+use crate::model::spec::CompressorSpec;
 use crate::model::{Batch, Binder, Halt, Input, Norm, Pass, Shape, Weight};
 
-pub struct Pooling {
-    pub spec: PoolsSpec,
-    head_len: usize,
+pub struct Compressor {
+    pub spec: CompressorSpec,
+    head_dim: usize,
     values: Weight, // (channels, width)
     gates: Weight,  // (channels, width)
-    places: Weight, // (pool len, channels)
+    ape: Weight,    // (pool ratio, channels)
     norm: Norm,
 }
 
 /// What one token gives to one pool.
 struct Contribution<'a> {
-    values: &'a [f32], // (head_len)
-    gates: &'a [f32],  // (head_len)
+    values: &'a [f32], // (head_dim)
+    gates: &'a [f32],  // (head_dim)
 }
 
-impl PoolsSpec {
+impl CompressorSpec {
     /// Counts the channels of v, and of g.
-    pub(super) fn channels(&self, head_len: usize) -> usize {
-        head_len * (1 + usize::from(self.overlaps))
+    pub(super) fn channels(&self, head_dim: usize) -> usize {
+        head_dim * (1 + usize::from(self.overlaps))
     }
 }
 
-impl Pooling {
-    pub fn bind(binder: &mut Binder, spec: PoolsSpec, head_len: usize) -> Result<Self> {
-        let channels = spec.channels(head_len);
+impl Compressor {
+    pub fn bind(binder: &mut Binder, spec: CompressorSpec, head_dim: usize) -> Result<Self> {
+        let channels = spec.channels(head_dim);
         Ok(Self {
             spec,
-            head_len,
+            head_dim,
             values: binder.in_projection("attn_compressor_kv", channels)?,
             gates: binder.in_projection("attn_compressor_gate", channels)?,
-            places: binder.table("attn_compressor_ape", Shape::new(channels, spec.len))?,
-            norm: Norm::bind(binder, spec.norm, head_len)?,
+            ape: binder.table("attn_compressor_ape", Shape::new(channels, spec.ratio))?,
+            norm: Norm::bind(binder, spec.norm, head_dim)?,
         })
     }
 
@@ -59,7 +59,7 @@ impl Pooling {
         let channels = self.values.rows;
         Matrix::<f32>::row_bytes(2 * channels)
             + Matrix::<f32>::row_bytes(channels)
-            + Matrix::<f32>::row_bytes(self.head_len).div_ceil(self.spec.len)
+            + Matrix::<f32>::row_bytes(self.head_dim).div_ceil(self.spec.ratio)
     }
 
     /// Gives the whole pools of one sequence after another. `turn` applies RoPE at a position.
@@ -68,43 +68,43 @@ impl Pooling {
         pass: &Pass,
         x: &Input,
         batch: &Batch,
-        turn: impl Fn(&mut [f32], usize) + Sync,
+        rotate: impl Fn(&mut [f32], usize) + Sync,
     ) -> Result<Matrix, Halt> {
-        let len = self.spec.len;
+        let ratio = self.spec.ratio;
         let channels = self.values.rows;
         let mut projected = pass.project(x, [&self.values, &self.gates])?; // (rows, 2 · channels)
         let sequences = pass.sequences;
-        let place = |row: usize| sequences.position(row) % len;
-        let places = pass.look_up(&self.places, 0..channels, batch.rows.clone(), place); // (rows, channels)
+        let place = |row: usize| sequences.position(row) % ratio;
+        let ape = pass.look_up(&self.ape, 0..channels, batch.rows.clone(), place); // (rows, channels)
         projected.update(0..batch.rows.len(), |row, both| {
-            math::add_scaled(&mut both[channels..], places.row(row), 1.0);
+            math::add_scaled(&mut both[channels..], ape.row(row), 1.0);
         });
 
         let mut first_rows = vec![];
         for rows in &batch.sequences {
-            first_rows.extend((0..rows.len() / len).map(|pool| rows.start + pool * len));
+            first_rows.extend((0..rows.len() / ratio).map(|pool| rows.start + pool * ratio));
         }
         let compress = |pool: usize, out: &mut [f32]| {
             let first = first_rows[pool];
             let position = batch.position(first);
             let contribution = |row: usize, column: usize| Contribution {
-                values: &projected.row(row)[column..][..self.head_len],
-                gates: &projected.row(row)[channels + column..][..self.head_len],
+                values: &projected.row(row)[column..][..self.head_dim],
+                gates: &projected.row(row)[channels + column..][..self.head_dim],
             };
             let mut contributions = vec![];
             if self.spec.overlaps && position > 0 {
-                contributions.extend((first - len..first).map(|row| contribution(row, 0)));
+                contributions.extend((first - ratio..first).map(|row| contribution(row, 0)));
             }
-            let own_half = channels - self.head_len;
-            contributions.extend((first..first + len).map(|row| contribution(row, own_half)));
+            let own_half = channels - self.head_dim;
+            contributions.extend((first..first + ratio).map(|row| contribution(row, own_half)));
             vectorized(
                 #[inline(always)]
                 || average(&contributions, out),
             );
             self.norm.apply(out);
-            turn(out, position);
+            rotate(out, position);
         };
-        Ok(pass.matrix_from_rows(first_rows.len(), self.head_len, compress))
+        Ok(pass.matrix_from_rows(first_rows.len(), self.head_dim, compress))
     }
 }
 

@@ -3,7 +3,7 @@
 //! ```text
 //! q  = rope(rms(attn_q_b · norm(attn_q_a · x)))      for each head
 //! kv = rope(norm(attn_kv · x))
-//! o  = rope⁻¹(softmax(q · kv / √head_len) · kv)      over the window's tokens, all whole pools, and a sink
+//! o  = rope⁻¹(softmax(q · kv / √head_dim) · kv)      over the window's tokens, all whole pools, and a sink
 //! y  = attn_output_b · [attn_output_a · the o of a group's heads, for each group]
 //! ```
 //!
@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use self::compressor::Pooling;
+use self::compressor::Compressor;
 use super::Mixer;
 use crate::kernels::{
     AttentionShape, Finish, HeadLayout, HeadSource, Matrix, Operand, PooledKeys, Product, math,
@@ -25,7 +25,9 @@ use crate::kernels::{
 use crate::model::layers::rope::Rope;
 use crate::model::pass::input::Arrangement;
 use crate::model::pass::multiplication::Multiplication;
-use crate::model::spec::{CompressedSpec, GroupedOutputSpec, Pairing, PoolIndexerSpec, PoolsSpec};
+use crate::model::spec::{
+    CompressedIndexerSpec, CompressedSpec, CompressorSpec, GroupedOutputSpec, RopeType,
+};
 use crate::model::{
     Batch, Binder, Footprint, Halt, Norm, Normed, Pass, RowRun, Shape, Site, Weight,
 };
@@ -34,44 +36,44 @@ struct CompressedAttention {
     spec: CompressedSpec,
     query_down: Weight, // (query rank, width)
     query_norm: Norm,
-    query_up: Weight, // (heads · head_len, query rank)
-    kv: Weight,       // (head_len, width)
+    query_up: Weight, // (heads · head_dim, query rank)
+    kv: Weight,       // (head_dim, width)
     kv_norm: Norm,
     sinks: Vec<f32>, // (heads)
-    pooling: Option<Pooling>,
+    compressor: Option<Compressor>,
     output: GroupedOutput,
     rope: Arc<Rope>,
 }
 
 pub fn bind(binder: &mut Binder, spec: &CompressedSpec) -> Result<Box<dyn Mixer>> {
-    let (heads, head_len) = (spec.heads, spec.head_len);
+    let (heads, head_dim) = (spec.heads, spec.head_dim);
     let width = binder.width;
-    let rotated_len = spec.rope.rotated_len;
-    assert_eq!(spec.rope.pairing, Pairing::Adjacent);
+    let rotary_dim = spec.rope.rotary_dim;
+    assert_eq!(spec.rope.rope_type, RopeType::Normal);
     ensure!(
-        rotated_len <= head_len,
-        "RoPE cannot turn {rotated_len} of a head's {head_len} channels"
+        rotary_dim <= head_dim,
+        "RoPE cannot turn {rotary_dim} of a head's {head_dim} channels"
     );
     let query_down = binder.weight("attn_q_a", Site::Mixer, Shape::with_any_rows(width))?;
     let rank = query_down.rows;
-    let mut pooling = None;
-    if let Some(pools) = spec.pools {
-        pooling = Some(Pooling::bind(binder, pools, head_len)?);
+    let mut compressor = None;
+    if let Some(pools) = spec.compressor {
+        compressor = Some(Compressor::bind(binder, pools, head_dim)?);
         if let Some(indexer) = pools.indexer {
             bind_indexer(binder, indexer, pools, rank)?;
         }
     }
-    let query_shape = Shape::new(rank, heads * head_len);
+    let query_shape = Shape::new(rank, heads * head_dim);
     Ok(Box::new(CompressedAttention {
         spec: spec.clone(),
         query_down,
         query_norm: Norm::bind(binder, spec.query_norm, rank)?,
         query_up: binder.weight("attn_q_b", Site::QueryLatent, query_shape)?,
-        kv: binder.in_projection("attn_kv", head_len)?,
-        kv_norm: Norm::bind(binder, spec.kv_norm, head_len)?,
+        kv: binder.in_projection("attn_kv", head_dim)?,
+        kv_norm: Norm::bind(binder, spec.kv_norm, head_dim)?,
         sinks: binder.vector("attn_sinks.weight", heads)?,
-        pooling,
-        output: GroupedOutput::bind(binder, spec.output, heads, head_len)?,
+        compressor,
+        output: GroupedOutput::bind(binder, spec.output, heads, head_dim)?,
         rope: binder.rope(&spec.rope)?,
     }))
 }
@@ -83,8 +85,8 @@ impl CompressedAttention {
         AttentionShape {
             heads,
             kv_heads: 1,
-            key_len: self.spec.head_len,
-            value_len: self.spec.head_len,
+            key_len: self.spec.head_dim,
+            value_len: self.spec.head_dim,
             is_causal: true,
             window: Some(self.spec.window),
             piece_len: None,
@@ -95,15 +97,15 @@ impl CompressedAttention {
     }
 
     fn rotated<'a>(&self, head: &'a mut [f32]) -> &'a mut [f32] {
-        &mut head[self.spec.head_len - self.spec.rope.rotated_len..]
+        &mut head[self.spec.head_dim - self.spec.rope.rotary_dim..]
     }
 
-    fn turn(&self, head: &mut [f32], position: usize) {
+    fn rotate(&self, head: &mut [f32], position: usize) {
         self.rope.apply(self.rotated(head), position);
     }
 
     /// To turn a pair between two mirrorings is to turn it the other way.
-    fn turn_back(&self, head: &mut [f32], position: usize) {
+    fn rotate_back(&self, head: &mut [f32], position: usize) {
         let mirror = |channels: &mut [f32]| {
             for [_, second] in channels.as_chunks_mut().0 {
                 *second = -*second;
@@ -131,8 +133,8 @@ impl CompressedAttention {
             .ok_or(Halt::Stopped)?;
         mixed.update(0..batch.rows.len(), |row, heads| {
             let position = batch.position(row);
-            for head in heads.chunks_exact_mut(self.spec.head_len) {
-                self.turn_back(head, position);
+            for head in heads.chunks_exact_mut(self.spec.head_dim) {
+                self.rotate_back(head, position);
             }
         });
         Ok(mixed)
@@ -142,28 +144,31 @@ impl CompressedAttention {
 impl Mixer for CompressedAttention {
     fn work(&self, context: usize) -> f64 {
         // A query sees half of the pools on average.
-        let pools = self.spec.pools.map_or(0, |pools| context / pools.len / 2);
+        let pools = self
+            .spec
+            .compressor
+            .map_or(0, |pools| context / pools.ratio / 2);
         let keys = self.spec.window.min(context / 2) + pools;
         // There are two products, in `f32`.
         let attention = 4.0 * self.query_up.rows as f64 * keys as f64;
         self.query_down.work()
             + self.query_up.work()
             + self.kv.work()
-            + self.pooling.as_ref().map_or(0.0, Pooling::work)
+            + self.compressor.as_ref().map_or(0.0, Compressor::work)
             + attention
             + self.output.work()
     }
 
     fn footprint(&self, context: usize) -> Footprint {
         let rank = self.query_down.rows;
-        let head_len = self.spec.head_len;
-        let compressed = Matrix::<f32>::row_bytes(rank + head_len)
+        let head_dim = self.spec.head_dim;
+        let compressed = Matrix::<f32>::row_bytes(rank + head_dim)
             + Operand::row_bytes(rank)
-            + Matrix::<f32>::row_bytes(head_len);
-        let pools = self.pooling.as_ref().map_or(0, Pooling::row_bytes);
+            + Matrix::<f32>::row_bytes(head_dim);
+        let pools = self.compressor.as_ref().map_or(0, Compressor::row_bytes);
         let queries = Matrix::<f32>::row_bytes(self.output.group_width());
-        let attention = match self.spec.pools {
-            Some(pools) => self.shape(0).thread_bytes_with_pools(context, pools.len),
+        let attention = match self.spec.compressor {
+            Some(pools) => self.shape(0).thread_bytes_with_pools(context, pools.ratio),
             None => self.shape(0).thread_bytes(context),
         };
         let output = self.output.footprint();
@@ -186,17 +191,20 @@ impl Mixer for CompressedAttention {
         let rows = batch.rows.len();
         let rank = self.query_down.rows;
         let x = x.input(pass, &self.query_down, &batch.rows)?;
-        let compressed = pass.project(&x, [&self.query_down, &self.kv])?; // (rows, rank + head_len)
-        let mut pooled = None; // (pools, head_len)
-        if let Some(pooling) = &self.pooling {
-            let turn = |vector: &mut [f32], position| self.turn(vector, position);
-            pooled = Some((pooling.spec.len, pooling.run(pass, &x, batch, turn)?));
+        let compressed = pass.project(&x, [&self.query_down, &self.kv])?; // (rows, rank + head_dim)
+        let mut pooled = None; // (pools, head_dim)
+        if let Some(compressor) = &self.compressor {
+            let rotate = |vector: &mut [f32], position| self.rotate(vector, position);
+            pooled = Some((
+                compressor.spec.ratio,
+                compressor.run(pass, &x, batch, rotate)?,
+            ));
         }
         drop(x);
 
-        let kv = pass.matrix_from_rows(rows, self.spec.head_len, |row, out| {
+        let kv = pass.matrix_from_rows(rows, self.spec.head_dim, |row, out| {
             self.kv_norm.write(&compressed.row(row)[rank..], out);
-            self.turn(out, batch.position(row));
+            self.rotate(out, batch.position(row));
         });
         let latent = pass.matrix_from_rows(rows, rank, |row, out| {
             self.query_norm.write(&compressed.row(row)[..rank], out);
@@ -227,9 +235,9 @@ impl Mixer for CompressedAttention {
 /// The heads of one group.
 struct GroupHeads<'a> {
     attention: &'a CompressedAttention,
-    queries: &'a Matrix, // (rows, heads in a group, head_len)
+    queries: &'a Matrix, // (rows, heads in a group, head_dim)
     /// These are already normed and turned.
-    kv: &'a Matrix, // (rows, head_len)
+    kv: &'a Matrix, // (rows, head_dim)
 }
 
 impl HeadSource for GroupHeads<'_> {
@@ -241,7 +249,7 @@ impl HeadSource for GroupHeads<'_> {
             #[inline(always)]
             || math::scale(out, math::inverse_rms(out, epsilon) / (len as f32).sqrt()),
         );
-        self.attention.turn(out, position);
+        self.attention.rotate(out, position);
     }
 
     fn key(&self, row: usize, _: usize, _: usize, out: &mut [f32]) {
@@ -264,14 +272,14 @@ impl GroupedOutput {
         binder: &mut Binder,
         spec: GroupedOutputSpec,
         heads: usize,
-        head_len: usize,
+        head_dim: usize,
     ) -> Result<Self> {
         let (groups, rank) = (spec.groups, spec.rank);
         ensure!(
             heads.is_multiple_of(groups),
             "{heads} heads cannot form {groups} groups"
         );
-        let shape = Shape::new(heads / groups * head_len, rank).stacked(groups);
+        let shape = Shape::new(heads / groups * head_dim, rank).stacked(groups);
         let per_group =
             binder.per_head_weight("attn_output_a", Site::HeadGroup, shape, spec.is_stacked)?;
         Ok(Self {
@@ -334,27 +342,27 @@ impl GroupedOutput {
 /// Its matrices share the attention's inputs, so their imatrix entries are exact anyway.
 fn bind_indexer(
     binder: &mut Binder,
-    spec: PoolIndexerSpec,
-    pools: PoolsSpec,
+    spec: CompressedIndexerSpec,
+    pools: CompressorSpec,
     query_rank: usize,
 ) -> Result<()> {
-    let (heads, head_len, kept) = (spec.heads, spec.head_len, spec.kept);
-    let longest = (kept + 1) * pools.len - 1;
+    let (heads, head_dim, top_k) = (spec.heads, spec.head_dim, spec.top_k);
+    let longest = (top_k + 1) * pools.ratio - 1;
     ensure!(
         binder.context <= longest,
         "in chunks of {} tokens its indexer would choose among the keys, which is not supported; use -c \
          {longest} or less",
         binder.context
     );
-    let queries = Shape::new(query_rank, heads * head_len);
+    let queries = Shape::new(query_rank, heads * head_dim);
     binder.weight("indexer.attn_q_b", Site::QueryLatent, queries)?;
     binder.in_projection("indexer.proj", heads)?;
 
-    let channels = pools.channels(head_len);
+    let channels = pools.channels(head_dim);
     for kind in ["indexer_compressor_kv", "indexer_compressor_gate"] {
         binder.in_projection(kind, channels)?;
     }
-    binder.table("indexer_compressor_ape", Shape::new(channels, pools.len))?;
-    binder.vector("indexer_compressor_norm.weight", head_len)?;
+    binder.table("indexer_compressor_ape", Shape::new(channels, pools.ratio))?;
+    binder.vector("indexer_compressor_norm.weight", head_dim)?;
     Ok(())
 }

@@ -3,16 +3,16 @@
 use super::indexer;
 use crate::kernels::{HeadSource, Matrix, math};
 use crate::model::layers::rope::{Rope, query_scale};
-use crate::model::spec::LatentSpec;
+use crate::model::spec::MlaSpec;
 
 /// What both layouts make their heads from.
 #[derive(Clone, Copy)]
 pub struct LatentHeads<'a> {
-    pub spec: &'a LatentSpec,
+    pub spec: &'a MlaSpec,
     pub rope: Option<&'a Rope>,
     pub queries: &'a Matrix, // (rows, heads, key_len)
     /// Each row has the normed c, and then the rotated k_rope.
-    pub common: &'a Matrix, // (rows, latent_len + rope_len)
+    pub common: &'a Matrix, // (rows, kv_lora_rank + rope_dim)
     /// This has the keys that each row of the stream has chosen, if it sees only some.
     pub choices: Option<&'a Matrix>,
     /// The batch starts at this row of the stream.
@@ -27,7 +27,7 @@ impl LatentHeads<'_> {
 
     fn hide(&self, row: usize, scores: &mut [f32]) {
         if let Some(choices) = self.choices {
-            indexer::hide_others(choices.row(self.first_row + row), scores);
+            indexer::apply_mask(choices.row(self.first_row + row), scores);
         }
     }
 
@@ -36,7 +36,7 @@ impl LatentHeads<'_> {
         let spec = self.spec;
         let (front, rotated) = out.split_at_mut(nope.len());
         front.copy_from_slice(nope);
-        rotated.copy_from_slice(&self.query(row, head)[spec.nope_len..]);
+        rotated.copy_from_slice(&self.query(row, head)[spec.nope_dim..]);
         if let Some(rope) = self.rope {
             rope.apply(rotated, position);
         }
@@ -48,30 +48,30 @@ impl LatentHeads<'_> {
 /// Each head has keys and values of its own.
 pub struct ExpandedHeads<'a> {
     pub heads: LatentHeads<'a>,
-    pub keys_and_values: &'a Matrix, // (rows, heads, nope_len + value_len)
+    pub keys_and_values: &'a Matrix, // (rows, heads, nope_dim + value_len)
 }
 
 impl ExpandedHeads<'_> {
     fn key_and_value(&self, row: usize, head: usize) -> (&[f32], &[f32]) {
-        let (nope_len, value_len) = (self.heads.spec.nope_len, self.heads.spec.value_len);
-        let len = nope_len + value_len;
+        let (nope_dim, value_len) = (self.heads.spec.nope_dim, self.heads.spec.value_len);
+        let len = nope_dim + value_len;
         self.keys_and_values
             .part_going_down(row, head * len, len)
-            .split_at(nope_len)
+            .split_at(nope_dim)
     }
 }
 
 impl HeadSource for ExpandedHeads<'_> {
     fn query(&self, row: usize, position: usize, head: usize, out: &mut [f32]) {
-        let nope = &self.heads.query(row, head)[..self.heads.spec.nope_len];
+        let nope = &self.heads.query(row, head)[..self.heads.spec.nope_dim];
         self.heads.write_query(nope, row, position, head, out);
     }
 
     fn key(&self, row: usize, _: usize, head: usize, out: &mut [f32]) {
         let spec = self.heads.spec;
-        let (nope, rotated) = out.split_at_mut(spec.nope_len);
+        let (nope, rotated) = out.split_at_mut(spec.nope_dim);
         nope.copy_from_slice(self.key_and_value(row, head).0);
-        rotated.copy_from_slice(&self.heads.common.row(row)[spec.latent_len..]);
+        rotated.copy_from_slice(&self.heads.common.row(row)[spec.kv_lora_rank..]);
     }
 
     fn value(&self, row: usize, head: usize, out: &mut [f32]) {
@@ -86,7 +86,7 @@ impl HeadSource for ExpandedHeads<'_> {
 /// All heads have [c, k_rope] as their key and c as their value.
 pub struct AbsorbedHeads<'a> {
     pub heads: LatentHeads<'a>,
-    pub queries: &'a Matrix, // (group, rows, latent_len)
+    pub queries: &'a Matrix, // (group, rows, kv_lora_rank)
     pub first_head: usize,
 }
 

@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::kernels::{Matrix, math, vectorized};
 use crate::model::layers::rope::Rope;
-use crate::model::spec::{IndexerSpec, LatentSpec};
+use crate::model::spec::{IndexerSpec, MlaSpec};
 use crate::model::{Batch, Binder, Halt, Input, Norm, Pass, Shape, Site, Unused, Weight};
 
 const PROJECTION: &str = "indexer.proj";
@@ -24,67 +24,67 @@ const KEY: &str = "indexer.attn_k";
 const QUERY: &str = "indexer.attn_q_b";
 const KEY_NORM: &str = "indexer.k_norm";
 const POOL_GATE: &str = "indexer_compressor_gate";
-const POOL_PLACES: &str = "indexer_compressor_ape";
+const POOL_APE: &str = "indexer_compressor_ape";
 
 /// The latest choice is in this matrix of `Stream::shared`, for the layers that have no indexer of their own.
-pub const CHOICES: usize = 0;
+pub const TOP_K_MASK: usize = 0;
 
 pub struct Indexer {
-    key: Weight,        // (head_len, width)
+    key: Weight,        // (head_dim, width)
     projection: Weight, // (heads, width)
-    query: Weight,      // (heads · head_len, query rank)
+    query: Weight,      // (heads · head_dim, query rank)
     key_norm: Norm,
     rope: Arc<Rope>,
-    kept: usize,
+    top_k: usize,
 }
 
 impl Indexer {
     /// Gives an indexer only if it has to run. `query_rank` is the length of the compressed queries, if any.
     pub fn bind(
         binder: &mut Binder,
-        spec: &LatentSpec,
+        spec: &MlaSpec,
         query_rank: Option<usize>,
     ) -> Result<Option<Self>> {
         let Some(indexer) = spec.indexer else {
             return Ok(None);
         };
-        let has_choices = binder.shared_width(CHOICES).is_some();
+        let has_mask = binder.shared_width(TOP_K_MASK).is_some();
         let IndexerSpec::Own {
             heads,
-            head_len,
+            head_dim,
             pool_len,
         } = indexer
         else {
             ensure!(
-                spec.selection.is_none() || has_choices,
+                spec.selection.is_none() || has_mask,
                 "its first layer would reuse the indexer of an earlier one"
             );
-            for kind in [PROJECTION, KEY, QUERY, KEY_NORM, POOL_GATE, POOL_PLACES] {
+            for kind in [PROJECTION, KEY, QUERY, KEY_NORM, POOL_GATE, POOL_APE] {
                 binder.leave(kind, Unused::SharedIndexer);
             }
             return Ok(None);
         };
         let query_rank =
             query_rank.context("an indexer needs attn_q_a, but the file has attn_q")?;
-        let query_shape = Shape::new(query_rank, heads * head_len);
+        let query_shape = Shape::new(query_rank, heads * head_dim);
         let projection = binder.in_projection(PROJECTION, heads)?;
-        let key = binder.in_projection(KEY, head_len)?;
+        let key = binder.in_projection(KEY, head_dim)?;
         let query = binder.weight(QUERY, Site::QueryLatent, query_shape)?;
         if let Some(pool_len) = pool_len {
-            binder.in_projection(POOL_GATE, head_len)?;
-            binder.table(POOL_PLACES, Shape::new(head_len, pool_len))?;
+            binder.in_projection(POOL_GATE, head_dim)?;
+            binder.table(POOL_APE, Shape::new(head_dim, pool_len))?;
         }
         let Some(selection) = &spec.selection else {
-            binder.vector(&format!("{KEY_NORM}.weight"), head_len)?;
-            binder.vector(&format!("{KEY_NORM}.bias"), head_len)?;
+            binder.vector(&format!("{KEY_NORM}.weight"), head_dim)?;
+            binder.vector(&format!("{KEY_NORM}.bias"), head_dim)?;
             return Ok(None);
         };
         ensure!(
-            spec.rope_len <= head_len,
-            "RoPE cannot turn {} of the indexer's {head_len} channels",
-            spec.rope_len
+            spec.rope_dim <= head_dim,
+            "RoPE cannot turn {} of the indexer's {head_dim} channels",
+            spec.rope_dim
         );
-        if !has_choices {
+        if !has_mask {
             binder.share(row_len(binder.context));
         }
         // As in a router, a near tie would change the choice.
@@ -92,9 +92,9 @@ impl Indexer {
             key: key.exact(),
             projection: projection.exact(),
             query: query.exact(),
-            key_norm: Norm::bind(binder, selection.key_norm, head_len)?,
+            key_norm: Norm::bind(binder, selection.key_norm, head_dim)?,
             rope: binder.rope(&selection.rope)?,
-            kept: selection.kept,
+            top_k: selection.top_k,
         }))
     }
 
@@ -111,7 +111,7 @@ impl Indexer {
 
     /// Gives each row its finished key, and then a factor for each head.
     pub fn keys(&self, pass: &Pass, x: &Input, batch: &Batch) -> Result<Matrix, Halt> {
-        let mut keys = pass.project(x, [&self.key, &self.projection])?; // (rows, head_len + heads)
+        let mut keys = pass.project(x, [&self.key, &self.projection])?; // (rows, head_dim + heads)
         keys.update(0..x.rows(), |row, values| {
             let key = &mut values[..self.key.rows];
             self.key_norm.apply(key);
@@ -129,7 +129,7 @@ impl Indexer {
         batch: &Batch,
         choices: &mut Matrix,
     ) -> Result<(), Halt> {
-        let mut queries = pass.project(query_latent, [&self.query])?; // (rows, heads, head_len)
+        let mut queries = pass.project(query_latent, [&self.query])?; // (rows, heads, head_dim)
         queries.update(0..batch.rows.len(), |row, queries| {
             for query in queries.chunks_exact_mut(self.key.rows) {
                 self.rope.apply(query, batch.position(row));
@@ -139,25 +139,25 @@ impl Indexer {
         choices.update(batch.rows.clone(), |row, out| {
             let position = batch.position(row);
             let mut scores = vec![0.0; position + 1];
-            if position >= self.kept && !compute.is_stopped() {
+            if position >= self.top_k && !compute.is_stopped() {
                 self.score(queries.row(row), keys, row, &mut scores);
             }
-            write_best(&scores, self.kept, out);
+            write_top_k(&scores, self.top_k, out);
         });
         Ok(())
     }
 
     /// Scores the keys that end with that of `row`.
     fn score(&self, queries: &[f32], keys: &Matrix, row: usize, scores: &mut [f32]) {
-        let head_len = self.key.rows;
-        let factors = &keys.row(row)[head_len..];
+        let head_dim = self.key.rows;
+        let factors = &keys.row(row)[head_dim..];
         let first_row = row + 1 - scores.len();
         vectorized(
             #[inline(always)]
             || {
                 for (index, score) in scores.iter_mut().enumerate() {
-                    let key = &keys.row(first_row + index)[..head_len];
-                    for (query, factor) in queries.chunks_exact(head_len).zip(factors) {
+                    let key = &keys.row(first_row + index)[..head_dim];
+                    for (query, factor) in queries.chunks_exact(head_dim).zip(factors) {
                         *score += factor * math::dot(query, key).max(0.0);
                     }
                 }
@@ -175,15 +175,15 @@ fn row_len(context: usize) -> usize {
 }
 
 /// Marks the `kept` keys with the highest scores, or all if there are no more.
-fn write_best(scores: &[f32], kept: usize, row: &mut [f32]) {
+fn write_top_k(scores: &[f32], top_k: usize, row: &mut [f32]) {
     row.fill(0.0);
-    for key in best(scores, kept) {
+    for key in best(scores, top_k) {
         row[key / FLAGS] += (1 << (key % FLAGS)) as f32;
     }
 }
 
 /// Sets the scores of the keys that `row` does not mark to −∞.
-pub fn hide_others(row: &[f32], scores: &mut [f32]) {
+pub fn apply_mask(row: &[f32], scores: &mut [f32]) {
     for (&flags, scores) in row.iter().zip(scores.chunks_mut(FLAGS)) {
         for (bit, score) in scores.iter_mut().enumerate() {
             if flags as u32 & (1 << bit) == 0 {
@@ -195,16 +195,16 @@ pub fn hide_others(row: &[f32], scores: &mut [f32]) {
 
 /// A ReLU makes scores of exactly 0 common in a small indexer. Keeping the best in a heap, whose root is the
 /// worst of them, breaks those ties as llama.cpp does on Linux.
-fn best(scores: &[f32], kept: usize) -> Vec<usize> {
-    let mut heap: Vec<_> = (0..kept.min(scores.len())).collect();
-    if scores.len() > kept {
-        for place in (0..kept / 2).rev() {
-            settle(&mut heap, place, scores);
+fn best(scores: &[f32], top_k: usize) -> Vec<usize> {
+    let mut heap: Vec<_> = (0..top_k.min(scores.len())).collect();
+    if scores.len() > top_k {
+        for place in (0..top_k / 2).rev() {
+            sift_down(&mut heap, place, scores);
         }
-        for key in kept..scores.len() {
+        for key in top_k..scores.len() {
             if scores[key] > scores[heap[0]] {
                 heap[0] = key;
-                settle(&mut heap, 0, scores);
+                sift_down(&mut heap, 0, scores);
             }
         }
     }
@@ -212,7 +212,7 @@ fn best(scores: &[f32], kept: usize) -> Vec<usize> {
 }
 
 /// Moves the key at `place` down until no child is as low as it is. Of equal children, the second rises.
-fn settle(heap: &mut [usize], mut place: usize, scores: &[f32]) {
+fn sift_down(heap: &mut [usize], mut place: usize, scores: &[f32]) {
     loop {
         let mut child = 2 * place + 1;
         if child + 1 < heap.len() && scores[heap[child + 1]] <= scores[heap[child]] {
@@ -233,13 +233,13 @@ mod tests {
     #[test]
     fn only_the_best_keys_stay_visible() {
         let scores: Vec<_> = (0..60).map(|key| (key * 37 % 60) as f32).collect();
-        for kept in [1, 2, 7, 24, 59, 60, 100] {
+        for top_k in [1, 2, 7, 24, 59, 60, 100] {
             let mut row = vec![f32::NAN; row_len(64)];
-            write_best(&scores, kept, &mut row);
+            write_top_k(&scores, top_k, &mut row);
             let mut visible = scores.clone();
-            hide_others(&row, &mut visible);
+            apply_mask(&row, &mut visible);
             for (score, visible) in scores.iter().zip(visible) {
-                assert_eq!(visible == *score, *score >= 60.0 - kept as f32);
+                assert_eq!(visible == *score, *score >= 60.0 - top_k as f32);
             }
         }
     }

@@ -21,7 +21,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use self::heads::{AbsorbedHeads, ExpandedHeads, LatentHeads};
-use self::indexer::{CHOICES, Indexer};
+use self::indexer::{Indexer, TOP_K_MASK};
 use super::Mixer;
 use super::gate::gate_heads;
 use crate::kernels::{
@@ -30,7 +30,7 @@ use crate::kernels::{
 use crate::model::layers::rope::Rope;
 use crate::model::pass::input::Arrangement;
 use crate::model::pass::multiplication::Multiplication;
-use crate::model::spec::{LatentGate, LatentSpec};
+use crate::model::spec::{LatentGate, MlaSpec};
 use crate::model::{
     Batch, Binder, Footprint, Halt, Norm, Normed, Pass, RowRun, Shape, Site, Weight,
 };
@@ -39,14 +39,14 @@ use crate::model::{
 const HEAD_GROUP: usize = 16;
 
 pub struct LatentAttention {
-    spec: LatentSpec,
+    spec: MlaSpec,
     /// This gives the queries, or their compressed form if `query_up` follows.
     query: Weight,
     query_up: Option<QueryUp>,
-    kv_down: Weight, // (latent_len + rope_len, width)
+    kv_down: Weight, // (kv_lora_rank + rope_dim, width)
     latent_norm: Norm,
     /// ik_llama.cpp's files have this beside `per_head`. It then gets an entry but is not multiplied.
-    kv_up: Option<Weight>, // (heads · (nope_len + value_len), latent_len)
+    kv_up: Option<Weight>, // (heads · (nope_dim + value_len), kv_lora_rank)
     per_head: Option<PerHead>,
     indexer: Option<Indexer>,
     gate: Option<Weight>, // (heads or heads · value_len, width)
@@ -60,22 +60,22 @@ struct QueryUp {
 }
 
 struct PerHead {
-    key: Weight,   // (heads, latent_len, nope_len)
-    value: Weight, // (heads, value_len, latent_len)
+    key: Weight,   // (heads, kv_lora_rank, nope_dim)
+    value: Weight, // (heads, value_len, kv_lora_rank)
 }
 
-impl LatentSpec {
+impl MlaSpec {
     fn expanded_len(&self) -> usize {
-        self.heads * (self.nope_len + self.value_len)
+        self.heads * (self.nope_dim + self.value_len)
     }
 }
 
 impl LatentAttention {
-    pub fn bind(binder: &mut Binder, spec: &LatentSpec) -> Result<Self> {
-        let LatentSpec {
+    pub fn bind(binder: &mut Binder, spec: &MlaSpec) -> Result<Self> {
+        let MlaSpec {
             heads,
-            latent_len,
-            nope_len,
+            kv_lora_rank,
+            nope_dim,
             value_len,
             ..
         } = *spec;
@@ -94,17 +94,17 @@ impl LatentAttention {
                 norm: Norm::bind(binder, spec.query_norm, query.rows)?,
             });
         }
-        let kv_down = binder.in_projection("attn_kv_a_mqa", latent_len + spec.rope_len)?;
+        let kv_down = binder.in_projection("attn_kv_a_mqa", kv_lora_rank + spec.rope_dim)?;
 
         let mut kv_up = None;
         if !spec.has_stacked_heads || binder.has_weight("attn_kv_b") {
-            let shape = Shape::new(latent_len, spec.expanded_len());
+            let shape = Shape::new(kv_lora_rank, spec.expanded_len());
             kv_up = Some(binder.weight("attn_kv_b", Site::KvLatent, shape)?);
         }
         let mut per_head = None;
         if kv_up.is_none() || binder.has_weight("attn_k_b") {
             ensure!(
-                nope_len > 0,
+                nope_dim > 0,
                 "attn_k_b needs channels that RoPE does not turn, but a head has none"
             );
             // ik_llama.cpp stores the rows of all heads as one matrix.
@@ -112,8 +112,8 @@ impl LatentAttention {
                 let shape = Shape::new(width, rows).stacked(heads);
                 binder.per_head_weight(kind, site, shape, spec.has_stacked_heads)
             };
-            let key = bind("attn_k_b", Site::HeadQuery, nope_len, latent_len)?;
-            let value = bind("attn_v_b", Site::HeadLatent, latent_len, value_len)?;
+            let key = bind("attn_k_b", Site::HeadQuery, nope_dim, kv_lora_rank)?;
+            let value = bind("attn_v_b", Site::HeadLatent, kv_lora_rank, value_len)?;
             per_head = Some(PerHead { key, value });
         }
         let query_rank = query_up.as_ref().map(|up| up.weight.width);
@@ -124,7 +124,7 @@ impl LatentAttention {
             query,
             query_up,
             kv_down,
-            latent_norm: Norm::bind(binder, spec.latent_norm, latent_len)?,
+            latent_norm: Norm::bind(binder, spec.latent_norm, kv_lora_rank)?,
             kv_up,
             per_head,
             indexer,
@@ -153,7 +153,7 @@ impl LatentAttention {
         AttentionShape {
             kv_heads: 1,
             key_len: self.kv_down.rows,
-            value_len: self.spec.latent_len,
+            value_len: self.spec.kv_lora_rank,
             ..expanded
         }
     }
@@ -197,9 +197,9 @@ impl LatentAttention {
         batch: &Batch,
         mixed: &mut Matrix,
     ) -> Result<(), Halt> {
-        let LatentSpec {
-            nope_len,
-            latent_len,
+        let MlaSpec {
+            nope_dim,
+            kv_lora_rank,
             value_len,
             ..
         } = self.spec;
@@ -215,9 +215,9 @@ impl LatentAttention {
         }
 
         let write_nope = |index: usize, out: &mut [f32]| {
-            out.copy_from_slice(&heads.query(index % rows, group.start + index / rows)[..nope_len]);
+            out.copy_from_slice(&heads.query(index % rows, group.start + index / rows)[..nope_dim]);
         };
-        let nope = pass.matrix(origins.len(), nope_len); // (group, rows, nope_len)
+        let nope = pass.matrix(origins.len(), nope_dim); // (group, rows, nope_dim)
         let by_head = || Arrangement::Heads(runs.clone());
         let nope = pass.arranged_input(key, nope, origins.clone(), by_head(), &write_nope)?;
         let into_latent = |run: &RowRun| Multiplication {
@@ -225,7 +225,7 @@ impl LatentAttention {
             ..Multiplication::of_rows(key, run.rows.clone(), run.rows.start)
         };
         let inward = parallel::map(&runs, into_latent);
-        let mut queries = pass.matrix(origins.len(), latent_len); // (group, rows, latent_len)
+        let mut queries = pass.matrix(origins.len(), kv_lora_rank); // (group, rows, kv_lora_rank)
         pass.multiply(&nope, &inward, Finish::Store, &mut queries)?;
         drop(nope);
 
@@ -248,7 +248,7 @@ impl LatentAttention {
     }
 }
 
-fn bind_gate(binder: &mut Binder, spec: &LatentSpec) -> Result<Option<Weight>> {
+fn bind_gate(binder: &mut Binder, spec: &MlaSpec) -> Result<Option<Weight>> {
     let rows = match spec.gate {
         None => return Ok(None),
         Some(LatentGate::PerHead) => spec.heads,
@@ -261,7 +261,7 @@ impl Mixer for LatentAttention {
     fn work(&self, context: usize) -> f64 {
         let shape = self.shape(self.spec.heads);
         let query_up = self.query_up.as_ref().map_or(0.0, |up| up.weight.work());
-        let expansion = self.spec.expanded_len() * self.spec.latent_len;
+        let expansion = self.spec.expanded_len() * self.spec.kv_lora_rank;
         // A query sees half of the context on average, in `f32`.
         let attention = shape.heads * (shape.key_len + shape.value_len) * context;
         self.query.work()
@@ -277,10 +277,10 @@ impl Mixer for LatentAttention {
     }
 
     fn footprint(&self, context: usize) -> Footprint {
-        let LatentSpec {
+        let MlaSpec {
             heads,
-            latent_len,
-            nope_len,
+            kv_lora_rank,
+            nope_dim,
             ..
         } = self.spec;
         let widest_input = self.output.width.max(self.output.rows);
@@ -292,7 +292,7 @@ impl Mixer for LatentAttention {
             .map_or(0, |gate| Matrix::<f32>::row_bytes(gate.rows));
         let expansion = match self.per_head {
             None => Matrix::<f32>::row_bytes(self.spec.expanded_len()),
-            Some(_) => HEAD_GROUP.min(heads) * 2 * Operand::row_bytes(latent_len.max(nope_len)),
+            Some(_) => HEAD_GROUP.min(heads) * 2 * Operand::row_bytes(kv_lora_rank.max(nope_dim)),
         };
         Footprint {
             per_wave_row: 0,
@@ -317,7 +317,7 @@ impl Mixer for LatentAttention {
         let rows = batch.rows.len();
         let query_len = self.query.rows;
         let x = x.input(pass, &self.query, &batch.rows)?;
-        let compressed = pass.project(&x, [&self.query, &self.kv_down])?; // (rows, query_len + latent_len + rope_len)
+        let compressed = pass.project(&x, [&self.query, &self.kv_down])?; // (rows, query_len + kv_lora_rank + rope_dim)
         let gates = self.gate.as_ref().map(|gate| pass.project(&x, [gate]));
         let gates = gates.transpose()?;
         let mut indexing = None;
@@ -333,13 +333,13 @@ impl Mixer for LatentAttention {
             });
             let normed = pass.input(weight, normed, &batch.rows)?;
             if let Some((indexer, keys)) = indexing {
-                indexer.choose(pass, &normed, &keys, batch, &mut shared[CHOICES])?;
+                indexer.choose(pass, &normed, &keys, batch, &mut shared[TOP_K_MASK])?;
             }
             expanded_queries = Some(pass.project(&normed, [weight])?);
         }
         let common = pass.matrix_from_rows(rows, self.kv_down.rows, |row, out| {
             out.copy_from_slice(&compressed.row(row)[query_len..]);
-            let (latent, rope_key) = out.split_at_mut(self.spec.latent_len);
+            let (latent, rope_key) = out.split_at_mut(self.spec.kv_lora_rank);
             self.latent_norm.apply(latent);
             if let Some(rope) = &self.rope {
                 rope.apply(rope_key, batch.position(row));
@@ -352,7 +352,7 @@ impl Mixer for LatentAttention {
             rope: self.rope.as_deref(),
             queries,
             common: &common,
-            choices: self.spec.selection.as_ref().map(|_| &shared[CHOICES]),
+            choices: self.spec.selection.as_ref().map(|_| &shared[TOP_K_MASK]),
             first_row: batch.rows.start,
         };
         let mut mixed = self.mix(pass, heads, batch)?; // (rows, heads · value_len)

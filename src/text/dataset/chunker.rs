@@ -17,9 +17,9 @@ use crate::text::source::TextSource;
 use crate::text::tokenizer::Tokenizer;
 
 /// A folder may have the same flaw in thousands of files.
-const MOST_REMARKS: usize = 10;
+const MAX_REMARKS: usize = 10;
 /// A template is given up once it has run out of steps this many times more than it has ended.
-const MOST_ENDLESS_RUNS: isize = 3;
+const MAX_ENDLESS_RUNS: isize = 3;
 
 /// How the records of data sets are read.
 pub struct RecordOptions {
@@ -30,7 +30,7 @@ pub struct RecordOptions {
     pub skips_bad_records: bool,
 }
 
-pub struct RecordCutter<'a> {
+pub struct RecordChunker<'a> {
     tokenizer: &'a Tokenizer,
     metadata: &'a Metadata,
     options: ChunkOptions,
@@ -55,14 +55,14 @@ pub struct Remarks {
 }
 
 #[derive(Default)]
-pub struct CutRecord {
+pub struct RecordChunks {
     pub chunks: Vec<Vec<u32>>,
     /// Whether a short chunk may be shared with other texts.
     pub is_packed: bool,
     pub has_line_end: bool,
 }
 
-impl<'a> RecordCutter<'a> {
+impl<'a> RecordChunker<'a> {
     /// `metadata` is that of the tokenizer's model.
     pub fn new(
         tokenizer: &'a Tokenizer,
@@ -121,7 +121,7 @@ impl<'a> RecordCutter<'a> {
         path: &Path,
         limit: usize,
         first_chunk: Option<usize>,
-    ) -> Result<CutRecord> {
+    ) -> Result<RecordChunks> {
         let text = Text::load(&[TextSource::File(path.to_owned())], false)?;
         let mut options = self.options_for(limit);
         if first_chunk.is_some() {
@@ -130,7 +130,7 @@ impl<'a> RecordCutter<'a> {
         let mut chunks = self.cut_text(&text, &options)?;
         let first = first_chunk.unwrap_or(0) % chunks.len().max(1);
         chunks.rotate_left(first);
-        Ok(CutRecord {
+        Ok(RecordChunks {
             is_packed: options.split_on.is_none() && self.is_packed(&chunks),
             has_line_end: false,
             chunks,
@@ -143,7 +143,7 @@ impl<'a> RecordCutter<'a> {
         file: &mut RecordFile,
         limit: usize,
         is_new: bool,
-    ) -> Result<Option<CutRecord>> {
+    ) -> Result<Option<RecordChunks>> {
         let Some(record) = file.next_value()? else {
             return Ok(None);
         };
@@ -201,7 +201,7 @@ impl<'a> RecordCutter<'a> {
                 self.endless_runs += isize::from(steps.is_some());
                 // Which records are skipped must not depend on the memory.
                 let lacks_memory = steps.is_some_and(|steps| steps.is_set_by_memory());
-                if lacks_memory || self.endless_runs >= MOST_ENDLESS_RUNS {
+                if lacks_memory || self.endless_runs >= MAX_ENDLESS_RUNS {
                     return Err(error);
                 }
                 return self.skip(error);
@@ -214,13 +214,13 @@ impl<'a> RecordCutter<'a> {
         self.record_options.template.is_some() || ModelTemplates::is_in(self.metadata)
     }
 
-    fn skip(&mut self, error: anyhow::Error) -> Result<Option<CutRecord>> {
+    fn skip(&mut self, error: anyhow::Error) -> Result<Option<RecordChunks>> {
         if !self.record_options.skips_bad_records {
             bail!("{error:#} (--skip-bad-records leaves such records out)");
         }
         self.skipped_count += 1;
         self.first_skipped.get_or_insert(error);
-        Ok(Some(CutRecord::default()))
+        Ok(Some(RecordChunks::default()))
     }
 
     fn cut_string(
@@ -228,9 +228,9 @@ impl<'a> RecordCutter<'a> {
         text: String,
         is_conversation: bool,
         limit: usize,
-    ) -> Result<CutRecord> {
+    ) -> Result<RecordChunks> {
         if text.trim().is_empty() {
-            return Ok(CutRecord::default());
+            return Ok(RecordChunks::default());
         }
         let options = ChunkOptions {
             parse_special: is_conversation || self.options.parse_special,
@@ -240,7 +240,7 @@ impl<'a> RecordCutter<'a> {
         let has_line_end = text.ends_with('\n');
         let text = Text::load(&[TextSource::Prompt(text)], false)?;
         let chunks = self.cut_text(&text, &options)?;
-        Ok(CutRecord {
+        Ok(RecordChunks {
             is_packed: !is_conversation && self.is_packed(&chunks),
             has_line_end,
             chunks,
@@ -303,7 +303,7 @@ impl<'a> RecordCutter<'a> {
 }
 
 fn add_once(remarks: &mut Vec<String>, remark: String) {
-    if remarks.len() < MOST_REMARKS && !remarks.contains(&remark) {
+    if remarks.len() < MAX_REMARKS && !remarks.contains(&remark) {
         remarks.push(remark);
     }
 }

@@ -14,10 +14,10 @@ use anyhow::Result;
 
 use super::embedding::Embedding;
 use crate::kernels::{Activation, Matrix, Operand, Product, math, vectorized};
-use crate::model::spec::LayerInputSpec;
+use crate::model::spec::PerLayerInputSpec;
 use crate::model::{Binder, Footprint, Halt, Norm, Normed, Pass, Shape, Site, Weight};
 
-pub struct LayerInput {
+pub struct PerLayerInput {
     embedding: Embedding,
     table: Weight, // (vocabulary, layers · len)
     /// These columns of the table are this layer's.
@@ -28,8 +28,12 @@ pub struct LayerInput {
     projection: Weight, // (width, len)
 }
 
-impl LayerInput {
-    pub fn bind(binder: &mut Binder, spec: LayerInputSpec, embedding: &Embedding) -> Result<Self> {
+impl PerLayerInput {
+    pub fn bind(
+        binder: &mut Binder,
+        spec: PerLayerInputSpec,
+        embedding: &Embedding,
+    ) -> Result<Self> {
         let len = spec.len;
         let width = binder.width;
         let all_layers = binder.layers * len;

@@ -8,10 +8,10 @@ use std::collections::VecDeque;
 
 use anyhow::Result;
 
-use super::cutter::CutRecord;
+use super::chunker::RecordChunks;
 use super::folder::DataFile;
 use super::records::RecordFile;
-use super::{Dataset, RecordCutter};
+use super::{Dataset, RecordChunker};
 
 /// A text up to this size is cut whole, so that its turns can start anywhere in it.
 const SMALL_TEXT_BYTES: u64 = 128 << 10;
@@ -19,7 +19,7 @@ const SMALL_TEXT_BYTES: u64 = 128 << 10;
 const GOLDEN_STEP: u32 = 0x9E37_79B9;
 
 pub struct DatasetChunks<'a> {
-    waiting: VecDeque<Bookmark<'a>>,
+    waiting: VecDeque<FileCursor<'a>>,
     turn: Option<Turn<'a>>,
     /// Short texts that do not yet fill a chunk, without BOS.
     packed: Vec<u32>,
@@ -29,7 +29,7 @@ pub struct DatasetChunks<'a> {
 }
 
 /// How far one file has been read.
-struct Bookmark<'a> {
+struct FileCursor<'a> {
     file: &'a DataFile,
     /// For a small text, the chunk that it starts with. The starts of source files are all alike: licences and imports.
     first_chunk: Option<usize>,
@@ -40,20 +40,20 @@ struct Bookmark<'a> {
 }
 
 struct Turn<'a> {
-    bookmark: Bookmark<'a>,
+    cursor: FileCursor<'a>,
     /// `None` for a text, which is one record.
     records: Option<RecordFile<'a>>,
     chunks_left: usize,
 }
 
 impl<'a> DatasetChunks<'a> {
-    pub fn new(dataset: &'a Dataset, cutter: &RecordCutter) -> Self {
+    pub fn new(dataset: &'a Dataset, chunker: &RecordChunker) -> Self {
         let mut files: Vec<_> = dataset.files.iter().enumerate().collect();
-        let is_sampled = files.len() > 1 && !cutter.keeps_records_whole();
+        let is_sampled = files.len() > 1 && !chunker.keeps_records_whole();
         if is_sampled {
             files.sort_by_key(|&(index, _)| (index as u32).wrapping_mul(GOLDEN_STEP));
         }
-        let bookmark = |(index, file): (usize, &'a DataFile)| Bookmark {
+        let cursor = |(index, file): (usize, &'a DataFile)| FileCursor {
             file,
             first_chunk: (is_sampled && file.bytes <= SMALL_TEXT_BYTES).then_some(index),
             records_done: 0,
@@ -61,7 +61,7 @@ impl<'a> DatasetChunks<'a> {
             chunks_given: 0,
         };
         Self {
-            waiting: files.into_iter().map(bookmark).collect(),
+            waiting: files.into_iter().map(cursor).collect(),
             turn: None,
             packed: vec![],
             needs_line_end: false,
@@ -69,69 +69,69 @@ impl<'a> DatasetChunks<'a> {
         }
     }
 
-    pub fn next_chunk(&mut self, cutter: &mut RecordCutter<'a>) -> Result<Option<Vec<u32>>> {
+    pub fn next_chunk(&mut self, chunker: &mut RecordChunker<'a>) -> Result<Option<Vec<u32>>> {
         while self.ready.is_empty() {
             let turn = if let Some(turn) = self.turn.take() {
                 turn
-            } else if let Some(bookmark) = self.waiting.pop_front() {
-                self.start_turn(bookmark, cutter)?
+            } else if let Some(cursor) = self.waiting.pop_front() {
+                self.start_turn(cursor, chunker)?
             } else {
                 let rest = std::mem::take(&mut self.packed);
-                return Ok((!rest.is_empty()).then(|| cutter.with_bos(&rest)));
+                return Ok((!rest.is_empty()).then(|| chunker.with_bos(&rest)));
             };
-            self.read_record(turn, cutter)?;
+            self.read_record(turn, chunker)?;
         }
         Ok(self.ready.pop_front())
     }
 
-    fn start_turn(&self, bookmark: Bookmark<'a>, cutter: &RecordCutter<'a>) -> Result<Turn<'a>> {
-        let mut records = cutter.open(bookmark.file)?;
+    fn start_turn(&self, cursor: FileCursor<'a>, chunker: &RecordChunker<'a>) -> Result<Turn<'a>> {
+        let mut records = chunker.open(cursor.file)?;
         if let Some(records) = &mut records {
-            for _ in 0..bookmark.records_done {
+            for _ in 0..cursor.records_done {
                 records.next_value()?;
             }
         }
-        let chunks_left = match self.waiting.is_empty() || cutter.keeps_records_whole() {
+        let chunks_left = match self.waiting.is_empty() || chunker.keeps_records_whole() {
             true => usize::MAX,
-            false => (bookmark.chunks_given / 2).max(1),
+            false => (cursor.chunks_given / 2).max(1),
         };
         Ok(Turn {
-            bookmark,
+            cursor,
             records,
             chunks_left,
         })
     }
 
     /// Takes as much of the next record as the turn allows. A file that has ended is not put back.
-    fn read_record(&mut self, mut turn: Turn<'a>, cutter: &mut RecordCutter) -> Result<()> {
-        let bookmark = &mut turn.bookmark;
+    fn read_record(&mut self, mut turn: Turn<'a>, chunker: &mut RecordChunker) -> Result<()> {
+        let cursor = &mut turn.cursor;
         // One more than the turn needs shows whether the record goes on.
-        let limit = turn.chunks_left.saturating_add(bookmark.chunks_done + 1);
+        let limit = turn.chunks_left.saturating_add(cursor.chunks_done + 1);
         let cut = match &mut turn.records {
-            Some(records) => cutter.cut_next(records, limit, bookmark.chunks_done == 0)?,
-            None => Some(cutter.cut_file(&bookmark.file.path, limit, bookmark.first_chunk)?),
+            Some(records) => chunker.cut_next(records, limit, cursor.chunks_done == 0)?,
+            None => Some(chunker.cut_file(&cursor.file.path, limit, cursor.first_chunk)?),
         };
         let Some(mut cut) = cut else {
             return Ok(());
         };
         let chunks = std::mem::take(&mut cut.chunks);
-        for chunk in chunks.into_iter().skip(bookmark.chunks_done) {
+        for chunk in chunks.into_iter().skip(cursor.chunks_done) {
             if turn.chunks_left == 0 {
-                self.waiting.push_back(turn.bookmark);
+                self.waiting.push_back(turn.cursor);
                 return Ok(());
             }
-            bookmark.chunks_done += 1;
-            if let Some(chunk) = self.pack(chunk, &cut, cutter) {
+            cursor.chunks_done += 1;
+            if let Some(chunk) = self.pack(chunk, &cut, chunker) {
                 self.ready.push_back(chunk);
-                bookmark.chunks_given += 1;
+                cursor.chunks_given += 1;
                 turn.chunks_left -= 1;
             }
         }
-        bookmark.records_done += 1;
-        bookmark.chunks_done = 0;
+        cursor.records_done += 1;
+        cursor.chunks_done = 0;
         match (&turn.records, turn.chunks_left) {
             (None, _) => {}
-            (Some(_), 0) => self.waiting.push_back(turn.bookmark),
+            (Some(_), 0) => self.waiting.push_back(turn.cursor),
             (Some(_), _) => self.turn = Some(turn),
         }
         Ok(())
@@ -141,21 +141,21 @@ impl<'a> DatasetChunks<'a> {
     fn pack(
         &mut self,
         chunk: Vec<u32>,
-        cut: &CutRecord,
-        cutter: &RecordCutter,
+        cut: &RecordChunks,
+        chunker: &RecordChunker,
     ) -> Option<Vec<u32>> {
-        if !cut.is_packed || chunk.len() == cutter.chunk_size() {
+        if !cut.is_packed || chunk.len() == chunker.chunk_size() {
             return Some(chunk);
         }
         if self.needs_line_end && !self.packed.is_empty() {
-            self.packed.extend(cutter.line_end());
+            self.packed.extend(chunker.line_end());
         }
-        let bos_len = cutter.with_bos(&[]).len();
+        let bos_len = chunker.with_bos(&[]).len();
         self.packed.extend(&chunk[bos_len..]);
         self.needs_line_end = !cut.has_line_end;
-        let room = cutter.chunk_size() - bos_len;
+        let room = chunker.chunk_size() - bos_len;
         let rest = self.packed.get(room..)?.to_vec();
-        let full = cutter.with_bos(&self.packed[..room]);
+        let full = chunker.with_bos(&self.packed[..room]);
         self.packed = rest;
         Some(full)
     }
