@@ -1,4 +1,4 @@
-//! Finds tensors by name, checks their shapes, and keeps track of those that nothing has asked for.
+//! Finds tensors by name, checks their shapes, and refuses a file with tensors that the model does not use.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -12,18 +12,20 @@ use super::{ModelFile, Site, Slot, Unused, Weight};
 use crate::gguf::{Gguf, Pager, Tensor, layer_of, name_in_layer};
 use crate::quant::{Decoder, GgmlType, StoredRows};
 
-/// Some files carry towers for images and sound beside the language model.
+/// Name prefixes of the vision and audio encoders and their projector.
 const OTHER_MODALITIES: [&str; 3] = ["v.", "a.", "mm."];
 
-/// Rerankers have a head for whole texts, whose tensors' names start with this.
+/// Name prefix of a reranker's classification head.
 const CLASSIFIER: &str = "cls.";
 
 /// The shape that a weight must have.
 #[derive(Clone, Copy)]
 pub struct Shape {
+    /// Input channels.
     pub width: usize,
-    /// `None` leaves the number of rows to the file.
+    /// Output channels, or `None` to accept what the file has.
     pub rows: Option<usize>,
+    /// Number of experts or heads, or 1 for a dense weight.
     pub matrices: usize,
 }
 
@@ -52,22 +54,22 @@ impl Shape {
 pub struct Binder<'a> {
     gguf: &'a Gguf,
     pager: Arc<Pager>,
-    /// This is the width of the residual stream.
+    /// Channels of the residual stream.
     pub width: usize,
-    /// This counts the rows of the embedding, once that is bound.
+    /// Rows of the token embedding, or 0 until that is bound.
     pub vocabulary: usize,
-    /// No sequence has more tokens than this.
+    /// Tokens in the longest sequence.
     pub context: usize,
-    /// This many layers run.
+    /// Number of layers, without the prediction layers.
     pub layers: usize,
-    /// Tensors of these names, in any layer, may stay unexplained. Such a bias is not applied.
+    /// Tensor names, without `blk.N.`, that are accepted but not used.
     ignored: &'static [&'static str],
-    /// Names refer to this layer's tensors, or else to the global ones.
+    /// The layer whose `blk.N.` prefix names get, or `None` for global tensors.
     layer: Option<usize>,
     required_biases: &'static [&'static str],
-    /// Most layers share their tables of sines and cosines.
+    /// The distinct RoPE tables so far, which layers share.
     ropes: Vec<Arc<Rope>>,
-    /// This says for each tensor whether it has been explained.
+    /// For each tensor of the file, whether it has been bound or set aside.
     claimed: Vec<bool>,
     found: Bound,
 }
@@ -77,13 +79,12 @@ pub struct Binder<'a> {
 pub struct Bound {
     pub slots: Vec<Slot>,
     pub unused: Vec<(usize, Unused)>,
-    /// These are the widths of the matrices in `Stream::shared`.
+    /// Columns of each matrix in `Stream::shared`.
     pub shared_widths: Vec<usize>,
     pub warnings: BTreeSet<String>,
 }
 
 impl<'a> Binder<'a> {
-    /// `ignored` names the tensors that the architecture may leave unused.
     pub fn new(file: &ModelFile<'a>, pager: Arc<Pager>, ignored: &'static [&'static str]) -> Self {
         let gguf = file.gguf;
         Self {
@@ -125,7 +126,7 @@ impl<'a> Binder<'a> {
         bound
     }
 
-    /// Outside a layer this is the head, which comes between the layers and the prediction layers.
+    /// The index of the stage being bound: the layers come first, then the head, then the prediction layers.
     pub fn stage(&self) -> usize {
         match self.layer {
             Some(layer) if layer < self.layers => layer,
@@ -153,7 +154,7 @@ impl<'a> Binder<'a> {
         let mut values = vec![0.0; len];
         let width = shape[0];
         StoredRows::new(decoder, data.bytes(), width).decode(0..len / width, 0..width, &mut values);
-        // These lie scattered over the file, and each read brings in its neighbours.
+        // Small tensors are scattered over the file, and each read also maps the pages around it.
         data.release_mapping();
         ensure!(
             values.iter().all(|value| value.is_finite()),
@@ -277,7 +278,7 @@ impl<'a> Binder<'a> {
         if has_bias || self.required_biases.contains(&kind) {
             weight.bias = Some(self.vector(&bias, weight.rows * weight.matrices)?.into());
         }
-        // A router's own norm has this name too, and is bound before it.
+        // Gemma 4's `ffn_gate_inp.scale` is a norm and not a scale. It is claimed by then.
         let scale = format!("{kind}.scale");
         if self
             .index_of(&scale)
@@ -285,7 +286,7 @@ impl<'a> Binder<'a> {
         {
             weight.scales = self.vector(&scale, weight.matrices)?.into();
         }
-        // This one serves only hardware that multiplies activations in four bits.
+        // `input_scale` is only for hardware with 4-bit activations.
         if let Some(index) = self.index_of(&format!("{kind}.input_scale")) {
             self.claimed[index] = true;
         }
@@ -330,7 +331,7 @@ impl<'a> Binder<'a> {
         Ok(self.give_entry(stacked, site))
     }
 
-    /// Adds a weight to the slot of `site` in this stage.
+    /// Gives a weight an imatrix entry, by adding it to this stage's slot for `site`.
     pub fn give_entry(&mut self, weight: Weight, site: Site) -> Weight {
         let (tensor, width, matrices) = (weight.tensor, weight.width, weight.matrices);
         let stage = self.stage();
@@ -360,12 +361,12 @@ impl<'a> Binder<'a> {
         }
     }
 
-    /// Tells the user of something that the result depends on. It is said once, however many layers have it.
+    /// Records a warning for the user. Repeats from other layers are dropped.
     pub fn warn(&mut self, warning: String) {
         self.found.warnings.insert(warning);
     }
 
-    /// Adds a matrix of `width` columns to those that the stream carries.
+    /// Adds a matrix of `width` columns to `Stream::shared`.
     pub fn share(&mut self, width: usize) {
         self.found.shared_widths.push(width);
     }
@@ -384,13 +385,14 @@ impl<'a> Binder<'a> {
         }
     }
 
-    /// Fails on a tensor that would have had a part in the result. `skipped_layers` are stored but not run.
+    /// Fails on any unbound tensor, unless it is known not to affect the logits. `skipped_layers` are stored but not
+    /// run.
     pub fn finish(mut self, architecture: &str, skipped_layers: Range<usize>) -> Result<Bound> {
         for (index, Tensor { name, .. }) in self.gguf.tensors().iter().enumerate() {
             if self.claimed[index] {
                 continue;
             }
-            // ik_llama.cpp's quantizer can add a second output matrix, with which only prediction layers draft.
+            // ik_llama.cpp's quantizer can add a second output matrix, for speculative decoding with prediction layers.
             let is_extra_output = name == "output_extra.weight";
             let is_skipped = layer_of(name).is_some_and(|layer| skipped_layers.contains(&layer));
             let reason = if is_extra_output || is_skipped {

@@ -1,6 +1,6 @@
 //! The forward pass of a language model, bound to the tensors of a GGUF file.
 //!
-//! A family in `families/` turns the file's keys into the plain descriptions of `spec.rs`. The operators in
+//! A family in `families/` turns the file's keys into the plain descriptions of `spec/`. The operators in
 //! `layers/` are bound from those, and never see a model's name. They compute through a [`Pass`], which asks
 //! two questions of the outside: who observes this input ([`Observer`]), and which weights and routing do
 //! these rows see ([`Viewpoint`]).

@@ -1,4 +1,4 @@
-//! A layer that predicts a further token (MTP, NextN). For each token t after the first of a sequence:
+//! A layer for multi-token prediction (MTP, NextN). For each token t after the first of a sequence:
 //!
 //! ```text
 //! u      = eh_proj · [enorm(embedding[token t]) ; hnorm(h[t − 1])]
@@ -25,18 +25,18 @@ const OWN_TABLE: &str = "nextn.embed_tokens";
 const OWN_HEAD: &str = "nextn.shared_head_head";
 
 pub struct PredictionLayer {
-    /// This many tokens at the start of each sequence have no row in this layer.
+    /// Tokens at the start of each sequence that this layer skips: 1 in the first such layer.
     depth: usize,
     streams: usize,
     table: Weight, // (vocabulary, width)
     embedding_norm: Norm,
-    /// This is the last norm of the stage before, if the layer reads through it.
+    /// The previous stage's final norm, if this layer reads its output.
     earlier_norm: Option<Norm>,
     hidden_norm: Norm,
     projection: Weight, // (width, 2 · width)
     layer: Layer,
     pub(super) output_norm: Norm,
-    /// Only a head of its own gets an entry here.
+    /// The layer's own head, if it has one. A head that is shared with the model is not recorded here.
     head: Option<Head>,
 }
 
@@ -50,7 +50,7 @@ pub struct Trunk<'a> {
 /// The tokens that have a row in a prediction layer.
 struct LaterTokens {
     sequences: Sequences,
-    /// Each row is this row of the stream.
+    /// For each row, its row in the model's stream.
     stream_rows: Vec<usize>,
 }
 
@@ -106,7 +106,7 @@ impl PredictionLayer {
         footprint
     }
 
-    /// Returns the new residual, if that was demanded. Rows that the layer does not have are as they were.
+    /// Returns the new residual, if it is demanded. The rows of skipped tokens are copied unchanged.
     pub fn run(
         &self,
         pass: &mut Pass,
@@ -183,7 +183,7 @@ impl PredictionLayer {
             let embeddings = pass.look_up(&self.table, 0..width, rows.clone(), |row| {
                 tokens[row] as usize
             });
-            // The quantizers demand an entry for any table but `token_embd`, whose columns they weigh equally.
+            // The quantizers demand an imatrix entry for any table but `token_embd`. Ones weigh its columns equally.
             if self.table.site == Some(Site::Table) {
                 let ones = pass.matrix_from_rows(rows.len(), width, |_, out| out.fill(1.0));
                 pass.input(&self.table, ones, &rows)?;

@@ -1,4 +1,4 @@
-//! The places where weights take their input, and what becomes of each tensor of a file.
+//! Sites, the inputs that weights multiply, and slots, the sites whose statistics go into the imatrix.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,11 +14,11 @@ pub enum Site {
     QueryLatent,
     /// The compressed keys and values of latent attention.
     KvLatent,
-    /// Each head's query, on its way into the latent space.
+    /// Each head's query, before `attn_k_b` projects it into the latent space.
     HeadQuery,
-    /// Each head's result, on its way out of the latent space.
+    /// Each head's attention output in the latent space, before `attn_v_b`.
     HeadLatent,
-    /// The results of a mixer's heads, side by side.
+    /// The outputs of a mixer's heads, side by side.
     Mixed,
     /// The normed stream that a dense FFN or a shared expert reads.
     Ffn,
@@ -36,37 +36,37 @@ pub enum Site {
     LayerInput,
     /// The input of a tensor whose name has no layer, such as the output matrix.
     Global,
-    /// The sum of the results of experts that work in a space of their own.
+    /// The sum of the experts' outputs in a latent MoE.
     ExpertSum,
     /// The normed stream that a recurrent mixer reads, in a layer that has attention too.
     Recurrent,
-    /// The results of that mixer's heads, side by side.
+    /// The outputs of that mixer's heads, side by side.
     RecurrentMixed,
-    /// The convolved channels from which a scan makes its steps and its B and C.
+    /// The convolved channels from which Mamba computes dt, B and C.
     ScanInput,
-    /// The short vector from which a recurrent mixer makes its decays or steps.
+    /// The low-rank vector from which a recurrent mixer computes its decays or dt.
     DecayLatent,
-    /// The short vector from which a mixer makes the gate on its result.
+    /// The low-rank vector from which a mixer computes its output gate.
     GateLatent,
-    /// The heads of one group, on their way to that group's matrix.
+    /// The outputs of one group of heads, before `attn_output_a`.
     HeadGroup,
-    /// All residual streams side by side, from which a mixer's blend of them is made.
+    /// All residual streams side by side, as a mixer's hyper-connection reads them.
     MixerStreams,
     /// The same for an FFN.
     FfnStreams,
     /// The same for the head.
     HeadStreams,
-    /// The short vector from which a mixer's blend of the streams is made.
+    /// The low-rank vector inside a mixer's hyper-connection.
     MixerStreamsLatent,
     /// The same for an FFN.
     FfnStreamsLatent,
-    /// The embeddings of the last few tokens taken together.
+    /// The n-gram embeddings.
     Ngram,
-    /// A token's embedding beside the model's result for the token before it.
+    /// A token's embedding beside the previous token's hidden state, in an MTP layer.
     Prediction,
     /// A row of ones, which stands for the input that a table of embeddings does not have.
     Table,
-    /// The short vector from which the head's blend of the streams is made.
+    /// The low-rank vector inside the head's hyper-connection.
     HeadStreamsLatent,
 }
 
@@ -80,12 +80,12 @@ impl Site {
 /// A site of one stage whose tensors get an imatrix entry. They share one set of sums.
 #[derive(Clone, Debug)]
 pub struct Slot {
-    /// These are positions in the file's list of tensors.
+    /// Indices into the file's list of tensors.
     pub tensors: Vec<usize>,
     pub stage: usize,
     pub site: Site,
     pub width: usize,
-    /// Each expert or head is a matrix, and a dense weight is one.
+    /// Number of experts or heads, or 1 for a dense weight.
     pub matrices: usize,
 }
 

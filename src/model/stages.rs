@@ -19,18 +19,18 @@ pub struct Model {
     pub gguf: Gguf,
     pub architecture: &'static str,
     pub pager: Arc<Pager>,
-    /// No sequence has more tokens than this.
+    /// Tokens in the longest sequence.
     pub context: usize,
-    /// This is false in some embedding models, whose tokens also attend to later ones.
+    /// Whether attention is causal. In some embedding models it is not.
     pub is_causal: bool,
-    /// These are in the order of their stages.
+    /// The recorded inputs, in the order of their stages.
     pub slots: Vec<Slot>,
-    /// Each is a position in the file's list of tensors, with a reason.
+    /// The index of each tensor that takes no part in the forward pass, with the reason.
     pub unused: Vec<(usize, Unused)>,
     pub warnings: BTreeSet<String>,
     pub layers: Vec<Layer>,
     pub head: Head,
-    /// These are there only on request.
+    /// The MTP layers, if they were asked for.
     pub predictions: Vec<PredictionLayer>,
     embedding: Embedding,
     shared_widths: Vec<usize>,
@@ -162,7 +162,7 @@ impl Model {
         }
     }
 
-    /// Fails if the file is no longer what was opened. Work counts only once this has passed after it.
+    /// Fails if the file has changed since it was opened. Call it after a stage, before its results are kept.
     pub fn check_unchanged(&self) -> Result<(), Halt> {
         self.gguf.check_unchanged().map_err(Halt::Changed)
     }
@@ -205,7 +205,7 @@ impl Model {
     }
 }
 
-/// Binds the prediction layers that the file holds. Its keys may count some that lie in a file of their own.
+/// Binds the prediction layers that the file holds. Its keys may also count some in a separate file.
 fn bind_predictions(
     architecture: &Architecture,
     file: &ModelFile,

@@ -9,23 +9,23 @@ use crate::kernels::Matrix;
 #[derive(Clone, Default)]
 pub struct Sequences {
     pub tokens: Vec<u32>,
-    /// These are the rows of each sequence.
+    /// The rows of each sequence.
     pub ranges: Vec<Range<usize>>,
-    /// This is the sequence of each row.
+    /// The index of each row's sequence.
     pub owners: Vec<u32>,
 }
 
 /// Some consecutive sequences, which go through a mixer or a dense FFN at once.
 pub struct Batch {
     pub rows: Range<usize>,
-    /// These count from the batch's first row.
+    /// The rows of each sequence, counted from the batch's first.
     pub sequences: Vec<Range<usize>>,
 }
 
-/// All that one stage hands to the next.
+/// The activations that one stage hands to the next.
 pub struct Stream {
     pub residual: Matrix, // (rows, width)
-    /// Some layers keep something here for later ones: keys and values, a choice of keys, or a residual.
+    /// What layers store for later ones: keys and values, an indexer's top-k mask, or attention residuals.
     pub shared: Vec<Matrix>, // each (rows, a width of its own)
 }
 

@@ -9,20 +9,20 @@ use super::documents::Marker;
 use super::reader::{Prefix, Text, read_enough};
 use super::tokenizer::{Extent, Tokenizer};
 
-/// More tokens than this change an imatrix little.
+/// The number of tokens beyond which an imatrix changes little.
 const AMPLE_TOKENS: usize = 100_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ChunkOptions {
     pub chunk_size: usize,
-    /// `--chunk` discards this many chunks at the start.
+    /// Chunks to discard at the start (`--chunk`).
     pub skip: usize,
-    /// `--chunks` keeps at most this many.
+    /// The most chunks to keep (`--chunks`).
     pub limit: Option<usize>,
     pub parse_special: bool,
-    /// A document starts wherever this occurs.
+    /// The string at which documents start.
     pub split_on: Option<Marker>,
-    /// Tokenizing takes no more than this many bytes.
+    /// Bytes of memory for tokenizing.
     pub memory: usize,
 }
 
@@ -71,7 +71,7 @@ impl ChunkOptions {
                 limit.saturating_mul(self.chunk_size) / 4,
                 "the records are short, so raise --chunks",
             ),
-            // A plain text must give as much.
+            // Two chunks are also the minimum for a plain text.
             _ => (self.chunk_size.saturating_mul(2), "give more data"),
         };
         (tokens < least.min(AMPLE_TOKENS)).then(|| {
@@ -97,19 +97,18 @@ impl ChunkOptions {
     }
 }
 
-/// The end of one source can change the tokens of the next from at most this far back.
+/// Bytes at the end of one source that can affect the tokens of the next.
 const SEAM_BYTES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chunks {
-    /// There is at least one, and none is empty. Only with `split_on` can one be shorter than the
-    /// chunk size.
+    /// At least one chunk, and no empty one. Only with `split_on` can one be shorter than the chunk size.
     pub chunks: Vec<Vec<u32>>,
-    /// This is the text's first chunk, even if it is skipped.
+    /// The text's first chunk, even if it is skipped.
     pub opening: Vec<u32>,
-    /// Each source has the range of chunks that hold some of its tokens.
+    /// For each source, the chunks that hold some of its tokens.
     pub chunks_by_source: Vec<Range<usize>>,
-    /// The warnings in [`Text::warnings`] are not repeated here.
+    /// Warnings other than those in [`Text::warnings`].
     pub warnings: Vec<String>,
 }
 
@@ -211,8 +210,8 @@ fn consecutive(tokenizer: &Tokenizer, text: &Text, options: &ChunkOptions) -> Re
     })
 }
 
-/// Finds where each source lies among the `count` tokens of the prefix. The sources are tokenized
-/// as one text, so each is counted again here, behind the end of the one before it.
+/// Finds each source's range among the `count` tokens of the prefix. The sources were tokenized as one text, so each is
+/// tokenized again here, with the end of the previous one in front.
 fn tokens_by_source(
     tokenizer: &Tokenizer,
     prefix: &Prefix,

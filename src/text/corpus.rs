@@ -24,16 +24,16 @@ pub struct DataRequest<'a> {
 }
 
 pub struct CalibrationData {
-    /// It has no sources if only data sets were given.
+    /// The plain text, which has no sources if only data sets were given.
     pub text: Text,
     pub(super) datasets: Vec<Dataset>,
     pub(super) record_options: RecordOptions,
-    /// These are all files that are read, which no output may replace.
+    /// All files that are read, which no output may replace.
     pub paths: Vec<PathBuf>,
 }
 
 impl CalibrationData {
-    /// Finds the files, and reads records only to tell them from other files.
+    /// Finds the files. Records are read only as far as needed to recognise a file's format.
     pub fn load(request: &DataRequest) -> Result<Self> {
         let text = Text::load(request.sources, request.escapes)?;
         let names = request.text_fields.iter();
@@ -69,29 +69,28 @@ impl CalibrationData {
 pub struct Corpus {
     pub chunks: Vec<Vec<u32>>,
     pub chunk_size: usize,
-    /// This many chunks of the text come before the first of the job.
+    /// Chunks of the text that were skipped before the job's first.
     pub skipped: usize,
-    /// This is the text's first chunk, even if it is skipped.
+    /// The text's first chunk, even if it is skipped.
     pub opening: Vec<u32>,
     pub bos: Option<u32>,
     pub vocabulary_len: usize,
     pub warnings: Vec<String>,
-    /// What was taken from folders and records, where there was a choice.
+    /// Messages on which files and fields were chosen.
     pub notes: Vec<String>,
-    /// Whether the chunks are mixed from data sets, so that each has just one portion.
+    /// Whether the chunks are mixed from data sets, so that each belongs to exactly one portion.
     pub is_mixed: bool,
     pub portions: Vec<Portion>,
 }
 
-/// What one source or data set has in the job.
+/// The part of a corpus that comes from one source or data set.
 pub struct Portion {
     pub name: String,
-    /// These are the positions of the chunks that hold some of its tokens.
+    /// Indices of the chunks that hold some of its tokens.
     pub chunks: Vec<usize>,
 }
 
 impl Corpus {
-    /// `metadata` is that of the tokenizer's model.
     pub fn cut(
         data: &CalibrationData,
         tokenizer: &Tokenizer,
@@ -184,18 +183,17 @@ pub struct Candidate {
 /// The candidates of one text or data set.
 #[derive(Clone, Default)]
 struct Stratum {
-    /// Positions among all candidates.
+    /// Indices into the list of all candidates.
     members: Vec<usize>,
     tokens: usize,
     draws: usize,
 }
 
 impl Corpus {
-    /// Draws up to `count` candidates, and gives their positions in rising order.
+    /// Draws a stratified sample of up to `count` candidates, and returns their indices in ascending order.
     ///
-    /// Every text or data set is drawn from once, the largest first, and then in proportion to its
-    /// tokens. Its draws are spread evenly over it. One even spread over all chunks would not do: data
-    /// sets take turns, so every second or fourth chunk is of the same one.
+    /// Each text or data set gets one draw, the largest first, and the rest in proportion to its tokens. Its draws are
+    /// evenly spaced. Even spacing over the whole corpus could hit only one data set, because their chunks alternate.
     pub fn sample(&self, candidates: &[Candidate], count: usize) -> Vec<usize> {
         let mut portion_of = vec![0; self.chunks.len()];
         for (index, portion) in self.portions.iter().enumerate() {
@@ -212,7 +210,7 @@ impl Corpus {
 
         for _ in 0..count {
             let open = strata.iter_mut().filter(|it| it.draws < it.members.len());
-            // This is Sainte-Laguë's rule for seats, after one seat for each.
+            // Sainte-Laguë apportionment, once each stratum has one draw.
             let next = open.max_by_key(|it| (it.draws == 0, it.tokens / (2 * it.draws + 1)));
             let Some(stratum) = next else { break };
             stratum.draws += 1;

@@ -7,13 +7,13 @@ use super::chunking::ChunkOptions;
 use super::reader::{Prefix, Text, read_enough};
 use super::tokenizer::{Extent, Tokenizer};
 
-/// Each chunk takes this much besides its ids.
+/// Bytes of memory per chunk besides its ids.
 const BYTES_PER_CHUNK: usize = 80;
 
 /// The chunks of a text's documents, with those that will be skipped.
 pub struct DocumentChunks {
     pub chunks: Vec<Vec<u32>>,
-    /// Each chunk has the index of its source here.
+    /// For each chunk, the index of its source.
     pub sources: Vec<usize>,
     pub warnings: Vec<String>,
 }
@@ -89,7 +89,7 @@ fn cut_ids(
     runs.map(move |run| [&bos, run].concat())
 }
 
-/// Gives the memory that a chunk takes.
+/// Gives the bytes of memory that a chunk takes.
 pub fn chunk_bytes(chunk: &[u32]) -> usize {
     size_of_val(chunk) + BYTES_PER_CHUNK
 }
@@ -135,7 +135,7 @@ struct Document<'t> {
     /// The index of the source that it lies in.
     source: usize,
     bytes: &'t [u8],
-    /// The last document of a prefix may go on beyond it.
+    /// Whether it is complete. The last document of a prefix may go on beyond it.
     extent: Extent,
 }
 
@@ -159,7 +159,7 @@ impl Separator {
         })
     }
 
-    /// Warns if it does not occur, which may be for lack of `-e`.
+    /// Warns if the separator does not occur, which may be for lack of `-e`.
     fn warning_about(&self, text: &[u8]) -> Option<String> {
         if self.regex.is_match(text) {
             return None;

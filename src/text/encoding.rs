@@ -5,20 +5,20 @@ use std::io::Read;
 use anyhow::{Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-/// Every read covers at least this much of a file. What is decided for the whole file is decided
-/// from these bytes, so that every prefix of it is read in the same way.
+/// Bytes at the start of a file that decide its encoding and line ends. Every read covers them, so that all prefixes of
+/// the file are decoded alike.
 pub const START_BYTES: usize = 4096;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{FEFF}".as_bytes();
-/// The decoder puts this in the place of invalid UTF-16.
+/// U+FFFD, which the decoder puts in place of invalid UTF-16.
 const REPLACEMENT: &[u8] = "\u{FFFD}".as_bytes();
 const NUL_ADVICE: &str = "if it is UTF-32, or UTF-16 without a byte order mark, convert it with \
                           `iconv -f UTF-32 -t UTF-8` or `iconv -f UTF-16LE -t UTF-8`";
 
 pub struct Decoded {
-    /// Invalid UTF-8 stays, for the tokenizer to treat as llama.cpp does.
+    /// The text. Invalid UTF-8 is kept, for the tokenizer to treat as llama.cpp does.
     pub bytes: Vec<u8>,
-    /// Each says what is wrong with a file that can still be used, in words that follow its name.
+    /// Warnings about a file that is still usable, each worded to follow its name.
     pub flaws: Vec<String>,
 }
 
@@ -26,7 +26,7 @@ pub struct Decoded {
 pub fn decode(raw: &[u8], is_whole: bool) -> Result<Decoded> {
     let start = to_utf8(&raw[..raw.len().min(START_BYTES)])?;
     let mut bytes = to_utf8(raw)?;
-    // Only UTF-16 is changed by the decoder, apart from losing its mark.
+    // Other encodings pass through unchanged, apart from the byte order mark.
     let was_utf16 = !raw.ends_with(&bytes);
 
     drop_leading_marks(&mut bytes);
@@ -81,7 +81,7 @@ pub fn is_binary(raw_start: &[u8]) -> bool {
     invalid + start.iter().filter(is_control).count() > (start.len() / 10).max(4)
 }
 
-/// UTF-16 is known by its byte order mark. Everything else passes through, less a mark.
+/// Decodes UTF-16 that has a byte order mark. Any other bytes pass through, without their mark.
 fn to_utf8(raw: &[u8]) -> Result<Vec<u8>> {
     let mut text = Vec::with_capacity(raw.len());
     DecodeReaderBytesBuilder::new()
@@ -92,7 +92,7 @@ fn to_utf8(raw: &[u8]) -> Result<Vec<u8>> {
     Ok(text)
 }
 
-/// A tool that adds a mark without looking for one leaves several, and the decoder drops only one.
+/// Some tools add a byte order mark to a file that has one, and the decoder drops only the first.
 fn drop_leading_marks(text: &mut Vec<u8>) {
     let marks = text
         .chunks(BYTE_ORDER_MARK.len())
@@ -101,7 +101,7 @@ fn drop_leading_marks(text: &mut Vec<u8>) {
     text.drain(..marks * BYTE_ORDER_MARK.len());
 }
 
-/// The first byte of the mark tells in which order the last two bytes would spell U+FFFD.
+/// Whether the UTF-16 itself ends in U+FFFD, in the byte order that its mark gives.
 fn spells_final_replacement(utf16: &[u8]) -> bool {
     utf16.len().is_multiple_of(2)
         && matches!(utf16, [0xFF, .., 0xFD, 0xFF] | [0xFE, .., 0xFF, 0xFD])

@@ -1,6 +1,6 @@
 //! Mixes the chunks of several data sets: the next always comes from the one that has given the fewest tokens.
 //!
-//! So any number of chunks from the start holds all of them evenly, and the same chunks on every run.
+//! So any prefix of the chunks covers the data sets evenly, and is the same on every run.
 
 use std::collections::VecDeque;
 
@@ -16,15 +16,15 @@ use crate::gguf::Metadata;
 
 pub struct Mixture<'a> {
     chunker: RecordChunker<'a>,
-    /// The data sets are in the order given. The text comes after them, if there is one.
+    /// The data sets in the order given, and then the plain text, if there is one.
     parts: Vec<Component<'a>>,
-    /// What was taken from each folder.
+    /// Messages on which files were taken from each folder.
     notes: Vec<String>,
 }
 
 struct Component<'a> {
     name: String,
-    /// `None` for the text, which is cut at once.
+    /// The rest of the data set, or `None` for the plain text, which is cut at once.
     unread: Option<DatasetChunks<'a>>,
     /// Chunks that have been cut, and wait for their turn.
     chunks: VecDeque<Vec<u32>>,
@@ -32,7 +32,6 @@ struct Component<'a> {
 }
 
 impl<'a> Mixture<'a> {
-    /// `metadata` is that of the tokenizer's model.
     pub fn new(
         data: &'a CalibrationData,
         tokenizer: &'a Tokenizer,
@@ -41,7 +40,7 @@ impl<'a> Mixture<'a> {
     ) -> Result<Self> {
         options.check()?;
         documents::check_chunk_size(tokenizer, options)?;
-        // Half of the memory is for the chunks that are taken. The parts share the rest, for those that wait.
+        // Half of the memory is for the chunks that are taken. The parts share the rest for reading and tokenizing.
         let part_count = data.datasets.len() + usize::from(!data.text.names.is_empty());
         let memory = options.memory / 2 / part_count.max(1);
         let part_options = ChunkOptions {
@@ -63,7 +62,7 @@ impl<'a> Mixture<'a> {
                 chunks: VecDeque::new(),
                 tokens_given: 0,
             };
-            // Even a data set that the chunks do not reach must be one that can be used.
+            // Read one chunk now, so that an unusable data set fails even if no chunk is taken from it.
             part.refill(&mut chunker)?;
             let skipped = chunker.skipped_records().map(|line| format!("; {line}"));
             ensure!(
@@ -94,7 +93,7 @@ impl<'a> Mixture<'a> {
         self.parts.iter().map(|part| part.name.as_str())
     }
 
-    /// Gives a chunk with the position of its data set among the names.
+    /// Gives the next chunk, with the index of its data set in [`Self::names`].
     pub fn next_chunk(&mut self) -> Result<Option<(usize, Vec<u32>)>> {
         let mut turns: Vec<_> = self.parts.iter_mut().enumerate().collect();
         turns.sort_by_key(|(_, part)| part.tokens_given);
@@ -124,7 +123,7 @@ impl<'a> Mixture<'a> {
         Ok(taken)
     }
 
-    /// Says what was taken, and what was wrong with the records that have been read.
+    /// Returns the notes and warnings about the records that have been read.
     pub fn finish(self) -> Result<Remarks> {
         let mut remarks = self.chunker.finish()?;
         remarks.notes.splice(..0, self.notes);

@@ -10,17 +10,16 @@ use super::source::{Reader, TextSource};
 use super::tokenizer::{Extent, OutOfMemory};
 use crate::{foreign, gguf};
 
-/// [`Text::load`] checks this much. Flaws further on are reported by whatever reads that far.
+/// Bytes that [`Text::load`] checks. Later flaws are reported when they are read.
 const CHECKED_BYTES: usize = 1 << 20;
-/// A partly read source may end inside a character, a line end or an escape, so this much of its
-/// end is held back.
+/// Bytes dropped from the end of a partly read source, which may stop inside a character, a line end or an escape.
 const UNSETTLED_BYTES: usize = 16;
 const JSON_FLAW: &str = "is JSON, so its braces and escapes become part of the text; to use its records, \
                          give it to --dataset";
 
-/// Sources that have been checked. It holds no file's content, only what was read from pipes.
+/// Checked sources of text. Files are read on demand, and only what came from pipes is held.
 pub struct Text {
-    /// Each source is named by its file without folders, or as `stdin`, `pipe` or `prompt`.
+    /// For each source, its file name without folders, or `stdin`, `pipe` or `prompt`.
     pub names: Vec<String>,
     pub warnings: Vec<String>,
     sources: Vec<(TextSource, Reader)>,
@@ -32,9 +31,9 @@ pub struct Text {
 pub struct Prefix {
     pub bytes: Vec<u8>,
     pub is_whole: bool,
-    /// Each source that was reached starts at its offset in `bytes`.
+    /// The offset in `bytes` of each source that was reached.
     pub source_starts: Vec<usize>,
-    /// The warnings in [`Text::warnings`] are not repeated here.
+    /// Warnings other than those in [`Text::warnings`].
     pub warnings: Vec<String>,
 }
 
@@ -104,7 +103,7 @@ impl Text {
         Ok(prefix)
     }
 
-    /// Spells a string from the command line as it would be in this text.
+    /// Gives the bytes of a string from the command line, with the same escapes as the text.
     pub(super) fn spell(&self, string: &str) -> Vec<u8> {
         if self.escapes {
             unescape(string.as_bytes())
@@ -174,9 +173,9 @@ fn decode(source: &TextSource, raw: Vec<u8>, is_whole: bool) -> Result<Decoded> 
     Ok(text)
 }
 
-/// Prose has about four bytes per token, so the first read is usually enough.
+/// Bytes read per wanted token. Prose has about four, so the first read is usually enough.
 const BYTES_PER_TOKEN: usize = 5;
-/// While a text is decoded or normalized, it takes up to this many times its size.
+/// Bytes of memory per byte of text while it is decoded or normalized.
 const COPIES_OF_TEXT: usize = 3;
 
 /// Reads ever longer prefixes until `cut` makes `enough` items of one, or the text ends. `cut` gets

@@ -45,7 +45,7 @@ impl TextSource {
         }
     }
 
-    /// Messages call the source by this. Unlike its name, it includes the folders.
+    /// Names the source in messages, with its folders.
     pub(super) fn label(&self) -> String {
         match self.path() {
             None => "the prompt".to_owned(),
@@ -59,20 +59,20 @@ impl TextSource {
     }
 }
 
-/// A pipe is read at least this far, so that the writer of an ordinary text does not get SIGPIPE.
+/// The fewest bytes read from a pipe, so that the writer of an ordinary text does not get SIGPIPE.
 const PIPE_BYTES: usize = 8 << 20;
 
 pub enum Reader {
     Prompt(String),
-    /// A file is opened anew for each read, so none of its content is held.
+    /// A regular file, which is opened again for each read.
     File(PathBuf),
     Pipe(Mutex<Pipe>),
 }
 
-/// A source that cannot be read twice keeps all that it has given.
+/// A source that cannot be read twice, with all that has been read from it.
 pub struct Pipe {
     seen: Vec<u8>,
-    /// This is `None` once the pipe has ended.
+    /// The unread rest, or `None` once the pipe has ended.
     rest: Option<Box<dyn Read + Send>>,
 }
 

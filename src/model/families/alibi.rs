@@ -1,4 +1,4 @@
-//! Models whose scores fall with distance (ALiBi), and that have no RoPE.
+//! Models with ALiBi in place of RoPE.
 
 use anyhow::Result;
 
@@ -25,7 +25,7 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("baichuan", baichuan),
 ];
 
-/// Only some of these architectures have a key for the exponent.
+/// ALiBi's maximum bias in the architectures that have no key for it.
 const DEFAULT_MAX_BIAS: Option<f32> = Some(8.0);
 const MAX_BIAS_KEY: &str = "attention.max_alibi_bias";
 
@@ -77,8 +77,8 @@ fn refact(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(plain::block(file, attention, plain::dense_only()))
 }
 
-/// No key tells the 7B model, which has RoPE, from the 13B model. llama.cpp knows them by their depths, and gives
-/// any other no positions.
+/// The 7B model has RoPE and the 13B model ALiBi, but no key says so. llama.cpp tells them by their layer counts, and
+/// gives any other size no position encoding.
 fn baichuan(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = match file.layers {
         32 => llama::usual_attention(file, layer)?,

@@ -1,4 +1,4 @@
-//! Command and North: attention and the FFN read one norm side by side, and the logits have a factor.
+//! Cohere's Command and North: attention and FFN run in parallel from one norm, and the logits are scaled.
 
 use anyhow::Result;
 
@@ -55,7 +55,7 @@ fn cohere2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 }
 
 fn cohere2moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    // The converter's list of windows leaves out the prediction layer, which has none.
+    // The converter's sliding-window pattern omits the prediction layer, which has full attention.
     let predicts = layer >= file.layers;
     let window = if predicts {
         None

@@ -1,4 +1,4 @@
-//! DeepSeek-V2 to V3.2, and the models that took their latent attention, such as Kimi K2, GLM-5 and Mistral 4.
+//! DeepSeek-V2 to V3.2, and other models with their latent attention (MLA), such as Kimi K2, GLM-5 and Mistral 4.
 
 use anyhow::{Result, ensure};
 
@@ -72,7 +72,7 @@ fn glm_dsa(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     with_experts(file, layer, attention, Gating::Sigmoid)
 }
 
-/// MiniCPM3's files have no keys for its factors, so these are the published model's, as in llama.cpp.
+/// MiniCPM3's files have no keys for its scales, so these are the published model's, as in llama.cpp.
 fn minicpm3_ends(file: &ModelFile) -> Result<EndsSpec> {
     Ok(EndsSpec {
         embedding_scale: 12.0,
@@ -110,12 +110,12 @@ fn with_experts(
     Ok(plain::layer(file, mixer, "ffn_norm", ffn))
 }
 
-/// Describes latent attention in which no channel turns.
+/// Describes MLA without RoPE.
 pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<MlaSpec> {
     let keys = file.keys;
     let heads = keys.size_in_layer("attention.head_count", layer, None)?;
     let kv_lora_rank = keys.size("attention.kv_lora_rank")?;
-    // Files with a matrix per head keep the sizes of the latent space under the usual keys.
+    // In files with a matrix per head, the keys without `_mla` hold the sizes of the latent space.
     let has_stacked_heads = keys.is_positive("attention.key_length_mla")?
         && keys.is_positive("attention.value_length_mla")?;
     let suffix = if has_stacked_heads { "_mla" } else { "" };
@@ -146,14 +146,14 @@ pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<Mla
     })
 }
 
-/// Describes latent attention with RoPE on neighbouring channels.
+/// Describes MLA with RoPE on adjacent channels.
 pub fn attention(file: &ModelFile, layer: usize, rope: &RopeKeys) -> Result<MlaSpec> {
     let mut attention = attention_without_positions(file, layer)?;
     attention.rope = Some(rope.spec(attention.rope_dim, RopeType::Normal)?);
     Ok(attention)
 }
 
-/// YaRN's growth moves into the scores, so that it reaches the channels that do not turn too.
+/// Describes MLA whose scores are multiplied by YaRN's mscale², which so covers the channels without RoPE too.
 fn yarn_attention(
     file: &ModelFile,
     layer: usize,
@@ -170,7 +170,7 @@ fn yarn_attention(
     })
 }
 
-/// The key holds a tenth of it.
+/// Reads YaRN's `mscale_all_dim`, of which the key holds a tenth.
 fn yarn_multiplier(file: &ModelFile) -> Result<f64> {
     let stored = file.keys.number("rope.scaling.yarn_log_multiplier")?;
     Ok(10.0 * f64::from(stored.unwrap_or(0.0)))
@@ -186,7 +186,8 @@ fn temperature(file: &ModelFile, rope: &RopeKeys) -> Result<Option<Temperature>>
     Ok(scale.map(|scale| Temperature { scale, period }))
 }
 
-/// Describes how keys are chosen, if some are left out in this context. llama.cpp lets a prediction layer see all.
+/// Describes the indexer's top-k selection, or `None` if it would keep every key. As in llama.cpp, prediction layers
+/// attend to all keys.
 fn selection(file: &ModelFile, layer: usize, rope: RopeSpec) -> Result<Option<SelectionSpec>> {
     let top_k = file.keys.size("attention.indexer.top_k")?;
     if file.options.context <= top_k || layer >= file.layers {
@@ -225,7 +226,7 @@ pub fn stored_indexer_type(file: &ModelFile, layer: usize) -> Result<Option<bool
     }
 }
 
-/// From GLM-5.2 on, most layers take the choice of an earlier layer's indexer.
+/// From GLM-5.2 on, most layers reuse the top-k keys of an earlier layer's indexer.
 fn runs_own_indexer(file: &ModelFile, layer: usize) -> Result<bool> {
     let keys = file.keys;
     // The key does not cover prediction layers.
@@ -240,7 +241,7 @@ fn runs_own_indexer(file: &ModelFile, layer: usize) -> Result<bool> {
     Ok(!has_long_context || layer < 3 || layer % 4 == 2)
 }
 
-/// The first layers are dense. The others have a shared expert, and a router that keys describe.
+/// Describes DeepSeekMoE: dense leading layers, and then routed experts with a shared one.
 pub fn feed_forward(
     file: &ModelFile,
     layer: usize,

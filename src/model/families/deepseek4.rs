@@ -1,4 +1,4 @@
-//! DeepSeek-V4: several residual streams, and attention over pools of tokens.
+//! DeepSeek-V4: hyper-connections (mHC), and attention over compressed keys and values.
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -19,7 +19,7 @@ pub const ARCHITECTURES: &[Architecture] = &[Architecture::new("deepseek4", deep
     .predicting(plain::mtp_before_norm)
     .with_prediction_layers_if_stored()];
 
-/// Pools of this many tokens overlap, and an indexer chooses among them.
+/// Tokens per compressed key in compressed sparse attention (CSA), and in heavily compressed attention (HCA).
 const CSA_RATIO: usize = 4;
 const HCA_RATIO: usize = 128;
 
@@ -43,7 +43,7 @@ fn attention(file: &ModelFile, layer: usize) -> Result<CompressedSpec> {
     let heads = keys.size_in_layer("attention.head_count", layer, None)?;
     let head_dim = keys.size_or("attention.key_length", file.width / heads)?;
     let rotary_dim = keys.count("rope.dimension_count")?.unwrap_or(head_dim);
-    // llama.cpp counts every layer as one with a window, and so would follow these keys.
+    // llama.cpp treats every layer as sliding-window attention, and so would follow these keys.
     keys.check_agrees("attention.key_length_swa", head_dim)?;
     keys.check_agrees("rope.dimension_count_swa", rotary_dim)?;
 
@@ -94,7 +94,7 @@ fn compressor(file: &ModelFile, layer: usize) -> Result<Option<CompressorSpec>> 
     }))
 }
 
-/// Only layers with pools see beyond their window, so only they are stretched. They have their own base.
+/// Only layers with a compressor see beyond their window, so only they get RoPE scaling, and a base of their own.
 fn rope(file: &ModelFile, rotary_dim: usize, is_compressed: bool) -> Result<RopeSpec> {
     const BASE: &str = "attention.compress_rope_freq_base";
     let mut rope = RopeKeys::read(file)?;
@@ -128,7 +128,7 @@ fn feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
     with_clamps_before_silu(file, layer, ffn)
 }
 
-/// Applies the layer's limits. That of the shared expert, which also holds for a dense FFN, defaults to the other.
+/// Clamps the gate before SiLU. The limit of a shared expert or dense FFN defaults to that of the routed experts.
 pub fn with_clamps_before_silu(
     file: &ModelFile,
     layer: usize,
@@ -146,7 +146,7 @@ pub fn with_clamps_before_silu(
     Ok(ffn)
 }
 
-/// As in llama.cpp, a limit near 0 is none.
+/// As in llama.cpp, a limit near 0 means no clamp.
 fn activation(limit: Option<f32>) -> Activation {
     match limit {
         Some(limit) if limit > 1e-6 => Activation::SiluOfClamped { limit },

@@ -1,4 +1,4 @@
-//! EXAONE. From version 4 on, a model with windows has RoPE only in those.
+//! EXAONE. From version 4 on, a model with sliding windows has RoPE only in the layers that have one.
 
 use anyhow::Result;
 
@@ -18,7 +18,7 @@ fn exaone(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 }
 
 fn exaone4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    // llama.cpp gives windows only to the 32B model, which it knows by its depth.
+    // llama.cpp gives sliding windows only to the 32B model, which it tells by its layer count.
     let attention = if file.layers == 64 {
         with_rope_in_windows(file, layer, 4096)?
     } else {

@@ -6,15 +6,15 @@ use super::RopeOverrides;
 use crate::gguf::{Gguf, Metadata, Value, name_in_layer};
 use crate::model::spec::{NormKind, NormSpec, NormTensors};
 
-/// What the user has chosen about a model.
+/// The user's settings that change how a model is bound.
 #[derive(Clone, Debug, Default)]
 pub struct ModelOptions {
-    /// No sequence has more tokens than this.
+    /// Tokens in the longest sequence.
     pub context: usize,
     pub rope: RopeOverrides,
-    /// The output matrix gets an entry if its tensor has this name.
+    /// The tensor name under which the output matrix gets an imatrix entry, if it is to have one.
     pub recorded_output: Option<String>,
-    /// Whether the layers for next-token prediction are run too.
+    /// Whether the multi-token prediction (MTP) layers are run too.
     pub runs_prediction_layers: bool,
 }
 
@@ -22,11 +22,11 @@ pub struct ModelFile<'a> {
     pub gguf: &'a Gguf,
     pub keys: Keys<'a>,
     pub options: &'a ModelOptions,
-    /// This is the width of the residual stream.
+    /// Channels of the residual stream.
     pub width: usize,
-    /// This many layers run.
+    /// Number of layers, without the prediction layers.
     pub layers: usize,
-    /// This also counts the prediction layers.
+    /// Number of layers, with the prediction layers.
     pub stored_layers: usize,
     pub norm_kind: NormKind,
     pub norm_tensors: NormTensors,
@@ -60,8 +60,10 @@ impl ModelFile<'_> {
     }
 }
 
+/// The largest size that a key may give, so that products of sizes cannot overflow.
 pub const MAX_SIZE: usize = 1 << 20;
 
+/// The keys under an architecture's prefix.
 #[derive(Clone, Copy)]
 pub struct Keys<'a> {
     pub metadata: &'a Metadata,
@@ -77,23 +79,23 @@ impl<'a> Keys<'a> {
         format!("key {} is missing", self.full(key))
     }
 
-    /// Reads a number of tokens, which may be of any size.
+    /// Reads a number of tokens, which is not bounded by [`MAX_SIZE`].
     pub fn tokens(self, key: &str) -> Result<Option<usize>> {
         self.metadata.usize(&self.full(key))
     }
 
-    /// Reads a number of things, which may be 0.
+    /// Reads a count from 0 to [`MAX_SIZE`].
     pub fn count(self, key: &str) -> Result<Option<usize>> {
         let count = self.tokens(key)?;
         count.map(|count| self.bounded(key, count, 0)).transpose()
     }
 
-    /// Whether a count is there, and above 0.
+    /// Whether a count is present and above 0.
     pub fn is_positive(self, key: &str) -> Result<bool> {
         Ok(self.count(key)?.is_some_and(|count| count > 0))
     }
 
-    /// Reads a positive size that must be there.
+    /// Reads a required size from 1 to [`MAX_SIZE`].
     pub fn size(self, key: &str) -> Result<usize> {
         let size = self.tokens(key)?.with_context(|| self.missing(key))?;
         self.bounded(key, size, 1)
@@ -173,7 +175,7 @@ impl<'a> Keys<'a> {
         Ok(self.number(key)?.filter(|&number| number != 0.0))
     }
 
-    /// Reads a limit, a cap or the like, which is none unless it is above 0.
+    /// Reads a number for which 0 or less means the same as no key.
     pub fn positive(self, key: &str) -> Result<Option<f32>> {
         Ok(self.number(key)?.filter(|&number| number > 0.0))
     }
@@ -200,7 +202,7 @@ impl<'a> Keys<'a> {
         Ok(())
     }
 
-    /// Refuses a key that we do not follow, unless it has the value that is `used` anyway.
+    /// Fails if the key is present with another value than `used`, since it would be ignored.
     pub fn check_agrees(self, key: &str, used: usize) -> Result<()> {
         let stored = self.count(key)?.unwrap_or(used);
         let name = self.full(key);

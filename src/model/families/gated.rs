@@ -1,4 +1,4 @@
-//! Models with windows in most layers, normed queries and keys, and a matrix that gates the heads' results.
+//! Models with gated attention, QK norms, and a sliding window in most layers.
 
 use anyhow::Result;
 
@@ -57,7 +57,7 @@ fn afmoe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(plain::block(file, attention, ffn).with_post_norms(file))
 }
 
-/// Its windows have a RoPE of their own, which YaRN does not touch.
+/// Its sliding-window layers have their own RoPE, without YaRN.
 fn laguna(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut attention = plain::attention(file, layer)?.with_qk_norm(file, QkNormSpan::Head);
     attention.gate = Some(AttentionGate::Softplus);
@@ -98,7 +98,7 @@ fn step35(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(plain::block(file, attention, ffn))
 }
 
-/// Layers without a window turn half as many channels as the key says, and only they have factors.
+/// Full-attention layers rotate half as many channels as the key says, and only they have frequency factors.
 fn step35_rope(file: &ModelFile, has_window: bool, head_dim: usize) -> Result<RopeSpec> {
     let in_windows = rotated_in_windows(file, head_dim)?;
     if has_window {

@@ -1,4 +1,4 @@
-//! Gemma: windows in most layers, GELU, and a norm after each sublayer as well as before it.
+//! Gemma: sliding windows in most layers, GELU, and a norm after each sublayer as well as before it.
 
 use anyhow::{Result, ensure};
 
@@ -19,7 +19,7 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("gemma", gemma).with_ends(scaled_ends),
 ];
 
-/// The stream of gemma4 carries the keys and values of one layer with a window, and of one without.
+/// Indices in `Stream::shared` of Gemma 4's shared keys and values: for sliding-window layers, and for the others.
 const SHARED_WINDOW_KV: usize = 0;
 const SHARED_FULL_KV: usize = 1;
 
@@ -37,13 +37,13 @@ fn ends(file: &ModelFile, default_cap: f32) -> Result<EndsSpec> {
     })
 }
 
-/// A cap of 0 is none.
+/// Reads a soft cap, for which 0 means none.
 pub fn soft_cap(file: &ModelFile, key: &str, default: f32) -> Result<Option<f32>> {
     let cap = file.keys.number(key)?.unwrap_or(default);
     Ok((cap > 0.0).then_some(cap))
 }
 
-/// The first Gemma has neither windows nor norms after its sublayers.
+/// The first Gemma has neither sliding windows nor post-norms.
 fn gemma(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let ffn = plain::dense_only().with_activation(Activation::Gelu);
     Ok(plain::block(file, plain::attention(file, layer)?, ffn))
@@ -53,7 +53,7 @@ fn gemma2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let window = windows::before_full_layer(file, layer, 2, 4096)?;
     let mut attention = windows::with_stored_rope(file, layer, window)?;
     attention.score_cap = soft_cap(file, "attn_logit_softcapping", 50.0)?;
-    // No key says that the 27B model scales its scores differently, so it is known by its depth.
+    // The 27B model scales its scores differently. No key says so, so it is told by its layer count.
     if file.layers == 46 {
         scale_by_width_per_head(file, &mut attention);
     }
@@ -65,7 +65,7 @@ fn gemma3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let window = windows::before_full_layer(file, layer, 6, 0)?;
     let mut attention = windows::attention(file, layer, window, DEFAULT_BASE, 1.0)?;
     attention = attention.with_qk_norm(file, QkNormSpan::Head);
-    // This is the 27B model again.
+    // As in Gemma 2, the 27B model is told by its layer count.
     if file.layers == 62 {
         scale_by_width_per_head(file, &mut attention);
     }
@@ -107,7 +107,7 @@ fn gemma4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(spec)
 }
 
-/// Layers with a window have shorter heads, and only the others have RoPE factors.
+/// Sliding-window layers have smaller heads, and only the other layers have RoPE frequency factors.
 fn gemma4_attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {
     let keys = file.keys;
     let window = windows::before_full_layer(file, layer, 6, 0)?;

@@ -34,7 +34,7 @@ fn glm4moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 }
 
 fn glm4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    // The converter reorders the channels only in the models for images.
+    // The converter permutes the channels for NeoX RoPE only in the vision models.
     let attention = match rope::contiguous_sections(file) {
         None => llama::usual_attention(file, layer)?,
         sections => plain::attention(file, layer)?.with_sections(sections),

@@ -73,7 +73,7 @@ fn gptneox(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     })
 }
 
-/// Both halves read `attn_norm`, unless attention has a second norm for itself.
+/// Attention and FFN run in parallel from `attn_norm`, unless attention has `attn_norm_2` for itself.
 fn falcon(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mixer = MixerSpec::Attention(plain::attention(file, layer)?);
     let mut spec = plain::layer(file, mixer, "attn_norm", plain::ungated(Activation::Gelu));
@@ -83,7 +83,7 @@ fn falcon(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(spec.in_parallel())
 }
 
-/// The 12B model norms its queries and keys, and has its halves side by side.
+/// The 12B model has QK norms, and runs attention and FFN in parallel.
 fn stablelm(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut attention = plain::attention(file, layer)?;
     if file.has(layer, "attn_q_norm.weight") {

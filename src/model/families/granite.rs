@@ -1,4 +1,5 @@
-//! Granite and MiniCPM: llama with factors on the embeddings, the scores, each sublayer's result and the logits.
+//! Granite and MiniCPM: Llama with scales on the embeddings, the attention scores, the residual branches and the
+//! logits.
 
 use anyhow::Result;
 
@@ -50,7 +51,7 @@ pub fn layer_with(file: &ModelFile, layer: usize, mixer: MixerSpec) -> Result<La
     Ok(plain::layer(file, mixer, "ffn_norm", ffn).with_residual_scale(scale))
 }
 
-/// It has sinks, and keys list the layers with a window and those with RoPE.
+/// It has attention sinks, and keys list the layers with a sliding window and those with RoPE.
 fn granite_swa(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let keys = file.keys;
     let has_rope = keys
@@ -86,7 +87,7 @@ fn minicpm(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(plain::block(file, attention, plain::feed_forward(file, layer)?).with_residual_scale(scale))
 }
 
-/// The first MiniCPM files have no keys for their factors. A factor of 0 is none.
+/// The first MiniCPM files have no keys for their scales. A stored 0 means 1.
 fn minicpm_factor(file: &ModelFile, key: &str, default: f32) -> Result<f32> {
     let factor = file.keys.number(key)?.unwrap_or(default);
     Ok(if factor == 0.0 { 1.0 } else { factor })

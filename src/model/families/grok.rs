@@ -1,4 +1,4 @@
-//! Grok: capped scores, experts with GELU, and a norm after each half. The defaults are Grok-1's, whose files lack the keys.
+//! Grok: soft-capped attention, GELU experts and post-norms. The defaults are Grok-1's, whose files lack the keys.
 
 use anyhow::Result;
 
@@ -37,7 +37,7 @@ fn grok(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     };
     if file.has(layer, "ffn_up.weight") {
         ffn.dense = Some(plain::dense(""));
-        // The sum of both branches is divided by √2, which to the norm is the same as twice the epsilon.
+        // The sum of both branches is divided by √2 before its norm, which equals doubling the norm's epsilon.
         ffn_post_norm.epsilon *= 2.0;
     }
     let mut spec = plain::block(file, attention, ffn.with_activation(Activation::Gelu));
@@ -46,7 +46,7 @@ fn grok(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(spec)
 }
 
-/// Its keys set what in other models only the user can.
+/// Grok's files store YaRN settings that other models take only from flags.
 fn rope_keys(file: &ModelFile) -> Result<RopeKeys> {
     let user = file.options.rope;
     let stored = |name| file.keys.number(&format!("rope.scaling.yarn_{name}"));

@@ -21,7 +21,7 @@ pub const ARCHITECTURES: &[Architecture] = &[
 fn dense(file: &ModelFile, layer: usize, sections: Option<Sections>) -> Result<LayerSpec> {
     let mut attention = plain::attention_without_positions(file, layer)?;
     let mut rope = RopeKeys::read(file)?;
-    // NTK scaling raises the base so that the slowest pair is stretched by alpha.
+    // NTK-aware scaling: the base grows so that the lowest frequency is divided by alpha.
     if let Some(alpha) = file.keys.positive("rope.scaling.alpha")?
         && file.options.rope.base.is_none()
     {

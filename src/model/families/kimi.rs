@@ -58,7 +58,7 @@ fn bailingmoe3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(plain::layer(file, mixer, "ffn_norm", ffn))
 }
 
-/// Describes KDA with unbounded decays. The tensors say whether decays and gate take one matrix or two.
+/// Describes KDA without a bound on the decay. The tensors show whether decay and gate are low-rank.
 pub fn kda(file: &ModelFile, layer: usize) -> Result<KdaSpec> {
     let keys = file.keys;
     let has = |kind: &str| file.has(layer, &format!("{kind}.weight"));
@@ -81,7 +81,7 @@ pub fn kda(file: &ModelFile, layer: usize) -> Result<KdaSpec> {
     })
 }
 
-/// Reads the bound below which no decay's logarithm falls, if there is one.
+/// Reads the lower bound of the log decay, if there is one.
 pub fn log_decay_bound(file: &ModelFile) -> Result<Option<f32>> {
     let bound = file.keys.number(BOUND)?;
     file.keys.check(
@@ -96,7 +96,7 @@ pub fn log_decay_bound(file: &ModelFile) -> Result<Option<f32>> {
 fn kimi_k3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let (mixer, ffn) = (k3_mixer(file, layer)?, k3_feed_forward(file, layer)?);
     let mut spec = plain::layer(file, mixer, "ffn_norm", ffn);
-    // The first layer of each block saves the residual that it gets.
+    // The first layer of each block saves its input as that of a finished block.
     let Some(block_len @ 1..) = file.keys.count("attn_res.block_size")? else {
         return Ok(spec);
     };
@@ -151,6 +151,7 @@ fn k3_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
     Ok(ffn.with_activation(situ(file)?))
 }
 
+/// Reads the soft caps of the SiTU activation.
 fn situ(file: &ModelFile) -> Result<Activation> {
     const GATE_CAP: &str = "activation.situ_beta";
     let keys = file.keys;

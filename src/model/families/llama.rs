@@ -22,12 +22,13 @@ fn llama(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(plain::block(file, attention, ffn))
 }
 
+/// Describes Llama's layer without experts.
 pub fn dense(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = usual_attention(file, layer)?;
     Ok(plain::block(file, attention, plain::dense_only()))
 }
 
-/// Its keys set YaRN's ramp and growth, and its queries grow with their position.
+/// Its keys set YaRN's betas and mscale, and an attention temperature that grows with the position.
 fn mistral3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let keys = file.keys;
     let mut overrides = file.options.rope;
@@ -52,7 +53,7 @@ fn mistral3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(plain::block(file, attention, ffn))
 }
 
-/// The converter orders the channels so that RoPE turns neighbours.
+/// Describes attention with RoPE on adjacent channels, for which the converter has permuted the weights.
 pub fn attention(file: &ModelFile, layer: usize, rope: &RopeKeys) -> Result<AttentionSpec> {
     let mut attention = plain::attention_without_positions(file, layer)?;
     attention.rope = Some(RopeSpec {
@@ -68,7 +69,7 @@ pub fn usual_attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> 
     attention(file, layer, &RopeKeys::read(file)?)
 }
 
-/// Every fourth layer has no RoPE and sees the whole sequence. The others see their own piece of it.
+/// Every fourth layer has full attention without RoPE. The others have chunked attention.
 fn llama4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     // No key holds these.
     const CHUNK_SIZE: usize = 8192;
@@ -94,7 +95,7 @@ fn llama4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         attention.temperature = Some(TEMPERATURE);
         attention.temperature_offset = 1;
     } else if keys.size("expert_count")? != 128 {
-        // Maverick, which is known by its number of experts, lacks this norm.
+        // Maverick, which is told by its 128 experts, has no QK norm.
         attention = attention.with_qk_norm_of(file, QkNormSpan::HeadAfterRope, NormTensors::None);
     }
     let ffn = llama4_feed_forward(file, layer)?;

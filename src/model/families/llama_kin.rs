@@ -48,7 +48,7 @@ fn seed_oss(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     ))
 }
 
-/// A search has given each layer sizes of its own, and has taken attention out of some.
+/// Neural architecture search gave each layer its own sizes, and removed attention from some.
 fn deci(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let lacks =
         |key| -> Result<bool> { Ok(file.keys.element(key, layer, Value::as_usize)? == Some(0)) };
@@ -98,7 +98,7 @@ fn apertus(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(plain::block(file, attention, ffn))
 }
 
-/// Each layer has learned its own numbers, and the two alphas are stored before their softplus.
+/// Each layer has its own xIELU parameters. The two alphas are stored before their softplus.
 fn xielu(file: &ModelFile, layer: usize) -> Result<Activation> {
     let keys = Keys {
         prefix: "xielu",
@@ -117,7 +117,7 @@ fn xielu(file: &ModelFile, layer: usize) -> Result<Activation> {
     })
 }
 
-/// The experts run beside the whole of a dense layer.
+/// The experts run in parallel with a whole dense layer.
 fn arctic(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut spec = llama::dense(file, layer)?;
     let experts = moe::experts_only(file, layer, moe::router(file)?);
@@ -135,7 +135,7 @@ fn olmo(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(plain::block(file, attention, plain::dense_only()))
 }
 
-/// Olmo 3 has this architecture too, and adds the windows.
+/// Olmo 3 has this architecture too, and adds sliding windows.
 fn olmo2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let window = windows::before_full_layer(file, layer, 4, 0)?;
     let attention =
@@ -167,7 +167,7 @@ fn phi2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn plamo(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = plain::attention(file, layer)?;
-    // llama.cpp turns the whole head, whatever this key says.
+    // llama.cpp rotates the whole head, whatever this key says.
     file.keys
         .check_agrees("rope.dimension_count", attention.head_dim)?;
     let mixer = MixerSpec::Attention(attention);

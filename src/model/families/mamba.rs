@@ -84,7 +84,7 @@ fn falcon_h1(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
     let attention = MixerSpec::Attention(plain::attention(file, layer)?);
     let mut spec = plain::layer(file, attention, "ffn_norm", plain::dense_only());
-    // Its converter gives this one norm no suffix.
+    // The converter stores this norm without `.weight`.
     spec.sublayers[1].norm = Some(NormSpec {
         tensors: NormTensors::WeightWithoutSuffix,
         ..file.norm("ffn_norm")
@@ -93,7 +93,7 @@ fn falcon_h1(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(spec)
 }
 
-/// Each layer is just one of an FFN, Mamba-2 and attention. Only a prediction layer has two halves.
+/// A layer is one of an FFN, Mamba-2 and attention. Only a prediction layer has both attention and an FFN.
 fn nemotron_h(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     if layer >= file.layers {
         let attention = MixerSpec::Attention(plain::attention_without_positions(file, layer)?);
@@ -156,7 +156,7 @@ fn mamba_mixer(file: &ModelFile) -> Result<MambaSpec> {
 fn mamba2_mixer(file: &ModelFile) -> Result<Mamba2Spec> {
     let keys = file.keys;
     Ok(Mamba2Spec {
-        // The key was named for the first Mamba.
+        // Mamba-2 stores its head count under Mamba's key.
         heads: keys.size("ssm.time_step_rank")?,
         inner_size: keys.size("ssm.inner_size")?,
         state_size: keys.size("ssm.state_size")?,

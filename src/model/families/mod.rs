@@ -96,22 +96,23 @@ fn nearest_names(name: &str) -> Vec<&'static str> {
     names
 }
 
+/// An architecture's name, and the functions that describe its models.
 #[derive(Clone, Copy)]
 pub struct Architecture {
-    /// This is the value of `general.architecture`, and the prefix of the model's keys.
+    /// The value of `general.architecture`, and the prefix of the model's keys.
     pub name: &'static str,
     pub layer: DescribeLayer,
     pub ends: fn(&ModelFile) -> Result<EndsSpec>,
-    /// Without one, it is RMSNorm if the file gives that an epsilon, and LayerNorm otherwise.
+    /// The kind of all norms. `None` means RMSNorm if the file has an epsilon for it, and LayerNorm otherwise.
     pub norm_kind: Option<NormKind>,
     pub norm_tensors: NormTensors,
-    /// llama.cpp loads these tensors and may then do nothing with them, so neither do we.
+    /// Tensor names that are accepted but not used, as in llama.cpp.
     pub ignored: &'static [&'static str],
-    /// Whether a key can set the last layers apart for predicting further tokens.
+    /// Whether the last `nextn_predict_layers` layers are for multi-token prediction (MTP).
     pub has_prediction_layers: bool,
-    /// Without this, such layers cannot be run.
+    /// The description of an MTP layer, or `None` if they cannot be run.
     pub prediction: Option<DescribePrediction>,
-    /// Whether that key may also count layers that the converter has left out of the file and of its count.
+    /// Whether `nextn_predict_layers` may count layers that are neither in the file nor in `block_count`.
     pub may_omit_prediction_layers: bool,
 }
 
@@ -122,7 +123,7 @@ type DescribeLayer = fn(&ModelFile, usize) -> Result<LayerSpec>;
 type DescribePrediction = fn(&ModelFile, usize, LayerSpec) -> PredictionSpec;
 
 impl Architecture {
-    /// Apart from its layers, it is like llama.
+    /// Takes Llama's embedding, head and RMSNorm.
     pub const fn new(name: &'static str, layer: DescribeLayer) -> Self {
         Self {
             name,

@@ -9,7 +9,7 @@ use crate::model::spec::{
     RouterSpec,
 };
 
-/// Some routers add this tensor to their scores.
+/// The tensor that biases the selection of experts.
 pub const ROUTER_BIAS: &str = "exp_probs_b.bias";
 
 pub fn has_experts(file: &ModelFile) -> Result<bool> {
@@ -79,12 +79,12 @@ pub fn shared_expert(file: &ModelFile) -> Result<Option<DenseSpec>> {
     Ok(is_there.then(|| plain::dense("_shexp")))
 }
 
-/// Whether a layer is one of the dense ones with which a mixture of experts starts.
+/// Whether a layer is one of the leading dense ones.
 pub fn is_leading(file: &ModelFile, layer: usize) -> Result<bool> {
     Ok(layer < file.keys.count("leading_dense_block_count")?.unwrap_or(0))
 }
 
-/// Whether a layer is the last of its period, where only those have experts.
+/// Whether a layer has experts, in a model that has them in every `interleave_moe_layer_step`th.
 pub fn ends_period(file: &ModelFile, layer: usize) -> Result<bool> {
     Ok((layer + 1).is_multiple_of(file.keys.size("interleave_moe_layer_step")?))
 }
@@ -93,7 +93,7 @@ pub fn has_router(file: &ModelFile, layer: usize) -> bool {
     file.has(layer, "ffn_gate_inp.weight")
 }
 
-/// Names the bias on the choice of experts, if the layer has one. Some files store it without a suffix.
+/// Names the layer's selection bias, if it has one. Some files store it without `.bias`.
 pub fn bias(file: &ModelFile, layer: usize) -> Option<&'static str> {
     [ROUTER_BIAS, "exp_probs_b"]
         .into_iter()
@@ -147,7 +147,7 @@ pub fn after_leading_layers(file: &ModelFile, layer: usize) -> Result<FeedForwar
     with_shared_expert(file, layer, keyed_router(file, layer)?)
 }
 
-/// A layer is dense unless it has a router's matrix, and then that is a [`keyed_router`].
+/// Layers with a router tensor have a [`keyed_router`], and the others are dense.
 pub fn wherever_stored(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
     if !has_router(file, layer) {
         return Ok(plain::dense_only());

@@ -94,7 +94,7 @@ fn minimax_m3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
             head_dim: keys.size("attention.indexer.key_length")?,
             block_len: keys.size("attention.indexer.block_size")?,
             top_k: keys.size("attention.indexer.top_k")?,
-            // Published models choose this many keys, and llama.cpp runs any without flash attention.
+            // The published models select 2,048 keys. Without flash attention, llama.cpp ignores the indexer.
             tolerated_context: 2048,
         });
     }
@@ -102,7 +102,7 @@ fn minimax_m3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(plain::block(file, attention, ffn))
 }
 
-/// It has short windows with sinks, and value heads that are shorter than its key heads.
+/// It has short sliding windows with sinks, and value heads that are shorter than its key heads.
 fn mimo2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let keys = file.keys;
     let window = windows::listed(file, layer)?;
@@ -122,12 +122,12 @@ fn mimo2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         ffn = moe::experts_only(file, layer, router);
     }
     let mut spec = plain::block(file, attention, ffn);
-    // llama.cpp applies this factor after `attn_output`, whose entry therefore lacks it.
+    // llama.cpp applies the value scale after `attn_output`, so that tensor's input is recorded without it.
     spec.sublayers[0].residual_scale = keys.nonzero("attention.value_scale")?.unwrap_or(1.0);
     Ok(spec)
 }
 
-/// It has attention sinks, a window in every other layer, and experts with biases and a clamp.
+/// It has attention sinks, a sliding window in every other layer, and experts with biases and a clamp.
 fn gpt_oss(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let window = windows::before_full_layer(file, layer, 2, 0)?;
     let mut attention = windows::with_stored_rope(file, layer, window)?;
@@ -161,7 +161,7 @@ fn smallthinker(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         .tokens("attention.sliding_window")?
         .is_some_and(|len| len > 0);
     let window = windows::after_full_layer(file, layer, PERIOD)?.map(|_| WINDOW);
-    // A model with windows has no RoPE at the start of each period, unless one period is all that it has.
+    // With sliding windows, the first layer of each period has no RoPE, unless the model has only one period.
     let has_rope = !has_windows || !layer.is_multiple_of(PERIOD) || file.layers == PERIOD;
     let attention = windows::with_stored_rope(file, layer, window)?.with_rope_only_if(has_rope);
 

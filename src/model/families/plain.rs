@@ -14,7 +14,7 @@ use crate::model::spec::{
 /// Biases that llama.cpp loads for some architectures, and then does not add.
 pub const QKV_BIASES: &[&str] = &["attn_q.bias", "attn_k.bias", "attn_v.bias"];
 
-/// The same, and a dense FFN that it loads even in layers with experts.
+/// The same biases, and the dense FFN that llama.cpp accepts in a layer with experts.
 pub const QKV_BIASES_AND_DENSE_FFN: &[&str] = &[
     "attn_q.bias",
     "attn_k.bias",
@@ -78,7 +78,7 @@ pub fn sublayer(file: &ModelFile, norm: &'static str, operator: OperatorSpec) ->
     }
 }
 
-/// Describes attention with RoPE on halves, as most models have it.
+/// Describes grouped-query attention with NeoX RoPE.
 pub fn attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {
     let mut attention = attention_without_positions(file, layer)?;
     attention.rope = Some(rope(file, &RopeKeys::read(file)?, attention.head_dim)?);
@@ -120,7 +120,7 @@ pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<Att
     })
 }
 
-/// Describes RoPE on halves, over the whole head unless a key gives fewer channels.
+/// Describes NeoX RoPE over the whole head, unless a key gives fewer channels.
 pub fn rope(file: &ModelFile, rope: &RopeKeys, head_dim: usize) -> Result<RopeSpec> {
     let rotary_dim = file.keys.count("rope.dimension_count")?.unwrap_or(head_dim);
     rope.spec(rotary_dim, RopeType::Neox)
@@ -166,7 +166,7 @@ impl AttentionSpec {
         self.with_qk_norm_of(file, span, file.norm_tensors)
     }
 
-    /// Norms queries and keys with a norm of the model's usual kind that has other tensors than usual.
+    /// Adds QK norms of the model's usual kind, but with these learned `tensors`.
     pub(super) fn with_qk_norm_of(
         mut self,
         file: &ModelFile,
@@ -199,7 +199,7 @@ impl AttentionSpec {
         self
     }
 
-    /// Uses whichever RoPE factors the file has.
+    /// Uses the file's RoPE frequency factors, if it has any.
     pub(super) fn with_factors(mut self, file: &ModelFile) -> Result<Self> {
         if let Some(rope) = &mut self.rope {
             rope.factors = RopeKeys::read(file)?.factors_if_present(file);
@@ -225,7 +225,7 @@ impl LayerSpec {
         }
     }
 
-    /// Lets all sublayers read what entered the layer.
+    /// Makes all sublayers read the layer's input: a parallel residual.
     pub(super) fn in_parallel(mut self) -> Self {
         for sublayer in &mut self.sublayers {
             sublayer.reads = Reads::LayerStart;
@@ -233,12 +233,12 @@ impl LayerSpec {
         self
     }
 
-    /// Norms the result of each half, with tensors of the usual names.
+    /// Adds `post_attention_norm` and `post_ffw_norm`.
     pub(super) fn with_post_norms(self, file: &ModelFile) -> Self {
         self.with_post_norms_like(file.norm(""))
     }
 
-    /// The same with norms that are like `norm` but for their names.
+    /// Adds the same two post-norms, with the other settings of `norm`.
     pub(super) fn with_post_norms_like(mut self, norm: NormSpec) -> Self {
         let tensors = ["post_attention_norm", "post_ffw_norm"];
         for (sublayer, tensor) in self.sublayers.iter_mut().zip(tensors) {
@@ -247,7 +247,7 @@ impl LayerSpec {
         self
     }
 
-    /// Lets each half read the stream as it is, and norms its result instead.
+    /// Replaces the pre-norms by post-norms, as in OLMo 2.
     pub(super) fn with_post_norms_only(mut self, file: &ModelFile) -> Self {
         for sublayer in &mut self.sublayers {
             sublayer.norm = None;
@@ -274,7 +274,8 @@ impl FeedForwardSpec {
         self
     }
 
-    /// Applies the layer's limits, of which 0 is none. That of the shared expert also holds for a dense FFN.
+    /// Clamps SwiGLU by the layer's limits, of which 0 means none. That of the shared expert also holds for a dense
+    /// FFN.
     pub(super) fn with_clamps(mut self, file: &ModelFile, layer: usize) -> Result<Self> {
         let activation = |key| -> Result<Activation> {
             Ok(match file.keys.number_in_layer(key, layer)? {
@@ -291,7 +292,7 @@ impl FeedForwardSpec {
         Ok(self)
     }
 
-    /// Leaves the experts' gate as their tensors have it.
+    /// Sets the gate of the dense branch only.
     pub(super) fn with_dense_gate(mut self, gate: Gate) -> Self {
         if let Some(dense) = &mut self.dense {
             dense.mlp.gate = gate;
@@ -300,7 +301,7 @@ impl FeedForwardSpec {
     }
 }
 
-/// It reads the stream after the last norm of the stage before it.
+/// Describes an MTP layer that reads the previous stage's hidden state after that stage's final norm.
 pub fn mtp_after_norm(file: &ModelFile, layer: usize, spec: LayerSpec) -> PredictionSpec {
     let output_norm = ["nextn.shared_head_norm", "layer_output_norm"]
         .into_iter()
@@ -314,7 +315,7 @@ pub fn mtp_after_norm(file: &ModelFile, layer: usize, spec: LayerSpec) -> Predic
     }
 }
 
-/// It reads the stream as the layer before it has left it.
+/// Describes an MTP layer that reads the previous stage's hidden state before any norm.
 pub fn mtp_before_norm(file: &ModelFile, layer: usize, spec: LayerSpec) -> PredictionSpec {
     PredictionSpec {
         reads_normed: false,

@@ -1,4 +1,4 @@
-//! Qwen, from its first version to the hybrids of delta nets and attention.
+//! Qwen, from its first version to the hybrids of Gated DeltaNet and attention.
 
 use anyhow::Result;
 
@@ -31,7 +31,7 @@ fn qwen2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(plain::block(file, attention, ffn))
 }
 
-/// This is the language half of a model for images.
+/// Describes the language model of a vision-language model.
 fn qwen2vl(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = plain::attention(file, layer)?.with_sections(rope::contiguous_sections(file));
     Ok(plain::block(file, attention, plain::dense_only()))
@@ -52,14 +52,13 @@ fn qwen3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(plain::block(file, attention, ffn))
 }
 
-/// This is the language half of a model for images.
 fn qwen3vl(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = normed_attention(file, layer, rope::interleaved_sections(file))?;
     let ffn = plain::feed_forward(file, layer)?;
     Ok(plain::block(file, attention, ffn))
 }
 
-/// This is qwen3moe with windows.
+/// Qwen3-MoE with sliding windows.
 fn mellum(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let window = windows::before_full_layer(file, layer, 4, 0)?;
     let attention =
@@ -77,7 +76,7 @@ pub fn qwen35(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     hybrid(file, layer, HeadOrder::Tiled, sections)
 }
 
-/// Most layers have a delta net, and every fourth has gated attention.
+/// Most layers have Gated DeltaNet, and every fourth has gated attention.
 fn hybrid(
     file: &ModelFile,
     layer: usize,
@@ -91,7 +90,7 @@ fn hybrid(
     };
     // A prediction layer always has attention.
     let mixer = if is_recurrent && layer < file.layers {
-        // The keys were named for Mamba, and mean other things here.
+        // The keys are named after Mamba's parameters, but hold Gated DeltaNet's.
         MixerSpec::DeltaNet(DeltaNetSpec {
             head_dim: keys.size("ssm.state_size")?,
             conv_kernel: keys.size("ssm.conv_kernel")?,

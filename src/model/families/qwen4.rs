@@ -1,4 +1,4 @@
-//! Qwen3.8-Flash-Next: the layers of qwen35moe on several residual streams, with embeddings of n-grams.
+//! Qwen3.8-Flash-Next: the layers of qwen35moe on several residual streams, with n-gram embeddings.
 
 use anyhow::{Context, Result, ensure};
 
@@ -57,7 +57,7 @@ fn low_rank(file: &ModelFile, prefix: &'static str) -> Result<LowRankSpec> {
     })
 }
 
-/// The key counts the chosen tokens, so the length of a block does not matter while all are chosen.
+/// Here `top_k` counts tokens and not blocks, so a block is one token.
 fn indexer(file: &ModelFile) -> Result<BlockIndexerSpec> {
     let keys = file.keys;
     Ok(BlockIndexerSpec {
@@ -91,7 +91,7 @@ fn ngram(file: &ModelFile) -> Result<NgramSpec> {
     })
 }
 
-/// Each length of n-gram from 2 up has a run of heads.
+/// Each n-gram size from 2 to `ngram_size` has `heads_per_ngram` consecutive heads.
 fn hash(file: &ModelFile) -> Result<NgramHashSpec> {
     const LONGEST: &str = "ple.ngram_size";
     const SEPARATOR: &str = "ple.eos_token_id";

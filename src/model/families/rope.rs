@@ -1,4 +1,4 @@
-//! The keys of rotary positions, with the user's overrides on top.
+//! The RoPE keys of a file, and the user's overrides of them.
 
 use anyhow::{Result, bail, ensure};
 
@@ -14,16 +14,16 @@ pub struct RopeKeys {
     pub base: f32,
     pub scaling_factor: f64,
     pub yarn: Yarn,
-    /// This leaves out the [`growth`] that YaRN adds for a layer's own stretch.
+    /// The scale of the rotated channels, without the [`mscale`] that [`Self::spec`] adds for YaRN.
     pub magnitude: f64,
-    /// These are the file's values, before the overrides.
+    /// The file's base, scaling factor and original context length, before any override.
     pub stored_base: f32,
     pub stored_scaling_factor: f64,
     pub stored_context: usize,
     attention_factor: f64,
 }
 
-/// YaRN lets the rotated channels grow by this factor, to keep attention sharp in a stretched context.
+/// YaRN's attention scale, which keeps attention sharp in an extended context.
 pub fn mscale(scaling_factor: f64, multiplier: f64) -> f64 {
     1.0 + 0.1 * multiplier * scaling_factor.ln()
 }
@@ -33,7 +33,7 @@ impl RopeKeys {
         Self::read_with(file, file.options.rope)
     }
 
-    /// Takes other overrides than the user's, for a family that has keys for some of them.
+    /// Reads with these `overrides` in place of the user's, for a family whose keys supply some of them.
     pub fn read_with(file: &ModelFile, overrides: RopeOverrides) -> Result<Self> {
         let keys = file.keys;
         let stored_scaling = match keys.text("rope.scaling.type")? {
@@ -89,7 +89,7 @@ impl RopeKeys {
         Ok(rope)
     }
 
-    /// Takes away all that stretches the context.
+    /// Removes all context extension.
     pub fn unscaled(mut self) -> Self {
         self.scaling_factor = 1.0;
         self.yarn.extrapolation = 0.0;
@@ -101,20 +101,20 @@ impl RopeKeys {
         self.yarn.extrapolation != 0.0
     }
 
-    /// With YaRN, makes the rotated channels grow by `factor` in all, apart from the file's own factor.
+    /// With YaRN, makes `factor` the total scale of the rotated channels, apart from the file's `attn_factor`.
     pub fn set_mscale(&mut self, factor: f64) {
         if self.is_yarn() {
             self.magnitude = factor / mscale(self.scaling_factor, 1.0) * self.attention_factor;
         }
     }
 
-    /// With YaRN, divides the usual growth by that with `multiplier`.
+    /// With YaRN, sets the scale to mscale(1) / mscale(`multiplier`).
     pub fn divide_mscale(&mut self, multiplier: f64) {
         let scaling_factor = self.scaling_factor.max(1.0);
         self.set_mscale(mscale(scaling_factor, 1.0) / mscale(scaling_factor, multiplier));
     }
 
-    /// Describes RoPE with neither factors nor sections.
+    /// Describes RoPE without frequency factors or M-RoPE sections.
     pub fn spec(&self, rotary_dim: usize, rope_type: RopeType) -> Result<RopeSpec> {
         ensure!(self.base > 0.0, "the RoPE base is negative");
         let mscale = if self.is_yarn() {
@@ -134,15 +134,15 @@ impl RopeKeys {
         })
     }
 
-    /// Asks for whichever factors the file has.
+    /// Selects the file's frequency factors, and for LongRoPE the long or the short ones.
     pub fn factors_if_present(&self, file: &ModelFile) -> RopeFactors {
-        // llama.cpp decides by the size of its cache, which it rounds up.
+        // llama.cpp compares the size of its KV cache, which it pads to a multiple of 256.
         let is_long = file.options.context.next_multiple_of(256) > self.stored_context;
         RopeFactors::IfPresent { is_long }
     }
 }
 
-/// Reads sections whose axes take the pairs in turn.
+/// Reads the sections of interleaved M-RoPE, as in Qwen3-VL.
 pub fn interleaved_sections(file: &ModelFile) -> Option<Sections> {
     let pairs = section_lens(file);
     (pairs != [0; 4]).then_some(Sections {
@@ -151,7 +151,7 @@ pub fn interleaved_sections(file: &ModelFile) -> Option<Sections> {
     })
 }
 
-/// Reads sections whose axes take the pairs in runs.
+/// Reads the sections of contiguous M-RoPE, as in Qwen2-VL.
 pub fn contiguous_sections(file: &ModelFile) -> Option<Sections> {
     let pairs = section_lens(file);
     (pairs[0] > 0 && pairs[1] > 0).then_some(Sections {
@@ -177,7 +177,8 @@ pub enum Scaling {
     Yarn,
 }
 
-/// As in llama.cpp, layers with a window keep the file's base and scale.
+/// The values of the `--rope-*` and `--yarn-*` flags. As in llama.cpp, sliding-window layers keep the file's base and
+/// scale.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RopeOverrides {
     pub scaling: Option<Scaling>,

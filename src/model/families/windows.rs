@@ -8,7 +8,7 @@ use crate::model::spec::{AttentionSpec, RopeSpec};
 
 const PATTERN: &str = "attention.sliding_window_pattern";
 
-/// Gives a layer's window. Unless keys say otherwise, all layers but every `period`th have one.
+/// Gives a layer's window in tokens. Unless keys say otherwise, the last layer of each `period` has full attention.
 pub fn before_full_layer(
     file: &ModelFile,
     layer: usize,
@@ -26,7 +26,7 @@ pub fn before_full_layer(
     Ok((is_windowed && len > 0).then_some(len))
 }
 
-/// Gives a layer's window, where each period starts with its layer that has none.
+/// Gives a layer's window in tokens. Unless keys say otherwise, the first layer of each `period` has full attention.
 pub fn after_full_layer(file: &ModelFile, layer: usize, period: usize) -> Result<Option<usize>> {
     let keys = file.keys;
     let is_windowed = match keys.flag_in_layer(PATTERN, layer)? {
@@ -37,7 +37,7 @@ pub fn after_full_layer(file: &ModelFile, layer: usize, period: usize) -> Result
     Ok(len.filter(|&len| is_windowed && len > 0))
 }
 
-/// Gives a layer's window, where the file must have a flag for each layer.
+/// Gives a layer's window in tokens, from a pattern that must list every layer.
 pub fn listed(file: &ModelFile, layer: usize) -> Result<Option<usize>> {
     ensure!(
         file.keys.flag_in_layer(PATTERN, layer)?.is_some(),
@@ -47,7 +47,7 @@ pub fn listed(file: &ModelFile, layer: usize) -> Result<Option<usize>> {
     before_full_layer(file, layer, 1, 0)
 }
 
-/// Describes RoPE in a layer with a window, which has a base and a stretch of its own.
+/// Describes the RoPE of a sliding-window layer, which has its own base and scaling factor.
 pub fn rope(
     file: &ModelFile,
     default_base: f32,
@@ -63,7 +63,7 @@ pub fn rope(
     plain::rope(file, &keys, head_dim)
 }
 
-/// Describes attention whose layers with a window have the same sizes as the others.
+/// Describes attention with `window`. If there is one, RoPE has this scaling factor and by default this base.
 pub fn attention(
     file: &ModelFile,
     layer: usize,
@@ -80,7 +80,7 @@ pub fn attention(
     attention.with_window(file, window)
 }
 
-/// Describes attention whose windows have the file's own RoPE, unless a key gives them another base.
+/// Describes attention whose sliding-window layers ignore the RoPE flags. A key may give them another base.
 pub fn with_stored_rope(
     file: &ModelFile,
     layer: usize,
@@ -96,7 +96,7 @@ pub fn with_stored_rope(
     )
 }
 
-/// Describes attention in which only the layers without a window stretch their RoPE.
+/// Describes attention whose sliding-window layers have no RoPE scaling.
 pub fn with_unscaled_rope(
     file: &ModelFile,
     layer: usize,
@@ -115,7 +115,7 @@ impl AttentionSpec {
     pub(super) fn with_window(mut self, file: &ModelFile, window: Option<usize>) -> Result<Self> {
         self.window = window;
         if window.is_some() {
-            // llama.cpp reads these keys for every architecture, so a file with other values cannot be meant for us.
+            // llama.cpp follows these keys in every architecture, so other values must be refused.
             file.keys
                 .check_agrees("attention.key_length_swa", self.head_dim)?;
             if let Some(rope) = &self.rope {

@@ -20,7 +20,7 @@ pub struct Embedding {
     positions: Option<Weight>, // (positions, width)
     scale: f32,
     norm: Option<Norm>,
-    /// The residual has this many streams side by side.
+    /// Number of residual streams, which lie side by side in a row.
     pub streams: usize,
 }
 

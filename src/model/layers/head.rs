@@ -4,7 +4,7 @@
 //! logits = cap · tanh(scale · output · norm(x) / cap)
 //! ```
 //!
-//! If the residual has several streams, x is their mean or a blend of them.
+//! If the residual has several streams, x is their mean or a learned mix.
 
 use std::ops::Range;
 
@@ -15,21 +15,21 @@ use crate::kernels::{Matrix, Operand, Product, math, vectorized};
 use crate::model::spec::EndsSpec;
 use crate::model::{Binder, Footprint, Halt, Input, Norm, Pass, Shape, Site, Weight};
 
-/// This is fixed, because the rounding of a softmax that is taken in tiles depends on where they end.
+/// Vocabulary entries per tile of the softmax. It is fixed, because the rounding depends on where tiles end.
 const TILE_TOKENS: usize = 1024;
-/// One product makes the logits of a span of up to this many tiles.
+/// The most tiles in a span, whose logits come from one product.
 const MAX_TILES: usize = 8;
 
 pub struct Head {
     merge: StreamMerge,
     pub norm: Norm,
-    /// This is the embedding, if the model ties the two.
+    /// The output matrix, or the token embedding if the two are tied.
     pub weight: Weight, // (vocabulary, width)
     cap: Option<f32>,
 }
 
 impl Head {
-    /// The weight gets an entry if `recorded` is its name.
+    /// The output matrix gets an imatrix entry if `recorded` is its name.
     pub(crate) fn bind(
         binder: &mut Binder,
         spec: &EndsSpec,
@@ -57,7 +57,7 @@ impl Head {
         })
     }
 
-    /// Makes a head that merges the streams as this one does, and then has a norm and a weight of its own.
+    /// Copies the head with another norm and output matrix.
     pub(crate) fn with(&self, norm: Norm, weight: Weight) -> Self {
         Self {
             merge: self.merge.clone(),
@@ -77,7 +77,7 @@ impl Head {
         let merge = self.merge.footprint();
         let logits = Matrix::<f32>::row_bytes(self.span_tokens());
         Footprint {
-            // All scored rows are made ready before the first span.
+            // The inputs of all scored rows are held while the spans are computed.
             per_wave_row: Operand::row_bytes(width),
             per_batch_row: Operand::row_bytes(width) + logits.max(merge.per_batch_row),
             per_thread: Product::thread_bytes(width).max(merge.per_thread),
@@ -96,7 +96,7 @@ impl Head {
         Ok(x)
     }
 
-    /// Shows the observer the input of every row. Logits are made only for some rows, and unobserved.
+    /// Shows the observer the output matrix's input for every row, without computing logits.
     pub fn show_inputs(&self, pass: &mut Pass, residual: &Matrix) -> Result<(), Halt> {
         for batch in pass.batches() {
             let rows: Vec<_> = (batch.rows.start as u32..batch.rows.end as u32).collect();
@@ -106,7 +106,7 @@ impl Head {
         Ok(())
     }
 
-    /// Makes some rows of the stream ready for [`Self::logits`]. `adjust` may change each after the norm.
+    /// Prepares some rows of the stream for [`Self::logits`], unobserved. `adjust` may change each after the norm.
     pub fn input(
         &self,
         pass: &Pass,
@@ -119,8 +119,8 @@ impl Head {
         pass.unobserved_input(&self.weight, values, rows.to_vec())
     }
 
-    /// Wide models run on many threads, which need wide products. Their logits still take little
-    /// memory beside their layers.
+    /// Vocabulary entries per span. Wider models get more: they run on more threads, and their layers take more memory
+    /// anyway.
     fn span_tokens(&self) -> usize {
         (self.weight.width / 512).clamp(1, MAX_TILES) * TILE_TOKENS
     }

@@ -52,7 +52,7 @@ impl Layer {
         })
     }
 
-    /// Counts the mixers at the start of the layer. They are its first half, and the rest is its second.
+    /// Counts the mixers at the start of the layer, which are scored as its attention half. The rest is its FFN half.
     pub fn leading_mixers(&self) -> usize {
         self.sublayers
             .iter()
@@ -60,7 +60,7 @@ impl Layer {
             .count()
     }
 
-    /// Whether it has both halves, and the second reads what entered the layer.
+    /// Whether the layer has both halves, and they run in parallel.
     pub fn has_parallel_halves(&self) -> bool {
         let mixers = self.leading_mixers();
         let second_half = self.sublayers.get(mixers);
@@ -85,7 +85,7 @@ impl Layer {
         let mut footprint = Footprint::default();
         let mut states = 0;
         for sublayer in &self.sublayers {
-            // The states that the sublayers leave are all kept for the observer.
+            // Every sublayer's output is kept for the observer.
             states += Matrix::<f32>::row_bytes(sublayer.residual_width);
             let mut own = sublayer.footprint(context);
             own.per_wave_row += states;
@@ -97,8 +97,8 @@ impl Layer {
         footprint
     }
 
-    /// Returns the new residual, if that was demanded. The stream keeps its old one, so that a layer that
-    /// has been stopped can be run again.
+    /// Returns the new residual, if it is demanded. The stream keeps the old one, so that a stopped layer can run
+    /// again.
     pub fn run(
         &self,
         pass: &mut Pass,
@@ -126,7 +126,7 @@ impl Layer {
         }))
     }
 
-    /// `states` are what the sublayers have left.
+    /// Shows the observer the layer's input and `states`, the residual after each sublayer.
     fn show_states(&self, pass: &mut Pass, stream: &Stream, states: &[Matrix]) {
         let [saved_at_start, _] = self
             .sublayers
@@ -148,9 +148,9 @@ impl Layer {
 }
 
 struct Sublayer {
-    /// This is the width of the operator's input and result.
+    /// Channels of the operator's input and output.
     width: usize,
-    /// This counts the values of all streams.
+    /// Channels of all residual streams together.
     residual_width: usize,
     connection: Connection,
     norm: Option<Norm>,
@@ -196,7 +196,6 @@ impl Sublayer {
         })
     }
 
-    /// Whether it brings other tokens into a token's stream.
     fn is_mixer(&self) -> bool {
         matches!(self.operator, Operator::Mixer(_))
     }
@@ -210,7 +209,7 @@ impl Sublayer {
         operator + self.connection.work()
     }
 
-    /// Leaves out the state that [`Self::run`] returns.
+    /// Bounds the workspace, without the residual that [`Self::run`] returns.
     fn footprint(&self, context: usize) -> Footprint {
         let mut footprint = match &self.operator {
             Operator::Mixer(mixer) => mixer.footprint(context),
@@ -218,16 +217,16 @@ impl Sublayer {
             Operator::PerLayerInput(input) => input.footprint(),
         };
         if !matches!(self.operator, Operator::FeedForward(_)) {
-            // The batch's normed rows come on top.
+            // A mixer's footprint omits its input.
             footprint.per_batch_row += Operand::row_bytes(self.width);
         } else if self.residual_width > self.width {
-            // The result is too narrow to become the state.
+            // With several streams, the FFN's output cannot be reused as the new residual.
             footprint.per_wave_row += Matrix::<f32>::row_bytes(self.width);
         }
         self.connection.footprint_around(footprint)
     }
 
-    /// Returns the state of the stream that follows `latest`. With [`Demand::InputsOnly`] there may be none.
+    /// Returns the residual that follows `latest`. With [`Demand::InputsOnly`] there may be none.
     fn run(
         &self,
         pass: &mut Pass,
@@ -298,7 +297,7 @@ impl Sublayer {
         })
     }
 
-    /// Turns one row of the operator's result, at the start of `values`, into that row of the next state.
+    /// Replaces one row of the operator's output, at the start of `values`, by that row of the new residual.
     fn join(&self, branch: &Branch, row: usize, values: &mut [f32], latest: &Matrix) {
         if let Some(norm) = &self.post_norm {
             norm.apply(&mut values[..self.width]);

@@ -1,4 +1,4 @@
-//! The operators that stages are made of. Each is bound from a plain description.
+//! The operators of the forward pass. Each is bound from a description in `spec/`.
 
 pub mod embedding;
 mod ffn;
@@ -13,16 +13,18 @@ pub mod rope;
 
 use crate::kernels::ThreadBytes;
 
-/// An upper bound, which a test compares with the workspace's high-water mark.
+/// An upper bound on the workspace that a part of the model takes, from which waves are planned.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
+    /// Bytes per row of a wave.
     pub per_wave_row: usize,
+    /// Bytes per row of a batch.
     pub per_batch_row: usize,
     pub per_thread: ThreadBytes,
 }
 
 impl Footprint {
-    /// This part is followed by another, which reuses its memory.
+    /// Combines two parts that run one after the other, and so reuse the same memory.
     pub fn then(self, other: Self) -> Self {
         Self {
             per_wave_row: self.per_wave_row.max(other.per_wave_row),

@@ -1,4 +1,4 @@
-//! An embedding e of the last few tokens taken together, of which each stream Xᵢ takes as much as suits it.
+//! A hashed n-gram embedding e, which each residual stream Xᵢ takes in through a gate.
 //!
 //! ```text
 //! sᵢ = norm(ple_key · e)ᵢ · norm(Xᵢ) / √width
@@ -21,7 +21,7 @@ use crate::model::{
     Batch, Binder, Footprint, Halt, Norm, Normed, Pass, Sequences, Shape, Site, Weight,
 };
 
-/// A score that is not 0 counts as at least this large.
+/// The floor of a non-zero score's magnitude.
 const MIN_SCORE: f32 = 1e-6;
 
 pub struct Ngram {
@@ -164,12 +164,12 @@ impl NgramTable {
         })
     }
 
-    /// Counts the values of all heads.
+    /// Counts the channels of e, which has all heads side by side.
     fn embedding_len(&self) -> usize {
         self.hash.heads.len() * self.table.width
     }
 
-    /// Bounds what [`Self::embed`] takes for one row, besides its result.
+    /// Workspace bytes per row of [`Self::embed`], without its output.
     fn row_bytes(&self) -> usize {
         Matrix::<f32>::row_bytes(self.table.width)
     }

@@ -52,7 +52,7 @@ impl Norm {
         })
     }
 
-    /// Makes an RMSNorm whose weights are not stored as they are.
+    /// Makes an RMSNorm from weights that the caller has read or derived.
     pub(crate) fn rms(weight: Vec<f32>, epsilon: f32) -> Self {
         Self {
             kind: NormKind::Rms,
@@ -74,7 +74,7 @@ impl Norm {
         self.apply_from(0, values);
     }
 
-    /// Norms `values` by themselves, with the weights and biases from `first_channel` on.
+    /// Normalizes a part of a row on its own, with the weights and biases from `first_channel` on.
     pub fn apply_from(&self, first_channel: usize, values: &mut [f32]) {
         if self.kind == NormKind::Identity {
             return;
@@ -97,7 +97,7 @@ impl Norm {
         );
     }
 
-    /// Norms each stream of `width` values by itself, with weights of its own.
+    /// Normalizes each stream of `width` channels on its own, with its part of the weights.
     pub fn apply_to_each(&self, width: usize, streams: &mut [f32]) {
         for (index, stream) in streams.chunks_exact_mut(width).enumerate() {
             self.apply_from(index * width, stream);
@@ -118,7 +118,7 @@ impl<'a> Normed<'a> {
         }
     }
 
-    /// Reads the same stream through `norm` instead, if there is one.
+    /// Replaces the norm by `norm`, if that is given.
     pub fn or_through(self, norm: Option<&'a Norm>) -> Self {
         Self {
             norm: norm.or(self.norm),

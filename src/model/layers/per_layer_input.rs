@@ -1,11 +1,11 @@
-//! A per-layer input: a short second embedding of the token, gated by the stream.
+//! Gemma's per-layer input: a small embedding of the token for each layer, gated by the residual stream.
 //!
 //! ```text
 //! e = (norm(model_proj · embedding / √width) + √len · table[token]) / √2
 //! y = proj · (gelu(inp_gate · x) ⊙ e)
 //! ```
 //!
-//! Each layer makes its e anew from the tokens, which costs less than carrying those of all layers along.
+//! Each layer computes its own e from the tokens, which costs less than keeping those of all layers in the stream.
 
 use std::f32::consts::FRAC_1_SQRT_2;
 use std::ops::Range;
@@ -20,7 +20,7 @@ use crate::model::{Binder, Footprint, Halt, Norm, Normed, Pass, Shape, Site, Wei
 pub struct PerLayerInput {
     embedding: Embedding,
     table: Weight, // (vocabulary, layers · len)
-    /// These columns of the table are this layer's.
+    /// This layer's columns of the table.
     columns: Range<usize>,
     from_embedding: Weight, // (len, width)
     norm: Norm,
@@ -44,7 +44,7 @@ impl PerLayerInput {
         let projection_shape = Shape::new(width, all_layers);
         let for_all =
             binder.globally(|binder| binder.table("per_layer_model_proj", projection_shape))?;
-        // llama.cpp gives this tensor no entry.
+        // llama.cpp gives this tensor no imatrix entry.
         let for_all = Weight {
             site: Some(Site::Global),
             ..for_all

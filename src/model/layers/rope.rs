@@ -1,10 +1,10 @@
-//! Rotary positions (RoPE). At position p, pair i of a head's channels is turned by the angle p · θᵢ.
+//! Rotary position embedding (RoPE). At position p, pair i of a head's channels is rotated by the angle p · θᵢ.
 //!
 //! ```text
-//! θᵢ = base^(−2i / rotary_dim) / factorᵢ · (keptᵢ + (1 − keptᵢ) / stretch)
+//! θᵢ = base^(−2i / rotary_dim) / factorᵢ · (keptᵢ + (1 − keptᵢ) / scaling_factor)
 //! ```
 //!
-//! keptᵢ is YaRN's ramp, which falls from 1 for fast pairs to 0 for slow ones. Without YaRN it is 0.
+//! keptᵢ is YaRN's ramp, which falls from 1 for high frequencies to 0 for low ones. Without YaRN it is 0.
 
 use std::f64::consts::TAU;
 
@@ -15,7 +15,7 @@ pub struct Rope {
     rope_type: RopeType,
     frequencies: Vec<f64>, // (pairs)
     magnitude: f64,
-    /// Each position has its cosines and then its sines, all times the magnitude.
+    /// Cosines and sines, multiplied by `magnitude`.
     table: Vec<f32>, // (positions, 2, pairs)
 }
 
@@ -24,7 +24,7 @@ impl Rope {
     pub fn frequencies(spec: &RopeSpec, factors: Option<&[f32]>) -> Vec<f64> {
         let (base, scaling_factor, yarn) = (spec.base, spec.scaling_factor, spec.yarn);
         let len = spec.rotary_dim as f64;
-        // This pair makes `turns` whole turns over the original context.
+        // YaRN's correction dimension: the pair that makes `turns` rotations over the original context.
         let pair_with = |turns: f64| {
             len * (yarn.original_context as f64 / (TAU * turns)).ln() / (2.0 * base.ln())
         };
@@ -72,7 +72,7 @@ impl Rope {
             && self.frequencies == frequencies
     }
 
-    /// Turns the channels at the start of `head`.
+    /// Rotates the channels at the start of `head`.
     pub fn apply(&self, head: &mut [f32], position: usize) {
         let pairs = self.frequencies.len();
         let (cosines, sines) = self.table[2 * pairs * position..][..2 * pairs].split_at(pairs);
@@ -103,7 +103,7 @@ fn rotate(a: &mut f32, b: &mut f32, cos: f32, sin: f32) {
     *a = rotated_a;
 }
 
-/// Text has its position on the first three axes and 0 on the fourth, whose pairs therefore stand still.
+/// In M-RoPE, text has its position on the first three axes and 0 on the fourth, whose pairs are not rotated.
 fn rotates_in_text(sections: Sections, pair: usize) -> bool {
     let pairs = sections.pairs;
     let total: usize = pairs.iter().sum();
@@ -115,7 +115,7 @@ fn rotates_in_text(sections: Sections, pair: usize) -> bool {
     }
 }
 
-/// Gives the factor on a query at this position.
+/// Gives the scale of a query at this position, with the attention temperature.
 pub fn query_scale(score_scale: f32, temperature: Option<Temperature>, position: usize) -> f32 {
     match temperature {
         Some(Temperature { scale, period }) if position >= period => {

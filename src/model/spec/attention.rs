@@ -7,31 +7,31 @@ pub struct AttentionSpec {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
-    /// Without this, values are as long as queries and keys.
+    /// Channels of a value head, if they are not `head_dim`.
     pub value_len: Option<usize>,
     pub projections: Projections,
-    /// Queries, keys and values are clamped to ± this as they leave their matrices.
+    /// The limit ± at which queries, keys and values are clamped after their projections.
     pub clamp: Option<f32>,
     pub gate: Option<AttentionGate>,
     pub qk_norm: Option<QkNormSpec>,
-    /// Each value head gets an RMSNorm without weights, with this epsilon.
+    /// The epsilon of an RMSNorm without weights on each value head.
     pub value_norm_epsilon: Option<f32>,
     pub rope: Option<RopeSpec>,
     pub temperature: Option<Temperature>,
-    /// The temperature takes the first token's position to be this.
+    /// Tokens added to the position in the formula of `temperature`.
     pub temperature_offset: usize,
-    /// This is ALiBi's largest exponent: the last head's scores fall by 2⁻ᵇ for each token of distance.
+    /// ALiBi's maximum bias b: the smallest slope is 2⁻ᵇ per token.
     pub alibi_max_bias: Option<f32>,
     pub score_scale: f32,
-    /// Scores become cap · tanh(score / cap).
+    /// The soft cap in cap · tanh(score / cap).
     pub score_cap: Option<f32>,
     pub is_causal: bool,
-    /// A query sees this many keys, its own included.
+    /// Tokens in the sliding window, the query's own included.
     pub window: Option<usize>,
-    /// The sequence is cut into pieces of this length, and a query sees only its own piece.
+    /// Tokens per chunk of chunked attention, in which a query sees only its own chunk.
     pub chunk_size: Option<usize>,
     pub indexer: Option<BlockIndexerSpec>,
-    /// Whether each head has one more learned logit, with no value.
+    /// Whether each head has an attention sink: a learned logit without a value.
     pub has_sinks: bool,
     pub kv_sharing: KvSharing,
 }
@@ -39,11 +39,11 @@ pub struct AttentionSpec {
 /// The tensors that give queries, keys and values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Projections {
-    /// There are `attn_q`, `attn_k` and `attn_v`.
+    /// `attn_q`, `attn_k` and `attn_v`.
     Separate,
-    /// `attn_qkv` gives all three.
+    /// `attn_qkv`.
     Fused,
-    /// There is no `attn_v`, and the keys serve as values before they are normed and rotated.
+    /// `attn_q` and `attn_k`. The keys, before their norm and RoPE, are also the values.
     KeysAsValues,
 }
 
@@ -54,56 +54,57 @@ pub struct QkNormSpec {
     pub span: QkNormSpan,
 }
 
-/// What a norm of queries or keys takes together, and when.
+/// The channels that a QK norm spans.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QkNormSpan {
-    /// Each head is normed alone, and all have the same weights.
+    /// One head, with the same weights for all heads.
     Head,
     /// The same, but after RoPE.
     HeadAfterRope,
-    /// Each head is normed alone, with weights of its own.
+    /// One head, with separate weights for each.
     HeadWithOwnWeights,
     AllHeads,
 }
 
-/// A factor on the heads' results, before `attn_output`.
+/// A gate on the attention output, before `attn_output`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AttentionGate {
-    /// It is the sigmoid of as many channels again after each head's query.
+    /// The sigmoid of `head_dim` further channels after each head's query.
     AfterQuery,
-    /// It is the sigmoid of `attn_gate` · x. That matrix has a row for each head, or for each of their channels.
+    /// sigmoid(`attn_gate` · x), with a value for each head or for each channel.
     Sigmoid,
     /// The same with softplus.
     Softplus,
 }
 
-/// A small second attention, which chooses the blocks of keys that a query sees.
+/// An indexer that selects the `top_k` blocks of keys that a query sees.
 #[derive(Clone, Copy, Debug)]
 pub struct BlockIndexerSpec {
     pub heads: usize,
     pub head_dim: usize,
     pub block_len: usize,
     pub top_k: usize,
-    /// Up to this context a model runs without its indexer even if that would leave keys out.
+    /// The longest context, in tokens, that may run with full attention although the indexer would drop keys.
     pub tolerated_context: usize,
 }
 
-/// Whether keys and values pass between layers. The number is an index into `Stream::shared`.
+/// A layer's part in cross-layer KV sharing. The number is an index into `Stream::shared`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KvSharing {
     None,
-    /// Layers must keep theirs in the order of the indices.
+    /// The source of shared keys and values. Layers must store theirs in the order of the indices.
     Stores(usize),
     Reuses(usize),
 }
 
+/// Multi-head latent attention.
 #[derive(Clone, Debug)]
 pub struct MlaSpec {
     pub heads: usize,
     pub kv_lora_rank: usize,
-    /// This many channels of a key come from the latent. They do not turn.
+    /// Channels of a query or key head without RoPE.
     pub nope_dim: usize,
-    /// This many more are the same for all heads. They turn if there is a `rope`.
+    /// Channels of a query or key head with RoPE, if there is a `rope`. All heads share this part of the key.
     pub rope_dim: usize,
     pub value_len: usize,
     /// Whether `attn_k_b` and `attn_v_b` are required, with one matrix per head.
@@ -116,7 +117,7 @@ pub struct MlaSpec {
     pub is_causal: bool,
     pub gate: Option<LatentGate>,
     pub indexer: Option<IndexerSpec>,
-    /// Without this, the context is so short that an indexer would choose every key.
+    /// The indexer's top-k selection, or `None` if the context is so short that it would keep every key.
     pub selection: Option<SelectionSpec>,
 }
 
@@ -126,47 +127,48 @@ impl MlaSpec {
     }
 }
 
-/// Each value of `attn_gate` · x gates this much of the heads' results, by its sigmoid.
+/// The granularity of the output gate sigmoid(`attn_gate` · x).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LatentGate {
     PerHead,
     PerChannel,
 }
 
-/// The part that chooses which keys a query sees.
+/// The indexer of sparse attention, which selects the keys that a query sees.
 #[derive(Clone, Copy, Debug)]
 pub enum IndexerSpec {
-    /// The layer has its own, whose weights get entries.
+    /// The layer's own, whose matrices get imatrix entries.
     Own {
         heads: usize,
         head_dim: usize,
-        /// It scores pools of this many tokens, and not single ones.
+        /// Tokens per pooled key, if it scores pools instead of single tokens.
         pool_len: Option<usize>,
     },
-    /// The layer takes the choice of an earlier one. Any weights that it has for one are not used.
+    /// An earlier layer's selection. Any indexer tensors of this layer are unused.
     Reused,
 }
 
-/// How the indexers of a model choose.
+/// The settings of an indexer that has to run.
 #[derive(Clone, Debug)]
 pub struct SelectionSpec {
-    /// Each query sees at most this many keys.
+    /// Keys selected per query.
     pub top_k: usize,
     pub key_norm: NormSpec,
     pub rope: RopeSpec,
 }
 
+/// DeepSeek-V4's attention, over a sliding window and over compressed keys.
 #[derive(Clone, Debug)]
 pub struct CompressedSpec {
     pub heads: usize,
     pub head_dim: usize,
-    /// A query sees this many single tokens, its own included.
+    /// Tokens in the sliding window, the query's own included.
     pub window: usize,
     pub query_norm: NormSpec,
-    /// Each head's query gets an RMSNorm without weights, with this epsilon.
+    /// The epsilon of an RMSNorm without weights on each query head.
     pub head_norm_epsilon: f32,
     pub kv_norm: NormSpec,
-    /// This turns the last channels of a head, which must pair with their neighbours.
+    /// RoPE on the last channels of a head. Its type must be `Normal`.
     pub rope: RopeSpec,
     pub compressor: Option<CompressorSpec>,
     pub output: GroupedOutputSpec,
@@ -174,28 +176,28 @@ pub struct CompressedSpec {
 
 #[derive(Clone, Copy, Debug)]
 pub struct CompressorSpec {
-    /// A pool has this many tokens.
+    /// Tokens per pool, which become one compressed key.
     pub ratio: usize,
-    /// Whether a pool's vector also draws on the tokens of the pool before it.
+    /// Whether a compressed key also covers the previous pool.
     pub overlaps: bool,
     pub norm: NormSpec,
     pub indexer: Option<CompressedIndexerSpec>,
 }
 
-/// A small attention that chooses the pools which a query sees.
+/// An indexer that selects the compressed keys that a query sees.
 #[derive(Clone, Copy, Debug)]
 pub struct CompressedIndexerSpec {
     pub heads: usize,
     pub head_dim: usize,
-    /// It chooses this many pools.
+    /// Compressed keys selected per query.
     pub top_k: usize,
 }
 
-/// The heads form groups, each of which has its own matrix in front of the one for all.
+/// An output projection with a matrix for each group of heads, followed by one for all groups.
 #[derive(Clone, Copy, Debug)]
 pub struct GroupedOutputSpec {
     pub groups: usize,
-    /// A group's matrix has this many rows.
+    /// Output channels of a group's matrix.
     pub rank: usize,
     /// Whether the file has the groups along a third axis, and not as the rows of one matrix.
     pub is_stacked: bool,

@@ -2,7 +2,7 @@
 
 use super::NormSpec;
 
-/// A second, short embedding of each token, which every layer has its own part of.
+/// A small embedding of each token, with `len` channels for each layer.
 #[derive(Clone, Copy, Debug)]
 pub struct PerLayerInputSpec {
     pub len: usize,
@@ -12,28 +12,28 @@ pub struct PerLayerInputSpec {
 #[derive(Clone, Debug)]
 pub struct NgramSpec {
     pub hash: NgramHashSpec,
-    /// A row of the table has this many values.
+    /// Channels in a row of the table.
     pub head_dim: usize,
-    /// The convolution has this many taps. They lie as many tokens apart as the longest n-gram has.
+    /// Taps of the convolution, whose dilation is the largest n-gram size.
     pub conv_kernel: usize,
-    /// All three RMSNorms have this epsilon.
+    /// The epsilon of all three RMSNorms.
     pub epsilon: f32,
 }
 
-/// How n-grams find their rows in the table.
+/// The hash from n-grams to rows of the table.
 #[derive(Clone, Debug)]
 pub struct NgramHashSpec {
-    /// The first is for the token itself, and each next one for a token further back.
+    /// The multiplier for the current token first, and then for each earlier one.
     pub multipliers: Vec<u64>,
-    /// No n-gram reaches back past this token. It also stands in for the tokens that one lacks.
+    /// The token id at which n-grams stop reaching back, and with which they are padded.
     pub separator: u64,
     pub heads: Vec<NgramHeadSpec>,
 }
 
-/// One look-up, in a part of the table that is its own.
+/// One hash head, which has its own rows of the table.
 #[derive(Clone, Copy, Debug)]
 pub struct NgramHeadSpec {
-    /// Its n-grams have this many tokens.
+    /// Tokens in its n-grams.
     pub tokens: usize,
     pub first_row: u64,
     pub rows: u64,

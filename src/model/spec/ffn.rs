@@ -3,7 +3,7 @@
 use super::NormSpec;
 use crate::kernels::Activation;
 
-/// The result is the sum of the two branches, of which at least one is there.
+/// An FFN whose output is the sum of its branches. It has at least one.
 #[derive(Clone, Debug)]
 pub struct FeedForwardSpec {
     pub dense: Option<DenseSpec>,
@@ -14,7 +14,7 @@ pub struct FeedForwardSpec {
 #[derive(Clone, Debug)]
 pub struct DenseSpec {
     pub mlp: MlpSpec,
-    /// The result is multiplied by the sigmoid of this one-row matrix times the input.
+    /// The one-row matrix w of a gate sigmoid(w · x) on the output.
     pub output_gate: Option<&'static str>,
     pub post_norm: Option<NormSpec>,
 }
@@ -23,10 +23,10 @@ pub struct DenseSpec {
 pub struct ExpertsSpec {
     pub mlp: MlpSpec,
     pub router: RouterSpec,
-    /// This replaces the sublayer's norm for the experts.
+    /// The experts' own pre-norm, in place of the sublayer's.
     pub norm: Option<NormSpec>,
     pub router_input: RouterInput,
-    /// Whether the router's weight multiplies an expert's input, and not its result.
+    /// Whether the router's weight multiplies an expert's input, and not its output.
     pub weighs_inputs: bool,
     pub latent: Option<LatentMoeSpec>,
     pub post_norm: Option<NormSpec>,
@@ -35,18 +35,17 @@ pub struct ExpertsSpec {
 /// What a router reads.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RouterInput {
-    /// It reads the normed stream, as the experts do.
+    /// The experts' input.
     Normed,
-    /// It reads the stream through an RMSNorm of its own, whose weights are `ffn_gate_inp.scale` over the root
-    /// of the width.
+    /// The residual through its own RMSNorm, whose weights are `ffn_gate_inp.scale` / √width.
     OwnNorm { epsilon: f32 },
-    /// It reads what entered the layer, without a norm.
+    /// The layer's input, without a norm.
     LayerStart,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct MlpSpec {
-    /// The tensors' names end in this, such as `_exps` or `_shexp`.
+    /// The end of the tensors' names, such as `_exps` or `_shexp`.
     pub suffix: &'static str,
     pub gate: Gate,
     pub activation: Activation,
@@ -55,23 +54,23 @@ pub struct MlpSpec {
 /// Where an MLP's gate is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gate {
-    /// There are `ffn_gate` and `ffn_up`.
+    /// In `ffn_gate`, beside `ffn_up`.
     Separate,
-    /// The tensor of this name has the gate's rows and then those of `up`.
+    /// In the first half of this tensor's rows. The second half is `up`.
     Fused(&'static str),
-    /// There is only `ffn_up`, whose result is activated.
+    /// Nowhere: the output of `ffn_up` is activated.
     None,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct RouterSpec {
     pub experts: usize,
-    /// Each token goes to this many experts.
+    /// Experts per token.
     pub used: usize,
     pub gating: Gating,
-    /// This tensor is added to the scores for the choice, but not for the weights.
+    /// The tensor that is added to the scores for the selection, but not for the weights.
     pub bias: Option<&'static str>,
-    /// This tensor lists each token's experts, so that the scores give only their weights.
+    /// The tensor that lists each token id's experts, in hash routing. The scores then give only the weights.
     pub table: Option<&'static str>,
     pub groups: Option<ExpertGroups>,
     /// Whether a token's weights are divided by their sum.
@@ -83,25 +82,25 @@ pub struct RouterSpec {
 pub enum Gating {
     Softmax,
     Sigmoid,
-    /// The softmax is over the chosen experts alone.
+    /// A softmax over the selected experts only.
     SoftmaxOfChosen,
     SqrtSoftplus,
 }
 
-/// The experts form `count` groups, and a token chooses within the best `used` of them.
+/// Group-limited routing: a token selects its experts from the best `used` of `count` groups.
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertGroups {
     pub count: usize,
     pub used: usize,
 }
 
-/// Experts that work in a narrower space than the stream. The router still reads the stream.
+/// A latent MoE, whose experts are narrower than the residual stream. The router still reads the stream.
 #[derive(Clone, Copy, Debug)]
 pub struct LatentMoeSpec {
-    /// This matrix takes the normed stream into the space.
+    /// The matrix from the normed stream into the latent space.
     pub down: &'static str,
-    /// This norms the sum of the experts' results.
+    /// The norm on the sum of the experts' outputs.
     pub norm: Option<NormSpec>,
-    /// This matrix takes that sum back.
+    /// The matrix from that sum back to the stream.
     pub up: &'static str,
 }

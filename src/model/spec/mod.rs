@@ -14,30 +14,30 @@ pub use ffn::*;
 pub use recurrent::*;
 pub use rope::*;
 
-/// What comes before the first layer and after the last.
+/// The two ends of a model: the embedding before the first layer, and the head after the last.
 #[derive(Clone, Debug)]
 pub struct EndsSpec {
     pub embedding_scale: f32,
     /// Whether a row of `position_embd` is added to each token's embedding.
     pub has_learned_positions: bool,
-    /// This norms the embeddings, after their positions have been added.
+    /// The norm on the embeddings, after their positions have been added.
     pub embedding_norm: Option<NormSpec>,
-    /// Without this, the residual is one stream.
+    /// The residual streams, if there are several.
     pub streams: Option<StreamsSpec>,
     pub output_norm: NormSpec,
     pub logit_scale: f32,
-    /// Logits become cap · tanh(logit / cap).
+    /// The soft cap in cap · tanh(logit / cap).
     pub logit_cap: Option<f32>,
 }
 
-/// The residual is several streams side by side, each of which starts as the embedding.
+/// Several residual streams side by side, each of which starts as the embedding.
 #[derive(Clone, Copy, Debug)]
 pub struct StreamsSpec {
     pub count: usize,
     pub end: StreamsEnd,
 }
 
-/// How the head makes one vector of the streams, before its norm.
+/// How the head merges the streams, before its norm.
 #[derive(Clone, Copy, Debug)]
 pub enum StreamsEnd {
     Mean,
@@ -48,15 +48,15 @@ pub enum StreamsEnd {
 #[derive(Clone, Debug)]
 pub struct LayerSpec {
     pub sublayers: Vec<SublayerSpec>,
-    /// This tensor holds one factor on the stream that leaves the layer.
+    /// The tensor with a scalar factor on the layer's output.
     pub output_scale: Option<&'static str>,
-    /// The layer hands on this blend, and not its last state. The vector of scores belongs to no layer.
+    /// The attention residual that gives the last layer's output. Its `scores` is a global tensor.
     pub output_attn_res: Option<AttnResSpec>,
-    /// These matrices must have a bias. Any other's bias is applied if it is there.
+    /// The matrices that must have a bias. Any other's bias is applied if it is there.
     pub required_biases: &'static [&'static str],
 }
 
-/// One step of the residual stream: x ← join(x, operator(norm(x))).
+/// One step of the residual stream: x ← x + residual_scale · post_norm(operator(norm(x))).
 #[derive(Clone, Debug)]
 pub struct SublayerSpec {
     pub reads: Reads,
@@ -66,52 +66,52 @@ pub struct SublayerSpec {
     pub residual_scale: f32,
 }
 
-/// What a sublayer's operator reads of the residual.
+/// The input of a sublayer, which also decides how its output is added.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reads {
-    /// It reads what the sublayer before it left.
+    /// The residual after the previous sublayer.
     Latest,
-    /// It reads what entered the layer, and so runs beside the sublayers before it.
+    /// The layer's input, for a parallel residual.
     LayerStart,
-    /// It reads a blend of several streams, and its result joins each of them as they are mixed anew.
+    /// A mix of several streams. The output is added to each as they are mixed again.
     Hyper(HyperSpec),
-    /// It reads a blend of several normed streams, and its result is added to each with a factor.
+    /// A gated mean of several normed streams. The output is added to each with its own factor.
     LowRank(LowRankSpec),
-    /// It reads a blend of the latest state and of some that were saved.
+    /// A softmax-weighted sum of the current residual and those of earlier blocks.
     AttnRes(AttnResSpec),
 }
 
 /// A manifold-constrained hyper-connection (mHC).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct HyperSpec {
-    /// The tensors' names are this with `_fn`, `_scale` and `_base`.
+    /// The start of the tensors' names, before `_fn`, `_scale` and `_base`.
     pub prefix: &'static str,
-    /// All streams together get an RMSNorm without weights, with this epsilon.
+    /// The epsilon of an RMSNorm without weights over all streams.
     pub norm_epsilon: f32,
-    /// This keeps the factors above zero.
+    /// The epsilon that keeps the mixing weights above zero.
     pub epsilon: f32,
     pub sinkhorn_iterations: usize,
 }
 
-/// A gate on each channel of each stream, which is made from a short vector.
+/// A hyper-connection with a low-rank gate on each channel of each stream.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LowRankSpec {
-    /// The tensors' names are this with `_norm`, `_down`, `_up` and `_inject`.
+    /// The start of the tensors' names, before `_norm`, `_down`, `_up` and `_inject`.
     pub prefix: &'static str,
     pub rank: usize,
-    /// Each stream gets an RMSNorm with this epsilon.
+    /// The epsilon of each stream's RMSNorm.
     pub epsilon: f32,
 }
 
-/// A softmax over saved states of the residual and the latest one.
+/// Attention residuals: a softmax over the saved residuals of earlier blocks and the current one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AttnResSpec {
-    /// A state's score is its product with this vector, after an RMSNorm without weights.
+    /// The tensor whose dot product with a residual, after an RMSNorm without weights, is its score.
     pub scores: &'static str,
     pub epsilon: f32,
-    /// This many states have been saved. They are the first matrices of `Stream::shared`.
+    /// Number of saved residuals, which are the first matrices of `Stream::shared`.
     pub saved: usize,
-    /// Whether the latest state is then saved too, so that the residual starts again from zero.
+    /// Whether a block starts here, so that the current residual is saved and starts again from zero.
     pub saves: bool,
 }
 
@@ -120,11 +120,11 @@ pub enum OperatorSpec {
     Mixer(MixerSpec),
     FeedForward(FeedForwardSpec),
     PerLayerInput(PerLayerInputSpec),
-    /// This one reads all streams, and has a result for each.
+    /// N-gram embeddings, which read all streams and have an output for each.
     Ngram(NgramSpec),
 }
 
-/// An operator that lets the tokens of a sequence see each other.
+/// A token mixer: attention, or an operator that takes its place.
 #[derive(Clone, Debug)]
 pub enum MixerSpec {
     Attention(AttentionSpec),
@@ -137,20 +137,21 @@ pub enum MixerSpec {
     ShortConv(ShortConvSpec),
 }
 
+/// A layer for multi-token prediction (MTP, NextN).
 #[derive(Clone, Debug)]
 pub struct PredictionSpec {
     pub embedding_norm: NormSpec,
     pub hidden_norm: NormSpec,
-    /// Whether it reads the stream after the last norm of the stage before it, and not before that norm.
+    /// Whether the hidden state is taken after the previous stage's final norm.
     pub reads_normed: bool,
     pub layer: LayerSpec,
-    /// Without this, the layer ends in the model's last norm.
+    /// The layer's own final norm, or `None` for the model's.
     pub output_norm: Option<NormSpec>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct NormSpec {
-    /// The name lacks the layer in front and `.weight` at the end.
+    /// The tensor's name, without `blk.N.` and `.weight`.
     pub tensor: &'static str,
     pub kind: NormKind,
     pub tensors: NormTensors,
@@ -160,18 +161,17 @@ pub struct NormSpec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NormKind {
     Rms,
-    /// LayerNorm also takes the mean away.
     Layer,
-    /// The values stay as they are, because what came before has normed them.
+    /// No norm, where the preceding operator has normalized already.
     Identity,
 }
 
-/// What a norm has learned.
+/// The learned parameters of a norm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NormTensors {
     None,
     Weight,
-    /// The weight's name does not end in `.weight`.
+    /// A weight whose name lacks `.weight`.
     WeightWithoutSuffix,
     WeightAndBias,
     WeightAndBiasIfPresent,

@@ -1,25 +1,26 @@
-//! Descriptions of rotary positions.
+//! Descriptions of rotary position embeddings (RoPE).
 
 #[derive(Clone, Debug)]
 pub struct RopeSpec {
-    /// This many channels at the start of a head turn.
+    /// Rotated channels at the start of a head.
     pub rotary_dim: usize,
     pub rope_type: RopeType,
     pub base: f64,
     pub factors: RopeFactors,
-    /// The context is this many times as long as in training.
+    /// The ratio of the extended context length to the original one.
     pub scaling_factor: f64,
     pub yarn: Yarn,
-    /// The rotated channels are multiplied by this.
+    /// The scale of the rotated channels: llama.cpp's `attn_factor` times YaRN's mscale.
     pub magnitude: f64,
     pub sections: Option<Sections>,
 }
 
-/// Which two channels turn together.
+/// Which channels are rotated as a pair, by llama.cpp's names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RopeType {
+    /// Channels 2i and 2i + 1.
     Normal,
-    /// They lie half of the rotated length apart, as in GPT-NeoX.
+    /// Channels i and i + rotary_dim / 2, as in GPT-NeoX.
     Neox,
 }
 
@@ -27,38 +28,38 @@ pub enum RopeType {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RopeFactors {
     None,
-    /// The file must have `rope_freqs`.
+    /// `rope_freqs`, which the file must have.
     Required,
-    /// It is the start of `rope_freqs`, which has `len` values, if the file has that.
+    /// The start of `rope_freqs`, which has `len` values, if the file has it.
     PaddedIfPresent {
         len: usize,
     },
-    /// It is `rope_freqs` if the file has that, or else its long or its short factors, if it has those.
+    /// `rope_freqs`, or else LongRoPE's long or short factors, if the file has any.
     IfPresent {
         is_long: bool,
     },
 }
 
-/// YaRN leaves pairs that turn more than `beta_fast` times in the original context as they are, stretches
-/// those that turn less than `beta_slow` times, and blends the ones between.
+/// YaRN keeps the frequencies with more than `beta_fast` rotations in the original context, interpolates those with
+/// fewer than `beta_slow`, and blends the ones between.
 #[derive(Clone, Copy, Debug)]
 pub struct Yarn {
-    /// This is 1 for YaRN, and 0 for stretching all pairs alike.
+    /// llama.cpp's `ext_factor`: 1 for YaRN, and 0 for linear interpolation of all frequencies.
     pub extrapolation: f64,
     pub original_context: usize,
     pub beta_fast: f64,
     pub beta_slow: f64,
 }
 
-/// Models for images divide the pairs among four axes: time, height, width and a spare one.
+/// Multimodal RoPE (M-RoPE), which divides the pairs among four axes: time, height, width and a spare one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sections {
     pub pairs: [usize; 4],
-    /// Whether the first three axes take pairs in turn, and not in runs.
+    /// Whether the first three axes alternate pair by pair, instead of each having a contiguous range.
     pub is_interleaved: bool,
 }
 
-/// Queries are multiplied by 1 + scale · ln(1 + ⌊position / period⌋).
+/// An attention temperature: queries are multiplied by 1 + scale · ln(1 + ⌊position / period⌋).
 #[derive(Clone, Copy, Debug)]
 pub struct Temperature {
     pub scale: f32,

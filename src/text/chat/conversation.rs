@@ -1,4 +1,4 @@
-//! A conversation in the form that `transformers` gives to a template, from the forms that data sets have.
+//! Converts the conversations of data sets to the form that `transformers` gives to a chat template.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
@@ -11,21 +11,21 @@ pub const REASONING_FIELDS: [&str; 5] = [
     "thought",
     "tool_plan",
 ];
-/// The longest traces of agents have a few thousand.
+/// Messages per conversation. The longest agent traces have a few thousand.
 const MAX_MESSAGES: usize = 10_000;
 
 pub(super) type Fields = Map<String, Value>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Conversation {
-    /// Each has a `role`, and a string as its `content`. The `arguments` of a tool call are an object.
+    /// Objects with a `role` and a string as `content`. The `arguments` of a tool call are an object.
     pub(super) messages: Vec<Fields>,
     /// The template's other variables, such as `tools`.
     pub(super) variables: Fields,
 }
 
 impl Conversation {
-    /// A record has its messages in one of these.
+    /// The fields in which a record may have its messages.
     pub const MESSAGE_FIELDS: [&str; 3] = ["messages", "conversations", "conversation"];
     pub const OTHER_FIELDS: [&str; 6] = [
         "system",
@@ -44,7 +44,7 @@ impl Conversation {
         Self::new(written, record)
     }
 
-    /// Takes all but the messages from the `record`.
+    /// Takes the system prompt, tools and other variables from `record`.
     pub fn new(written: Vec<Value>, record: &Value) -> Result<Self> {
         ensure!(!written.is_empty(), "its list of messages is empty");
         ensure!(
@@ -99,7 +99,7 @@ pub fn first_of<'v>(record: &'v Value, names: &[&str]) -> &'v Value {
         .unwrap_or(&Value::Null)
 }
 
-/// Data sets often store a list or an object as a string of JSON, to give its column one type.
+/// Parses a string of JSON. Data sets often store lists and objects so, to give a column one type.
 pub fn unquoted(value: &Value) -> Value {
     match value.as_str() {
         Some("") => Value::Null,
@@ -206,7 +206,7 @@ fn take(fields: &mut Fields, names: &[&str]) -> Option<Value> {
     names.iter().find_map(|&name| fields.shift_remove(name))
 }
 
-/// Some data sets have reasoning and calls among the parts of the content. Returns the reasoning.
+/// Removes reasoning and tool calls from the parts of a message's content. Returns the reasoning.
 fn take_out_of_parts(parts: &mut Vec<Value>, calls: &mut Vec<Value>) -> String {
     let mut reasoning = String::new();
     parts.retain(|part| {

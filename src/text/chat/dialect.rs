@@ -8,7 +8,7 @@ use super::{Conversation, tojson};
 #[derive(Clone, Copy)]
 pub struct Dialect {
     pub reasoning: ReasoningForm,
-    /// Calls as in OpenAI's API: arguments are a string, and a bare call has null as content.
+    /// Whether tool calls are as in OpenAI's API: `arguments` is a string, and empty content is null.
     pub has_openai_calls: bool,
 }
 
@@ -42,7 +42,7 @@ impl ReasoningForm {
         Self::Inline,
     ];
 
-    /// Whether a template's text has the reasoning only because it misread this form.
+    /// Whether the rendered `text` shows that the template misread this form.
     pub fn is_garbled_in(self, text: &str) -> bool {
         let signs: &[&str] = match self {
             // It printed the structure as Python or JSON.
@@ -141,9 +141,9 @@ fn use_openai_calls(message: &mut Fields) {
 #[derive(Clone, Copy, PartialEq)]
 pub enum SystemForm {
     AsGiven,
-    /// Those at the start become one, and each later one opens the next user's message.
+    /// The leading ones are joined into one, and each later one is put before the next user message's text.
     OneAtStart,
-    /// Each opens the next user's message, as llama.cpp has it for a template without the role.
+    /// Each is put before the next user message's text, as llama.cpp does for a template without the role.
     InUserMessages,
 }
 

@@ -13,9 +13,9 @@ use minijinja::{Environment, Error, ErrorKind, Value};
 use super::tojson::tojson;
 use crate::text::regex;
 
-/// An environment holds one template, under this name.
+/// The name of an environment's only template.
 pub const TEMPLATE_NAME: &str = "the chat template";
-/// Some templates write today's date. A job must get the same chunks on any day, to be resumed or shared out.
+/// The date for templates that write one. It is fixed, so that resumed and sharded jobs get the same chunks.
 const TODAY: NaiveDate = NaiveDate::from_ymd_opt(2026, 1, 1).unwrap();
 
 pub fn compile(source: &str, steps: StepLimit) -> Result<Environment<'static>, Error> {
@@ -40,7 +40,7 @@ pub fn compile(source: &str, steps: StepLimit) -> Result<Environment<'static>, E
     Ok(environment)
 }
 
-/// `{% generation %}` marks the assistant's words for training, and writes its content as it is.
+/// Turns `{% generation %}`, which only marks the assistant's tokens for training, into `{% if true %}`.
 fn without_generation_tags(source: &str) -> String {
     let tag = |name: &str| regex(&format!(r"(\{{%[-+]?\s*){name}(\s*[-+]?%\}})"));
     let opened = tag("generation").replace_all(source, "${1}if true${2}");
@@ -79,15 +79,15 @@ const MAX_TAGS: usize = 5000;
 const MAX_TAG_BYTES: usize = 2000;
 
 const MAX_STEPS: usize = 5_000_000;
-/// A step pays for 64 bytes of a new value, which may be copied once.
+/// Bytes per step of fuel: a step can allocate 64 bytes, which may be copied once.
 const MEMORY_PER_STEP: usize = 128;
 /// JSON is read to a depth of 128, and a template may wrap that in a few more levels.
 const MAX_DEPTH: usize = 160;
 const MAX_ITEMS: usize = 100_000;
-/// A namespace is checked at each assignment, so only this many of its items are looked at.
+/// Items of a namespace that are checked. The check runs at every assignment, so it must be short.
 const CHECKED_ITEMS: usize = 500;
 
-/// The steps that a template has for one conversation. As an error's context, it says that they ran out.
+/// The fuel for rendering one conversation. As the context of an error, it marks that the fuel ran out.
 #[derive(Clone, Copy, Debug)]
 pub struct StepLimit(usize);
 
@@ -115,8 +115,8 @@ impl fmt::Display for StepLimit {
     }
 }
 
-/// Sets the limits, and returns the source with a check after each assignment to a namespace. Only those can nest
-/// a value further in each round of a loop.
+/// Sets the limits, and returns the source with a check after each assignment to a namespace, since only those can nest
+/// a value deeper in each round of a loop.
 fn impose_limits(
     environment: &mut Environment,
     source: &str,

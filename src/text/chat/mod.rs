@@ -1,4 +1,4 @@
-//! Conversations, and the chat templates that write them as the model was trained to read them.
+//! Conversations, and the chat templates that render them.
 
 mod conversation;
 mod dialect;
@@ -26,7 +26,7 @@ const KEY: &str = "tokenizer.chat_template";
 
 pub struct ModelTemplates {
     usual: ChatTemplate,
-    /// Some models have a second template, for conversations with tools.
+    /// The `tool_use` template, which some models have for conversations with tools.
     for_tools: Option<ChatTemplate>,
 }
 

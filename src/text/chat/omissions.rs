@@ -11,22 +11,22 @@ use super::Conversation;
 
 pub const SYSTEM: &str = "messages of the role system";
 const REASONING: &str = "reasoning";
-/// Stands on both sides of a mark's number. Letters survive any escaping.
+/// The string on both sides of a mark's number. It is all letters, which survive any escaping.
 const MARK: &str = "qzjxq";
-/// A data set may name each speaker as a role.
+/// Warnings per run. There is one per role, and a data set may make each speaker's name a role.
 const MAX_WARNINGS: usize = 8;
 
 /// A conversation with a mark in each part.
 pub struct MarkedConversation {
     pub conversation: Conversation,
-    /// The kind and the characters of each part, by the number of its mark.
+    /// The kind and the length in characters of each part, by the number of its mark.
     parts: Vec<(String, usize)>,
 }
 
 #[derive(Debug, Default)]
 pub struct Omissions {
     by_kind: BTreeMap<String, Counts>,
-    /// Conversations that the template refused with their marks, as one that parses a message may.
+    /// Number of conversations that the template refused once they were marked, as one that parses messages may.
     unchecked: usize,
 }
 

@@ -1,4 +1,4 @@
-//! One chat template, which is given each conversation in the form that it writes most of.
+//! One chat template, and the search for the form of conversation of which it drops the least.
 
 use anyhow::{Result, anyhow, ensure};
 use minijinja::value::Serde;
@@ -27,7 +27,7 @@ pub struct ChatTemplate {
 #[derive(Debug)]
 pub struct Rendered {
     pub text: String,
-    /// All that the template saw.
+    /// The variables that the template was given.
     pub variables: Value,
     pub omissions: Omissions,
 }
@@ -54,7 +54,7 @@ impl ChatTemplate {
         template.adopt_if_better(with_openai_calls, &[trial_call("")])?;
         for reasoning in ReasoningForm::UNUSUAL {
             let trials = match reasoning {
-                // Any template would copy the tags, but only a model whose template names them knows them.
+                // Any template would copy the tags, but a model knows them only if its template names them.
                 ReasoningForm::Inline if !source.contains("<think>") => continue,
                 ReasoningForm::Inline => vec![trial_answer()],
                 _ => vec![trial_answer(), trial_call("It needs sowing.")],
@@ -148,7 +148,7 @@ impl ChatTemplate {
         })
     }
 
-    /// Gives all that the template sees of a conversation whose system messages stay where they are.
+    /// Gives the template's variables for a conversation, with system messages left where they are.
     pub fn variables(&self, conversation: &Conversation) -> Value {
         self.variables_in(self.dialect, conversation.clone())
     }
@@ -179,7 +179,8 @@ impl ChatTemplate {
     }
 }
 
-/// Gives a refusal as the inner error, since another form may be accepted. No form helps a template to end.
+/// Makes running out of fuel the outer error, which is fatal. Any other is the inner one, since another form of the
+/// conversation may be accepted.
 fn unless_endless<T>(outcome: Result<T>) -> Result<Result<T>> {
     match outcome {
         Err(error) if error.is::<StepLimit>() => Err(error),

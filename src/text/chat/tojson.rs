@@ -10,7 +10,7 @@ use serde_json::ser::{Formatter, PrettyFormatter};
 
 use super::jinja::invalid;
 
-/// A deeper indent than this can only be a mistake, and would take much memory.
+/// Spaces per level. More can only be a mistake, and would take much memory.
 const MAX_INDENT: usize = 64;
 
 /// Writes all on one line, with these strings between the items and after the keys.
@@ -53,7 +53,7 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     })
 }
 
-/// Writes a value as `json.dumps` does by default, but leaves other scripts as they are.
+/// Writes a value as `json.dumps` does by default, but without escaping non-ASCII characters.
 pub fn with_spaces(value: &serde_json::Value) -> String {
     write(value, SPACED)
 }

@@ -1,4 +1,4 @@
-//! Turns records into chunks, and keeps what there is to say about them.
+//! Turns records into chunks, and collects notes and warnings about them.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -16,9 +16,9 @@ use crate::text::reader::Text;
 use crate::text::source::TextSource;
 use crate::text::tokenizer::Tokenizer;
 
-/// A folder may have the same flaw in thousands of files.
+/// Notes, or warnings, per run. A folder may have the same flaw in thousands of files.
 const MAX_REMARKS: usize = 10;
-/// A template is given up once it has run out of steps this many times more than it has ended.
+/// The value of `endless_runs` at which a template is given up.
 const MAX_ENDLESS_RUNS: isize = 3;
 
 /// How the records of data sets are read.
@@ -35,9 +35,9 @@ pub struct RecordChunker<'a> {
     metadata: &'a Metadata,
     options: ChunkOptions,
     record_options: &'a RecordOptions,
-    /// Compiled for the first conversation, since a model that is given none needs no template.
+    /// The chat templates, compiled at the first conversation, since other data need none.
     templates: Option<ModelTemplates>,
-    /// The conversations for which the template ran out of steps, less those that it wrote.
+    /// Renderings that ran out of fuel, minus those that succeeded.
     endless_runs: isize,
     /// The names of `--text-field` that some record had.
     seen_fields: BTreeSet<String>,
@@ -47,7 +47,7 @@ pub struct RecordChunker<'a> {
     remarks: Remarks,
 }
 
-/// What the user is told of the data.
+/// Messages for the user about the data.
 #[derive(Default)]
 pub struct Remarks {
     pub notes: Vec<String>,
@@ -57,13 +57,12 @@ pub struct Remarks {
 #[derive(Default)]
 pub struct RecordChunks {
     pub chunks: Vec<Vec<u32>>,
-    /// Whether a short chunk may be shared with other texts.
+    /// Whether a short chunk may be packed together with other texts.
     pub is_packed: bool,
     pub has_line_end: bool,
 }
 
 impl<'a> RecordChunker<'a> {
-    /// `metadata` is that of the tokenizer's model.
     pub fn new(
         tokenizer: &'a Tokenizer,
         metadata: &'a Metadata,
@@ -103,7 +102,7 @@ impl<'a> RecordChunker<'a> {
         self.tokenizer.encode(b"\n", false).pop()
     }
 
-    /// Gives `None` for a text.
+    /// Opens a file of records, or gives `None` for a plain text.
     pub fn open(&self, file: &DataFile) -> Result<Option<RecordFile<'a>>> {
         match file.is_text {
             true => Ok(None),
@@ -137,7 +136,8 @@ impl<'a> RecordChunker<'a> {
         })
     }
 
-    /// Cuts up to `limit` chunks of a file's next record, which is counted if it `is_new`.
+    /// Cuts up to `limit` chunks of a file's next record. Its omissions are counted only if it `is_new`, and not read
+    /// again.
     pub fn cut_next(
         &mut self,
         file: &mut RecordFile,
@@ -290,7 +290,7 @@ impl<'a> RecordChunker<'a> {
         ))
     }
 
-    /// Fails if a `--text-field` was of no use, as a misspelt one is.
+    /// Fails if no record had one of the `--text-field` names, which is then probably misspelt.
     pub fn finish(mut self) -> Result<Remarks> {
         let mut fields = self.record_options.text_fields.iter();
         if let Some(unseen) = fields.find(|&name| !self.seen_fields.contains(name)) {

@@ -7,12 +7,12 @@ use crate::text::chat::{Conversation, REASONING_FIELDS, first_of, unquoted, unqu
 
 const TEXT_FIELDS: [&str; 2] = ["text", "content"];
 const PROMPT_FIELDS: [&str; 2] = ["instruction", "prompt"];
-/// What a prompt refers to, in Alpaca's form and in Dolly's.
+/// The context of a prompt, in Alpaca's format and in Dolly's.
 const INPUT_FIELDS: [&str; 2] = ["input", "context"];
 const ANSWER_FIELDS: [&str; 4] = ["output", "completion", "response", "chosen"];
 /// Earlier pairs of a prompt and an answer, in LLaMA-Factory's form.
 const HISTORY_FIELD: &str = "history";
-/// Strings that describe a record, and so are never its text.
+/// Fields of metadata, which are never a record's text.
 const LABEL_FIELDS: [&str; 11] = [
     "id",
     "uuid",
@@ -53,8 +53,8 @@ impl<'a> FieldChoice<'a> {
         }
     }
 
-    /// Looks for a sole text field in a file's first record. Later ones change nothing, so a stray record with an
-    /// error message does not pass for a text.
+    /// Sets `sole` from a file's first record. Later ones are ignored, so that a stray record with only an error
+    /// message does not pass for a text.
     pub fn settle(&mut self, record: &Value) {
         if std::mem::replace(&mut self.is_settled, true) || self.knows(record) {
             return;
@@ -89,7 +89,7 @@ impl<'a> FieldChoice<'a> {
         self.named.iter().filter(is_in_record)
     }
 
-    /// Fails if records with the fields of this one have nothing to read.
+    /// Fails if records with these columns have nothing to read.
     pub fn check_columns(&self, record: &Value) -> Result<()> {
         if self.knows(record) || self.sole.is_some() {
             return Ok(());

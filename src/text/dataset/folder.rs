@@ -1,4 +1,4 @@
-//! Chooses the files of a data set. A folder is one of records, of source code, or of other texts.
+//! Chooses the files of a data set. A folder is read as records, as source code, or as other texts.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -15,28 +15,28 @@ use crate::text::encoding;
 use crate::text::encoding::START_BYTES;
 use crate::text::source::TextSource;
 
-/// One of these at the top of a folder with code makes it a source tree, whatever records it holds.
+/// Build files. One at the top of a folder with code makes it a source tree, whatever records it holds.
 const MANIFESTS: &str = "package.json Cargo.toml pyproject.toml setup.py go.mod pom.xml build.gradle \
     build.gradle.kts CMakeLists.txt composer.json Gemfile Package.swift";
 const CODE_ENDINGS: &str = "c cc cpp cs css cu dart ex go h hpp hs java jl js jsx kt lua m mjs ml php pl py r rb rs \
     scala sh sql svelte swift ts tsx vue zig";
 /// Folders of other people's code or of build products, which a tree without a `.gitignore` may have.
 const FOREIGN_FOLDERS: &str = "node_modules __pycache__ site-packages __MACOSX";
-/// Files that programs write, although they are text.
+/// Endings of generated text files.
 const GENERATED_ENDINGS: &str = ".lock -lock.yaml go.sum .min.js .min.css .map .svg";
 /// The names, without their endings, of files that describe a folder.
 const DESCRIPTIONS: &str = "license licence copying notice citation changelog requirements";
 const HUB_DESCRIPTIONS: &str = "dataset_info.json dataset_infos.json dataset_dict.json state.json";
-/// Bytes for a look at a file's first records.
+/// Bytes of memory for reading a file's first records, to see whether it holds any.
 const MEMORY_TO_LOOK: usize = 16 << 20;
 
 pub struct Dataset {
     pub path: PathBuf,
     /// The name that outputs store, without folders.
     pub name: String,
-    /// In the order of their names.
+    /// The files to read, sorted by path.
     pub files: Vec<DataFile>,
-    /// What was taken from a folder.
+    /// A message on which of a folder's files were taken.
     pub note: Option<String>,
     pub warnings: Vec<String>,
 }
@@ -45,7 +45,7 @@ pub struct Dataset {
 pub struct DataFile {
     pub path: PathBuf,
     pub bytes: u64,
-    /// Whether it is a text even if it starts as JSON does.
+    /// Whether it is read as plain text even if it starts like JSON.
     pub is_text: bool,
 }
 
@@ -96,7 +96,8 @@ impl Dataset {
             root,
             text_fields,
         };
-        // Large data are often kept out of Git, so a folder that would be left with nothing ignores nothing.
+        // Large data files are often ignored by Git, so `.gitignore` is dropped if it leaves nothing or there is a
+        // card.
         let (mut found, mut errors) = folder.walk(Gitignore::Own);
         if folder.card.is_some() || found.iter().all(is_description) {
             (found, errors) = folder.walk(Gitignore::None);
@@ -105,7 +106,7 @@ impl Dataset {
         let (kind, files) = folder.choose(&found)?;
         let taken: BTreeSet<_> = files.iter().map(|file| &file.path).collect();
         found.retain(|file| !taken.contains(&file.path));
-        // What the user may miss is named first.
+        // The note lists only the first few, so licences and the like go last.
         found.sort_by_key(is_description);
         if files.is_empty() {
             match found.is_empty() {
@@ -157,14 +158,14 @@ impl Folder<'_> {
             path.iter().count() <= 2 && Split::of_path(path) == Split::Training
         };
         if usable.is_empty() {
-            // These are then read, so that the error says what they lack.
+            // Unusable records are read after all if they are clearly the data, so that the error says what they lack.
             let has_nothing_else = plain.is_empty() && others.is_empty();
             usable = unusable;
             let code_bytes = if has_code { bytes(&others) } else { 0 };
             usable.retain(|file| has_nothing_else || is_training(file) && file.bytes > code_bytes);
         }
 
-        // A few scripts beside records only prepare them, and a few records among much code are its fixtures.
+        // Scripts beside records only prepare them, while a few records among much code are its test fixtures.
         let are_records_foremost = self.card.is_some()
             || usable.iter().any(is_training)
             || usable.len() >= others.len()
@@ -181,7 +182,7 @@ impl Folder<'_> {
             return self.training_split("its records", usable);
         }
         let prose = [plain, others].concat();
-        // Among notes or articles, `test` in a name means nothing.
+        // Texts count as splits only if every name has one, since `test` in an article's name means nothing.
         let has_splits = |files: &[DataFile]| {
             let splits: Vec<_> = files.iter().map(|it| self.split_by_name(it)).collect();
             splits.contains(&Split::Training)
@@ -220,7 +221,7 @@ impl Folder<'_> {
         files: Vec<DataFile>,
     ) -> Result<(&'static str, Vec<DataFile>)> {
         let by_card = |file: &DataFile| self.card.as_ref()?.split_of(self.relative(file));
-        // A download may hold only a configuration that is not the default.
+        // The card may list none of the files, if only a configuration other than the default was downloaded.
         let splits: Vec<_> = match files.iter().any(|file| by_card(file).is_some()) {
             true => files.iter().map(by_card).collect(),
             false => files
@@ -229,7 +230,7 @@ impl Folder<'_> {
                 .collect(),
         };
         let has = |split| splits.contains(&Some(split));
-        // In a folder of unrelated files, one with `train` in its name hides no other.
+        // A file with `train` in its name excludes the others only if the folder looks like a data set with splits.
         let is_divided = has(Split::HeldOut) || self.root.join("README.md").exists();
         let (kind, wanted): (_, &[_]) = match has(Split::Training) && is_divided {
             true => ("its training split", &[Split::Training]),
@@ -250,7 +251,8 @@ impl Folder<'_> {
         Ok((kind, sorted(taken)))
     }
 
-    /// JSON and CSV also hold settings and figures. Beside code, only the usual fields show them to be records.
+    /// Whether a file holds records. JSON and CSV may also be settings or figures, so beside code they need a known
+    /// field.
     fn holds_records(&self, file: &DataFile, is_beside_code: bool) -> bool {
         if !matches!(
             RecordFormat::of(&file.path),
@@ -271,7 +273,7 @@ impl Folder<'_> {
                     && (first.is_array() || records.next_value()?.is_some())
                     && records.choice.content_of(first).is_ok())
         };
-        // A damaged file of records must give its error later.
+        // A damaged file is kept if it is likely to be data, so that reading it reports the damage.
         look().unwrap_or(!is_beside_code || self.split_by_name(file) == Split::Training)
     }
 
@@ -385,7 +387,7 @@ fn is_description(file: &DataFile) -> bool {
         || file.is_text && !is_code(file) && is_named_so
 }
 
-/// A `.txt` file is meant as a text, so if it is none, the error that reading it gives is due.
+/// A `.txt` file always counts, so that a binary one gives an error instead of being left out.
 fn is_readable_text(file: &DataFile) -> bool {
     has_ending(file, "txt") || !is_binary(&start_of(file))
 }
@@ -396,7 +398,7 @@ fn is_binary(start: &[u8]) -> bool {
         || encoding::is_binary(start)
 }
 
-/// A file that cannot be read gives its error when its turn comes.
+/// Ignores errors, which are reported when the file itself is read.
 fn start_of(file: &DataFile) -> Vec<u8> {
     let mut start = vec![];
     let _ =

@@ -1,8 +1,8 @@
-//! The chunks of one data set: its files take turns, and its short texts are packed.
+//! The chunks of one data set: its files are interleaved in turns, and its short texts are packed.
 //!
-//! A file's first turn is one chunk, and each later one half as many as it has given. Only one file is open at a
-//! time, so each turn reads it again from its start; since the turns grow, that is a few readings in all. The order
-//! does not depend on how many chunks are taken.
+//! A file's first turn is one chunk, and each later one half as many as it has given so far. Only one file is open at
+//! a time, so each turn rereads it from its start; since turns grow geometrically, that costs a few readings in all.
+//! The order does not depend on how many chunks are taken.
 
 use std::collections::VecDeque;
 
@@ -13,9 +13,9 @@ use super::folder::DataFile;
 use super::records::RecordFile;
 use super::{Dataset, RecordChunker};
 
-/// A text up to this size is cut whole, so that its turns can start anywhere in it.
+/// The size up to which a text file is tokenized whole, so that it can start at any chunk.
 const SMALL_TEXT_BYTES: u64 = 128 << 10;
-/// 2^32 divided by the golden ratio. Its multiples spread evenly, and follow no period of the names.
+/// 2^32 divided by the golden ratio. Sorting by its multiples shuffles the files evenly.
 const GOLDEN_STEP: u32 = 0x9E37_79B9;
 
 pub struct DatasetChunks<'a> {
@@ -31,17 +31,17 @@ pub struct DatasetChunks<'a> {
 /// How far one file has been read.
 struct FileCursor<'a> {
     file: &'a DataFile,
-    /// For a small text, the chunk that it starts with. The starts of source files are all alike: licences and imports.
+    /// For a small text, the chunk to start at. Source files all begin alike, with licences and imports.
     first_chunk: Option<usize>,
     records_done: usize,
-    /// Chunks that are done of the next record.
+    /// Chunks of the current record that have been taken.
     chunks_done: usize,
     chunks_given: usize,
 }
 
 struct Turn<'a> {
     cursor: FileCursor<'a>,
-    /// `None` for a text, which is one record.
+    /// The open file, or `None` for a plain text, which counts as one record.
     records: Option<RecordFile<'a>>,
     chunks_left: usize,
 }
@@ -105,7 +105,7 @@ impl<'a> DatasetChunks<'a> {
     /// Takes as much of the next record as the turn allows. A file that has ended is not put back.
     fn read_record(&mut self, mut turn: Turn<'a>, chunker: &mut RecordChunker) -> Result<()> {
         let cursor = &mut turn.cursor;
-        // One more than the turn needs shows whether the record goes on.
+        // One chunk more than the turn needs shows whether the record goes on.
         let limit = turn.chunks_left.saturating_add(cursor.chunks_done + 1);
         let cut = match &mut turn.records {
             Some(records) => chunker.cut_next(records, limit, cursor.chunks_done == 0)?,
@@ -137,7 +137,8 @@ impl<'a> DatasetChunks<'a> {
         Ok(())
     }
 
-    /// Gives the chunk back if it needs no packing, and otherwise a full one if there now is one.
+    /// Returns the chunk itself if it needs no packing. Otherwise adds it to `packed`, and returns a chunk once that is
+    /// full.
     fn pack(
         &mut self,
         chunk: Vec<u32>,

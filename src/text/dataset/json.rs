@@ -18,7 +18,7 @@ const STRING: &str = r#""(?:[^"\\]|\\.)*""#;
 pub struct JsonReader {
     input: Box<dyn BufRead>,
     budget: RecordBudget,
-    /// Whether an array outside any other holds records. If not, it is one.
+    /// Whether a top-level array is a list of records, and not itself a record with a list of messages.
     has_arrays_of_records: bool,
     is_in_array: bool,
     line_ends: usize,
@@ -26,7 +26,7 @@ pub struct JsonReader {
     pub line: usize,
 }
 
-/// How far a record has got.
+/// The state of the scan for a record's end.
 #[derive(Default)]
 struct Nesting {
     depth: usize,

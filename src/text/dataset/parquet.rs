@@ -19,9 +19,9 @@ use super::fields::FieldChoice;
 use super::json::utf8;
 use super::records::RecordBudget;
 
-/// The names that writers give to the levels of a list, which a row does not show.
+/// Names of the inner levels of a Parquet list, which are in a column's path but not in a row.
 const LIST_LEVELS: [&str; 6] = ["list", "element", "item", "array", "bag", "array_element"];
-/// A page is held packed and unpacked, and a row's text is copied twice before it can be measured.
+/// Bytes of memory per byte of a page: compressed, decompressed, and two copies of a row's text.
 const COPIES_OF_PAGE: usize = 4;
 /// Bytes that the crate takes for each value of a row.
 const MEMORY_PER_VALUE: usize = 256;
@@ -129,7 +129,7 @@ fn json_columns(schema: &SchemaDescriptor) -> Vec<Vec<String>> {
     paths
 }
 
-/// Spends as much as the field would take as JSON.
+/// Charges the budget for the field as if it were JSON.
 fn spend(field: &Field, budget: &mut RecordBudget) -> Result<()> {
     match field {
         Field::Str(text) => budget.spend(text.as_bytes()),
@@ -146,7 +146,7 @@ fn spend(field: &Field, budget: &mut RecordBudget) -> Result<()> {
     }
 }
 
-/// A file that refuses a page too large for the memory, which the crate would unpack whatever its size.
+/// A file that refuses pages too large for the memory. The `parquet` crate would decompress any size.
 struct CheckedPages {
     file: File,
     max_bytes: usize,
@@ -161,8 +161,8 @@ impl Length for CheckedPages {
 impl ChunkReader for CheckedPages {
     type T = <File as ChunkReader>::T;
 
-    /// The crate calls this for each page's header. In Thrift's compact form, that starts with two integers, each
-    /// after the byte 0x15: the page's kind, and twice its unpacked size in groups of seven bits.
+    /// The crate calls this for each page header. In Thrift's compact encoding, that starts with two zigzag varints,
+    /// each after the byte 0x15: the page's type and its uncompressed size.
     fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
         let mut header = vec![];
         self.file

@@ -24,10 +24,10 @@ const PACKED_ENDINGS: [&str; 6] = ["gz", "zst", "zstd", "xz", "bz2", "zip"];
 pub enum RecordFormat {
     Json,
     JsonLines,
-    /// With the usual delimiter for its name.
+    /// CSV or TSV, with the delimiter that the name implies.
     Table(u8),
     Parquet,
-    /// Known only to say how to convert it.
+    /// Arrow, which is recognised only to tell the user how to convert it.
     Arrow,
 }
 
@@ -163,11 +163,11 @@ fn peek(mut stream: Box<dyn Read>) -> io::Result<(Vec<u8>, Box<dyn Read>)> {
     Ok((start.clone(), Box::new(Cursor::new(start).chain(stream))))
 }
 
-/// Some data sets hold all their text in one row, of some dozens of megabytes.
+/// Bytes in one record. Some data sets hold all their text in one row, of dozens of megabytes.
 const MAX_BYTES: usize = 256 << 20;
-/// Copies of a conversation's text that are held while it is rendered and tokenized.
+/// Bytes of memory per byte of text, for the copies that rendering and tokenizing make.
 const MEMORY_PER_BYTE: usize = 12;
-/// Bytes that all copies of a parsed object take, and of any other value, besides their text.
+/// Bytes of memory for all copies of a parsed object, and of any other value, besides their text.
 const MEMORY_PER_OBJECT: usize = 2048;
 const MEMORY_PER_VALUE: usize = 256;
 
@@ -186,7 +186,7 @@ impl RecordBudget {
         }
     }
 
-    /// A record that is longer than this is refused whatever it holds.
+    /// Gives the most bytes that a record of any content may have.
     pub fn longest(self) -> usize {
         self.bytes.min(self.memory / MEMORY_PER_BYTE)
     }

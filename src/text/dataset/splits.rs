@@ -22,7 +22,7 @@ const HELD_OUT_WORDS: [&str; 8] = [
     "eval",
     "evaluation",
 ];
-/// Keys that the cards of models and the front matter of web pages do not have.
+/// Keys that only the card of a data set has, unlike a model's card or a web page's front matter.
 const CARD_KEYS: [&str; 5] = [
     "configs",
     "dataset_info",
@@ -31,7 +31,7 @@ const CARD_KEYS: [&str; 5] = [
     "pretty_name",
 ];
 const INFO_FILES: [&str; 2] = ["dataset_info.json", "dataset_infos.json"];
-/// A card may list thousands of languages.
+/// Bytes of a card that are read. Some list thousands of languages.
 const MAX_CARD_BYTES: u64 = 8 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,7 +42,7 @@ pub enum Split {
 }
 
 impl Split {
-    /// A folder that is named just as a split decides. Otherwise the last name with such a word does.
+    /// A path component that is exactly a split's name decides. Otherwise the last one that contains such a word does.
     pub fn of_path(path: &Path) -> Self {
         let names: Vec<_> = path.iter().map(|name| name.to_string_lossy()).collect();
         let exact = names.iter().map(|name| Self::of_word(name));

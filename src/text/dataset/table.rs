@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::json::utf8;
 use super::records::RecordBudget;
 
-/// The reader may take this much beyond a row's end.
+/// The CSV reader's buffer, and so the bytes that it may read beyond a row's end.
 const BUFFER_BYTES: usize = 8192;
 
 pub struct CsvReader {
@@ -94,7 +94,7 @@ impl CsvReader {
                 "" => Value::Null,
                 text => text.replace("\r\n", "\n").into(),
             };
-            // Filled columns without a name show that the first line was a title.
+            // Filled columns without a name are kept, so that a title in place of the header leads to an error.
             if !name.is_empty() {
                 fields.insert(name.clone(), value);
             } else if !value.is_null() {

@@ -1,4 +1,4 @@
-//! Byte-pair encoding: neighbours join in the order of a list of merges.
+//! Byte-pair encoding (BPE), which merges adjacent symbols in the order of a list of merges.
 
 use std::borrow::Cow;
 
@@ -28,13 +28,12 @@ const BYTE_CHARACTERS: [char; 256] = {
 };
 
 pub struct Bpe {
-    /// The merges are kept as the file has them, `left right`. No symbol holds a space, so that is
-    /// a unique key.
+    /// The merges by rank, each as `left right`. No symbol holds a space, so that is a unique key.
     merges: StringTable,
     splitter: Splitter,
     ignore_merges: bool,
-    /// This is present when symbols are raw characters, since such vocabularies split the text into
-    /// lines only.
+    /// The bigrams of the merges, unless the vocabulary is byte-level. They split what the patterns leave as whole
+    /// lines.
     bigrams: Option<Bigrams>,
 }
 
@@ -125,7 +124,7 @@ impl Bpe {
     }
 }
 
-/// Collects the characters on either side of each merge's seam.
+/// Collects the two characters that meet in each merge.
 fn bigrams_of(merges: &StringTable) -> Bigrams {
     let mut bigrams = Bigrams::new();
     for merge in merges.iter() {

@@ -11,7 +11,7 @@ const ROOT: u32 = 0;
 /// A state of the automaton, which stands for the last bytes of one or more strings.
 #[derive(Clone, Copy)]
 struct State {
-    /// The state of the longest proper prefix of those bytes that has one.
+    /// The failure link: the state of the longest proper prefix of those bytes that has one.
     failure: u32,
     /// The longest string that those bytes start with.
     longest: Option<u32>,
@@ -19,7 +19,7 @@ struct State {
 
 pub struct Matcher {
     states: Vec<State>,
-    /// Most bytes of a text meet the root, which therefore has a plain table.
+    /// The root's edges as a plain table, since most bytes of a text are read there.
     from_root: [u32; 256],
     edges: HashMap<(u32, u8), u32>,
     /// For each string, the longest other one that it starts with.

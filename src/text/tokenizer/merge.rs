@@ -1,4 +1,4 @@
-//! The loop that BPE and SentencePiece share: keep joining the best pair of neighbours.
+//! The loop that BPE and SentencePiece share, which merges the best pair of adjacent symbols until none is left.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -6,7 +6,7 @@ use std::collections::BinaryHeap;
 use super::vocab::characters;
 
 const NO_PAIR: u32 = u32::MAX;
-/// Longer pieces are cut, so that offsets fit in 32 bits.
+/// The length at which a piece is cut, so that offsets fit in 32 bits.
 const MAX_PIECE_BYTES: usize = 1 << 31;
 
 /// A run of bytes, stored at the offset of its first byte.
@@ -22,7 +22,7 @@ struct Symbol {
 #[derive(Default)]
 pub struct Merger {
     symbols: Vec<Symbol>,
-    /// Each entry is `rank << 32 | offset` of a pair. It is stale once its symbol has another rank.
+    /// Pairs as `rank << 32 | offset`. An entry is stale once its symbol has another rank.
     queue: BinaryHeap<Reverse<u64>>,
 }
 

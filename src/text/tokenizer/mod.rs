@@ -27,16 +27,15 @@ use crate::gguf::Metadata;
 
 pub(super) use special::Extent;
 
-/// How many pieces before the end of an unfinished text may still change when more text follows. No
-/// pattern looks further than three pieces ahead, and a character cut in half adds up to three
-/// more.
+/// Pieces at the end of a partial text that may change when more follows. No pattern looks further than three pieces
+/// ahead, and a character cut in half adds up to three more.
 const UNSETTLED_PIECES: usize = 16;
-/// Merging a piece takes at most this much memory for each of its bytes.
+/// Bytes of memory for merging, per byte of a piece.
 const BYTES_TO_MERGE: usize = 50;
-/// An id is stored twice: in the list of all, and in its chunk.
+/// Bytes of memory per id, which is stored in the list of all ids and in its chunk.
 const BYTES_PER_ID: usize = 2 * size_of::<u32>();
 
-/// A text's ids, and the work on them, would take more than the memory that was given.
+/// The error for a text that cannot be tokenized in the given memory.
 #[derive(Debug)]
 pub(super) struct OutOfMemory;
 
@@ -88,8 +87,7 @@ impl Tokenizer {
         })
     }
 
-    /// Returns the tokenizer of version 0.1.0, if that cut some texts differently with this
-    /// vocabulary.
+    /// Returns version 0.1.0's tokenizer, if it differs for this vocabulary. Its checkpoints need it to resume.
     pub fn former(metadata: &Metadata) -> Result<Option<Self>> {
         let name = metadata.str("tokenizer.ggml.pre")?.unwrap_or_default();
         if metadata.str("tokenizer.ggml.model")? != Some("gpt2") {
@@ -137,7 +135,7 @@ impl Tokenizer {
             .expect("there is no limit")
     }
 
-    /// Takes no more than `room` bytes of memory besides copies of the text.
+    /// Encodes in at most `room` bytes of memory, besides copies of the text.
     pub(super) fn encode_within(
         &self,
         text: &[u8],

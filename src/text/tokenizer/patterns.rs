@@ -1,9 +1,9 @@
-//! The regular expressions that cut text into words. These are llama.cpp's, not Hugging Face's.
+//! The pre-tokenizers' regular expressions. They are llama.cpp's, which differ from Hugging Face's.
 
 /// Ends a pattern whose last alternative is `\s+(?!\S)|\s+`, which [`super::splitter`] supplies.
 pub const OR_SPACES: &str = "|{SPACES}";
 
-/// Replaces the names in braces.
+/// Replaces the names in braces by their [`DEFINITIONS`].
 pub fn expand(pattern: &str) -> String {
     let mut expanded = pattern.to_owned();
     for (name, value) in DEFINITIONS {
@@ -12,12 +12,12 @@ pub fn expand(pattern: &str) -> String {
     expanded
 }
 
-/// Each may use those below it. llama.cpp's tables are those of Unicode 15.1, so later characters
-/// belong to no category. It knows the case of ASCII letters only.
+/// Named subpatterns, each of which may use those below it. As in llama.cpp, characters after Unicode 15.1 belong to no
+/// category, and only ASCII letters have a case.
 const DEFINITIONS: &[(&str, &str)] = &[
     ("{CONTRACTION}", "(?:'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL]))"),
     ("{WORD}", "(?:{LEAD}[{L}{M}]+)"),
-    // This ends before a capital that follows a small letter.
+    // A word that ends before a capital which follows a small letter.
     (
         "{CAMEL_WORD}",
         "(?:{LEAD}(?:[{UPPER}{M}]*[{LOWER}{M}]+|[{UPPER}{M}]+[{LOWER}{M}]*))",
@@ -78,7 +78,7 @@ pub const SPARK: &str = concat!(
     r"[[:punct:]][A-Za-z]+|[^\r\n{L}{P}{S}]?[{L}{M}]+",
     r"| ?[{P}{S}]+|[\r\n]|{SPACES}"
 );
-/// Like llama.cpp before afd439df1, this does not count `~` as a symbol.
+/// DeepSeek-V3's pattern in version 0.1.0. Like llama.cpp before afd439df1, it does not count `~` as a symbol.
 pub const FORMER_DEEPSEEK3: &str = concat!(
     r"[[:punct:]][A-Za-z]+|[^\r\n{L}{P}[{S}--~]]?[{L}{M}]+",
     r"| ?[{P}[{S}--~]]+[\r\n]*|\s*[\r\n]+|{SPACES}"

@@ -10,20 +10,19 @@ use super::patterns::{
 use super::splitter::Grouping;
 
 pub struct PreTokenizer {
-    /// Each one cuts the pieces that the one before it left.
+    /// The patterns in order, each of which splits the pieces of the previous one.
     pub patterns: &'static [&'static str],
     pub grouping: Option<Grouping>,
     /// Whether merging starts from bytes, as in GPT-2, and not from characters.
     pub is_byte_level: bool,
-    /// A piece that is in the vocabulary is one token, whatever the merges would make of it. Unless
-    /// `is_byte_level`, this holds for runs of line feeds only.
+    /// Whether a piece that is in the vocabulary is one token, whatever the merges would make of it. Unless
+    /// `is_byte_level`, this holds only for runs of line feeds.
     pub ignore_merges: bool,
     pub merges_optional: bool,
     pub bos: Bos,
 }
 
-/// How a vocabulary treats BOS where the file's keys are silent, or with `forced` whatever they
-/// say.
+/// The defaults for `bos_token_id` and `add_bos_token`. With `forced`, BOS is added whatever the file says.
 #[derive(Clone, Copy)]
 pub struct Bos {
     pub id: Option<usize>,
@@ -45,7 +44,7 @@ impl Bos {
 }
 
 impl PreTokenizer {
-    /// Most vocabularies merge from bytes, and add no BOS.
+    /// Makes a byte-level rule that adds no BOS.
     fn plain(patterns: &'static [&'static str]) -> Self {
         Self {
             patterns,
@@ -61,7 +60,7 @@ impl PreTokenizer {
         }
     }
 
-    /// Some vocabularies take a word that is in the vocabulary as it is.
+    /// Makes the same with `ignore_merges`.
     fn whole_words(patterns: &'static [&'static str]) -> Self {
         Self {
             ignore_merges: true,
@@ -173,8 +172,7 @@ pub fn lookup(name: &str) -> Result<PreTokenizer> {
     })
 }
 
-/// Returns the rule that version 0.1.0 had for this name, where it was another. Its checkpoints
-/// still need it.
+/// Returns version 0.1.0's rule for this name, if it differs from today's.
 pub fn lookup_former(name: &str) -> Option<PreTokenizer> {
     match name {
         "deepseek-v3" | "hunyuan-dense" | "joyai-llm" => Some(PreTokenizer::plain(&[

@@ -11,7 +11,7 @@ use super::matcher::Matcher;
 use super::vocab::{StringTable, TokenKind, token_kinds};
 use crate::gguf::Metadata;
 
-/// Bounds the matcher's memory. Vocabularies with 65,536 audio tokens stay under 1 MiB.
+/// Bytes of all special tokens, which bound the matcher's memory. Even 65,536 audio tokens stay under 1 MiB.
 const MAX_TOTAL_BYTES: usize = 8 << 20;
 
 /// Whether some bytes are a whole text, or the start of a longer one.
@@ -45,7 +45,7 @@ struct TokenSpan {
 /// Tokens in the order in which they claim text: the longest first.
 struct SpecialSet {
     tokens: Vec<Special>,
-    /// This is built on first use, as a run may need only one of the sets.
+    /// The matcher, built on first use, as a run may need only one of the sets.
     matcher: OnceLock<Matcher>,
 }
 
@@ -101,8 +101,8 @@ impl SpecialTokens {
         spelled.find(|token| token.is_control).map(|token| token.id)
     }
 
-    /// Cuts a text into special tokens and the non-empty runs between them. Of the start of a text,
-    /// leaves out whatever the rest could change.
+    /// Cuts a text into special tokens and the non-empty runs between them. Of a partial text, it leaves out the end
+    /// that more text could change.
     pub fn partition<'t>(
         &self,
         tokens: &StringTable,
@@ -148,7 +148,7 @@ impl SpecialSet {
         })
     }
 
-    /// Returns the last position that no occurrence crosses, however the text goes on.
+    /// Returns the last position that no special token can cross, however the text goes on.
     fn settled_len(&self, text_len: usize, found: &[(usize, u32)]) -> usize {
         let unseen = self.tokens.first().map_or(0, |longest| longest.len);
         let mut cut = text_len.saturating_sub(unseen);
@@ -160,8 +160,8 @@ impl SpecialSet {
         cut
     }
 
-    /// Lets each token in turn take its occurrences in the text still free. The result is in the
-    /// text's order.
+    /// Lets each token, the longest first, take its occurrences that overlap no earlier one. Returns them in the text's
+    /// order.
     fn claim(&self, matcher: &Matcher, text: &[u8], found: Vec<(usize, u32)>) -> Vec<TokenSpan> {
         let mut taken = vec![false; if found.is_empty() { 0 } else { text.len() }];
         let mut queue: BinaryHeap<_> = found

@@ -1,4 +1,4 @@
-//! Cuts a text into the pieces within which BPE merges, in linear time.
+//! The pre-tokenizer, which cuts a text into the pieces within which BPE merges, in linear time.
 
 use anyhow::Result;
 use regex_automata::meta::Regex;
@@ -20,8 +20,7 @@ impl Splitter {
             .dfa(false);
         let mut stages = vec![];
         for pattern in patterns {
-            // Automata have no lookahead. A run of spaces is a pattern of its own, so that a match
-            // tells when to give back the last space.
+            // Automata have no lookahead for `\s+(?!\S)`. So `\s+` is a second pattern, whose matches `split` shortens.
             let alternatives = match pattern.strip_suffix(OR_SPACES) {
                 Some(rest) => vec![expand(rest), r"\s+".to_owned()],
                 None => vec![expand(pattern)],
@@ -35,8 +34,7 @@ impl Splitter {
         Ok(Self { stages, groups })
     }
 
-    /// Returns the start of an unfinished text in which more text can only change the last few
-    /// pieces.
+    /// Trims a partial text so that more text can change only its last few pieces.
     pub fn settled<'t>(&self, text: &'t [u8]) -> &'t [u8] {
         match self.groups {
             Some(_) => without_last_run(text),
@@ -68,8 +66,7 @@ fn split<'t>(stages: &[Regex], text: &'t [u8], on_piece: &mut dyn FnMut(&'t [u8]
     let mut done = 0;
     while done < text.len() {
         let rest = Input::new(text).range(done..);
-        // Most matches start where the last one ended, and an anchored search needs no backward
-        // scan.
+        // Most matches start where the last one ended, and an anchored search needs no backward scan.
         let Some(found) = regex
             .search(&rest.clone().anchored(Anchored::Yes))
             .or_else(|| regex.search(&rest))
@@ -141,7 +138,7 @@ impl Groups {
         }
     }
 
-    /// Tells whether to cut where a run has so many characters on either side.
+    /// Whether to cut a run at a place with this many characters `before` and `after` it.
     fn cuts(&self, before: usize, after: usize) -> bool {
         match self.grouping {
             Grouping::Numbers => before > 0 && after.is_multiple_of(3),

@@ -1,4 +1,4 @@
-//! SentencePiece: neighbours join when they spell a token, the highest score first.
+//! SentencePiece, which merges adjacent symbols that spell a token, the highest score first.
 
 use anyhow::{Context, Result};
 
@@ -7,10 +7,10 @@ use super::vocab::{StringTable, byte_token, characters, mark_spaces, per_token};
 use crate::gguf::Metadata;
 
 pub struct Spm {
-    /// Each token has a rank, and the pair that spells the lowest one is joined first.
+    /// For each token, its merge priority. The lowest rank is merged first.
     ranks: Vec<u32>,
     bigrams: Bigrams,
-    /// What each byte of a character outside the vocabulary becomes.
+    /// The token for each byte of a character outside the vocabulary.
     fallback: Vec<Option<u32>>,
     space_prefix: bool,
 }

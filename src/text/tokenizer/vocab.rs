@@ -7,8 +7,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::gguf::{Array, Metadata};
 
-/// Positions take the low bits of a slot. The rest holds hash bits, which spare most string
-/// comparisons.
+/// Low bits of a slot that hold a position. The others hold hash bits, which spare most string comparisons.
 const POSITION_BITS: u32 = 24;
 const POSITION_MASK: u32 = (1 << POSITION_BITS) - 1;
 const VACANT: u32 = u32::MAX;
@@ -18,10 +17,9 @@ const VACANT: u32 = u32::MAX;
 pub struct StringTable {
     bytes: Vec<u8>,
     ends: Vec<u32>,
-    /// The index uses open addressing with linear probing. Its length is a power of two, and it is
-    /// never full.
+    /// A hash table with linear probing. Its length is a power of two, and it is never full.
     slots: Vec<u32>,
-    /// The seed is random, so that no file can be made to collide.
+    /// A random seed, so that no file can be crafted to collide.
     seed: u64,
 }
 
@@ -156,9 +154,9 @@ pub fn byte_token(tokens: &StringTable, byte: u8) -> Option<u32> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum TokenKind {
     Ordinary,
-    /// The token is recognised in the text only on request.
+    /// A token that is recognised in a text only with `parse_special`.
     Control,
-    /// The token is always recognised.
+    /// A token that is always recognised.
     UserDefined,
 }
 
@@ -168,8 +166,7 @@ const END_MARKERS: &str = "<|eot_id|> <|eom_id|> <|im_end|> <|end|> <|return|> <
 
 const CHANNEL_MARKERS: &str = "<|channel|> <|message|> <|start|> <|constrain|>";
 
-/// Fill-in-the-middle roles: the keys that can name the token, and the spellings tried if none
-/// does.
+/// Fill-in-the-middle tokens: the roles under which keys can name one, and the spellings to try if none does.
 const INFILL_MARKERS: [(&str, &str); 6] = [
     (
         "fim_pre prefix",

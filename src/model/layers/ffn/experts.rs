@@ -1,4 +1,4 @@
-//! A mixture of experts. Each expert takes its rows of the whole wave in one turn, so it is read only once.
+//! A mixture of experts. An expert takes its rows from the whole wave at once, so its weights are read once.
 //!
 //! ```text
 //! y = post_norm(Σₑ weightₑ · mlpₑ(x))     over the experts e that the router chooses from ffn_gate_inp · x
@@ -17,7 +17,7 @@ use crate::kernels::{Matrix, Operand, Product, math};
 use crate::model::spec::{ExpertsSpec, LatentMoeSpec, RouterInput, RouterSpec};
 use crate::model::{Binder, Footprint, Halt, Norm, Normed, Pass, Shape, Site, Weight};
 
-/// One choice of an expert stands in the router's lists and in the assignment.
+/// Bytes per token and selected expert, in the router's lists and in the assignment.
 const BYTES_PER_CHOICE: usize = 48;
 
 pub struct Experts {
@@ -25,7 +25,7 @@ pub struct Experts {
     router_weight: Weight, // (experts, width)
     router_input: RouterInput,
     router_norm: Option<Norm>,
-    /// This replaces the sublayer's norm.
+    /// The experts' own pre-norm, in place of the sublayer's.
     norm: Option<Norm>,
     latent: Option<LatentMoe>,
     mlp: Mlp,
@@ -83,7 +83,7 @@ impl Experts {
         } else {
             0
         };
-        // An expert's rows of one sequence may be so few that each has its own sums of squares.
+        // At worst each row is the only one of its expert and sequence, and has its own sums of squares.
         let squares = Matrix::<f32>::row_bytes(width) + Matrix::<f32>::row_bytes(hidden);
         let for_router = Operand::row_bytes(self.router_weight.width);
         let mlp = self.mlp.footprint();
@@ -96,7 +96,7 @@ impl Experts {
         }
     }
 
-    /// Adds to `result`. Without one, it ends after the last input.
+    /// Adds the experts' output to `result`. With `None`, it stops once the observer has seen every input.
     pub fn run(
         &self,
         pass: &mut Pass,
@@ -139,7 +139,7 @@ impl Experts {
 
         let mut logits = pass.matrix(rows, self.router.spec.experts);
         let into_latent = self.latent.as_ref().map(|latent| &latent.down);
-        let mut narrowed = into_latent.map(|down| pass.matrix(rows, down.rows)); // (rows, space)
+        let mut narrowed = into_latent.map(|down| pass.matrix(rows, down.rows)); // (rows, latent)
         for batch in pass.batches() {
             let input = for_router.input(pass, &self.router_weight, &batch.rows)?;
             pass.project_into(&input, &self.router_weight, &mut logits, batch.rows.start)?;
@@ -170,10 +170,10 @@ impl Experts {
 
 /// The projections around experts that are narrower than the stream: y = up · norm(experts(down · x)).
 struct LatentMoe {
-    /// This reads the same input as the router.
-    down: Weight, // (space, width)
+    /// The projection into the latent space, which shares the router's input.
+    down: Weight, // (latent, width)
     norm: Option<Norm>,
-    up: Weight, // (width, space)
+    up: Weight, // (width, latent)
 }
 
 impl LatentMoe {
@@ -191,14 +191,14 @@ impl LatentMoe {
         self.down.work() + self.up.work()
     }
 
-    /// Bounds what each row of a wave takes on top of the experts' own memory.
+    /// Workspace bytes per row of a wave, on top of the experts' own.
     fn row_bytes(&self) -> usize {
-        // The sum lies first beside the narrowed rows, and then as an input beside its result.
+        // The latent sum coexists first with the latent input, and then with the output of `up`.
         let beside = Matrix::<f32>::row_bytes(self.down.width.max(self.down.rows));
         Operand::row_bytes(self.down.rows) + beside
     }
 
-    /// Takes the sum of the experts' results back to the width of the stream.
+    /// Projects the sum of the experts' outputs back to the residual stream.
     fn leave(&self, pass: &mut Pass, mut sum: Matrix) -> Result<Matrix, Halt> {
         let rows = 0..sum.rows();
         if let Some(norm) = &self.norm {

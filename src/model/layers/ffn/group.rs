@@ -1,7 +1,6 @@
-//! Some experts that run together, with one product inward and one outward.
+//! Experts that run together, as one product into their hidden layer and one out of it.
 //!
-//! A group gathers its own rows from the stream. It has no more than a batch, so that the memory of a
-//! long wave is little more than its stream.
+//! A group gathers at most a batch of rows from the stream, so a long wave takes little more memory than its stream.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,28 +11,26 @@ use crate::model::pass::input::{Arrangement, Assignment};
 use crate::model::pass::multiplication::Multiplication;
 use crate::model::{Assigned, Halt, Input, Normed, Pass, RowRun, Weight};
 
-/// What the experts read.
+/// The experts' input.
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
     pub rows: Normed<'a>,
-    /// Whether the router's weights apply to the inputs, and not to the results. The weighted rows
-    /// are then what the imatrix records.
+    /// Whether the router's weights scale the inputs instead of the outputs. The imatrix then records the scaled rows.
     pub is_weighted: bool,
 }
 
-/// The group has one row for each of some choices of its experts.
+/// Some experts, with a row for each token that is routed to one of them.
 pub struct Group<'a> {
     mlp: &'a Mlp,
     assignment: &'a Arc<Assignment>,
-    /// Each of its experts has one run of the group's rows.
+    /// The consecutive rows of each expert.
     runs: Vec<RowRun>,
-    /// Each of the group's rows has a row of the stream and a weight.
+    /// For each row, its row of the stream and its router weight.
     choices: Vec<Assigned>,
 }
 
 impl<'a> Group<'a> {
-    /// Lists the groups in the order of their experts. Only an expert that has more rows than a batch
-    /// is in several, and is then cut between two sequences.
+    /// Packs the experts into groups, in order. An expert with more rows than a batch is split between sequences.
     pub fn all(pass: &Pass, mlp: &'a Mlp, assignment: &'a Arc<Assignment>) -> Vec<Self> {
         let sequence_of = |choice: &Assigned| pass.sequences.owners[choice.row as usize];
         let mut groups: Vec<Self> = vec![];
@@ -76,7 +73,7 @@ impl<'a> Group<'a> {
         self.runs[0].matrix..self.runs[self.runs.len() - 1].matrix + 1
     }
 
-    /// Adds weightₑ · mlpₑ(x), or mlpₑ(weightₑ · x), to `sum`. Without one, it ends after the last input.
+    /// Adds weightₑ · mlpₑ(x), or mlpₑ(weightₑ · x), to `sum`. With `None`, it stops after the input of `down`.
     pub fn run(
         &self,
         pass: &mut Pass,
@@ -103,7 +100,7 @@ impl<'a> Group<'a> {
             });
             return pass.multiply(&hidden, &outward, Finish::Add, sum);
         }
-        // With the results apart, all experts can run at once. The sum has the same bits.
+        // Separate outputs let all experts run in parallel. They are then added in the same order, for the same bits.
         let mut results = self.matrix(pass, down.rows); // (choices, width)
         let outward = self.multiplications(down, None, same_row);
         pass.multiply(&hidden, &outward, Finish::Store, &mut results)?;
@@ -118,7 +115,7 @@ impl<'a> Group<'a> {
         Ok(())
     }
 
-    /// Makes the hidden values.
+    /// Computes the hidden activations, which are the input of `down`.
     fn inward(&self, pass: &mut Pass, source: Source) -> Result<Input, Halt> {
         let Mlp {
             gate,

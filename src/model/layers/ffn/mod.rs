@@ -41,14 +41,14 @@ impl FeedForward {
         dense + self.experts.as_ref().map_or(0.0, Experts::work)
     }
 
-    /// Leaves out the result.
+    /// Bounds the workspace, without the output.
     pub fn footprint(&self) -> Footprint {
         let dense = self.dense.as_ref().map(|dense| dense.mlp.footprint());
         let experts = self.experts.as_ref().map(Experts::footprint);
         dense.unwrap_or_default().then(experts.unwrap_or_default())
     }
 
-    /// Takes all rows of the wave. With [`Demand::InputsOnly`] there is no result.
+    /// Runs all rows of the wave. With [`Demand::InputsOnly`] there is no output.
     pub fn run(
         &self,
         pass: &mut Pass,
@@ -101,7 +101,7 @@ impl Dense {
         })
     }
 
-    /// Writes the stream's `rows` of `result`. Without one, it ends after the last input.
+    /// Writes the stream's `rows` of `result`. With `None`, it stops after the input of `down`.
     fn run(
         &self,
         pass: &mut Pass,
@@ -145,7 +145,7 @@ impl Dense {
 
 /// The weights of one MLP, or of a stack of experts.
 struct Mlp {
-    /// This is the product that is activated. In an MLP without a gate, it is the tensor `ffn_up`.
+    /// The projection that is activated: `ffn_gate`, or `ffn_up` in an MLP without a gate.
     gate: Weight, // (matrices, hidden, width)
     up: Option<Weight>, // (matrices, hidden, width)
     down: Weight,       // (matrices, width, hidden)
@@ -201,7 +201,6 @@ impl Mlp {
         self.gate.work() + self.up.as_ref().map_or(0.0, Weight::work) + self.down.work()
     }
 
-    /// Bounds the memory for running it on a batch.
     fn footprint(&self) -> Footprint {
         let (hidden, width) = (self.down.width, self.down.rows);
         Footprint {

@@ -13,9 +13,9 @@ use crate::model::pass::input::Assignment;
 use crate::model::spec::{ExpertGroups, Gating, RouterSpec};
 use crate::model::{Assigned, Binder, Viewpoint};
 
-/// The weights' sum counts as at least the smallest normal `f16`, as in llama.cpp.
+/// The floor of the weights' sum: the smallest normal `f16`, as in llama.cpp.
 const MIN_TOTAL: f32 = 1.0 / 16_384.0;
-/// A task routes at least this many tokens.
+/// The fewest tokens in a parallel task.
 const TASK_ROWS: usize = 16;
 
 pub struct Router {
@@ -47,7 +47,8 @@ impl Router {
         Ok(Self { spec, bias, table })
     }
 
-    /// `logits` has the shape (rows, experts). A row that takes another's experts still weighs them itself.
+    /// Routes `logits` of shape (rows, experts). If the viewpoint gives a row another's experts, its weights are still
+    /// its own.
     pub fn assign(&self, logits: &Matrix, tokens: &[u32], viewpoint: &dyn Viewpoint) -> Assignment {
         let RouterSpec { experts, used, .. } = self.spec;
         let mut chosen = vec![0; logits.rows() * used]; // (rows, used)
@@ -107,7 +108,7 @@ impl Router {
         values
     }
 
-    /// Writes the best experts, the best first.
+    /// Writes the top-k experts, the best first.
     fn choose(&self, logits: &[f32], chosen: &mut [u32]) {
         let mut scores = self.probabilities(logits);
         if let Some(bias) = &self.bias {
@@ -136,7 +137,7 @@ impl Router {
     }
 }
 
-/// A group's score is the sum of its two best experts'.
+/// Group-limited routing: masks all but the best groups. A group's score is the sum of its two best experts'.
 fn mask_worse_groups(scores: &mut [f32], groups: ExpertGroups) {
     let group_len = scores.len() / groups.count;
     let mut group_scores = Scratch::new(groups.count);

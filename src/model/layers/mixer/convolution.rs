@@ -18,22 +18,22 @@ use crate::model::spec::ShortConvSpec;
 use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Weight};
 
 pub struct Convolution {
-    /// The first is for the token itself, and each next one for a token further back.
+    /// The weights for the current token first, and then for each earlier one.
     taps: Vec<Vec<f32>>, // (conv_kernel, channels)
     bias: Option<Vec<f32>>, // (channels)
     dilation: usize,
 }
 
-/// One token of a matrix, with those before it in its sequence.
+/// One token's row of a matrix, and the earlier rows of its sequence.
 #[derive(Clone)]
 pub struct History<'a> {
     values: &'a Matrix,
-    /// The token itself is the last of these.
+    /// The rows from the start of the sequence to the token itself.
     rows: Range<usize>,
 }
 
 impl<'a> History<'a> {
-    /// `values` has the rows of the batch.
+    /// `values` has one row per token of the batch.
     pub fn up_to(values: &'a Matrix, batch: &Batch, row: usize) -> Self {
         Self {
             values,
@@ -70,7 +70,7 @@ impl Convolution {
         Self { dilation, ..self }
     }
 
-    /// Fills `out` with the channels from `first_channel` on. Their values start at `column` of the history.
+    /// Fills `out` with the output channels from `first_channel` on, whose inputs start at `column` of the history.
     pub fn write(&self, history: &History, column: usize, first_channel: usize, out: &mut [f32]) {
         match &self.bias {
             Some(bias) => out.copy_from_slice(&bias[first_channel..][..out.len()]),

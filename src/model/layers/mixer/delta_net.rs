@@ -1,7 +1,7 @@
-//! The gated delta net, a linear attention in which each value head keeps a state S of (head_dim, head_dim).
+//! Gated DeltaNet, a linear attention in which each value head keeps a state S of (head_dim, head_dim).
 //!
 //! ```text
-//! [q, k, v] = silu(conv(attn_qkv · x))     with q and k scaled to length 1, and q then by 1 / √head_dim
+//! [q, k, v] = silu(conv(attn_qkv · x))     with q and k L2-normalized, and q scaled by 1 / √head_dim
 //! beta  = sigmoid(ssm_beta · x)
 //! decay = exp(ssm_a · softplus(ssm_alpha · x + dt_bias))
 //! S ← decay · S + beta · k · (v − decay · Sᵀ · k)ᵀ
@@ -22,7 +22,7 @@ use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Weight};
 pub struct DeltaNet {
     spec: DeltaNetSpec,
     projections: Vec<Weight>,
-    /// Each convolved vector starts at this column of the projections' result: all q, all k, then all v.
+    /// The first column of each q, k and v in a projected row: all q, then all k, then all v.
     conv_columns: Vec<usize>,
     convolution: Convolution,
     value_heads: Vec<ValueHead>,
@@ -30,26 +30,26 @@ pub struct DeltaNet {
     output: Weight, // (width, value_heads · head_dim)
 }
 
-/// The columns are those of the projections' result.
+/// One value head's key head, its columns in a projected row, and its decay parameters.
 struct ValueHead {
     key_head: usize,
     z_column: usize,
     beta_column: usize,
     dt_column: usize,
     dt_bias: f32,
-    /// This is the logarithm of the decay over a dt of 1.
+    /// The log decay per unit of dt.
     a: f32,
 }
 
-/// Says where a file's layout puts things in a row of the projections' result.
+/// The columns of a projected row, which depend on the file's layout.
 struct DeltaColumns<'a> {
     spec: &'a DeltaNetSpec,
-    /// Old files have one tensor `ssm_in`, with each key head's q, k, run of v and run of z together.
+    /// Whether the file has the old fused `ssm_in`, in which each key head's q, k, v and z lie together.
     is_grouped: bool,
 }
 
 impl DeltaNetSpec {
-    /// This many value heads share one key head.
+    /// Counts the value heads that share one key head.
     fn group_len(&self) -> usize {
         self.value_heads / self.key_heads
     }
@@ -95,7 +95,7 @@ impl DeltaColumns<'_> {
         // Beta and dt follow all q, k, v and z.
         let first_scalar = (self.spec.conv_vectors() + value_heads) * head_dim;
         let (key_head, beta_column, dt_offset) = match self.spec.head_order {
-            // Each key head has its run of beta, and then its run of dt.
+            // Each key head has the betas of its value heads, and then their dts.
             HeadOrder::Grouped => {
                 let key_head = head / group_len;
                 (
@@ -189,7 +189,7 @@ impl DeltaNet {
         }
     }
 
-    /// Replaces each head's result of one token by its norm, gated by z.
+    /// Applies norm(y) ⊙ gate(z) to each head of one token.
     fn norm_and_gate(&self, projected: &[f32], mixed: &mut [f32]) {
         let head_dim = self.spec.head_dim;
         for (index, y) in mixed.chunks_exact_mut(head_dim).enumerate() {
@@ -198,7 +198,7 @@ impl DeltaNet {
         }
     }
 
-    /// Returns the results of all value heads, side by side.
+    /// Returns Sᵀ · q of all value heads, side by side.
     fn mix(&self, pass: &Pass, projected: &Matrix, batch: &Batch) -> Result<Matrix, Halt> {
         let DeltaNetSpec {
             key_heads,
@@ -237,7 +237,7 @@ impl DeltaNet {
     }
 }
 
-/// Scales a query or key to `length`.
+/// Scales a query or key to the L2 norm `length`.
 pub fn l2_normalize(vector: &mut [f32], length: f32, guard: L2Norm) {
     vectorized(
         #[inline(always)]

@@ -8,16 +8,16 @@ use crate::model::{Binder, Norm};
 
 #[derive(Clone, Copy)]
 pub enum GateOrder {
-    /// The result is norm(y ⊙ silu(z)).
+    /// norm(y ⊙ silu(z))
     SiluThenNorm,
-    /// The result is norm(y) ⊙ silu(z).
+    /// norm(y) ⊙ silu(z)
     NormThenSilu,
-    /// The result is norm(y) ⊙ sigmoid(z).
+    /// norm(y) ⊙ sigmoid(z)
     NormThenSigmoid,
 }
 
 pub struct GatedNorm {
-    /// Weights for one group, which all groups then share, or for each group.
+    /// The norm of a head or group of heads. It has one set of weights for all, or a set for each.
     norm: Option<Norm>,
     order: GateOrder,
 }

@@ -1,7 +1,7 @@
-//! Kimi delta attention (KDA): a delta net whose state S of (head_dim, head_dim) decays row by row.
+//! Kimi delta attention (KDA): Gated DeltaNet with a decay for each row of the state S of (head_dim, head_dim).
 //!
 //! ```text
-//! q = silu(conv(attn_q · x)), and k and v alike     with q and k scaled to length 1, and q then by 1 / √head_dim
+//! q = silu(conv(attn_q · x)), and k and v alike     with q and k L2-normalized, and q scaled by 1 / √head_dim
 //! beta   = sigmoid(ssm_beta · x)                    for each head
 //! f      = decay · x + ssm_dt.bias                  for each channel of k
 //! decays = exp(−a · softplus(f)),  or exp(bound · sigmoid(a · f))
@@ -36,7 +36,7 @@ pub struct Kda {
     output: Weight, // (width, heads · head_dim)
 }
 
-/// The way from x to all q, all k or all v.
+/// The projection and convolution that give q, k or v.
 struct Convolved {
     weight: Weight, // (heads · head_dim, width)
     convolution: Convolution,
@@ -77,7 +77,7 @@ impl Kda {
         })
     }
 
-    /// Computes all q, k or v. With a `length`, each head's vector is scaled to that.
+    /// Computes q, k or v for all heads. With a `length`, each head is scaled to that L2 norm.
     fn convolve(
         &self,
         pass: &Pass,
@@ -99,7 +99,7 @@ impl Kda {
         Ok(pass.matrix_from_rows(projected.rows(), projected.columns(), convolve_row))
     }
 
-    /// Replaces one token's decay · x by its decays.
+    /// Turns one token's output of the decay projection into its decays.
     fn make_decays(&self, values: &mut [f32]) {
         let head_dim = self.spec.head_dim;
         let heads = values
@@ -178,7 +178,7 @@ impl Mixer for Kda {
         let widest_rank = self.decay.rank().max(self.gate.rank());
         let widest_input = self.output.width.max(self.output.rows).max(widest_rank);
         let convolved = 3 * Matrix::<f32>::row_bytes(self.output.width);
-        // The gates are made when the decays are gone.
+        // The decays are freed before the gates are computed.
         let chain = self.decay.row_bytes().max(self.gate.row_bytes());
         let betas = Matrix::<f32>::row_bytes(self.spec.heads);
         Footprint {
@@ -221,7 +221,7 @@ struct Projection {
 }
 
 impl Projection {
-    /// The result has `len` values, and `site` is that of the short vector.
+    /// The output has `len` channels. `site` is the input of the second matrix.
     fn bind(binder: &mut Binder, spec: ProjectionSpec, site: Site, len: usize) -> Result<Self> {
         let width = binder.width;
         let Some(second) = spec.second else {
@@ -241,12 +241,12 @@ impl Projection {
         self.first.work() + self.second.as_ref().map_or(0.0, Weight::work)
     }
 
-    /// Gives the length of the short vector, or 0.
+    /// Gives the rank of a low-rank pair, or 0 for one matrix.
     fn rank(&self) -> usize {
         self.second.as_ref().map_or(0, |second| second.width)
     }
 
-    /// Bounds the memory for one row, with its result.
+    /// Workspace bytes per row, with the output.
     fn row_bytes(&self) -> usize {
         match &self.second {
             Some(second) => {

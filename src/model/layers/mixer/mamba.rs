@@ -1,4 +1,4 @@
-//! The first Mamba, in which each channel keeps a state s of (state_size).
+//! Mamba, in which each channel keeps a state s of (state_size).
 //!
 //! ```text
 //! [u, z]    = ssm_in · x
@@ -25,12 +25,12 @@ pub struct Mamba {
     input: Weight, // (2 · inner_size, width)
     convolution: Convolution,
     x_proj: Weight, // (dt_rank + 2 · state_size, inner_size)
-    /// There are none, or those of t, B and C.
+    /// The norms of t, B and C, or none.
     dt_b_c_norms: Vec<Norm>,
     dt_proj: Weight, // (inner_size, dt_rank)
-    /// These are the logarithms of the decays over a dt of 1.
+    /// The log decays per unit of dt.
     a: Vec<Vec<f32>>, // (state_size, inner_size)
-    /// This much of u goes past the state.
+    /// The weights of the skip connection.
     d: Vec<f32>, // (inner_size)
     output: Weight,  // (width, inner_size)
 }

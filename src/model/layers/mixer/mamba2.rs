@@ -22,9 +22,9 @@ pub struct Mamba2 {
     input: Weight, // (inner_size + conv_channels + heads, width)
     convolution: Convolution,
     dt_bias: Vec<f32>, // (heads)
-    /// This is the logarithm of the decay over a dt of 1.
+    /// The log decay per unit of dt.
     a: Vec<f32>, // (heads)
-    /// This much of u goes past the state.
+    /// The weight of the skip connection.
     d: Vec<f32>, // (heads)
     norm: GatedNorm,
     output: Weight, // (width, inner_size)
@@ -137,7 +137,7 @@ impl Mamba2 {
             .ok_or(Halt::Stopped)
     }
 
-    /// Turns one token's result of the scan into the input of `ssm_out`.
+    /// Adds the skip connection to one token's scan output, gates it and norms it.
     fn skip_gate_and_norm(&self, u: &[f32], z: &[f32], mixed: &mut [f32]) {
         let head_dim = self.spec.head_dim();
         let group_len = self.spec.group_len();

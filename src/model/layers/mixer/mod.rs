@@ -1,4 +1,4 @@
-//! Mixers: the operators that let the tokens of a sequence see each other.
+//! Token mixers: attention, and the recurrent and convolutional operators that take its place.
 
 mod attention;
 mod compressed;
@@ -40,10 +40,10 @@ pub trait Mixer: Send + Sync {
     /// Counts the multiply-adds for one token in a sequence of `context`. Those in `f32` count twice.
     fn work(&self, context: usize) -> f64;
 
-    /// Bounds the memory that [`Self::run`] takes besides its input.
+    /// Bounds the workspace that [`Self::run`] takes besides its input.
     fn footprint(&self, context: usize) -> Footprint;
 
-    /// Maps the batch's rows of `x` to rows of the same width. `shared` is that of the stream.
+    /// Maps the batch's rows of `x` to rows of the same width. `shared` is `Stream::shared`.
     fn run(
         &self,
         pass: &mut Pass,

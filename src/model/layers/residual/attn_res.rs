@@ -1,4 +1,5 @@
-//! Attention over depth. Every few layers the residual is saved, and starts again from zero.
+//! Attention residuals (AttnRes): attention over depth. After each block of layers the residual is saved, and
+//! starts again from zero.
 //!
 //! ```text
 //! x = Σᵢ softmax(scores · rms(Xᵢ))ᵢ · Xᵢ      over a token's saved residuals and its current one
@@ -40,12 +41,12 @@ impl AttnRes {
         (6 * (self.spec.saved + 1) * self.scores.len()) as f64
     }
 
-    /// Bounds what one row of x takes.
+    /// Workspace bytes per row of x.
     pub fn row_bytes(&self) -> usize {
         Matrix::<f32>::row_bytes(self.scores.len())
     }
 
-    /// Makes x for all rows, and then saves `current` if the description says so.
+    /// Computes x for all rows, and saves `current` if a block starts here.
     pub fn read(&self, pass: &Pass, current: &Matrix, shared: &mut [Matrix]) -> Matrix {
         let AttnResSpec {
             saved,
@@ -73,7 +74,7 @@ impl AttnRes {
                 },
             );
         });
-        // This sublayer does not read the place, so a layer that has been stopped can be run again.
+        // The matrix that is overwritten was not read above, so a stopped layer can run again.
         if saves {
             shared[saved].update(0..current.rows(), |row, out| {
                 out.copy_from_slice(current.row(row))

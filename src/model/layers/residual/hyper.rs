@@ -1,9 +1,9 @@
-//! Manifold-constrained hyper-connections (mHC): a token's n streams Xᵢ decide how they are read and joined.
+//! Manifold-constrained hyper-connections (mHC): a token's n streams Xᵢ give the weights that mix them.
 //!
 //! ```text
 //! [a, b, C] = scale · (fn · rms(all streams)) + base     n, n and n² values, each part with its own scale
 //! x  = Σᵢ (σ(aᵢ) + ε) · Xᵢ                               what the sublayer reads
-//! Xⱼ ← 2σ(bⱼ) · y + Σᵢ Sinkhorn(C)ᵢⱼ · Xᵢ                where y is its result
+//! Xⱼ ← 2σ(bⱼ) · y + Σᵢ Sinkhorn(C)ᵢⱼ · Xᵢ                where y is its output
 //! ```
 //!
 //! The head only reads, so it has just a.
@@ -39,19 +39,19 @@ impl HyperConnection {
         Ok(bound)
     }
 
-    /// llama.cpp gives this weight no entry.
+    /// llama.cpp gives this weight no imatrix entry.
     pub fn bind_for_head(binder: &mut Binder, spec: HyperSpec, streams: usize) -> Result<Self> {
         let mut bound = Self::bind(binder, spec, streams, &[streams])?;
         bound.weight.site = Some(Site::HeadStreams);
         Ok(bound)
     }
 
-    /// `parts` counts the factors that share each scale.
+    /// `parts` has the lengths of a, b and C, each of which has one scale.
     fn bind(binder: &mut Binder, spec: HyperSpec, streams: usize, parts: &[usize]) -> Result<Self> {
         let prefix = spec.prefix;
         let factors = parts.iter().sum();
         let shape = Shape::new(streams * binder.width, factors);
-        // An error in a factor would scale a whole stream.
+        // This is multiplied in `f32`, since an error in a factor would scale a whole stream.
         let weight = binder.biased_table(&format!("{prefix}_fn"), shape)?.exact();
         let scales = binder.vector(&format!("{prefix}_scale.weight"), parts.len())?;
         let scales = scales.into_iter().zip(parts);
@@ -70,17 +70,17 @@ impl HyperConnection {
         self.weight.width / self.streams
     }
 
-    /// The product is in `f32`, and each factor then goes over one stream.
+    /// The product is in `f32`, and each factor then scales one stream.
     pub fn work(&self) -> f64 {
         2.0 * (self.weight.work() + (self.weight.rows * self.width()) as f64)
     }
 
-    /// Bounds what one row of an [`Opened`] takes.
+    /// Workspace bytes per row of a [`SublayerInput`].
     pub fn input_row_bytes(&self) -> usize {
         Matrix::<f32>::row_bytes(self.width()) + Matrix::<f32>::row_bytes(self.weight.rows)
     }
 
-    /// Bounds the memory that [`Self::open`] or [`Self::read`] takes besides its result.
+    /// Bounds the workspace of [`Self::open`] or [`Self::read`], without its output.
     pub fn footprint(&self) -> Footprint {
         Footprint {
             per_wave_row: 0,
@@ -121,7 +121,7 @@ impl HyperConnection {
         }))
     }
 
-    /// Writes the streams that follow `streams` in one row, given the sublayer's result `y`.
+    /// Computes one row's new streams from the old `streams` and the sublayer's output `y`.
     pub fn join(&self, factors: &[f32], y: &[f32], streams: &[f32], out: &mut [f32]) {
         let (on_result, mixing) = factors[self.streams..].split_at(self.streams);
         vectorized(

@@ -1,9 +1,9 @@
-//! Low-rank connections: a token's n streams Xᵢ gate their own channels. This takes the place of a sublayer's norm.
+//! Low-rank hyper-connections: a token's n streams Xᵢ gate their own channels. This replaces the pre-norm.
 //!
 //! ```text
 //! N  = [normᵢ(Xᵢ), for each stream]
 //! x  = mean over the streams of N ⊙ σ(up · silu(down · N / n))      what the sublayer reads
-//! Xⱼ ← Xⱼ + 2σ(inject · N / n)ⱼ · y                                  where y is its result
+//! Xⱼ ← Xⱼ + 2σ(inject · N / n)ⱼ · y                                  where y is its output
 //! ```
 //!
 //! The head only reads, so it has no `inject`.
@@ -25,7 +25,7 @@ pub struct LowRankConnection {
 }
 
 impl LowRankConnection {
-    /// The sites are those of N and of the short vector.
+    /// The sites are the inputs of `down` and of `up`.
     pub fn bind_for_sublayer(
         binder: &mut Binder,
         spec: LowRankSpec,
@@ -46,12 +46,12 @@ impl LowRankConnection {
         };
         let mut bound = Self::bind(binder, spec, streams, down)?;
         bound.up = binder.give_entry(bound.up, bottleneck_site);
-        // An error in a factor would scale the whole result.
+        // This is multiplied in `f32`, since an error in a factor would scale the whole output.
         bound.inject = Some(inject.exact());
         Ok(bound)
     }
 
-    /// llama.cpp gives these weights no entries.
+    /// llama.cpp gives these weights no imatrix entries.
     pub fn bind_for_head(binder: &mut Binder, spec: LowRankSpec, streams: usize) -> Result<Self> {
         let shape = Shape::new(streams * binder.width, spec.rank);
         let down = binder.biased_table(&format!("{}_down", spec.prefix), shape)?;
@@ -83,12 +83,12 @@ impl LowRankConnection {
         self.down.work() + self.up.work() + 2.0 * self.inject.as_ref().map_or(0.0, Weight::work)
     }
 
-    /// Bounds what one row of an [`Opened`] takes.
+    /// Workspace bytes per row of a [`SublayerInput`].
     pub fn input_row_bytes(&self) -> usize {
         Matrix::<f32>::row_bytes(self.width()) + Matrix::<f32>::row_bytes(self.streams)
     }
 
-    /// Bounds the memory that [`Self::open`] or [`Self::read`] takes besides its result.
+    /// Bounds the workspace of [`Self::open`] or [`Self::read`], without its output.
     pub fn footprint(&self) -> Footprint {
         let (len, rank) = (self.down.width, self.down.rows);
         let gates = Matrix::<f32>::row_bytes(len);
@@ -99,7 +99,7 @@ impl LowRankConnection {
         }
     }
 
-    /// Makes x and the factors on the result for all rows of `residual`.
+    /// Makes x and the factors on y for all rows of `residual`.
     pub fn open(&self, pass: &mut Pass, residual: &Matrix) -> Result<SublayerInput, Halt> {
         let inject = self.inject.as_ref().expect("a sublayer's result is joined");
         let mut x = pass.matrix(residual.rows(), self.width());
@@ -168,7 +168,7 @@ impl LowRankConnection {
     }
 }
 
-/// Writes the streams that follow `streams` in one row, given the sublayer's result `y`.
+/// Computes one row's new streams from the old `streams` and the sublayer's output `y`.
 pub fn join(factors: &[f32], y: &[f32], streams: &[f32], out: &mut [f32]) {
     out.copy_from_slice(streams);
     vectorized(
@@ -181,7 +181,7 @@ pub fn join(factors: &[f32], y: &[f32], streams: &[f32], out: &mut [f32]) {
     );
 }
 
-/// `gates` are those of the formula before their sigmoid.
+/// Computes one row of x. `gates` is the output of `up`, before the sigmoid.
 fn write_mix(normed: &[f32], gates: &[f32], out: &mut [f32]) {
     let width = out.len();
     out.fill(0.0);

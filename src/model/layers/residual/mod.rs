@@ -16,6 +16,7 @@ use crate::model::{Binder, Footprint, Halt, Pass, Site};
 
 pub use attn_res::AttnRes;
 
+/// The bound form of [`Reads`].
 pub enum Connection {
     Latest,
     LayerStart,
@@ -24,9 +25,9 @@ pub enum Connection {
     AttnRes(AttnRes),
 }
 
-/// A connection to the residual of one wave.
+/// A residual branch in progress: a sublayer's input for a whole wave, and how its output will be added.
 pub enum Branch<'a> {
-    /// The operator reads this state as it is.
+    /// The residual itself, which the output is added to.
     Direct(&'a Matrix),
     Hyper(&'a HyperConnection, SublayerInput),
     LowRank(SublayerInput),
@@ -60,7 +61,7 @@ impl Connection {
         })
     }
 
-    /// Counts the residuals that have been saved before the sublayer, and after it.
+    /// Counts the saved attention residuals before and after the sublayer.
     pub fn saved(&self) -> [usize; 2] {
         match self {
             Self::AttnRes(AttnRes { spec, .. }) => {
@@ -79,7 +80,7 @@ impl Connection {
         }
     }
 
-    /// Adds the memory of a [`Tap`], and of making it, to that of the operator.
+    /// Adds the workspace of a [`Branch`], and of computing it, to that of the operator.
     pub fn footprint_around(&self, operator: Footprint) -> Footprint {
         let (mut footprint, branch) = match self {
             Self::Latest | Self::LayerStart => (operator, 0),
@@ -122,8 +123,8 @@ impl Branch<'_> {
         }
     }
 
-    /// Turns one row of the operator's result into that row of the next state. The result stands at the
-    /// start of `values`, which are as many as those of `latest`.
+    /// Replaces one row of the operator's output, at the start of `values`, by that row of the new residual. `values`
+    /// is as long as `latest`.
     pub fn join(&self, row: usize, values: &mut [f32], scale: f32, latest: &[f32]) {
         match self {
             Self::Hyper(hyper, SublayerInput { x, factors }) => {
@@ -154,15 +155,17 @@ fn scaled_copy(values: &[f32], scale: f32) -> Scratch {
     copy
 }
 
+/// What a hyper-connection computes from the streams before its operator runs.
 pub struct SublayerInput {
     pub x: Matrix, // (rows, width)
-    /// The operator's result joins the streams by these.
+    /// The weights with which the output and the old streams make the new streams.
     pub factors: Matrix, // (rows, factors)
 }
 
+/// How the head makes one vector of the residual streams.
 #[derive(Clone)]
 pub enum StreamMerge {
-    /// This also serves a single stream.
+    /// The mean of the streams, or the stream itself if there is only one.
     Mean {
         width: usize,
     },
@@ -195,7 +198,7 @@ impl StreamMerge {
         }
     }
 
-    /// Leaves out the result.
+    /// Bounds the workspace, without the output.
     pub fn footprint(&self) -> Footprint {
         match self {
             Self::Mean { .. } => Footprint::default(),
@@ -204,7 +207,7 @@ impl StreamMerge {
         }
     }
 
-    /// Blends some rows of `residual`, unobserved.
+    /// Merges the streams in some rows of `residual`, unobserved.
     pub fn read(&self, pass: &Pass, residual: &Matrix, rows: &[u32]) -> Result<Matrix, Halt> {
         match self {
             Self::Mean { width } => Ok(pass.matrix_from_rows(rows.len(), *width, |index, out| {

@@ -1,4 +1,4 @@
-//! From the projections' result to each head's query, key and value.
+//! From a projected row to each head's query, key and value.
 //!
 //! ```text
 //! q = scale · rope(norm(clamp(q)))    k = rope(norm(clamp(k)))    v = norm(clamp(v))
@@ -15,7 +15,7 @@ use crate::model::layers::rope::{Rope, query_scale};
 use crate::model::spec::{AttentionSpec, QkNormSpan};
 use crate::model::{Batch, Binder, Norm};
 
-/// The norms and the rotation of queries and keys.
+/// QK norms and RoPE.
 #[derive(Default)]
 pub struct HeadSteps {
     span: Option<QkNormSpan>,
@@ -51,7 +51,7 @@ impl HeadSteps {
         Ok(steps)
     }
 
-    /// Takes the steps that concern a whole row of `projected`, and not one head.
+    /// Applies the steps that span all heads: the clamp, and a norm over all heads.
     pub fn prepare(&self, spec: &AttentionSpec, projected: &mut Matrix) {
         let rows = 0..projected.rows();
         if let Some(limit) = spec.clamp {
@@ -97,7 +97,7 @@ impl HeadSteps {
     }
 }
 
-/// Finishes each head's vectors at the moment that the kernel asks for them.
+/// A batch's projected rows. Norms and RoPE are applied when the attention kernel asks for a head.
 pub struct ProjectedHeads<'a> {
     pub spec: &'a AttentionSpec,
     pub steps: &'a HeadSteps,
@@ -105,10 +105,10 @@ pub struct ProjectedHeads<'a> {
     pub kept: Option<SharedKv<'a>>,
 }
 
-/// Finished keys and values in the stream.
+/// Keys and values after their norms and RoPE, which several layers share.
 pub struct SharedKv<'a> {
     pub matrix: &'a Matrix, // (wave rows, kv_heads, head_dim + value_len)
-    /// The batch starts at this row of the wave.
+    /// The batch's first row in the wave.
     pub first_row: usize,
 }
 
@@ -119,7 +119,7 @@ impl SharedKv<'_> {
 }
 
 impl ProjectedHeads<'_> {
-    /// Writes the batch's finished keys and values for later layers.
+    /// Stores the batch's keys and values for later layers.
     pub fn keep(&self, batch: &Batch, kept: &mut Matrix) {
         kept.update(batch.rows.clone(), |row, kept| {
             for (head, pair) in kept.chunks_exact_mut(self.pair_len()).enumerate() {
@@ -130,7 +130,7 @@ impl ProjectedHeads<'_> {
         });
     }
 
-    /// Each head keeps its key and then its value.
+    /// Counts the channels of one head's key and value.
     fn pair_len(&self) -> usize {
         self.spec.head_dim + self.spec.value_len()
     }

@@ -20,7 +20,7 @@ use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Shape, Site, Un
 
 pub struct Attention {
     spec: AttentionSpec,
-    /// Their results side by side are the queries, the keys, the values and the gates.
+    /// The matrices whose outputs, side by side, are the queries, keys, values and gates.
     projections: Vec<Weight>,
     output: Weight, // (width, heads · value_len)
     steps: HeadSteps,
@@ -78,8 +78,8 @@ impl Attention {
     }
 }
 
-/// With n the largest power of two up to `heads`, the first n slopes fall evenly from 2^(−exponent / n) to
-/// 2^(−exponent). Those of any further heads lie half a step before them.
+/// With n the largest power of two up to `heads`, head i < n has the slope 2^(−max_bias · (i + 1) / n), and head n + i
+/// has 2^(−max_bias · (i + ½) / n).
 fn alibi_slopes(heads: usize, max_bias: f32) -> Vec<f32> {
     let n = 1_usize << heads.ilog2();
     let slope = |head: usize| {
@@ -131,7 +131,7 @@ impl Mixer for Attention {
         let keys_behind = self.spec.window.unwrap_or(context).min(context / 2);
         let keys_ahead = if self.spec.is_causal { 0 } else { context / 2 };
         let products = (self.projected_len() + mixed_len) * width;
-        // The scores and the sum of values are both in `f32`.
+        // Both q · k and the weighted sum of values are in `f32`, and so count twice.
         let per_key = self.spec.heads * self.spec.head_dim + mixed_len;
         (products + 2 * per_key * (keys_behind + keys_ahead)) as f64
     }
@@ -195,7 +195,7 @@ impl AttentionSpec {
         self.value_len.unwrap_or(self.head_dim)
     }
 
-    /// A gate that follows its head's query is as long as that.
+    /// Counts the channels of one head's query, with its gate if that follows it.
     fn query_stride(&self) -> usize {
         if self.gate == Some(AttentionGate::AfterQuery) {
             2 * self.head_dim
@@ -216,7 +216,7 @@ impl AttentionSpec {
         self.kv_heads * self.value_len()
     }
 
-    /// Counts the channels of all heads' results.
+    /// Counts the output channels of all heads.
     fn mixed_len(&self) -> usize {
         self.heads * self.value_len()
     }

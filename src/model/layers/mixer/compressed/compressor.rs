@@ -1,4 +1,4 @@
-//! Makes one vector of each pool of consecutive tokens. Every channel has a softmax of its own.
+//! DeepSeek-V4's compressor, which pools every `ratio` tokens into one vector. Each channel has its own softmax.
 //!
 //! ```text
 //! v = attn_compressor_kv · x
@@ -24,7 +24,7 @@ pub struct Compressor {
     norm: Norm,
 }
 
-/// What one token gives to one pool.
+/// One token's v and g for one pool.
 struct Contribution<'a> {
     values: &'a [f32], // (head_dim)
     gates: &'a [f32],  // (head_dim)
@@ -54,7 +54,7 @@ impl Compressor {
         self.values.work() + self.gates.work()
     }
 
-    /// Bounds what each row of a batch takes, with its share of the result.
+    /// Workspace bytes per row of a batch, with its share of the output.
     pub fn row_bytes(&self) -> usize {
         let channels = self.values.rows;
         Matrix::<f32>::row_bytes(2 * channels)
@@ -62,7 +62,7 @@ impl Compressor {
             + Matrix::<f32>::row_bytes(self.head_dim).div_ceil(self.spec.ratio)
     }
 
-    /// Gives the whole pools of one sequence after another. `turn` applies RoPE at a position.
+    /// Returns a row for each complete pool, sequence by sequence. `rotate` applies RoPE at a position.
     pub fn run(
         &self,
         pass: &Pass,

@@ -1,4 +1,5 @@
-//! Attention over a window and over pools of earlier tokens. All heads have one vector as key and value.
+//! DeepSeek-V4's attention, over a sliding window and over compressed pools of earlier tokens.
+//! All heads share one vector as both key and value.
 //!
 //! ```text
 //! q  = rope(rms(attn_q_b · norm(attn_q_a · x)))      for each head
@@ -7,7 +8,7 @@
 //! y  = attn_output_b · [attn_output_a · the o of a group's heads, for each group]
 //! ```
 //!
-//! The values are turned too, so turning the result back leaves each turned by its distance from the query.
+//! The values carry RoPE too. Undoing the query's rotation leaves each with its relative position.
 
 mod compressor;
 
@@ -104,7 +105,7 @@ impl CompressedAttention {
         self.rope.apply(self.rotated(head), position);
     }
 
-    /// To turn a pair between two mirrorings is to turn it the other way.
+    /// Applies the inverse of RoPE, which is RoPE between two negations of each pair's second channel.
     fn rotate_back(&self, head: &mut [f32], position: usize) {
         let mirror = |channels: &mut [f32]| {
             for [_, second] in channels.as_chunks_mut().0 {
@@ -149,7 +150,7 @@ impl Mixer for CompressedAttention {
             .compressor
             .map_or(0, |pools| context / pools.ratio / 2);
         let keys = self.spec.window.min(context / 2) + pools;
-        // There are two products, in `f32`.
+        // Two products in `f32`, each of which counts twice.
         let attention = 4.0 * self.query_up.rows as f64 * keys as f64;
         self.query_down.work()
             + self.query_up.work()
@@ -217,7 +218,7 @@ impl Mixer for CompressedAttention {
             vectors,
         });
         let group_width = self.output.group_width();
-        // All heads together are many times as wide as the stream, so only one group exists at a time.
+        // All heads together are many times as wide as the stream, so one group is computed at a time.
         self.output.run(pass, &batch.rows, |pass, group| {
             let weight = self
                 .query_up
@@ -236,7 +237,7 @@ impl Mixer for CompressedAttention {
 struct GroupHeads<'a> {
     attention: &'a CompressedAttention,
     queries: &'a Matrix, // (rows, heads in a group, head_dim)
-    /// These are already normed and turned.
+    /// The keys, which are also the values, after their norm and RoPE.
     kv: &'a Matrix, // (rows, head_dim)
 }
 
@@ -297,7 +298,7 @@ impl GroupedOutput {
         self.per_group.work() * self.per_group.matrices as f64 + self.joint.work()
     }
 
-    /// Includes one group's results, and y.
+    /// Bounds the workspace, with one group's attention output and y.
     fn footprint(&self) -> Footprint {
         let group = Operand::row_bytes(self.group_width());
         let y = Matrix::<f32>::row_bytes(self.joint.rows);
@@ -308,7 +309,7 @@ impl GroupedOutput {
         }
     }
 
-    /// `results_of` gives those of one group's heads for the stream's `rows`.
+    /// `results_of` computes the attention output of one group's heads for the stream's `rows`.
     fn run(
         &self,
         pass: &mut Pass,

@@ -1,21 +1,21 @@
-//! The queries, keys and values that latent attention hands to the kernel, in each of its two layouts.
+//! The queries, keys and values of MLA for the attention kernel, in the expanded and the absorbed form.
 
 use super::indexer;
 use crate::kernels::{HeadSource, Matrix, math};
 use crate::model::layers::rope::{Rope, query_scale};
 use crate::model::spec::MlaSpec;
 
-/// What both layouts make their heads from.
+/// The inputs of both forms.
 #[derive(Clone, Copy)]
 pub struct LatentHeads<'a> {
     pub spec: &'a MlaSpec,
     pub rope: Option<&'a Rope>,
     pub queries: &'a Matrix, // (rows, heads, key_len)
-    /// Each row has the normed c, and then the rotated k_rope.
+    /// The normed latent c, followed by k_rope after RoPE.
     pub common: &'a Matrix, // (rows, kv_lora_rank + rope_dim)
-    /// This has the keys that each row of the stream has chosen, if it sees only some.
+    /// The indexer's top-k mask for each row of the stream, if attention is sparse.
     pub choices: Option<&'a Matrix>,
-    /// The batch starts at this row of the stream.
+    /// The batch's first row in the stream.
     pub first_row: usize,
 }
 
@@ -31,7 +31,7 @@ impl LatentHeads<'_> {
         }
     }
 
-    /// Joins `nope` to the head's rotated channels, and scales both.
+    /// Writes `nope` followed by the head's q_rope after RoPE, both scaled.
     fn write_query(&self, nope: &[f32], row: usize, position: usize, head: usize, out: &mut [f32]) {
         let spec = self.spec;
         let (front, rotated) = out.split_at_mut(nope.len());
@@ -45,7 +45,7 @@ impl LatentHeads<'_> {
     }
 }
 
-/// Each head has keys and values of its own.
+/// The expanded form, in which each head has its own keys and values.
 pub struct ExpandedHeads<'a> {
     pub heads: LatentHeads<'a>,
     pub keys_and_values: &'a Matrix, // (rows, heads, nope_dim + value_len)
@@ -83,7 +83,7 @@ impl HeadSource for ExpandedHeads<'_> {
     }
 }
 
-/// All heads have [c, k_rope] as their key and c as their value.
+/// The absorbed form, in which all heads have [c, k_rope] as their key and c as their value.
 pub struct AbsorbedHeads<'a> {
     pub heads: LatentHeads<'a>,
     pub queries: &'a Matrix, // (group, rows, kv_lora_rank)

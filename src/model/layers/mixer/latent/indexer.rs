@@ -1,11 +1,11 @@
-//! A sparse indexer, which chooses the keys that each query attends to.
+//! The indexer of DeepSeek sparse attention (DSA), which selects the keys that each query attends to.
 //!
 //! ```text
 //! score(key s) = Σₕ (indexer.proj · x)ₕ · relu(rope(indexer.attn_q_b · q_latent)ₕ · rope(norm(indexer.attn_k · xₛ)))
 //! ```
 //!
-//! It keeps the best `top_k`. In a context no longer than that it is not run. Its weights read inputs that
-//! latent attention has anyway, and get their entries from those.
+//! It keeps the best `top_k`, and is not run in a context no longer than that. Its matrices share MLA's inputs, so
+//! they get imatrix entries either way.
 //!
 //! Some indexers first average the keys of each pool of tokens. Those are never run, so their families refuse a
 //! longer context.
@@ -26,7 +26,7 @@ const KEY_NORM: &str = "indexer.k_norm";
 const POOL_GATE: &str = "indexer_compressor_gate";
 const POOL_APE: &str = "indexer_compressor_ape";
 
-/// The latest choice is in this matrix of `Stream::shared`, for the layers that have no indexer of their own.
+/// Index in `Stream::shared` of the latest top-k mask, which layers without their own indexer reuse.
 pub const TOP_K_MASK: usize = 0;
 
 pub struct Indexer {
@@ -39,7 +39,7 @@ pub struct Indexer {
 }
 
 impl Indexer {
-    /// Gives an indexer only if it has to run. `query_rank` is the length of the compressed queries, if any.
+    /// Binds the tensors, and returns an indexer only if it has to run. `query_rank` is MLA's `q_lora_rank`, if any.
     pub fn bind(
         binder: &mut Binder,
         spec: &MlaSpec,
@@ -87,7 +87,7 @@ impl Indexer {
         if !has_mask {
             binder.share(row_len(binder.context));
         }
-        // As in a router, a near tie would change the choice.
+        // These are multiplied in `f32`, like a router, since rounding could flip a near tie.
         Ok(Some(Self {
             key: key.exact(),
             projection: projection.exact(),
@@ -109,7 +109,7 @@ impl Indexer {
             + Matrix::<f32>::row_bytes(self.query.rows)
     }
 
-    /// Gives each row its finished key, and then a factor for each head.
+    /// Computes each row's key after its norm and RoPE, followed by a weight for each head.
     pub fn keys(&self, pass: &Pass, x: &Input, batch: &Batch) -> Result<Matrix, Halt> {
         let mut keys = pass.project(x, [&self.key, &self.projection])?; // (rows, head_dim + heads)
         keys.update(0..x.rows(), |row, values| {
@@ -120,7 +120,7 @@ impl Indexer {
         Ok(keys)
     }
 
-    /// Writes the batch's rows of `choices`.
+    /// Writes the batch's rows of the top-k mask, `choices`.
     pub fn choose(
         &self,
         pass: &Pass,
@@ -147,7 +147,7 @@ impl Indexer {
         Ok(())
     }
 
-    /// Scores the keys that end with that of `row`.
+    /// Scores the keys from the start of the sequence up to `row`.
     fn score(&self, queries: &[f32], keys: &Matrix, row: usize, scores: &mut [f32]) {
         let head_dim = self.key.rows;
         let factors = &keys.row(row)[head_dim..];
@@ -166,15 +166,15 @@ impl Indexer {
     }
 }
 
-/// One `f32` holds this many flags as a whole number, which it does exactly.
+/// Mask bits per `f32`. The stream holds only floats, which are exact for integers of 24 bits.
 const FLAGS: usize = 24;
 
-/// Counts the values that hold one query's choice.
+/// Counts the floats in one query's mask.
 fn row_len(context: usize) -> usize {
     context.div_ceil(FLAGS)
 }
 
-/// Marks the `kept` keys with the highest scores, or all if there are no more.
+/// Writes the mask of the `top_k` highest scores.
 fn write_top_k(scores: &[f32], top_k: usize, row: &mut [f32]) {
     row.fill(0.0);
     for key in best(scores, top_k) {
@@ -193,8 +193,8 @@ pub fn apply_mask(row: &[f32], scores: &mut [f32]) {
     }
 }
 
-/// A ReLU makes scores of exactly 0 common in a small indexer. Keeping the best in a heap, whose root is the
-/// worst of them, breaks those ties as llama.cpp does on Linux.
+/// Selects the top k with a min-heap. ReLU makes ties at 0 common in a small indexer, and this heap breaks them as
+/// llama.cpp does on Linux.
 fn best(scores: &[f32], top_k: usize) -> Vec<usize> {
     let mut heap: Vec<_> = (0..top_k.min(scores.len())).collect();
     if scores.len() > top_k {
@@ -211,7 +211,7 @@ fn best(scores: &[f32], top_k: usize) -> Vec<usize> {
     heap
 }
 
-/// Moves the key at `place` down until no child is as low as it is. Of equal children, the second rises.
+/// Restores the min-heap below `place`. Ties swap too, and of equal children the second rises.
 fn sift_down(heap: &mut [usize], mut place: usize, scores: &[f32]) {
     loop {
         let mut child = 2 * place + 1;

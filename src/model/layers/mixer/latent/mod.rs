@@ -1,4 +1,4 @@
-//! Multi-head latent attention (MLA), in which all heads take their keys and values from one short vector c.
+//! Multi-head latent attention (MLA), in which all heads take their keys and values from one latent vector c.
 //!
 //! ```text
 //! [q_nope, q_rope] = attn_q_b · norm(attn_q_a · x)       for each head; small models have only attn_q
@@ -7,10 +7,10 @@
 //! y = attn_output · [softmax(scale · (q_nope · k_nope + rope(q_rope) · rope(k_rope))) · v, for each head]
 //! ```
 //!
-//! Newer files split `attn_kv_b` into `attn_k_b` and `attn_v_b`, and never expand c. The first takes q_nope
-//! into the latent space, attention mixes the c themselves, and the second takes the mixture out again.
+//! Newer files split `attn_kv_b` into `attn_k_b` and `attn_v_b`, for the absorbed form. The first projects q_nope
+//! into the latent space, attention runs over c itself, and the second projects its output to the values' space.
 //!
-//! Some models have no RoPE, and some multiply the heads' results by sigmoid(attn_gate · x).
+//! Some models have no RoPE, and some multiply the heads' outputs by sigmoid(attn_gate · x).
 
 mod heads;
 mod indexer;
@@ -35,17 +35,17 @@ use crate::model::{
     Batch, Binder, Footprint, Halt, Norm, Normed, Pass, RowRun, Shape, Site, Weight,
 };
 
-/// Only this many heads are computed together, because each holds a whole latent vector per token.
+/// Heads computed at once in the absorbed form, where each holds a whole latent vector per token.
 const HEAD_GROUP: usize = 16;
 
 pub struct LatentAttention {
     spec: MlaSpec,
-    /// This gives the queries, or their compressed form if `query_up` follows.
+    /// `attn_q`, or `attn_q_a` if `query_up` follows.
     query: Weight,
     query_up: Option<QueryUp>,
     kv_down: Weight, // (kv_lora_rank + rope_dim, width)
     latent_norm: Norm,
-    /// ik_llama.cpp's files have this beside `per_head`. It then gets an entry but is not multiplied.
+    /// `attn_kv_b`. If `per_head` is there too, as in ik_llama.cpp's files, only its input is recorded.
     kv_up: Option<Weight>, // (heads · (nope_dim + value_len), kv_lora_rank)
     per_head: Option<PerHead>,
     indexer: Option<Indexer>,
@@ -158,7 +158,7 @@ impl LatentAttention {
         }
     }
 
-    /// Returns the results of all heads, side by side.
+    /// Returns the attention output of all heads, side by side.
     fn mix(&self, pass: &mut Pass, heads: LatentHeads, batch: &Batch) -> Result<Matrix, Halt> {
         if let Some(kv_up) = &self.kv_up {
             let latents = pass.matrix_from_rows(batch.rows.len(), kv_up.width, |row, out| {
@@ -187,7 +187,7 @@ impl LatentAttention {
         Ok(mixed)
     }
 
-    /// Writes the columns of `mixed` that belong to one group of heads.
+    /// Runs the absorbed form for one group of heads, and writes their columns of `mixed`.
     fn mix_in_latent_space(
         &self,
         pass: &mut Pass,
