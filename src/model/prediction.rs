@@ -19,7 +19,7 @@ use super::{
     Binder, Demand, Footprint, Halt, Head, Layer, Norm, Pass, Sequences, Shape, Site, Stream,
     Weight,
 };
-use crate::kernels::{Matrix, Operand, Product};
+use crate::kernels::Matrix;
 
 const OWN_TABLE: &str = "nextn.embed_tokens";
 const OWN_HEAD: &str = "nextn.shared_head_head";
@@ -95,11 +95,7 @@ impl PredictionLayer {
 
     pub fn footprint(&self, context: usize) -> Footprint {
         let row_bytes = Matrix::<f32>::row_bytes(self.table.width);
-        let joining = Footprint {
-            per_wave_row: 0,
-            per_batch_row: Operand::row_bytes(self.projection.width) + 2 * row_bytes,
-            per_thread: Product::thread_bytes(self.projection.width),
-        };
+        let joining = Footprint::of_products(self.projection.width, 2 * row_bytes);
         let mut footprint = joining.then(self.layer.footprint(context));
         // The layer has a residual of its own.
         footprint.per_wave_row += Matrix::<f32>::row_bytes(self.streams * self.table.width);

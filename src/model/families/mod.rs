@@ -18,10 +18,10 @@ mod hunyuan;
 mod kimi;
 mod lfm;
 mod llama;
-mod llama_kin;
+mod llama_variants;
 mod mamba;
 mod moe;
-mod moe_kin;
+mod moe_variants;
 mod plain;
 mod qwen;
 mod qwen4;
@@ -53,11 +53,11 @@ const FAMILIES: &[&[Architecture]] = &[
     cohere::ARCHITECTURES,
     exaone::ARCHITECTURES,
     gated::ARCHITECTURES,
-    moe_kin::ARCHITECTURES,
+    moe_variants::ARCHITECTURES,
     gpt::ARCHITECTURES,
     grok::ARCHITECTURES,
     hunyuan::ARCHITECTURES,
-    llama_kin::ARCHITECTURES,
+    llama_variants::ARCHITECTURES,
 ];
 
 pub fn architectures() -> impl Iterator<Item = &'static Architecture> {

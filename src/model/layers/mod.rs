@@ -11,7 +11,7 @@ mod per_layer_input;
 mod residual;
 pub mod rope;
 
-use crate::kernels::ThreadBytes;
+use crate::kernels::{Operand, Product, ThreadBytes};
 
 /// An upper bound on the workspace that a part of the model takes, from which waves are planned.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,6 +24,16 @@ pub struct Footprint {
 }
 
 impl Footprint {
+    /// Bounds an operator that multiplies one input at a time, of at most `widest_input` channels, and holds
+    /// `other_bytes` per row of a batch besides.
+    pub(super) fn of_products(widest_input: usize, other_bytes: usize) -> Self {
+        Self {
+            per_wave_row: 0,
+            per_batch_row: Operand::row_bytes(widest_input) + other_bytes,
+            per_thread: Product::thread_bytes(widest_input),
+        }
+    }
+
     /// Combines two parts that run one after the other, and so reuse the same memory.
     pub fn then(self, other: Self) -> Self {
         Self {

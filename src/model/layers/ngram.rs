@@ -15,7 +15,7 @@ use anyhow::{Result, ensure};
 
 use super::mixer::Mixer;
 use super::mixer::convolution::{Convolution, History};
-use crate::kernels::{Matrix, Operand, Product, Scratch, math, vectorized};
+use crate::kernels::{Matrix, Scratch, math, vectorized};
 use crate::model::spec::{NgramHashSpec, NgramHeadSpec, NgramSpec};
 use crate::model::{
     Batch, Binder, Footprint, Halt, Norm, Normed, Pass, Sequences, Shape, Site, Weight,
@@ -83,11 +83,7 @@ impl Mixer for Ngram {
 
     fn footprint(&self, _: usize) -> Footprint {
         let projected = Matrix::<f32>::row_bytes(self.key.rows + self.value.rows);
-        Footprint {
-            per_wave_row: 0,
-            per_batch_row: self.table.row_bytes() + Operand::row_bytes(self.key.width) + projected,
-            per_thread: Product::thread_bytes(self.key.width),
-        }
+        Footprint::of_products(self.key.width, self.table.row_bytes() + projected)
     }
 
     fn run(

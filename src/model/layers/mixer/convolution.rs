@@ -13,7 +13,7 @@ use anyhow::Result;
 
 use super::Mixer;
 use super::gate::gate;
-use crate::kernels::{Activation, Matrix, Operand, Product, vectorized};
+use crate::kernels::{Activation, Matrix, vectorized};
 use crate::model::spec::ShortConvSpec;
 use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Weight};
 
@@ -137,11 +137,7 @@ impl Mixer for ShortConv {
 
     fn footprint(&self, _: usize) -> Footprint {
         let width = self.input.width;
-        Footprint {
-            per_wave_row: 0,
-            per_batch_row: Matrix::<f32>::row_bytes(self.input.rows) + Operand::row_bytes(width),
-            per_thread: Product::thread_bytes(width),
-        }
+        Footprint::of_products(width, Matrix::<f32>::row_bytes(self.input.rows))
     }
 
     fn run(

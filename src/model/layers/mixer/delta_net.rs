@@ -15,7 +15,7 @@ use anyhow::{Result, ensure};
 use super::Mixer;
 use super::convolution::{Convolution, History};
 use super::gate::{GateOrder, GatedNorm};
-use crate::kernels::{DeltaRule, DeltaStep, Matrix, Operand, Product, math, vectorized};
+use crate::kernels::{DeltaRule, DeltaStep, Matrix, math, vectorized};
 use crate::model::spec::{DeltaNetSpec, HeadOrder, L2Norm};
 use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Weight};
 
@@ -292,11 +292,7 @@ impl Mixer for DeltaNet {
         let projected = Matrix::<f32>::row_bytes(self.projected_len());
         let convolved = self.conv_columns.len() * Matrix::<f32>::row_bytes(self.spec.head_dim);
         let scalars = Matrix::<f32>::row_bytes(2 * self.spec.value_heads);
-        Footprint {
-            per_wave_row: 0,
-            per_batch_row: projected + convolved + scalars + Operand::row_bytes(widest_input),
-            per_thread: Product::thread_bytes(widest_input),
-        }
+        Footprint::of_products(widest_input, projected + convolved + scalars)
     }
 
     fn run(

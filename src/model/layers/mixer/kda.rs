@@ -17,7 +17,7 @@ use super::convolution::{Convolution, History};
 use super::delta_net::l2_normalize;
 use super::gate::{GateOrder, GatedNorm};
 use crate::kernels::{
-    ChannelDeltaRule, ChannelDeltaStep, Matrix, Operand, Product, math, quick_softplus, vectorized,
+    ChannelDeltaRule, ChannelDeltaStep, Matrix, Operand, math, quick_softplus, vectorized,
 };
 use crate::model::spec::{KdaSpec, ProjectionSpec};
 use crate::model::{Batch, Binder, Footprint, Halt, Input, Normed, Pass, Shape, Site, Weight};
@@ -181,11 +181,7 @@ impl Mixer for Kda {
         // The decays are freed before the gates are computed.
         let chain = self.decay.row_bytes().max(self.gate.row_bytes());
         let betas = Matrix::<f32>::row_bytes(self.spec.heads);
-        Footprint {
-            per_wave_row: 0,
-            per_batch_row: convolved + chain + betas + Operand::row_bytes(widest_input),
-            per_thread: Product::thread_bytes(widest_input),
-        }
+        Footprint::of_products(widest_input, convolved + chain + betas)
     }
 
     fn run(

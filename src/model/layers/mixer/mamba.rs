@@ -15,7 +15,7 @@ use super::Mixer;
 use super::convolution::{Convolution, History};
 use super::gate::gate;
 use crate::kernels::{
-    Matrix, Operand, Product, SelectiveScan, SelectiveStep, math, quick_softplus, vectorized,
+    Matrix, Operand, SelectiveScan, SelectiveStep, math, quick_softplus, vectorized,
 };
 use crate::model::spec::MambaSpec;
 use crate::model::{Batch, Binder, Footprint, Halt, Norm, Normed, Pass, Shape, Site, Weight};
@@ -158,11 +158,7 @@ impl Mixer for Mamba {
         let projected = Matrix::<f32>::row_bytes(self.input.rows);
         let dt_b_c = Matrix::<f32>::row_bytes(self.x_proj.rows) + Operand::row_bytes(dt_rank);
         let dt_and_result = 2 * Matrix::<f32>::row_bytes(inner_size);
-        Footprint {
-            per_wave_row: 0,
-            per_batch_row: projected + dt_b_c + dt_and_result + Operand::row_bytes(widest_input),
-            per_thread: Product::thread_bytes(widest_input),
-        }
+        Footprint::of_products(widest_input, projected + dt_b_c + dt_and_result)
     }
 
     fn run(

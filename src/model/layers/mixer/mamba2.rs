@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use super::Mixer;
 use super::convolution::{Convolution, History};
 use super::gate::{GateOrder, GatedNorm};
-use crate::kernels::{Matrix, Operand, Product, StateSpaceScan, StateSpaceStep, math, vectorized};
+use crate::kernels::{Matrix, StateSpaceScan, StateSpaceStep, math, vectorized};
 use crate::model::spec::Mamba2Spec;
 use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Shape, Site, Weight};
 
@@ -169,11 +169,7 @@ impl Mixer for Mamba2 {
         let projected = Matrix::<f32>::row_bytes(self.input.rows);
         let convolved = Matrix::<f32>::row_bytes(self.spec.conv_channels());
         let scalars = Matrix::<f32>::row_bytes(2 * self.spec.heads);
-        Footprint {
-            per_wave_row: 0,
-            per_batch_row: projected + convolved + scalars + Operand::row_bytes(widest_input),
-            per_thread: Product::thread_bytes(widest_input),
-        }
+        Footprint::of_products(widest_input, projected + convolved + scalars)
     }
 
     fn run(

@@ -13,7 +13,7 @@ use std::iter::repeat_n;
 use anyhow::Result;
 
 use super::SublayerInput;
-use crate::kernels::{Matrix, Operand, Product, math, vectorized};
+use crate::kernels::{Matrix, math, vectorized};
 use crate::model::spec::HyperSpec;
 use crate::model::{Binder, Footprint, Halt, Input, Pass, Shape, Site, Weight};
 
@@ -82,12 +82,10 @@ impl HyperConnection {
 
     /// Bounds the workspace of [`Self::open`] or [`Self::read`], without its output.
     pub fn footprint(&self) -> Footprint {
-        Footprint {
-            per_wave_row: 0,
-            per_batch_row: Operand::row_bytes(self.weight.width)
-                + Matrix::<f32>::row_bytes(self.weight.rows),
-            per_thread: Product::thread_bytes(self.weight.width),
-        }
+        Footprint::of_products(
+            self.weight.width,
+            Matrix::<f32>::row_bytes(self.weight.rows),
+        )
     }
 
     /// Makes x and the factors for all rows of `residual`.
