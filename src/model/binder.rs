@@ -1,4 +1,4 @@
-//! Finds tensors by name, checks their shapes, and keeps track of those that nothing has asked for.
+//! Finds tensors by name, checks their shapes, and refuses a file with tensors that the model does not use.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -7,28 +7,29 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::layers::rope::Rope;
-use super::site::{Site, Slot, Unused};
 use super::spec::{RopeFactors, RopeSpec};
-use super::weight::Weight;
+use super::{ModelFile, Site, Slot, Unused, Weight};
 use crate::gguf::{Gguf, Pager, Tensor, layer_of, name_in_layer};
 use crate::quant::{Decoder, GgmlType, StoredRows};
 
-/// Some files carry towers for images and sound beside the language model.
+/// Name prefixes of the vision and audio encoders and their projector.
 const OTHER_MODALITIES: [&str; 3] = ["v.", "a.", "mm."];
 
-/// Rerankers have a head for whole texts, whose tensors' names start with this.
+/// Name prefix of a reranker's classification head.
 const CLASSIFIER: &str = "cls.";
 
 /// The shape that a weight must have.
 #[derive(Clone, Copy)]
-pub struct WeightShape {
+pub struct Shape {
+    /// Input channels.
     pub width: usize,
-    /// `None` leaves the number of rows to the file.
+    /// Output channels, or `None` to accept what the file has.
     pub rows: Option<usize>,
+    /// Number of experts or heads, or 1 for a dense weight.
     pub matrices: usize,
 }
 
-impl WeightShape {
+impl Shape {
     pub fn new(width: usize, rows: usize) -> Self {
         Self {
             width,
@@ -53,22 +54,22 @@ impl WeightShape {
 pub struct Binder<'a> {
     gguf: &'a Gguf,
     pager: Arc<Pager>,
-    /// This is the width of the residual stream.
+    /// Channels of the residual stream.
     pub width: usize,
-    /// This counts the rows of the embedding, once that is bound.
+    /// Rows of the token embedding, or 0 until that is bound.
     pub vocabulary: usize,
-    /// No sequence has more tokens than this.
+    /// Tokens in the longest sequence.
     pub context: usize,
-    /// This many layers run.
+    /// Number of layers, without the prediction layers.
     pub layers: usize,
-    /// Tensors of these names, in any layer, may stay unexplained. Such a bias is not applied.
-    pub ignored: &'static [&'static str],
-    /// Names refer to this layer's tensors, or else to the global ones.
+    /// Tensor names, without `blk.N.`, that are accepted but not used.
+    ignored: &'static [&'static str],
+    /// The layer whose `blk.N.` prefix names get, or `None` for global tensors.
     layer: Option<usize>,
     required_biases: &'static [&'static str],
-    /// Most layers share their tables of sines and cosines.
+    /// The distinct RoPE tables so far, which layers share.
     ropes: Vec<Arc<Rope>>,
-    /// This says for each tensor whether it has been explained.
+    /// For each tensor of the file, whether it has been bound or set aside.
     claimed: Vec<bool>,
     found: Bound,
 }
@@ -78,27 +79,22 @@ pub struct Binder<'a> {
 pub struct Bound {
     pub slots: Vec<Slot>,
     pub unused: Vec<(usize, Unused)>,
-    /// These are the widths of the matrices in `Stream::shared`.
+    /// Columns of each matrix in `Stream::shared`.
     pub shared_widths: Vec<usize>,
     pub warnings: BTreeSet<String>,
 }
 
 impl<'a> Binder<'a> {
-    pub fn new(
-        gguf: &'a Gguf,
-        pager: Arc<Pager>,
-        width: usize,
-        context: usize,
-        layers: usize,
-    ) -> Self {
+    pub fn new(file: &ModelFile<'a>, pager: Arc<Pager>, ignored: &'static [&'static str]) -> Self {
+        let gguf = file.gguf;
         Self {
             gguf,
             pager,
-            width,
+            width: file.width,
             vocabulary: 0,
-            context,
-            layers,
-            ignored: &[],
+            context: file.options.context,
+            layers: file.layers,
+            ignored,
             layer: None,
             required_biases: &[],
             ropes: vec![],
@@ -130,7 +126,7 @@ impl<'a> Binder<'a> {
         bound
     }
 
-    /// Outside a layer this is the head, which comes between the layers and the prediction layers.
+    /// The index of the stage being bound: the layers come first, then the head, then the prediction layers.
     pub fn stage(&self) -> usize {
         match self.layer {
             Some(layer) if layer < self.layers => layer,
@@ -158,7 +154,7 @@ impl<'a> Binder<'a> {
         let mut values = vec![0.0; len];
         let width = shape[0];
         StoredRows::new(decoder, data.bytes(), width).decode(0..len / width, 0..width, &mut values);
-        // These lie scattered over the file, and each read brings in its neighbours.
+        // Small tensors are scattered over the file, and each read also maps the pages around it.
         data.release_mapping();
         ensure!(
             values.iter().all(|value| value.is_finite()),
@@ -200,7 +196,7 @@ impl<'a> Binder<'a> {
     }
 
     pub fn rope(&mut self, spec: &RopeSpec) -> Result<Arc<Rope>> {
-        let len = spec.rotated_len;
+        let len = spec.rotary_dim;
         ensure!(
             len.is_multiple_of(2),
             "RoPE needs an even number of channels, not {len}"
@@ -236,7 +232,7 @@ impl<'a> Binder<'a> {
     }
 
     /// Binds a weight as it is stored, with no site, bias or scale.
-    pub fn table(&mut self, kind: &str, wanted: WeightShape) -> Result<Weight> {
+    pub fn table(&mut self, kind: &str, wanted: Shape) -> Result<Weight> {
         let index = self.claim(&format!("{kind}.weight"))?;
         let tensor = &self.gguf.tensors()[index];
         let decoder = decoder_of(tensor)?;
@@ -275,14 +271,14 @@ impl<'a> Binder<'a> {
     }
 
     /// Binds a weight with its bias and scale, but with no site yet.
-    pub fn biased_table(&mut self, kind: &str, shape: WeightShape) -> Result<Weight> {
+    pub fn biased_table(&mut self, kind: &str, shape: Shape) -> Result<Weight> {
         let mut weight = self.table(kind, shape)?;
         let bias = format!("{kind}.bias");
         let has_bias = self.index_of(&bias).is_some() && !self.ignored.contains(&bias.as_str());
         if has_bias || self.required_biases.contains(&kind) {
             weight.bias = Some(self.vector(&bias, weight.rows * weight.matrices)?.into());
         }
-        // A router's own norm has this name too, and is bound before it.
+        // Gemma 4's `ffn_gate_inp.scale` is a norm and not a scale. It is claimed by then.
         let scale = format!("{kind}.scale");
         if self
             .index_of(&scale)
@@ -290,7 +286,7 @@ impl<'a> Binder<'a> {
         {
             weight.scales = self.vector(&scale, weight.matrices)?.into();
         }
-        // This one serves only hardware that multiplies activations in four bits.
+        // `input_scale` is only for hardware with 4-bit activations.
         if let Some(index) = self.index_of(&format!("{kind}.input_scale")) {
             self.claimed[index] = true;
         }
@@ -298,19 +294,46 @@ impl<'a> Binder<'a> {
     }
 
     /// Binds a weight that multiplies the input at `site`, and that gets an imatrix entry.
-    pub fn weight(&mut self, kind: &str, site: Site, shape: WeightShape) -> Result<Weight> {
+    pub fn weight(&mut self, kind: &str, site: Site, shape: Shape) -> Result<Weight> {
         let weight = self.biased_table(kind, shape)?;
         Ok(self.give_entry(weight, site))
     }
 
-    /// Adds a weight to the slot of `site` in this stage.
+    /// Binds a projection of the mixer's input to `rows` values.
+    pub fn in_projection(&mut self, kind: &str, rows: usize) -> Result<Weight> {
+        self.weight(kind, Site::Mixer, Shape::new(self.width, rows))
+    }
+
+    /// Binds the projection of a mixer's `channels` back to the residual stream.
+    pub fn out_projection(&mut self, kind: &str, channels: usize) -> Result<Weight> {
+        self.weight(kind, Site::Mixed, Shape::new(channels, self.width))
+    }
+
+    /// Binds a weight with one matrix per head or group. Unless `is_stacked`, the file has all their rows in one.
+    pub fn per_head_weight(
+        &mut self,
+        kind: &str,
+        site: Site,
+        shape: Shape,
+        is_stacked: bool,
+    ) -> Result<Weight> {
+        if is_stacked {
+            return self.weight(kind, site, shape);
+        }
+        let rows = shape.rows.expect("a head's rows are known");
+        let flat = self.biased_table(kind, Shape::new(shape.width, shape.matrices * rows))?;
+        let stacked = Weight {
+            rows,
+            matrix_rows: rows,
+            matrices: shape.matrices,
+            ..flat
+        };
+        Ok(self.give_entry(stacked, site))
+    }
+
+    /// Gives a weight an imatrix entry, by adding it to this stage's slot for `site`.
     pub fn give_entry(&mut self, weight: Weight, site: Site) -> Weight {
-        let Weight {
-            tensor,
-            width,
-            matrices,
-            ..
-        } = weight;
+        let (tensor, width, matrices) = (weight.tensor, weight.width, weight.matrices);
         let stage = self.stage();
         let slots = self.found.slots.iter_mut().rev();
         match slots
@@ -338,12 +361,12 @@ impl<'a> Binder<'a> {
         }
     }
 
-    /// Tells the user of something that the result depends on. It is said once, however many layers have it.
+    /// Records a warning for the user. Repeats from other layers are dropped.
     pub fn warn(&mut self, warning: String) {
         self.found.warnings.insert(warning);
     }
 
-    /// Adds a matrix of `width` columns to those that the stream carries.
+    /// Adds a matrix of `width` columns to `Stream::shared`.
     pub fn share(&mut self, width: usize) {
         self.found.shared_widths.push(width);
     }
@@ -362,33 +385,31 @@ impl<'a> Binder<'a> {
         }
     }
 
-    /// Fails on a tensor that would have had a part in the result. `skipped_layers` are stored but not run.
+    /// Fails on any unbound tensor, unless it is known not to affect the logits. `skipped_layers` are stored but not
+    /// run.
     pub fn finish(mut self, architecture: &str, skipped_layers: Range<usize>) -> Result<Bound> {
         for (index, Tensor { name, .. }) in self.gguf.tensors().iter().enumerate() {
             if self.claimed[index] {
                 continue;
             }
-            // ik_llama.cpp's quantizer can add a second output matrix, with which only prediction layers draft.
+            // ik_llama.cpp's quantizer can add a second output matrix, for speculative decoding with prediction layers.
             let is_extra_output = name == "output_extra.weight";
-            if is_extra_output
-                || layer_of(name).is_some_and(|layer| skipped_layers.contains(&layer))
-            {
-                self.found.unused.push((index, Unused::PredictionLayer));
-            } else if OTHER_MODALITIES
-                .iter()
-                .any(|prefix| name.starts_with(prefix))
-            {
-                self.found.unused.push((index, Unused::OtherModality));
+            let is_skipped = layer_of(name).is_some_and(|layer| skipped_layers.contains(&layer));
+            let reason = if is_extra_output || is_skipped {
+                Unused::PredictionLayer
+            } else if OTHER_MODALITIES.iter().any(|start| name.starts_with(start)) {
+                Unused::OtherModality
             } else if name.starts_with(CLASSIFIER) {
-                self.found.unused.push((index, Unused::Classifier));
+                Unused::Classifier
             } else if self.is_ignored(name) {
-                self.found.unused.push((index, Unused::Ignored));
+                Unused::Ignored
             } else {
                 bail!(
                     "tensor {name:?} has no place in architecture {architecture} with these keys, and \
                      leaving it out would give wrong results"
                 );
-            }
+            };
+            self.found.unused.push((index, reason));
         }
         Ok(self.found)
     }

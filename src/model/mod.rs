@@ -1,13 +1,12 @@
 //! The forward pass of a language model, bound to the tensors of a GGUF file.
 //!
-//! A family in `families/` turns the file's keys into the plain descriptions of `spec.rs`. The operators in
+//! A family in `families/` turns the file's keys into the plain descriptions of `spec/`. The operators in
 //! `layers/` are bound from those, and never see a model's name. They compute through a [`Pass`], which asks
 //! two questions of the outside: who observes this input ([`Observer`]), and which weights and routing do
 //! these rows see ([`Viewpoint`]).
 
 mod binder;
 mod families;
-mod footprint;
 mod layers;
 mod pass;
 mod prediction;
@@ -17,11 +16,12 @@ mod stages;
 mod stream;
 mod weight;
 
-pub use families::architecture::Architecture;
-pub use families::architectures;
-pub use families::file::{ModelFile, ModelOptions};
-pub use families::overrides::{RopeOverrides, Scaling};
-pub use footprint::Footprint;
+use binder::{Binder, Shape};
+use layers::norm::Normed;
+use stream::Batch;
+
+pub use families::{Architecture, ModelFile, ModelOptions, RopeOverrides, Scaling, architectures};
+pub use layers::Footprint;
 pub use layers::head::Head;
 pub use layers::layer::Layer;
 pub use layers::norm::Norm;

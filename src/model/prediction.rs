@@ -1,4 +1,4 @@
-//! A layer that predicts a further token (MTP, NextN). For each token t after the first of a sequence:
+//! A layer for multi-token prediction (MTP, NextN). For each token t after the first of a sequence:
 //!
 //! ```text
 //! u      = eh_proj · [enorm(embedding[token t]) ; hnorm(h[t − 1])]
@@ -13,36 +13,30 @@
 
 use anyhow::Result;
 
-use super::binder::{Binder, WeightShape};
-use super::footprint::Footprint;
 use super::layers::embedding::Embedding;
-use super::layers::head::Head;
-use super::layers::layer::Layer;
-use super::layers::norm::Norm;
-use super::pass::halt::Halt;
-use super::pass::{Demand, Pass};
-use super::site::Site;
 use super::spec::PredictionSpec;
-use super::stream::{Sequences, Stream};
-use super::weight::Weight;
-use crate::kernels::{Matrix, Operand, Product};
+use super::{
+    Binder, Demand, Footprint, Halt, Head, Layer, Norm, Pass, Sequences, Shape, Site, Stream,
+    Weight,
+};
+use crate::kernels::Matrix;
 
 const OWN_TABLE: &str = "nextn.embed_tokens";
 const OWN_HEAD: &str = "nextn.shared_head_head";
 
 pub struct PredictionLayer {
-    /// This many tokens at the start of each sequence have no row in this layer.
+    /// Tokens at the start of each sequence that this layer skips: 1 in the first such layer.
     depth: usize,
     streams: usize,
     table: Weight, // (vocabulary, width)
     embedding_norm: Norm,
-    /// This is the last norm of the stage before, if the layer reads through it.
+    /// The previous stage's final norm, if this layer reads its output.
     earlier_norm: Option<Norm>,
     hidden_norm: Norm,
     projection: Weight, // (width, 2 · width)
     layer: Layer,
     pub(super) output_norm: Norm,
-    /// Only a head of its own gets an entry here.
+    /// The layer's own head, if it has one. A head that is shared with the model is not recorded here.
     head: Option<Head>,
 }
 
@@ -56,14 +50,14 @@ pub struct Trunk<'a> {
 /// The tokens that have a row in a prediction layer.
 struct LaterTokens {
     sequences: Sequences,
-    /// Each row is this row of the stream.
+    /// For each row, its row in the model's stream.
     stream_rows: Vec<usize>,
 }
 
 impl PredictionLayer {
     pub(super) fn bind(binder: &mut Binder, spec: &PredictionSpec, trunk: Trunk) -> Result<Self> {
         let width = binder.width;
-        let vocabulary_shape = WeightShape::new(width, binder.vocabulary);
+        let vocabulary_shape = Shape::new(width, binder.vocabulary);
         let mut table = trunk.embedding.tokens.clone();
         if binder.has_weight(OWN_TABLE) {
             table = binder.table(OWN_TABLE, vocabulary_shape)?;
@@ -73,7 +67,7 @@ impl PredictionLayer {
             .earlier_predictions
             .last()
             .map_or(&trunk.head.norm, |earlier| &earlier.output_norm);
-        let projection_shape = WeightShape::new(2 * width, width);
+        let projection_shape = Shape::new(2 * width, width);
         let mut prediction = Self {
             depth: trunk.earlier_predictions.len() + 1,
             streams: trunk.embedding.streams,
@@ -101,18 +95,14 @@ impl PredictionLayer {
 
     pub fn footprint(&self, context: usize) -> Footprint {
         let row_bytes = Matrix::<f32>::row_bytes(self.table.width);
-        let joining = Footprint {
-            per_wave_row: 0,
-            per_batch_row: Operand::row_bytes(self.projection.width) + 2 * row_bytes,
-            per_thread: Product::thread_bytes(self.projection.width),
-        };
+        let joining = Footprint::of_products(self.projection.width, 2 * row_bytes);
         let mut footprint = joining.then(self.layer.footprint(context));
         // The layer has a residual of its own.
         footprint.per_wave_row += Matrix::<f32>::row_bytes(self.streams * self.table.width);
         footprint
     }
 
-    /// Returns the new residual, if that was demanded. Rows that the layer does not have are as they were.
+    /// Returns the new residual, if it is demanded. The rows of skipped tokens are copied unchanged.
     pub fn run(
         &self,
         pass: &mut Pass,
@@ -189,7 +179,7 @@ impl PredictionLayer {
             let embeddings = pass.look_up(&self.table, 0..width, rows.clone(), |row| {
                 tokens[row] as usize
             });
-            // The quantizers demand an entry for any table but `token_embd`, whose columns they weigh equally.
+            // The quantizers demand an imatrix entry for any table but `token_embd`. Ones weigh its columns equally.
             if self.table.site == Some(Site::Table) {
                 let ones = pass.matrix_from_rows(rows.len(), width, |_, out| out.fill(1.0));
                 pass.input(&self.table, ones, &rows)?;

@@ -6,19 +6,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::binder::{Binder, Bound};
-use super::families;
-use super::families::architecture::Architecture;
-use super::families::file::{ModelFile, ModelOptions};
-use super::footprint::Footprint;
 use super::layers::embedding::Embedding;
-use super::layers::head::Head;
-use super::layers::layer::Layer;
-use super::pass::Pass;
-use super::pass::halt::Halt;
-use super::prediction::{PredictionLayer, Trunk};
-use super::site::{Slot, Unused};
-use super::stream::Stream;
+use super::prediction::Trunk;
+use super::{
+    Architecture, Binder, Footprint, Halt, Head, Layer, ModelFile, ModelOptions, Pass,
+    PredictionLayer, Slot, Stream, Unused, families,
+};
 use crate::gguf::{Gguf, Pager, Tensor, layer_of};
 use crate::kernels::Matrix;
 
@@ -26,18 +19,18 @@ pub struct Model {
     pub gguf: Gguf,
     pub architecture: &'static str,
     pub pager: Arc<Pager>,
-    /// No sequence has more tokens than this.
+    /// Tokens in the longest sequence.
     pub context: usize,
-    /// This is false in some embedding models, whose tokens also attend to later ones.
+    /// Whether attention is causal. In some embedding models it is not.
     pub is_causal: bool,
-    /// These are in the order of their stages.
+    /// The recorded inputs, in the order of their stages.
     pub slots: Vec<Slot>,
-    /// Each is a position in the file's list of tensors, with a reason.
+    /// The index of each tensor that takes no part in the forward pass, with the reason.
     pub unused: Vec<(usize, Unused)>,
     pub warnings: BTreeSet<String>,
     pub layers: Vec<Layer>,
     pub head: Head,
-    /// These are there only on request.
+    /// The MTP layers, if they were asked for.
     pub predictions: Vec<PredictionLayer>,
     embedding: Embedding,
     shared_widths: Vec<usize>,
@@ -70,21 +63,8 @@ impl Model {
         options: &ModelOptions,
     ) -> Result<Self> {
         let file = architecture.open(&gguf, options)?;
-        let ModelFile {
-            width,
-            stored_layers,
-            is_causal,
-            ..
-        } = file;
         let pager = Arc::new(Pager::default());
-        let mut binder = Binder::new(
-            &gguf,
-            Arc::clone(&pager),
-            width,
-            options.context,
-            file.layers,
-        );
-        binder.ignored = architecture.ignored;
+        let mut binder = Binder::new(&file, Arc::clone(&pager), architecture.ignored);
 
         let ends = (architecture.ends)(&file)?;
         let embedding = Embedding::bind(&mut binder, &ends)?;
@@ -100,27 +80,22 @@ impl Model {
         if options.runs_prediction_layers {
             predictions = bind_predictions(architecture, &file, &mut binder, &embedding, &head)?;
         }
-        let skipped_layers = file.layers + predictions.len()..stored_layers;
-        let Bound {
-            slots,
-            unused,
-            shared_widths,
-            warnings,
-        } = binder.finish(architecture.name, skipped_layers)?;
+        let skipped_layers = file.layers + predictions.len()..file.stored_layers;
+        let bound = binder.finish(architecture.name, skipped_layers)?;
         Ok(Self {
+            is_causal: file.is_causal,
             gguf,
             architecture: architecture.name,
             pager,
             context: options.context,
-            is_causal,
-            slots,
-            unused,
-            warnings,
+            slots: bound.slots,
+            unused: bound.unused,
+            warnings: bound.warnings,
             layers,
             head,
             predictions,
             embedding,
-            shared_widths,
+            shared_widths: bound.shared_widths,
         })
     }
 
@@ -187,7 +162,7 @@ impl Model {
         }
     }
 
-    /// Fails if the file is no longer what was opened. Work counts only once this has passed after it.
+    /// Fails if the file has changed since it was opened. Call it after a stage, before its results are kept.
     pub fn check_unchanged(&self) -> Result<(), Halt> {
         self.gguf.check_unchanged().map_err(Halt::Changed)
     }
@@ -215,17 +190,13 @@ impl Model {
     }
 
     pub fn footprint(&self) -> Footprint {
-        let layers = self
-            .layers
-            .iter()
-            .map(|layer| layer.footprint(self.context));
-        let predictions = self
-            .predictions
-            .iter()
-            .map(|layer| layer.footprint(self.context));
-        let mut footprint = layers
-            .chain(predictions)
-            .fold(self.head.footprint(), Footprint::then);
+        let of_stage = |stage| match stage {
+            Stage::Layer(layer) => layer.footprint(self.context),
+            Stage::Head(head) => head.footprint(),
+            Stage::Prediction(layer) => layer.footprint(self.context),
+        };
+        let stages = self.stages().map(of_stage);
+        let mut footprint = stages.fold(Footprint::default(), Footprint::then);
         footprint.per_wave_row += self
             .stream_widths()
             .map(Matrix::<f32>::row_bytes)
@@ -234,7 +205,7 @@ impl Model {
     }
 }
 
-/// Binds the prediction layers that the file holds. Its keys may count some that lie in a file of their own.
+/// Binds the prediction layers that the file holds. Its keys may also count some in a separate file.
 fn bind_predictions(
     architecture: &Architecture,
     file: &ModelFile,

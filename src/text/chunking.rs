@@ -1,28 +1,114 @@
-//! Cuts the tokenized text into the sequences that the model sees.
+//! Cuts the tokenized text into chunks, the sequences that the model sees.
 
 use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
 
 use super::documents;
-use super::joined::{Prefix, Text};
-use super::options::ChunkOptions;
-use super::prefixes::read_enough;
+use super::documents::Marker;
+use super::reader::{Prefix, Text, read_enough};
 use super::tokenizer::{Extent, Tokenizer};
 
-/// The end of one source can change the tokens of the next from at most this far back.
+/// The number of tokens beyond which an imatrix changes little.
+const AMPLE_TOKENS: usize = 100_000;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ChunkOptions {
+    pub chunk_size: usize,
+    /// Chunks to discard at the start (`--chunk`).
+    pub skip: usize,
+    /// The most chunks to keep (`--chunks`).
+    pub limit: Option<usize>,
+    pub parse_special: bool,
+    /// The string at which documents start.
+    pub split_on: Option<Marker>,
+    /// Bytes of memory for tokenizing.
+    pub memory: usize,
+}
+
+impl ChunkOptions {
+    /// Counts the chunks that must be cut, which includes the skipped ones.
+    pub(super) fn wanted(&self) -> usize {
+        self.limit
+            .map_or(usize::MAX, |limit| limit.saturating_add(self.skip))
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        ensure!(
+            self.chunk_size > 0,
+            "the chunk size (-c) must be at least 1"
+        );
+        ensure!(
+            self.limit != Some(0),
+            "the number of chunks (--chunks) must be at least 1"
+        );
+        Ok(())
+    }
+
+    /// Fails if none of `count` chunks is left after the skipped ones.
+    pub(super) fn check_skip(&self, count: usize) -> Result<()> {
+        let skip = self.skip;
+        ensure!(
+            count > skip,
+            "the text gives {count} chunks, and --chunk skips {skip}; give a smaller --chunk"
+        );
+        Ok(())
+    }
+
+    /// Warns if `count` chunks are fewer than were asked for.
+    pub(super) fn shortfall(&self, count: usize) -> Option<String> {
+        let limit = self.limit.filter(|&limit| count < limit)?;
+        Some(format!(
+            "--chunks asks for {limit} chunks, but the text gives only {count}"
+        ))
+    }
+
+    /// Warns if chunks that may be short hold far fewer tokens than full ones would.
+    pub(super) fn warning_about_few_tokens(&self, chunks: &[Vec<u32>]) -> Option<String> {
+        let tokens: usize = chunks.iter().map(Vec::len).sum();
+        let (least, advice) = match self.limit {
+            Some(limit) if limit == chunks.len() => (
+                limit.saturating_mul(self.chunk_size) / 4,
+                "the records are short, so raise --chunks",
+            ),
+            // Two chunks are also the minimum for a plain text.
+            _ => (self.chunk_size.saturating_mul(2), "give more data"),
+        };
+        (tokens < least.min(AMPLE_TOKENS)).then(|| {
+            format!(
+                "the chunks hold only {tokens} tokens, where {AMPLE_TOKENS} are usual; {advice}"
+            )
+        })
+    }
+
+    /// Warns of a text that was probably written with the model's control tokens in mind.
+    pub fn warning_about_control_tokens(
+        &self,
+        tokenizer: &Tokenizer,
+        text: &[u8],
+    ) -> Option<String> {
+        if self.parse_special {
+            return None;
+        }
+        let token = tokenizer.control_token_in(text)?;
+        Some(format!(
+            "the text holds control tokens such as {token}, which are plain text without --parse-special"
+        ))
+    }
+}
+
+/// Bytes at the end of one source that can affect the tokens of the next.
 const SEAM_BYTES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Chunks {
-    /// There is at least one, and none is empty. Only with `split_on` can one be shorter than the
-    /// chunk size.
+    /// At least one chunk, and no empty one. Only with `split_on` can one be shorter than the chunk size.
     pub chunks: Vec<Vec<u32>>,
-    /// This is the text's first chunk, even if it is skipped.
+    /// The text's first chunk, even if it is skipped.
     pub opening: Vec<u32>,
-    /// Each source has the range of chunks that hold some of its tokens.
+    /// For each source, the chunks that hold some of its tokens.
     pub chunks_by_source: Vec<Range<usize>>,
-    /// The warnings in [`Text::warnings`] are not repeated here.
+    /// Warnings other than those in [`Text::warnings`].
     pub warnings: Vec<String>,
 }
 
@@ -124,8 +210,8 @@ fn consecutive(tokenizer: &Tokenizer, text: &Text, options: &ChunkOptions) -> Re
     })
 }
 
-/// Finds where each source lies among the `count` tokens of the prefix. The sources are tokenized
-/// as one text, so each is counted again here, behind the end of the one before it.
+/// Finds each source's range among the `count` tokens of the prefix. The sources were tokenized as one text, so each is
+/// tokenized again here, with the end of the previous one in front.
 fn tokens_by_source(
     tokenizer: &Tokenizer,
     prefix: &Prefix,

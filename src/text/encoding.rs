@@ -5,34 +5,32 @@ use std::io::Read;
 use anyhow::{Result, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::line_ends;
-
-/// Every read covers at least this much of a file. What is decided for the whole file is decided
-/// from these bytes, so that every prefix of it is read in the same way.
+/// Bytes at the start of a file that decide its encoding and line ends. Every read covers them, so that all prefixes of
+/// the file are decoded alike.
 pub const START_BYTES: usize = 4096;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{FEFF}".as_bytes();
-/// The decoder puts this in the place of invalid UTF-16.
+/// U+FFFD, which the decoder puts in place of invalid UTF-16.
 const REPLACEMENT: &[u8] = "\u{FFFD}".as_bytes();
 const NUL_ADVICE: &str = "if it is UTF-32, or UTF-16 without a byte order mark, convert it with \
                           `iconv -f UTF-32 -t UTF-8` or `iconv -f UTF-16LE -t UTF-8`";
 
-pub struct DecodedText {
-    /// Invalid UTF-8 stays, for the tokenizer to treat as llama.cpp does.
+pub struct Decoded {
+    /// The text. Invalid UTF-8 is kept, for the tokenizer to treat as llama.cpp does.
     pub bytes: Vec<u8>,
-    /// Each says what is wrong with a file that can still be used, in words that follow its name.
+    /// Warnings about a file that is still usable, each worded to follow its name.
     pub flaws: Vec<String>,
 }
 
 /// Unless `raw` is the whole file, the last few bytes of the result may be wrong.
-pub fn decode(raw: &[u8], is_whole: bool) -> Result<DecodedText> {
+pub fn decode(raw: &[u8], is_whole: bool) -> Result<Decoded> {
     let start = to_utf8(&raw[..raw.len().min(START_BYTES)])?;
     let mut bytes = to_utf8(raw)?;
-    // Only UTF-16 is changed by the decoder, apart from losing its mark.
+    // Other encodings pass through unchanged, apart from the byte order mark.
     let was_utf16 = !raw.ends_with(&bytes);
 
     drop_leading_marks(&mut bytes);
-    line_ends::unify(&mut bytes, line_ends::uses_lone_cr(&start));
+    unify_line_ends(&mut bytes, uses_lone_cr(&start));
 
     let mut flaws = vec![];
     let mut is_cut_short = false;
@@ -44,7 +42,7 @@ pub fn decode(raw: &[u8], is_whole: bool) -> Result<DecodedText> {
     if bytes.contains(&0) {
         // The wrong encoding would explain any other flaw too, so this one is reported alone.
         flaws.push(format!("holds NUL characters; {NUL_ADVICE}"));
-        return Ok(DecodedText { bytes, flaws });
+        return Ok(Decoded { bytes, flaws });
     }
     match str::from_utf8(&bytes) {
         Ok(text) => {
@@ -61,7 +59,7 @@ pub fn decode(raw: &[u8], is_whole: bool) -> Result<DecodedText> {
     if is_cut_short && is_whole {
         flaws.push("ends in the middle of a character; it may have been cut short".to_owned());
     }
-    Ok(DecodedText { bytes, flaws })
+    Ok(Decoded { bytes, flaws })
 }
 
 /// Refuses a file whose start is full of NULs, because a run on it would waste hours on nonsense.
@@ -83,7 +81,7 @@ pub fn is_binary(raw_start: &[u8]) -> bool {
     invalid + start.iter().filter(is_control).count() > (start.len() / 10).max(4)
 }
 
-/// UTF-16 is known by its byte order mark. Everything else passes through, less a mark.
+/// Decodes UTF-16 that has a byte order mark. Any other bytes pass through, without their mark.
 fn to_utf8(raw: &[u8]) -> Result<Vec<u8>> {
     let mut text = Vec::with_capacity(raw.len());
     DecodeReaderBytesBuilder::new()
@@ -94,7 +92,7 @@ fn to_utf8(raw: &[u8]) -> Result<Vec<u8>> {
     Ok(text)
 }
 
-/// A tool that adds a mark without looking for one leaves several, and the decoder drops only one.
+/// Some tools add a byte order mark to a file that has one, and the decoder drops only the first.
 fn drop_leading_marks(text: &mut Vec<u8>) {
     let marks = text
         .chunks(BYTE_ORDER_MARK.len())
@@ -103,7 +101,7 @@ fn drop_leading_marks(text: &mut Vec<u8>) {
     text.drain(..marks * BYTE_ORDER_MARK.len());
 }
 
-/// The first byte of the mark tells in which order the last two bytes would spell U+FFFD.
+/// Whether the UTF-16 itself ends in U+FFFD, in the byte order that its mark gives.
 fn spells_final_replacement(utf16: &[u8]) -> bool {
     utf16.len().is_multiple_of(2)
         && matches!(utf16, [0xFF, .., 0xFD, 0xFF] | [0xFE, .., 0xFF, 0xFD])
@@ -115,4 +113,28 @@ fn invalid_after(valid: &[u8], what: &str) -> String {
         "has {what}, first in line {line}; if it is in another encoding, convert it with \
          `iconv -t UTF-8`"
     )
+}
+
+/// Whether a file that starts like this ends its lines with CR alone. In any other file a lone CR is
+/// part of the text, as in the log of a progress bar.
+fn uses_lone_cr(start: &[u8]) -> bool {
+    let returns = start.iter().filter(|&&byte| byte == b'\r').count();
+    returns > 1 && !start.contains(&b'\n')
+}
+
+/// Works in place, because a text may take hundreds of megabytes.
+fn unify_line_ends(text: &mut Vec<u8>, lone_cr_ends_lines: bool) {
+    if !text.contains(&b'\r') {
+        return;
+    }
+    let mut kept = 0;
+    for at in 0..text.len() {
+        text[kept] = match text[at..] {
+            [b'\r', b'\n', ..] => continue,
+            [b'\r', ..] if lone_cr_ends_lines => b'\n',
+            _ => text[at],
+        };
+        kept += 1;
+    }
+    text.truncate(kept);
 }

@@ -1,30 +1,30 @@
 //! Mixes the chunks of several data sets: the next always comes from the one that has given the fewest tokens.
 //!
-//! So any number of chunks from the start holds all of them evenly, and the same chunks on every run.
+//! So any prefix of the chunks covers the data sets evenly, and is the same on every run.
 
 use std::collections::VecDeque;
 
 use anyhow::{Result, ensure};
 
-use super::data::CalibrationData;
-use super::dataset::{DatasetChunks, RecordCutter, Remarks};
+use super::chunking::ChunkOptions;
+use super::corpus::CalibrationData;
+use super::dataset::{DatasetChunks, RecordChunker, Remarks};
 use super::documents;
-use super::options::ChunkOptions;
-use super::prefixes::too_long;
+use super::reader::too_long;
 use super::tokenizer::Tokenizer;
 use crate::gguf::Metadata;
 
 pub struct Mixture<'a> {
-    cutter: RecordCutter<'a>,
-    /// The data sets are in the order given. The text comes after them, if there is one.
-    parts: Vec<MixturePart<'a>>,
-    /// What was taken from each folder.
+    chunker: RecordChunker<'a>,
+    /// The data sets in the order given, and then the plain text, if there is one.
+    parts: Vec<Component<'a>>,
+    /// Messages on which files were taken from each folder.
     notes: Vec<String>,
 }
 
-struct MixturePart<'a> {
+struct Component<'a> {
     name: String,
-    /// `None` for the text, which is cut at once.
+    /// The rest of the data set, or `None` for the plain text, which is cut at once.
     unread: Option<DatasetChunks<'a>>,
     /// Chunks that have been cut, and wait for their turn.
     chunks: VecDeque<Vec<u32>>,
@@ -32,7 +32,6 @@ struct MixturePart<'a> {
 }
 
 impl<'a> Mixture<'a> {
-    /// `metadata` is that of the tokenizer's model.
     pub fn new(
         data: &'a CalibrationData,
         tokenizer: &'a Tokenizer,
@@ -41,14 +40,14 @@ impl<'a> Mixture<'a> {
     ) -> Result<Self> {
         options.check()?;
         documents::check_chunk_size(tokenizer, options)?;
-        // Half of the memory is for the chunks that are taken. The parts share the rest, for those that wait.
+        // Half of the memory is for the chunks that are taken. The parts share the rest for reading and tokenizing.
         let part_count = data.datasets.len() + usize::from(!data.text.names.is_empty());
         let memory = options.memory / 2 / part_count.max(1);
         let part_options = ChunkOptions {
             memory,
             ..options.clone()
         };
-        let mut cutter = RecordCutter::new(
+        let mut chunker = RecordChunker::new(
             tokenizer,
             metadata,
             part_options.clone(),
@@ -56,37 +55,35 @@ impl<'a> Mixture<'a> {
         );
         let mut parts = vec![];
         for dataset in &data.datasets {
-            cutter.warn(dataset.warnings.iter().cloned());
-            let mut part = MixturePart {
+            chunker.warn(dataset.warnings.iter().cloned());
+            let mut part = Component {
                 name: dataset.name.clone(),
-                unread: Some(DatasetChunks::new(dataset, &cutter)),
+                unread: Some(DatasetChunks::new(dataset, &chunker)),
                 chunks: VecDeque::new(),
                 tokens_given: 0,
             };
-            // Even a data set that the chunks do not reach must be one that can be used.
-            part.refill(&mut cutter)?;
+            // Read one chunk now, so that an unusable data set fails even if no chunk is taken from it.
+            part.refill(&mut chunker)?;
+            let skipped = chunker.skipped_records().map(|line| format!("; {line}"));
             ensure!(
                 !part.chunks.is_empty(),
                 "the data set {} has no record with any text{}",
                 dataset.path.display(),
-                cutter
-                    .skipped_records()
-                    .map(|skipped| format!("; {skipped}"))
-                    .unwrap_or_default()
+                skipped.unwrap_or_default()
             );
             parts.push(part);
         }
         if !data.text.names.is_empty() {
-            parts.push(MixturePart {
+            parts.push(Component {
                 name: data.text.names.join(" + "),
                 unread: None,
-                chunks: cutter.cut_text(&data.text, &part_options)?.into(),
+                chunks: chunker.cut_text(&data.text, &part_options)?.into(),
                 tokens_given: 0,
             });
         }
         let notes = data.datasets.iter().filter_map(|it| it.note.clone());
         Ok(Self {
-            cutter,
+            chunker,
             parts,
             notes: notes.collect(),
         })
@@ -96,12 +93,12 @@ impl<'a> Mixture<'a> {
         self.parts.iter().map(|part| part.name.as_str())
     }
 
-    /// Gives a chunk with the position of its data set among the names.
+    /// Gives the next chunk, with the index of its data set in [`Self::names`].
     pub fn next_chunk(&mut self) -> Result<Option<(usize, Vec<u32>)>> {
         let mut turns: Vec<_> = self.parts.iter_mut().enumerate().collect();
         turns.sort_by_key(|(_, part)| part.tokens_given);
         for (index, part) in turns {
-            part.refill(&mut self.cutter)?;
+            part.refill(&mut self.chunker)?;
             if let Some(chunk) = part.chunks.pop_front() {
                 part.tokens_given += chunk.len();
                 return Ok(Some((index, chunk)));
@@ -126,21 +123,21 @@ impl<'a> Mixture<'a> {
         Ok(taken)
     }
 
-    /// Says what was taken, and what was wrong with the records that have been read.
+    /// Returns the notes and warnings about the records that have been read.
     pub fn finish(self) -> Result<Remarks> {
-        let mut remarks = self.cutter.finish()?;
+        let mut remarks = self.chunker.finish()?;
         remarks.notes.splice(..0, self.notes);
         Ok(remarks)
     }
 }
 
-impl<'a> MixturePart<'a> {
+impl<'a> Component<'a> {
     /// Reads on until a chunk waits or the data set ends.
-    fn refill(&mut self, cutter: &mut RecordCutter<'a>) -> Result<()> {
+    fn refill(&mut self, chunker: &mut RecordChunker<'a>) -> Result<()> {
         if self.chunks.is_empty()
             && let Some(unread) = &mut self.unread
         {
-            self.chunks.extend(unread.next_chunk(cutter)?);
+            self.chunks.extend(unread.next_chunk(chunker)?);
         }
         Ok(())
     }

@@ -1,11 +1,10 @@
-//! Models whose scores fall with distance (ALiBi), and that have no RoPE.
+//! Models with ALiBi in place of RoPE.
 
 use anyhow::Result;
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::{llama, plain};
+use super::{ModelFile, llama, plain};
 use crate::kernels::Activation;
+use crate::model::Architecture;
 use crate::model::spec::{AttentionSpec, EndsSpec, LayerSpec, NormTensors, QkNormSpan};
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -26,13 +25,13 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("baichuan", baichuan),
 ];
 
-/// Only some of these architectures have a key for the exponent.
-const USUAL_EXPONENT: Option<f32> = Some(8.0);
-const EXPONENT_KEY: &str = "attention.max_alibi_bias";
+/// ALiBi's maximum bias in the architectures that have no key for it.
+const DEFAULT_MAX_BIAS: Option<f32> = Some(8.0);
+const MAX_BIAS_KEY: &str = "attention.max_alibi_bias";
 
-fn attention(file: &ModelFile, layer: usize, alibi_exponent: Option<f32>) -> Result<AttentionSpec> {
+fn attention(file: &ModelFile, layer: usize, alibi_max_bias: Option<f32>) -> Result<AttentionSpec> {
     Ok(AttentionSpec {
-        alibi_exponent,
+        alibi_max_bias,
         ..plain::attention_without_positions(file, layer)?
     })
 }
@@ -45,12 +44,9 @@ fn bloom_ends(file: &ModelFile) -> Result<EndsSpec> {
 }
 
 fn bloom(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let attention = attention(file, layer, USUAL_EXPONENT)?;
-    Ok(plain::block(
-        file,
-        attention,
-        plain::ungated(Activation::Gelu),
-    ))
+    let attention = attention(file, layer, DEFAULT_MAX_BIAS)?;
+    let ffn = plain::ungated(Activation::Gelu);
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn mpt_ends(file: &ModelFile) -> Result<EndsSpec> {
@@ -61,35 +57,32 @@ fn mpt_ends(file: &ModelFile) -> Result<EndsSpec> {
 }
 
 fn mpt(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mut attention = attention(file, layer, file.keys.positive(EXPONENT_KEY)?)?;
+    let mut attention = attention(file, layer, file.keys.positive(MAX_BIAS_KEY)?)?;
     attention.clamp = file.keys.positive("attention.clamp_kqv")?;
     if file.has(layer, "attn_q_norm.weight") {
         attention = attention.with_qk_norm(file, QkNormSpan::AllHeads);
     }
-    Ok(plain::block(
-        file,
-        attention,
-        plain::ungated(Activation::Gelu),
-    ))
+    let ffn = plain::ungated(Activation::Gelu);
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn jais(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mut attention = attention(file, layer, file.keys.positive(EXPONENT_KEY)?)?;
-    attention.score_scale = (attention.head_len as f32).recip();
+    let mut attention = attention(file, layer, file.keys.positive(MAX_BIAS_KEY)?)?;
+    attention.score_scale = (attention.head_dim as f32).recip();
     Ok(plain::block(file, attention, plain::dense_only()))
 }
 
 fn refact(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let attention = attention(file, layer, USUAL_EXPONENT)?;
+    let attention = attention(file, layer, DEFAULT_MAX_BIAS)?;
     Ok(plain::block(file, attention, plain::dense_only()))
 }
 
-/// No key tells the 7B model, which has RoPE, from the 13B model. llama.cpp knows them by their depths, and gives
-/// any other no positions.
+/// The 7B model has RoPE and the 13B model ALiBi, but no key says so. llama.cpp tells them by their layer counts, and
+/// gives any other size no position encoding.
 fn baichuan(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = match file.layers {
         32 => llama::usual_attention(file, layer)?,
-        40 => attention(file, layer, USUAL_EXPONENT)?,
+        40 => attention(file, layer, DEFAULT_MAX_BIAS)?,
         _ => attention(file, layer, None)?,
     };
     Ok(plain::block(file, attention, plain::dense_only()))

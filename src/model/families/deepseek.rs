@@ -1,22 +1,21 @@
-//! DeepSeek-V2 to V3.2, and the models that took their latent attention, such as Kimi K2, GLM-5 and Mistral 4.
+//! DeepSeek-V2 to V3.2, and other models with their latent attention (MLA), such as Kimi K2, GLM-5 and Mistral 4.
 
 use anyhow::{Result, ensure};
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::plain::{self, ROUTER_BIAS};
-use super::prediction;
-use super::rope::{RopeKeys, growth};
+use super::moe::ROUTER_BIAS;
+use super::rope::{RopeKeys, mscale};
+use super::{ModelFile, moe, plain};
 use crate::kernels::Activation;
+use crate::model::Architecture;
 use crate::model::spec::{
-    EndsSpec, FeedForwardSpec, Gate, Gating, IndexerSpec, LatentSpec, LayerSpec, MixerSpec,
-    NormKind, NormSpec, NormTensors, Pairing, RopeSpec, RouterSpec, SelectionSpec, Temperature,
+    EndsSpec, FeedForwardSpec, Gating, IndexerSpec, LayerSpec, MixerSpec, MlaSpec, NormKind,
+    NormSpec, NormTensors, RopeSpec, RopeType, RouterSpec, SelectionSpec, Temperature,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
-    Architecture::new("deepseek2", deepseek2).predicting(prediction::after_norm),
-    Architecture::new("deepseek32", deepseek32).predicting(prediction::after_norm),
-    Architecture::new("glm-dsa", glm_dsa).predicting(prediction::after_norm),
+    Architecture::new("deepseek2", deepseek2).predicting(plain::mtp_after_norm),
+    Architecture::new("deepseek32", deepseek32).predicting(plain::mtp_after_norm),
+    Architecture::new("glm-dsa", glm_dsa).predicting(plain::mtp_after_norm),
     Architecture::new("mistral4", mistral4).with_prediction_layers(),
     Architecture::new("minicpm3", minicpm3).with_ends(minicpm3_ends),
     Architecture::new("plm", plm),
@@ -26,11 +25,11 @@ fn deepseek2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut rope = RopeKeys::read(file)?;
     let multiplier = yarn_multiplier(file)?;
     if multiplier != 0.0 {
-        rope.set_yarn_growth(1.0);
+        rope.set_mscale(1.0);
     }
-    let attention = LatentSpec {
+    let attention = MlaSpec {
         temperature: temperature(file, &rope)?,
-        ..stretched_attention(file, layer, &rope, multiplier)?
+        ..yarn_attention(file, layer, &rope, multiplier)?
     };
     let gating = if is_early_glm_flash(file) {
         Gating::Sigmoid
@@ -43,10 +42,10 @@ fn deepseek2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 fn mistral4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut rope = RopeKeys::read(file)?;
     let multiplier = yarn_multiplier(file)?;
-    rope.divide_yarn_growth(multiplier);
-    let attention = LatentSpec {
+    rope.divide_mscale(multiplier);
+    let attention = MlaSpec {
         temperature: temperature(file, &rope)?,
-        ..stretched_attention(file, layer, &rope, multiplier)?
+        ..yarn_attention(file, layer, &rope, multiplier)?
     };
     with_experts(file, layer, attention, Gating::Softmax)
 }
@@ -54,21 +53,18 @@ fn mistral4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 fn deepseek32(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mut rope = RopeKeys::read(file)?;
     let multiplier = yarn_multiplier(file)?;
-    rope.divide_yarn_growth(multiplier);
-    let mut attention = stretched_attention(file, layer, &rope, multiplier)?;
+    rope.divide_mscale(multiplier);
+    let mut attention = yarn_attention(file, layer, &rope, multiplier)?;
     attention.indexer = Some(indexer(file, None)?);
-    attention.selection = selection(file, layer, rope.spec(attention.rope_len, Pairing::Halves)?)?;
+    attention.selection = selection(file, layer, rope.spec(attention.rope_dim, RopeType::Neox)?)?;
     with_experts(file, layer, attention, Gating::Sigmoid)
 }
 
 fn glm_dsa(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let rope = RopeKeys::read(file)?;
-    let mut attention = stretched_attention(file, layer, &rope, 0.0)?;
-    attention.selection = selection(
-        file,
-        layer,
-        rope.spec(attention.rope_len, Pairing::Adjacent)?,
-    )?;
+    let mut attention = yarn_attention(file, layer, &rope, 0.0)?;
+    let indexer_rope = rope.spec(attention.rope_dim, RopeType::Normal)?;
+    attention.selection = selection(file, layer, indexer_rope)?;
     attention.indexer = Some(indexer(file, None)?);
     if !runs_own_indexer(file, layer)? {
         attention.indexer = Some(IndexerSpec::Reused);
@@ -76,7 +72,7 @@ fn glm_dsa(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     with_experts(file, layer, attention, Gating::Sigmoid)
 }
 
-/// MiniCPM3's files have no keys for its factors, so these are the published model's, as in llama.cpp.
+/// MiniCPM3's files have no keys for its scales, so these are the published model's, as in llama.cpp.
 fn minicpm3_ends(file: &ModelFile) -> Result<EndsSpec> {
     Ok(EndsSpec {
         embedding_scale: 12.0,
@@ -90,7 +86,7 @@ fn minicpm3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let rope = RopeKeys::read(file)?;
     attention.rope = Some(RopeSpec {
         factors: rope.factors_if_present(file),
-        ..rope.spec(attention.rope_len, Pairing::Halves)?
+        ..rope.spec(attention.rope_dim, RopeType::Neox)?
     });
     let mixer = MixerSpec::Latent(attention);
     let scale = 1.4 / (file.layers as f32).sqrt();
@@ -99,49 +95,43 @@ fn minicpm3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn plm(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mixer = MixerSpec::Latent(attention(file, layer, &RopeKeys::read(file)?)?);
-    let ffn = plain::dense_only()
-        .with_dense_gate(Gate::None)
-        .with_activation(Activation::ReluSquared);
+    let ffn = plain::ungated(Activation::ReluSquared);
     Ok(plain::layer(file, mixer, "ffn_norm", ffn))
 }
 
 fn with_experts(
     file: &ModelFile,
     layer: usize,
-    attention: LatentSpec,
+    attention: MlaSpec,
     default_gating: Gating,
 ) -> Result<LayerSpec> {
     let ffn = feed_forward(file, layer, default_gating)?;
-    Ok(plain::layer(
-        file,
-        MixerSpec::Latent(attention),
-        "ffn_norm",
-        ffn,
-    ))
+    let mixer = MixerSpec::Latent(attention);
+    Ok(plain::layer(file, mixer, "ffn_norm", ffn))
 }
 
-/// Describes latent attention in which no channel turns.
-pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<LatentSpec> {
+/// Describes MLA without RoPE.
+pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<MlaSpec> {
     let keys = file.keys;
     let heads = keys.size_in_layer("attention.head_count", layer, None)?;
-    let latent_len = keys.size("attention.kv_lora_rank")?;
-    // Files with a matrix per head keep the sizes of the latent space under the usual keys.
+    let kv_lora_rank = keys.size("attention.kv_lora_rank")?;
+    // In files with a matrix per head, the keys without `_mla` hold the sizes of the latent space.
     let has_stacked_heads = keys.is_positive("attention.key_length_mla")?
         && keys.is_positive("attention.value_length_mla")?;
     let suffix = if has_stacked_heads { "_mla" } else { "" };
     let usual_len = file.width / heads;
     let key_len = keys.size_or(&format!("attention.key_length{suffix}"), usual_len)?;
     let value_len = keys.size_or(&format!("attention.value_length{suffix}"), usual_len)?;
-    let rope_len = keys.count("rope.dimension_count")?.unwrap_or(key_len);
+    let rope_dim = keys.count("rope.dimension_count")?.unwrap_or(key_len);
     ensure!(
-        rope_len <= key_len,
-        "RoPE cannot turn {rope_len} of a head's {key_len} channels"
+        rope_dim <= key_len,
+        "RoPE cannot turn {rope_dim} of a head's {key_len} channels"
     );
-    Ok(LatentSpec {
+    Ok(MlaSpec {
         heads,
-        latent_len,
-        nope_len: key_len - rope_len,
-        rope_len,
+        kv_lora_rank,
+        nope_dim: key_len - rope_dim,
+        rope_dim,
         value_len,
         has_stacked_heads,
         query_norm: file.norm("attn_q_a_norm"),
@@ -156,32 +146,31 @@ pub fn attention_without_positions(file: &ModelFile, layer: usize) -> Result<Lat
     })
 }
 
-/// Describes latent attention with RoPE on neighbouring channels.
-pub fn attention(file: &ModelFile, layer: usize, rope: &RopeKeys) -> Result<LatentSpec> {
-    let attention = attention_without_positions(file, layer)?;
-    Ok(LatentSpec {
-        rope: Some(rope.spec(attention.rope_len, Pairing::Adjacent)?),
-        ..attention
-    })
+/// Describes MLA with RoPE on adjacent channels.
+pub fn attention(file: &ModelFile, layer: usize, rope: &RopeKeys) -> Result<MlaSpec> {
+    let mut attention = attention_without_positions(file, layer)?;
+    attention.rope = Some(rope.spec(attention.rope_dim, RopeType::Normal)?);
+    Ok(attention)
 }
 
-/// YaRN's growth moves into the scores, so that it reaches the channels that do not turn too.
-fn stretched_attention(
+/// Describes MLA whose scores are multiplied by YaRN's mscale², which so covers the channels without RoPE too.
+fn yarn_attention(
     file: &ModelFile,
     layer: usize,
     rope: &RopeKeys,
     yarn_multiplier: f64,
-) -> Result<LatentSpec> {
+) -> Result<MlaSpec> {
     let attention = attention(file, layer, rope)?;
-    let score_growth = growth(rope.stretch, 1.0) * growth(rope.stretch, yarn_multiplier);
-    let score_factor = (rope.magnitude * score_growth).powi(2) as f32;
-    Ok(LatentSpec {
+    let score_mscale =
+        mscale(rope.scaling_factor, 1.0) * mscale(rope.scaling_factor, yarn_multiplier);
+    let score_factor = (rope.magnitude * score_mscale).powi(2) as f32;
+    Ok(MlaSpec {
         score_scale: score_factor / (attention.key_len() as f32).sqrt(),
         ..attention
     })
 }
 
-/// The key holds a tenth of it.
+/// Reads YaRN's `mscale_all_dim`, of which the key holds a tenth.
 fn yarn_multiplier(file: &ModelFile) -> Result<f64> {
     let stored = file.keys.number("rope.scaling.yarn_log_multiplier")?;
     Ok(10.0 * f64::from(stored.unwrap_or(0.0)))
@@ -197,10 +186,11 @@ fn temperature(file: &ModelFile, rope: &RopeKeys) -> Result<Option<Temperature>>
     Ok(scale.map(|scale| Temperature { scale, period }))
 }
 
-/// Describes how keys are chosen, if some are left out in this context. llama.cpp lets a prediction layer see all.
+/// Describes the indexer's top-k selection, or `None` if it would keep every key. As in llama.cpp, prediction layers
+/// attend to all keys.
 fn selection(file: &ModelFile, layer: usize, rope: RopeSpec) -> Result<Option<SelectionSpec>> {
-    let kept = file.keys.size("attention.indexer.top_k")?;
-    if file.options.context <= kept || layer >= file.layers {
+    let top_k = file.keys.size("attention.indexer.top_k")?;
+    if file.options.context <= top_k || layer >= file.layers {
         return Ok(None);
     }
     ensure!(file.is_causal, "its indexer can only be causal");
@@ -212,7 +202,7 @@ fn selection(file: &ModelFile, layer: usize, rope: RopeSpec) -> Result<Option<Se
         epsilon: 1e-6,
     };
     Ok(Some(SelectionSpec {
-        kept,
+        top_k,
         key_norm,
         rope,
     }))
@@ -222,7 +212,7 @@ pub fn indexer(file: &ModelFile, pool_len: Option<usize>) -> Result<IndexerSpec>
     let keys = file.keys;
     Ok(IndexerSpec::Own {
         heads: keys.size("attention.indexer.head_count")?,
-        head_len: keys.size("attention.indexer.key_length")?,
+        head_dim: keys.size("attention.indexer.key_length")?,
         pool_len,
     })
 }
@@ -236,7 +226,7 @@ pub fn stored_indexer_type(file: &ModelFile, layer: usize) -> Result<Option<bool
     }
 }
 
-/// From GLM-5.2 on, most layers take the choice of an earlier layer's indexer.
+/// From GLM-5.2 on, most layers reuse the top-k keys of an earlier layer's indexer.
 fn runs_own_indexer(file: &ModelFile, layer: usize) -> Result<bool> {
     let keys = file.keys;
     // The key does not cover prediction layers.
@@ -251,27 +241,23 @@ fn runs_own_indexer(file: &ModelFile, layer: usize) -> Result<bool> {
     Ok(!has_long_context || layer < 3 || layer % 4 == 2)
 }
 
-/// The first layers are dense. The others have a shared expert, and a router that keys describe.
+/// Describes DeepSeekMoE: dense leading layers, and then routed experts with a shared one.
 pub fn feed_forward(
     file: &ModelFile,
     layer: usize,
     default_gating: Gating,
 ) -> Result<FeedForwardSpec> {
-    let keys = file.keys;
-    let dense_layers = keys.count("leading_dense_block_count")?.unwrap_or(0);
-    if layer < dense_layers || !plain::has_experts(file)? {
+    if moe::is_leading(file, layer)? || !moe::has_experts(file)? {
         return Ok(plain::dense_only());
     }
     let router = RouterSpec {
-        gating: plain::stored_gating(file)?.unwrap_or(default_gating),
+        gating: moe::stored_gating(file)?.unwrap_or(default_gating),
         bias: file.has(layer, ROUTER_BIAS).then_some(ROUTER_BIAS),
-        is_normalised: keys.flag("expert_weights_norm")?.unwrap_or(false),
-        scale: keys.nonzero("expert_weights_scale")?.unwrap_or(1.0),
-        ..plain::router(file)?
+        ..moe::scaled_router(file)?
     };
     Ok(FeedForwardSpec {
-        dense: plain::shared_expert(file)?,
-        experts: Some(plain::experts(file, layer, router)),
+        dense: moe::shared_expert(file)?,
+        experts: Some(moe::experts(file, layer, router)),
     })
 }
 

@@ -1,10 +1,9 @@
-//! EXAONE. From version 4 on, a model with windows has RoPE only in those.
+//! EXAONE. From version 4 on, a model with sliding windows has RoPE only in the layers that have one.
 
 use anyhow::Result;
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::{plain, routing};
+use super::{ModelFile, moe, plain, windows};
+use crate::model::Architecture;
 use crate::model::spec::{AttentionSpec, LayerSpec, QkNormSpan};
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -14,15 +13,12 @@ pub const ARCHITECTURES: &[Architecture] = &[
 ];
 
 fn exaone(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    Ok(plain::block(
-        file,
-        attention(file, layer)?,
-        plain::dense_only(),
-    ))
+    let attention = attention(file, layer)?;
+    Ok(plain::block(file, attention, plain::dense_only()))
 }
 
 fn exaone4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    // llama.cpp gives windows only to the 32B model, which it knows by its depth.
+    // llama.cpp gives sliding windows only to the 32B model, which it tells by its layer count.
     let attention = if file.layers == 64 {
         with_rope_in_windows(file, layer, 4096)?
     } else {
@@ -34,11 +30,8 @@ fn exaone4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn with_experts(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = with_rope_in_windows(file, layer, 128)?.with_qk_norm(file, QkNormSpan::Head);
-    Ok(plain::block(
-        file,
-        attention,
-        routing::after_leading_layers(file, layer)?,
-    ))
+    let ffn = moe::after_leading_layers(file, layer)?;
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {
@@ -50,7 +43,7 @@ fn with_rope_in_windows(
     layer: usize,
     default_len: usize,
 ) -> Result<AttentionSpec> {
-    let window = plain::window(file, layer, 4, default_len)?;
+    let window = windows::before_full_layer(file, layer, 4, default_len)?;
     Ok(attention(file, layer)?
         .with_window(file, window)?
         .with_rope_only_if(window.is_some()))

@@ -1,15 +1,14 @@
-//! Gemma: windows in most layers, GELU, and a norm after each sublayer as well as before it.
+//! Gemma: sliding windows in most layers, GELU, and a norm after each sublayer as well as before it.
 
 use anyhow::{Result, ensure};
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::plain;
-use super::rope::{RopeKeys, USUAL_BASE};
+use super::rope::{DEFAULT_BASE, RopeKeys};
+use super::{ModelFile, moe, plain, windows};
 use crate::kernels::Activation;
+use crate::model::Architecture;
 use crate::model::spec::{
-    AttentionSpec, DenseSpec, EndsSpec, ExpertsSpec, FeedForwardSpec, JoinSpec, KvSharing,
-    LayerInputSpec, LayerSpec, OperatorSpec, Projections, Reads, RopeFactors, RouterInput,
+    AttentionSpec, DenseSpec, EndsSpec, ExpertsSpec, FeedForwardSpec, KvSharing, LayerSpec,
+    OperatorSpec, PerLayerInputSpec, Projections, QkNormSpan, Reads, RopeFactors, RouterInput,
     SublayerSpec,
 };
 
@@ -20,11 +19,11 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("gemma", gemma).with_ends(scaled_ends),
 ];
 
-/// The stream of gemma4 carries the keys and values of one layer with a window, and of one without.
+/// Indices in `Stream::shared` of Gemma 4's shared keys and values: for sliding-window layers, and for the others.
 const SHARED_WINDOW_KV: usize = 0;
 const SHARED_FULL_KV: usize = 1;
 
-fn scaled_ends(file: &ModelFile) -> Result<EndsSpec> {
+pub fn scaled_ends(file: &ModelFile) -> Result<EndsSpec> {
     Ok(EndsSpec {
         embedding_scale: (file.width as f32).sqrt(),
         ..plain::ends(file)?
@@ -38,52 +37,40 @@ fn ends(file: &ModelFile, default_cap: f32) -> Result<EndsSpec> {
     })
 }
 
-/// A cap of 0 is none.
-fn soft_cap(file: &ModelFile, key: &str, default: f32) -> Result<Option<f32>> {
+/// Reads a soft cap, for which 0 means none.
+pub fn soft_cap(file: &ModelFile, key: &str, default: f32) -> Result<Option<f32>> {
     let cap = file.keys.number(key)?.unwrap_or(default);
     Ok((cap > 0.0).then_some(cap))
 }
 
-/// The first Gemma has neither windows nor norms after its sublayers.
+/// The first Gemma has neither sliding windows nor post-norms.
 fn gemma(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let ffn = plain::dense_only().with_activation(Activation::Gelu);
     Ok(plain::block(file, plain::attention(file, layer)?, ffn))
 }
 
 fn gemma2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let window = plain::window(file, layer, 2, 4096)?;
-    let RopeKeys {
-        stored_base,
-        stored_stretch,
-        ..
-    } = RopeKeys::read(file)?;
-    let mut attention =
-        plain::windowed_attention(file, layer, window, stored_base, stored_stretch)?;
+    let window = windows::before_full_layer(file, layer, 2, 4096)?;
+    let mut attention = windows::with_stored_rope(file, layer, window)?;
     attention.score_cap = soft_cap(file, "attn_logit_softcapping", 50.0)?;
-    // No key says that the 27B model scales its scores differently, so it is known by its depth.
+    // The 27B model scales its scores differently. No key says so, so it is told by its layer count.
     if file.layers == 46 {
         scale_by_width_per_head(file, &mut attention);
     }
-    Ok(with_post_norms(
-        file,
-        attention,
-        plain::feed_forward(file, layer)?,
-    ))
+    let ffn = plain::feed_forward(file, layer)?;
+    Ok(with_post_norms(file, attention, ffn))
 }
 
 fn gemma3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let window = plain::window(file, layer, 6, 0)?;
-    let mut attention = plain::windowed_attention(file, layer, window, USUAL_BASE, 1.0)?;
-    attention.qk_norm = Some(plain::qk_norm(file));
-    // This is the 27B model again.
+    let window = windows::before_full_layer(file, layer, 6, 0)?;
+    let mut attention = windows::attention(file, layer, window, DEFAULT_BASE, 1.0)?;
+    attention = attention.with_qk_norm(file, QkNormSpan::Head);
+    // As in Gemma 2, the 27B model is told by its layer count.
     if file.layers == 62 {
         scale_by_width_per_head(file, &mut attention);
     }
-    Ok(with_post_norms(
-        file,
-        attention,
-        plain::feed_forward(file, layer)?,
-    ))
+    let ffn = plain::feed_forward(file, layer)?;
+    Ok(with_post_norms(file, attention, ffn))
 }
 
 fn scale_by_width_per_head(file: &ModelFile, attention: &mut AttentionSpec) {
@@ -106,14 +93,12 @@ fn gemma4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         spec.sublayers.push(SublayerSpec {
             reads: Reads::Latest,
             norm: None,
-            operator: OperatorSpec::LayerInput(LayerInputSpec {
+            operator: OperatorSpec::PerLayerInput(PerLayerInputSpec {
                 len,
                 norm: file.norm("per_layer_proj_norm"),
             }),
-            join: JoinSpec {
-                post_norm: Some(file.norm("post_norm")),
-                scale: 1.0,
-            },
+            post_norm: Some(file.norm("post_norm")),
+            residual_scale: 1.0,
         });
     }
     if file.has(layer, OUTPUT_SCALE) {
@@ -122,33 +107,32 @@ fn gemma4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(spec)
 }
 
-/// Layers with a window have shorter heads, and only the others have RoPE factors.
+/// Sliding-window layers have smaller heads, and only the other layers have RoPE frequency factors.
 fn gemma4_attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {
     let keys = file.keys;
-    let window = plain::window(file, layer, 6, 0)?;
+    let window = windows::before_full_layer(file, layer, 6, 0)?;
     let mut attention = plain::attention_without_positions(file, layer)?;
     let mut rope;
     if window.is_some() {
-        attention.head_len = keys.size("attention.key_length_swa")?;
-        rope = plain::window_rope(file, USUAL_BASE, 1.0, attention.head_len)?;
-        rope.rotated_len = keys
+        attention.head_dim = keys.size("attention.key_length_swa")?;
+        rope = windows::rope(file, DEFAULT_BASE, 1.0, attention.head_dim)?;
+        rope.rotary_dim = keys
             .count("rope.dimension_count_swa")?
-            .unwrap_or(rope.rotated_len);
+            .unwrap_or(rope.rotary_dim);
     } else {
-        rope = plain::rope(file, &RopeKeys::read(file)?, attention.head_len)?;
+        rope = plain::rope(file, &RopeKeys::read(file)?, attention.head_dim)?;
         rope.factors = RopeFactors::Required;
     }
     if attention.projections == Projections::Separate && !file.has(layer, "attn_v.weight") {
         attention.projections = Projections::KeysAsValues;
     }
     Ok(AttentionSpec {
-        qk_norm: Some(plain::qk_norm(file)),
         value_norm_epsilon: Some(file.epsilon),
         rope: Some(rope),
         score_scale: 1.0,
         window,
         kv_sharing: kv_sharing(file, layer, window.is_some())?,
-        ..attention
+        ..attention.with_qk_norm(file, QkNormSpan::Head)
     })
 }
 
@@ -166,8 +150,8 @@ fn kv_sharing(file: &ModelFile, layer: usize, has_window: bool) -> Result<KvShar
     let first_keeping = file.layers - reusing - 2;
     Ok(match layer.checked_sub(first_keeping) {
         None => KvSharing::None,
-        Some(0) => KvSharing::Keeps(SHARED_WINDOW_KV),
-        Some(1) => KvSharing::Keeps(SHARED_FULL_KV),
+        Some(0) => KvSharing::Stores(SHARED_WINDOW_KV),
+        Some(1) => KvSharing::Stores(SHARED_FULL_KV),
         Some(_) if has_window => KvSharing::Reuses(SHARED_WINDOW_KV),
         Some(_) => KvSharing::Reuses(SHARED_FULL_KV),
     })
@@ -175,7 +159,7 @@ fn kv_sharing(file: &ModelFile, layer: usize, has_window: bool) -> Result<KvShar
 
 /// A layer with a router runs its dense FFN too, and each of the two branches has its own norms.
 fn gemma4_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
-    if !file.has(layer, "ffn_gate_inp.weight") {
+    if !moe::has_router(file, layer) {
         return Ok(plain::dense_only());
     }
     let dense = DenseSpec {
@@ -188,7 +172,7 @@ fn gemma4_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec
             epsilon: file.epsilon,
         },
         post_norm: Some(file.norm("post_ffw_norm_2")),
-        ..plain::experts(file, layer, plain::router(file)?)
+        ..moe::experts(file, layer, moe::router(file)?)
     };
     Ok(FeedForwardSpec {
         dense: Some(dense),

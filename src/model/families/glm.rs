@@ -1,42 +1,41 @@
-//! GLM: dense models with a fused FFN, and from 4.5 on ordinary attention with DeepSeek's experts.
+//! GLM: dense models with a fused FFN, from 4.5 on DeepSeek's experts, and in 5.3-Flash KDA and hyper-connections.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::{deepseek, llama, plain, prediction, rope};
-use crate::model::spec::{FeedForwardSpec, Gate, Gating, LayerSpec, MixerSpec};
+use super::{ModelFile, deepseek, deepseek4, kimi, llama, moe, plain, rope};
+use crate::model::Architecture;
+use crate::model::spec::{
+    EndsSpec, FeedForwardSpec, Gate, Gating, IndexerSpec, KdaSpec, L2Norm, LayerSpec, MixerSpec,
+    MlaSpec, QkNormSpan, StreamsEnd,
+};
 
 pub const ARCHITECTURES: &[Architecture] = &[
-    Architecture::new("glm4moe", glm4moe).predicting(prediction::after_norm),
+    Architecture::new("glm4moe", glm4moe).predicting(plain::mtp_after_norm),
     Architecture::new("glm4", glm4).with_prediction_layers(),
     Architecture::new("chatglm", chatglm),
+    // Two converters chose two names for the same keys and tensors.
+    glm5_next_as("glm5-next"),
+    glm5_next_as("glm5next"),
 ];
 
 fn glm4moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mut attention = plain::attention(file, layer)?;
+    let mut attention =
+        plain::attention(file, layer)?.with_sections(rope::contiguous_sections(file));
     if file.has(layer, "attn_q_norm.weight") {
-        attention.qk_norm = Some(plain::qk_norm(file));
-    }
-    if let Some(spec) = &mut attention.rope {
-        spec.sections = rope::sections_in_runs(file);
+        attention = attention.with_qk_norm(file, QkNormSpan::Head);
     }
     let mut ffn = deepseek::feed_forward(file, layer, Gating::Sigmoid)?;
     if let Some(experts) = &mut ffn.experts {
         // The bias is not optional here.
-        experts.router.bias = Some(plain::ROUTER_BIAS);
+        experts.router.bias = Some(moe::ROUTER_BIAS);
     }
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "post_attention_norm",
-        ffn,
-    ))
+    let mixer = MixerSpec::Attention(attention);
+    Ok(plain::layer(file, mixer, "post_attention_norm", ffn))
 }
 
 fn glm4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    // The converter reorders the channels only in the models for images.
-    let attention = match rope::sections_in_runs(file) {
+    // The converter permutes the channels for NeoX RoPE only in the vision models.
+    let attention = match rope::contiguous_sections(file) {
         None => llama::usual_attention(file, layer)?,
         sections => plain::attention(file, layer)?.with_sections(sections),
     };
@@ -44,13 +43,62 @@ fn glm4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 }
 
 fn chatglm(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    Ok(plain::block(
-        file,
-        llama::usual_attention(file, layer)?,
-        fused_ffn(),
-    ))
+    let attention = llama::usual_attention(file, layer)?;
+    Ok(plain::block(file, attention, fused_ffn()))
 }
 
 fn fused_ffn() -> FeedForwardSpec {
     plain::dense_only().with_dense_gate(Gate::Fused("ffn_up"))
+}
+
+const fn glm5_next_as(name: &'static str) -> Architecture {
+    Architecture::new(name, glm5_next)
+        .with_ends(glm5_next_ends)
+        .with_prediction_layers()
+        .ignoring(plain::QKV_BIASES)
+}
+
+fn glm5_next_ends(file: &ModelFile) -> Result<EndsSpec> {
+    plain::ends_with_streams(file, StreamsEnd::Mean)
+}
+
+fn glm5_next(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mixer = if file.is_recurrent(layer)? {
+        MixerSpec::Kda(KdaSpec {
+            l2_norm: L2Norm::FLA,
+            log_decay_bound: kimi::log_decay_bound(file)?,
+            ..kimi::kda(file, layer)?
+        })
+    } else {
+        file.keys.check_agrees("rope.dimension_count", 0)?;
+        MixerSpec::Latent(MlaSpec {
+            indexer: Some(glm5_next_indexer(file, layer)?),
+            ..deepseek::attention_without_positions(file, layer)?
+        })
+    };
+    let ffn = deepseek::feed_forward(file, layer, Gating::Sigmoid)?;
+    let ffn = deepseek4::with_clamps_before_silu(file, layer, ffn)?;
+    deepseek4::with_hyper_connections(file, plain::layer(file, mixer, "ffn_norm", ffn))
+}
+
+fn glm5_next_indexer(file: &ModelFile, layer: usize) -> Result<IndexerSpec> {
+    const TAIL: &str = "attention.indexer.kpool_select_tail";
+    let keys = file.keys;
+    ensure!(
+        keys.flag(TAIL)? != Some(false),
+        "key {} is false, but an indexer that hides the tokens of an unfinished pool is not supported",
+        keys.full(TAIL)
+    );
+    let top_k = keys.size("attention.indexer.top_k")?;
+    let context = file.options.context;
+    ensure!(
+        context <= top_k,
+        "in chunks of {context} tokens its indexer would choose {top_k} keys for each query, which is \
+         not supported; use -c {top_k} or less"
+    );
+    let own = deepseek::indexer(file, Some(keys.size("attention.indexer.kpool")?))?;
+    match deepseek::stored_indexer_type(file, layer)? {
+        Some(false) => Ok(IndexerSpec::Reused),
+        _ => Ok(own),
+    }
 }

@@ -1,11 +1,11 @@
-//! Granite and MiniCPM: llama with factors on the embeddings, the scores, each sublayer's result and the logits.
+//! Granite and MiniCPM: Llama with scales on the embeddings, the attention scores, the residual branches and the
+//! logits.
 
 use anyhow::Result;
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
 use super::rope::RopeKeys;
-use super::{llama, plain, windows};
+use super::{ModelFile, llama, moe, plain, windows};
+use crate::model::Architecture;
 use crate::model::spec::{AttentionSpec, EndsSpec, Gate, LayerSpec, MixerSpec};
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -45,13 +45,13 @@ pub fn attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {
 pub fn layer_with(file: &ModelFile, layer: usize, mixer: MixerSpec) -> Result<LayerSpec> {
     let mut ffn = plain::feed_forward(file, layer)?;
     if ffn.experts.is_some() {
-        ffn.dense = plain::shared_expert(file)?;
+        ffn.dense = moe::shared_expert(file)?;
     }
     let scale = file.keys.nonzero("residual_scale")?.unwrap_or(1.0);
     Ok(plain::layer(file, mixer, "ffn_norm", ffn).with_residual_scale(scale))
 }
 
-/// It has sinks, and keys list the layers with a window and those with RoPE.
+/// It has attention sinks, and keys list the layers with a sliding window and those with RoPE.
 fn granite_swa(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let keys = file.keys;
     let has_rope = keys
@@ -66,7 +66,7 @@ fn granite_swa(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     }
     let mut ffn = plain::feed_forward(file, layer)?;
     if ffn.experts.is_some() {
-        ffn.dense = plain::shared_expert(file)?;
+        ffn.dense = moe::shared_expert(file)?;
         ffn = ffn.with_dense_gate(Gate::Fused("ffn_up"));
     }
     let scale = keys.nonzero("residual_scale")?.unwrap_or(1.0);
@@ -87,7 +87,7 @@ fn minicpm(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(plain::block(file, attention, plain::feed_forward(file, layer)?).with_residual_scale(scale))
 }
 
-/// The first MiniCPM files have no keys for their factors. A factor of 0 is none.
+/// The first MiniCPM files have no keys for their scales. A stored 0 means 1.
 fn minicpm_factor(file: &ModelFile, key: &str, default: f32) -> Result<f32> {
     let factor = file.keys.number(key)?.unwrap_or(default);
     Ok(if factor == 0.0 { 1.0 } else { factor })

@@ -2,12 +2,11 @@
 
 use anyhow::{Result, ensure};
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::plain::{self, ROUTER_BIAS};
+use super::moe::ROUTER_BIAS;
+use super::{ModelFile, moe, plain};
+use crate::model::Architecture;
 use crate::model::spec::{
-    AttentionSpec, EndsSpec, FeedForwardSpec, Gating, LayerSpec, MixerSpec, RouterSpec,
-    ShortConvSpec,
+    AttentionSpec, EndsSpec, Gating, LayerSpec, MixerSpec, QkNormSpan, RouterSpec, ShortConvSpec,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -31,28 +30,24 @@ fn lfm2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 fn lfm2moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mixer = mixer(file, layer, None)?;
-    if layer < file.keys.count("leading_dense_block_count")?.unwrap_or(0) {
+    if moe::is_leading(file, layer)? {
         return Ok(plain::layer(file, mixer, "ffn_norm", plain::dense_only()));
     }
     let router = RouterSpec {
-        gating: plain::stored_gating(file)?.unwrap_or(Gating::Sigmoid),
+        gating: moe::stored_gating(file)?.unwrap_or(Gating::Sigmoid),
         bias: Some(ROUTER_BIAS),
-        ..plain::router(file)?
+        ..moe::router(file)?
     };
-    let ffn = FeedForwardSpec {
-        dense: None,
-        experts: Some(plain::experts(file, layer, router)),
-    };
+    let ffn = moe::experts_only(file, layer, router);
     Ok(plain::layer(file, mixer, "ffn_norm", ffn))
 }
 
 fn mixer(file: &ModelFile, layer: usize, window: Option<usize>) -> Result<MixerSpec> {
     let keys = file.keys;
-    if !keys.is_zero_in_layer("attention.head_count_kv", layer)? {
+    if !file.is_recurrent(layer)? {
         return Ok(MixerSpec::Attention(AttentionSpec {
-            qk_norm: Some(plain::qk_norm(file)),
             window,
-            ..plain::attention(file, layer)?
+            ..plain::attention(file, layer)?.with_qk_norm(file, QkNormSpan::Head)
         }));
     }
     ensure!(
@@ -61,6 +56,6 @@ fn mixer(file: &ModelFile, layer: usize, window: Option<usize>) -> Result<MixerS
         keys.full("attention.causal")
     );
     Ok(MixerSpec::ShortConv(ShortConvSpec {
-        conv_len: keys.size("shortconv.l_cache")?,
+        conv_kernel: keys.size("shortconv.l_cache")?,
     }))
 }

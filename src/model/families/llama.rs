@@ -2,13 +2,12 @@
 
 use anyhow::{Result, ensure};
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
 use super::rope::RopeKeys;
-use super::{plain, routing, windows};
+use super::{ModelFile, moe, plain, windows};
+use crate::model::Architecture;
 use crate::model::spec::{
-    AttentionSpec, ExpertsSpec, FeedForwardSpec, Gating, LayerSpec, MixerSpec, NormTensors,
-    Pairing, QkNormSpan, RopeSpec, RouterSpec, Temperature,
+    AttentionSpec, ExpertsSpec, FeedForwardSpec, Gating, LayerSpec, NormTensors, QkNormSpan,
+    RopeSpec, RopeType, RouterSpec, Temperature,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -18,35 +17,30 @@ pub const ARCHITECTURES: &[Architecture] = &[
 ];
 
 fn llama(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let attention = attention(file, layer, &RopeKeys::read(file)?)?;
+    let attention = usual_attention(file, layer)?;
     let ffn = plain::feed_forward(file, layer)?;
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "ffn_norm",
-        ffn,
-    ))
+    Ok(plain::block(file, attention, ffn))
 }
 
-/// Its keys set YaRN's ramp and growth, and its queries grow with their position.
+/// Describes Llama's layer without experts.
+pub fn dense(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let attention = usual_attention(file, layer)?;
+    Ok(plain::block(file, attention, plain::dense_only()))
+}
+
+/// Its keys set YaRN's betas and mscale, and an attention temperature that grows with the position.
 fn mistral3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let keys = file.keys;
-    let overrides = file.options.rope;
-    let mut rope = RopeKeys::read(file)?;
-    if let Some(beta) = overrides
+    let mut overrides = file.options.rope;
+    overrides.beta_fast = overrides
         .beta_fast
-        .or(keys.number("rope.scaling.yarn_beta_fast")?)
-    {
-        rope.yarn.beta_fast = beta.into();
-    }
-    if let Some(beta) = overrides
+        .or(keys.number("rope.scaling.yarn_beta_fast")?);
+    overrides.beta_slow = overrides
         .beta_slow
-        .or(keys.number("rope.scaling.yarn_beta_slow")?)
-    {
-        rope.yarn.beta_slow = beta.into();
-    }
+        .or(keys.number("rope.scaling.yarn_beta_slow")?);
+    let mut rope = RopeKeys::read_with(file, overrides)?;
     if let Some(multiplier) = keys.number("rope.scaling.yarn_log_multiplier")? {
-        rope.divide_yarn_growth(multiplier.into());
+        rope.divide_mscale(multiplier.into());
     }
     let mut attention = attention(file, layer, &rope)?;
     if let Some(scale) = keys.number("attention.temperature_scale")? {
@@ -56,26 +50,18 @@ fn mistral3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         });
     }
     let ffn = plain::feed_forward(file, layer)?;
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "ffn_norm",
-        ffn,
-    ))
+    Ok(plain::block(file, attention, ffn))
 }
 
-/// The converter orders the channels so that RoPE turns neighbours.
+/// Describes attention with RoPE on adjacent channels, for which the converter has permuted the weights.
 pub fn attention(file: &ModelFile, layer: usize, rope: &RopeKeys) -> Result<AttentionSpec> {
-    let attention = plain::attention_without_positions(file, layer)?;
-    let rope = RopeSpec {
-        pairing: Pairing::Adjacent,
+    let mut attention = plain::attention_without_positions(file, layer)?;
+    attention.rope = Some(RopeSpec {
+        rope_type: RopeType::Normal,
         factors: rope.factors_if_present(file),
-        ..plain::rope(file, rope, attention.head_len)?
-    };
-    Ok(AttentionSpec {
-        rope: Some(rope),
-        ..attention
-    })
+        ..plain::rope(file, rope, attention.head_dim)?
+    });
+    Ok(attention)
 }
 
 /// Describes [`attention`] with the file's own RoPE.
@@ -83,10 +69,10 @@ pub fn usual_attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> 
     attention(file, layer, &RopeKeys::read(file)?)
 }
 
-/// Every fourth layer has no RoPE and sees the whole sequence. The others see their own piece of it.
+/// Every fourth layer has full attention without RoPE. The others have chunked attention.
 fn llama4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     // No key holds these.
-    const PIECE_LEN: usize = 8192;
+    const CHUNK_SIZE: usize = 8192;
     const TEMPERATURE: Temperature = Temperature {
         scale: 0.1,
         period: 8192,
@@ -98,41 +84,38 @@ fn llama4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         "key {} is 0, which llama.cpp cannot run either",
         keys.full("attention.sliding_window")
     );
-    let piece_len = plain::window(file, layer, 4, PIECE_LEN)?.map(|_| PIECE_LEN);
-    let mut attention = windows::with_stored_rope(file, layer, piece_len)?
-        .with_pairing(Pairing::Adjacent)
+    let chunk_size = windows::before_full_layer(file, layer, 4, CHUNK_SIZE)?.map(|_| CHUNK_SIZE);
+    let mut attention = windows::with_stored_rope(file, layer, chunk_size)?
+        .with_rope_type(RopeType::Normal)
         .with_factors(file)?;
     attention.window = None;
-    attention.piece_len = piece_len;
+    attention.chunk_size = chunk_size;
     if (layer + 1).is_multiple_of(4) {
         attention.rope = None;
         attention.temperature = Some(TEMPERATURE);
         attention.temperature_offset = 1;
     } else if keys.size("expert_count")? != 128 {
-        // Maverick, which is known by its number of experts, lacks this norm.
-        attention = attention.with_qk_norm_of(file, QkNormSpan::TurnedHead, NormTensors::None);
+        // Maverick, which is told by its 128 experts, has no QK norm.
+        attention = attention.with_qk_norm_of(file, QkNormSpan::HeadAfterRope, NormTensors::None);
     }
-    Ok(plain::block(
-        file,
-        attention,
-        llama4_feed_forward(file, layer)?,
-    ))
+    let ffn = llama4_feed_forward(file, layer)?;
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn llama4_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
-    if !routing::ends_period(file, layer)? {
+    if !moe::ends_period(file, layer)? {
         return Ok(plain::dense_only());
     }
     let router = RouterSpec {
         gating: Gating::Sigmoid,
         is_normalised: false,
-        ..plain::router(file)?
+        ..moe::router(file)?
     };
     Ok(FeedForwardSpec {
         dense: Some(plain::dense("_shexp")),
         experts: Some(ExpertsSpec {
             weighs_inputs: true,
-            ..plain::experts(file, layer, router)
+            ..moe::experts(file, layer, router)
         }),
     })
 }

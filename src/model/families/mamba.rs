@@ -2,15 +2,13 @@
 
 use anyhow::Result;
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::granite;
-use super::plain::{self, ROUTER_BIAS};
-use super::prediction;
+use super::moe::ROUTER_BIAS;
+use super::{ModelFile, granite, moe, plain};
 use crate::kernels::Activation;
+use crate::model::Architecture;
 use crate::model::spec::{
-    ExpertSpaceSpec, FeedForwardSpec, Gate, Gating, LayerSpec, Mamba2Spec, MambaSpec, MixerSpec,
-    NormSpec, NormTensors, OperatorSpec, Reads, RouterSpec, SelectionNormsSpec,
+    DtBcNormsSpec, FeedForwardSpec, Gate, Gating, LatentMoeSpec, LayerSpec, Mamba2Spec, MambaSpec,
+    MixerSpec, NormSpec, NormTensors, OperatorSpec, Reads, RouterSpec,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -20,14 +18,14 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("granitehybrid", granite_hybrid).with_ends(granite::ends),
     Architecture::new("falcon-h1", falcon_h1).ignoring(&["attn_output.bias", "rope_freqs.weight"]),
     Architecture::new("nemotron_h", nemotron_h).with_prediction_layers(),
-    Architecture::new("nemotron_h_moe", nemotron_h).predicting(prediction::after_norm),
+    Architecture::new("nemotron_h_moe", nemotron_h).predicting(plain::mtp_after_norm),
 ];
 
 fn mamba(file: &ModelFile, _: usize) -> Result<LayerSpec> {
     let mut mixer = mamba_mixer(file)?;
     // FalconMamba sets this key.
     if file.keys.flag("ssm.dt_b_c_rms")? == Some(true) {
-        mixer.selection_norms = Some(SelectionNormsSpec {
+        mixer.dt_b_c_norms = Some(DtBcNormsSpec {
             epsilon: file.epsilon,
             has_weights: false,
         });
@@ -36,9 +34,9 @@ fn mamba(file: &ModelFile, _: usize) -> Result<LayerSpec> {
 }
 
 fn jamba(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mixer = if lacks_attention(file, layer)? {
+    let mixer = if file.is_recurrent(layer)? {
         MixerSpec::Mamba(MambaSpec {
-            selection_norms: Some(SelectionNormsSpec {
+            dt_b_c_norms: Some(DtBcNormsSpec {
                 epsilon: file.epsilon,
                 has_weights: true,
             }),
@@ -48,17 +46,14 @@ fn jamba(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         MixerSpec::Attention(plain::attention_without_positions(file, layer)?)
     };
     // No key says which layers have experts.
-    if !file.has(layer, "ffn_gate_inp.weight") {
+    if !moe::has_router(file, layer) {
         return Ok(plain::layer(file, mixer, "ffn_norm", plain::dense_only()));
     }
     let router = RouterSpec {
         is_normalised: false,
-        ..plain::router(file)?
+        ..moe::router(file)?
     };
-    let ffn = FeedForwardSpec {
-        dense: None,
-        experts: Some(plain::experts(file, layer, router)),
-    };
+    let ffn = moe::experts_only(file, layer, router);
     Ok(plain::layer(file, mixer, "ffn_norm", ffn))
 }
 
@@ -68,7 +63,7 @@ fn mamba2(file: &ModelFile, _: usize) -> Result<LayerSpec> {
 }
 
 fn granite_hybrid(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let mixer = if lacks_attention(file, layer)? {
+    let mixer = if file.is_recurrent(layer)? {
         MixerSpec::Mamba2(mamba2_mixer(file)?)
     } else {
         MixerSpec::Attention(granite::attention(file, layer)?)
@@ -89,7 +84,7 @@ fn falcon_h1(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
     let attention = MixerSpec::Attention(plain::attention(file, layer)?);
     let mut spec = plain::layer(file, attention, "ffn_norm", plain::dense_only());
-    // Its converter gives this one norm no suffix.
+    // The converter stores this norm without `.weight`.
     spec.sublayers[1].norm = Some(NormSpec {
         tensors: NormTensors::WeightWithoutSuffix,
         ..file.norm("ffn_norm")
@@ -98,7 +93,7 @@ fn falcon_h1(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     Ok(spec)
 }
 
-/// Each layer is just one of an FFN, Mamba-2 and attention. Only a prediction layer has two halves.
+/// A layer is one of an FFN, Mamba-2 and attention. Only a prediction layer has both attention and an FFN.
 fn nemotron_h(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     if layer >= file.layers {
         let attention = MixerSpec::Attention(plain::attention_without_positions(file, layer)?);
@@ -107,7 +102,7 @@ fn nemotron_h(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     }
     let operator = if !file.keys.is_zero_in_layer("feed_forward_length", layer)? {
         OperatorSpec::FeedForward(nemotron_feed_forward(file, layer)?)
-    } else if lacks_attention(file, layer)? {
+    } else if file.is_recurrent(layer)? {
         OperatorSpec::Mixer(MixerSpec::Mamba2(mamba2_mixer(file)?))
     } else {
         let attention = plain::attention_without_positions(file, layer)?;
@@ -118,20 +113,17 @@ fn nemotron_h(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 /// No MLP has a gate. With experts, the dense one is the shared expert.
 fn nemotron_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSpec> {
-    let keys = file.keys;
     let mut ffn = plain::dense_only();
-    if plain::has_experts(file)? {
+    if moe::has_experts(file)? {
         let router = RouterSpec {
             gating: Gating::Sigmoid,
             bias: Some(ROUTER_BIAS),
-            is_normalised: keys.flag("expert_weights_norm")?.unwrap_or(false),
-            scale: keys.nonzero("expert_weights_scale")?.unwrap_or(1.0),
-            ..plain::router(file)?
+            ..moe::scaled_router(file)?
         };
-        let mut experts = plain::experts(file, layer, router);
+        let mut experts = moe::experts(file, layer, router);
         experts.mlp.gate = Gate::None;
         if file.has(layer, "ffn_latent_down.weight") {
-            experts.space = Some(ExpertSpaceSpec {
+            experts.latent = Some(LatentMoeSpec {
                 down: "ffn_latent_down",
                 norm: None,
                 up: "ffn_latent_up",
@@ -147,38 +139,29 @@ fn nemotron_feed_forward(file: &ModelFile, layer: usize) -> Result<FeedForwardSp
 
 /// Describes a layer that has only this operator.
 fn alone(file: &ModelFile, operator: OperatorSpec) -> LayerSpec {
-    LayerSpec {
-        sublayers: vec![plain::sublayer(file, "attn_norm", operator)],
-        output_scale: None,
-        output_blend: None,
-        required_biases: &[],
-    }
-}
-
-fn lacks_attention(file: &ModelFile, layer: usize) -> Result<bool> {
-    file.keys.is_zero_in_layer("attention.head_count_kv", layer)
+    LayerSpec::new(vec![plain::sublayer(file, "attn_norm", operator)])
 }
 
 fn mamba_mixer(file: &ModelFile) -> Result<MambaSpec> {
     let keys = file.keys;
     Ok(MambaSpec {
-        inner_len: keys.size("ssm.inner_size")?,
-        state_len: keys.size("ssm.state_size")?,
-        step_rank: keys.size("ssm.time_step_rank")?,
-        conv_len: keys.size("ssm.conv_kernel")?,
-        selection_norms: None,
+        inner_size: keys.size("ssm.inner_size")?,
+        state_size: keys.size("ssm.state_size")?,
+        dt_rank: keys.size("ssm.time_step_rank")?,
+        conv_kernel: keys.size("ssm.conv_kernel")?,
+        dt_b_c_norms: None,
     })
 }
 
 fn mamba2_mixer(file: &ModelFile) -> Result<Mamba2Spec> {
     let keys = file.keys;
     Ok(Mamba2Spec {
-        // The key was named for the first Mamba.
+        // Mamba-2 stores its head count under Mamba's key.
         heads: keys.size("ssm.time_step_rank")?,
-        inner_len: keys.size("ssm.inner_size")?,
-        state_len: keys.size("ssm.state_size")?,
+        inner_size: keys.size("ssm.inner_size")?,
+        state_size: keys.size("ssm.state_size")?,
         groups: keys.size("ssm.group_count")?,
-        conv_len: keys.size("ssm.conv_kernel")?,
+        conv_kernel: keys.size("ssm.conv_kernel")?,
         norm: Some(file.norm("ssm_norm")),
         is_beside_attention: false,
     })

@@ -1,13 +1,12 @@
-//! Qwen, from its first version to the hybrids of delta nets and attention.
+//! Qwen, from its first version to the hybrids of Gated DeltaNet and attention.
 
 use anyhow::Result;
 
-use super::architecture::Architecture;
-use super::file::ModelFile;
-use super::{plain, prediction, rope, windows};
+use super::{ModelFile, plain, rope, windows};
+use crate::model::Architecture;
 use crate::model::spec::{
-    AttentionGate, AttentionSpec, DeltaNetSpec, DenseSpec, FeedForwardSpec, HeadOrder, LayerSpec,
-    LengthGuard, MixerSpec, QkNormSpan, Sections,
+    AttentionGate, AttentionSpec, DeltaNetSpec, DenseSpec, FeedForwardSpec, HeadOrder, L2Norm,
+    LayerSpec, MixerSpec, QkNormSpan, Sections,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -16,29 +15,25 @@ pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("qwen3", qwen3),
     Architecture::new("qwen3moe", qwen3),
     Architecture::new("qwen3vl", qwen3vl),
-    Architecture::new("qwen3next", qwen3next).predicting(prediction::after_norm),
-    Architecture::new("qwen35", qwen35).predicting(prediction::after_norm),
-    Architecture::new("qwen35moe", qwen35).predicting(prediction::after_norm),
+    Architecture::new("qwen3next", qwen3next).predicting(plain::mtp_after_norm),
+    Architecture::new("qwen35", qwen35).predicting(plain::mtp_after_norm),
+    Architecture::new("qwen35moe", qwen35).predicting(plain::mtp_after_norm),
     Architecture::new("qwen", qwen2),
     Architecture::new("qwen2vl", qwen2vl).ignoring(&["output.bias"]),
     Architecture::new("qwen3vlmoe", qwen3vl),
+    Architecture::new("paddleocr", qwen2vl),
     Architecture::new("mellum", mellum),
 ];
 
 fn qwen2(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = plain::attention(file, layer)?;
     let ffn = plain::feed_forward(file, layer)?;
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "ffn_norm",
-        ffn,
-    ))
+    Ok(plain::block(file, attention, ffn))
 }
 
-/// This is the language half of a model for images.
+/// Describes the language model of a vision-language model.
 fn qwen2vl(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let attention = plain::attention(file, layer)?.with_sections(rope::sections_in_runs(file));
+    let attention = plain::attention(file, layer)?.with_sections(rope::contiguous_sections(file));
     Ok(plain::block(file, attention, plain::dense_only()))
 }
 
@@ -48,63 +43,40 @@ fn qwen2moe(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     if let Some(experts) = &mut ffn.experts {
         experts.router.is_normalised = false;
     }
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "ffn_norm",
-        ffn,
-    ))
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn qwen3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = normed_attention(file, layer, None)?;
     let ffn = plain::feed_forward(file, layer)?;
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "ffn_norm",
-        ffn,
-    ))
+    Ok(plain::block(file, attention, ffn))
 }
 
-/// This is the language half of a model for images.
 fn qwen3vl(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let attention = normed_attention(file, layer, rope::interleaved_sections(file))?;
     let ffn = plain::feed_forward(file, layer)?;
-    Ok(plain::layer(
-        file,
-        MixerSpec::Attention(attention),
-        "ffn_norm",
-        ffn,
-    ))
+    Ok(plain::block(file, attention, ffn))
 }
 
-/// This is qwen3moe with windows.
+/// Qwen3-MoE with sliding windows.
 fn mellum(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    let window = plain::window(file, layer, 4, 0)?;
+    let window = windows::before_full_layer(file, layer, 4, 0)?;
     let attention =
-        windows::with_unstretched_rope(file, layer, window)?.with_qk_norm(file, QkNormSpan::Head);
-    Ok(plain::block(
-        file,
-        attention,
-        plain::feed_forward(file, layer)?,
-    ))
+        windows::with_unscaled_rope(file, layer, window)?.with_qk_norm(file, QkNormSpan::Head);
+    let ffn = plain::feed_forward(file, layer)?;
+    Ok(plain::block(file, attention, ffn))
 }
 
 fn qwen3next(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    hybrid(file, layer, HeadOrder::InRuns, None)
+    hybrid(file, layer, HeadOrder::Grouped, None)
 }
 
 pub fn qwen35(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
-    hybrid(
-        file,
-        layer,
-        HeadOrder::InTurn,
-        rope::interleaved_sections(file),
-    )
+    let sections = rope::interleaved_sections(file);
+    hybrid(file, layer, HeadOrder::Tiled, sections)
 }
 
-/// Most layers have a delta net, and every fourth has gated attention.
+/// Most layers have Gated DeltaNet, and every fourth has gated attention.
 fn hybrid(
     file: &ModelFile,
     layer: usize,
@@ -118,14 +90,14 @@ fn hybrid(
     };
     // A prediction layer always has attention.
     let mixer = if is_recurrent && layer < file.layers {
-        // The keys were named for Mamba, and mean other things here.
+        // The keys are named after Mamba's parameters, but hold Gated DeltaNet's.
         MixerSpec::DeltaNet(DeltaNetSpec {
-            head_len: keys.size("ssm.state_size")?,
-            conv_len: keys.size("ssm.conv_kernel")?,
+            head_dim: keys.size("ssm.state_size")?,
+            conv_kernel: keys.size("ssm.conv_kernel")?,
             key_heads: keys.size("ssm.group_count")?,
             value_heads: keys.size("ssm.time_step_rank")?,
             head_order,
-            length_guard: LengthGuard::AtLeast(file.epsilon),
+            l2_norm: L2Norm::MaxEpsilon(file.epsilon),
             has_sigmoid_gate: false,
             norm: file.norm("ssm_norm"),
         })

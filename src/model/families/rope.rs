@@ -1,32 +1,31 @@
-//! The keys of rotary positions, with the user's overrides on top.
+//! The RoPE keys of a file, and the user's overrides of them.
 
 use anyhow::{Result, bail, ensure};
 
-use super::file::ModelFile;
-use super::keys::MAX_SIZE;
-use super::overrides::{RopeOverrides, Scaling};
+use super::ModelFile;
+use super::file::MAX_SIZE;
 use crate::gguf::Value;
-use crate::model::spec::{Pairing, RopeFactors, RopeSpec, Sections, Yarn};
+use crate::model::spec::{RopeFactors, RopeSpec, RopeType, Sections, Yarn};
 
-pub const USUAL_BASE: f32 = 10_000.0;
+pub const DEFAULT_BASE: f32 = 10_000.0;
 
 /// The RoPE settings of a whole model. A family may change them before it asks for a layer's [`RopeSpec`].
 pub struct RopeKeys {
     pub base: f32,
-    pub stretch: f64,
+    pub scaling_factor: f64,
     pub yarn: Yarn,
-    /// This leaves out the [`growth`] that YaRN adds for a layer's own stretch.
+    /// The scale of the rotated channels, without the [`mscale`] that [`Self::spec`] adds for YaRN.
     pub magnitude: f64,
-    /// These are the file's values, before the overrides.
+    /// The file's base, scaling factor and original context length, before any override.
     pub stored_base: f32,
-    pub stored_stretch: f64,
+    pub stored_scaling_factor: f64,
     pub stored_context: usize,
     attention_factor: f64,
 }
 
-/// YaRN lets the rotated channels grow by this factor, to keep attention sharp in a stretched context.
-pub fn growth(stretch: f64, multiplier: f64) -> f64 {
-    1.0 + 0.1 * multiplier * stretch.ln()
+/// YaRN's attention scale, which keeps attention sharp in an extended context.
+pub fn mscale(scaling_factor: f64, multiplier: f64) -> f64 {
+    1.0 + 0.1 * multiplier * scaling_factor.ln()
 }
 
 impl RopeKeys {
@@ -34,7 +33,7 @@ impl RopeKeys {
         Self::read_with(file, file.options.rope)
     }
 
-    /// Takes other overrides than the user's, for a family that has keys for some of them.
+    /// Reads with these `overrides` in place of the user's, for a family whose keys supply some of them.
     pub fn read_with(file: &ModelFile, overrides: RopeOverrides) -> Result<Self> {
         let keys = file.keys;
         let stored_scaling = match keys.text("rope.scaling.type")? {
@@ -45,19 +44,19 @@ impl RopeKeys {
         };
         let scaling = overrides.scaling.unwrap_or(stored_scaling);
 
-        let stored_stretch = keys
+        let stored_scaling_factor = keys
             .nonzero("rope.scaling.factor")?
             .or(keys.nonzero("rope.scale_linear")?);
-        let stored_stretch = f64::from(stored_stretch.unwrap_or(1.0));
-        ensure!(
-            stored_stretch > 0.0,
-            "key {} is negative",
-            keys.full("rope.scaling.factor")
-        );
-        let stretch = match overrides.frequency_scale {
+        let stored_scaling_factor = f64::from(stored_scaling_factor.unwrap_or(1.0));
+        keys.check(
+            "rope.scaling.factor",
+            stored_scaling_factor > 0.0,
+            "is negative",
+        )?;
+        let scaling_factor = match overrides.frequency_scale {
             _ if scaling == Scaling::None => 1.0,
             Some(scale) => 1.0 / f64::from(scale),
-            None => stored_stretch,
+            None => stored_scaling_factor,
         };
 
         let original = keys
@@ -67,11 +66,11 @@ impl RopeKeys {
             .or(keys.tokens("context_length")?)
             .unwrap_or(file.options.context)
             .max(1);
-        let stored_base = keys.nonzero("rope.freq_base")?.unwrap_or(USUAL_BASE);
+        let stored_base = keys.nonzero("rope.freq_base")?.unwrap_or(DEFAULT_BASE);
         let attention_factor = f64::from(keys.number("rope.scaling.attn_factor")?.unwrap_or(1.0));
         let mut rope = Self {
             base: overrides.base.unwrap_or(stored_base),
-            stretch,
+            scaling_factor,
             yarn: Yarn {
                 extrapolation: overrides
                     .extrapolation
@@ -82,17 +81,17 @@ impl RopeKeys {
             },
             magnitude: f64::from(overrides.magnitude.unwrap_or(1.0)) * attention_factor,
             stored_base,
-            stored_stretch,
+            stored_scaling_factor,
             stored_context,
             attention_factor,
         };
-        rope.set_yarn_growth(growth(stretch.max(1.0), 1.0));
+        rope.set_mscale(mscale(scaling_factor.max(1.0), 1.0));
         Ok(rope)
     }
 
-    /// Takes away all that stretches the context.
-    pub fn unstretched(mut self) -> Self {
-        self.stretch = 1.0;
+    /// Removes all context extension.
+    pub fn unscaled(mut self) -> Self {
+        self.scaling_factor = 1.0;
         self.yarn.extrapolation = 0.0;
         self.magnitude = 1.0;
         self
@@ -102,48 +101,48 @@ impl RopeKeys {
         self.yarn.extrapolation != 0.0
     }
 
-    /// With YaRN, makes the rotated channels grow by `factor` in all, apart from the file's own factor.
-    pub fn set_yarn_growth(&mut self, factor: f64) {
+    /// With YaRN, makes `factor` the total scale of the rotated channels, apart from the file's `attn_factor`.
+    pub fn set_mscale(&mut self, factor: f64) {
         if self.is_yarn() {
-            self.magnitude = factor / growth(self.stretch, 1.0) * self.attention_factor;
+            self.magnitude = factor / mscale(self.scaling_factor, 1.0) * self.attention_factor;
         }
     }
 
-    /// With YaRN, divides the usual growth by that with `multiplier`.
-    pub fn divide_yarn_growth(&mut self, multiplier: f64) {
-        let stretch = self.stretch.max(1.0);
-        self.set_yarn_growth(growth(stretch, 1.0) / growth(stretch, multiplier));
+    /// With YaRN, sets the scale to mscale(1) / mscale(`multiplier`).
+    pub fn divide_mscale(&mut self, multiplier: f64) {
+        let scaling_factor = self.scaling_factor.max(1.0);
+        self.set_mscale(mscale(scaling_factor, 1.0) / mscale(scaling_factor, multiplier));
     }
 
-    /// Describes RoPE with neither factors nor sections.
-    pub fn spec(&self, rotated_len: usize, pairing: Pairing) -> Result<RopeSpec> {
+    /// Describes RoPE without frequency factors or M-RoPE sections.
+    pub fn spec(&self, rotary_dim: usize, rope_type: RopeType) -> Result<RopeSpec> {
         ensure!(self.base > 0.0, "the RoPE base is negative");
-        let growth = if self.is_yarn() {
-            growth(self.stretch, 1.0)
+        let mscale = if self.is_yarn() {
+            mscale(self.scaling_factor, 1.0)
         } else {
             1.0
         };
         Ok(RopeSpec {
-            rotated_len,
-            pairing,
+            rotary_dim,
+            rope_type,
             base: self.base.into(),
             factors: RopeFactors::None,
-            stretch: self.stretch,
+            scaling_factor: self.scaling_factor,
             yarn: self.yarn,
-            magnitude: self.magnitude * growth,
+            magnitude: self.magnitude * mscale,
             sections: None,
         })
     }
 
-    /// Asks for whichever factors the file has.
+    /// Selects the file's frequency factors, and for LongRoPE the long or the short ones.
     pub fn factors_if_present(&self, file: &ModelFile) -> RopeFactors {
-        // llama.cpp decides by the size of its cache, which it rounds up.
+        // llama.cpp compares the size of its KV cache, which it pads to a multiple of 256.
         let is_long = file.options.context.next_multiple_of(256) > self.stored_context;
         RopeFactors::IfPresent { is_long }
     }
 }
 
-/// Reads sections whose axes take the pairs in turn.
+/// Reads the sections of interleaved M-RoPE, as in Qwen3-VL.
 pub fn interleaved_sections(file: &ModelFile) -> Option<Sections> {
     let pairs = section_lens(file);
     (pairs != [0; 4]).then_some(Sections {
@@ -152,8 +151,8 @@ pub fn interleaved_sections(file: &ModelFile) -> Option<Sections> {
     })
 }
 
-/// Reads sections whose axes take the pairs in runs.
-pub fn sections_in_runs(file: &ModelFile) -> Option<Sections> {
+/// Reads the sections of contiguous M-RoPE, as in Qwen2-VL.
+pub fn contiguous_sections(file: &ModelFile) -> Option<Sections> {
     let pairs = section_lens(file);
     (pairs[0] > 0 && pairs[1] > 0).then_some(Sections {
         pairs,
@@ -169,4 +168,51 @@ fn section_lens(file: &ModelFile) -> [usize; 4] {
             .element("rope.dimension_sections", axis, Value::as_usize);
         stored.ok().flatten().unwrap_or(0).min(MAX_SIZE)
     })
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scaling {
+    None,
+    Linear,
+    Yarn,
+}
+
+/// The values of the `--rope-*` and `--yarn-*` flags. As in llama.cpp, sliding-window layers keep the file's base and
+/// scale.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RopeOverrides {
+    pub scaling: Option<Scaling>,
+    pub base: Option<f32>,
+    pub frequency_scale: Option<f32>,
+    pub original_context: Option<usize>,
+    pub extrapolation: Option<f32>,
+    pub magnitude: Option<f32>,
+    pub beta_fast: Option<f32>,
+    pub beta_slow: Option<f32>,
+}
+
+impl RopeOverrides {
+    /// Checkpoints hold this text, so it must never change.
+    pub fn describe(&self) -> String {
+        let scaling = self.scaling.map(|scaling| match scaling {
+            Scaling::None => "none",
+            Scaling::Linear => "linear",
+            Scaling::Yarn => "yarn",
+        });
+        let words = [
+            word(scaling),
+            word(self.original_context),
+            word(self.base),
+            word(self.frequency_scale),
+            word(self.extrapolation),
+            word(self.magnitude),
+            word(self.beta_fast),
+            word(self.beta_slow),
+        ];
+        words.join(" ")
+    }
+}
+
+fn word(value: Option<impl ToString>) -> String {
+    value.map_or("-".to_owned(), |value| value.to_string())
 }

@@ -10,12 +10,9 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
-use super::norm::Norm;
 use crate::kernels::{Matrix, math};
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::pass::Pass;
 use crate::model::spec::EndsSpec;
-use crate::model::weight::Weight;
+use crate::model::{Binder, Norm, Pass, Shape, Weight};
 
 #[derive(Clone)]
 pub struct Embedding {
@@ -23,13 +20,13 @@ pub struct Embedding {
     positions: Option<Weight>, // (positions, width)
     scale: f32,
     norm: Option<Norm>,
-    /// The residual has this many streams side by side.
+    /// Number of residual streams, which lie side by side in a row.
     pub streams: usize,
 }
 
 impl Embedding {
     pub fn bind(binder: &mut Binder, spec: &EndsSpec) -> Result<Self> {
-        let shape = WeightShape::with_any_rows(binder.width);
+        let shape = Shape::with_any_rows(binder.width);
         let tokens = binder.table("token_embd", shape)?;
         binder.vocabulary = tokens.rows;
         let mut positions = None;

@@ -4,47 +4,40 @@
 //! logits = cap · tanh(scale · output · norm(x) / cap)
 //! ```
 //!
-//! If the residual has several streams, x is their mean or a blend of them.
+//! If the residual has several streams, x is their mean or a learned mix.
 
 use std::ops::Range;
 
 use anyhow::Result;
 
-use super::blend::end::EndBlend;
-use super::norm::Norm;
+use super::residual::StreamMerge;
 use crate::kernels::{Matrix, Operand, Product, math, vectorized};
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::pass::input::Input;
-use crate::model::site::Site;
 use crate::model::spec::EndsSpec;
-use crate::model::weight::Weight;
+use crate::model::{Binder, Footprint, Halt, Input, Norm, Pass, Shape, Site, Weight};
 
-/// This is fixed, because the rounding of a softmax that is taken in tiles depends on where they end.
+/// Vocabulary entries per tile of the softmax. It is fixed, because the rounding depends on where tiles end.
 const TILE_TOKENS: usize = 1024;
-/// One product makes the logits of a span of up to this many tiles.
-const MOST_TILES: usize = 8;
+/// The most tiles in a span, whose logits come from one product.
+const MAX_TILES: usize = 8;
 
 pub struct Head {
-    blend: EndBlend,
+    merge: StreamMerge,
     pub norm: Norm,
-    /// This is the embedding, if the model ties the two.
+    /// The output matrix, or the token embedding if the two are tied.
     pub weight: Weight, // (vocabulary, width)
     cap: Option<f32>,
 }
 
 impl Head {
-    /// The weight gets an entry if `recorded` is its name.
-    pub(in crate::model) fn bind(
+    /// The output matrix gets an imatrix entry if `recorded` is its name.
+    pub(crate) fn bind(
         binder: &mut Binder,
         spec: &EndsSpec,
         embedding: &Weight,
         recorded: Option<&str>,
     ) -> Result<Self> {
         let stored = if binder.has_weight("output") {
-            binder.biased_table("output", WeightShape::new(binder.width, embedding.rows))?
+            binder.biased_table("output", Shape::new(binder.width, embedding.rows))?
         } else {
             embedding.clone()
         };
@@ -57,17 +50,17 @@ impl Head {
         }
         let norm = Norm::bind(binder, spec.output_norm, binder.width)?;
         Ok(Self {
-            blend: EndBlend::bind(binder, spec.streams)?,
+            merge: StreamMerge::bind(binder, spec.streams)?,
             norm,
             weight,
             cap: spec.logit_cap,
         })
     }
 
-    /// Makes a head that merges the streams as this one does, and then has a norm and a weight of its own.
-    pub(in crate::model) fn with(&self, norm: Norm, weight: Weight) -> Self {
+    /// Copies the head with another norm and output matrix.
+    pub(crate) fn with(&self, norm: Norm, weight: Weight) -> Self {
         Self {
-            blend: self.blend.clone(),
+            merge: self.merge.clone(),
             norm,
             weight,
             cap: self.cap,
@@ -76,34 +69,34 @@ impl Head {
 
     /// Counts the multiply-adds for each row that is scored.
     pub fn work(&self) -> f64 {
-        self.weight.work() + self.blend.work()
+        self.weight.work() + self.merge.work()
     }
 
     pub fn footprint(&self) -> Footprint {
         let width = self.weight.width;
-        let blend = self.blend.footprint();
+        let merge = self.merge.footprint();
         let logits = Matrix::<f32>::row_bytes(self.span_tokens());
         Footprint {
-            // All scored rows are made ready before the first span.
+            // The inputs of all scored rows are held while the spans are computed.
             per_wave_row: Operand::row_bytes(width),
-            per_batch_row: Operand::row_bytes(width) + logits.max(blend.per_batch_row),
-            per_thread: Product::thread_bytes(width).max(blend.per_thread),
+            per_batch_row: Operand::row_bytes(width) + logits.max(merge.per_batch_row),
+            per_thread: Product::thread_bytes(width).max(merge.per_thread),
         }
     }
 
     /// Makes norm(x) for some rows of the stream.
-    pub(in crate::model) fn normed(
+    pub(crate) fn normed(
         &self,
         pass: &Pass,
         residual: &Matrix,
         rows: &[u32],
     ) -> Result<Matrix, Halt> {
-        let mut x = self.blend.read(pass, residual, rows)?;
+        let mut x = self.merge.read(pass, residual, rows)?;
         x.update(0..rows.len(), |_, values| self.norm.apply(values));
         Ok(x)
     }
 
-    /// Shows the observer the input of every row. Logits are made only for some rows, and unobserved.
+    /// Shows the observer the output matrix's input for every row, without computing logits.
     pub fn show_inputs(&self, pass: &mut Pass, residual: &Matrix) -> Result<(), Halt> {
         for batch in pass.batches() {
             let rows: Vec<_> = (batch.rows.start as u32..batch.rows.end as u32).collect();
@@ -113,7 +106,7 @@ impl Head {
         Ok(())
     }
 
-    /// Makes some rows of the stream ready for [`Self::logits`]. `adjust` may change each after the norm.
+    /// Prepares some rows of the stream for [`Self::logits`], unobserved. `adjust` may change each after the norm.
     pub fn input(
         &self,
         pass: &Pass,
@@ -126,10 +119,10 @@ impl Head {
         pass.unobserved_input(&self.weight, values, rows.to_vec())
     }
 
-    /// Wide models run on many threads, which need wide products. Their logits still take little
-    /// memory beside their layers.
+    /// Vocabulary entries per span. Wider models get more: they run on more threads, and their layers take more memory
+    /// anyway.
     fn span_tokens(&self) -> usize {
-        (self.weight.width / 512).clamp(1, MOST_TILES) * TILE_TOKENS
+        (self.weight.width / 512).clamp(1, MAX_TILES) * TILE_TOKENS
     }
 
     /// Lists the tokens of each span.

@@ -1,29 +1,34 @@
-//! One layer: a list of sublayers, each of which adds to the residual stream.
+//! A layer: a list of sublayers, each of which adds to the residual stream.
+//!
+//! ```text
+//! x ← x + scale · post_norm(operator(norm(x)))
+//! ```
+//!
+//! With several streams, a [`Connection`] replaces the plain read and the plain sum.
 
 use anyhow::Result;
 
-use super::blend::saved::SavedBlend;
-use super::connection::Connection;
 use super::embedding::Embedding;
-use super::norm::Norm;
-use super::sublayer::Sublayer;
-use crate::kernels::{Matrix, math};
-use crate::model::binder::Binder;
-use crate::model::footprint::Footprint;
-use crate::model::pass::halt::Halt;
-use crate::model::pass::observer::ResidualState;
-use crate::model::pass::{Demand, Pass};
-use crate::model::spec::LayerSpec;
-use crate::model::stream::Stream;
+use super::ffn::FeedForward;
+use super::mixer;
+use super::mixer::Mixer;
+use super::ngram::Ngram;
+use super::per_layer_input::PerLayerInput;
+use super::residual::{AttnRes, Branch, Connection};
+use crate::kernels::{Matrix, Operand, math};
+use crate::model::spec::{LayerSpec, OperatorSpec, SublayerSpec};
+use crate::model::{
+    Batch, Binder, Demand, Footprint, Halt, Norm, Normed, Pass, ResidualState, Stream,
+};
 
 pub struct Layer {
     sublayers: Vec<Sublayer>,
     output_scale: Option<f32>,
-    output_blend: Option<SavedBlend>,
+    output_attn_res: Option<AttnRes>,
 }
 
 impl Layer {
-    pub(in crate::model) fn bind(
+    pub(crate) fn bind(
         binder: &mut Binder,
         spec: &LayerSpec,
         embedding: &Embedding,
@@ -36,18 +41,18 @@ impl Layer {
         if let Some(tensor) = spec.output_scale {
             output_scale = Some(binder.vector(tensor, 1)?[0]);
         }
-        let mut output_blend = None;
-        if let Some(blend) = spec.output_blend {
-            output_blend = Some(binder.globally(|binder| SavedBlend::bind(binder, blend))?);
+        let mut output_attn_res = None;
+        if let Some(attn_res) = spec.output_attn_res {
+            output_attn_res = Some(binder.globally(|binder| AttnRes::bind(binder, attn_res))?);
         }
         Ok(Self {
             sublayers,
             output_scale,
-            output_blend,
+            output_attn_res,
         })
     }
 
-    /// Counts the mixers at the start of the layer. They are its first half, and the rest is its second.
+    /// Counts the mixers at the start of the layer, which are scored as its attention half. The rest is its FFN half.
     pub fn leading_mixers(&self) -> usize {
         self.sublayers
             .iter()
@@ -55,7 +60,7 @@ impl Layer {
             .count()
     }
 
-    /// Whether it has both halves, and the second reads what entered the layer.
+    /// Whether the layer has both halves, and they run in parallel.
     pub fn has_parallel_halves(&self) -> bool {
         let mixers = self.leading_mixers();
         let second_half = self.sublayers.get(mixers);
@@ -80,20 +85,20 @@ impl Layer {
         let mut footprint = Footprint::default();
         let mut states = 0;
         for sublayer in &self.sublayers {
-            // The states that the sublayers leave are all kept for the observer.
+            // Every sublayer's output is kept for the observer.
             states += Matrix::<f32>::row_bytes(sublayer.residual_width);
             let mut own = sublayer.footprint(context);
             own.per_wave_row += states;
             footprint = footprint.then(own);
         }
-        if let Some(blend) = &self.output_blend {
-            footprint.per_wave_row = footprint.per_wave_row.max(states + blend.row_bytes());
+        if let Some(attn_res) = &self.output_attn_res {
+            footprint.per_wave_row = footprint.per_wave_row.max(states + attn_res.row_bytes());
         }
         footprint
     }
 
-    /// Returns the new residual, if that was demanded. The stream keeps its old one, so that a layer that
-    /// has been stopped can be run again.
+    /// Returns the new residual, if it is demanded. The stream keeps the old one, so that a stopped layer can run
+    /// again.
     pub fn run(
         &self,
         pass: &mut Pass,
@@ -115,13 +120,13 @@ impl Layer {
             end.update(0..start.rows(), |_, values| math::scale(values, scale));
         }
         self.show_states(pass, stream, &states);
-        Ok(states.pop().map(|end| match &self.output_blend {
-            Some(blend) => blend.read(pass, &end, &mut stream.shared),
+        Ok(states.pop().map(|end| match &self.output_attn_res {
+            Some(attn_res) => attn_res.read(pass, &end, &mut stream.shared),
             None => end,
         }))
     }
 
-    /// `states` are what the sublayers have left.
+    /// Shows the observer the layer's input and `states`, the residual after each sublayer.
     fn show_states(&self, pass: &mut Pass, stream: &Stream, states: &[Matrix]) {
         let [saved_at_start, _] = self
             .sublayers
@@ -139,5 +144,164 @@ impl Layer {
             });
         }
         pass.observer.residuals(&shown);
+    }
+}
+
+struct Sublayer {
+    /// Channels of the operator's input and output.
+    width: usize,
+    /// Channels of all residual streams together.
+    residual_width: usize,
+    connection: Connection,
+    norm: Option<Norm>,
+    operator: Operator,
+    post_norm: Option<Norm>,
+    residual_scale: f32,
+}
+
+enum Operator {
+    Mixer(Box<dyn Mixer>),
+    FeedForward(Box<FeedForward>),
+    PerLayerInput(Box<PerLayerInput>),
+}
+
+impl Sublayer {
+    fn bind(binder: &mut Binder, spec: &SublayerSpec, embedding: &Embedding) -> Result<Self> {
+        let width = match spec.operator {
+            OperatorSpec::Ngram(_) => embedding.residual_width(),
+            _ => binder.width,
+        };
+        let connection = Connection::bind(binder, spec, embedding.streams)?;
+        let norm = Norm::bind_optional(binder, spec.norm, width)?;
+        let operator = match &spec.operator {
+            OperatorSpec::Mixer(spec) => Operator::Mixer(mixer::bind(binder, spec)?),
+            OperatorSpec::FeedForward(spec) => {
+                Operator::FeedForward(FeedForward::bind(binder, spec)?.into())
+            }
+            OperatorSpec::PerLayerInput(spec) => {
+                Operator::PerLayerInput(PerLayerInput::bind(binder, *spec, embedding)?.into())
+            }
+            OperatorSpec::Ngram(spec) => {
+                Operator::Mixer(Box::new(Ngram::bind(binder, spec, embedding.streams)?))
+            }
+        };
+        Ok(Self {
+            width,
+            residual_width: embedding.residual_width(),
+            connection,
+            norm,
+            operator,
+            post_norm: Norm::bind_optional(binder, spec.post_norm, width)?,
+            residual_scale: spec.residual_scale,
+        })
+    }
+
+    fn is_mixer(&self) -> bool {
+        matches!(self.operator, Operator::Mixer(_))
+    }
+
+    fn work(&self, context: usize) -> f64 {
+        let operator = match &self.operator {
+            Operator::Mixer(mixer) => mixer.work(context),
+            Operator::FeedForward(ffn) => ffn.work(),
+            Operator::PerLayerInput(input) => input.work(),
+        };
+        operator + self.connection.work()
+    }
+
+    /// Bounds the workspace, without the residual that [`Self::run`] returns.
+    fn footprint(&self, context: usize) -> Footprint {
+        let mut footprint = match &self.operator {
+            Operator::Mixer(mixer) => mixer.footprint(context),
+            Operator::FeedForward(ffn) => ffn.footprint(),
+            Operator::PerLayerInput(input) => input.footprint(),
+        };
+        if !matches!(self.operator, Operator::FeedForward(_)) {
+            // A mixer's footprint omits its input.
+            footprint.per_batch_row += Operand::row_bytes(self.width);
+        } else if self.residual_width > self.width {
+            // With several streams, the FFN's output cannot be reused as the new residual.
+            footprint.per_wave_row += Matrix::<f32>::row_bytes(self.width);
+        }
+        self.connection.footprint_around(footprint)
+    }
+
+    /// Returns the residual that follows `latest`. With [`Demand::InputsOnly`] there may be none.
+    fn run(
+        &self,
+        pass: &mut Pass,
+        layer_start: &Matrix,
+        latest: &Matrix,
+        shared: &mut [Matrix],
+        demand: Demand,
+    ) -> Result<Option<Matrix>, Halt> {
+        let branch = self.connection.open(pass, layer_start, latest, shared)?;
+        let state = match &self.operator {
+            Operator::Mixer(mixer) => {
+                self.run_in_batches(pass, &branch, latest, |pass, x, batch| {
+                    mixer.run(pass, x, batch, shared)
+                })?
+            }
+            Operator::PerLayerInput(input) => {
+                self.run_in_batches(pass, &branch, latest, |pass, x, batch| {
+                    input.run(pass, x, &batch.rows)
+                })?
+            }
+            // Experts take the whole wave at once, so that each of them is read only once.
+            Operator::FeedForward(ffn) => {
+                let Some(y) = ffn.run(pass, self.normed(&branch), layer_start, demand)? else {
+                    return Ok(None);
+                };
+                let mut state = self.widened(pass, y);
+                state.update(0..latest.rows(), |row, values| {
+                    self.join(&branch, row, values, latest)
+                });
+                state
+            }
+        };
+        Ok(Some(state))
+    }
+
+    fn normed<'a>(&'a self, branch: &'a Branch) -> Normed<'a> {
+        Normed {
+            residual: branch.x(),
+            norm: self.norm.as_ref(),
+        }
+    }
+
+    fn run_in_batches(
+        &self,
+        pass: &mut Pass,
+        branch: &Branch,
+        latest: &Matrix,
+        mut operator: impl FnMut(&mut Pass, Normed, &Batch) -> Result<Matrix, Halt>,
+    ) -> Result<Matrix, Halt> {
+        let mut state = pass.matrix(latest.rows(), self.residual_width);
+        for batch in pass.batches() {
+            let y = operator(pass, self.normed(branch), &batch)?; // (batch rows, width)
+            state.update(batch.rows.clone(), |row, values| {
+                values[..self.width].copy_from_slice(y.row(row));
+                self.join(branch, batch.rows.start + row, values, latest);
+            });
+        }
+        Ok(state)
+    }
+
+    /// Gives each row of `y` room for all streams.
+    fn widened(&self, pass: &Pass, y: Matrix) -> Matrix {
+        if self.residual_width == self.width {
+            return y;
+        }
+        pass.matrix_from_rows(y.rows(), self.residual_width, |row, out| {
+            out[..self.width].copy_from_slice(y.row(row));
+        })
+    }
+
+    /// Replaces one row of the operator's output, at the start of `values`, by that row of the new residual.
+    fn join(&self, branch: &Branch, row: usize, values: &mut [f32], latest: &Matrix) {
+        if let Some(norm) = &self.post_norm {
+            norm.apply(&mut values[..self.width]);
+        }
+        branch.join(row, values, self.residual_scale, latest.row(row));
     }
 }

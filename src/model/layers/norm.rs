@@ -12,19 +12,15 @@ use std::ops::Range;
 use anyhow::Result;
 
 use crate::kernels::{Matrix, math, vectorized};
-use crate::model::binder::Binder;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::pass::input::Input;
 use crate::model::spec::{NormKind, NormSpec, NormTensors};
-use crate::model::weight::Weight;
+use crate::model::{Binder, Halt, Input, Pass, Weight};
 
 #[derive(Clone)]
 pub struct Norm {
     kind: NormKind,
-    pub(in crate::model) weight: Vec<f32>,
-    pub(in crate::model) bias: Option<Vec<f32>>,
-    pub(in crate::model) epsilon: f32,
+    pub(crate) weight: Vec<f32>,
+    pub(crate) bias: Option<Vec<f32>>,
+    pub(crate) epsilon: f32,
 }
 
 /// The residual stream as an operator reads it: through a norm, if its sublayer has one.
@@ -35,7 +31,7 @@ pub struct Normed<'a> {
 }
 
 impl Norm {
-    pub(in crate::model) fn bind(binder: &mut Binder, spec: NormSpec, len: usize) -> Result<Self> {
+    pub(crate) fn bind(binder: &mut Binder, spec: NormSpec, len: usize) -> Result<Self> {
         let weight_name = format!("{}.weight", spec.tensor);
         let bias_name = format!("{}.bias", spec.tensor);
         let weight = match spec.tensors {
@@ -56,8 +52,8 @@ impl Norm {
         })
     }
 
-    /// Makes an RMSNorm whose weights are not stored as they are.
-    pub(in crate::model) fn rms(weight: Vec<f32>, epsilon: f32) -> Self {
+    /// Makes an RMSNorm from weights that the caller has read or derived.
+    pub(crate) fn rms(weight: Vec<f32>, epsilon: f32) -> Self {
         Self {
             kind: NormKind::Rms,
             weight,
@@ -66,7 +62,7 @@ impl Norm {
         }
     }
 
-    pub(in crate::model) fn bind_optional(
+    pub(crate) fn bind_optional(
         binder: &mut Binder,
         spec: Option<NormSpec>,
         len: usize,
@@ -78,7 +74,7 @@ impl Norm {
         self.apply_from(0, values);
     }
 
-    /// Norms `values` by themselves, with the weights and biases from `first_channel` on.
+    /// Normalizes a part of a row on its own, with the weights and biases from `first_channel` on.
     pub fn apply_from(&self, first_channel: usize, values: &mut [f32]) {
         if self.kind == NormKind::Identity {
             return;
@@ -101,7 +97,7 @@ impl Norm {
         );
     }
 
-    /// Norms each stream of `width` values by itself, with weights of its own.
+    /// Normalizes each stream of `width` channels on its own, with its part of the weights.
     pub fn apply_to_each(&self, width: usize, streams: &mut [f32]) {
         for (index, stream) in streams.chunks_exact_mut(width).enumerate() {
             self.apply_from(index * width, stream);
@@ -115,7 +111,14 @@ impl Norm {
 }
 
 impl<'a> Normed<'a> {
-    /// Reads the same stream through `norm` instead, if there is one.
+    pub fn without_norm(residual: &'a Matrix) -> Self {
+        Self {
+            residual,
+            norm: None,
+        }
+    }
+
+    /// Replaces the norm by `norm`, if that is given.
     pub fn or_through(self, norm: Option<&'a Norm>) -> Self {
         Self {
             norm: norm.or(self.norm),

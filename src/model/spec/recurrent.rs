@@ -1,66 +1,67 @@
 //! Descriptions of mixers that carry a state from token to token.
 
-use super::norm::NormSpec;
+use super::NormSpec;
 
+/// Gated DeltaNet.
 #[derive(Clone, Debug)]
 pub struct DeltaNetSpec {
     pub key_heads: usize,
     pub value_heads: usize,
-    pub head_len: usize,
-    /// The convolution reaches over this many tokens.
-    pub conv_len: usize,
+    pub head_dim: usize,
+    /// Taps of the causal convolution.
+    pub conv_kernel: usize,
     pub head_order: HeadOrder,
-    pub length_guard: LengthGuard,
-    /// Whether the gate on the heads' results is a sigmoid, and not silu.
+    pub l2_norm: L2Norm,
+    /// Whether the output gate is a sigmoid instead of SiLU.
     pub has_sigmoid_gate: bool,
     pub norm: NormSpec,
 }
 
-/// What keeps a query or key from being divided by a length of 0.
+/// The L2 normalization of queries and keys, by where its epsilon goes.
 #[derive(Clone, Copy, Debug)]
-pub enum LengthGuard {
-    /// A shorter one is scaled as if it were this long.
-    AtLeast(f32),
-    /// This is added to the square of the length.
-    InSquare(f32),
+pub enum L2Norm {
+    /// x / max(‖x‖, ε)
+    MaxEpsilon(f32),
+    /// x / √(‖x‖² + ε)
+    AddEpsilon(f32),
 }
 
-impl LengthGuard {
-    /// The kernels of flash-linear-attention have this one, whatever a model's epsilon is.
-    pub const AS_TRAINED: Self = Self::InSquare(1e-6);
+impl L2Norm {
+    /// The form in the kernels of flash-linear-attention, whatever the model's own epsilon.
+    pub const FLA: Self = Self::AddEpsilon(1e-6);
 }
 
-/// How the value heads of a delta net share the key heads.
+/// The key head of each value head in Gated DeltaNet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HeadOrder {
-    /// Neighbours share one: 0, 0, 1, 1. Beta and dt come from one tensor, `ssm_ba`.
-    InRuns,
-    /// They take them in turn: 0, 1, 0, 1. Beta and dt come from `ssm_beta` and `ssm_alpha`.
-    InTurn,
+    /// 0, 0, 1, 1. Beta and dt come from one tensor, `ssm_ba`.
+    Grouped,
+    /// 0, 1, 0, 1. Beta and dt come from `ssm_beta` and `ssm_alpha`.
+    Tiled,
 }
 
-/// Kimi delta attention: a delta net with a decay for each channel of the key.
+/// Kimi delta attention: Gated DeltaNet with a decay for each channel of the key.
 #[derive(Clone, Debug)]
 pub struct KdaSpec {
     pub heads: usize,
-    pub head_len: usize,
-    /// The convolutions reach over this many tokens.
-    pub conv_len: usize,
-    pub length_guard: LengthGuard,
-    /// These give f, from which the decays are made.
-    pub decay: ChainSpec,
-    /// With a bound, a decay's logarithm is bound · sigmoid(a · f). Without, it is −a · softplus(f).
+    pub head_dim: usize,
+    /// Taps of the causal convolutions.
+    pub conv_kernel: usize,
+    pub l2_norm: L2Norm,
+    /// The projection to f, from which the decays are computed.
+    pub decay: ProjectionSpec,
+    /// The bound in the log decay bound · sigmoid(a · f). Without one, the log decay is −a · softplus(f).
     pub log_decay_bound: Option<f32>,
     /// Whether `ssm_a` holds −a, and not a.
     pub stores_negated_a: bool,
-    /// These give the gate on the heads' results.
-    pub gate: ChainSpec,
+    /// The projection to the output gate.
+    pub gate: ProjectionSpec,
     pub norm: NormSpec,
 }
 
-/// One matrix, or two with a short vector between them.
+/// The names of one matrix, or of a low-rank pair.
 #[derive(Clone, Copy, Debug)]
-pub struct ChainSpec {
+pub struct ProjectionSpec {
     pub first: &'static str,
     pub second: Option<&'static str>,
 }
@@ -68,14 +69,14 @@ pub struct ChainSpec {
 #[derive(Clone, Debug)]
 pub struct Mamba2Spec {
     pub heads: usize,
-    /// The heads have this many channels together.
-    pub inner_len: usize,
-    /// Each channel keeps this many values from token to token.
-    pub state_len: usize,
-    /// The heads form this many runs. Each run shares B and C, and is normed as one.
+    /// Channels of all heads together.
+    pub inner_size: usize,
+    /// State values per channel.
+    pub state_size: usize,
+    /// Number of groups of consecutive heads. A group shares B and C, and is normalized as one.
     pub groups: usize,
-    /// The convolution reaches over this many tokens.
-    pub conv_len: usize,
+    /// Taps of the causal convolution.
+    pub conv_kernel: usize,
     pub norm: Option<NormSpec>,
     /// Whether the layer has attention too, whose inputs are then recorded apart from this mixer's.
     pub is_beside_attention: bool,
@@ -83,20 +84,20 @@ pub struct Mamba2Spec {
 
 #[derive(Clone, Debug)]
 pub struct MambaSpec {
-    /// The scan has this many channels.
-    pub inner_len: usize,
-    /// Each channel keeps this many values from token to token.
-    pub state_len: usize,
-    /// The steps of all channels are made from this many values.
-    pub step_rank: usize,
-    /// The convolution reaches over this many tokens.
-    pub conv_len: usize,
-    pub selection_norms: Option<SelectionNormsSpec>,
+    /// Channels of the scan.
+    pub inner_size: usize,
+    /// State values per channel.
+    pub state_size: usize,
+    /// Rank of the projection to dt.
+    pub dt_rank: usize,
+    /// Taps of the causal convolution.
+    pub conv_kernel: usize,
+    pub dt_b_c_norms: Option<DtBcNormsSpec>,
 }
 
-/// RMSNorms on the three vectors by which a token steers a scan: that for its steps, B and C.
+/// RMSNorms on the low-rank dt, on B and on C.
 #[derive(Clone, Copy, Debug)]
-pub struct SelectionNormsSpec {
+pub struct DtBcNormsSpec {
     pub epsilon: f32,
     /// Whether they have the weights `ssm_dt_norm`, `ssm_b_norm` and `ssm_c_norm`.
     pub has_weights: bool,
@@ -104,6 +105,6 @@ pub struct SelectionNormsSpec {
 
 #[derive(Clone, Debug)]
 pub struct ShortConvSpec {
-    /// The convolution reaches over this many tokens.
-    pub conv_len: usize,
+    /// Taps of the causal convolution.
+    pub conv_kernel: usize,
 }

@@ -1,15 +1,14 @@
-//! One chat template, which is given each conversation in the form that it writes most of.
+//! One chat template, and the search for the form of conversation of which it drops the least.
 
 use anyhow::{Result, anyhow, ensure};
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Value, json};
 
-use super::conversation::Conversation;
-use super::dialect::{ChatDialect, ReasoningForm, SystemForm};
-use super::jinja::{self, TEMPLATE_NAME};
-use super::limits::StepLimit;
-use super::omissions::{MarkedConversation, Omissions, SYSTEM};
+use super::dialect::{Dialect, ReasoningForm, SystemForm};
+use super::jinja::TEMPLATE_NAME;
+use super::omissions::{MarkedConversation, SYSTEM};
+use super::{Conversation, Omissions, StepLimit, jinja};
 
 /// The spellings that a template has as `bos_token` and `eos_token`.
 #[derive(Clone, Debug, Default)]
@@ -21,14 +20,14 @@ pub struct TemplateTokens {
 pub struct ChatTemplate {
     environment: Environment<'static>,
     tokens: TemplateTokens,
-    dialect: ChatDialect,
+    dialect: Dialect,
     steps: StepLimit,
 }
 
 #[derive(Debug)]
-pub struct RenderedChat {
+pub struct Rendered {
     pub text: String,
-    /// All that the template saw.
+    /// The variables that the template was given.
     pub variables: Value,
     pub omissions: Omissions,
 }
@@ -43,24 +42,24 @@ impl ChatTemplate {
             environment,
             tokens,
             steps,
-            dialect: ChatDialect {
+            dialect: Dialect {
                 reasoning: ReasoningForm::Usual,
                 has_openai_calls: false,
             },
         };
-        let with_openai_calls = ChatDialect {
+        let with_openai_calls = Dialect {
             has_openai_calls: true,
             ..template.dialect
         };
         template.adopt_if_better(with_openai_calls, &[trial_call("")])?;
         for reasoning in ReasoningForm::UNUSUAL {
             let trials = match reasoning {
-                // Any template would copy the tags, but only a model whose template names them knows them.
+                // Any template would copy the tags, but a model knows them only if its template names them.
                 ReasoningForm::Inline if !source.contains("<think>") => continue,
                 ReasoningForm::Inline => vec![trial_answer()],
                 _ => vec![trial_answer(), trial_call("It needs sowing.")],
             };
-            let dialect = ChatDialect {
+            let dialect = Dialect {
                 reasoning,
                 ..template.dialect
             };
@@ -71,8 +70,8 @@ impl ChatTemplate {
     }
 
     /// Changes to `dialect` if the trials then lose fewer parts.
-    fn adopt_if_better(&mut self, dialect: ChatDialect, trials: &[Value]) -> Result<()> {
-        let losses_in = |dialect: ChatDialect| -> Result<usize> {
+    fn adopt_if_better(&mut self, dialect: Dialect, trials: &[Value]) -> Result<()> {
+        let losses_in = |dialect: Dialect| -> Result<usize> {
             let mut losses = 0;
             for trial in trials {
                 let marked = MarkedConversation::new(&Conversation::from_record(trial)?);
@@ -105,13 +104,13 @@ impl ChatTemplate {
     }
 
     /// Moves system messages only if the template refuses or drops them where they are.
-    pub fn render(&self, conversation: &Conversation) -> Result<RenderedChat> {
+    pub fn render(&self, conversation: &Conversation) -> Result<Rendered> {
         let mut best = unless_endless(self.render_as(SystemForm::AsGiven, conversation))?;
         let mut roles = conversation.messages.iter().map(|it| &it["role"]);
         if !roles.any(|role| role == "system") {
             return best;
         }
-        let losses = |outcome: &Result<RenderedChat>| match outcome {
+        let losses = |outcome: &Result<Rendered>| match outcome {
             Ok(rendered) => rendered.omissions.lost(SYSTEM),
             Err(_) => usize::MAX,
         };
@@ -127,7 +126,7 @@ impl ChatTemplate {
         best
     }
 
-    fn render_as(&self, form: SystemForm, conversation: &Conversation) -> Result<RenderedChat> {
+    fn render_as(&self, form: SystemForm, conversation: &Conversation) -> Result<Rendered> {
         let variables_of =
             |it: &Conversation| self.variables_in(self.dialect, form.apply(it.clone()));
         let marked = MarkedConversation::new(conversation);
@@ -142,19 +141,19 @@ impl ChatTemplate {
             !text.trim().is_empty(),
             "the chat template writes nothing for it"
         );
-        Ok(RenderedChat {
+        Ok(Rendered {
             text,
             variables,
             omissions,
         })
     }
 
-    /// Gives all that the template sees of a conversation whose system messages stay where they are.
+    /// Gives the template's variables for a conversation, with system messages left where they are.
     pub fn variables(&self, conversation: &Conversation) -> Value {
         self.variables_in(self.dialect, conversation.clone())
     }
 
-    fn variables_in(&self, dialect: ChatDialect, conversation: Conversation) -> Value {
+    fn variables_in(&self, dialect: Dialect, conversation: Conversation) -> Value {
         let mut variables = json!({
             "bos_token": self.tokens.bos,
             "eos_token": self.tokens.eos,
@@ -180,7 +179,8 @@ impl ChatTemplate {
     }
 }
 
-/// Gives a refusal as the inner error, since another form may be accepted. No form helps a template to end.
+/// Makes running out of fuel the outer error, which is fatal. Any other is the inner one, since another form of the
+/// conversation may be accepted.
 fn unless_endless<T>(outcome: Result<T>) -> Result<Result<T>> {
     match outcome {
         Err(error) if error.is::<StepLimit>() => Err(error),

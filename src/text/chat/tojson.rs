@@ -2,14 +2,16 @@
 
 use std::io::{self, Write};
 
+use minijinja::Error;
 use minijinja::value::{Kwargs, Value};
-use minijinja::{Error, ErrorKind};
 use serde::Serialize;
 use serde_json::Serializer;
 use serde_json::ser::{Formatter, PrettyFormatter};
 
-/// A deeper indent than this can only be a mistake, and would take much memory.
-const MOST_INDENT: usize = 64;
+use super::jinja::invalid;
+
+/// Spaces per level. More can only be a mistake, and would take much memory.
+const MAX_INDENT: usize = 64;
 
 /// Writes all on one line, with these strings between the items and after the keys.
 struct Separators<'a> {
@@ -29,9 +31,8 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let sort_keys: Option<bool> = options.get("sort_keys")?;
     options.assert_all_used()?;
 
-    let invalid = |cause: String| Error::new(ErrorKind::InvalidOperation, cause);
     if value.is_undefined() {
-        return Err(invalid("an undefined value has no JSON".into()));
+        return Err(invalid("an undefined value has no JSON"));
     }
     let mut json = serde_json::to_value(value).map_err(|error| invalid(error.to_string()))?;
     if sort_keys == Some(true) {
@@ -39,7 +40,7 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     }
     let text = match (indent, separators.as_deref()) {
         (Some(indent), _) => {
-            let spaces = vec![b' '; indent.min(MOST_INDENT)];
+            let spaces = vec![b' '; indent.min(MAX_INDENT)];
             write(&json, PrettyFormatter::with_indent(&spaces))
         }
         (None, Some([item, key])) => write(&json, Separators { item, key }),
@@ -52,7 +53,7 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     })
 }
 
-/// Writes a value as `json.dumps` does by default, but leaves other scripts as they are.
+/// Writes a value as `json.dumps` does by default, but without escaping non-ASCII characters.
 pub fn with_spaces(value: &serde_json::Value) -> String {
     write(value, SPACED)
 }

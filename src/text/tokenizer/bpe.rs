@@ -1,16 +1,14 @@
-//! Byte-pair encoding: neighbours join in the order of a list of merges.
+//! Byte-pair encoding (BPE), which merges adjacent symbols in the order of a list of merges.
 
 use std::borrow::Cow;
 
 use anyhow::{Result, bail};
 
-use super::junctions::Junctions;
-use super::merge::Merger;
-use super::rules::{Alphabet, PreTokenizer};
-use super::special::Extent;
-use super::spelling::{byte_token, characters, mark_spaces};
+use super::Extent;
+use super::merge::{Bigrams, Merger};
+use super::rules::PreTokenizer;
 use super::splitter::Splitter;
-use super::table::StringTable;
+use super::vocab::{StringTable, byte_token, characters, mark_spaces};
 use crate::gguf::Metadata;
 
 /// The printable character that stands for each byte in a byte-level vocabulary.
@@ -30,14 +28,13 @@ const BYTE_CHARACTERS: [char; 256] = {
 };
 
 pub struct Bpe {
-    /// The merges are kept as the file has them, `left right`. No symbol holds a space, so that is
-    /// a unique key.
+    /// The merges by rank, each as `left right`. No symbol holds a space, so that is a unique key.
     merges: StringTable,
     splitter: Splitter,
     ignore_merges: bool,
-    /// This is present when symbols are raw characters, since such vocabularies split the text into
-    /// lines only.
-    junctions: Option<Junctions>,
+    /// The bigrams of the merges, unless the vocabulary is byte-level. They split what the patterns leave as whole
+    /// lines.
+    bigrams: Option<Bigrams>,
 }
 
 impl Bpe {
@@ -47,26 +44,23 @@ impl Bpe {
             None if pre.merges_optional => StringTable::default(),
             None => bail!("the BPE vocabulary has no merges (key tokenizer.ggml.merges)"),
         };
-        let junctions = match pre.alphabet {
-            Alphabet::Characters => Some(junctions_of(&merges)),
-            Alphabet::Bytes => None,
-        };
+        let bigrams = (!pre.is_byte_level).then(|| bigrams_of(&merges));
         Ok(Self {
             merges,
             splitter: Splitter::new(pre.patterns, pre.grouping)?,
             ignore_merges: pre.ignore_merges,
-            junctions,
+            bigrams,
         })
     }
 
     /// Makes the text valid UTF-8, with U+FFFD for each byte that was not.
     pub fn normalize<'t>(&self, text: &'t [u8]) -> Cow<'t, [u8]> {
-        if self.junctions.is_none() && str::from_utf8(text).is_ok() {
+        if self.bigrams.is_none() && str::from_utf8(text).is_ok() {
             return text.into();
         }
         let mut valid = Vec::with_capacity(text.len());
         for run in text.utf8_chunks() {
-            match self.junctions {
+            match self.bigrams {
                 Some(_) => mark_spaces(run.valid().as_bytes(), &mut valid),
                 None => valid.extend(run.valid().as_bytes()),
             }
@@ -82,11 +76,10 @@ impl Bpe {
             Extent::Whole => text,
             Extent::Start => self.splitter.settled(text),
         };
-        self.splitter
-            .split(text, &mut |piece| match &self.junctions {
-                Some(junctions) if !piece.starts_with(b"\n") => junctions.split(piece, on_piece),
-                _ => on_piece(piece),
-            });
+        self.splitter.split(text, &mut |piece| match &self.bigrams {
+            Some(bigrams) if !piece.starts_with(b"\n") => bigrams.split(piece, on_piece),
+            _ => on_piece(piece),
+        });
     }
 
     /// Appends the ids of one piece. `scratch` only saves an allocation.
@@ -98,7 +91,7 @@ impl Bpe {
         merger: &mut Merger,
         ids: &mut Vec<u32>,
     ) {
-        let byte_level = self.junctions.is_none();
+        let byte_level = self.bigrams.is_none();
         let (spelling, try_whole) = if byte_level {
             scratch.clear();
             for &byte in piece {
@@ -131,16 +124,16 @@ impl Bpe {
     }
 }
 
-/// Collects the characters on either side of each merge's seam.
-fn junctions_of(merges: &StringTable) -> Junctions {
-    let mut junctions = Junctions::new();
+/// Collects the two characters that meet in each merge.
+fn bigrams_of(merges: &StringTable) -> Bigrams {
+    let mut bigrams = Bigrams::new();
     for merge in merges.iter() {
         if let Some(seam) = merge.iter().position(|&byte| byte == b' ')
             && let Some(left) = characters(&merge[..seam]).last()
             && let Some(right) = characters(&merge[seam + 1..]).next()
         {
-            junctions.insert(left, right);
+            bigrams.insert(left, right);
         }
     }
-    junctions
+    bigrams
 }

@@ -4,45 +4,40 @@
 //! within each piece neighbouring symbols are merged into tokens.
 
 mod bpe;
-mod groups;
-mod junctions;
-mod kinds;
 mod matcher;
 mod merge;
 mod patterns;
 mod rules;
 mod special;
-mod spelling;
 mod splitter;
 mod spm;
-mod table;
+mod vocab;
 
 use std::collections::VecDeque;
 use std::fmt;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use self::bpe::Bpe;
+use self::merge::Merger;
+use self::special::{Fragment, SpecialTokens};
+use self::spm::Spm;
+use self::vocab::StringTable;
+use crate::gguf::Metadata;
+
 pub(super) use special::Extent;
 
-use crate::gguf::Metadata;
-use bpe::Bpe;
-use merge::Merger;
-use special::{Fragment, SpecialTokens};
-use spm::Spm;
-use table::StringTable;
-
-/// How many pieces before the end of an unfinished text may still change when more text follows. No
-/// pattern looks further than three pieces ahead, and a character cut in half adds up to three
-/// more.
+/// Pieces at the end of a partial text that may change when more follows. No pattern looks further than three pieces
+/// ahead, and a character cut in half adds up to three more.
 const UNSETTLED_PIECES: usize = 16;
-/// Merging a piece takes at most this much memory for each of its bytes.
+/// Bytes of memory for merging, per byte of a piece.
 const BYTES_TO_MERGE: usize = 50;
-/// An id is stored twice: in the list of all, and in its chunk.
-pub(super) const BYTES_PER_ID: usize = 2 * size_of::<u32>();
+/// Bytes of memory per id, which is stored in the list of all ids and in its chunk.
+const BYTES_PER_ID: usize = 2 * size_of::<u32>();
 
-/// A text's ids, and the work on them, would take more than the memory that was given.
+/// The error for a text that cannot be tokenized in the given memory.
 #[derive(Debug)]
-pub(super) struct NoRoom;
+pub(super) struct OutOfMemory;
 
 pub struct Tokenizer {
     tokens: StringTable,
@@ -71,21 +66,18 @@ impl Tokenizer {
             .filter(|tokens| tokens.len() > 0)
             .context("the vocabulary has no tokens (key tokenizer.ggml.tokens)")?;
         let special = SpecialTokens::new(metadata, &tokens)?;
-        let algorithm;
-        let bos_defaults;
-        if kind == "llama" {
-            algorithm = Algorithm::Spm(Spm::new(metadata, &tokens)?);
-            bos_defaults = rules::Bos::SENTENCEPIECE;
+        let (algorithm, bos_defaults) = if kind == "llama" {
+            (
+                Algorithm::Spm(Spm::new(metadata, &tokens)?),
+                rules::Bos::SENTENCEPIECE,
+            )
         } else {
-            let name = if kind == "gemma4" {
-                Some(kind)
-            } else {
-                metadata.str("tokenizer.ggml.pre")?
-            };
-            let pre = rules::lookup(name.unwrap_or_default())?;
-            algorithm = Algorithm::Bpe(Bpe::new(metadata, &pre)?);
-            bos_defaults = pre.bos;
-        }
+            let pre = rules::lookup(match kind {
+                "gemma4" => kind,
+                _ => metadata.str("tokenizer.ggml.pre")?.unwrap_or_default(),
+            })?;
+            (Algorithm::Bpe(Bpe::new(metadata, &pre)?), pre.bos)
+        };
         let bos = added_bos(metadata, bos_defaults, tokens.len())?;
         Ok(Self {
             tokens,
@@ -95,8 +87,7 @@ impl Tokenizer {
         })
     }
 
-    /// Returns the tokenizer of version 0.1.0, if that cut some texts differently with this
-    /// vocabulary.
+    /// Returns version 0.1.0's tokenizer, if it differs for this vocabulary. Its checkpoints need it to resume.
     pub fn former(metadata: &Metadata) -> Result<Option<Self>> {
         let name = metadata.str("tokenizer.ggml.pre")?.unwrap_or_default();
         if metadata.str("tokenizer.ggml.model")? != Some("gpt2") {
@@ -144,14 +135,14 @@ impl Tokenizer {
             .expect("there is no limit")
     }
 
-    /// Takes no more than `room` bytes of memory besides copies of the text.
+    /// Encodes in at most `room` bytes of memory, besides copies of the text.
     pub(super) fn encode_within(
         &self,
         text: &[u8],
         extent: Extent,
         parse_special: bool,
         room: usize,
-    ) -> Result<Vec<u32>, NoRoom> {
+    ) -> Result<Vec<u32>, OutOfMemory> {
         let mut ids = vec![];
         let mut merger = Merger::default();
         let fragments = self
@@ -176,11 +167,10 @@ impl Tokenizer {
         merger: &mut Merger,
         room: usize,
         ids: &mut Vec<u32>,
-    ) -> Result<(), NoRoom> {
-        let held_back = if extent == Extent::Whole {
-            0
-        } else {
-            UNSETTLED_PIECES
+    ) -> Result<(), OutOfMemory> {
+        let held_back = match extent {
+            Extent::Whole => 0,
+            Extent::Start => UNSETTLED_PIECES,
         };
         let text = match &self.algorithm {
             Algorithm::Bpe(bpe) => bpe.normalize(text),
@@ -213,7 +203,7 @@ impl Tokenizer {
             Algorithm::Bpe(bpe) => bpe.split(&text, extent, &mut on_piece),
             Algorithm::Spm(spm) => spm.split(&text, &mut on_piece),
         }
-        if fits { Ok(()) } else { Err(NoRoom) }
+        if fits { Ok(()) } else { Err(OutOfMemory) }
     }
 }
 

@@ -7,40 +7,22 @@ use super::patterns::{
     FORMER_DEEPSEEK3, GPT2, GPT4O, HAN_AND_KANA, K2_HORIZON, KIMI, LLAMA3, PIXTRAL, QWEN2, QWEN35,
     SEED_CODER, SPARK, TEKKEN, TEKKEN_NUM3, TINY_AYA, YOUTU, YOUTU_SCRIPTS,
 };
+use super::splitter::Grouping;
 
 pub struct PreTokenizer {
-    /// Each one cuts the pieces that the one before it left.
+    /// The patterns in order, each of which splits the pieces of the previous one.
     pub patterns: &'static [&'static str],
     pub grouping: Option<Grouping>,
-    pub alphabet: Alphabet,
-    /// A piece that is in the vocabulary is one token, whatever the merges would make of it. With
-    /// [`Alphabet::Characters`], this holds for runs of line feeds only.
+    /// Whether merging starts from bytes, as in GPT-2, and not from characters.
+    pub is_byte_level: bool,
+    /// Whether a piece that is in the vocabulary is one token, whatever the merges would make of it. Unless
+    /// `is_byte_level`, this holds only for runs of line feeds.
     pub ignore_merges: bool,
     pub merges_optional: bool,
     pub bos: Bos,
 }
 
-/// Further cuts within runs of one kind of character.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Grouping {
-    /// Before the patterns apply, numbers are cut into threes from the right. The first group stays
-    /// with the text before it.
-    Numbers,
-    /// In each piece, every three ASCII digits, counted from the right, start a new one.
-    AsciiDigits,
-    /// A piece of spaces without a line end is cut into powers of two up to 512, the longest first.
-    Spaces,
-}
-
-/// What merging starts from.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Alphabet {
-    Bytes,
-    Characters,
-}
-
-/// How a vocabulary treats BOS where the file's keys are silent, or with `forced` whatever they
-/// say.
+/// The defaults for `bos_token_id` and `add_bos_token`. With `forced`, BOS is added whatever the file says.
 #[derive(Clone, Copy)]
 pub struct Bos {
     pub id: Option<usize>,
@@ -62,12 +44,12 @@ impl Bos {
 }
 
 impl PreTokenizer {
-    /// Most vocabularies merge from bytes, and add no BOS.
+    /// Makes a byte-level rule that adds no BOS.
     fn plain(patterns: &'static [&'static str]) -> Self {
         Self {
             patterns,
             grouping: None,
-            alphabet: Alphabet::Bytes,
+            is_byte_level: true,
             ignore_merges: false,
             merges_optional: false,
             bos: Bos {
@@ -78,7 +60,7 @@ impl PreTokenizer {
         }
     }
 
-    /// Some vocabularies take a word that is in the vocabulary as it is.
+    /// Makes the same with `ignore_merges`.
     fn whole_words(patterns: &'static [&'static str]) -> Self {
         Self {
             ignore_merges: true,
@@ -171,7 +153,7 @@ pub fn lookup(name: &str) -> Result<PreTokenizer> {
             ..plain(&[KIMI])
         },
         "gemma4" => PreTokenizer {
-            alphabet: Alphabet::Characters,
+            is_byte_level: false,
             bos: Bos {
                 id: None,
                 added: true,
@@ -180,7 +162,7 @@ pub fn lookup(name: &str) -> Result<PreTokenizer> {
             ..whole_words(&[r"\n+"])
         },
         "sarvam-moe" => PreTokenizer {
-            alphabet: Alphabet::Characters,
+            is_byte_level: false,
             ..plain(&[r"\n+"])
         },
         _ => bail!(
@@ -190,8 +172,7 @@ pub fn lookup(name: &str) -> Result<PreTokenizer> {
     })
 }
 
-/// Returns the rule that version 0.1.0 had for this name, where it was another. Its checkpoints
-/// still need it.
+/// Returns version 0.1.0's rule for this name, if it differs from today's.
 pub fn lookup_former(name: &str) -> Option<PreTokenizer> {
     match name {
         "deepseek-v3" | "hunyuan-dense" | "joyai-llm" => Some(PreTokenizer::plain(&[

@@ -1,18 +1,16 @@
-//! SentencePiece: neighbours join when they spell a token, the highest score first.
+//! SentencePiece, which merges adjacent symbols that spell a token, the highest score first.
 
 use anyhow::{Context, Result};
 
-use super::junctions::Junctions;
-use super::merge::Merger;
-use super::spelling::{byte_token, characters, mark_spaces};
-use super::table::{StringTable, per_token};
+use super::merge::{Bigrams, Merger};
+use super::vocab::{StringTable, byte_token, characters, mark_spaces, per_token};
 use crate::gguf::Metadata;
 
 pub struct Spm {
-    /// Each token has a rank, and the pair that spells the lowest one is joined first.
+    /// For each token, its merge priority. The lowest rank is merged first.
     ranks: Vec<u32>,
-    junctions: Junctions,
-    /// What each byte of a character outside the vocabulary becomes.
+    bigrams: Bigrams,
+    /// The token for each byte of a character outside the vocabulary.
     fallback: Vec<Option<u32>>,
     space_prefix: bool,
 }
@@ -28,10 +26,10 @@ impl Spm {
                 .collect::<Option<_>>()
                 .with_context(|| format!("key {SCORES} is not an array of numbers"))?,
         };
-        let mut junctions = Junctions::new();
+        let mut bigrams = Bigrams::new();
         for token in tokens.iter() {
             for (left, right) in characters(token).zip(characters(token).skip(1)) {
-                junctions.insert(left, right);
+                bigrams.insert(left, right);
             }
         }
         let unknown = metadata
@@ -39,11 +37,7 @@ impl Spm {
             .ok()
             .flatten()
             .unwrap_or(0);
-        let unknown = if unknown < tokens.len() {
-            Some(unknown as u32)
-        } else {
-            None
-        };
+        let unknown = (unknown < tokens.len()).then_some(unknown as u32);
         let fallback = (0..=u8::MAX)
             .map(|byte| {
                 byte_token(tokens, byte)
@@ -56,7 +50,7 @@ impl Spm {
             .unwrap_or(true);
         Ok(Self {
             ranks,
-            junctions,
+            bigrams,
             fallback,
             space_prefix,
         })
@@ -72,7 +66,7 @@ impl Spm {
     }
 
     pub fn split<'t>(&self, text: &'t [u8], on_piece: &mut dyn FnMut(&'t [u8])) {
-        self.junctions.split(text, on_piece);
+        self.bigrams.split(text, on_piece);
     }
 
     pub fn encode(

@@ -1,4 +1,4 @@
-//! A mixture of experts. Each expert takes its rows of the whole wave in one turn, so it is read only once.
+//! A mixture of experts. An expert takes its rows from the whole wave at once, so its weights are read once.
 //!
 //! ```text
 //! y = post_norm(Σₑ weightₑ · mlpₑ(x))     over the experts e that the router chooses from ffn_gate_inp · x
@@ -10,21 +10,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::Mlp;
 use super::group::{Group, Source};
-use super::mlp::Mlp;
 use super::router::Router;
-use super::space::ExpertSpace;
 use crate::kernels::{Matrix, Operand, Product, math};
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::layers::norm::{Norm, Normed};
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::site::Site;
-use crate::model::spec::{ExpertsSpec, RouterInput, RouterSpec};
-use crate::model::weight::Weight;
+use crate::model::spec::{ExpertsSpec, LatentMoeSpec, RouterInput, RouterSpec};
+use crate::model::{Binder, Footprint, Halt, Norm, Normed, Pass, Shape, Site, Weight};
 
-/// One choice of an expert stands in the router's lists and in the assignment.
+/// Bytes per token and selected expert, in the router's lists and in the assignment.
 const BYTES_PER_CHOICE: usize = 48;
 
 pub struct Experts {
@@ -32,9 +25,9 @@ pub struct Experts {
     router_weight: Weight, // (experts, width)
     router_input: RouterInput,
     router_norm: Option<Norm>,
-    /// This replaces the sublayer's norm.
+    /// The experts' own pre-norm, in place of the sublayer's.
     norm: Option<Norm>,
-    space: Option<ExpertSpace>,
+    latent: Option<LatentMoe>,
     mlp: Mlp,
     weighs_inputs: bool,
     post_norm: Option<Norm>,
@@ -54,64 +47,56 @@ impl Experts {
                 .collect();
             router_norm = Some(Norm::rms(weight, epsilon));
         }
-        let space = spec
-            .space
-            .map(|space| ExpertSpace::bind(binder, space))
+        let latent = spec
+            .latent
+            .map(|latent| LatentMoe::bind(binder, latent))
             .transpose()?;
-        let expert_width = space.as_ref().map_or(width, |space| space.down.rows);
+        let expert_width = latent.as_ref().map_or(width, |latent| latent.down.rows);
+        let shape = Shape::with_any_rows(expert_width).stacked(experts);
+        let router_weight =
+            binder.weight("ffn_gate_inp", Site::Router, Shape::new(width, experts))?;
         Ok(Self {
             router,
-            space,
-            router_weight: binder
-                .weight(
-                    "ffn_gate_inp",
-                    Site::Router,
-                    WeightShape::new(width, experts),
-                )?
-                .exact(),
+            latent,
+            router_weight: router_weight.exact(),
             router_input: spec.router_input,
             router_norm,
             weighs_inputs: spec.weighs_inputs,
             norm: Norm::bind_optional(binder, spec.norm, width)?,
-            mlp: Mlp::bind_experts(binder, spec.mlp, expert_width, experts)?,
+            mlp: Mlp::bind(binder, spec.mlp, shape, Site::Experts, Site::ExpertHidden)?,
             post_norm: Norm::bind_optional(binder, spec.post_norm, width)?,
         })
     }
 
     pub fn work(&self) -> f64 {
-        let space = self.space.as_ref().map_or(0.0, ExpertSpace::work);
+        let latent = self.latent.as_ref().map_or(0.0, LatentMoe::work);
         // The router's product is in `f32`.
-        space + self.mlp.work() * self.router.spec.used as f64 + 2.0 * self.router_weight.work()
+        latent + self.mlp.work() * self.router.spec.used as f64 + 2.0 * self.router_weight.work()
     }
 
     pub fn footprint(&self) -> Footprint {
         let RouterSpec { experts, used, .. } = self.router.spec;
-        let Weight {
-            width: hidden,
-            rows: width,
-            ..
-        } = self.mlp.down;
+        let (hidden, width) = (self.mlp.down.width, self.mlp.down.rows);
         let routing = Matrix::<f32>::row_bytes(experts) + used * BYTES_PER_CHOICE;
         let own_sum = if self.post_norm.is_some() {
             Matrix::<f32>::row_bytes(width)
         } else {
             0
         };
-        // An expert's rows of one sequence may be so few that each has its own sums of squares.
+        // At worst each row is the only one of its expert and sequence, and has its own sums of squares.
         let squares = Matrix::<f32>::row_bytes(width) + Matrix::<f32>::row_bytes(hidden);
         let for_router = Operand::row_bytes(self.router_weight.width);
+        let mlp = self.mlp.footprint();
         Footprint {
-            per_wave_row: routing + own_sum + self.space.as_ref().map_or(0, ExpertSpace::row_bytes),
-            per_batch_row: for_router.max(self.mlp.footprint().per_batch_row + squares),
-            per_thread: self
-                .mlp
-                .footprint()
+            per_wave_row: routing + own_sum + self.latent.as_ref().map_or(0, LatentMoe::row_bytes),
+            per_batch_row: for_router.max(mlp.per_batch_row + squares),
+            per_thread: mlp
                 .per_thread
                 .max(Product::thread_bytes(self.router_weight.width)),
         }
     }
 
-    /// Adds to `result`. Without one, it ends after the last input.
+    /// Adds the experts' output to `result`. With `None`, it stops once the observer has seen every input.
     pub fn run(
         &self,
         pass: &mut Pass,
@@ -119,15 +104,15 @@ impl Experts {
         layer_start: &Matrix,
         result: Option<&mut Matrix>,
     ) -> Result<(), Halt> {
-        let needs_own_sum = self.space.is_some() || (self.post_norm.is_some() && result.is_some());
+        let needs_own_sum = self.latent.is_some() || (self.post_norm.is_some() && result.is_some());
         if !needs_own_sum {
             return self.add_experts(pass, x, layer_start, result);
         }
         let rows = 0..x.residual.rows();
         let mut sum = pass.zeros(rows.len(), self.mlp.down.rows);
         self.add_experts(pass, x, layer_start, Some(&mut sum))?;
-        if let Some(space) = &self.space {
-            sum = space.leave(pass, sum)?;
+        if let Some(latent) = &self.latent {
+            sum = latent.leave(pass, sum)?;
         }
         if let Some(norm) = &self.post_norm {
             sum.update(rows.clone(), |_, y| norm.apply(y));
@@ -148,20 +133,17 @@ impl Experts {
         let rows = x.residual.rows();
         let x = x.or_through(self.norm.as_ref());
         let for_router = match self.router_input {
-            RouterInput::LayerStart => Normed {
-                residual: layer_start,
-                norm: None,
-            },
+            RouterInput::LayerStart => Normed::without_norm(layer_start),
             _ => x.or_through(self.router_norm.as_ref()),
         };
 
         let mut logits = pass.matrix(rows, self.router.spec.experts);
-        let into_space = self.space.as_ref().map(|space| &space.down);
-        let mut narrowed = into_space.map(|down| pass.matrix(rows, down.rows)); // (rows, space)
+        let into_latent = self.latent.as_ref().map(|latent| &latent.down);
+        let mut narrowed = into_latent.map(|down| pass.matrix(rows, down.rows)); // (rows, latent)
         for batch in pass.batches() {
             let input = for_router.input(pass, &self.router_weight, &batch.rows)?;
             pass.project_into(&input, &self.router_weight, &mut logits, batch.rows.start)?;
-            if let Some((down, narrowed)) = into_space.zip(narrowed.as_mut()) {
+            if let Some((down, narrowed)) = into_latent.zip(narrowed.as_mut()) {
                 pass.project_into(&input, down, narrowed, batch.rows.start)?;
             }
         }
@@ -170,13 +152,7 @@ impl Experts {
         drop(logits);
 
         let source = Source {
-            rows: match &narrowed {
-                Some(residual) => Normed {
-                    residual,
-                    norm: None,
-                },
-                None => x,
-            },
+            rows: narrowed.as_ref().map_or(x, Normed::without_norm),
             is_weighted: self.weighs_inputs,
         };
         pass.observer
@@ -189,5 +165,46 @@ impl Experts {
             group.run(pass, source, sum.as_deref_mut())?;
         }
         Ok(())
+    }
+}
+
+/// The projections around experts that are narrower than the stream: y = up · norm(experts(down · x)).
+struct LatentMoe {
+    /// The projection into the latent space, which shares the router's input.
+    down: Weight, // (latent, width)
+    norm: Option<Norm>,
+    up: Weight, // (width, latent)
+}
+
+impl LatentMoe {
+    fn bind(binder: &mut Binder, spec: LatentMoeSpec) -> Result<Self> {
+        let width = binder.width;
+        let down = binder.weight(spec.down, Site::Router, Shape::with_any_rows(width))?;
+        Ok(Self {
+            norm: Norm::bind_optional(binder, spec.norm, down.rows)?,
+            up: binder.weight(spec.up, Site::ExpertSum, Shape::new(down.rows, width))?,
+            down,
+        })
+    }
+
+    fn work(&self) -> f64 {
+        self.down.work() + self.up.work()
+    }
+
+    /// Workspace bytes per row of a wave, on top of the experts' own.
+    fn row_bytes(&self) -> usize {
+        // The latent sum coexists first with the latent input, and then with the output of `up`.
+        let beside = Matrix::<f32>::row_bytes(self.down.width.max(self.down.rows));
+        Operand::row_bytes(self.down.rows) + beside
+    }
+
+    /// Projects the sum of the experts' outputs back to the residual stream.
+    fn leave(&self, pass: &mut Pass, mut sum: Matrix) -> Result<Matrix, Halt> {
+        let rows = 0..sum.rows();
+        if let Some(norm) = &self.norm {
+            sum.update(rows.clone(), |_, values| norm.apply(values));
+        }
+        let sum = pass.input(&self.up, sum, &rows)?;
+        pass.project(&sum, [&self.up])
     }
 }

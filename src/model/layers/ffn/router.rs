@@ -9,14 +9,13 @@
 use anyhow::{Result, ensure};
 
 use crate::kernels::{Matrix, Scratch, math, parallel, vectorized};
-use crate::model::binder::Binder;
-use crate::model::pass::input::{Assigned, Assignment};
-use crate::model::pass::viewpoint::Viewpoint;
+use crate::model::pass::input::Assignment;
 use crate::model::spec::{ExpertGroups, Gating, RouterSpec};
+use crate::model::{Assigned, Binder, Viewpoint};
 
-/// The weights' sum counts as at least the smallest normal `f16`, as in llama.cpp.
-const LEAST_TOTAL: f32 = 1.0 / 16_384.0;
-/// A task routes at least this many tokens.
+/// The floor of the weights' sum: the smallest normal `f16`, as in llama.cpp.
+const MIN_TOTAL: f32 = 1.0 / 16_384.0;
+/// The fewest tokens in a parallel task.
 const TASK_ROWS: usize = 16;
 
 pub struct Router {
@@ -48,7 +47,8 @@ impl Router {
         Ok(Self { spec, bias, table })
     }
 
-    /// `logits` has the shape (rows, experts). A row that takes another's experts still weighs them itself.
+    /// Routes `logits` of shape (rows, experts). If the viewpoint gives a row another's experts, its weights are still
+    /// its own.
     pub fn assign(&self, logits: &Matrix, tokens: &[u32], viewpoint: &dyn Viewpoint) -> Assignment {
         let RouterSpec { experts, used, .. } = self.spec;
         let mut chosen = vec![0; logits.rows() * used]; // (rows, used)
@@ -100,7 +100,7 @@ impl Router {
                     }
                 },
             ),
-            Gating::RootOfSoftplus => values
+            Gating::SqrtSoftplus => values
                 .iter_mut()
                 .for_each(|value| *value = math::softplus(*value).sqrt()),
             Gating::SoftmaxOfChosen => {}
@@ -108,16 +108,16 @@ impl Router {
         values
     }
 
-    /// Writes the best experts, the best first.
+    /// Writes the top-k experts, the best first.
     fn choose(&self, logits: &[f32], chosen: &mut [u32]) {
         let mut scores = self.probabilities(logits);
         if let Some(bias) = &self.bias {
             math::add_scaled(&mut scores, bias, 1.0);
         }
         if let Some(groups) = self.spec.groups {
-            close_worse_groups(&mut scores, groups);
+            mask_worse_groups(&mut scores, groups);
         }
-        write_best(&scores, chosen);
+        write_top_k(&scores, chosen);
     }
 
     fn weigh(&self, logits: &[f32], chosen: &[u32], weights: &mut [f32]) {
@@ -129,7 +129,7 @@ impl Router {
             softmax(weights);
         }
         let total = if self.spec.is_normalised {
-            math::larger(weights.iter().sum(), LEAST_TOTAL)
+            math::larger(weights.iter().sum(), MIN_TOTAL)
         } else {
             1.0
         };
@@ -137,17 +137,17 @@ impl Router {
     }
 }
 
-/// A group's score is the sum of its two best experts'.
-fn close_worse_groups(scores: &mut [f32], groups: ExpertGroups) {
+/// Group-limited routing: masks all but the best groups. A group's score is the sum of its two best experts'.
+fn mask_worse_groups(scores: &mut [f32], groups: ExpertGroups) {
     let group_len = scores.len() / groups.count;
     let mut group_scores = Scratch::new(groups.count);
     for (score, group) in group_scores.iter_mut().zip(scores.chunks_exact(group_len)) {
         let best = &mut [0; 2][..group_len.min(2)];
-        write_best(group, best);
+        write_top_k(group, best);
         *score = best.iter().map(|&index| group[index as usize]).sum();
     }
     let mut open = Scratch::with_len(groups.used);
-    write_best(&group_scores, &mut open);
+    write_top_k(&group_scores, &mut open);
     for (group, scores) in (0..).zip(scores.chunks_exact_mut(group_len)) {
         if !open.contains(&group) {
             scores.fill(f32::NEG_INFINITY);
@@ -161,7 +161,7 @@ fn softmax(values: &mut [f32]) {
 }
 
 /// Fills `best` with the indices of the largest scores, in falling order. Of equal scores, the first wins.
-fn write_best(scores: &[f32], best: &mut [u32]) {
+fn write_top_k(scores: &[f32], best: &mut [u32]) {
     let count = best.len();
     for (index, &score) in scores.iter().enumerate() {
         let mut place = index.min(count);

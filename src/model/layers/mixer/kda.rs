@@ -1,7 +1,7 @@
-//! Kimi delta attention (KDA): a delta net whose state S of (head_len, head_len) decays row by row.
+//! Kimi delta attention (KDA): Gated DeltaNet with a decay for each row of the state S of (head_dim, head_dim).
 //!
 //! ```text
-//! q = silu(conv(attn_q · x)), and k and v alike     with q and k scaled to length 1, and q then by 1 / √head_len
+//! q = silu(conv(attn_q · x)), and k and v alike     with q and k L2-normalized, and q scaled by 1 / √head_dim
 //! beta   = sigmoid(ssm_beta · x)                    for each head
 //! f      = decay · x + ssm_dt.bias                  for each channel of k
 //! decays = exp(−a · softplus(f)),  or exp(bound · sigmoid(a · f))
@@ -12,24 +12,15 @@
 
 use anyhow::Result;
 
-use super::chain::Chain;
+use super::Mixer;
 use super::convolution::{Convolution, History};
-use super::delta_net::set_length;
-use super::gated_norm::{GateOrder, GatedNorm};
-use super::interface::Mixer;
+use super::delta_net::l2_normalize;
+use super::gate::{GateOrder, GatedNorm};
 use crate::kernels::{
-    ChannelDeltaRule, ChannelDeltaStep, Matrix, Operand, Product, math, quick_softplus, vectorized,
+    ChannelDeltaRule, ChannelDeltaStep, Matrix, Operand, math, quick_softplus, vectorized,
 };
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::layers::norm::Normed;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::pass::input::Input;
-use crate::model::site::Site;
-use crate::model::spec::KdaSpec;
-use crate::model::stream::Batch;
-use crate::model::weight::Weight;
+use crate::model::spec::{KdaSpec, ProjectionSpec};
+use crate::model::{Batch, Binder, Footprint, Halt, Input, Normed, Pass, Shape, Site, Weight};
 
 pub struct Kda {
     spec: KdaSpec,
@@ -37,39 +28,35 @@ pub struct Kda {
     key: Convolved,
     value: Convolved,
     beta: Weight, // (heads, width)
-    decay: Chain,
-    dt_bias: Vec<f32>, // (heads · head_len)
+    decay: Projection,
+    dt_bias: Vec<f32>, // (heads · head_dim)
     a: Vec<f32>,       // (heads)
-    gate: Chain,
+    gate: Projection,
     norm: GatedNorm,
-    output: Weight, // (width, heads · head_len)
+    output: Weight, // (width, heads · head_dim)
 }
 
-/// The way from x to all q, all k or all v.
+/// The projection and convolution that give q, k or v.
 struct Convolved {
-    weight: Weight, // (heads · head_len, width)
+    weight: Weight, // (heads · head_dim, width)
     convolution: Convolution,
 }
 
 impl Convolved {
     fn bind(binder: &mut Binder, spec: &KdaSpec, letter: char) -> Result<Self> {
-        let channels = spec.heads * spec.head_len;
-        let shape = WeightShape::new(binder.width, channels);
+        let channels = spec.heads * spec.head_dim;
         let convolution = format!("ssm_conv1d_{letter}");
         Ok(Self {
-            weight: binder.weight(&format!("attn_{letter}"), Site::Mixer, shape)?,
-            convolution: Convolution::bind(binder, &convolution, channels, spec.conv_len)?,
+            weight: binder.in_projection(&format!("attn_{letter}"), channels)?,
+            convolution: Convolution::bind(binder, &convolution, channels, spec.conv_kernel)?,
         })
     }
 }
 
 impl Kda {
     pub fn bind(binder: &mut Binder, spec: &KdaSpec) -> Result<Self> {
-        let KdaSpec {
-            heads, head_len, ..
-        } = *spec;
-        let width = binder.width;
-        let channels = heads * head_len;
+        let (heads, head_dim) = (spec.heads, spec.head_dim);
+        let channels = heads * head_dim;
         let mut a = binder.vector("ssm_a", heads)?;
         if spec.stores_negated_a {
             math::scale(&mut a, -1.0);
@@ -80,21 +67,17 @@ impl Kda {
             query: Convolved::bind(binder, spec, 'q')?,
             key: Convolved::bind(binder, spec, 'k')?,
             value: Convolved::bind(binder, spec, 'v')?,
-            beta: binder.weight("ssm_beta", Site::Mixer, WeightShape::new(width, heads))?,
-            decay: Chain::bind(binder, spec.decay, Site::DecayLatent, channels)?,
+            beta: binder.in_projection("ssm_beta", heads)?,
+            decay: Projection::bind(binder, spec.decay, Site::DecayLatent, channels)?,
             dt_bias: binder.vector("ssm_dt.bias", channels)?,
             a,
-            gate: Chain::bind(binder, spec.gate, Site::GateLatent, channels)?,
-            norm: GatedNorm::bind(binder, Some(spec.norm), 1, head_len, order)?,
-            output: binder.weight(
-                "attn_output",
-                Site::Mixed,
-                WeightShape::new(channels, width),
-            )?,
+            gate: Projection::bind(binder, spec.gate, Site::GateLatent, channels)?,
+            norm: GatedNorm::bind(binder, Some(spec.norm), head_dim, order)?,
+            output: binder.out_projection("attn_output", channels)?,
         })
     }
 
-    /// Computes all q, k or v. With a `length`, each head's vector is scaled to that.
+    /// Computes q, k or v for all heads. With a `length`, each head is scaled to that L2 norm.
     fn convolve(
         &self,
         pass: &Pass,
@@ -108,20 +91,20 @@ impl Kda {
             let history = History::up_to(&projected, batch, row);
             part.convolution.write_activated(&history, 0, 0, out);
             if let Some(length) = length {
-                for head in out.chunks_mut(self.spec.head_len) {
-                    set_length(head, length, self.spec.length_guard);
+                for head in out.chunks_mut(self.spec.head_dim) {
+                    l2_normalize(head, length, self.spec.l2_norm);
                 }
             }
         };
         Ok(pass.matrix_from_rows(projected.rows(), projected.columns(), convolve_row))
     }
 
-    /// Replaces one token's decay · x by its decays.
+    /// Turns one token's output of the decay projection into its decays.
     fn make_decays(&self, values: &mut [f32]) {
-        let head_len = self.spec.head_len;
+        let head_dim = self.spec.head_dim;
         let heads = values
-            .chunks_mut(head_len)
-            .zip(self.dt_bias.chunks(head_len));
+            .chunks_mut(head_dim)
+            .zip(self.dt_bias.chunks(head_dim));
         for ((values, biases), &a) in heads.zip(&self.a) {
             let channels = values.iter_mut().zip(biases);
             vectorized(
@@ -144,12 +127,10 @@ impl Kda {
 
     /// Returns Sᵀ · q of all heads, side by side.
     fn scan(&self, pass: &mut Pass, x: &Input, batch: &Batch) -> Result<Matrix, Halt> {
-        let KdaSpec {
-            heads, head_len, ..
-        } = self.spec;
+        let (heads, head_dim) = (self.spec.heads, self.spec.head_dim);
         let rows = batch.rows.len();
-        let query_length = (head_len as f32).sqrt().recip();
-        // These four have the shape (rows, heads, head_len).
+        let query_length = (head_dim as f32).sqrt().recip();
+        // These four have the shape (rows, heads, head_dim).
         let queries = self.convolve(pass, x, &self.query, Some(query_length), batch)?;
         let keys = self.convolve(pass, x, &self.key, Some(1.0), batch)?;
         let values = self.convolve(pass, x, &self.value, None, batch)?;
@@ -163,7 +144,7 @@ impl Kda {
         });
 
         let step = |row: usize, head: usize| {
-            let channels = head * head_len..(head + 1) * head_len;
+            let channels = head * head_dim..(head + 1) * head_dim;
             ChannelDeltaStep {
                 query: &queries.row(row)[channels.clone()],
                 key: &keys.row(row)[channels.clone()],
@@ -172,16 +153,19 @@ impl Kda {
                 beta: betas.row(row)[head],
             }
         };
-        ChannelDeltaRule { heads, head_len }
-            .run(pass.compute, &batch.sequences, step)
-            .ok_or(Halt::Stopped)
+        ChannelDeltaRule {
+            heads,
+            head_len: head_dim,
+        }
+        .run(pass.compute, &batch.sequences, step)
+        .ok_or(Halt::Stopped)
     }
 }
 
 impl Mixer for Kda {
     fn work(&self, _: usize) -> f64 {
         // Each value of the state takes four multiply-adds in `f32`.
-        let scan = 8 * self.output.width * self.spec.head_len;
+        let scan = 8 * self.output.width * self.spec.head_dim;
         3.0 * self.query.weight.work()
             + self.beta.work()
             + self.decay.work()
@@ -194,14 +178,10 @@ impl Mixer for Kda {
         let widest_rank = self.decay.rank().max(self.gate.rank());
         let widest_input = self.output.width.max(self.output.rows).max(widest_rank);
         let convolved = 3 * Matrix::<f32>::row_bytes(self.output.width);
-        // The gates are made when the decays are gone.
+        // The decays are freed before the gates are computed.
         let chain = self.decay.row_bytes().max(self.gate.row_bytes());
         let betas = Matrix::<f32>::row_bytes(self.spec.heads);
-        Footprint {
-            per_wave_row: 0,
-            per_batch_row: convolved + chain + betas + Operand::row_bytes(widest_input),
-            per_thread: Product::thread_bytes(widest_input),
-        }
+        Footprint::of_products(widest_input, convolved + chain + betas)
     }
 
     fn run(
@@ -211,21 +191,73 @@ impl Mixer for Kda {
         batch: &Batch,
         _: &mut [Matrix],
     ) -> Result<Matrix, Halt> {
-        let head_len = self.spec.head_len;
+        let head_dim = self.spec.head_dim;
         let x = x.input(pass, &self.query.weight, &batch.rows)?;
-        let mixed = self.scan(pass, &x, batch)?; // (rows, heads, head_len)
-        let gates = self.gate.run(pass, &x, batch)?; // (rows, heads, head_len)
+        let mixed = self.scan(pass, &x, batch)?; // (rows, heads, head_dim)
+        let gates = self.gate.run(pass, &x, batch)?; // (rows, heads, head_dim)
         drop(x);
 
         let mixed = pass.prepared_input(&self.output, mixed, &batch.rows, &|row, mixed| {
             let heads = mixed
-                .chunks_mut(head_len)
-                .zip(gates.row(row).chunks(head_len));
+                .chunks_mut(head_dim)
+                .zip(gates.row(row).chunks(head_dim));
             for (head, (y, z)) in heads.enumerate() {
                 self.norm.apply(head, y, z);
             }
         })?;
         drop(gates);
         pass.project(&mixed, [&self.output])
+    }
+}
+
+/// A projection by one matrix, or by a low-rank pair: y = second · first · x.
+struct Projection {
+    first: Weight,          // (rank or len, width)
+    second: Option<Weight>, // (len, rank)
+}
+
+impl Projection {
+    /// The output has `len` channels. `site` is the input of the second matrix.
+    fn bind(binder: &mut Binder, spec: ProjectionSpec, site: Site, len: usize) -> Result<Self> {
+        let width = binder.width;
+        let Some(second) = spec.second else {
+            return Ok(Self {
+                first: binder.in_projection(spec.first, len)?,
+                second: None,
+            });
+        };
+        let first = binder.weight(spec.first, Site::Mixer, Shape::with_any_rows(width))?;
+        Ok(Self {
+            second: Some(binder.weight(second, site, Shape::new(first.rows, len))?),
+            first,
+        })
+    }
+
+    fn work(&self) -> f64 {
+        self.first.work() + self.second.as_ref().map_or(0.0, Weight::work)
+    }
+
+    /// Gives the rank of a low-rank pair, or 0 for one matrix.
+    fn rank(&self) -> usize {
+        self.second.as_ref().map_or(0, |second| second.width)
+    }
+
+    /// Workspace bytes per row, with the output.
+    fn row_bytes(&self) -> usize {
+        match &self.second {
+            Some(second) => {
+                Operand::row_bytes(second.width) + Matrix::<f32>::row_bytes(second.rows)
+            }
+            None => Matrix::<f32>::row_bytes(self.first.rows),
+        }
+    }
+
+    fn run(&self, pass: &mut Pass, x: &Input, batch: &Batch) -> Result<Matrix, Halt> {
+        let projected = pass.project(x, [&self.first])?;
+        let Some(second) = &self.second else {
+            return Ok(projected);
+        };
+        let bottleneck = pass.input(second, projected, &batch.rows)?;
+        pass.project(&bottleneck, [second])
     }
 }

@@ -7,29 +7,20 @@
 //!
 //! The norms, RoPE, ALiBi's slopes and the gate are each optional.
 
-mod gate;
 mod heads;
-mod indexer;
-mod layout;
 
 use anyhow::{Result, ensure};
 
-use self::heads::{HeadSteps, KeptHeads, ProjectedHeads};
-use super::interface::Mixer;
-use crate::kernels::{AttentionShape, HeadLayout, Matrix, Operand, Product};
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::layers::norm::Normed;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::site::{Site, Unused};
-use crate::model::spec::{AttentionSpec, KvSharing, Projections};
-use crate::model::stream::Batch;
-use crate::model::weight::Weight;
+use self::heads::{HeadSteps, ProjectedHeads, SharedKv};
+use super::Mixer;
+use super::gate::{gate, gate_heads};
+use crate::kernels::{AttentionShape, HeadLayout, Matrix, Operand, Product, math};
+use crate::model::spec::{AttentionGate, AttentionSpec, BlockIndexerSpec, KvSharing, Projections};
+use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Shape, Site, Unused, Weight};
 
 pub struct Attention {
     spec: AttentionSpec,
-    /// Their results side by side are the queries, the keys, the values and the gates.
+    /// The matrices whose outputs, side by side, are the queries, keys, values and gates.
     projections: Vec<Weight>,
     output: Weight, // (width, heads · value_len)
     steps: HeadSteps,
@@ -39,27 +30,24 @@ pub struct Attention {
 
 impl Attention {
     pub fn bind(binder: &mut Binder, spec: &AttentionSpec) -> Result<Self> {
-        let AttentionSpec {
-            heads, kv_heads, ..
-        } = *spec;
+        let (heads, kv_heads) = (spec.heads, spec.kv_heads);
         ensure!(
             heads.is_multiple_of(kv_heads),
             "{heads} heads cannot share {kv_heads} KV heads evenly"
         );
         let mut projections = bind_projections(binder, spec)?;
-        projections.extend(gate::bind(binder, spec)?);
+        projections.extend(bind_gate(binder, spec)?);
         if let Some(indexer) = spec.indexer {
-            indexer::bind(binder, indexer)?;
+            bind_indexer(binder, indexer)?;
         }
-        let output_shape = WeightShape::new(spec.mixed_len(), binder.width);
         let mut attention = Self {
             spec: spec.clone(),
             projections,
-            output: binder.weight("attn_output", Site::Mixed, output_shape)?,
+            output: binder.out_projection("attn_output", spec.mixed_len())?,
             steps: HeadSteps::bind(binder, spec)?,
             slopes: spec
-                .alibi_exponent
-                .map(|exponent| alibi_slopes(heads, exponent)),
+                .alibi_max_bias
+                .map(|max_bias| alibi_slopes(heads, max_bias)),
             sinks: None,
         };
         if spec.has_sinks {
@@ -74,12 +62,12 @@ impl Attention {
         AttentionShape {
             heads: spec.heads,
             kv_heads: spec.kv_heads,
-            key_len: spec.head_len,
+            key_len: spec.head_dim,
             value_len: spec.value_len(),
             is_causal: spec.is_causal,
             window: spec.window,
             score_cap: spec.score_cap,
-            piece_len: spec.piece_len,
+            piece_len: spec.chunk_size,
             slopes: self.slopes.as_deref(),
             sinks: self.sinks.as_deref(),
         }
@@ -90,16 +78,16 @@ impl Attention {
     }
 }
 
-/// With n the largest power of two up to `heads`, the first n slopes fall evenly from 2^(−exponent / n) to
-/// 2^(−exponent). Those of any further heads lie half a step before them.
-fn alibi_slopes(heads: usize, exponent: f32) -> Vec<f32> {
+/// With n the largest power of two up to `heads`, head i < n has the slope 2^(−max_bias · (i + 1) / n), and head n + i
+/// has 2^(−max_bias · (i + ½) / n).
+fn alibi_slopes(heads: usize, max_bias: f32) -> Vec<f32> {
     let n = 1_usize << heads.ilog2();
     let slope = |head: usize| {
         let steps = match head.checked_sub(n) {
             None => head as f32 + 1.0,
             Some(further) => further as f32 + 0.5,
         };
-        (-exponent * steps / n as f32).exp2()
+        (-max_bias * steps / n as f32).exp2()
     };
     (0..heads).map(slope).collect()
 }
@@ -114,10 +102,7 @@ fn bind_projections(binder: &mut Binder, spec: &AttentionSpec) -> Result<Vec<Wei
         Projections::Fused => &[("attn_qkv", queries + keys + values)],
         Projections::KeysAsValues => &[("attn_q", queries), ("attn_k", keys)],
     };
-    let width = binder.width;
-    let bind = |&(kind, rows): &(&str, usize)| {
-        binder.weight(kind, Site::Mixer, WeightShape::new(width, rows))
-    };
+    let bind = |&(kind, rows): &(&str, usize)| binder.in_projection(kind, rows);
     tensors.iter().map(bind).collect()
 }
 
@@ -125,7 +110,7 @@ fn bind_sharing(binder: &mut Binder, spec: &AttentionSpec) -> Result<()> {
     let keys_and_values = spec.keys_len() + spec.values_len();
     match spec.kv_sharing {
         KvSharing::None => {}
-        KvSharing::Keeps(_) => binder.share(keys_and_values),
+        KvSharing::Stores(_) => binder.share(keys_and_values),
         KvSharing::Reuses(index) => {
             ensure!(
                 binder.shared_width(index) == Some(keys_and_values),
@@ -142,25 +127,17 @@ fn bind_sharing(binder: &mut Binder, spec: &AttentionSpec) -> Result<()> {
 
 impl Mixer for Attention {
     fn work(&self, context: usize) -> f64 {
-        let Weight {
-            width: mixed_len,
-            rows: width,
-            ..
-        } = self.output;
+        let (mixed_len, width) = (self.output.width, self.output.rows);
         let keys_behind = self.spec.window.unwrap_or(context).min(context / 2);
         let keys_ahead = if self.spec.is_causal { 0 } else { context / 2 };
         let products = (self.projected_len() + mixed_len) * width;
-        // The scores and the sum of values are both in `f32`.
-        let per_key = self.spec.heads * self.spec.head_len + mixed_len;
+        // Both q · k and the weighted sum of values are in `f32`, and so count twice.
+        let per_key = self.spec.heads * self.spec.head_dim + mixed_len;
         (products + 2 * per_key * (keys_behind + keys_ahead)) as f64
     }
 
     fn footprint(&self, context: usize) -> Footprint {
-        let Weight {
-            width: mixed_len,
-            rows: width,
-            ..
-        } = self.output;
+        let (mixed_len, width) = (self.output.width, self.output.rows);
         let widest_input = width.max(mixed_len);
         Footprint {
             per_wave_row: 0,
@@ -190,11 +167,11 @@ impl Mixer for Attention {
             projected: &projected,
             kept: None,
         };
-        if let KvSharing::Keeps(index) = self.spec.kv_sharing {
+        if let KvSharing::Stores(index) = self.spec.kv_sharing {
             heads.keep(batch, &mut shared[index]);
         }
-        if let KvSharing::Keeps(index) | KvSharing::Reuses(index) = self.spec.kv_sharing {
-            heads.kept = Some(KeptHeads {
+        if let KvSharing::Stores(index) | KvSharing::Reuses(index) = self.spec.kv_sharing {
+            heads.kept = Some(SharedKv {
                 matrix: &shared[index],
                 first_row: batch.rows.start,
             });
@@ -202,7 +179,7 @@ impl Mixer for Attention {
         let mut mixed = pass.attend(self.shape(), batch, &heads, HeadLayout::SideBySide)?; // (rows, heads · value_len)
         if let Some(gate) = self.spec.gate {
             mixed.update(rows, |row, mixed| {
-                gate::apply(&self.spec, gate, projected.row(row), mixed)
+                apply_gate(&self.spec, gate, projected.row(row), mixed)
             });
         }
         drop(projected);
@@ -210,4 +187,114 @@ impl Mixer for Attention {
         let mixed = pass.input(&self.output, mixed, &batch.rows)?;
         pass.project(&mixed, [&self.output])
     }
+}
+
+/// The columns of a projected row: queries, keys, values, and then the gates of `attn_gate`.
+impl AttentionSpec {
+    fn value_len(&self) -> usize {
+        self.value_len.unwrap_or(self.head_dim)
+    }
+
+    /// Counts the channels of one head's query, with its gate if that follows it.
+    fn query_stride(&self) -> usize {
+        if self.gate == Some(AttentionGate::AfterQuery) {
+            2 * self.head_dim
+        } else {
+            self.head_dim
+        }
+    }
+
+    fn queries_len(&self) -> usize {
+        self.heads * self.query_stride()
+    }
+
+    fn keys_len(&self) -> usize {
+        self.kv_heads * self.head_dim
+    }
+
+    fn values_len(&self) -> usize {
+        self.kv_heads * self.value_len()
+    }
+
+    /// Counts the output channels of all heads.
+    fn mixed_len(&self) -> usize {
+        self.heads * self.value_len()
+    }
+
+    fn first_value_column(&self) -> usize {
+        match self.projections {
+            Projections::KeysAsValues => self.queries_len(),
+            Projections::Separate | Projections::Fused => self.queries_len() + self.keys_len(),
+        }
+    }
+
+    fn first_gate_column(&self) -> usize {
+        if self.reuses_kv() {
+            self.queries_len()
+        } else {
+            self.first_value_column() + self.values_len()
+        }
+    }
+
+    fn reuses_kv(&self) -> bool {
+        matches!(self.kv_sharing, KvSharing::Reuses(_))
+    }
+}
+
+/// Binds `attn_gate`, if the gate has a matrix of its own.
+fn bind_gate(binder: &mut Binder, spec: &AttentionSpec) -> Result<Option<Weight>> {
+    if matches!(spec.gate, None | Some(AttentionGate::AfterQuery)) {
+        return Ok(None);
+    }
+    let shape = Shape::with_any_rows(binder.width);
+    let gate = binder.weight("attn_gate", Site::Mixer, shape)?;
+    ensure!(
+        gate.rows == spec.heads || gate.rows == spec.mixed_len(),
+        "tensor {} has {} rows, but there are {} heads with {} channels in all",
+        gate.name,
+        gate.rows,
+        spec.heads,
+        spec.mixed_len()
+    );
+    Ok(Some(gate))
+}
+
+/// Gates one token's `mixed`, of shape (heads, value_len), by its projected row.
+fn apply_gate(spec: &AttentionSpec, kind: AttentionGate, projected: &[f32], mixed: &mut [f32]) {
+    let gates = &projected[spec.first_gate_column()..];
+    match kind {
+        AttentionGate::Sigmoid => gate_heads(mixed, gates, math::sigmoid),
+        AttentionGate::Softplus => gate_heads(mixed, gates, math::softplus),
+        AttentionGate::AfterQuery => {
+            let queries = projected.chunks_exact(spec.query_stride());
+            for (head, query) in mixed.chunks_exact_mut(spec.value_len()).zip(queries) {
+                gate(head, &query[spec.head_dim..], math::sigmoid);
+            }
+        }
+    }
+}
+
+/// Binds a block indexer, which is never run: the context must be so short that it would select every key.
+/// Its matrices share the mixer's input, so their imatrix entries are exact anyway.
+fn bind_indexer(binder: &mut Binder, spec: BlockIndexerSpec) -> Result<()> {
+    let chosen_keys = spec.top_k * spec.block_len;
+    let limit = chosen_keys.max(spec.tolerated_context);
+    ensure!(
+        binder.context <= limit,
+        "its indexer lets a token see only {chosen_keys} others, and choosing among more is not supported; \
+         use -c {chosen_keys} or less"
+    );
+    if binder.context > chosen_keys {
+        binder.warn(format!(
+            "the model's indexer would let a token see only {chosen_keys} others. Here it sees all, as in llama.cpp \
+             without flash attention; -c {chosen_keys} avoids the difference"
+        ));
+    }
+    for (kind, heads) in [("indexer.q_proj", spec.heads), ("indexer.k_proj", 1)] {
+        binder.in_projection(kind, heads * spec.head_dim)?;
+    }
+    for name in ["indexer.q_norm.weight", "indexer.k_norm.weight"] {
+        binder.vector(name, spec.head_dim)?;
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Multi-head latent attention (MLA), in which all heads take their keys and values from one short vector c.
+//! Multi-head latent attention (MLA), in which all heads take their keys and values from one latent vector c.
 //!
 //! ```text
 //! [q_nope, q_rope] = attn_q_b · norm(attn_q_a · x)       for each head; small models have only attn_q
@@ -7,12 +7,11 @@
 //! y = attn_output · [softmax(scale · (q_nope · k_nope + rope(q_rope) · rope(k_rope))) · v, for each head]
 //! ```
 //!
-//! Newer files split `attn_kv_b` into `attn_k_b` and `attn_v_b`, and never expand c. The first takes q_nope
-//! into the latent space, attention mixes the c themselves, and the second takes the mixture out again.
+//! Newer files split `attn_kv_b` into `attn_k_b` and `attn_v_b`, for the absorbed form. The first projects q_nope
+//! into the latent space, attention runs over c itself, and the second projects its output to the values' space.
 //!
-//! Some models have no RoPE, and some multiply the heads' results by sigmoid(attn_gate · x).
+//! Some models have no RoPE, and some multiply the heads' outputs by sigmoid(attn_gate · x).
 
-mod choice;
 mod heads;
 mod indexer;
 
@@ -22,37 +21,32 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use self::heads::{AbsorbedHeads, ExpandedHeads, LatentHeads};
-use self::indexer::{CHOICES, Indexer};
-use super::gated_norm::gate;
-use super::interface::Mixer;
+use self::indexer::{Indexer, TOP_K_MASK};
+use super::Mixer;
+use super::gate::gate_heads;
 use crate::kernels::{
     AttentionShape, Finish, HeadLayout, Matrix, Operand, Product, math, parallel,
 };
-use crate::model::binder::{Binder, WeightShape};
-use crate::model::footprint::Footprint;
-use crate::model::layers::norm::{Norm, Normed};
 use crate::model::layers::rope::Rope;
-use crate::model::pass::Pass;
-use crate::model::pass::halt::Halt;
-use crate::model::pass::input::{Arrangement, Input, RowRun};
+use crate::model::pass::input::Arrangement;
 use crate::model::pass::multiplication::Multiplication;
-use crate::model::site::Site;
-use crate::model::spec::{LatentGate, LatentSpec};
-use crate::model::stream::Batch;
-use crate::model::weight::Weight;
+use crate::model::spec::{LatentGate, MlaSpec};
+use crate::model::{
+    Batch, Binder, Footprint, Halt, Norm, Normed, Pass, RowRun, Shape, Site, Weight,
+};
 
-/// Only this many heads are computed together, because each holds a whole latent vector per token.
+/// Heads computed at once in the absorbed form, where each holds a whole latent vector per token.
 const HEAD_GROUP: usize = 16;
 
 pub struct LatentAttention {
-    spec: LatentSpec,
-    /// This gives the queries, or their compressed form if `query_up` follows.
+    spec: MlaSpec,
+    /// `attn_q`, or `attn_q_a` if `query_up` follows.
     query: Weight,
     query_up: Option<QueryUp>,
-    kv_down: Weight, // (latent_len + rope_len, width)
+    kv_down: Weight, // (kv_lora_rank + rope_dim, width)
     latent_norm: Norm,
-    /// ik_llama.cpp's files have this beside `per_head`. It then gets an entry but is not multiplied.
-    kv_up: Option<Weight>, // (heads · (nope_len + value_len), latent_len)
+    /// `attn_kv_b`. If `per_head` is there too, as in ik_llama.cpp's files, only its input is recorded.
+    kv_up: Option<Weight>, // (heads · (nope_dim + value_len), kv_lora_rank)
     per_head: Option<PerHead>,
     indexer: Option<Indexer>,
     gate: Option<Weight>, // (heads or heads · value_len, width)
@@ -66,22 +60,22 @@ struct QueryUp {
 }
 
 struct PerHead {
-    key: Weight,   // (heads, latent_len, nope_len)
-    value: Weight, // (heads, value_len, latent_len)
+    key: Weight,   // (heads, kv_lora_rank, nope_dim)
+    value: Weight, // (heads, value_len, kv_lora_rank)
 }
 
-impl LatentSpec {
+impl MlaSpec {
     fn expanded_len(&self) -> usize {
-        self.heads * (self.nope_len + self.value_len)
+        self.heads * (self.nope_dim + self.value_len)
     }
 }
 
 impl LatentAttention {
-    pub fn bind(binder: &mut Binder, spec: &LatentSpec) -> Result<Self> {
-        let LatentSpec {
+    pub fn bind(binder: &mut Binder, spec: &MlaSpec) -> Result<Self> {
+        let MlaSpec {
             heads,
-            latent_len,
-            nope_len,
+            kv_lora_rank,
+            nope_dim,
             value_len,
             ..
         } = *spec;
@@ -91,50 +85,36 @@ impl LatentAttention {
         let query;
         let mut query_up = None;
         if binder.has_weight("attn_q") {
-            query = binder.weight("attn_q", Site::Mixer, WeightShape::new(width, queries_len))?;
+            query = binder.in_projection("attn_q", queries_len)?;
         } else {
-            query = binder.weight("attn_q_a", Site::Mixer, WeightShape::with_any_rows(width))?;
+            query = binder.weight("attn_q_a", Site::Mixer, Shape::with_any_rows(width))?;
+            let shape = Shape::new(query.rows, queries_len);
             query_up = Some(QueryUp {
-                weight: binder.weight(
-                    "attn_q_b",
-                    Site::QueryLatent,
-                    WeightShape::new(query.rows, queries_len),
-                )?,
+                weight: binder.weight("attn_q_b", Site::QueryLatent, shape)?,
                 norm: Norm::bind(binder, spec.query_norm, query.rows)?,
             });
         }
-        let compressed_shape = WeightShape::new(width, latent_len + spec.rope_len);
-        let kv_down = binder.weight("attn_kv_a_mqa", Site::Mixer, compressed_shape)?;
+        let kv_down = binder.in_projection("attn_kv_a_mqa", kv_lora_rank + spec.rope_dim)?;
 
         let mut kv_up = None;
         if !spec.has_stacked_heads || binder.has_weight("attn_kv_b") {
-            let shape = WeightShape::new(latent_len, spec.expanded_len());
+            let shape = Shape::new(kv_lora_rank, spec.expanded_len());
             kv_up = Some(binder.weight("attn_kv_b", Site::KvLatent, shape)?);
         }
         let mut per_head = None;
         if kv_up.is_none() || binder.has_weight("attn_k_b") {
             ensure!(
-                nope_len > 0,
+                nope_dim > 0,
                 "attn_k_b needs channels that RoPE does not turn, but a head has none"
             );
-            per_head = Some(PerHead {
-                key: bind_per_head(
-                    binder,
-                    spec,
-                    "attn_k_b",
-                    Site::HeadQuery,
-                    nope_len,
-                    latent_len,
-                )?,
-                value: bind_per_head(
-                    binder,
-                    spec,
-                    "attn_v_b",
-                    Site::HeadLatent,
-                    latent_len,
-                    value_len,
-                )?,
-            });
+            // ik_llama.cpp stores the rows of all heads as one matrix.
+            let mut bind = |kind, site, width, rows| {
+                let shape = Shape::new(width, rows).stacked(heads);
+                binder.per_head_weight(kind, site, shape, spec.has_stacked_heads)
+            };
+            let key = bind("attn_k_b", Site::HeadQuery, nope_dim, kv_lora_rank)?;
+            let value = bind("attn_v_b", Site::HeadLatent, kv_lora_rank, value_len)?;
+            per_head = Some(PerHead { key, value });
         }
         let query_rank = query_up.as_ref().map(|up| up.weight.width);
         let indexer = Indexer::bind(binder, spec, query_rank)?;
@@ -144,33 +124,23 @@ impl LatentAttention {
             query,
             query_up,
             kv_down,
-            latent_norm: Norm::bind(binder, spec.latent_norm, latent_len)?,
+            latent_norm: Norm::bind(binder, spec.latent_norm, kv_lora_rank)?,
             kv_up,
             per_head,
             indexer,
             gate: bind_gate(binder, spec)?,
-            output: binder.weight(
-                "attn_output",
-                Site::Mixed,
-                WeightShape::new(heads * value_len, width),
-            )?,
+            output: binder.out_projection("attn_output", heads * value_len)?,
             rope: rope.transpose()?,
         })
     }
 
     fn shape(&self, heads: usize) -> AttentionShape<'_> {
-        let LatentSpec {
-            latent_len,
-            value_len,
-            is_causal,
-            ..
-        } = self.spec;
         let expanded = AttentionShape {
             heads,
             kv_heads: heads,
             key_len: self.spec.key_len(),
-            value_len,
-            is_causal,
+            value_len: self.spec.value_len,
+            is_causal: self.spec.is_causal,
             window: None,
             score_cap: None,
             piece_len: None,
@@ -183,42 +153,26 @@ impl LatentAttention {
         AttentionShape {
             kv_heads: 1,
             key_len: self.kv_down.rows,
-            value_len: latent_len,
+            value_len: self.spec.kv_lora_rank,
             ..expanded
         }
     }
 
-    /// Makes the normed c the input of `attn_kv_b`.
-    fn latent_input(
-        &self,
-        pass: &mut Pass,
-        kv_up: &Weight,
-        heads: LatentHeads,
-        batch: &Batch,
-    ) -> Result<Input, Halt> {
-        let latent_len = self.spec.latent_len;
-        let latents = pass.matrix_from_rows(batch.rows.len(), latent_len, |row, out| {
-            out.copy_from_slice(&heads.common.row(row)[..latent_len]);
-        });
-        pass.input(kv_up, latents, &batch.rows)
-    }
-
-    /// Returns the results of all heads, side by side.
+    /// Returns the attention output of all heads, side by side.
     fn mix(&self, pass: &mut Pass, heads: LatentHeads, batch: &Batch) -> Result<Matrix, Halt> {
         if let Some(kv_up) = &self.kv_up {
-            let latents = self.latent_input(pass, kv_up, heads, batch)?;
+            let latents = pass.matrix_from_rows(batch.rows.len(), kv_up.width, |row, out| {
+                out.copy_from_slice(&heads.common.row(row)[..kv_up.width]);
+            });
+            let latents = pass.input(kv_up, latents, &batch.rows)?;
             if self.per_head.is_none() {
                 let keys_and_values = pass.project(&latents, [kv_up])?;
                 let source = ExpandedHeads {
                     heads,
                     keys_and_values: &keys_and_values,
                 };
-                return pass.attend(
-                    self.shape(self.spec.heads),
-                    batch,
-                    &source,
-                    HeadLayout::SideBySide,
-                );
+                let shape = self.shape(self.spec.heads);
+                return pass.attend(shape, batch, &source, HeadLayout::SideBySide);
             }
         }
         let weights = self
@@ -233,7 +187,7 @@ impl LatentAttention {
         Ok(mixed)
     }
 
-    /// Writes the columns of `mixed` that belong to one group of heads.
+    /// Runs the absorbed form for one group of heads, and writes their columns of `mixed`.
     fn mix_in_latent_space(
         &self,
         pass: &mut Pass,
@@ -243,9 +197,9 @@ impl LatentAttention {
         batch: &Batch,
         mixed: &mut Matrix,
     ) -> Result<(), Halt> {
-        let LatentSpec {
-            nope_len,
-            latent_len,
+        let MlaSpec {
+            nope_dim,
+            kv_lora_rank,
             value_len,
             ..
         } = self.spec;
@@ -261,9 +215,9 @@ impl LatentAttention {
         }
 
         let write_nope = |index: usize, out: &mut [f32]| {
-            out.copy_from_slice(&heads.query(index % rows, group.start + index / rows)[..nope_len]);
+            out.copy_from_slice(&heads.query(index % rows, group.start + index / rows)[..nope_dim]);
         };
-        let nope = pass.matrix(origins.len(), nope_len); // (group, rows, nope_len)
+        let nope = pass.matrix(origins.len(), nope_dim); // (group, rows, nope_dim)
         let by_head = || Arrangement::Heads(runs.clone());
         let nope = pass.arranged_input(key, nope, origins.clone(), by_head(), &write_nope)?;
         let into_latent = |run: &RowRun| Multiplication {
@@ -271,7 +225,7 @@ impl LatentAttention {
             ..Multiplication::of_rows(key, run.rows.clone(), run.rows.start)
         };
         let inward = parallel::map(&runs, into_latent);
-        let mut queries = pass.matrix(origins.len(), latent_len); // (group, rows, latent_len)
+        let mut queries = pass.matrix(origins.len(), kv_lora_rank); // (group, rows, kv_lora_rank)
         pass.multiply(&nope, &inward, Finish::Store, &mut queries)?;
         drop(nope);
 
@@ -294,58 +248,20 @@ impl LatentAttention {
     }
 }
 
-fn bind_gate(binder: &mut Binder, spec: &LatentSpec) -> Result<Option<Weight>> {
+fn bind_gate(binder: &mut Binder, spec: &MlaSpec) -> Result<Option<Weight>> {
     let rows = match spec.gate {
         None => return Ok(None),
         Some(LatentGate::PerHead) => spec.heads,
         Some(LatentGate::PerChannel) => spec.heads * spec.value_len,
     };
-    let shape = WeightShape::new(binder.width, rows);
-    Ok(Some(binder.weight("attn_gate", Site::Mixer, shape)?))
-}
-
-/// Multiplies one token's results by the sigmoids of `gates`, of which each head or each channel has one.
-fn apply_gates(mixed: &mut [f32], gates: &[f32]) {
-    if gates.len() == mixed.len() {
-        return gate(mixed, gates, math::sigmoid);
-    }
-    let value_len = mixed.len() / gates.len();
-    for (head, &gate) in mixed.chunks_mut(value_len).zip(gates) {
-        math::scale(head, math::sigmoid(gate));
-    }
-}
-
-fn bind_per_head(
-    binder: &mut Binder,
-    spec: &LatentSpec,
-    kind: &str,
-    site: Site,
-    width: usize,
-    rows: usize,
-) -> Result<Weight> {
-    if spec.has_stacked_heads {
-        return binder.weight(
-            kind,
-            site,
-            WeightShape::new(width, rows).stacked(spec.heads),
-        );
-    }
-    // ik_llama.cpp stores the rows of all heads as one matrix.
-    let flat = binder.biased_table(kind, WeightShape::new(width, spec.heads * rows))?;
-    let stacked = Weight {
-        rows,
-        matrix_rows: rows,
-        matrices: spec.heads,
-        ..flat
-    };
-    Ok(binder.give_entry(stacked, site))
+    binder.in_projection("attn_gate", rows).map(Some)
 }
 
 impl Mixer for LatentAttention {
     fn work(&self, context: usize) -> f64 {
         let shape = self.shape(self.spec.heads);
         let query_up = self.query_up.as_ref().map_or(0.0, |up| up.weight.work());
-        let expansion = self.spec.expanded_len() * self.spec.latent_len;
+        let expansion = self.spec.expanded_len() * self.spec.kv_lora_rank;
         // A query sees half of the context on average, in `f32`.
         let attention = shape.heads * (shape.key_len + shape.value_len) * context;
         self.query.work()
@@ -361,10 +277,10 @@ impl Mixer for LatentAttention {
     }
 
     fn footprint(&self, context: usize) -> Footprint {
-        let LatentSpec {
+        let MlaSpec {
             heads,
-            latent_len,
-            nope_len,
+            kv_lora_rank,
+            nope_dim,
             ..
         } = self.spec;
         let widest_input = self.output.width.max(self.output.rows);
@@ -376,7 +292,7 @@ impl Mixer for LatentAttention {
             .map_or(0, |gate| Matrix::<f32>::row_bytes(gate.rows));
         let expansion = match self.per_head {
             None => Matrix::<f32>::row_bytes(self.spec.expanded_len()),
-            Some(_) => HEAD_GROUP.min(heads) * 2 * Operand::row_bytes(latent_len.max(nope_len)),
+            Some(_) => HEAD_GROUP.min(heads) * 2 * Operand::row_bytes(kv_lora_rank.max(nope_dim)),
         };
         Footprint {
             per_wave_row: 0,
@@ -401,7 +317,7 @@ impl Mixer for LatentAttention {
         let rows = batch.rows.len();
         let query_len = self.query.rows;
         let x = x.input(pass, &self.query, &batch.rows)?;
-        let compressed = pass.project(&x, [&self.query, &self.kv_down])?; // (rows, query_len + latent_len + rope_len)
+        let compressed = pass.project(&x, [&self.query, &self.kv_down])?; // (rows, query_len + kv_lora_rank + rope_dim)
         let gates = self.gate.as_ref().map(|gate| pass.project(&x, [gate]));
         let gates = gates.transpose()?;
         let mut indexing = None;
@@ -417,13 +333,13 @@ impl Mixer for LatentAttention {
             });
             let normed = pass.input(weight, normed, &batch.rows)?;
             if let Some((indexer, keys)) = indexing {
-                indexer.choose(pass, &normed, &keys, batch, &mut shared[CHOICES])?;
+                indexer.choose(pass, &normed, &keys, batch, &mut shared[TOP_K_MASK])?;
             }
             expanded_queries = Some(pass.project(&normed, [weight])?);
         }
         let common = pass.matrix_from_rows(rows, self.kv_down.rows, |row, out| {
             out.copy_from_slice(&compressed.row(row)[query_len..]);
-            let (latent, rope_key) = out.split_at_mut(self.spec.latent_len);
+            let (latent, rope_key) = out.split_at_mut(self.spec.kv_lora_rank);
             self.latent_norm.apply(latent);
             if let Some(rope) = &self.rope {
                 rope.apply(rope_key, batch.position(row));
@@ -436,13 +352,15 @@ impl Mixer for LatentAttention {
             rope: self.rope.as_deref(),
             queries,
             common: &common,
-            choices: self.spec.selection.as_ref().map(|_| &shared[CHOICES]),
+            choices: self.spec.selection.as_ref().map(|_| &shared[TOP_K_MASK]),
             first_row: batch.rows.start,
         };
         let mut mixed = self.mix(pass, heads, batch)?; // (rows, heads · value_len)
         drop(expanded_queries);
         if let Some(gates) = gates {
-            mixed.update(0..rows, |row, mixed| apply_gates(mixed, gates.row(row)));
+            mixed.update(0..rows, |row, mixed| {
+                gate_heads(mixed, gates.row(row), math::sigmoid)
+            });
         }
 
         let mixed = pass.input(&self.output, mixed, &batch.rows)?;
