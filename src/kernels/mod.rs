@@ -28,7 +28,6 @@ pub use activation::Activation;
 pub use arithmetic::{Arithmetic, round_row};
 pub use attention::*;
 pub use gemm::*;
-pub use math::quick_softplus; // MERGE
 pub use matrix::Matrix;
 pub use scan::*;
 pub use scratch::Scratch;

@@ -25,11 +25,10 @@ pub use layers::Footprint;
 pub use layers::head::Head;
 pub use layers::layer::Layer;
 pub use layers::norm::Norm;
-pub use pass::halt::Halt;
-pub use pass::input::{Assigned, Input, RowRun};
-pub use pass::observer::{Observer, ResidualState, Unobserved};
-pub use pass::viewpoint::{Alteration, AsStored, Viewpoint, WithRoundedInputs};
-pub use pass::{Demand, Pass};
+pub use pass::{
+    Alteration, AsStored, Assigned, Demand, Halt, Input, Observer, Pass, ResidualState, RowRun,
+    Unobserved, Viewpoint, WithRoundedInputs,
+};
 pub use prediction::PredictionLayer;
 pub use site::{Site, Slot, Unused};
 pub use stages::{Model, Stage};

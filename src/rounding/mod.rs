@@ -14,7 +14,6 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::hessian::InputStatistics as Evidence; // MERGE
 pub use self::hessian::{HeldOutSet, HessianSum, InputStatistics};
 use self::order::ColumnOrder;
 pub use self::panel::{QuantizedMatrix, RowPanel};

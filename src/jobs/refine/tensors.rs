@@ -7,7 +7,9 @@ use super::request::{Refinable, RefineRequest, Refinement};
 use crate::kernels::{Compute, parallel, vectorized};
 use crate::model::{Halt, Model, Slot};
 use crate::quant::{Codebook, Decoder, StoredRows};
-use crate::rounding::{DAMPINGS, Evidence, MatrixTask, Outcome, QuantizedMatrix, refine_matrices};
+use crate::rounding::{
+    DAMPINGS, InputStatistics, MatrixTask, Outcome, QuantizedMatrix, refine_matrices,
+};
 
 /// Experts of a tensor that try all dampings. The others take the median of their choices.
 const PILOTS: usize = 3;
@@ -18,7 +20,7 @@ pub struct SlotTensors<'a> {
     pub slot: &'a Slot,
     tensors: Vec<TensorWork<'a>>,
     /// The matrices that wait to be refined side by side.
-    waiting: Vec<(usize, Evidence)>,
+    waiting: Vec<(usize, InputStatistics)>,
     /// The first failure to write.
     failure: OnceLock<Halt>,
 }
@@ -62,8 +64,8 @@ impl<'a> SlotTensors<'a> {
     }
 
     /// Has this matrix of each tensor refined, now or with later ones.
-    pub fn refine(&mut self, matrix: usize, evidence: Evidence) {
-        self.waiting.push((matrix, evidence));
+    pub fn refine(&mut self, matrix: usize, inputs: InputStatistics) {
+        self.waiting.push((matrix, inputs));
         // Pilots go one by one, so that their number does not depend on the threads.
         let is_pilot = self.tensors[0].pilot_dampings.len() < PILOTS;
         if is_pilot || self.waiting.len() == self.request.matrices_at_once(self.slot) {
@@ -90,7 +92,7 @@ impl<'a> SlotTensors<'a> {
     }
 
     fn refine_waiting(&mut self) {
-        let by_matrix = parallel::map(std::mem::take(&mut self.waiting), |(matrix, evidence)| {
+        let by_matrix = parallel::map(std::mem::take(&mut self.waiting), |(matrix, inputs)| {
             let mut targets = vec![];
             for work in &self.tensors {
                 targets.push(TargetMatrix::new(
@@ -108,7 +110,7 @@ impl<'a> SlotTensors<'a> {
                     matrix,
                     dampings: work.dampings_to_try(),
                 });
-            refine_matrices(self.compute, &evidence, &tasks.collect::<Vec<_>>())
+            refine_matrices(self.compute, &inputs, &tasks.collect::<Vec<_>>())
         });
         for results in by_matrix {
             for (work, (damping, outcome)) in self.tensors.iter_mut().zip(results) {

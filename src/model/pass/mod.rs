@@ -3,12 +3,10 @@
 //! A weight can only be multiplied with an [`Input`] of its own site, and a pass shows each input to
 //! the observer as it makes it. So no operator can forget to have one recorded.
 
-pub mod input; // MERGE: private
-pub mod observer; // MERGE: private
+mod input;
+mod observer;
 mod product;
-pub mod viewpoint; // MERGE: private
-#[rustfmt::skip] pub mod halt { pub use super::Halt; } // MERGE
-#[rustfmt::skip] pub mod multiplication { pub use super::Multiplication; } // MERGE
+mod viewpoint;
 
 pub use self::input::*;
 pub use self::observer::*;

@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use super::Mlp;
 use crate::kernels::{Finish, Matrix, PrepareRow, Product, Route, math, vectorized};
-use crate::model::pass::input::{Arrangement, Assignment};
-use crate::model::pass::multiplication::Multiplication;
+use crate::model::pass::{Arrangement, Assignment, Multiplication};
 use crate::model::{Assigned, Halt, Input, Normed, Pass, RowRun, Weight};
 
 /// The experts' input.

@@ -15,7 +15,7 @@ use anyhow::{Result, ensure};
 
 use self::experts::Experts;
 use crate::kernels::{Activation, Finish, Matrix, Operand, Product, math};
-use crate::model::pass::multiplication::Multiplication;
+use crate::model::pass::Multiplication;
 use crate::model::spec::{DenseSpec, FeedForwardSpec, Gate, MlpSpec};
 use crate::model::{Binder, Demand, Footprint, Halt, Norm, Normed, Pass, Shape, Site, Weight};
 

@@ -9,7 +9,7 @@
 use anyhow::{Result, ensure};
 
 use crate::kernels::{Matrix, Scratch, math, parallel, vectorized};
-use crate::model::pass::input::Assignment;
+use crate::model::pass::Assignment;
 use crate::model::spec::{ExpertGroups, Gating, RouterSpec};
 use crate::model::{Assigned, Binder, Viewpoint};
 

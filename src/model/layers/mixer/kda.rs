@@ -16,9 +16,7 @@ use super::Mixer;
 use super::convolution::{Convolution, History};
 use super::delta_net::l2_normalize;
 use super::gate::{GateOrder, GatedNorm};
-use crate::kernels::{
-    ChannelDeltaRule, ChannelDeltaStep, Matrix, Operand, math, quick_softplus, vectorized,
-};
+use crate::kernels::{ChannelDeltaRule, ChannelDeltaStep, Matrix, Operand, math, vectorized};
 use crate::model::spec::{KdaSpec, ProjectionSpec};
 use crate::model::{Batch, Binder, Footprint, Halt, Input, Normed, Pass, Shape, Site, Weight};
 
@@ -117,7 +115,7 @@ impl Kda {
                     }
                     None => {
                         for (value, bias) in channels {
-                            *value = math::exp(-a * quick_softplus(*value + bias));
+                            *value = math::exp(-a * math::quick_softplus(*value + bias));
                         }
                     }
                 },

@@ -14,9 +14,7 @@ use anyhow::Result;
 use super::Mixer;
 use super::convolution::{Convolution, History};
 use super::gate::gate;
-use crate::kernels::{
-    Matrix, Operand, SelectiveScan, SelectiveStep, math, quick_softplus, vectorized,
-};
+use crate::kernels::{Matrix, Operand, SelectiveScan, SelectiveStep, math, vectorized};
 use crate::model::spec::MambaSpec;
 use crate::model::{Batch, Binder, Footprint, Halt, Norm, Normed, Pass, Shape, Site, Weight};
 
@@ -93,7 +91,7 @@ impl Mamba {
                 #[inline(always)]
                 || {
                     for dt in dt {
-                        *dt = quick_softplus(*dt);
+                        *dt = math::quick_softplus(*dt);
                     }
                 },
             );

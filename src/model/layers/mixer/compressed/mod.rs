@@ -24,8 +24,7 @@ use crate::kernels::{
     vectorized,
 };
 use crate::model::layers::rope::Rope;
-use crate::model::pass::input::Arrangement;
-use crate::model::pass::multiplication::Multiplication;
+use crate::model::pass::{Arrangement, Multiplication};
 use crate::model::spec::{
     CompressedIndexerSpec, CompressedSpec, CompressorSpec, GroupedOutputSpec, RopeType,
 };

@@ -28,8 +28,7 @@ use crate::kernels::{
     AttentionShape, Finish, HeadLayout, Matrix, Operand, Product, math, parallel,
 };
 use crate::model::layers::rope::Rope;
-use crate::model::pass::input::Arrangement;
-use crate::model::pass::multiplication::Multiplication;
+use crate::model::pass::{Arrangement, Multiplication};
 use crate::model::spec::{LatentGate, MlaSpec};
 use crate::model::{
     Batch, Binder, Footprint, Halt, Norm, Normed, Pass, RowRun, Shape, Site, Weight,
