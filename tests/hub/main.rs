@@ -234,10 +234,17 @@ fn a_gated_repository_is_called_gated() {
 }
 
 #[test]
-fn the_model_flag_names_the_file_in_a_repository() {
+fn every_command_fetches_the_file_that_the_model_flag_names() {
+    assert_fetches(&[]);
+    assert_fetches(&["evaluate", "quant.gguf"]);
+    assert_fetches(&["refine", "quant.gguf", "-o", "out.gguf"]);
+}
+
+fn assert_fetches(command: &[&str]) {
     let world = World::new();
     let home = tempfile::tempdir().unwrap();
     let output = std::process::Command::new(env!("CARGO_BIN_EXE_lim-imatrix"))
+        .args(command)
         .args(["-hf", REPO, "-m", SINGLE, "-p", "text"])
         .env_clear()
         .envs([
