@@ -1,20 +1,25 @@
 //! Every architecture against llama.cpp's stored results.
 
+use std::collections::BTreeSet;
+
 use lim_imatrix::gguf::{Gguf, TensorData};
 use lim_imatrix::model::architectures;
 use lim_imatrix::quant::GgmlType;
 
 use crate::fixtures;
 use crate::harness::{Folder, JOB, assert_differs, assert_same, check_each};
-use crate::llama_cpp::{COMPARED, Outcome};
+use crate::llama_cpp::{COMPARED, Outcome, is_compared};
 use crate::support::entries::{self, Entries, errors};
 use crate::support::routing::Rerouting;
-use crate::support::tiny::{self, Tiny};
+use crate::support::tiny::{self, Reference, Tiny};
 
 const TOLERANCE: f64 = 2e-3;
 const BLOCK_INDEXER: [&str; 2] = ["indexer.q_proj.weight", "indexer.k_proj.weight"];
 /// In two chunks of 64 tokens.
 const SCORED_TOKENS: f64 = 62.0;
+
+/// Names that neither reference knows, each with the case whose stored result it must give.
+const SECOND_NAMES: [(&str, &str); 2] = [("cohere2_moe", "cohere2moe"), ("glm5next", "glm5-next")];
 
 /// Every entry and the perplexity must agree. But on the default path a near tie may send one token to another
 /// expert. Then every entry before that choice must still agree, and so must the median one.
@@ -26,6 +31,7 @@ pub fn assert_agrees(folder: &Folder, flags: &str, reference: &Outcome) {
             "{COMPARED} --precision {precision} -o {output} {flags}"
         ));
         let mut ours = folder.entries(&output);
+        ours.retain(|name, _| is_compared(name));
         // Without flash attention, llama.cpp does not run an indexer of blocks.
         ours.retain(|name, _| !BLOCK_INDEXER.iter().any(|kind| name.ends_with(kind)));
         assert!(
@@ -69,6 +75,32 @@ fn each_architecture_agrees_with_llama_cpp() {
         let (folder, reference) = fixtures::load(case, GgmlType::F32);
         assert_agrees(&folder, "", &reference);
     });
+}
+
+#[test]
+fn a_second_name_gives_the_stored_result_of_the_first() {
+    check_each(SECOND_NAMES, |&(name, case)| {
+        let (_, reference) = fixtures::load(case, GgmlType::F32);
+        let folder = Folder::with(&Tiny::new(case).build().renamed(name));
+        assert_agrees(&folder, "", &reference);
+    });
+}
+
+#[test]
+fn every_architecture_has_a_model_with_a_stored_result() {
+    let cases = tiny::with_stored_results().chain(tiny::checked_by(Reference::Transformers));
+    let tested: BTreeSet<_> = cases
+        .map(|case| Tiny::new(case).build().architecture().to_owned())
+        .chain(SECOND_NAMES.map(|(name, _)| name.to_owned()))
+        .collect();
+    let untested: Vec<_> = architectures()
+        .map(|known| known.name)
+        .filter(|&name| !tested.contains(name))
+        .collect();
+    assert!(
+        untested.is_empty(),
+        "add a row to tests/support/tiny/table.txt for {untested:?}"
+    );
 }
 
 #[test]

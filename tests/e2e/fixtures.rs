@@ -1,7 +1,7 @@
 //! llama.cpp's results on the tiny models, stored as text in `fixtures/`.
 //!
-//! After a change to a tiny model or the text, write them again with the build of llama.cpp that their
-//! `Reference` names:
+//! After a change to a tiny model or the text, write them again with llama.cpp b9222, or with b10572 if their
+//! `Reference` says so. Without `CASES`, all are written:
 //!
 //!     CASES="llama qwen3" LLAMA_CPP_BIN=DIR cargo test --test e2e -- --ignored fixtures::regenerate
 
@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 use lim_imatrix::quant::GgmlType;
 
-use crate::harness::Folder;
+use crate::harness::{Folder, check_each};
 use crate::llama_cpp::{self, Outcome};
 use crate::support::entries::Entries;
 use crate::support::tiny::{self, Tiny};
@@ -104,23 +104,28 @@ fn four_digits(value: &f64) -> String {
 }
 
 #[test]
-#[ignore = "needs CASES and LLAMA_CPP_BIN, and rewrites the fixtures"]
+#[ignore = "needs LLAMA_CPP_BIN, and rewrites the fixtures"]
 fn regenerate() {
-    let wanted = std::env::var("CASES").expect("CASES names the fixtures to write");
+    let wanted = std::env::var("CASES").ok();
+    let is_wanted = |case| match &wanted {
+        Some(names) => names.split(' ').any(|name| name == case),
+        None => true,
+    };
     let cases = tiny::with_stored_results()
         .chain([tiny::WIDE])
         .map(|case| (case, GgmlType::F32));
-    for (case, weights) in cases.chain(WEIGHT_TYPES.map(|weights| ("llama", weights))) {
-        if !wanted.split(' ').any(|name| name == case) {
-            continue;
-        }
-        let folder = folder(case, weights);
-        let flags = if case == tiny::WIDE {
-            format!("-c {0} -b {0}", tiny::WIDE_CHUNK)
-        } else {
-            String::new()
-        };
-        let outcome = llama_cpp::reference(&folder, &flags);
-        write(&name(case, weights), &folder, &outcome);
-    }
+    let cases = cases.chain(WEIGHT_TYPES.map(|weights| ("llama", weights)));
+    check_each(
+        cases.filter(|&(case, _)| is_wanted(case)),
+        |&(case, weights)| {
+            let folder = folder(case, weights);
+            let flags = if case == tiny::WIDE {
+                format!("-c {0} -b {0}", tiny::WIDE_CHUNK)
+            } else {
+                String::new()
+            };
+            let outcome = llama_cpp::reference(&folder, &flags);
+            write(&name(case, weights), &folder, &outcome);
+        },
+    );
 }

@@ -11,9 +11,10 @@ use crate::support::tiny::{self, Tiny};
 
 #[test]
 #[ignore = "needs LLAMA_CPP_BIN"]
-fn each_architecture_agrees_with_other_seeds() {
-    let runs =
-        tiny::checked_by(tiny::Reference::B9222).flat_map(|case| [(case, 2, 3), (case, 3, 4)]);
+fn each_architecture_agrees_with_other_seeds_and_depths() {
+    let runs = tiny::checked_by(tiny::Reference::B9222)
+        .filter(|case| has_any_depth(case))
+        .flat_map(|case| [(case, 2, 3), (case, 3, 4)]);
     check_each(runs, |&(case, seed, layers)| {
         let (seed, layers) = match (case, seed) {
             // llama.cpp rounds GELU to F16, which with this seed is enough to send a token to another expert.
@@ -26,6 +27,21 @@ fn each_architecture_agrees_with_other_seeds() {
         folder.write("text.txt", tiny::text(seed, 200));
         assert_agrees(&folder, "", &llama_cpp::reference(&folder, ""));
     });
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
+fn each_architecture_of_a_fixed_depth_agrees_with_another_seed() {
+    let cases = tiny::checked_by(tiny::Reference::B9222).filter(|case| !has_any_depth(case));
+    check_each(cases, |case| {
+        let folder = Folder::with(&Tiny::new(case).seed(2).build());
+        folder.write("text.txt", tiny::text(2, 200));
+        assert_agrees(&folder, "", &llama_cpp::reference(&folder, ""));
+    });
+}
+
+fn has_any_depth(case: &str) -> bool {
+    tiny::cases().any(|swept| swept == case)
 }
 
 #[test]

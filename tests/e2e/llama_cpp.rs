@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use lim_imatrix::gguf::layer_of;
+
 use crate::harness::{Folder, JOB, Run};
 use crate::support::entries::Entries;
 
@@ -10,6 +12,11 @@ const EXACT: &str = "-fa off -ctk f32 -ctv f32 --fit off";
 
 /// The run that is compared, on both sides.
 pub const COMPARED: &str = "--chunks 2 --process-output";
+
+/// Of a deep model, only the first layers are compared. The output's entry and the perplexity stand for the others.
+pub fn is_compared(tensor: &str) -> bool {
+    layer_of(tensor).is_none_or(|layer| layer < 5)
+}
 
 /// What a run of `llama-imatrix` gives.
 pub struct Outcome {
@@ -38,7 +45,9 @@ pub fn run(folder: &Folder, tool: &str, args: &str) -> Run {
 /// The run of [`COMPARED`] on a tiny model.
 #[track_caller]
 pub fn reference(folder: &Folder, flags: &str) -> Outcome {
-    outcome(folder, &format!("{JOB} {COMPARED} -b 64 -t 1 {flags}"))
+    let mut found = outcome(folder, &format!("{JOB} {COMPARED} -b 64 -t 1 {flags}"));
+    found.entries.retain(|name, _| is_compared(name));
+    found
 }
 
 /// Also leaves its imatrix in `reference.gguf`.
@@ -54,4 +63,26 @@ pub fn outcome(folder: &Folder, args: &str) -> Outcome {
         entries: folder.entries("reference.gguf"),
         perplexity: whole.perplexity(),
     }
+}
+
+/// Saves the logits of `model.gguf` for [`divergence`]. `text` has the flags that choose the text and its chunks.
+#[track_caller]
+pub fn save_logits(folder: &Folder, text: &str) {
+    let args = format!("-m model.gguf {text} --kl-divergence-base logits");
+    run(folder, "llama-perplexity", &args);
+}
+
+/// The mean KL divergence of `file` from the saved logits.
+#[track_caller]
+pub fn divergence(folder: &Folder, file: &str, text: &str) -> f64 {
+    let args = format!("-m {file} {text} --kl-divergence-base logits --kl-divergence");
+    // On a busy machine llama.cpp can exit before its logging thread has printed the summary.
+    let mut attempts = (0..20).map(|_| run(folder, "llama-perplexity", &args).stdout);
+    let mean = |said: String| {
+        let (_, rest) = said.split_once("Mean    KLD:")?;
+        rest.split_whitespace().next()?.parse().ok()
+    };
+    attempts
+        .find_map(mean)
+        .expect("llama-perplexity prints a summary")
 }

@@ -4,7 +4,7 @@
 //!
 //!     LLAMA_CPP_BIN=DIR cargo test --test e2e -- --ignored prediction::regenerate
 
-use lim_imatrix::gguf::{Metadata, layer_of};
+use lim_imatrix::gguf::layer_of;
 
 use crate::fixtures;
 use crate::harness::{Folder, JOB, assert_same, check_each};
@@ -76,15 +76,7 @@ fn each_architecture_agrees_with_llama_cpp() {
 fn glm4moe_agrees_with_its_twin() {
     let twin = model("hy_v3", 1, true);
     let reference = fixtures::read("hy_v3-nextn", &Folder::with(&twin));
-    let mut glm = Model {
-        metadata: Metadata::default(),
-        ..twin.clone()
-    };
-    for (key, value) in twin.metadata.iter() {
-        glm.metadata
-            .set(key.replace("hy_v3", "glm4moe"), value.clone());
-    }
-    glm.metadata.set("general.architecture", "glm4moe");
+    let mut glm = twin.renamed("glm4moe");
     for tensor in &mut glm.tensors {
         let name = tensor.name.replace("ffn_norm", "post_attention_norm");
         tensor.name = name.replace("exp_probs_b", "exp_probs_b.bias");

@@ -10,25 +10,7 @@ use crate::llama_cpp;
 use crate::support::tiny::{self, Tiny};
 
 const TEXT: &str = "-f text.txt -c 64";
-
-fn divergence(folder: &Folder, file: &str) -> f64 {
-    let args = format!(
-        "-m {file} -f other.txt -c 64 -b 64 -t 1 --kl-divergence-base logits --kl-divergence"
-    );
-    // On a busy machine llama.cpp can exit before its logging thread has printed the summary.
-    let mut attempts = (0..20).map(|_| llama_cpp::run(folder, "llama-perplexity", &args).stdout);
-    let mean = |said: String| {
-        said.split_once("Mean    KLD:")?
-            .1
-            .split_whitespace()
-            .next()?
-            .parse()
-            .ok()
-    };
-    attempts
-        .find_map(mean)
-        .expect("llama-perplexity prints a summary")
-}
+const JUDGED: &str = "-f other.txt -c 64 -b 64 -t 1";
 
 #[test]
 #[ignore = "needs LLAMA_CPP_BIN"]
@@ -37,11 +19,7 @@ fn llama_cpp_finds_less_divergence_in_every_type() {
     folder.write("text.txt", tiny::text_of_few_letters(1, 16 * 64 + 10));
     folder.write("other.txt", tiny::text_of_few_letters(2, 4 * 64 + 10));
     folder.job("-o imatrix.gguf");
-    llama_cpp::run(
-        &folder,
-        "llama-perplexity",
-        "-m model.gguf -f other.txt -c 64 -b 64 -t 1 --kl-divergence-base logits",
-    );
+    llama_cpp::save_logits(&folder, JUDGED);
 
     let types: Vec<_> = Codebook::types().collect();
     fs::create_dir(folder.path("stock")).unwrap();
@@ -79,7 +57,7 @@ fn llama_cpp_finds_less_divergence_in_every_type() {
                 .ty,
             *ty
         );
-        let [before, after] = names.map(|name| divergence(&folder, &name));
+        let [before, after] = names.map(|name| llama_cpp::divergence(&folder, &name, JUDGED));
         assert!(after < 0.8 * before, "{after} of {before}");
     });
 }

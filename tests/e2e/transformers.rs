@@ -4,7 +4,7 @@
 //!
 //!     TRANSFORMERS_PYTHON=FILE cargo test --test e2e -- --ignored transformers::regenerate
 
-use lim_imatrix::gguf::{Metadata, Value};
+use lim_imatrix::gguf::Value;
 use lim_imatrix::quant::GgmlType;
 
 use crate::architectures::assert_agrees;
@@ -110,16 +110,10 @@ fn matrices_of_one_input_may_be_stored_as_one() {
 }
 
 #[test]
-fn glm5_next_has_a_second_name() {
-    let mut model = Tiny::new("glm5-next").build();
-    let expected = Folder::with(&model).imatrix(JOB);
-    let mut renamed = Metadata::default();
-    for (key, value) in model.metadata.iter() {
-        renamed.set(key.replace("glm5-next", "glm5next"), value.clone());
-    }
-    renamed.set("general.architecture", "glm5next");
-    renamed.remove("glm5next.attention.indexer.types");
-    model.metadata = renamed;
+fn glm5_next_needs_no_list_of_indexers_under_its_second_name() {
+    let mut model = Tiny::new("glm5-next").build().renamed("glm5next");
+    model.metadata.remove("glm5next.attention.indexer.types");
+    let expected = Folder::new("glm5-next").imatrix(JOB);
     assert_same(&Folder::with(&model).imatrix(JOB), &expected);
 }
 

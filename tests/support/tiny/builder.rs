@@ -24,6 +24,8 @@ pub struct Builder {
     pub width: usize,
     pub layers: usize,
     pub ffn: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
     pub head: usize,
     pub experts: usize,
     vocabulary_len: usize,
@@ -36,7 +38,7 @@ impl Builder {
             metadata: vocabulary(0),
             tensors: vec![],
         };
-        let (ffn, head) = (width + 32, width / HEADS);
+        let (ffn, head) = (tiny.ffn.unwrap_or(width + 32), width / HEADS);
         Self {
             tiny,
             architecture: "",
@@ -45,6 +47,8 @@ impl Builder {
             width,
             layers,
             ffn,
+            heads: HEADS,
+            kv_heads: KV_HEADS,
             head,
             experts: 0,
             vocabulary_len: VOCABULARY_LEN,
@@ -141,6 +145,19 @@ impl Builder {
         self.sizes(&[("expert_feed_forward_length", EXPERT_FFN)]);
     }
 
+    /// One dense layer, and then a sigmoid router with a scale, and a shared expert.
+    pub fn keyed_router(&mut self) {
+        self.route(4);
+        self.sizes(&[
+            ("leading_dense_block_count", 1),
+            ("expert_shared_count", 1),
+            ("expert_shared_feed_forward_length", EXPERT_FFN),
+            ("expert_gating_func", 2),
+        ]);
+        self.key("expert_weights_norm", true);
+        self.key("expert_weights_scale", 1.5);
+    }
+
     /// This counts the layers for next-token prediction too.
     pub fn stored_layers(&self) -> usize {
         self.layers + self.tiny.predictions
@@ -181,9 +198,9 @@ impl Builder {
     /// Separate query, key, value and output matrices.
     pub fn attention(&mut self) {
         for (name, heads) in [
-            ("attn_q", HEADS),
-            ("attn_k", KV_HEADS),
-            ("attn_v", KV_HEADS),
+            ("attn_q", self.heads),
+            ("attn_k", self.kv_heads),
+            ("attn_v", self.kv_heads),
         ] {
             self.matrix(name, &[self.width, heads * self.head]);
         }
@@ -192,14 +209,14 @@ impl Builder {
 
     /// Strong, since an average over many values is small and attention would otherwise hardly matter.
     pub fn attention_output(&mut self) {
-        self.scaled_matrix("attn_output", &[HEADS * self.head, self.width], 2.0);
+        self.scaled_matrix("attn_output", &[self.heads * self.head, self.width], 2.0);
     }
 
     pub fn attention_biases(&mut self) {
         for (name, heads) in [
-            ("attn_q", HEADS),
-            ("attn_k", KV_HEADS),
-            ("attn_v", KV_HEADS),
+            ("attn_q", self.heads),
+            ("attn_k", self.kv_heads),
+            ("attn_v", self.kv_heads),
         ] {
             self.bias(name, &[heads * self.head]);
         }
@@ -224,7 +241,7 @@ impl Builder {
         self.f32_matrix("ffn_gate_inp_shexp", &[self.width]);
     }
 
-    fn gated_ffn(&mut self, suffix: &str, ffn: usize) {
+    pub fn gated_ffn(&mut self, suffix: &str, ffn: usize) {
         self.matrix(&format!("ffn_gate{suffix}"), &[self.width, ffn]);
         self.matrix(&format!("ffn_up{suffix}"), &[self.width, ffn]);
         self.matrix(&format!("ffn_down{suffix}"), &[ffn, self.width]);
@@ -265,6 +282,15 @@ impl Builder {
 
     pub fn bias(&mut self, name: &str, shape: &[usize]) {
         self.uniform(&format!("{name}.bias"), shape, -0.5, 0.5);
+    }
+
+    /// The bias of a norm or a matrix that is already there.
+    pub fn bias_of(&mut self, name: &str) {
+        let weight = format!("{}{name}.weight", self.prefix);
+        match &self.model.tensor_mut(&weight).shape.clone()[..] {
+            [len] => self.bias(name, &[*len]),
+            shape => self.bias(name, &shape[1..]),
+        }
     }
 
     /// An F32 tensor. `name` includes its suffix.

@@ -17,6 +17,7 @@ pub const CASES: &[Case] = &[
         .checked_by(super::Reference::B10572),
     Case::new("deepseek32", 2, deepseek32).checked_by(super::Reference::B10572),
     Case::new("minicpm3", 2, minicpm3),
+    Case::new("plm", 2, plm).not_swept(),
 ];
 
 pub const QUERY_RANK: usize = 40;
@@ -157,6 +158,18 @@ fn minicpm3(b: &mut Builder) {
         attention(b, Layout::Old, QUERY_RANK);
         b.norms(&["ffn_norm"]);
         b.dense_ffn();
+    });
+}
+
+/// Its embeddings are tied, and its FFN has no gate.
+fn plm(b: &mut Builder) {
+    b.start("plm");
+    attention_keys(b, 0);
+    b.each_layer(|b, _| {
+        attention(b, Layout::Old, 0);
+        b.norms(&["ffn_norm"]);
+        b.matrix("ffn_up", &[b.width, b.ffn]);
+        b.matrix("ffn_down", &[b.ffn, b.width]);
     });
 }
 

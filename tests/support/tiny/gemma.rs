@@ -1,4 +1,4 @@
-//! The gemma family. All but gemma3 have tied embeddings here.
+//! Gemma 4, with tied embeddings.
 
 use lim_imatrix::gguf::Value;
 use lim_imatrix::quant::GgmlType;
@@ -8,48 +8,12 @@ use super::VOCABULARY_LEN;
 use super::builder::{Builder, HEADS, KV_HEADS, OWN_HEAD, WINDOW};
 
 pub const CASES: &[Case] = &[
-    Case::new("gemma2", 2, gemma2),
-    Case::new("gemma3", 3, gemma3),
     Case::new("gemma4-moe", 2, gemma4_moe),
     Case::new("gemma4-per-layer", 4, gemma4_per_layer),
 ];
 
 const WINDOWED_HEAD: usize = 8;
 const PER_LAYER_INPUT: usize = 6;
-
-fn start(b: &mut Builder, architecture: &'static str) {
-    b.start(architecture);
-    b.own_head_size();
-    b.sizes(&[("attention.sliding_window", WINDOW)]);
-    b.key("final_logit_softcapping", 4.0);
-}
-
-fn norms_and_ffn(b: &mut Builder) {
-    b.norms(&["post_attention_norm", "ffn_norm", "post_ffw_norm"]);
-    b.dense_ffn();
-}
-
-pub fn gemma2(b: &mut Builder) {
-    start(b, "gemma2");
-    b.key("attn_logit_softcapping", 2.0);
-    b.each_layer(|b, _| {
-        b.attention();
-        norms_and_ffn(b);
-    });
-}
-
-pub fn gemma3(b: &mut Builder) {
-    start(b, "gemma3");
-    b.sizes(&[("attention.sliding_window_pattern", 3)]);
-    b.key("rope.freq_base", 1e6);
-    b.key("rope.scaling.factor", 8.0);
-    b.each_layer(|b, _| {
-        b.attention();
-        b.head_norms();
-        norms_and_ffn(b);
-    });
-    b.output();
-}
 
 pub fn gemma4_moe(b: &mut Builder) {
     start_gemma4(b, 0);
@@ -100,7 +64,10 @@ fn kv_heads(layer: usize) -> usize {
 }
 
 fn start_gemma4(b: &mut Builder, per_layer_input: usize) {
-    start(b, "gemma4");
+    b.start("gemma4");
+    b.own_head_size();
+    b.sizes(&[("attention.sliding_window", WINDOW)]);
+    b.key("final_logit_softcapping", 4.0);
     b.sizes(&[
         ("attention.key_length_swa", WINDOWED_HEAD),
         ("attention.value_length_swa", WINDOWED_HEAD),
@@ -146,6 +113,7 @@ fn gemma4_layer(b: &mut Builder, layer: usize, stores_keys: bool) {
         }
     }
     b.attention_output();
-    norms_and_ffn(b);
+    b.norms(&["post_attention_norm", "ffn_norm", "post_ffw_norm"]);
+    b.dense_ffn();
     b.uniform("layer_output_scale.weight", &[1], 0.5, 0.8);
 }

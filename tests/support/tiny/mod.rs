@@ -2,43 +2,56 @@
 //!
 //! `Tiny::new("qwen3moe").seed(2).layers(4).weights(GgmlType::Q8_0).build().write(&path)`
 //!
+//! Most are rows of `table.txt`. Those whose shapes its words cannot give are functions, in a file for each family.
+//!
 //! Every feature is set so that getting it wrong shows: norm weights are far from 1, windows are shorter than
 //! a chunk, caps are low, and widths that may differ do.
 
-mod blocks;
 mod builder;
 mod deepseek;
 mod delta_net;
 mod gemma;
 mod glm5_next;
-mod plain;
+mod parts;
 mod qwen4;
 mod recurrent;
 mod streams;
+mod table;
 mod windowed;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use lim_imatrix::gguf::{self, Metadata, TensorData, Value};
+use lim_imatrix::gguf::{self, Gguf, Metadata, TensorData, Value};
 use lim_imatrix::quant::{Decoder, GgmlType, StoredRows, is_quantizable};
 
 use super::random::Random;
 use builder::Builder;
 
-/// One model. Each file of this folder lists its own.
+const USUAL_WIDTH: usize = 64;
+
+/// One model.
 #[derive(Clone, Copy)]
 pub struct Case {
     name: &'static str,
     /// This is the usual number.
     layers: usize,
+    width: usize,
     /// This many more layers are for next-token prediction.
     predictions: usize,
-    describe: fn(&mut Builder),
+    description: Description,
     reference: Reference,
+    /// Whether it is one of [`cases`].
+    is_swept: bool,
 }
 
-/// What a case's stored result comes from.
+#[derive(Clone, Copy)]
+enum Description {
+    Row(&'static table::Row),
+    Function(fn(&mut Builder)),
+}
+
+/// What can give a case's stored result. A later build of llama.cpp will do too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reference {
     /// This build of llama.cpp is on conda-forge, so CI also runs it live.
@@ -56,9 +69,18 @@ impl Case {
         Self {
             name,
             layers,
+            width: USUAL_WIDTH,
             predictions: 0,
-            describe,
+            description: Description::Function(describe),
             reference: Reference::B9222,
+            is_swept: true,
+        }
+    }
+
+    const fn not_swept(self) -> Self {
+        Self {
+            is_swept: false,
+            ..self
         }
     }
 
@@ -74,10 +96,8 @@ impl Case {
     }
 }
 
-fn all_cases() -> impl Iterator<Item = &'static Case> {
-    [
-        plain::CASES,
-        blocks::CASES,
+fn listed() -> impl Iterator<Item = Case> {
+    let in_code = [
         windowed::CASES,
         deepseek::CASES,
         gemma::CASES,
@@ -86,9 +106,8 @@ fn all_cases() -> impl Iterator<Item = &'static Case> {
         streams::CASES,
         glm5_next::CASES,
         qwen4::CASES,
-    ]
-    .into_iter()
-    .flatten()
+    ];
+    table::cases().chain(in_code.into_iter().flatten().copied())
 }
 
 /// The one case that llama.cpp does not load. It computes the same function as `deepseek2-old`.
@@ -105,12 +124,18 @@ pub const WIDE_CHUNK: usize = 320;
 /// The vocabulary is `<unk>`, `<s>`, `</s>`, the 256 bytes, a space and `<|im_start|>`.
 pub const VOCABULARY_LEN: usize = 261;
 
+pub fn all_cases() -> impl Iterator<Item = &'static str> {
+    listed().map(|case| case.name)
+}
+
+/// The cases that slow tests go through. Each may have any depth and width, and the others only combine their
+/// operators in other ways.
 pub fn cases() -> impl Iterator<Item = &'static str> {
-    all_cases().map(|case| case.name)
+    listed().filter(|case| case.is_swept).map(|case| case.name)
 }
 
 pub fn checked_by(reference: Reference) -> impl Iterator<Item = &'static str> {
-    all_cases()
+    listed()
         .filter(move |case| case.reference == reference)
         .map(|case| case.name)
 }
@@ -144,43 +169,33 @@ pub fn text_of_few_letters(seed: u64, len: usize) -> String {
 /// The choices for one model.
 #[derive(Clone, Copy)]
 pub struct Tiny {
-    describe: fn(&mut Builder),
+    description: Description,
     seed: u64,
     layers: usize,
     predictions: usize,
     predictions_have_own_ends: bool,
     width: usize,
+    ffn: Option<usize>,
     weights: GgmlType,
 }
 
 impl Tiny {
-    /// `case` is one of [`cases`], or [`WIDE`].
+    /// `case` is one of [`all_cases`], or [`WIDE`].
     pub fn new(case: &str) -> Self {
-        if case == WIDE {
-            return Self {
-                describe: deepseek::wide,
-                seed: 1,
-                layers: 2,
-                predictions: 0,
-                predictions_have_own_ends: false,
-                width: 1024,
-                weights: GgmlType::F32,
-            };
-        }
-        let found = all_cases().find(|known| known.name == case);
-        let &Case {
-            layers,
-            predictions,
-            describe,
-            ..
-        } = found.unwrap_or_else(|| panic!("there is no tiny model named {case}"));
+        let wide = Case {
+            width: 1024,
+            ..Case::new(WIDE, 2, deepseek::wide)
+        };
+        let found = listed().chain([wide]).find(|known| known.name == case);
+        let found = found.unwrap_or_else(|| panic!("there is no tiny model named {case}"));
         Self {
-            describe,
+            description: found.description,
             seed: 1,
-            layers,
-            predictions,
+            layers: found.layers,
+            predictions: found.predictions,
             predictions_have_own_ends: false,
-            width: 64,
+            width: found.width,
+            ffn: None,
             weights: GgmlType::F32,
         }
     }
@@ -208,6 +223,14 @@ impl Tiny {
         Self { width, ..self }
     }
 
+    /// The width of dense FFNs, which is otherwise 32 more than the stream's.
+    pub fn ffn(self, ffn: usize) -> Self {
+        Self {
+            ffn: Some(ffn),
+            ..self
+        }
+    }
+
     /// F32, F16, BF16 or Q8_0. Routers and vectors stay F32, and rows that Q8_0 does not fit become F16.
     pub fn weights(self, weights: GgmlType) -> Self {
         Self { weights, ..self }
@@ -215,7 +238,10 @@ impl Tiny {
 
     pub fn build(self) -> Model {
         let mut builder = Builder::new(self);
-        (self.describe)(&mut builder);
+        match self.description {
+            Description::Row(row) => row.describe(&mut builder),
+            Description::Function(describe) => describe(&mut builder),
+        }
         builder.finish()
     }
 }
@@ -228,6 +254,20 @@ pub struct Model {
 }
 
 impl Model {
+    pub fn read(path: &Path) -> Self {
+        let file = Gguf::open(path).unwrap();
+        let tensors = file.tensors().iter().map(|tensor| TensorData {
+            name: tensor.name.clone(),
+            shape: tensor.shape.clone(),
+            ty: tensor.ty,
+            bytes: tensor.data.bytes().to_vec().into(),
+        });
+        Self {
+            metadata: file.metadata.clone(),
+            tensors: tensors.collect(),
+        }
+    }
+
     pub fn tensor_mut(&mut self, name: &str) -> &mut TensorData<'static> {
         let found = self.tensors.iter_mut().find(|tensor| tensor.name == name);
         found.unwrap_or_else(|| panic!("there is no tensor {name}"))
@@ -284,6 +324,25 @@ impl Model {
             .set("tokenizer.ggml.merges", Value::from_iter(["Ġ ~"]));
         self.metadata.remove("tokenizer.ggml.token_type");
         self
+    }
+
+    /// The same model under another name of its architecture.
+    pub fn renamed(mut self, architecture: &str) -> Self {
+        let old_prefix = format!("{}.", self.architecture());
+        let mut metadata = Metadata::default();
+        for (key, value) in self.metadata.iter() {
+            match key.strip_prefix(&old_prefix) {
+                Some(rest) => metadata.set(format!("{architecture}.{rest}"), value.clone()),
+                None => metadata.set(key, value.clone()),
+            };
+        }
+        metadata.set("general.architecture", architecture);
+        self.metadata = metadata;
+        self
+    }
+
+    pub fn architecture(&self) -> &str {
+        self.metadata.str("general.architecture").unwrap().unwrap()
     }
 
     pub fn bytes(&self) -> Vec<u8> {

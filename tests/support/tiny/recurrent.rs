@@ -9,9 +9,13 @@ pub const CASES: &[Case] = &[
     Case::new("lfm2", 2, lfm2),
     Case::new("lfm2moe", 2, lfm2moe),
     Case::new("mamba", 2, falcon_mamba),
+    Case::new("mamba2", 2, mamba2)
+        .not_swept()
+        .checked_by(Reference::B10572),
     Case::new("jamba", 2, jamba),
     Case::new("granitehybrid", 2, granite_hybrid),
     Case::new("falcon-h1", 2, falcon_h1),
+    Case::new("nemotron_h", 3, nemotron_h).not_swept(),
     Case::new("nemotron_h_moe", 3, nemotron_h_moe),
     Case::new("kimi-linear", 2, kimi_linear),
     Case::new("bailingmoe3", 2, bailingmoe3)
@@ -121,6 +125,14 @@ fn mamba_mixer(b: &mut Builder) {
     b.scaled_matrix("ssm_out", &[inner, b.width], 0.3);
 }
 
+fn mamba2(b: &mut Builder) {
+    // llama.cpp demands this size.
+    let inner = 2 * b.width;
+    start_mamba2(b, "mamba2", inner);
+    b.sizes(&[("attention.head_count", 0), ("attention.head_count_kv", 0)]);
+    b.each_layer(|b, _| mamba2_mixer(b, inner, true));
+}
+
 /// As Granite 4 H: no positions, and experts beside a shared one.
 fn granite_hybrid(b: &mut Builder) {
     // llama.cpp demands this size.
@@ -159,6 +171,34 @@ fn falcon_h1(b: &mut Builder) {
     });
 }
 
+fn nemotron_h(b: &mut Builder) {
+    start_mamba2(b, "nemotron_h", SCAN_INNER);
+    b.own_head_size();
+    nemotron_layer_kinds(b, b.ffn);
+    b.key("attention.layer_norm_epsilon", 1e-3);
+    b.each_layer(|b, layer| match layer % 3 {
+        0 => mamba2_mixer(b, SCAN_INNER, true),
+        1 => {
+            b.matrix("ffn_up", &[b.width, b.ffn]);
+            b.matrix("ffn_down", &[b.ffn, b.width]);
+        }
+        _ => b.attention(),
+    });
+}
+
+/// Layers have Mamba-2, an FFN and attention in turn. A prediction layer has the last two.
+fn nemotron_layer_kinds(b: &mut Builder, ffn: usize) {
+    let in_every_third = |place: usize, size: usize| {
+        let has_it = |layer: usize| layer % 3 == place || layer >= b.layers;
+        let sizes = (0..b.stored_layers()).map(|layer| u32::from(has_it(layer)) * size as u32);
+        Value::from_iter(sizes)
+    };
+    let ffn_lens = in_every_third(1, ffn);
+    let kv_heads = in_every_third(2, KV_HEADS);
+    b.key("feed_forward_length", ffn_lens);
+    b.key("attention.head_count_kv", kv_heads);
+}
+
 /// As Nemotron 3 Super: layers of Mamba-2, of experts in a narrower space, and of attention.
 fn nemotron_h_moe(b: &mut Builder) {
     // llama.cpp cannot run a prediction layer whose experts have a narrower space.
@@ -170,15 +210,7 @@ fn nemotron_h_moe(b: &mut Builder) {
     start_mamba2(b, "nemotron_h_moe", SCAN_INNER);
     b.own_head_size();
     b.route(4);
-    let in_every_third = |place: usize, size: usize| {
-        let has_it = |layer: usize| layer % 3 == place || layer >= b.layers;
-        let sizes = (0..b.stored_layers()).map(|layer| u32::from(has_it(layer)) * size as u32);
-        Value::from_iter(sizes)
-    };
-    let ffn_lens = in_every_third(1, EXPERT_FFN);
-    let kv_heads = in_every_third(2, KV_HEADS);
-    b.key("feed_forward_length", ffn_lens);
-    b.key("attention.head_count_kv", kv_heads);
+    nemotron_layer_kinds(b, EXPERT_FFN);
     b.sizes(&[
         ("moe_latent_size", space),
         ("expert_shared_feed_forward_length", SHARED_FFN),

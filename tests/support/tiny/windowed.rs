@@ -10,14 +10,9 @@ pub const CASES: &[Case] = &[
     Case::new("step35", 2, step35)
         .predicting()
         .checked_by(Reference::B10572),
-    Case::new("laguna", 2, laguna).checked_by(Reference::B10572),
-    Case::new("muse-glimmer", 2, muse_glimmer).checked_by(Reference::B10572),
     Case::new("minimax-m3", 2, minimax_m3).checked_by(Reference::B10572),
     Case::new("cohere2moe", 3, cohere2moe).checked_by(Reference::B10572),
-    Case::new("hy_v3", 2, hy_v3).checked_by(Reference::B10572),
-    Case::new("exaone-moe", 2, exaone_moe),
     Case::new("llama4", 4, llama4),
-    Case::new("smallthinker", 2, smallthinker),
 ];
 
 /// Every other layer has a window.
@@ -26,26 +21,6 @@ fn listed_windows(b: &mut Builder) {
     let flags = (0..b.stored_layers()).map(|layer| layer % 2 == 1);
     b.key("attention.sliding_window_pattern", Value::from_iter(flags));
     b.key("rope.freq_base_swa", 30.0);
-}
-
-fn periodic_windows(b: &mut Builder, period: usize) {
-    b.sizes(&[
-        ("attention.sliding_window", WINDOW),
-        ("attention.sliding_window_pattern", period),
-    ]);
-}
-
-/// Sets the keys for [`dense_then_experts`].
-fn keyed_router(b: &mut Builder) {
-    b.route(4);
-    b.sizes(&[
-        ("leading_dense_block_count", 1),
-        ("expert_shared_count", 1),
-        ("expert_shared_feed_forward_length", EXPERT_FFN),
-        ("expert_gating_func", 2),
-    ]);
-    b.key("expert_weights_norm", true);
-    b.key("expert_weights_scale", 1.5);
 }
 
 fn dense_then_experts(b: &mut Builder, layer: usize) {
@@ -90,7 +65,7 @@ fn mimo2(b: &mut Builder) {
 fn step35(b: &mut Builder) {
     b.start("step35");
     b.own_head_size();
-    keyed_router(b);
+    b.keyed_router();
     listed_windows(b);
     for (key, limit) in [("swiglu_clamp_exp", 0.6_f32), ("swiglu_clamp_shexp", 0.9)] {
         let limits = (0..b.stored_layers()).map(|layer| layer as f32 * limit);
@@ -106,49 +81,12 @@ fn step35(b: &mut Builder) {
     b.output();
 }
 
-fn laguna(b: &mut Builder) {
-    b.start("laguna");
-    b.own_head_size();
-    keyed_router(b);
-    b.yarn(256);
-    b.key("rope.freq_base_swa", 30.0);
-    b.sizes(&[
-        ("attention.sliding_window", WINDOW),
-        ("rope.dimension_count", 12),
-        ("rope.dimension_count_swa", b.head),
-    ]);
-    b.each_layer(|b, layer| {
-        b.attention();
-        b.head_norms();
-        let gates_per_head = if layer == 0 { b.head } else { 1 };
-        b.matrix("attn_gate", &[b.width, HEADS * gates_per_head]);
-        dense_then_experts(b, layer);
-    });
-    b.output();
-}
-
-fn muse_glimmer(b: &mut Builder) {
-    b.start("muse-glimmer");
-    b.own_head_size();
-    periodic_windows(b, 2);
-    b.key("logit_scale", 0.7);
-    b.key("final_logit_softcapping", 3.0);
-    b.each_layer(|b, _| {
-        b.attention();
-        b.head_norms();
-        b.matrix("attn_gate", &[b.width, HEADS * b.head]);
-        b.norms(&["post_attention_norm", "ffn_norm", "post_ffw_norm"]);
-        b.dense_ffn();
-    });
-    b.output();
-}
-
 /// Its indexer chooses all keys in chunks of up to 256 tokens.
 fn minimax_m3(b: &mut Builder) {
     const INDEXER_LEN: usize = 16;
     b.start("minimax-m3");
     b.own_head_size();
-    keyed_router(b);
+    b.keyed_router();
     b.sizes(&[
         ("rope.dimension_count", 12),
         ("attention.indexer.head_count", KV_HEADS),
@@ -175,7 +113,7 @@ fn minimax_m3(b: &mut Builder) {
 fn cohere2moe(b: &mut Builder) {
     b.start("cohere2moe");
     b.own_head_size();
-    keyed_router(b);
+    b.keyed_router();
     // As in the converter's files, the list has no flag for a prediction layer.
     let flags = (0..b.layers).map(|layer| layer % 2 == 1);
     b.key("attention.sliding_window_pattern", Value::from_iter(flags));
@@ -191,37 +129,6 @@ fn cohere2moe(b: &mut Builder) {
     });
 }
 
-fn hy_v3(b: &mut Builder) {
-    b.start("hy_v3");
-    b.own_head_size();
-    keyed_router(b);
-    b.each_layer(|b, layer| {
-        b.attention();
-        b.head_norms();
-        b.norms(&["ffn_norm"]);
-        if layer == 0 {
-            return b.dense_ffn();
-        }
-        b.separate_experts(EXPERT_FFN, 1.0);
-        b.uniform("exp_probs_b", &[b.experts], -0.15, 0.15);
-        b.shared_expert(EXPERT_FFN);
-    });
-    b.output();
-}
-
-fn exaone_moe(b: &mut Builder) {
-    b.start("exaone-moe");
-    b.own_head_size();
-    keyed_router(b);
-    periodic_windows(b, 2);
-    b.each_layer(|b, layer| {
-        b.attention();
-        b.head_norms();
-        dense_then_experts(b, layer);
-    });
-    b.output();
-}
-
 fn llama4(b: &mut Builder) {
     b.start("llama4");
     b.route(4);
@@ -235,21 +142,6 @@ fn llama4(b: &mut Builder) {
         }
         b.separate_experts(EXPERT_FFN, 1.0);
         b.shared_expert(EXPERT_FFN);
-    });
-    b.output();
-}
-
-fn smallthinker(b: &mut Builder) {
-    b.start("smallthinker");
-    b.route(4);
-    b.sizes(&[
-        ("expert_gating_func", 2),
-        ("attention.sliding_window", 4096),
-    ]);
-    b.each_layer(|b, _| {
-        b.attention();
-        b.norms(&["ffn_norm"]);
-        b.separate_experts(EXPERT_FFN, 1.0);
     });
     b.output();
 }
