@@ -1,9 +1,12 @@
 //! llama.cpp's results on the tiny models, stored as text in `fixtures/`.
 //!
 //! After a change to a tiny model or the text, write them again with llama.cpp b9222, or with b10572 if their
-//! `Reference` says so. Without `CASES`, all are written:
+//! `Reference` says so. Without `CASES`, all those of F32 models are written.
 //!
 //!     CASES="llama qwen3" LLAMA_CPP_BIN=DIR cargo test --test e2e -- --ignored fixtures::regenerate
+//!
+//! `llama-f16`, `llama-bf16` and `llama-q8_0` need a build with BLAS, such as conda-forge's. Others round the
+//! activations to the weights' precision.
 
 use std::fs;
 use std::path::PathBuf;
@@ -107,25 +110,22 @@ fn four_digits(value: &f64) -> String {
 #[ignore = "needs LLAMA_CPP_BIN, and rewrites the fixtures"]
 fn regenerate() {
     let wanted = std::env::var("CASES").ok();
-    let is_wanted = |case| match &wanted {
-        Some(names) => names.split(' ').any(|name| name == case),
-        None => true,
+    let is_wanted = |&(case, weights): &(&str, GgmlType)| match &wanted {
+        Some(names) => names.split(' ').any(|own| own == name(case, weights)),
+        None => weights == GgmlType::F32,
     };
     let cases = tiny::with_stored_results()
         .chain([tiny::WIDE])
         .map(|case| (case, GgmlType::F32));
     let cases = cases.chain(WEIGHT_TYPES.map(|weights| ("llama", weights)));
-    check_each(
-        cases.filter(|&(case, _)| is_wanted(case)),
-        |&(case, weights)| {
-            let folder = folder(case, weights);
-            let flags = if case == tiny::WIDE {
-                format!("-c {0} -b {0}", tiny::WIDE_CHUNK)
-            } else {
-                String::new()
-            };
-            let outcome = llama_cpp::reference(&folder, &flags);
-            write(&name(case, weights), &folder, &outcome);
-        },
-    );
+    check_each(cases.filter(is_wanted), |&(case, weights)| {
+        let folder = folder(case, weights);
+        let flags = if case == tiny::WIDE {
+            format!("-c {0} -b {0}", tiny::WIDE_CHUNK)
+        } else {
+            String::new()
+        };
+        let outcome = llama_cpp::reference(&folder, &flags);
+        write(&name(case, weights), &folder, &outcome);
+    });
 }
