@@ -11,6 +11,7 @@ import sys
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
 VALUES = 1 << 18
 FROM_PACKAGE = (
@@ -20,18 +21,18 @@ FROM_PACKAGE = (
 FROM_LIBRARY = {"q1_0": (128, 18), "q2_0": (64, 18)}
 
 
-def random_bytes(length):
+def random_bytes(length: int) -> bytes:
     parts = (hashlib.sha256(n.to_bytes(4, "little")) for n in range(length // 32))
     return b"".join(part.digest() for part in parts)
 
 
-def report(name, values):
+def report(name: str, values: NDArray[np.float32]) -> None:
     # Every NaN hashes alike, and so do both zeros.
     bits = np.where(np.isnan(values), np.uint32(0x7FC00000), (values + 0).view("<u4"))
     print(name, hashlib.sha256(bits.tobytes()).hexdigest(), *values[:4])
 
 
-def main(library):
+def main(library: str) -> None:
     np.seterr(all="ignore")
     for name in FROM_PACKAGE.split():
         kind = gguf.GGMLQuantizationType[name.upper()]
@@ -43,7 +44,7 @@ def main(library):
         decode = ctypes.CDLL(library)[f"dequantize_row_{name}"]
         blocks = random_bytes(VALUES // block_len * block_bytes)
         decode(blocks, out, ctypes.c_int64(VALUES))
-        report(name, np.frombuffer(out, np.float32))
+        report(name, np.frombuffer(bytes(out), np.float32))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,10 @@ import sys
 
 import numpy as np
 from generate import VALUES, random_bytes, report
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
 
 WIDTH = 1024
 ROWS = VALUES // WIDTH
@@ -33,19 +37,19 @@ class InitParams(ctypes.Structure):
     )
 
 
-def dequantize(library, name, rows):
+def dequantize(library: ctypes.CDLL, name: str, rows: Bytes) -> Floats:
     """Decode an array of shape (ROWS, bytes per row), one group of rows at a time."""
     suffix = re.search(r"_r(\d+)$", name)
     groups = ROWS // int(suffix[1]) if suffix else ROWS
     out = np.zeros((groups, VALUES // groups), np.float32)
-    for stored, values in zip(rows.reshape(groups, -1), out):
+    for stored, values in zip(rows.reshape(groups, -1), out, strict=True):
         pointer = ctypes.c_void_p(values.ctypes.data)
         decode = library[f"dequantize_row_{name}"]
         decode(stored.tobytes(), pointer, ctypes.c_int64(values.size))
     return out
 
 
-def iq6_k(library, name, rows):
+def iq6_k(library: ctypes.CDLL, name: str, rows: Bytes) -> Floats:
     """The function follows a cubic curve. Rounded, that gives the levels that products use."""
     blocks = rows.reshape(-1, 212).copy()
     units = blocks[:, :2].copy().view("<f2").astype(np.float32)
@@ -56,14 +60,14 @@ def iq6_k(library, name, rows):
     return scales.reshape(-1, 1) * levels.reshape(-1, 16)
 
 
-def bitnet(library, name, rows):
+def bitnet(library: ctypes.CDLL, name: str, rows: Bytes) -> Floats:
     """The function knows nothing of the row's factor, which products use."""
     unit_type = np.dtype("<f2" if name == "iq1_bn" else "<f4")
     units = rows[:, : unit_type.itemsize].copy().view(unit_type).astype(np.float32)
     return units * dequantize(library, name, rows[:, unit_type.itemsize :])
 
 
-def mxfp4_r8(library, _name, rows):
+def mxfp4_r8(library: ctypes.CDLL, _name: str, rows: Bytes) -> Floats:
     """The function runs past the end of its buffers, so the blocks go through MXFP4's."""
     blocks = rows.reshape(ROWS // 8, -1, 136)
     exponents = blocks[..., :8, None]
@@ -73,13 +77,13 @@ def mxfp4_r8(library, _name, rows):
     return dequantize(library, "mxfp4", plain)
 
 
-def bf16_r16(_library, _name, rows):
+def bf16_r16(_library: ctypes.CDLL, _name: str, rows: Bytes) -> Floats:
     """There is no function. Sixteen rows take turns with two values each."""
     pairs = rows.view("<u2").reshape(ROWS // 16, -1, 16, 2).swapaxes(1, 2)
     return (pairs.astype("<u4") << 16).view("<f4")
 
 
-def main(path):
+def main(path: str) -> None:
     np.seterr(all="ignore")
     library = ctypes.CDLL(path)
     # This fills its table of f16 values.

@@ -6,6 +6,7 @@ Reads a JSON list of [template, variables] from stdin, and prints a list with ea
 import datetime
 import json
 import sys
+from typing import Any
 
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
@@ -13,12 +14,16 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 TODAY = datetime.date(2026, 1, 1)
 
 
-def render(template, variables):
+def render(template: str, variables: dict[str, Any]) -> str | None:
     try:
-        return _compile_jinja_template(template).render(**variables, strftime_now=TODAY.strftime)
+        compiled = _compile_jinja_template(template)
+        return str(compiled.render(**variables, strftime_now=TODAY.strftime))
     except Exception as error:  # noqa: BLE001
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
         return None
 
 
-json.dump([render(template, variables) for template, variables in json.load(sys.stdin)], sys.stdout)
+json.dump(
+    [render(template, variables) for template, variables in json.load(sys.stdin)],
+    sys.stdout,
+)

@@ -36,7 +36,7 @@ def perplexity(logits: torch.Tensor, chunks: torch.Tensor) -> float:
     first = CHUNK_LEN // 2
     scored = logits[:, first:-1].flatten(0, 1).double()
     targets = chunks[:, first + 1 :].flatten()
-    return torch.nn.functional.cross_entropy(scored, targets).exp().item()
+    return float(torch.nn.functional.cross_entropy(scored, targets).exp())
 
 
 def main() -> None:
