@@ -26,6 +26,7 @@ mod long_context;
 mod mixers;
 mod outputs;
 mod prediction;
+mod quality;
 mod rank;
 mod real_model;
 mod records;
