@@ -165,7 +165,8 @@ fn stdout_holds_the_perplexity_and_then_the_tables() {
 #[test]
 fn scores_change_nothing_else_in_the_imatrix() {
     let folder = Folder::new("qwen35moe");
-    folder.job("--no-ppl -o plain.dat");
+    // A report brings the output's entry with it.
+    folder.job("--no-ppl --process-output -o plain.dat");
     let run =
         folder.job("-lsim --lim-scores --weight-scores --report report.json --html report.html");
     let mut scored = Imatrix::read(&folder.path("imatrix.dat"), 64).unwrap();
