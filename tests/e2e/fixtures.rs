@@ -1,16 +1,19 @@
 //! llama.cpp's results on the tiny models, stored as text in `fixtures/`.
 //!
-//! After a change to a tiny model or the text, write them again with the build of llama.cpp that their
-//! `Reference` names:
+//! After a change to a tiny model or the text, write them again with llama.cpp b9222, or with b10572 if their
+//! `Reference` says so. Without `CASES`, all those of F32 models are written.
 //!
 //!     CASES="llama qwen3" LLAMA_CPP_BIN=DIR cargo test --test e2e -- --ignored fixtures::regenerate
+//!
+//! `llama-f16`, `llama-bf16` and `llama-q8_0` need a build with BLAS, such as conda-forge's. Others round the
+//! activations to the weights' precision.
 
 use std::fs;
 use std::path::PathBuf;
 
 use lim_imatrix::quant::GgmlType;
 
-use crate::harness::Folder;
+use crate::harness::{Folder, check_each};
 use crate::llama_cpp::{self, Outcome};
 use crate::support::entries::Entries;
 use crate::support::tiny::{self, Tiny};
@@ -104,16 +107,18 @@ fn four_digits(value: &f64) -> String {
 }
 
 #[test]
-#[ignore = "needs CASES and LLAMA_CPP_BIN, and rewrites the fixtures"]
+#[ignore = "needs LLAMA_CPP_BIN, and rewrites the fixtures"]
 fn regenerate() {
-    let wanted = std::env::var("CASES").expect("CASES names the fixtures to write");
+    let wanted = std::env::var("CASES").ok();
+    let is_wanted = |&(case, weights): &(&str, GgmlType)| match &wanted {
+        Some(names) => names.split(' ').any(|own| own == name(case, weights)),
+        None => weights == GgmlType::F32,
+    };
     let cases = tiny::with_stored_results()
         .chain([tiny::WIDE])
         .map(|case| (case, GgmlType::F32));
-    for (case, weights) in cases.chain(WEIGHT_TYPES.map(|weights| ("llama", weights))) {
-        if !wanted.split(' ').any(|name| name == case) {
-            continue;
-        }
+    let cases = cases.chain(WEIGHT_TYPES.map(|weights| ("llama", weights)));
+    check_each(cases.filter(is_wanted), |&(case, weights)| {
         let folder = folder(case, weights);
         let flags = if case == tiny::WIDE {
             format!("-c {0} -b {0}", tiny::WIDE_CHUNK)
@@ -122,5 +127,5 @@ fn regenerate() {
         };
         let outcome = llama_cpp::reference(&folder, &flags);
         write(&name(case, weights), &folder, &outcome);
-    }
+    });
 }
