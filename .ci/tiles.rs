@@ -4,6 +4,7 @@
 #[path = "../src/kernels"]
 pub mod kernels {
     pub mod arithmetic;
+    pub mod hadamard;
     pub mod math;
     pub mod scratch;
     pub mod simd;

@@ -10,6 +10,7 @@ mod request;
 mod shard;
 mod state;
 
+pub use calibrate::balancing::{Balances, BalancingJob};
 pub use calibrate::export::{entry_names, to_imatrix};
 pub use calibrate::job::{CalibrationJob, Listener, Setback};
 pub use checkpoint::StateSnapshot;

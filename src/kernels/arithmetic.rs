@@ -6,12 +6,16 @@
 //! rounded = round(values / step),  step = max(norm(values) / sqrt(2^31), max|values| / 32767)
 //! ```
 //!
-//! so by the Cauchy-Schwarz inequality the dot product of any two rows fits in 32 bits.
+//! so by the Cauchy-Schwarz inequality the dot product of any two rows fits in 32 bits. In 8 bits, a row is
+//! first balanced and rotated, and its step is max|values| / 127.
 //!
 //! Products and Hessians only move words about. A new arithmetic is a variant here, and an inner
 //! loop in each kernel.
 
+use super::hadamard;
 use super::math::{self, ROUNDER};
+use super::scratch::Scratch;
+use super::simd::InstructionSet;
 
 /// The square root of 2^31, less a margin for the error of a sum in `f32`.
 const NORM_LIMIT: f32 = 46_300.0;
@@ -27,6 +31,8 @@ const SMALL_SHARE_OF_RMS: f32 = 0.35;
 /// The number format of a product's operands. Call its methods on rows inside `vectorized`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arithmetic {
+    /// Four 8-bit integers to a word, with exact sums in `i32`. It needs a `Balance` for the input.
+    I8,
     /// Two 16-bit integers to a word, with exact sums in `i32`.
     I16,
     /// One unrounded value to a word, with a step of 1. Rows with outliers fall back to it.
@@ -43,10 +49,25 @@ pub(super) enum BadRow {
 }
 
 impl Arithmetic {
-    pub const ALL: [Self; 2] = [Self::I16, Self::F32];
+    pub const ALL: [Self; 3] = [Self::I8, Self::I16, Self::F32];
+
+    /// The name on the command line and in checkpoints.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::I8 => "i8",
+            Self::I16 => "i16",
+            Self::F32 => "f32",
+        }
+    }
+
+    /// What takes its place for Hessians, and for an input that has no balance.
+    pub fn without_balance(self) -> Self {
+        if self == Self::I8 { Self::I16 } else { self }
+    }
 
     pub fn values_per_word(self) -> usize {
         match self {
+            Self::I8 => 4,
             Self::I16 => 2,
             Self::F32 => 1,
         }
@@ -63,14 +84,23 @@ impl Arithmetic {
     }
 
     /// Rounds a row of activations into `words`, and returns its step. `F32` writes nothing, since
-    /// the values are their own words.
+    /// the values are their own words. Only `I8` reads the balance's `factors`.
     #[inline(always)]
     pub(super) fn round_activations(
         self,
         values: &[f32],
+        factors: &[f32],
         words: &mut [u32],
     ) -> Result<f32, BadRow> {
         match self {
+            Self::I8 => {
+                check_outliers(values, f32::from(FEW_ACTIVATION_STEPS))?;
+                let mut balanced = Scratch::new(values.len());
+                for ((out, value), factor) in balanced.iter_mut().zip(values).zip(factors) {
+                    *out = value / factor;
+                }
+                Ok(rotate_and_round(&mut balanced, words))
+            }
             Self::I16 => round_without_outliers(values, words, FEW_ACTIVATION_STEPS),
             Self::F32 => unrounded(values),
         }
@@ -82,14 +112,21 @@ impl Arithmetic {
     pub(super) fn round_weights(
         self,
         decode: impl FnOnce(&mut [f32]),
+        factors: &[f32],
         spare: &mut [f32],
         words: &mut [u32],
     ) -> Result<f32, BadRow> {
+        let rms_steps = NORM_LIMIT / (spare.len() as f32).sqrt();
+        let few_steps = FEW_WEIGHT_STEPS.min(SMALL_SHARE_OF_RMS * rms_steps);
         match self {
+            Self::I8 => {
+                decode(spare);
+                check_outliers(spare, few_steps)?;
+                math::multiply(spare, factors);
+                Ok(rotate_and_round(spare, words) / hadamard::block_len(spare.len()) as f32)
+            }
             Self::I16 => {
                 decode(spare);
-                let rms_steps = NORM_LIMIT / (spare.len() as f32).sqrt();
-                let few_steps = FEW_WEIGHT_STEPS.min(SMALL_SHARE_OF_RMS * rms_steps);
                 round_without_outliers(spare, words, few_steps as u16)
             }
             Self::F32 => {
@@ -111,6 +148,7 @@ impl Arithmetic {
         mut write: impl FnMut(usize, &[u32; N]),
     ) -> [f32; N] {
         match self {
+            Self::I8 => unreachable!("columns have no balance"),
             Self::I16 => {
                 let mut energies = [0.0; N];
                 let mut peaks = [0.0; N];
@@ -143,12 +181,13 @@ impl Arithmetic {
         }
     }
 
-    /// Turns one row of a tile's sums into `sum * column_step * row_step`, and has `store` put each
-    /// into its place in `out`.
+    /// Turns one row of a tile's sums into `(sum - excess) * column_step * row_step`, and has `store`
+    /// put each into its place in `out`.
     #[inline(always)]
     pub(super) fn rescale(
         self,
         sums: &[u32],
+        excess: u32,
         column_steps: &[f32],
         row_step: f32,
         out: &mut [f32],
@@ -156,9 +195,12 @@ impl Arithmetic {
     ) {
         let terms = out.iter_mut().zip(sums).zip(column_steps);
         match self {
-            Self::I16 => {
+            Self::I8 | Self::I16 => {
                 for ((out, &sum), step) in terms {
-                    store(out, sum as i32 as f32 * step * row_step);
+                    store(
+                        out,
+                        sum.wrapping_sub(excess) as i32 as f32 * step * row_step,
+                    );
                 }
             }
             Self::F32 => {
@@ -238,7 +280,48 @@ fn round_without_outliers(
             return Ok(step);
         }
     }
-    let threshold = f32::from(few_steps) * step;
+    count_coarse(values, f32::from(few_steps) * step).map(|()| step)
+}
+
+/// The same test without the rounding, for rows that go on to 8 bits.
+#[inline(always)]
+fn check_outliers(values: &[f32], few_steps: f32) -> Result<(), BadRow> {
+    let (energy, peak) = math::energy_and_peak(values);
+    if !energy.is_finite() {
+        return Err(BadRow::NotFinite);
+    }
+    let threshold = few_steps * step_for(energy, peak, values.len());
+    let mut fine = 0;
+    for block in values.chunks(256) {
+        fine += block
+            .iter()
+            .map(|value| u32::from(value.abs() >= threshold))
+            .sum::<u32>();
+        if 4 * fine as usize >= values.len() {
+            return Ok(());
+        }
+    }
+    count_coarse(values, threshold)
+}
+
+/// Rotates the row, rounds it to ±127, and returns the step.
+#[inline(always)]
+fn rotate_and_round(values: &mut [f32], words: &mut [u32]) -> f32 {
+    let peak = hadamard::transform(InstructionSet::current(), values);
+    let step = peak / f32::from(i8::MAX);
+    let factor = inverse_step(step, peak);
+    for (byte, value) in bytemuck::cast_slice_mut::<_, u8>(words)
+        .iter_mut()
+        .zip(values)
+    {
+        *byte = (*value * factor + ROUNDER).to_bits() as u8;
+    }
+    step
+}
+
+/// Fails if three quarters of the values that are not zero are under `threshold`.
+#[inline(always)]
+fn count_coarse(values: &[f32], threshold: f32) -> Result<(), BadRow> {
     let (mut coarse, mut fine) = (0_u32, 0_u32);
     for value in values {
         coarse += u32::from((value.abs() < threshold) & (*value != 0.0));
@@ -247,5 +330,5 @@ fn round_without_outliers(
     if coarse > 3 * fine {
         return Err(BadRow::Outliers);
     }
-    Ok(step)
+    Ok(())
 }

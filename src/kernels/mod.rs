@@ -7,7 +7,9 @@
 mod activation;
 mod arithmetic;
 mod attention;
+mod balance;
 mod gemm;
+mod hadamard;
 pub mod math;
 mod matrix;
 pub mod parallel;
@@ -27,6 +29,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 pub use activation::Activation;
 pub use arithmetic::{Arithmetic, round_row};
 pub use attention::*;
+pub use balance::Balance;
 pub use gemm::*;
 pub use matrix::Matrix;
 pub use scan::*;

@@ -23,6 +23,8 @@ impl Kernel {
         #[cfg(target_arch = "aarch64")]
         kernels.extend(tile::i8mm::available());
         #[cfg(target_arch = "aarch64")]
+        kernels.extend(tile::neon::dotprod());
+        #[cfg(target_arch = "aarch64")]
         kernels.push(tile::neon::KERNEL);
         kernels.push(tile::plain::PORTABLE);
         kernels
@@ -90,6 +92,7 @@ fn product_is_right(kernel: Kernel, arithmetic: Arithmetic) -> bool {
     let strip_rows = weights.chunks(kernel.strip_width() * stride);
     for (strip, strip_rows) in panel.chunks_mut(strip_len).zip(strip_rows) {
         kernel.pack(strip_rows, stride, DEPTH, strip);
+        kernel.offset_weights(arithmetic, strip);
     }
 
     let mut sums = vec![1; rows.len() * columns]; // (tile_rows, columns)
@@ -109,21 +112,38 @@ fn product_is_right(kernel: Kernel, arithmetic: Arithmetic) -> bool {
 
     sums.iter().enumerate().all(|(index, &sum)| {
         let weights = &weights[index % columns * stride..][..DEPTH];
-        sum == twice_the_dot_product(rows[index / columns], weights, arithmetic)
+        let row = rows[index / columns];
+        let total = match arithmetic {
+            Arithmetic::I8 => bytes_of(row).sum(),
+            _ => 0,
+        };
+        sum.wrapping_sub(kernel.excess(2 * total))
+            == twice_the_dot_product(row, weights, arithmetic)
     })
 }
 
 fn sample_word(index: usize, arithmetic: Arithmetic) -> u32 {
     let bits = (index as u32 + 1).wrapping_mul(0x9E37_79B9);
     match arithmetic {
+        // Odd bytes are never -128, which rounding does not give.
+        Arithmetic::I8 => bits | 0x0101_0101,
         Arithmetic::I16 => bits,
         // Small whole numbers make `f32` sums exact, with or without fused multiply-add.
         Arithmetic::F32 => ((bits >> 24) as f32 - 128.0).to_bits(),
     }
 }
 
+fn bytes_of(words: &[u32]) -> impl Iterator<Item = i32> {
+    let bytes: &[i8] = bytemuck::cast_slice(words);
+    bytes.iter().map(|&byte| i32::from(byte))
+}
+
 fn twice_the_dot_product(a: &[u32], b: &[u32], arithmetic: Arithmetic) -> u32 {
     match arithmetic {
+        Arithmetic::I8 => bytes_of(a)
+            .zip(bytes_of(b))
+            .map(|(a, b)| 2 * a * b)
+            .sum::<i32>() as u32,
         Arithmetic::I16 => {
             let a: &[i16] = bytemuck::cast_slice(a);
             let b: &[i16] = bytemuck::cast_slice(b);

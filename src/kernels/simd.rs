@@ -57,6 +57,12 @@ impl InstructionSet {
         Self::BASELINE
     }
 
+    /// The set that [`vectorized`] uses.
+    #[inline(always)]
+    pub fn current() -> Self {
+        Self(CURRENT.load(Ordering::Relaxed))
+    }
+
     /// Makes [`vectorized`] use this set from now on, on all threads.
     pub fn make_current(self) {
         CURRENT.store(self.0, Ordering::Relaxed);
@@ -81,7 +87,7 @@ impl InstructionSet {
 /// kernel is selected, it runs the widest. Mark `work`, and all it calls, `#[inline(always)]`.
 #[inline(always)]
 pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
-    InstructionSet(CURRENT.load(Ordering::Relaxed)).run(work)
+    InstructionSet::current().run(work)
 }
 
 #[cfg(test)]

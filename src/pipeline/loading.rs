@@ -12,7 +12,7 @@ use crate::atomic::OutputGuard;
 use crate::engine::Memory;
 use crate::gguf::Gguf;
 use crate::hub;
-use crate::kernels::Kernel;
+use crate::kernels::{Arithmetic, Kernel};
 use crate::model::{Model, ModelOptions};
 use crate::text::{CalibrationData, ChunkOptions, Corpus, Tokenizer};
 
@@ -39,6 +39,9 @@ impl<'a> Pipeline<'a> {
         let pipeline = Self {
             settings,
             kernel,
+            arithmetic: settings
+                .arithmetic
+                .map_or(Arithmetic::I16, Arithmetic::without_balance),
             guard,
             warnings: vec![],
             memory: None,

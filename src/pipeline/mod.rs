@@ -48,7 +48,8 @@ pub struct Settings<'a> {
     pub threads: usize,
     /// The bound on resident bytes.
     pub memory_limit: Option<usize>,
-    pub arithmetic: Arithmetic,
+    /// The arithmetic asked for. Without one, each job chooses.
+    pub arithmetic: Option<Arithmetic>,
     /// A kernel's name, in place of the fastest.
     pub kernel: Option<&'a str>,
     pub console: Console,
@@ -75,6 +76,8 @@ pub enum ModelSource<'a> {
 struct Pipeline<'a> {
     settings: &'a Settings<'a>,
     kernel: Kernel,
+    /// 16 bits or `f32`, unless the main job has chosen 8 bits.
+    arithmetic: Arithmetic,
     /// The files that the command reads and writes.
     guard: OutputGuard,
     /// The warnings that have not been printed yet.

@@ -45,7 +45,7 @@ impl Pipeline<'_> {
     }
 
     /// The lines on memory and threads, for phases with these plans.
-    pub fn describe_resources(&self, plans: &[&Plan]) -> [String; 2] {
+    pub fn describe_resources(&self, plans: &[&Plan]) -> [String; 3] {
         let largest = |bytes: fn(&Plan) -> usize| {
             format_bytes(plans.iter().map(|plan| bytes(plan)).max().unwrap_or(0) as u64)
         };
@@ -60,6 +60,7 @@ impl Pipeline<'_> {
                 plans[0].threads,
                 self.kernel.name()
             ),
+            format!("precision: {}", self.arithmetic.name()),
         ]
     }
 }

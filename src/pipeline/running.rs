@@ -14,12 +14,13 @@ use crate::engine::{
     StoredCheckpoint, UNSET, Wave, allowed_cpus,
 };
 use crate::imatrix::{chunks_fingerprint, model_fingerprint};
-use crate::kernels::{Arithmetic, Compute, Workspace};
+use crate::kernels::{Compute, Workspace};
 use crate::model::{Halt, Model, RopeOverrides};
 use crate::text::Corpus;
 
 /// The key of the chunks' fingerprint in a checkpoint's identity.
 pub const CHUNKS_IN_IDENTITY: &str = "text or choice of chunks";
+pub const PRECISION_IN_IDENTITY: &str = "precision";
 pub const ROPE_IN_IDENTITY: &str = "RoPE setting";
 
 /// One job of a command, with the memory that it gets.
@@ -105,10 +106,6 @@ impl Pipeline<'_> {
         corpus: &Corpus,
         own: impl IntoIterator<Item = (&'static str, String)>,
     ) -> Result<Identity> {
-        let precision = match self.settings.arithmetic {
-            Arithmetic::F32 => "f32",
-            Arithmetic::I16 => "i16",
-        };
         let mut rope = self.settings.overrides.rope.describe();
         if rope == RopeOverrides::default().describe() {
             rope = UNSET.into();
@@ -116,7 +113,7 @@ impl Pipeline<'_> {
         let shared = [
             ("model", model_fingerprint(&model.gguf)?),
             (CHUNKS_IN_IDENTITY, chunks_fingerprint(&corpus.chunks)),
-            ("precision", precision.into()),
+            (PRECISION_IN_IDENTITY, self.arithmetic.name().into()),
             (ROPE_IN_IDENTITY, rope),
         ];
         let entries = shared.into_iter().chain(own);
@@ -190,7 +187,7 @@ impl Pipeline<'_> {
             plan: &phase.plan,
             compute: Compute {
                 kernel: self.kernel,
-                arithmetic: self.settings.arithmetic,
+                arithmetic: self.arithmetic,
                 workspace: &phase.workspace,
                 stop: &self.signals.stop,
             },

@@ -116,7 +116,8 @@ fn reads_in(run: &Run) -> Option<usize> {
 fn a_giant_is_read_only_a_few_times_in_little_memory() {
     let folder = folder_with_giant();
     for (threads, flags, most) in [
-        (16, "8GiB", 3),
+        (16, "8GiB --precision i16", 3),
+        (16, "8GiB --precision i8", 3),
         (16, "24GiB --sensitivity --report report.json", 4),
         (192, "12GiB", 3),
     ] {

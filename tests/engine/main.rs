@@ -15,6 +15,7 @@ mod giant;
 mod limits;
 mod many_cores;
 mod pipeline;
+mod precision;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod publishing;
 mod refine;

@@ -77,8 +77,8 @@ pub struct RunFlags {
     /// Bound resident memory, such as 4GiB [default: from the memory available]
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
     pub memory_limit: Option<u64>,
-    /// Arithmetic of the products; f32 is the slower reference
-    #[arg(long, value_name = "TYPE", default_value = "i16")]
+    /// Arithmetic of the products; auto calibrates a quantized model in i8 where that is faster
+    #[arg(long, value_name = "TYPE", default_value = "auto")]
     pub precision: Precision,
     /// Use this kernel, not the fastest that the CPU supports
     #[arg(long, value_name = "NAME", hide_short_help = true)]
@@ -111,6 +111,8 @@ pub struct ReplaceFlags {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Precision {
+    Auto,
+    I8,
     I16,
     F32,
 }
@@ -139,8 +141,10 @@ impl PipelineFlags {
             threads: run.threads_batch.unwrap_or(run.threads),
             memory_limit: run.memory_limit.map(|bytes| bytes as usize),
             arithmetic: match run.precision {
-                Precision::I16 => Arithmetic::I16,
-                Precision::F32 => Arithmetic::F32,
+                Precision::Auto => None,
+                Precision::I8 => Some(Arithmetic::I8),
+                Precision::I16 => Some(Arithmetic::I16),
+                Precision::F32 => Some(Arithmetic::F32),
             },
             kernel: run.kernel.as_deref(),
             console: run.console(),

@@ -82,10 +82,7 @@ fn defaults_are_those_of_the_peers() {
         (chunk_size, limit, skip, settings.data.escapes),
         (512, None, 0, false)
     );
-    assert_eq!(
-        (settings.threads, settings.arithmetic),
-        (0, Arithmetic::I16)
-    );
+    assert_eq!((settings.threads, settings.arithmetic), (0, None));
     assert_eq!(settings.overrides.rope.describe(), "- - - - - - - -");
     let Calibration { output, scores, .. } = flags.calibration();
     assert_eq!(

@@ -3,12 +3,13 @@
 //! A wave adds all its chunks to the sums of a layer before it starts the next. So the good chunks of a spoilt
 //! wave can only be kept by running them again without the bad ones.
 
+use super::balancing::Balances;
 use super::stage;
 use crate::engine::{Hooks, Job, Plan, Snapshot, Step, Wave};
 use crate::jobs::checkpoint::StateSnapshot;
 use crate::jobs::request::Request;
 use crate::jobs::state::{ChunkPayload, Findings};
-use crate::model::{Halt, Model, Stage};
+use crate::model::{AsStored, Halt, Model, Stage, Viewpoint};
 use crate::stats::Totals;
 
 pub trait Listener {
@@ -30,6 +31,7 @@ pub struct CalibrationJob<'a> {
     plan: &'a Plan,
     findings: &'a mut Findings,
     listener: &'a mut dyn Listener,
+    viewpoint: &'a dyn Viewpoint,
     shares_of_work: Vec<f64>,
     /// The chunk before which the job ends.
     end: usize,
@@ -51,10 +53,19 @@ impl<'a> CalibrationJob<'a> {
             plan,
             findings,
             listener,
+            viewpoint: &AsStored,
             shares_of_work: request.model.shares_of_work(),
             end: request.chunks.len(),
             failure: None,
             lost_stages: 0,
+        }
+    }
+
+    /// Lets the layers multiply in 8 bits, if that is the arithmetic.
+    pub fn balanced(self, balances: &'a Balances) -> Self {
+        Self {
+            viewpoint: balances,
+            ..self
         }
     }
 
@@ -119,7 +130,9 @@ impl<'a> Job<'a> for CalibrationJob<'a> {
             self.clear_skipped(wave);
         }
         match stage {
-            Stage::Layer(layer) => stage::run_layer(&self.request, wave, layer, step),
+            Stage::Layer(layer) => {
+                stage::run_layer(&self.request, wave, layer, self.viewpoint, step)
+            }
             Stage::Prediction(layer) => stage::run_prediction(&self.request, wave, layer, step),
             Stage::Head(head) => stage::run_head(&self.request, wave, head, step),
         }

@@ -3,7 +3,7 @@
 use crate::engine::{Hooks, Step, Wave};
 use crate::jobs::request::Request;
 use crate::jobs::state::ChunkPayload;
-use crate::model::{Demand, Halt, Head, Layer, Observer, PredictionLayer};
+use crate::model::{Demand, Halt, Head, Layer, Observer, PredictionLayer, Viewpoint};
 use crate::stats::{
     InputCosineObserver, Predictions, SimilarityObserver, SquaresObserver, scored_rows,
 };
@@ -12,6 +12,7 @@ pub fn run_layer(
     request: &Request,
     wave: &mut Wave<ChunkPayload>,
     layer: &Layer,
+    viewpoint: &dyn Viewpoint,
     step: Step,
 ) -> Result<(), Halt> {
     let model = request.model;
@@ -41,7 +42,10 @@ pub fn run_layer(
         layer,
         sequences,
         stream,
-        Hooks::observed_by(observers),
+        Hooks {
+            observers,
+            viewpoint,
+        },
         demand(request, stage),
     )?;
 

@@ -21,7 +21,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use self::block::Taper;
-pub use self::operand::{Operand, PrepareRow, SQUARES_BLOCK};
+pub use self::operand::{BalancedRows, Operand, PrepareRow, SQUARES_BLOCK};
 use self::panel::{PANEL_COLUMNS, Panel};
 use self::schedule::Schedule;
 use self::strassen::PairedRows;

@@ -2,11 +2,12 @@
 
 use std::iter::zip;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::strassen;
 use crate::kernels::arithmetic::BadRow;
-use crate::kernels::{Arithmetic, Compute, Matrix, math, parallel, vectorized};
+use crate::kernels::{Arithmetic, Balance, Compute, Matrix, math, parallel, vectorized};
 
 /// The most rows whose squares are summed in `f32`, before the sum moves to `f64`.
 pub const SQUARES_BLOCK: usize = 32;
@@ -18,12 +19,37 @@ const TASK_VALUES: usize = 1 << 14;
 /// Writes or changes the row with this index.
 pub type PrepareRow<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
 
+/// Which factors of a balance each row of an operand gets.
+pub struct BalancedRows {
+    pub balance: Arc<Balance>,
+    /// Each run's first row and the matrix that it goes through, in the order of the rows.
+    pub runs: Vec<(usize, usize)>,
+}
+
+impl BalancedRows {
+    fn factors(this: Option<&Self>, row: usize) -> &[f32] {
+        this.map_or(&[], |Self { balance, runs }| {
+            let (_, matrix) = runs[runs.partition_point(|&(first, _)| first <= row) - 1];
+            balance.factors(matrix)
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+struct RoundedRow {
+    step: f32,
+    /// In 8 bits, the sum of the row's integers.
+    total: i32,
+}
+
 pub struct Operand {
     arithmetic: Arithmetic,
+    /// There is one in 8 bits only.
+    balance: Option<BalancedRows>,
     values: Matrix,       // (rows, width)
     rounded: Matrix<u32>, // (rows, words), with no words in `f32`
-    /// Each row's step, or `None` if it has outliers.
-    steps: Vec<Option<f32>>,
+    /// `None` for a row with outliers.
+    steps: Vec<Option<RoundedRow>>,
     squares: Matrix, // (blocks, width)
 }
 
@@ -34,11 +60,29 @@ impl Operand {
     /// Fails with the first row that is not finite, or the last of a block whose squares overflow.
     pub fn new(
         compute: Compute,
-        mut values: Matrix,
+        values: Matrix,
         blocks: &[Range<usize>],
         prepare: PrepareRow,
     ) -> Result<Self, usize> {
-        let (arithmetic, workspace) = (compute.arithmetic, compute.workspace);
+        Self::balanced(compute, values, blocks, prepare, None)
+    }
+
+    /// The same, and with a `balance` it can be in 8 bits.
+    pub fn balanced(
+        compute: Compute,
+        mut values: Matrix,
+        blocks: &[Range<usize>],
+        prepare: PrepareRow,
+        balance: Option<BalancedRows>,
+    ) -> Result<Self, usize> {
+        let workspace = compute.workspace;
+        let balance = balance.filter(|rows| {
+            compute.arithmetic == Arithmetic::I8 && rows.balance.width() == values.columns()
+        });
+        let arithmetic = match balance {
+            Some(_) => Arithmetic::I8,
+            None => compute.arithmetic.without_balance(),
+        };
         let (rows, width, reserved) = (values.rows(), values.columns(), values.reserved_rows());
         let words = rounded_words(arithmetic, width);
         let mut rounded = workspace.matrix_with_capacity(rows, words, reserved);
@@ -64,10 +108,17 @@ impl Operand {
                     squares.fill(0.0);
                     for (row, ((values, words), step)) in rows {
                         prepare(row, values);
-                        match arithmetic.round_activations(values, words) {
+                        let factors = BalancedRows::factors(balance.as_ref(), row);
+                        *step = match arithmetic.round_activations(values, factors, words) {
+                            Ok(step) if arithmetic == Arithmetic::I8 => {
+                                let bytes = bytemuck::cast_slice::<_, i8>(words).iter();
+                                let total = bytes.map(|&byte| i32::from(byte)).sum();
+                                Some(RoundedRow { step, total })
+                            }
+                            Ok(step) => Some(RoundedRow { step, total: 0 }),
+                            Err(BadRow::Outliers) => None,
                             Err(BadRow::NotFinite) => return Some(row),
-                            found => *step = found.ok(),
-                        }
+                        };
                         math::add_squares(squares, values);
                     }
                     (!math::sum(squares).is_finite()).then(|| blocks[index].end - 1)
@@ -81,6 +132,7 @@ impl Operand {
         match first_bad_row.into_inner() {
             usize::MAX => Ok(Self {
                 arithmetic,
+                balance,
                 values,
                 rounded,
                 steps,
@@ -132,13 +184,19 @@ impl Operand {
         }
     }
 
-    /// The step that goes with [`Self::words`].
+    /// The step that goes with [`Self::words`], and in 8 bits the sum of the row's integers.
     #[inline(always)]
-    pub(super) fn step(&self, row: usize, arithmetic: Arithmetic) -> f32 {
-        match arithmetic {
-            Arithmetic::F32 => 1.0,
-            _ => self.steps[row].expect("rows with outliers are multiplied in f32"),
+    pub(super) fn step_and_total(&self, row: usize, arithmetic: Arithmetic) -> (f32, i32) {
+        if arithmetic == Arithmetic::F32 {
+            return (1.0, 0);
         }
+        let rounded = self.steps[row].expect("rows with outliers are multiplied in f32");
+        (rounded.step, rounded.total)
+    }
+
+    /// The factors that the row was divided by, and that its weights must be multiplied with.
+    pub(super) fn factors(&self, row: usize) -> &[f32] {
+        BalancedRows::factors(self.balance.as_ref(), row)
     }
 }
 

@@ -64,6 +64,7 @@ impl<'a> Panel<'a> {
         let matrix_columns = weight_rows.len().next_multiple_of(strip_width);
         let columns = matrices.len() * matrix_columns;
 
+        let factors = product.operand.factors(part.routes[0].input as usize);
         let mut row_steps = [Ok(1.0); PANEL_COLUMNS];
         let strips = words.chunks_exact_mut(kernel.strip_len(depth));
         let tasks = strips.zip(row_steps[..columns].chunks_exact_mut(strip_width));
@@ -71,7 +72,7 @@ impl<'a> Panel<'a> {
             let weights = matrices[index * strip_width / matrix_columns];
             let first = weight_rows.start + index * strip_width % matrix_columns;
             let rows = first..weight_rows.end.min(first + strip_width);
-            pack_strip(product, arithmetic, weights, rows, strip, steps);
+            pack_strip(product, arithmetic, weights, factors, rows, strip, steps);
         });
 
         let mut steps = [0.0; PANEL_COLUMNS];
@@ -166,9 +167,20 @@ impl<'a> Panel<'a> {
     #[inline(always)]
     fn values(&self, matrix: usize, route: &Route, sums: &[u32], y: &mut [f32]) {
         let (arithmetic, first) = (self.arithmetic, matrix * self.matrix_columns);
-        let row_step = self.product.operand.step(route.input as usize, arithmetic);
+        let (row_step, total) = self
+            .product
+            .operand
+            .step_and_total(route.input as usize, arithmetic);
+        let excess = self.product.compute.kernel.excess(total);
         let store = |y: &mut f32, value| *y = value;
-        arithmetic.rescale(&sums[first..], &self.steps[first..], row_step, y, store);
+        arithmetic.rescale(
+            &sums[first..],
+            excess,
+            &self.steps[first..],
+            row_step,
+            y,
+            store,
+        );
         if let Some(bias) = self.biases[matrix] {
             math::add_scaled(y, bias, 1.0);
         }
@@ -180,6 +192,7 @@ fn pack_strip(
     product: &Product,
     arithmetic: Arithmetic,
     weights: &dyn Weights,
+    factors: &[f32],
     rows: Range<usize>,
     strip: &mut [u32],
     steps: &mut [Result<f32, BadRow>],
@@ -194,9 +207,10 @@ fn pack_strip(
         let decode = |out: &mut [f32]| weights.decode(row, out);
         *step = vectorized(
             #[inline(always)]
-            || arithmetic.round_weights(decode, &mut spare, &mut words[..depth]),
+            || arithmetic.round_weights(decode, factors, &mut spare, &mut words[..depth]),
         );
     }
     kernel.pack(&staged, stride, depth, strip);
+    kernel.offset_weights(arithmetic, strip);
     weights.finished(rows);
 }

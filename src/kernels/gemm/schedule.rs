@@ -46,6 +46,14 @@ impl Routes {
     fn of(part: &Part, operand: &Operand) -> Self {
         let is_exact = |route: &Route| part.is_exact || operand.has_outliers(route.input as usize);
         let (exact, ordinary) = part.routes.iter().copied().partition(is_exact);
+        let factors = |route: &Route| operand.factors(route.input as usize);
+        assert!(
+            part.routes
+                .first()
+                .zip(part.routes.last())
+                .is_none_or(|(a, b)| std::ptr::eq(factors(a), factors(b))),
+            "the rows of a part have different balances"
+        );
         let runs = part
             .routes
             .chunk_by(|a, b| a.output.checked_add(1) == Some(b.output));

@@ -153,7 +153,7 @@ fn ordinary_weights_have_no_outliers_in_rows_of_any_length() {
             .collect();
         let decode = |out: &mut [f32]| out.copy_from_slice(&values);
         let (mut spare, mut words) = (vec![0.0; width], vec![0; width / 2]);
-        let step = Arithmetic::I16.round_weights(decode, &mut spare, &mut words);
+        let step = Arithmetic::I16.round_weights(decode, &[], &mut spare, &mut words);
         assert!(step.is_ok(), "{width}");
     }
 }

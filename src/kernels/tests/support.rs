@@ -65,7 +65,7 @@ pub fn kernels() -> impl Iterator<Item = Kernel> {
     let names: &[&str] = if ARCH == "x86_64" {
         &["avx512-vnni", "avx512", "avx-vnni", "avx2"]
     } else {
-        &["i8mm", "neon"]
+        &["i8mm", "dotprod", "neon"]
     };
     for &name in names {
         if available.iter().all(|kernel| kernel.name() != name) {

@@ -16,7 +16,7 @@ use bytemuck::cast;
 use super::neon::NeonFloats;
 use super::plain;
 use super::sweep::sweep;
-use super::{Kernel, Tile};
+use super::{ByteProduct, Kernel, Tile};
 use crate::kernels::scratch::Scratch;
 use crate::kernels::simd::InstructionSet;
 
@@ -43,6 +43,8 @@ pub fn available() -> Option<Kernel> {
         tile_rows: ROWS,
         strip_width: STRIP,
         gains_from_strassen: true,
+        bytes: ByteProduct::Signed,
+        multiply_i8: multiply_bytes,
         multiply_i16: multiply,
         multiply_f32: sweep::<NeonFloats, ROWS, STRIP, 2>,
         interleave: plain::interleave::<STRIP>,
@@ -81,6 +83,69 @@ fn multiply(tile: &mut Tile) {
             }
         }
     }
+}
+
+/// Keeps 12 rows by 8 columns of sums in registers. One instruction takes two words of two rows and two columns.
+#[target_feature(enable = "neon,i8mm")]
+fn multiply_bytes(tile: &mut Tile) {
+    const COLUMNS: usize = 8;
+    let depth = tile.rows[0].len();
+    let steps = depth.div_ceil(2);
+    let mut rows = Scratch::<[[u32; 4]; ROWS / 2]>::with_len(steps); // (steps, pairs of rows)
+    for (pair, own) in tile.rows.chunks_exact(2).enumerate() {
+        for (step, pairs) in rows.iter_mut().enumerate() {
+            let word = |row: usize, at: usize| own[row].get(2 * step + at).copied().unwrap_or(0);
+            pairs[pair] = [word(0, 0), word(0, 1), word(1, 0), word(1, 1)];
+        }
+    }
+    for column in (0..tile.strips * STRIP).step_by(COLUMNS) {
+        let strip = &tile.panel[column / STRIP * tile.strip_len..][..depth * STRIP];
+        let (lines, _) = strip.as_chunks::<STRIP>();
+        let words_of = |line: &[u32; STRIP]| -> [uint32x4_t; 2] {
+            cast(line.as_chunks::<COLUMNS>().0[column % STRIP / COLUMNS])
+        };
+        let mut sums = [[vdupq_n_u32(0); COLUMNS / 2]; ROWS / 2];
+        // An odd last line stands in for the missing one too, where the rows have zeros.
+        for (lines, rows) in lines.chunks(2).zip(rows.iter()) {
+            let [a, b] = words_of(&lines[0]);
+            let [c, d] = words_of(&lines[lines.len() - 1]);
+            let columns = [
+                vzip1q_u32(a, c),
+                vzip2q_u32(a, c),
+                vzip1q_u32(b, d),
+                vzip2q_u32(b, d),
+            ];
+            for (sums, &rows) in sums.iter_mut().zip(rows) {
+                for (sum, columns) in sums.iter_mut().zip(columns) {
+                    *sum = smmla(*sum, cast(rows), columns);
+                }
+            }
+        }
+        let sums: [[[[u32; 2]; 2]; COLUMNS / 2]; ROWS / 2] = cast(sums);
+        for row in 0..ROWS {
+            let out = &mut tile.sums[row * tile.sums_stride + column..][..COLUMNS];
+            for (at, out) in out.iter_mut().enumerate() {
+                let earlier = if tile.resume { *out } else { 0 };
+                *out = earlier.wrapping_add(sums[row / 2][at / 2][row % 2][at % 2]);
+            }
+        }
+    }
+}
+
+#[inline]
+#[target_feature(enable = "neon,i8mm")]
+fn smmla(mut sum: uint32x4_t, rows: uint32x4_t, columns: uint32x4_t) -> uint32x4_t {
+    // SAFETY: the instruction is among the function's features, and touches only registers.
+    unsafe {
+        asm!(
+            "smmla {:v}.4s, {:v}.16b, {:v}.16b",
+            inout(vreg) sum,
+            in(vreg) rows,
+            in(vreg) columns,
+            options(nostack, preserves_flags),
+        );
+    }
+    sum
 }
 
 /// The last group is filled up with zeros.

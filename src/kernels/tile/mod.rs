@@ -72,6 +72,19 @@ type TileRoutine = unsafe fn(&mut Tile);
 /// Requires its kernel's instructions. The rows and the strip are padded in depth.
 type PackRoutine = unsafe fn(rows: &[u32], stride: usize, strip: &mut [u32]);
 
+/// How a kernel multiplies 8-bit integers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum ByteProduct {
+    /// By widening them, which is no faster than 16 bits.
+    Widened,
+    /// With dot products of signed bytes.
+    #[cfg_attr(not(target_arch = "aarch64"), allow(dead_code))]
+    Signed,
+    /// With dot products of unsigned by signed bytes, for which 128 is added to each weight.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    UnsignedWeights,
+}
+
 /// Holding one proves that the CPU can run it, and that its routines are written for its shape.
 #[derive(Clone, Copy, Debug)]
 pub struct Kernel {
@@ -81,6 +94,8 @@ pub struct Kernel {
     tile_rows: usize,
     strip_width: usize,
     gains_from_strassen: bool,
+    bytes: ByteProduct,
+    multiply_i8: TileRoutine,
     multiply_i16: TileRoutine,
     multiply_f32: TileRoutine,
     interleave: PackRoutine,
@@ -110,6 +125,30 @@ impl Kernel {
     /// Whether the products that Strassen's scheme saves take longer than moving its sums.
     pub fn gains_from_strassen(self) -> bool {
         self.gains_from_strassen
+    }
+
+    /// Whether it multiplies 8-bit integers faster than 16-bit ones.
+    pub fn gains_from_8_bits(self) -> bool {
+        self.bytes != ByteProduct::Widened
+    }
+
+    /// Turns packed weights into the form that the tile reads.
+    pub(super) fn offset_weights(self, arithmetic: Arithmetic, strip: &mut [u32]) {
+        if arithmetic == Arithmetic::I8 && self.bytes == ByteProduct::UnsignedWeights {
+            super::simd::vectorized(
+                #[inline(always)]
+                || strip.iter_mut().for_each(|word| *word ^= 0x8080_8080),
+            );
+        }
+    }
+
+    /// What that offset adds to each sum of a row whose 8-bit integers have this `total`.
+    #[inline(always)]
+    pub(super) fn excess(self, total: i32) -> u32 {
+        match self.bytes {
+            ByteProduct::UnsignedWeights => (128 * total) as u32,
+            _ => 0,
+        }
     }
 
     /// Words of weights that stay in the L2 cache, which is larger in CPUs with 512-bit vectors.
@@ -156,6 +195,7 @@ impl Kernel {
     pub fn multiply(self, arithmetic: Arithmetic, mut tile: Tile) {
         self.assert_in_bounds(&tile);
         let routine = match arithmetic {
+            Arithmetic::I8 => self.multiply_i8,
             Arithmetic::I16 => self.multiply_i16,
             Arithmetic::F32 => self.multiply_f32,
         };
@@ -196,8 +236,12 @@ impl Kernel {
     }
 
     /// Copies of this kernel, each with one routine that is safe to call but wrong.
-    pub(super) fn broken_copies(self) -> [Self; 3] {
+    pub(super) fn broken_copies(self) -> [Self; 4] {
         [
+            Self {
+                multiply_i8: self.multiply_i16,
+                ..self
+            },
             Self {
                 multiply_i16: self.multiply_f32,
                 ..self

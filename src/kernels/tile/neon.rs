@@ -1,11 +1,11 @@
-//! NEON, which every 64-bit Arm CPU has.
+//! NEON, which every 64-bit Arm CPU has, and its dot products of bytes.
 
 use std::arch::aarch64::*;
-use std::arch::asm;
+use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::Kernel;
 use super::plain;
 use super::sweep::{Lanes, sweep};
+use super::{ByteProduct, Kernel, Tile};
 use crate::kernels::simd::InstructionSet;
 
 /// Six rows of four sums each leave 8 of the 32 registers for the operands.
@@ -18,10 +18,71 @@ pub const KERNEL: Kernel = Kernel {
     tile_rows: ROWS,
     strip_width: STRIP,
     gains_from_strassen: true,
+    bytes: ByteProduct::Widened,
+    multiply_i8: sweep::<NeonBytes<false>, ROWS, STRIP, 2>,
     multiply_i16: sweep::<NeonIntegers, ROWS, STRIP, 2>,
     multiply_f32: sweep::<NeonFloats, ROWS, STRIP, 4>,
     interleave: plain::interleave::<STRIP>,
 };
+
+pub fn dotprod() -> Option<Kernel> {
+    is_aarch64_feature_detected!("dotprod").then_some(Kernel {
+        name: "dotprod",
+        bytes: ByteProduct::Signed,
+        multiply_i8: multiply_with_sdot,
+        ..KERNEL
+    })
+}
+
+#[target_feature(enable = "neon,dotprod")]
+unsafe fn multiply_with_sdot(tile: &mut Tile) {
+    // SAFETY: a `TileRoutine` has the same requirements.
+    unsafe { sweep::<NeonBytes<true>, ROWS, STRIP, 4>(tile) }
+}
+
+/// In assembly, because the instruction has no stable intrinsic.
+#[inline]
+#[target_feature(enable = "neon,dotprod")]
+fn sdot(mut sum: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
+    // SAFETY: the instruction is among the function's features, and touches only registers.
+    unsafe {
+        asm!(
+            "sdot {:v}.4s, {:v}.16b, {:v}.16b",
+            inout(vreg) sum,
+            in(vreg) a,
+            in(vreg) b,
+            options(nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+struct NeonBytes<const HAS_SDOT: bool>;
+
+// SAFETY: vectors and sums are plain numbers, with zero as all zeros.
+unsafe impl<const HAS_SDOT: bool> Lanes for NeonBytes<HAS_SDOT> {
+    type Vector = int8x16_t;
+    type Sum = int32x4_t;
+
+    #[inline(always)]
+    unsafe fn splat(word: u32) -> int8x16_t {
+        // SAFETY: NEON is present.
+        unsafe { vreinterpretq_s8_u32(vdupq_n_u32(word)) }
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_add(sum: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
+        // SAFETY: the trait requires the instructions.
+        unsafe {
+            if HAS_SDOT {
+                return sdot(sum, a, b);
+            }
+            // Two products of values within ±127 fit in 16 bits together.
+            let low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
+            vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8(a, b)))
+        }
+    }
+}
 
 /// NEON has no multiply-add of pairs, so each half of a pair gets a sum of its own until the store.
 struct NeonIntegers;

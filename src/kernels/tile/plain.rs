@@ -1,7 +1,7 @@
 //! Tiles in plain Rust: the portable kernel, and twins of the others.
 
-use super::Kernel;
 use super::sweep::{Lanes, sweep};
+use super::{ByteProduct, Kernel};
 use crate::kernels::simd::InstructionSet;
 
 pub const PORTABLE: Kernel = shaped::<6, 16, 8, 1>("portable");
@@ -33,8 +33,10 @@ const fn shaped<const ROWS: usize, const STRIP: usize, const WIDTH: usize, const
         tile_rows: ROWS,
         strip_width: STRIP,
         gains_from_strassen: true,
-        multiply_i16: sweep::<PlainLanes<WIDTH, true>, ROWS, STRIP, ACROSS>,
-        multiply_f32: sweep::<PlainLanes<WIDTH, false>, ROWS, STRIP, ACROSS>,
+        bytes: ByteProduct::Widened,
+        multiply_i8: sweep::<PlainLanes<WIDTH, 8>, ROWS, STRIP, ACROSS>,
+        multiply_i16: sweep::<PlainLanes<WIDTH, 16>, ROWS, STRIP, ACROSS>,
+        multiply_f32: sweep::<PlainLanes<WIDTH, 32>, ROWS, STRIP, ACROSS>,
         interleave: interleave::<STRIP>,
     }
 }
@@ -47,10 +49,11 @@ pub fn interleave<const STRIP: usize>(rows: &[u32], stride: usize, strip: &mut [
     }
 }
 
-struct PlainLanes<const WIDTH: usize, const INTEGER: bool>;
+/// Values of 8 or 16 `BITS` are integers, and those of 32 are floats.
+struct PlainLanes<const WIDTH: usize, const BITS: u32>;
 
 // SAFETY: vectors and sums are plain numbers, with zero as all zeros.
-unsafe impl<const WIDTH: usize, const INTEGER: bool> Lanes for PlainLanes<WIDTH, INTEGER> {
+unsafe impl<const WIDTH: usize, const BITS: u32> Lanes for PlainLanes<WIDTH, BITS> {
     type Vector = [u32; WIDTH];
     type Sum = [u32; WIDTH];
 
@@ -62,7 +65,11 @@ unsafe impl<const WIDTH: usize, const INTEGER: bool> Lanes for PlainLanes<WIDTH,
     #[inline(always)]
     unsafe fn multiply_add(mut sum: Self::Sum, a: Self::Vector, b: Self::Vector) -> Self::Sum {
         for ((sum, a), b) in sum.iter_mut().zip(a).zip(b) {
-            *sum = if INTEGER {
+            *sum = if BITS == 8 {
+                let product =
+                    |shift: u32| i32::from((a >> shift) as i8) * i32::from((b >> shift) as i8);
+                sum.wrapping_add_signed(product(0) + product(8) + product(16) + product(24))
+            } else if BITS == 16 {
                 let product =
                     |shift: u32| i32::from((a >> shift) as i16) * i32::from((b >> shift) as i16);
                 sum.wrapping_add_signed(product(0).wrapping_add(product(16)))

@@ -4,7 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::sweep::{Lanes, sweep};
-use super::{Kernel, Tile, TileRoutine};
+use super::{ByteProduct, Kernel, Tile, TileRoutine};
 use crate::kernels::simd::InstructionSet;
 
 /// Six rows of two sums each leave 4 of AVX2's 16 registers for the operands.
@@ -20,18 +20,38 @@ pub fn available() -> Vec<Kernel> {
             kernels.push(Kernel {
                 // It multiplies so fast that Strassen's scheme was measured to slow it down.
                 gains_from_strassen: false,
-                ..kernel("avx512-vnni", avx512, avx512_vnni::run, avx512_f32::run)
+                bytes: ByteProduct::UnsignedWeights,
+                ..kernel(
+                    "avx512-vnni",
+                    avx512,
+                    [avx512_vnni_i8::run, avx512_vnni::run, avx512_f32::run],
+                )
             });
         }
-        kernels.push(kernel("avx512", avx512, avx512_i16::run, avx512_f32::run));
+        kernels.push(kernel(
+            "avx512",
+            avx512,
+            [avx512_i8::run, avx512_i16::run, avx512_f32::run],
+        ));
     }
     if let Some(avx2) = InstructionSet::avx2()
         && is_x86_feature_detected!("fma")
     {
         if is_x86_feature_detected!("avxvnni") {
-            kernels.push(kernel("avx-vnni", avx2, avx_vnni::run, avx2_f32::run));
+            kernels.push(Kernel {
+                bytes: ByteProduct::UnsignedWeights,
+                ..kernel(
+                    "avx-vnni",
+                    avx2,
+                    [avx_vnni_i8::run, avx_vnni::run, avx2_f32::run],
+                )
+            });
         }
-        kernels.push(kernel("avx2", avx2, avx2_i16::run, avx2_f32::run));
+        kernels.push(kernel(
+            "avx2",
+            avx2,
+            [avx2_i8::run, avx2_i16::run, avx2_f32::run],
+        ));
     }
     kernels
 }
@@ -40,8 +60,7 @@ pub fn available() -> Vec<Kernel> {
 fn kernel(
     name: &'static str,
     instructions: InstructionSet,
-    multiply_i16: TileRoutine,
-    multiply_f32: TileRoutine,
+    [multiply_i8, multiply_i16, multiply_f32]: [TileRoutine; 3],
 ) -> Kernel {
     Kernel {
         name,
@@ -49,6 +68,8 @@ fn kernel(
         tile_rows: ROWS,
         strip_width: STRIP,
         gains_from_strassen: true,
+        bytes: ByteProduct::Widened,
+        multiply_i8,
         multiply_i16,
         multiply_f32,
         interleave,
@@ -92,6 +113,21 @@ macro_rules! routine {
     };
 }
 
+routine!(avx_vnni_i8, "avx2,avxvnni", 2 x __m256i, |sum, a, b| add_quads_256(sum, b, a));
+routine!(avx512_vnni_i8, "avx512f,avx512vnni", 4 x __m512i, |sum, a, b| add_quads_512(sum, b, a));
+// These widen the even and the odd bytes to 16 bits.
+routine!(avx2_i8, "avx2", 1 x __m256i, |sum, a, b| {
+    let odd = _mm256_madd_epi16(_mm256_srai_epi16::<8>(a), _mm256_srai_epi16::<8>(b));
+    let (a, b) = (_mm256_slli_epi16::<8>(a), _mm256_slli_epi16::<8>(b));
+    let even = _mm256_madd_epi16(_mm256_srai_epi16::<8>(a), _mm256_srai_epi16::<8>(b));
+    _mm256_add_epi32(sum, _mm256_add_epi32(even, odd))
+});
+routine!(avx512_i8, "avx512f,avx512bw", 2 x __m512i, |sum, a, b| {
+    let odd = _mm512_madd_epi16(_mm512_srai_epi16::<8>(a), _mm512_srai_epi16::<8>(b));
+    let (a, b) = (_mm512_slli_epi16::<8>(a), _mm512_slli_epi16::<8>(b));
+    let even = _mm512_madd_epi16(_mm512_srai_epi16::<8>(a), _mm512_srai_epi16::<8>(b));
+    _mm512_add_epi32(sum, _mm512_add_epi32(even, odd))
+});
 routine!(avx2_i16, "avx2", 2 x __m256i, |sum, a, b| _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)));
 routine!(avx_vnni, "avx2,avxvnni", 2 x __m256i, |sum, a, b| add_pairs_256(sum, a, b));
 routine!(avx2_f32, "avx2,fma", 2 x __m256, |sum, a, b| _mm256_fmadd_ps(a, b, sum));
@@ -99,8 +135,8 @@ routine!(avx512_i16, "avx512f,avx512bw", 4 x __m512i, |sum, a, b| _mm512_add_epi
 routine!(avx512_vnni, "avx512f,avx512vnni", 4 x __m512i, |sum, a, b| add_pairs_512(sum, a, b));
 routine!(avx512_f32, "avx512f", 4 x __m512, |sum, a, b| _mm512_fmadd_ps(a, b, sum));
 
-/// Wraps `vpdpwssd` in assembly, because the compiler may split its intrinsic into two instructions.
-macro_rules! add_pairs {
+/// Wraps a dot product in assembly, because the compiler may split its intrinsic into two instructions.
+macro_rules! dot_product {
     ($name:ident, $features:literal, $vector:ty, $class:ident, $instruction:literal) => {
         #[inline]
         #[target_feature(enable = $features)]
@@ -120,19 +156,34 @@ macro_rules! add_pairs {
     };
 }
 
-add_pairs!(
+dot_product!(
     add_pairs_256,
     "avx2,avxvnni",
     __m256i,
     ymm_reg,
     "{{vex}} vpdpwssd {}, {}, {}"
 );
-add_pairs!(
+dot_product!(
     add_pairs_512,
     "avx512f,avx512vnni",
     __m512i,
     zmm_reg,
     "vpdpwssd {}, {}, {}"
+);
+
+dot_product!(
+    add_quads_256,
+    "avx2,avxvnni",
+    __m256i,
+    ymm_reg,
+    "{{vex}} vpdpbusd {}, {}, {}"
+);
+dot_product!(
+    add_quads_512,
+    "avx512f,avx512vnni",
+    __m512i,
+    zmm_reg,
+    "vpdpbusd {}, {}, {}"
 );
 
 /// Transposes [`STRIP`] rows into `strip`, eight words of eight rows at a time.

@@ -21,7 +21,7 @@ const PANEL_COLUMNS: usize = 256;
 /// Adds the vectors in the arithmetic of `compute`, packing `depth` words of each column at a time.
 /// After a stop, the sums are incomplete.
 pub fn add_gram(compute: Compute, triangle: &mut Triangle, vectors: &[&[f32]], depth: usize) {
-    let arithmetic = compute.arithmetic;
+    let arithmetic = compute.arithmetic.without_balance();
     for vectors in vectors.chunks(depth * arithmetic.values_per_word()) {
         PackedColumns::new(compute, arithmetic, vectors).add_to(&mut triangle.rows_mut(), 1.0);
     }
@@ -149,7 +149,7 @@ impl<'a> PackedColumns<'a> {
                         #[inline(always)]
                         || {
                             self.arithmetic
-                                .rescale(sums, steps, step, out, |a, b| *a += b)
+                                .rescale(sums, 0, steps, step, out, |a, b| *a += b)
                         },
                     );
                 }

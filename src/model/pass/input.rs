@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Halt, Pass};
-use crate::kernels::{Compute, Matrix, Operand, PrepareRow, SQUARES_BLOCK, math, vectorized};
+use crate::kernels::{
+    BalancedRows, Compute, Matrix, Operand, PrepareRow, SQUARES_BLOCK, math, vectorized,
+};
 use crate::model::site::Site;
 use crate::model::stream::Sequences;
 use crate::model::weight::Weight;
@@ -115,8 +117,14 @@ impl Pass<'_> {
             in_weights: false,
             sequence: self.sequences.owners[origins[row] as usize] as usize,
         };
+        let balance = self.viewpoint.balance(weight).map(|balance| {
+            let runs = arrangement.runs(origins.len()).into_iter();
+            let runs = runs.map(|run| (run.rows.start, run.matrix)).collect();
+            BalancedRows { balance, runs }
+        });
+        let operand = Operand::balanced(self.compute, values, &blocks, prepare, balance);
         Ok(Input {
-            operand: Operand::new(self.compute, values, &blocks, prepare).map_err(not_finite)?,
+            operand: operand.map_err(not_finite)?,
             site: weight.site.expect("a table has no input"),
             arrangement,
             origins,

@@ -1,7 +1,9 @@
 //! The model's second seam: which weights and which routing do these rows see?
 
 use std::ops::Range;
+use std::sync::Arc;
 
+use crate::kernels::Balance;
 use crate::model::weight::Weight;
 
 /// Lets some rows of the stream see another model than the file holds. By default none does.
@@ -15,6 +17,11 @@ pub trait Viewpoint: Sync {
     /// The row whose choice of experts this row takes. That row must choose for itself.
     fn routed_like(&self, row: usize) -> usize {
         row
+    }
+
+    /// The balance of a weight's input, without which it is not multiplied in 8 bits.
+    fn balance(&self, _weight: &Weight) -> Option<Arc<Balance>> {
+        None
     }
 
     /// Whether a quantized weight gets its input in 8 bits, as it does in llama.cpp on a CPU.

@@ -21,7 +21,7 @@ use super::console::Stdout;
 use super::running::{Phase, Runner};
 use super::{Pipeline, Settings};
 use crate::engine::{Monitor, describe_halt};
-use crate::jobs::{CalibrationJob, ProbeJob, State, StateSnapshot};
+use crate::jobs::{Balances, BalancingJob, CalibrationJob, ProbeJob, State, StateSnapshot};
 use crate::model::Halt;
 use crate::stats::WeightScores;
 
@@ -110,12 +110,17 @@ fn run_chunks(
     out: &mut Stdout,
 ) -> Result<(), Halt> {
     let request = setup.request();
+    let balances = match setup.is_8_bit && !state.findings.is_probing(&request) {
+        true => run_sample(runner, setup)?,
+        false => Balances::default(),
+    };
     let (_, probing) = state.probe_work(&request);
     let progress = runner
         .progress("calibrating", state.chunk_work(&request))
         .before_probes(probing);
     let mut recorder = Recorder::new(setup, out, &progress, &state.findings.totals);
-    let mut job = CalibrationJob::new(request, runner.plan, &mut state.findings, &mut recorder);
+    let mut job = CalibrationJob::new(request, runner.plan, &mut state.findings, &mut recorder)
+        .balanced(&balances);
     let outcome = runner.drive(&mut job, &mut state.chunk_wave, &progress);
 
     let totals = &state.findings.totals;
@@ -129,6 +134,21 @@ fn run_chunks(
         progress.finish();
     }
     outcome
+}
+
+/// Finds the balances that 8-bit products need.
+fn run_sample(runner: &mut Runner, setup: &Setup) -> Result<Balances, Halt> {
+    let mut job = BalancingJob::new(&setup.model, &setup.shard.corpus.chunks[0]);
+    let progress = runner.progress("sampling", (0.0, job.work()));
+    runner.drive(&mut job, &mut None, &progress)?;
+    progress.finish();
+    if let Some(perplexity) = job.perplexity {
+        setup
+            .settings
+            .console
+            .say(&format!("the sample's perplexity is {perplexity:.1}"));
+    }
+    Ok(job.balances)
 }
 
 /// Runs the probes and scores the weights, as far as either was asked for.

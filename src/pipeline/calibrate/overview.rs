@@ -64,7 +64,7 @@ fn describe(pipeline: &Pipeline, setup: &Setup, plans: Plans, state: &State) -> 
     lines.push(describe_reading(
         model,
         plans,
-        reads_left(&request, plans, state),
+        reads_left(setup, plans, state),
     ));
     lines.extend(pipeline.describe_resources(&plans));
     lines.push(describe_coverage(model));
@@ -90,7 +90,7 @@ fn advice_on_memory(
     state: &State,
 ) -> Option<String> {
     let memory = pipeline.memory();
-    let reads_with = |plans: Plans| reads_left(&setup.request(), plans, state).ceil();
+    let reads_with = |plans: Plans| reads_left(setup, plans, state).ceil();
     let reads = reads_with(plans);
     [2, 4, 8].into_iter().find_map(|factor| {
         let limit = plans[0].limit.saturating_mul(factor);
@@ -124,13 +124,15 @@ fn is_cached(plans: Plans) -> bool {
 }
 
 /// Counts the reads of the model from the disk. An unfinished wave counts by the share of its stages that are left.
-fn reads_left(request: &Request, plans: Plans, state: &State) -> f64 {
+fn reads_left(setup: &Setup, plans: Plans, state: &State) -> f64 {
+    let request = &setup.request();
     let of_chunks = chunk_waves_left(request, plans[0], state).len();
     let of_probes = request
         .probes
         .map_or(0, |set| probe_waves_left(set, plans[1], state));
     let share_done = state.stage().unwrap_or(0) as f64 / request.model.stage_count() as f64;
-    let waves = (of_chunks + of_probes) as f64 - share_done;
+    let of_sample = usize::from(setup.is_8_bit && of_chunks > 0);
+    let waves = (of_sample + of_chunks + of_probes) as f64 - share_done;
     if is_cached(plans) {
         waves.min(1.0)
     } else {

@@ -9,9 +9,13 @@ use crate::atomic;
 use crate::engine::{Identity, StoredCheckpoint, UNSET};
 use crate::imatrix::chunks_fingerprint;
 use crate::jobs::{self, Request, Restored, Shard, State, checkpoint_progress};
+use crate::kernels::Arithmetic;
+use crate::model::Model;
 use crate::pipeline::Pipeline;
 use crate::pipeline::loading::Inputs;
-use crate::pipeline::running::{CHUNKS_IN_IDENTITY, Phase, ROPE_IN_IDENTITY};
+use crate::pipeline::running::{
+    CHUNKS_IN_IDENTITY, PRECISION_IN_IDENTITY, Phase, ROPE_IN_IDENTITY,
+};
 use crate::recipe::shell_path;
 use crate::text::{Corpus, Tokenizer};
 
@@ -141,6 +145,27 @@ fn describe(state: &State, request: &Request) -> String {
         words += &format!(", with a wave at layer {stage}");
     }
     words
+}
+
+/// The arithmetic that a checkpoint of this model and these chunks began with, on whatever CPU.
+pub fn stored_arithmetic(
+    pipeline: &Pipeline,
+    job: &Calibration,
+    model: &Model,
+    corpus: &Corpus,
+) -> Result<Option<Arithmetic>> {
+    let stored = StoredCheckpoint::all_beside(job.output.path());
+    if !pipeline.settings.resumes || stored.is_empty() {
+        return Ok(None);
+    }
+    let mut identity = pipeline.identity(model, corpus, [])?;
+    identity.remove(ROPE_IN_IDENTITY);
+    Ok([Arithmetic::I16, Arithmetic::I8]
+        .into_iter()
+        .find(|arithmetic| {
+            identity.insert(PRECISION_IN_IDENTITY.into(), arithmetic.name().into());
+            stored.iter().any(|checkpoint| checkpoint.is_of(&identity))
+        }))
 }
 
 /// Whether the checkpoints were begun without an entry for the output matrix, whose sums cannot be made up.

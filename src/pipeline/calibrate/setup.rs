@@ -10,12 +10,14 @@ use crate::atomic::{self, OutputGuard};
 use crate::engine::{Memory, Plan, PlanOptions, describe_halt};
 use crate::gguf::Gguf;
 use crate::imatrix::{Imatrix, ModelId, model_fingerprint};
-use crate::jobs::{self, ProbeSet, Request, Shard};
+use crate::jobs::{self, Balances, ProbeSet, Request, Shard};
+use crate::kernels::Arithmetic;
 use crate::model::{Halt, Model, ModelOptions};
 use crate::pipeline::loading::Inputs;
 use crate::pipeline::{Pipeline, Settings, file_name};
 use crate::report;
 use crate::stats::{ModelSummary, Totals};
+use crate::text::Corpus;
 
 pub struct Setup<'a> {
     pub settings: &'a Settings<'a>,
@@ -28,6 +30,7 @@ pub struct Setup<'a> {
     pub shard: Shard,
     pub probes: Option<ProbeSet>,
     pub in_files: InFiles,
+    pub is_8_bit: bool,
 }
 
 impl<'a> Setup<'a> {
@@ -70,7 +73,9 @@ impl<'a> Setup<'a> {
             .scores
             .probe_effort
             .map(|effort| ProbeSet::new(&model, &shard, effort));
+        pipeline.arithmetic = arithmetic(pipeline, job, &model, &shard.corpus)?;
         Ok(Self {
+            is_8_bit: pipeline.arithmetic == Arithmetic::I8,
             settings,
             job,
             model_id: target.id,
@@ -107,14 +112,18 @@ impl<'a> Setup<'a> {
         let wants_frequent_saves = (1..USUAL_OUTPUT_FREQUENCY).contains(&output.frequency);
         let chunk_options = PlanOptions {
             boundaries: (output.copy_frequency > 0).then_some(output.copy_frequency),
-            wants_early_result: request.perplexity,
+            // In 8 bits, the sample gives the early perplexity.
+            wants_early_result: request.perplexity && !self.is_8_bit,
             preferred_wave_chunks: wants_frequent_saves.then_some(output.frequency),
             ..options
         };
-        let jobs = [
+        let mut jobs = [
             request.needs(merged_bytes),
             request.probe_needs(merged_bytes),
         ];
+        if self.is_8_bit {
+            jobs[0].fixed_bytes += Balances::bytes(&self.model);
+        }
         let [_, probes] = Plan::for_each(&jobs, &options, memory)?;
         Ok([Plan::new(&jobs[0], &chunk_options, memory)?, probes])
     }
@@ -213,6 +222,25 @@ impl<'a> Setup<'a> {
         })?;
         Ok(merged)
     }
+}
+
+/// Unless one was asked for, takes that of a checkpoint, or else 8 bits where they are faster and lose little.
+fn arithmetic(
+    pipeline: &Pipeline,
+    job: &Calibration,
+    model: &Model,
+    corpus: &Corpus,
+) -> Result<Arithmetic> {
+    if let Some(asked) = pipeline.settings.arithmetic {
+        return Ok(asked);
+    }
+    let gains = pipeline.kernel.gains_from_8_bits() && Balances::suit(model);
+    let best = if gains {
+        Arithmetic::I8
+    } else {
+        Arithmetic::I16
+    };
+    Ok(resume::stored_arithmetic(pipeline, job, model, corpus)?.unwrap_or(best))
 }
 
 /// Names the output matrix if it is to get an entry. A recipe needs one, tied or not.
