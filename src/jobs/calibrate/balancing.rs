@@ -8,9 +8,10 @@ use std::sync::Arc;
 
 use crate::engine::{Hooks, Job, Step, Wave};
 use crate::gguf::Tensor;
-use crate::kernels::{Balance, math, parallel, vectorized};
+use crate::kernels::{Balance, Matrix, math, parallel, vectorized};
 use crate::model::{
-    Demand, Halt, Input, Model, Observer, Sequences, Site, Slot, Stage, Viewpoint, Weight,
+    Demand, Halt, Head, Input, Model, Observer, Pass, Sequences, Site, Slot, Stage, Viewpoint,
+    Weight,
 };
 use crate::quant::{Decoder, StoredRows};
 use crate::stats::{Predictions, scored_rows};
@@ -38,7 +39,7 @@ impl Balances {
             .slots
             .iter()
             .map(|slot| balances_in(slot) * slot.width);
-        values.sum::<usize>() * size_of::<f32>()
+        (values.sum::<usize>() + model.head.weight.width) * size_of::<f32>()
     }
 
     /// Whether nine tenths of the weights are stored in 8.5 bits or fewer, so that 8-bit products lose little more.
@@ -65,22 +66,24 @@ fn balances_in(slot: &Slot) -> usize {
     }
 }
 
-/// Takes the sample through the layers in 16 bits. The head's products stay in 16 bits.
+/// Takes the sample through the model in 16 bits.
 pub struct BalancingJob<'a> {
     model: &'a Model,
     /// `None` once its wave has begun.
     sample: Option<&'a [u32]>,
     pub balances: Balances,
+    wants_perplexity: bool,
     /// The sample's perplexity, which tells early whether the model is sound.
     pub perplexity: Option<f64>,
 }
 
 impl<'a> BalancingJob<'a> {
-    pub fn new(model: &'a Model, first_chunk: &'a [u32]) -> Self {
+    pub fn new(model: &'a Model, first_chunk: &'a [u32], wants_perplexity: bool) -> Self {
         Self {
             model,
             sample: Some(&first_chunk[..first_chunk.len().min(SAMPLE_TOKENS)]),
             balances: Balances::default(),
+            wants_perplexity,
             perplexity: None,
         }
     }
@@ -123,39 +126,42 @@ impl<'a> Job<'a> for BalancingJob<'a> {
         let Wave {
             sequences, stream, ..
         } = wave;
+        let model = self.model;
+        let slots = match stage {
+            // The output matrix has a slot only if it gets an entry.
+            Stage::Head(head) => &[Slot {
+                tensors: vec![head.weight.tensor],
+                stage: wave.stage,
+                site: head.weight.site.expect("the output matrix has an input"),
+                width: head.weight.width,
+                matrices: 1,
+            }],
+            _ => &model.slots[model.slots_of(wave.stage)],
+        };
+        let slots = slots.iter().filter(|slot| Balance::suits(slot.width));
+        let mut inputs = InputSquares(slots.map(|slot| (slot, MeanSquares::new(slot))).collect());
+        let hooks = Hooks::observed_by(vec![&mut inputs]);
         match stage {
             Stage::Layer(layer) => {
-                let slots = self.model.slots[self.model.slots_of(wave.stage)].iter();
-                let slots = slots.filter(|slot| Balance::suits(slot.width));
-                let mut inputs =
-                    InputSquares(slots.map(|slot| (slot, MeanSquares::new(slot))).collect());
-                step.run_layer(
-                    layer,
-                    sequences,
-                    stream,
-                    Hooks::observed_by(vec![&mut inputs]),
-                    Demand::Result,
-                )?;
-                for (slot, squares) in inputs.0 {
-                    let weights = weight_squares(self.model, slot);
-                    let balance = Arc::new(Balance::new(slot.width, &squares.finish(), &weights));
-                    let tensors = slot.tensors.iter();
-                    self.balances
-                        .0
-                        .extend(tensors.map(|&tensor| (tensor, Arc::clone(&balance))));
-                }
-                self.model.check_unchanged()
+                step.run_layer(layer, sequences, stream, hooks, Demand::Result)?
             }
-            Stage::Head(head) => step.run(sequences, Hooks::none(), |pass| {
-                let mut predictions =
-                    Predictions::in_batches(head, pass, &stream.residual, scored_rows(sequences))?;
-                predictions.add_all_spans(pass)?;
-                let loss = predictions.means(sequences, |index| predictions.by_row[index].loss());
-                self.perplexity = loss[0].estimate().map(|loss| loss.mean.exp());
+            Stage::Head(head) => step.run(sequences, hooks, |pass| {
+                head.show_inputs(pass, &stream.residual)?;
+                if self.wants_perplexity {
+                    self.perplexity = perplexity(head, pass, &stream.residual);
+                }
                 Ok(())
-            }),
-            Stage::Prediction(_) => Ok(()),
+            })?,
+            Stage::Prediction(_) => {}
         }
+        for (slot, squares) in inputs.0 {
+            let weights = weight_squares(model, slot);
+            let balance = Arc::new(Balance::new(slot.width, &squares.finish(), &weights));
+            for &tensor in &slot.tensors {
+                self.balances.0.insert(tensor, Arc::clone(&balance));
+            }
+        }
+        model.check_unchanged()
     }
 
     fn finish_wave(&mut self, _: Wave<()>) {}
@@ -168,6 +174,15 @@ impl<'a> Job<'a> for BalancingJob<'a> {
             _ => Err(halt),
         }
     }
+}
+
+/// A fault here must not change the balances, so it is left for the calibration to meet.
+fn perplexity(head: &Head, pass: &Pass, residual: &Matrix) -> Option<f64> {
+    let rows = scored_rows(pass.sequences);
+    let mut predictions = Predictions::in_batches(head, pass, residual, rows).ok()?;
+    predictions.add_all_spans(pass).ok()?;
+    let losses = predictions.means(pass.sequences, |index| predictions.by_row[index].loss());
+    Some(losses[0].estimate()?.mean.exp())
 }
 
 /// The mean square of each column, for each balance of a slot.

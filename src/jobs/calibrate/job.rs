@@ -61,7 +61,7 @@ impl<'a> CalibrationJob<'a> {
         }
     }
 
-    /// Lets the layers multiply in 8 bits, if that is the arithmetic.
+    /// Lets the layers and the head multiply in 8 bits, if that is the arithmetic.
     pub fn balanced(self, balances: &'a Balances) -> Self {
         Self {
             viewpoint: balances,
@@ -134,7 +134,7 @@ impl<'a> Job<'a> for CalibrationJob<'a> {
                 stage::run_layer(&self.request, wave, layer, self.viewpoint, step)
             }
             Stage::Prediction(layer) => stage::run_prediction(&self.request, wave, layer, step),
-            Stage::Head(head) => stage::run_head(&self.request, wave, head, step),
+            Stage::Head(head) => stage::run_head(&self.request, wave, head, self.viewpoint, step),
         }
     }
 

@@ -80,6 +80,7 @@ pub fn run_head(
     request: &Request,
     wave: &mut Wave<ChunkPayload>,
     head: &Head,
+    viewpoint: &dyn Viewpoint,
     step: Step,
 ) -> Result<(), Halt> {
     let model = request.model;
@@ -91,7 +92,11 @@ pub fn run_head(
     } = *wave;
     let mut squares =
         SquaresObserver::adding_to(model, stage, &payload.totals.squares, sequences.rows());
-    let losses = step.run(sequences, Hooks::observed_by(vec![&mut squares]), |pass| {
+    let hooks = Hooks {
+        observers: vec![&mut squares],
+        viewpoint,
+    };
+    let losses = step.run(sequences, hooks, |pass| {
         if model.has_output_entry() {
             head.show_inputs(pass, &stream.residual)?;
         }

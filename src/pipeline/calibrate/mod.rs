@@ -138,7 +138,13 @@ fn run_chunks(
 
 /// Finds the balances that 8-bit products need.
 fn run_sample(runner: &mut Runner, setup: &Setup) -> Result<Balances, Halt> {
-    let mut job = BalancingJob::new(&setup.model, &setup.shard.corpus.chunks[0]);
+    // The waves of a cached model are small, and give a perplexity soon enough.
+    let wants_perplexity = setup.job.scores.perplexity && !runner.plan.is_cached;
+    let mut job = BalancingJob::new(
+        &setup.model,
+        &setup.shard.corpus.chunks[0],
+        wants_perplexity,
+    );
     let progress = runner.progress("sampling", (0.0, job.work()));
     runner.drive(&mut job, &mut None, &progress)?;
     progress.finish();
