@@ -184,6 +184,6 @@ fn every_format_has_the_same_figures_and_no_private_folder() {
     assert!(!page.contains("<q>"));
     folder.refuses(
         &format!("evaluate {JOB} model.gguf --html model.gguf"),
-        &["the base"],
+        &["also the model"],
     );
 }

@@ -58,7 +58,7 @@ pub fn checkpoint_progress(content: &Value) -> f64 {
         return 0.0;
     };
     // Prediction layers come after the head, and are not counted here, so the share must stay below 1.
-    let share = |stage: usize| stage as f64 / (stage.max(totals.layers.len()) + 1) as f64;
+    let share = |stage: usize| stage as f64 / (stage.max(totals.layers.len()) as f64 + 1.0);
     let in_wave = wave.map_or(0.0, |wave| wave.count as f64 * share(wave.stage));
     totals.chunks as f64 + probes.len() as f64 + in_wave
 }

@@ -189,7 +189,7 @@ fn no_output_replaces_an_input_or_another_output() {
             "a quantized file that is read",
         ),
         ("quant.gguf -o .", "a quantized file that is read"),
-        ("quant.gguf -o model.gguf --force", "the base"),
+        ("quant.gguf -o model.gguf --force", "also the model"),
         ("quant.gguf -o text.txt --force", "the text"),
         ("quant.gguf -o real.dat", "importance matrix"),
         ("quant.gguf more/quant.gguf -o new", "another output"),
