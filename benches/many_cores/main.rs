@@ -17,7 +17,7 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use lim_imatrix::engine::{Driver, Memory, Monitor, Plan, PlanOptions};
 use lim_imatrix::gguf::Gguf;
-use lim_imatrix::jobs::{CalibrationJob, Listener, Request, Setback, State};
+use lim_imatrix::jobs::{Balances, CalibrationJob, Listener, Request, Setback, State};
 use lim_imatrix::kernels::{Arithmetic, Compute, Kernel, Workspace};
 use lim_imatrix::model::{Model, ModelOptions};
 use lim_imatrix::stats::Totals;
@@ -100,12 +100,16 @@ fn simulate(job: Request, threads: usize, places: usize) -> Result<()> {
         threads,
         ..PlanOptions::default()
     };
-    let plan = Plan::new(&job.needs(0), &options, SERVER)?;
+    let kernel = Kernel::select(None)?;
+    let mut needs = job.needs(0);
+    if takes_8_bits(job.model, kernel) {
+        Balances::add_needs(job.model, &mut needs);
+    }
+    let plan = Plan::new(&needs, &options, SERVER)?;
     let wave = Request {
         chunks: &job.chunks[..plan.wave_rows / CONTEXT],
         ..job
     };
-    let kernel = Kernel::select(None)?;
     plan.limit_pages(&[job.model]);
     let workspace = plan.workspace();
     let recording = record(threads, || run(wave, &plan, kernel, &workspace));
@@ -142,12 +146,20 @@ fn simulate(job: Request, threads: usize, places: usize) -> Result<()> {
     Ok(())
 }
 
+/// As `--precision auto` does.
+fn takes_8_bits(model: &Model, kernel: Kernel) -> bool {
+    kernel.gains_from_8_bits() && Balances::suit(model)
+}
+
 fn run(request: Request, plan: &Plan, kernel: Kernel, workspace: &Workspace) {
+    let balances = takes_8_bits(request.model, kernel).then(|| Balances::new(request.model));
     let mut driver = Driver {
         plan,
         compute: Compute {
             kernel,
-            arithmetic: Arithmetic::I16,
+            arithmetic: balances
+                .as_ref()
+                .map_or(Arithmetic::I16, |_| Arithmetic::I8),
             workspace,
             stop: &AtomicBool::new(false),
         },
@@ -156,7 +168,8 @@ fn run(request: Request, plan: &Plan, kernel: Kernel, workspace: &Workspace) {
     };
     let mut state = State::new(&request);
     let mut listener = Silent;
-    let mut job = CalibrationJob::new(request, plan, &mut state.findings, &mut listener);
+    let mut job =
+        CalibrationJob::new(request, plan, &mut state.findings, &mut listener).balanced(balances);
     driver.run(&mut job, &mut None).expect("the model runs");
 }
 

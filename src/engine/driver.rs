@@ -5,7 +5,7 @@ use std::ptr;
 use super::checkpoint::{Checkpoints, Snapshot};
 use super::plan::Plan;
 use super::read_ahead::ReadAhead;
-use super::step::{Monitor, Pacer, Step};
+use super::step::{Hooks, Monitor, Pacer, Step};
 use crate::kernels::Compute;
 use crate::model::{Halt, Model, Sequences, Stage, Stream};
 
@@ -17,6 +17,18 @@ pub struct Wave<Payload> {
     pub stream: Stream,
     /// Whatever else the job carries from one stage to the next.
     pub payload: Payload,
+}
+
+impl<Payload> Wave<Payload> {
+    /// Embeds the sequences for the first stage.
+    pub fn new(step: Step, sequences: Sequences, payload: Payload) -> Result<Self, Halt> {
+        Ok(Self {
+            stage: 0,
+            stream: step.embed(&sequences, Hooks::none())?,
+            sequences,
+            payload,
+        })
+    }
 }
 
 /// A use of the forward pass, such as calibrating. Work is counted in tokens through the whole model.
@@ -35,7 +47,9 @@ pub trait Job<'model> {
     fn next_wave(&mut self, step: Step) -> Result<Option<Wave<Self::Payload>>, Halt>;
 
     /// Gives the work of the wave's next stage.
-    fn stage_work(&self, wave: &Wave<Self::Payload>) -> f64;
+    fn stage_work(&self, wave: &Wave<Self::Payload>) -> f64 {
+        wave.stream.rows() as f64 * self.model().shares_of_work()[wave.stage]
+    }
 
     /// Runs the wave's next stage. If that halts, the wave must be left fit to run the stage again.
     fn run_stage(

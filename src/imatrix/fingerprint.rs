@@ -111,8 +111,8 @@ fn norms_fingerprint(gguf: &Gguf) -> Option<String> {
     hasher.update(gguf.metadata.str("general.architecture").ok()??.as_bytes());
     for tensor in norms {
         hasher.update(tensor.name.as_bytes());
-        hasher.update(tensor.data.bytes());
-        tensor.data.release_mapping();
+        hasher.update(tensor.data.sample(0..tensor.data.bytes().len()));
+        tensor.data.release();
     }
     Some(finish(&hasher))
 }
@@ -133,16 +133,16 @@ fn hash_tensors(gguf: &Gguf, hasher: &mut Xxh3, is_read: impl Fn(&Tensor) -> boo
         if !is_read(tensor) {
             continue;
         }
-        let bytes = tensor.data.bytes();
-        if bytes.len() <= WHOLE_BYTES {
-            hasher.update(bytes);
+        let len = tensor.data.bytes().len();
+        if len <= WHOLE_BYTES {
+            hasher.update(tensor.data.sample(0..len));
         } else {
-            let last = bytes.len() - SAMPLE_BYTES;
+            let last = len - SAMPLE_BYTES;
             for start in [0, last / 2, last] {
-                hasher.update(&bytes[start..][..SAMPLE_BYTES]);
+                hasher.update(tensor.data.sample(start..start + SAMPLE_BYTES));
             }
         }
-        tensor.data.release_mapping();
+        tensor.data.release();
     }
 }
 

@@ -15,7 +15,7 @@
 use super::hadamard;
 use super::math::{self, ROUNDER};
 use super::scratch::Scratch;
-use super::simd::InstructionSet;
+use super::simd::{InstructionSet, vectorized};
 
 /// The square root of 2^31, less a margin for the error of a sum in `f32`.
 const NORM_LIMIT: f32 = 46_300.0;
@@ -31,7 +31,7 @@ const SMALL_SHARE_OF_RMS: f32 = 0.35;
 /// The number format of a product's operands. Call its methods on rows inside `vectorized`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arithmetic {
-    /// Four 8-bit integers to a word, with exact sums in `i32`. It needs a `Balance` for the input.
+    /// Four 8-bit integers to a word, with exact sums in `i32`. It needs a balance for the input.
     I8,
     /// Two 16-bit integers to a word, with exact sums in `i32`.
     I16,
@@ -84,20 +84,20 @@ impl Arithmetic {
     }
 
     /// Rounds a row of activations into `words`, and returns its step. `F32` writes nothing, since
-    /// the values are their own words. Only `I8` reads the balance's `factors`.
+    /// the values are their own words. Only `I8` reads the `inverses` of the balance's factors.
     #[inline(always)]
     pub(super) fn round_activations(
         self,
         values: &[f32],
-        factors: &[f32],
+        inverses: &[f32],
         words: &mut [u32],
     ) -> Result<f32, BadRow> {
         match self {
             Self::I8 => {
                 check_outliers(values, f32::from(FEW_ACTIVATION_STEPS))?;
                 let mut balanced = Scratch::new(values.len());
-                for ((out, value), factor) in balanced.iter_mut().zip(values).zip(factors) {
-                    *out = value / factor;
+                for ((out, value), inverse) in balanced.iter_mut().zip(values).zip(inverses) {
+                    *out = value * inverse;
                 }
                 Ok(rotate_and_round(&mut balanced, words))
             }
@@ -134,6 +134,45 @@ impl Arithmetic {
                 decode(values);
                 unrounded(values)
             }
+        }
+    }
+
+    /// What takes its place for attention's scores. Their error goes through an exponential, so 8 bits are too few,
+    /// and 16 are worth their error only beside products in 8.
+    pub(super) fn for_scores(self) -> Self {
+        if self == Self::I8 {
+            Self::I16
+        } else {
+            Self::F32
+        }
+    }
+
+    /// Replaces a query or a key by its words, at the row's start, and returns its step. That is NaN for a row that
+    /// is not finite.
+    pub(super) fn round_in_place(self, row: &mut [f32]) -> f32 {
+        if self == Self::F32 {
+            return 1.0;
+        }
+        let mut values = Scratch::new(row.len());
+        values.copy_from_slice(row);
+        let rounded = bytemuck::cast_slice_mut(&mut row[..self.words(values.len())]);
+        vectorized(
+            #[inline(always)]
+            || round_row(&values, rounded).unwrap_or(f32::NAN),
+        )
+    }
+
+    /// Turns the sums of such rows, which `sums` holds as bits, into values.
+    pub(super) fn rescale_in_place(self, sums: &mut [f32], column_steps: &[f32], row_step: f32) {
+        if self != Self::F32 {
+            vectorized(
+                #[inline(always)]
+                || {
+                    for (sum, step) in sums.iter_mut().zip(column_steps) {
+                        *sum = sum.to_bits() as i32 as f32 * step * row_step;
+                    }
+                },
+            );
         }
     }
 

@@ -10,42 +10,19 @@
 
 use super::hadamard::LEAST_BLOCK;
 
-/// The longest row whose sum of products of ±127 fits in 32 bits.
+/// The longest row whose sum of products of ±127 fits in 32 bits. The sum of its own integers is exact in `f32`.
 const MOST_WIDTH: usize = 1 << 17;
 
-/// The factors s of one input: the same for all matrices of its weights, or each matrix's own.
-pub struct Balance {
-    width: usize,
-    factors: Vec<f32>, // (1 or matrices, width)
+/// Whether rows of this width can be multiplied in 8 bits.
+pub fn suits(width: usize) -> bool {
+    (1..=MOST_WIDTH).contains(&width) && width.is_multiple_of(LEAST_BLOCK)
 }
 
-impl Balance {
-    /// Whether rows of this width can be multiplied in 8 bits.
-    pub fn suits(width: usize) -> bool {
-        (1..=MOST_WIDTH).contains(&width) && width.is_multiple_of(LEAST_BLOCK)
-    }
-
-    /// Takes the mean squares of the columns, each of shape (1 or matrices, width). They must be positive.
-    pub fn new(width: usize, input_squares: &[f32], weight_squares: &[f32]) -> Self {
-        assert!(Self::suits(width) && input_squares.len() == weight_squares.len());
-        let mut factors = Vec::with_capacity(input_squares.len());
-        for (inputs, weights) in input_squares
-            .chunks(width)
-            .zip(weight_squares.chunks(width))
-        {
-            let pairs = padded_roots(inputs).zip(padded_roots(weights)).enumerate();
-            factors.extend(pairs.map(|(column, (a, b))| sign(column) * (a / b).sqrt()));
-        }
-        Self { width, factors }
-    }
-
-    pub fn width(&self) -> usize {
-        self.width
-    }
-
-    pub(super) fn factors(&self, matrix: usize) -> &[f32] {
-        &self.factors[matrix * self.width % self.factors.len()..][..self.width]
-    }
+/// Gives the factors s for these mean squares of the columns, which must be positive.
+pub fn factors(input_squares: &[f32], weight_squares: &[f32]) -> Vec<f32> {
+    let pairs = padded_roots(input_squares).zip(padded_roots(weight_squares));
+    let factor = |(column, (a, b)): (usize, (f32, f32))| sign(column) * (a / b).sqrt();
+    pairs.enumerate().map(factor).collect()
 }
 
 /// ±1 by a hash of the column.

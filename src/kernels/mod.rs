@@ -7,7 +7,7 @@
 mod activation;
 mod arithmetic;
 mod attention;
-mod balance;
+pub mod balance;
 mod gemm;
 mod hadamard;
 pub mod math;
@@ -29,7 +29,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 pub use activation::Activation;
 pub use arithmetic::{Arithmetic, round_row};
 pub use attention::*;
-pub use balance::Balance;
 pub use gemm::*;
 pub use matrix::Matrix;
 pub use scan::*;
@@ -43,7 +42,7 @@ pub use workspace::{ThreadBytes, Workspace};
 #[derive(Clone, Copy)]
 pub struct Compute<'a> {
     pub kernel: Kernel,
-    /// The arithmetic of weight products and Hessians. All else is in `f32`.
+    /// The arithmetic of weight products and Hessians. All else is in `f32`, but for attention's scores.
     pub arithmetic: Arithmetic,
     pub workspace: &'a Workspace,
     /// A request to stop, after which operators return early with incomplete results.

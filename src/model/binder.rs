@@ -155,7 +155,7 @@ impl<'a> Binder<'a> {
         let width = shape[0];
         StoredRows::new(decoder, data.bytes(), width).decode(0..len / width, 0..width, &mut values);
         // Small tensors are scattered over the file, and each read also maps the pages around it.
-        data.release_mapping();
+        data.release();
         ensure!(
             values.iter().all(|value| value.is_finite()),
             "tensor {name} holds NaN or infinity"
@@ -187,7 +187,7 @@ impl<'a> Binder<'a> {
         );
         let (words, _) = data.bytes().as_chunks();
         let values: Vec<_> = words.iter().map(|&word| u32::from_le_bytes(word)).collect();
-        data.release_mapping();
+        data.release();
         ensure!(
             values.iter().all(|&value| (value as usize) < limit),
             "tensor {name} holds an index that is not below {limit}"

@@ -13,7 +13,8 @@ use super::{
     PredictionLayer, Slot, Stream, Unused, families,
 };
 use crate::gguf::{Gguf, Pager, Tensor, layer_of};
-use crate::kernels::Matrix;
+use crate::kernels::{Matrix, vectorized};
+use crate::quant::{Decoder, StoredRows};
 
 pub struct Model {
     pub gguf: Gguf,
@@ -160,6 +161,18 @@ impl Model {
                 .map(|&width| pass.zeros(rows, width))
                 .collect(),
         }
+    }
+
+    /// Decodes a row of one of the file's tensors, counted through all of its matrices.
+    pub fn read_row(&self, tensor: &Tensor, row: usize, values: &mut [f32]) {
+        let decoder = Decoder::new(tensor.ty).expect("the tensor is bound");
+        let stored = StoredRows::new(decoder, tensor.data.bytes(), values.len());
+        vectorized(
+            #[inline(always)]
+            || stored.decode(row..row + 1, 0..values.len(), values),
+        );
+        self.pager
+            .touched(&tensor.data, stored.byte_range(row..row + 1));
     }
 
     /// Fails if the file has changed since it was opened. Call it after a stage, before its results are kept.

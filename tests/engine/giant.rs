@@ -117,8 +117,7 @@ fn a_giant_is_read_only_a_few_times_in_little_memory() {
     let folder = folder_with_giant();
     for (threads, flags, most) in [
         (16, "8GiB --precision i16", 3),
-        // The sample for 8-bit products takes a read of its own.
-        (16, "8GiB --precision i8", 4),
+        (16, "8GiB --precision i8", 3),
         (
             16,
             "24GiB --precision i16 --sensitivity --report report.json",

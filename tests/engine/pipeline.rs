@@ -161,7 +161,7 @@ fn run_with_stops(folder: &Folder, command: &str) -> (String, usize) {
 #[test]
 fn a_stopped_evaluation_resumes_to_the_same_figures() {
     check_each(
-        [("mixtral", 3), ("gemma4-per-layer", 6)],
+        [("mixtral", 2), ("gemma4-per-layer", 6)],
         |&(case, layers)| {
             // So many chunks take two groups.
             let base = spoilt(Tiny::new(case).layers(layers), f32::NAN);

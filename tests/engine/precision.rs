@@ -3,6 +3,7 @@
 use lim_imatrix::kernels::Kernel;
 use lim_imatrix::quant::GgmlType;
 
+use crate::bad_chunks::{spoilt, text_of};
 use crate::harness::{Folder, JOB, check_each};
 use crate::support::entries;
 use crate::support::tiny::{self, Tiny};
@@ -63,6 +64,41 @@ fn threads_waves_and_shards_change_nothing() {
         let merged = folder.imatrix("--in-file 1.gguf,2.gguf");
         assert!(entries::errors(&merged, &whole).worst < 1e-6);
     });
+}
+
+#[test]
+fn a_bad_first_chunk_gives_the_result_of_the_text_without_it() {
+    let folder = Folder::with(&spoilt(Tiny::new("mixtral"), f32::NAN));
+    let job = format!("{JOB} --precision i8");
+    folder.write("text.txt", text_of(3..=8, &[]));
+    let good = folder.imatrix(&job);
+    folder.write("text.txt", text_of(1..=8, &[1, 2]));
+    let skipping = format!("{job} --skip-bad-chunks");
+    assert_eq!(
+        entries::errors(&folder.imatrix(&skipping), &good).worst,
+        0.0
+    );
+    for shard in [1, 2] {
+        folder
+            .run(&format!("{skipping} --shard {shard}/2 -o {shard}.gguf"))
+            .succeeded();
+    }
+    assert!(entries::errors(&folder.imatrix("--in-file 1.gguf,2.gguf"), &good).worst < 1e-6);
+}
+
+#[test]
+fn only_a_run_that_does_not_begin_with_the_sample_reads_the_model_for_it() {
+    let folder = folder_in(GgmlType::Q8_0, Tiny::new("llama"), 4);
+    let has_own_pass = |flags: &str| {
+        let run = folder.job(&format!("--precision i8 {flags}"));
+        run.stderr.contains("balancing:")
+    };
+    assert!(!has_own_pass("") && !has_own_pass("--shard 1/2") && has_own_pass("--shard 2/2"));
+    folder.write(
+        "text.txt",
+        format!("short@{}", tiny::text(1, 200).replace('@', " ")),
+    );
+    assert!(has_own_pass("--separator @"));
 }
 
 #[test]

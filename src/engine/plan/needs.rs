@@ -10,6 +10,8 @@ pub struct Needs {
     pub footprint: Footprint,
     /// Multiply-adds per row.
     pub work: f64,
+    /// How many times as fast as in 16 bits those are. Decoding the weights is no faster.
+    pub speedup: usize,
     /// Tokens in the longest sequence.
     pub context: usize,
     /// Rows of the whole job, and so of its largest possible wave.
@@ -46,6 +48,7 @@ impl Needs {
         Self {
             footprint,
             work: model.work(),
+            speedup: 1,
             context: model.context,
             rows,
             least_rows: model.context,

@@ -115,7 +115,8 @@ impl<'a> Sizing<'a> {
         let for_experts = (ROWS_PER_EXPERT * needs.weights / needs.work) as usize;
         let batch_rows = self.useful_batch_rows();
         // A few rows beyond whole batches would make all batches smaller.
-        let batches = (SMALL_WAVE_ROWS.max(for_experts) + batch_rows / 2) / batch_rows;
+        let rows = SMALL_WAVE_ROWS.max(for_experts) * needs.speedup;
+        let batches = (rows + batch_rows / 2) / batch_rows;
         let wanted = (batches.max(1) * batch_rows).max(needs.efficient_rows);
         wanted.min(needs.rows).max(needs.least_rows)
     }

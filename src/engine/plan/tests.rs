@@ -20,6 +20,7 @@ fn giant() -> Needs {
             },
         },
         work: 4e10,
+        speedup: 1,
         context: 512,
         rows: 213 * 512,
         least_rows: 512,

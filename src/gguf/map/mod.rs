@@ -172,9 +172,12 @@ impl Span {
         Arc::ptr_eq(&self.mapping, mapping).then_some(self.range.start)
     }
 
-    /// Takes the whole file out of the resident set; see [`Mapping::release`].
-    pub fn release_mapping(&self) {
-        self.mapping.release();
+    /// Takes its pages out of the resident set, and the neighbours that a read may have mapped with them.
+    pub fn release(&self) {
+        let start = (self.range.start / LARGE_PAGE).saturating_sub(1) * LARGE_PAGE;
+        let end = self.range.end.next_multiple_of(LARGE_PAGE) + LARGE_PAGE;
+        self.mapping
+            .release_range(start..end.min(self.mapping.bytes().len()));
     }
 
     /// Asks for large pages. Where the file system has them, read-ahead takes an eighth of the CPU
@@ -188,6 +191,13 @@ impl Span {
     pub fn expect_scattered_reads(&self) {
         #[cfg(unix)]
         self.advise(memmap2::Advice::Random);
+    }
+
+    /// Gives a few bytes without the system's read-ahead, which would fetch megabytes around them.
+    pub fn sample(&self, range: Range<usize>) -> &[u8] {
+        #[cfg(unix)]
+        self.slice(range.clone()).advise(memmap2::Advice::WillNeed);
+        &self.bytes()[range]
     }
 
     /// Errors are ignored, since advice is only a hint.

@@ -1,45 +1,70 @@
-//! Finds the balances for 8-bit products, from one chunk and a sample of the weights' rows.
+//! The balances for 8-bit products, which are learned from one chunk and a few of the weights' rows.
 //!
-//! The chunk is the first of the whole job, so waves, shards and stops do not change the balances. Every row is
-//! scaled to a mean square of 1, since each gets a step of its own when it is rounded.
+//! That chunk is the *sample*. It is the first of the whole job, so waves, shards and stops change no balance. A run
+//! that begins with it learns each balance as its first wave gets there. Any other run first takes the sample through
+//! the model alone, and finds the same, since no row's result depends on the other chunks.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::OnceLock;
 
-use crate::engine::{Hooks, Job, Step, Wave};
-use crate::gguf::Tensor;
-use crate::kernels::{Balance, Matrix, math, parallel, vectorized};
-use crate::model::{
-    Demand, Halt, Head, Input, Model, Observer, Pass, Sequences, Site, Slot, Stage, Viewpoint,
-    Weight,
-};
-use crate::quant::{Decoder, StoredRows};
-use crate::stats::{Predictions, scored_rows};
+use half::bf16;
 
-/// The most tokens of the sample.
-const SAMPLE_TOKENS: usize = 256;
+use crate::engine::{Hooks, Job, Needs, Step, Wave};
+use crate::jobs::{Shard, State};
+use crate::kernels::{Scratch, balance, math, parallel, vectorized};
+use crate::model::{Demand, Halt, Model, Sequences, Site, Slot, Stage, Viewpoint, Weight};
+
+/// A first chunk with fewer tokens is passed over, if there is one with more.
+const LEAST_SAMPLE_TOKENS: usize = 64;
 /// Rows of weights that are read for each balance and tensor.
 const WEIGHT_ROWS: usize = 64;
+/// The parts in which a mean is summed. Its bits depend on that, so it is the same for any threads.
+const TASKS: usize = 8;
 /// Rows of ones that stand in for what a sample has not seen. They matter for an expert with few tokens.
 const PRIOR_ROWS: f32 = 1.0;
 
-/// The balance of each tensor's input, by the tensor's position in the file.
-#[derive(Default)]
-pub struct Balances(HashMap<usize, Arc<Balance>>);
-
-impl Viewpoint for Balances {
-    fn balance(&self, weight: &Weight) -> Option<Arc<Balance>> {
-        self.0.get(&weight.tensor).cloned()
-    }
+pub struct Balances<'a> {
+    model: &'a Model,
+    inputs: Vec<InputBalances>,
+    /// The position in `inputs` for each tensor's position in the file.
+    input_of: HashMap<usize, usize>,
+    /// The rows of the current wave that are learned from.
+    sample: Range<usize>,
+    /// Whether the sample is the run's own first good chunk.
+    starts_with_sample: bool,
 }
 
-impl Balances {
-    pub fn bytes(model: &Model) -> usize {
-        let values = model
-            .slots
-            .iter()
-            .map(|slot| balances_in(slot) * slot.width);
-        (values.sum::<usize>() + model.head.weight.width) * size_of::<f32>()
+struct InputBalances {
+    slot: Slot,
+    /// One balance, or one for each expert. Any factors cancel in the product, so they can be stored in few bits.
+    factors: Vec<OnceLock<Box<[bf16]>>>,
+}
+
+impl<'a> Balances<'a> {
+    /// For a run that begins with the sample.
+    pub fn new(model: &'a Model) -> Self {
+        let mut inputs = vec![];
+        let mut input_of = HashMap::new();
+        for slot in slots(model) {
+            input_of.extend(slot.tensors.iter().map(|&tensor| (tensor, inputs.len())));
+            let factors = vec![OnceLock::new(); balances_in(&slot)];
+            inputs.push(InputBalances { slot, factors });
+        }
+        Self {
+            model,
+            inputs,
+            input_of,
+            sample: 0..0,
+            starts_with_sample: true,
+        }
+    }
+
+    /// Changes the needs of a calibration to those in 8 bits.
+    pub fn add_needs(model: &Model, needs: &mut Needs) {
+        let factors = slots(model).map(|slot| balances_in(&slot) * slot.width);
+        needs.fixed_bytes += factors.sum::<usize>() * size_of::<bf16>();
+        needs.speedup = 2;
     }
 
     /// Whether nine tenths of the weights are stored in 8.5 bits or fewer, so that 8-bit products lose little more.
@@ -55,42 +80,112 @@ impl Balances {
         }
         10 * coarse >= 9 * all
     }
-}
 
-/// The hidden units of two experts have nothing in common, so each has a balance of its own.
-fn balances_in(slot: &Slot) -> usize {
-    if slot.site == Site::ExpertHidden {
-        slot.matrices
-    } else {
-        1
+    /// Whether a run that goes on from `state` must first do a [`BalancingJob`].
+    pub fn need_own_pass(shard: &Shard, state: &State) -> bool {
+        let has_begun = state.findings.totals.has_chunks() || state.chunk_wave.is_some();
+        has_begun || !starts_with_sample(shard)
+    }
+
+    /// `has_chunks` tells whether an earlier wave has been finished.
+    pub(super) fn begin_wave(&mut self, sequences: &Sequences, has_chunks: bool) {
+        self.sample = 0..0;
+        if self.starts_with_sample && !has_chunks {
+            self.learn_from(sequences);
+        }
+    }
+
+    /// Forgets all, and takes the rows of the first sequence that the head scores, since it may see no others.
+    fn learn_from(&mut self, sequences: &Sequences) {
+        for input in &mut self.inputs {
+            input.factors.fill(OnceLock::new());
+        }
+        let len = sequences.ranges[0].len();
+        self.sample = len / 2..len - 1;
     }
 }
 
-/// Takes the sample through the model in 16 bits.
+impl Viewpoint for Balances<'_> {
+    fn sample(&self) -> Range<usize> {
+        self.sample.clone()
+    }
+
+    fn balance(&self, weight: &Weight, matrix: usize, sample: &[&[f32]]) -> Option<Vec<f32>> {
+        let InputBalances { slot, factors } = &self.inputs[*self.input_of.get(&weight.tensor)?];
+        let learn = || {
+            let inputs = mean_squares(slot.width, sample.len(), |row, values| {
+                values.copy_from_slice(sample[row]);
+                1.0
+            });
+            let weights = weight_squares(self.model, slot, matrix);
+            let factors = balance::factors(&inputs, &weights);
+            factors.into_iter().map(bf16::from_f32).collect()
+        };
+        let factors = factors[matrix].get_or_init(learn);
+        Some(factors.iter().map(|factor| factor.to_f32()).collect())
+    }
+}
+
+/// Lists the inputs that can be balanced. The output matrix is one of them even if it gets no entry.
+fn slots(model: &Model) -> impl Iterator<Item = Slot> {
+    let head = &model.head.weight;
+    let of_head = Slot {
+        tensors: vec![head.tensor],
+        stage: model.head_stage(),
+        site: Site::Global,
+        width: head.width,
+        matrices: 1,
+    };
+    let of_layers = model.slots[..model.slots_of(of_head.stage).start].iter();
+    let all = of_layers.cloned().chain([of_head]);
+    all.filter(|slot| balance::suits(slot.width))
+}
+
+fn balances_in(slot: &Slot) -> usize {
+    match slot.site {
+        Site::ExpertHidden => slot.matrices,
+        _ => 1,
+    }
+}
+
+fn first_long_chunk(shard: &Shard) -> usize {
+    let mut chunks = shard.corpus.chunks.iter();
+    chunks
+        .position(|chunk| chunk.len() >= LEAST_SAMPLE_TOKENS)
+        .unwrap_or(0)
+}
+
+fn starts_with_sample(shard: &Shard) -> bool {
+    shard.number == 1 && first_long_chunk(shard) == 0
+}
+
+/// Takes the sample through the model alone.
 pub struct BalancingJob<'a> {
-    model: &'a Model,
-    /// `None` once its wave has begun.
-    sample: Option<&'a [u32]>,
-    pub balances: Balances,
-    wants_perplexity: bool,
-    /// The sample's perplexity, which tells early whether the model is sound.
-    pub perplexity: Option<f64>,
+    pub balances: Balances<'a>,
+    /// The sample last, and before it the chunks that take its place if it gives NaN or infinity.
+    candidates: Vec<&'a [u32]>,
 }
 
 impl<'a> BalancingJob<'a> {
-    pub fn new(model: &'a Model, first_chunk: &'a [u32], wants_perplexity: bool) -> Self {
+    pub fn new(model: &'a Model, shard: &'a Shard, state: &State) -> Self {
+        let chunks = &shard.corpus.chunks;
+        let own = shard.share();
+        let skipped = &state.findings.totals.skipped;
+        let is_good =
+            |chunk: &usize| !own.contains(chunk) || !skipped.contains(&(chunk - own.start));
+        let candidates = (first_long_chunk(shard)..chunks.len()).filter(is_good);
         Self {
-            model,
-            sample: Some(&first_chunk[..first_chunk.len().min(SAMPLE_TOKENS)]),
-            balances: Balances::default(),
-            wants_perplexity,
-            perplexity: None,
+            balances: Balances {
+                starts_with_sample: starts_with_sample(shard),
+                ..Balances::new(model)
+            },
+            candidates: candidates.rev().map(|chunk| &chunks[chunk][..]).collect(),
         }
     }
 
     /// Tokens that are yet to go through the model.
     pub fn work(&self) -> f64 {
-        self.sample.map_or(0, <[u32]>::len) as f64
+        self.candidates.last().map_or(0, |chunk| chunk.len()) as f64
     }
 }
 
@@ -98,185 +193,107 @@ impl<'a> Job<'a> for BalancingJob<'a> {
     type Payload = ();
 
     fn model(&self) -> &'a Model {
-        self.model
-    }
-
-    fn stage_count(&self) -> usize {
-        self.model.head_stage() + 1
+        self.balances.model
     }
 
     fn next_wave(&mut self, step: Step) -> Result<Option<Wave<()>>, Halt> {
-        let Some(sample) = self.sample.take() else {
+        let Some(sample) = self.candidates.pop() else {
+            self.balances.sample = 0..0;
             return Ok(None);
         };
         let sequences = Sequences::new([sample]);
-        Ok(Some(Wave {
-            stage: 0,
-            stream: step.embed(&sequences, Hooks::none())?,
-            sequences,
-            payload: (),
-        }))
-    }
-
-    fn stage_work(&self, wave: &Wave<()>) -> f64 {
-        wave.stream.rows() as f64 * self.model.shares_of_work()[wave.stage]
+        self.balances.learn_from(&sequences);
+        Wave::new(step, sequences, ()).map(Some)
     }
 
     fn run_stage(&mut self, wave: &mut Wave<()>, stage: Stage<'a>, step: Step) -> Result<(), Halt> {
         let Wave {
             sequences, stream, ..
         } = wave;
-        let model = self.model;
-        let slots = match stage {
-            // The output matrix has a slot only if it gets an entry.
-            Stage::Head(head) => &[Slot {
-                tensors: vec![head.weight.tensor],
-                stage: wave.stage,
-                site: head.weight.site.expect("the output matrix has an input"),
-                width: head.weight.width,
-                matrices: 1,
-            }],
-            _ => &model.slots[model.slots_of(wave.stage)],
+        let hooks = Hooks {
+            observers: vec![],
+            viewpoint: &self.balances,
         };
-        let slots = slots.iter().filter(|slot| Balance::suits(slot.width));
-        let mut inputs = InputSquares(slots.map(|slot| (slot, MeanSquares::new(slot))).collect());
-        let hooks = Hooks::observed_by(vec![&mut inputs]);
         match stage {
-            Stage::Layer(layer) => {
-                step.run_layer(layer, sequences, stream, hooks, Demand::Result)?
-            }
+            Stage::Layer(layer) => step.run_layer(layer, sequences, stream, hooks, Demand::Result),
             Stage::Head(head) => step.run(sequences, hooks, |pass| {
-                head.show_inputs(pass, &stream.residual)?;
-                if self.wants_perplexity {
-                    self.perplexity = perplexity(head, pass, &stream.residual);
-                }
-                Ok(())
-            })?,
-            Stage::Prediction(_) => {}
+                head.show_inputs(pass, &stream.residual)
+            }),
+            Stage::Prediction(_) => Ok(()),
         }
-        for (slot, squares) in inputs.0 {
-            let weights = weight_squares(model, slot);
-            let balance = Arc::new(Balance::new(slot.width, &squares.finish(), &weights));
-            for &tensor in &slot.tensors {
-                self.balances.0.insert(tensor, Arc::clone(&balance));
-            }
-        }
-        model.check_unchanged()
     }
 
-    fn finish_wave(&mut self, _: Wave<()>) {}
+    fn finish_wave(&mut self, _: Wave<()>) {
+        self.candidates.clear();
+    }
 
-    /// The layers that a bad sample did not reach stay in 16 bits. The calibration meets the same fault, and names it.
+    /// The run that meets the same fault in its own chunks will name it.
     fn recover(&mut self, wave: &mut Option<Wave<()>>, halt: Halt) -> Result<f64, Halt> {
-        *wave = None;
-        match halt {
-            Halt::NotFinite { .. } => Ok(0.0),
-            _ => Err(halt),
-        }
-    }
-}
-
-/// A fault here must not change the balances, so it is left for the calibration to meet.
-fn perplexity(head: &Head, pass: &Pass, residual: &Matrix) -> Option<f64> {
-    let rows = scored_rows(pass.sequences);
-    let mut predictions = Predictions::in_batches(head, pass, residual, rows).ok()?;
-    predictions.add_all_spans(pass).ok()?;
-    let losses = predictions.means(pass.sequences, |index| predictions.by_row[index].loss());
-    Some(losses[0].estimate()?.mean.exp())
-}
-
-/// The mean square of each column, for each balance of a slot.
-struct MeanSquares {
-    width: usize,
-    sums: Vec<f32>, // (balances, width)
-    /// The rows in each sum.
-    counts: Vec<f32>,
-}
-
-impl MeanSquares {
-    fn new(slot: &Slot) -> Self {
-        Self {
-            width: slot.width,
-            sums: vec![PRIOR_ROWS; balances_in(slot) * slot.width],
-            counts: vec![PRIOR_ROWS; balances_in(slot)],
-        }
-    }
-
-    /// Adds a row that counts as `rows` of them.
-    fn add(&mut self, matrix: usize, values: &[f32], rows: f32) {
-        let index = matrix % self.counts.len();
-        vectorized(
-            #[inline(always)]
-            || {
-                let factor = rows * self.width as f32 / math::sum_of_squares(values);
-                if factor.is_normal() {
-                    self.counts[index] += rows;
-                    for (sum, value) in self.sums[index * self.width..].iter_mut().zip(values) {
-                        *sum += value * value * factor;
-                    }
-                }
-            },
-        );
-    }
-
-    fn finish(mut self) -> Vec<f32> {
-        for (sums, count) in self.sums.chunks_mut(self.width).zip(self.counts) {
-            math::scale(sums, 1.0 / count);
-        }
-        self.sums
-    }
-}
-
-struct InputSquares<'a>(Vec<(&'a Slot, MeanSquares)>);
-
-impl Observer for InputSquares<'_> {
-    fn input(&mut self, input: &Input) {
-        let Some((_, squares)) = self.0.iter_mut().find(|(slot, _)| slot.site == input.site) else {
-            return;
+        let Halt::NotFinite { in_weights, .. } = halt else {
+            return Err(halt);
         };
-        for run in input.runs() {
-            // A first token is unlike all others.
-            for row in run.rows.filter(|&row| input.origins[row] > 0) {
-                squares.add(run.matrix, input.values().row(row), 1.0);
-            }
+        if in_weights {
+            self.candidates.clear();
         }
+        *wave = None;
+        Ok(self.work())
     }
+}
+
+/// Gives each column's mean square over `count` rows. `write_row` makes one, and says for how many it counts. Each
+/// is first scaled to a mean square of 1, since it gets a step of its own when it is rounded.
+fn mean_squares(
+    width: usize,
+    count: usize,
+    write_row: impl Fn(usize, &mut [f32]) -> f32 + Sync,
+) -> Vec<f32> {
+    let task_rows = count.div_ceil(TASKS).max(1);
+    let parts = parallel::map((0..count).step_by(task_rows), |first| {
+        let (mut sums, mut total) = (vec![0.0; width], 0.0);
+        let mut values = Scratch::new(width);
+        for row in first..count.min(first + task_rows) {
+            let rows = write_row(row, &mut values);
+            vectorized(
+                #[inline(always)]
+                || {
+                    let factor = rows * width as f32 / math::sum_of_squares(&values);
+                    if factor.is_normal() {
+                        total += rows;
+                        for (sum, value) in sums.iter_mut().zip(&*values) {
+                            *sum += value * value * factor;
+                        }
+                    }
+                },
+            );
+        }
+        (sums, total)
+    });
+    let (mut sums, mut total) = (vec![PRIOR_ROWS; width], PRIOR_ROWS);
+    for (part, rows) in parts {
+        math::add_scaled(&mut sums, &part, 1.0);
+        total += rows;
+    }
+    math::scale(&mut sums, 1.0 / total);
+    sums
 }
 
 /// Reads rows at even distances from each of the slot's tensors, which count by their sizes.
-fn weight_squares(model: &Model, slot: &Slot) -> Vec<f32> {
+fn weight_squares(model: &Model, slot: &Slot, balance: usize) -> Vec<f32> {
     let tensors = slot
         .tensors
         .iter()
         .map(|&index| &model.gguf.tensors()[index]);
-    let tensors: Vec<&Tensor> = tensors
+    let tensors: Vec<_> = tensors
         .filter(|tensor| tensor.shape[0] == slot.width)
         .collect();
-    let balances = balances_in(slot);
-    let of_balance = |balance: usize| {
-        let mut squares = MeanSquares {
-            width: slot.width,
-            sums: vec![PRIOR_ROWS; slot.width],
-            counts: vec![PRIOR_ROWS],
-        };
-        let mut values = vec![0.0; slot.width];
-        for tensor in &tensors {
-            let decoder = Decoder::new(tensor.ty).expect("the model is bound");
-            let stored = StoredRows::new(decoder, tensor.data.bytes(), slot.width);
-            let rows = tensor.rows() / balances;
-            let count = rows.min(WEIGHT_ROWS);
-            for row in (0..count).map(|index| balance * rows + index * rows / count) {
-                vectorized(
-                    #[inline(always)]
-                    || stored.decode(row..row + 1, 0..slot.width, &mut values),
-                );
-                model
-                    .pager
-                    .touched(&tensor.data, stored.byte_range(row..row + 1));
-                squares.add(0, &values, rows as f32 / count as f32);
-            }
-        }
-        squares.finish()
-    };
-    parallel::map(0..balances, of_balance).concat()
+    mean_squares(slot.width, tensors.len() * WEIGHT_ROWS, |index, values| {
+        let tensor = tensors[index / WEIGHT_ROWS];
+        let rows = tensor.rows() / balances_in(slot);
+        model.read_row(
+            tensor,
+            balance * rows + index % WEIGHT_ROWS * rows / WEIGHT_ROWS,
+            values,
+        );
+        rows as f32 / WEIGHT_ROWS as f32
+    })
 }

@@ -5,7 +5,7 @@
 
 use super::balancing::Balances;
 use super::stage;
-use crate::engine::{Hooks, Job, Plan, Snapshot, Step, Wave};
+use crate::engine::{Job, Plan, Snapshot, Step, Wave};
 use crate::jobs::checkpoint::StateSnapshot;
 use crate::jobs::request::Request;
 use crate::jobs::state::{ChunkPayload, Findings};
@@ -31,8 +31,7 @@ pub struct CalibrationJob<'a> {
     plan: &'a Plan,
     findings: &'a mut Findings,
     listener: &'a mut dyn Listener,
-    viewpoint: &'a dyn Viewpoint,
-    shares_of_work: Vec<f64>,
+    balances: Option<Balances<'a>>,
     /// The chunk before which the job ends.
     end: usize,
     /// The halt that the job ends with, if that chunk is a bad one.
@@ -53,8 +52,7 @@ impl<'a> CalibrationJob<'a> {
             plan,
             findings,
             listener,
-            viewpoint: &AsStored,
-            shares_of_work: request.model.shares_of_work(),
+            balances: None,
             end: request.chunks.len(),
             failure: None,
             lost_stages: 0,
@@ -62,11 +60,8 @@ impl<'a> CalibrationJob<'a> {
     }
 
     /// Lets the layers and the head multiply in 8 bits, if that is the arithmetic.
-    pub fn balanced(self, balances: &'a Balances) -> Self {
-        Self {
-            viewpoint: balances,
-            ..self
-        }
+    pub fn balanced(self, balances: Option<Balances<'a>>) -> Self {
+        Self { balances, ..self }
     }
 
     fn skip(&mut self, chunk: usize, halt: &Halt) {
@@ -102,22 +97,15 @@ impl<'a> Job<'a> for CalibrationJob<'a> {
             if totals.not_skipped(chunks.clone()).next().is_some() {
                 let payload = ChunkPayload::new(chunks, totals.clone());
                 let sequences = payload.sequences(&self.request);
-                let stream = step.embed(&sequences, Hooks::none())?;
-                return Ok(Some(Wave {
-                    stage: 0,
-                    sequences,
-                    stream,
-                    payload,
-                }));
+                if let Some(balances) = &mut self.balances {
+                    balances.begin_wave(&sequences, totals.has_chunks());
+                }
+                return Wave::new(step, sequences, payload).map(Some);
             }
             totals.chunks = chunks.end;
             self.listener.wave_done(totals);
         }
         self.failure.take().map_or(Ok(None), Err)
-    }
-
-    fn stage_work(&self, wave: &Wave<ChunkPayload>) -> f64 {
-        wave.stream.rows() as f64 * self.shares_of_work[wave.stage]
     }
 
     fn run_stage(
@@ -129,12 +117,14 @@ impl<'a> Job<'a> for CalibrationJob<'a> {
         if wave.payload.is_scout {
             self.clear_skipped(wave);
         }
+        let viewpoint: &dyn Viewpoint = match &self.balances {
+            Some(balances) => balances,
+            None => &AsStored,
+        };
         match stage {
-            Stage::Layer(layer) => {
-                stage::run_layer(&self.request, wave, layer, self.viewpoint, step)
-            }
+            Stage::Layer(layer) => stage::run_layer(&self.request, wave, layer, viewpoint, step),
             Stage::Prediction(layer) => stage::run_prediction(&self.request, wave, layer, step),
-            Stage::Head(head) => stage::run_head(&self.request, wave, head, self.viewpoint, step),
+            Stage::Head(head) => stage::run_head(&self.request, wave, head, viewpoint, step),
         }
     }
 

@@ -182,9 +182,9 @@ impl RowSample {
             sample.quantized.extend(decode_row(tensor, row)?);
             sample.base.extend(decode_row(original, base_row)?);
         }
-        tensor.data.release_mapping();
+        tensor.data.release();
         for index in pair.originals() {
-            base.tensors()[index].data.release_mapping();
+            base.tensors()[index].data.release();
         }
         Some(sample)
     }

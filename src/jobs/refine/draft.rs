@@ -57,7 +57,7 @@ impl Draft {
     pub fn restore(&self, source: &Gguf, tensor: &Tensor) -> Result<()> {
         for (index, piece) in tensor.data.bytes().chunks(PIECE_BYTES).enumerate() {
             self.write(source, tensor, index * PIECE_BYTES, piece)?;
-            tensor.data.release_mapping();
+            tensor.data.release();
         }
         Ok(source.check_unchanged()?)
     }

@@ -71,16 +71,7 @@ impl<'a> Job<'a> for RefineJob<'a> {
             return Ok(None);
         }
         let sequences = self.request.split.sequences.clone();
-        Ok(Some(Wave {
-            stage: 0,
-            stream: step.embed(&sequences, Hooks::none())?,
-            sequences,
-            payload: (),
-        }))
-    }
-
-    fn stage_work(&self, wave: &Wave<()>) -> f64 {
-        wave.stream.rows() as f64 * self.model().shares_of_work()[wave.stage]
+        Wave::new(step, sequences, ()).map(Some)
     }
 
     fn run_stage(&mut self, wave: &mut Wave<()>, stage: Stage<'a>, step: Step) -> Result<(), Halt> {

@@ -4,9 +4,9 @@ use std::slice;
 use std::sync::OnceLock;
 
 use super::request::{Refinable, RefineRequest, Refinement};
-use crate::kernels::{Compute, parallel, vectorized};
+use crate::kernels::{Compute, parallel};
 use crate::model::{Halt, Model, Slot};
-use crate::quant::{Codebook, Decoder, StoredRows};
+use crate::quant::Codebook;
 use crate::rounding::{
     DAMPINGS, InputStatistics, MatrixTask, Outcome, QuantizedMatrix, refine_matrices,
 };
@@ -182,15 +182,7 @@ impl QuantizedMatrix for TargetMatrix<'_> {
             .tensor
             .pair
             .locate(&self.base.gguf, self.first_row + row);
-        let decoder = Decoder::new(original.ty).expect("the base is bound");
-        let stored = StoredRows::new(decoder, original.data.bytes(), values.len());
-        vectorized(
-            #[inline(always)]
-            || stored.decode(row..row + 1, 0..values.len(), values),
-        );
-        self.base
-            .pager
-            .touched(&original.data, stored.byte_range(row..row + 1));
+        self.base.read_row(original, row, values);
     }
 
     fn read_stored(&self, row: usize) -> Vec<u8> {

@@ -15,6 +15,9 @@ const GROUP_WORDS: usize = 1 << 15;
 pub struct PackedStrips<'a> {
     pub words: &'a [u32],
     pub strip_len: usize,
+    pub arithmetic: Arithmetic,
+    /// The step of each key. Values have none.
+    pub steps: Vec<f32>,
 }
 
 /// One KV head of one sequence, for its tokens or for its pools.
@@ -54,6 +57,7 @@ pub struct QueryBlock<'a> {
     pub packed: &'a PackedHead<'a>,
     pub head: usize,
     pub positions: Range<usize>,
+    pub query_steps: &'a [f32; QUERY_BLOCK],
 }
 
 /// The part of a product that one call of the kernel computes.
@@ -105,8 +109,8 @@ impl QueryBlock<'_> {
     /// Computes scores = queries . keys, for the keys that each tile sees.
     pub fn score(&self, queries: &BlockRows, scores: &mut BlockRows) {
         let strip_width = self.kernel.strip_width();
-        let key_len = self.shape.key_len;
-        for group in self.strip_groups(self.keys_end(), key_len) {
+        let depth = self.packed.keys.arithmetic.words(self.shape.key_len);
+        for group in self.strip_groups(self.keys_end(), depth) {
             for rows in self.tiles() {
                 let keys = self.visible(&rows);
                 let start = group.start.max(keys.start / strip_width);
@@ -114,7 +118,7 @@ impl QueryBlock<'_> {
                 if start < end {
                     let extent = TileExtent {
                         rows,
-                        depth: 0..key_len,
+                        depth: 0..depth,
                         strips: start..end,
                         adds: false,
                     };
@@ -137,7 +141,12 @@ impl QueryBlock<'_> {
         let scores = scores.row_mut(row);
         scores[tile_keys.start..own_keys.start].fill(0.0);
         scores[own_keys.end..tile_keys.end].fill(0.0);
-        &mut scores[own_keys]
+        let PackedStrips {
+            arithmetic, steps, ..
+        } = &self.packed.keys;
+        let scores = &mut scores[own_keys.clone()];
+        arithmetic.rescale_in_place(scores, &steps[own_keys], self.query_steps[row]);
+        scores
     }
 
     /// Exponentiates the scores, and returns each row's softmax denominator. `pooled` has the same
@@ -210,6 +219,6 @@ impl QueryBlock<'_> {
             resume: extent.adds,
             upcoming: &[],
         };
-        self.kernel.multiply(Arithmetic::F32, tile);
+        self.kernel.multiply(right.arithmetic, tile);
     }
 }

@@ -1,4 +1,4 @@
-//! Attention in `f32`, with memory linear in the length of a sequence.
+//! Attention, with memory linear in the length of a sequence.
 //!
 //! For each query, over the keys `j` that it sees:
 //!
@@ -7,7 +7,8 @@
 //! out      = sum of exp(score[j]) * value[j] / (sum of exp(score[j]) + exp(sink))
 //! ```
 //!
-//! The keys are those of tokens, and may also be those of pools of tokens.
+//! The keys are those of tokens, and may also be those of pools of tokens. Beside 8-bit products, queries and
+//! keys are multiplied in 16 bits. The weights stay in `f32`, since in a long context most would round to zero.
 //!
 //! A task packs the keys and values of one KV head of one sequence. Blocks of queries then go
 //! through both products with the kernel's tiles.

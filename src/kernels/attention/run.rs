@@ -8,7 +8,7 @@ use crate::kernels::matrix::stride_for;
 use crate::kernels::shared::{SharedRows, ascending};
 use crate::kernels::tile::{MAX_STRIP_WIDTH, strip_lines};
 use crate::kernels::workspace::Buffer;
-use crate::kernels::{Compute, Matrix, Scratch, ThreadBytes, math, parallel};
+use crate::kernels::{Arithmetic, Compute, Matrix, Scratch, ThreadBytes, math, parallel};
 
 /// Tokens whose values one task packs.
 const TASK_VALUES: usize = 128;
@@ -197,20 +197,29 @@ impl<S: HeadSource> AttentionRun<'_, S> {
         let strip_width = kernel.strip_width();
         let key_len = self.shape.key_len;
         let stride = stride_for::<f32>(key_len);
-        let strip_len = kernel.strip_len(key_len);
-        let strips = words.chunks_exact_mut(strip_len);
-        parallel::for_each(strips.enumerate(), |(number, strip)| {
+        let arithmetic = self.compute.arithmetic.for_scores();
+        let depth = arithmetic.words(key_len);
+        let strip_len = kernel.strip_len(depth);
+        let mut steps = vec![0.0; len];
+        let strips = words
+            .chunks_exact_mut(strip_len)
+            .zip(steps.chunks_mut(strip_width));
+        parallel::for_each(strips.enumerate(), |(number, (strip, steps))| {
             let mut keys = Scratch::new(strip_width * stride); // (strip_width, key_len)
-            for (index, key) in (number * strip_width..).zip(keys.chunks_exact_mut(stride)) {
-                if index < len {
-                    write(index, &mut key[..key_len]);
-                } else {
-                    key.fill(0.0);
-                }
+            keys[steps.len() * stride..].fill(0.0);
+            let rows = keys.chunks_exact_mut(stride).zip(steps);
+            for (index, (key, step)) in (number * strip_width..).zip(rows) {
+                write(index, &mut key[..key_len]);
+                *step = arithmetic.round_in_place(&mut key[..key_len]);
             }
-            kernel.pack(bytemuck::cast_slice(&keys), stride, key_len, strip);
+            kernel.pack(bytemuck::cast_slice(&keys), stride, depth, strip);
         });
-        PackedStrips { words, strip_len }
+        PackedStrips {
+            words,
+            strip_len,
+            arithmetic,
+            steps,
+        }
     }
 
     /// The sum runs over the keys here, so a value is already one line of each strip.
@@ -243,7 +252,12 @@ impl<S: HeadSource> AttentionRun<'_, S> {
                 }
             }
         });
-        PackedStrips { words, strip_len }
+        PackedStrips {
+            words,
+            strip_len,
+            arithmetic: Arithmetic::F32,
+            steps: vec![],
+        }
     }
 
     /// Runs the queries of all heads that share the task's keys, in blocks that idle threads can take.
@@ -266,16 +280,14 @@ impl<S: HeadSource> AttentionRun<'_, S> {
     fn attend(&self, task: &HeadTask, head: usize, positions: Range<usize>) {
         let (key_len, value_len) = (self.shape.key_len, self.shape.value_len);
         let kernel = self.compute.kernel;
-        let block_with = |packed| QueryBlock {
+        let block_with = |packed, query_steps| QueryBlock {
             shape: self.shape,
             kernel,
             packed,
             head,
             positions: positions.clone(),
+            query_steps,
         };
-        let block = block_with(&task.tokens);
-        let pool_block = task.pools.as_ref().map(block_with);
-
         let stride_of = |columns: usize| sums_stride(columns, kernel.strip_width());
         let query_stride = stride_for::<f32>(key_len);
         // Sized for the last block, so that the scratch memory grows only once.
@@ -286,13 +298,20 @@ impl<S: HeadSource> AttentionRun<'_, S> {
         let mut rest = &mut scratch[..];
         let mut queries = BlockRows::split_off(&mut rest, query_stride); // (queries, key_len)
         let mut mixed = BlockRows::split_off(&mut rest, stride_of(value_len)); // (queries, value_len)
-        let mut scores = BlockRows::split_off(&mut rest, stride_of(block.keys_end())); // (queries, keys)
 
+        let mut query_steps = [0.0; QUERY_BLOCK];
         for (index, position) in positions.clone().enumerate() {
             let query = &mut queries.row_mut(index)[..key_len];
             self.source
                 .query(task.sequence.start + position, position, head, query);
+            query_steps[index] = task.tokens.keys.arithmetic.round_in_place(query);
         }
+        let block = block_with(&task.tokens, &query_steps);
+        let pool_block = task
+            .pools
+            .as_ref()
+            .map(|pools| block_with(pools, &query_steps));
+        let mut scores = BlockRows::split_off(&mut rest, stride_of(block.keys_end())); // (queries, keys)
         block.score(&queries, &mut scores);
         let mut pooled = None;
         if let Some(block) = pool_block.filter(|block| block.keys_end() > 0) {

@@ -2,12 +2,11 @@
 
 use std::iter::zip;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::strassen;
 use crate::kernels::arithmetic::BadRow;
-use crate::kernels::{Arithmetic, Balance, Compute, Matrix, math, parallel, vectorized};
+use crate::kernels::{Arithmetic, Compute, Matrix, math, parallel, prefetch, vectorized};
 
 /// The most rows whose squares are summed in `f32`, before the sum moves to `f64`.
 pub const SQUARES_BLOCK: usize = 32;
@@ -16,41 +15,42 @@ const ROWS_PER_RESERVED_BLOCK: usize = SQUARES_BLOCK / 2;
 /// About the fewest values that are worth a task.
 const TASK_VALUES: usize = 1 << 14;
 
+/// One page of the next row. The hardware follows a longer one by itself.
+const PREFETCHED_VALUES: usize = 1024;
+
 /// Writes or changes the row with this index.
 pub type PrepareRow<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
 
-/// Which factors of a balance each row of an operand gets.
+/// The factors of a balance, for an operand's rows from `first_row` up to those of the next.
 pub struct BalancedRows {
-    pub balance: Arc<Balance>,
-    /// Each run's first row and the matrix that it goes through, in the order of the rows.
-    pub runs: Vec<(usize, usize)>,
+    first_row: usize,
+    factors: Vec<f32>,
+    inverses: Vec<f32>,
 }
 
 impl BalancedRows {
-    fn factors(this: Option<&Self>, row: usize) -> &[f32] {
-        this.map_or(&[], |Self { balance, runs }| {
-            let (_, matrix) = runs[runs.partition_point(|&(first, _)| first <= row) - 1];
-            balance.factors(matrix)
-        })
+    pub fn new(first_row: usize, factors: Vec<f32>) -> Self {
+        Self {
+            first_row,
+            inverses: factors.iter().map(|factor| 1.0 / factor).collect(),
+            factors,
+        }
     }
-}
 
-#[derive(Clone, Copy)]
-struct RoundedRow {
-    step: f32,
-    /// In 8 bits, the sum of the row's integers.
-    total: i32,
+    fn of_row(all: &[Self], row: usize) -> Option<&Self> {
+        all[..all.partition_point(|rows| rows.first_row <= row)].last()
+    }
 }
 
 pub struct Operand {
     arithmetic: Arithmetic,
-    /// There is one in 8 bits only.
-    balance: Option<BalancedRows>,
+    /// Empty unless it is in 8 bits.
+    balances: Vec<BalancedRows>,
     values: Matrix,       // (rows, width)
     rounded: Matrix<u32>, // (rows, words), with no words in `f32`
-    /// `None` for a row with outliers.
-    steps: Vec<Option<RoundedRow>>,
-    squares: Matrix, // (blocks, width)
+    /// Each row's step, or NaN if it has outliers, and in 8 bits the sum of its integers.
+    steps: Matrix, // (1, rows · 2)
+    squares: Matrix,      // (blocks, width)
 }
 
 impl Operand {
@@ -64,33 +64,32 @@ impl Operand {
         blocks: &[Range<usize>],
         prepare: PrepareRow,
     ) -> Result<Self, usize> {
-        Self::balanced(compute, values, blocks, prepare, None)
+        Self::balanced(compute, values, blocks, prepare, vec![])
     }
 
-    /// The same, and with a `balance` it can be in 8 bits.
+    /// The same, but with any `balances` it is in 8 bits.
     pub fn balanced(
         compute: Compute,
         mut values: Matrix,
         blocks: &[Range<usize>],
         prepare: PrepareRow,
-        balance: Option<BalancedRows>,
+        balances: Vec<BalancedRows>,
     ) -> Result<Self, usize> {
         let workspace = compute.workspace;
-        let balance = balance.filter(|rows| {
-            compute.arithmetic == Arithmetic::I8 && rows.balance.width() == values.columns()
-        });
-        let arithmetic = match balance {
-            Some(_) => Arithmetic::I8,
-            None => compute.arithmetic.without_balance(),
+        let arithmetic = match balances[..] {
+            [] => compute.arithmetic.without_balance(),
+            _ => Arithmetic::I8,
         };
+        let suits = |rows: &BalancedRows| rows.factors.len() == values.columns();
+        assert!(balances.iter().all(suits));
         let (rows, width, reserved) = (values.rows(), values.columns(), values.reserved_rows());
         let words = rounded_words(arithmetic, width);
         let mut rounded = workspace.matrix_with_capacity(rows, words, reserved);
-        let mut steps = vec![None; rows];
+        let mut steps = workspace.matrix(1, 2 * reserved);
         let reserved_blocks = reserved / ROWS_PER_RESERVED_BLOCK;
         let mut squares = workspace.matrix_with_capacity(blocks.len(), width, reserved_blocks);
 
-        let mut later_steps = &mut steps[..];
+        let mut later_steps = &mut steps.row_mut(0).as_chunks_mut().0[..rows];
         let mut tasks = Vec::with_capacity(blocks.len());
         let block_rows = values.blocks_mut(blocks).zip(rounded.blocks_mut(blocks));
         for ((block, (values, words)), squares) in zip(blocks, block_rows).zip(squares.rows_mut()) {
@@ -106,17 +105,22 @@ impl Operand {
                 #[inline(always)]
                 || {
                     squares.fill(0.0);
-                    for (row, ((values, words), step)) in rows {
+                    let mut rows = rows.peekable();
+                    while let Some((row, ((values, words), step))) = rows.next() {
+                        if let Some((_, ((values, words), _))) = rows.peek() {
+                            prefetch(&values[..width.min(PREFETCHED_VALUES)]);
+                            prefetch(&words[..words.len().min(PREFETCHED_VALUES)]);
+                        }
                         prepare(row, values);
-                        let factors = BalancedRows::factors(balance.as_ref(), row);
-                        *step = match arithmetic.round_activations(values, factors, words) {
+                        let inverses =
+                            BalancedRows::of_row(&balances, row).map_or(&[][..], |it| &it.inverses);
+                        *step = match arithmetic.round_activations(values, inverses, words) {
                             Ok(step) if arithmetic == Arithmetic::I8 => {
                                 let bytes = bytemuck::cast_slice::<_, i8>(words).iter();
-                                let total = bytes.map(|&byte| i32::from(byte)).sum();
-                                Some(RoundedRow { step, total })
+                                [step, bytes.map(|&byte| i32::from(byte)).sum::<i32>() as f32]
                             }
-                            Ok(step) => Some(RoundedRow { step, total: 0 }),
-                            Err(BadRow::Outliers) => None,
+                            Ok(step) => [step, 0.0],
+                            Err(BadRow::Outliers) => [f32::NAN, 0.0],
                             Err(BadRow::NotFinite) => return Some(row),
                         };
                         math::add_squares(squares, values);
@@ -132,7 +136,7 @@ impl Operand {
         match first_bad_row.into_inner() {
             usize::MAX => Ok(Self {
                 arithmetic,
-                balance,
+                balances,
                 values,
                 rounded,
                 steps,
@@ -142,7 +146,7 @@ impl Operand {
         }
     }
 
-    /// The most workspace bytes for one reserved row, in any arithmetic: its values, its words, its
+    /// The most workspace bytes for one reserved row, in any arithmetic: its values, its words and step, its
     /// share of the squares, and its share of Strassen's sums during a product.
     pub fn row_bytes(width: usize) -> usize {
         let values = Matrix::<f32>::row_bytes(width);
@@ -150,7 +154,10 @@ impl Operand {
             Matrix::<u32>::row_bytes(rounded_words(arithmetic, width))
                 + strassen::row_bytes(arithmetic, width)
         });
-        values + rounded.into_iter().fold(0, usize::max) + values.div_ceil(ROWS_PER_RESERVED_BLOCK)
+        let step = Matrix::<f32>::row_bytes(2);
+        step + values
+            + rounded.into_iter().fold(0, usize::max)
+            + values.div_ceil(ROWS_PER_RESERVED_BLOCK)
     }
 
     pub fn values(&self) -> &Matrix {
@@ -172,7 +179,7 @@ impl Operand {
 
     /// Whether the row must be multiplied in `f32`.
     pub(in crate::kernels) fn has_outliers(&self, row: usize) -> bool {
-        self.steps[row].is_none()
+        self.steps.row(0)[2 * row].is_nan()
     }
 
     /// A row as a tile reads it, in `f32` or in the operand's own arithmetic.
@@ -190,13 +197,13 @@ impl Operand {
         if arithmetic == Arithmetic::F32 {
             return (1.0, 0);
         }
-        let rounded = self.steps[row].expect("rows with outliers are multiplied in f32");
-        (rounded.step, rounded.total)
+        let pair = &self.steps.row(0)[2 * row..];
+        (pair[0], pair[1] as i32)
     }
 
     /// The factors that the row was divided by, and that its weights must be multiplied with.
     pub(super) fn factors(&self, row: usize) -> &[f32] {
-        BalancedRows::factors(self.balance.as_ref(), row)
+        BalancedRows::of_row(&self.balances, row).map_or(&[], |rows| &rows.factors)
     }
 }
 

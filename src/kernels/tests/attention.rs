@@ -68,12 +68,26 @@ fn exact_attention(
 
 #[test]
 fn attention_matches_f64() {
+    assert_near_f64(Arithmetic::I16, 1e-5);
+}
+
+/// A score is off by about |query| · |key| / 100,000.
+#[test]
+fn attention_with_16_bit_scores_matches_f64() {
+    assert_near_f64(Arithmetic::I8, 3e-4);
+}
+
+fn assert_near_f64(arithmetic: Arithmetic, tolerance: f64) {
     let sequences = [0..1, 1..102, 102..119];
     for (shape, layout) in variants(causal_attention(21, 19)) {
         let results: Vec<_> = kernels()
             .map(|kernel| {
+                let compute = Compute {
+                    arithmetic,
+                    ..compute(kernel)
+                };
                 shape
-                    .run(compute(kernel), &sequences, &RandomHeads, layout)
+                    .run(compute, &sequences, &RandomHeads, layout)
                     .unwrap()
             })
             .collect();
@@ -89,7 +103,7 @@ fn attention_matches_f64() {
                 };
                 for (&found, expected) in found.iter().zip(&expected) {
                     assert!(
-                        (f64::from(found) - expected).abs() < 1e-5,
+                        (f64::from(found) - expected).abs() < tolerance,
                         "row {row}, head {head}"
                     );
                 }

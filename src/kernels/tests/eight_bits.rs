@@ -1,7 +1,5 @@
 //! The 8-bit product.
 
-use std::sync::Arc;
-
 use super::support::{
     assert_same_bits, blocks, compute, exact_dot, fastest, kernels, matrix, multiply, noise, random,
 };
@@ -11,16 +9,13 @@ use crate::kernels::*;
 /// Rounds `values` to 8 bits, for inputs with these mean squares and weights with even ones.
 fn in_8_bits(values: Matrix, input_squares: &[f32]) -> Operand {
     let width = values.columns();
-    let balance = BalancedRows {
-        balance: Arc::new(Balance::new(width, input_squares, &vec![1.0; width])),
-        runs: vec![(0, 0)],
-    };
+    let balance = BalancedRows::new(0, balance::factors(input_squares, &vec![1.0; width]));
     let compute = Compute {
         arithmetic: Arithmetic::I8,
         ..compute(fastest())
     };
     let blocks = blocks(values.rows(), SQUARES_BLOCK);
-    Operand::balanced(compute, values, &blocks, &|_, _| {}, Some(balance)).unwrap()
+    Operand::balanced(compute, values, &blocks, &|_, _| {}, vec![balance]).unwrap()
 }
 
 /// The root mean square of the errors, as a share of that of the exact results.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Halt, Pass};
 use crate::kernels::{
-    BalancedRows, Compute, Matrix, Operand, PrepareRow, SQUARES_BLOCK, math, vectorized,
+    BalancedRows, Compute, Matrix, Operand, PrepareRow, SQUARES_BLOCK, math, parallel, vectorized,
 };
 use crate::model::site::Site;
 use crate::model::stream::Sequences;
@@ -100,10 +100,22 @@ impl Pass<'_> {
         self.new_input(weight, values, origins, Arrangement::Tokens, &|_, _| {})
     }
 
+    /// Shows the experts' input before it is routed. `write_row` makes any row of the stream.
+    pub(in crate::model) fn show_expert_rows(&mut self, weight: &Weight, write_row: PrepareRow) {
+        self.observer.expert_rows(write_row);
+        // All experts share one balance, and no group of them has all rows of the sample.
+        let rows = self.viewpoint.sample();
+        let sample = self.matrix_from_rows(rows.len(), weight.width, |row, out| {
+            write_row(rows.start + row, out)
+        });
+        self.viewpoint
+            .balance(weight, 0, &Vec::from_iter(sample.iter_rows()));
+    }
+
     fn new_input(
         &self,
         weight: &Weight,
-        values: Matrix,
+        mut values: Matrix,
         origins: Vec<u32>,
         arrangement: Arrangement,
         prepare: PrepareRow,
@@ -117,12 +129,37 @@ impl Pass<'_> {
             in_weights: false,
             sequence: self.sequences.owners[origins[row] as usize] as usize,
         };
-        let balance = self.viewpoint.balance(weight).map(|balance| {
-            let runs = arrangement.runs(origins.len()).into_iter();
-            let runs = runs.map(|run| (run.rows.start, run.matrix)).collect();
-            BalancedRows { balance, runs }
+        // The sample is prepared first, because all rows are rounded with its balance.
+        let sample = self.viewpoint.sample();
+        let is_sample = |row: usize| sample.contains(&(origins[row] as usize));
+        if !sample.is_empty() {
+            values.update(0..origins.len(), |row, values| {
+                if is_sample(row) {
+                    prepare(row, values);
+                }
+            });
+        }
+        let prepare_others = |row: usize, values: &mut [f32]| {
+            if !is_sample(row) {
+                prepare(row, values);
+            }
+        };
+        // The hidden units of two experts have nothing in common, so each has a balance of its own.
+        let runs = match weight.site {
+            Some(Site::ExpertHidden) => arrangement.runs(origins.len()),
+            _ => Arrangement::Tokens.runs(origins.len()),
+        };
+        let balances = parallel::map(runs, |RowRun { matrix, rows }| {
+            let first_row = rows.start;
+            let sample = Vec::from_iter(
+                rows.filter(|&row| is_sample(row))
+                    .map(|row| values.row(row)),
+            );
+            let factors = self.viewpoint.balance(weight, matrix, &sample)?;
+            Some(BalancedRows::new(first_row, factors))
         });
-        let operand = Operand::balanced(self.compute, values, &blocks, prepare, balance);
+        let balances = balances.into_iter().flatten().collect();
+        let operand = Operand::balanced(self.compute, values, &blocks, &prepare_others, balances);
         Ok(Input {
             operand: operand.map_err(not_finite)?,
             site: weight.site.expect("a table has no input"),

@@ -1,9 +1,7 @@
 //! The model's second seam: which weights and which routing do these rows see?
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use crate::kernels::Balance;
 use crate::model::weight::Weight;
 
 /// Lets some rows of the stream see another model than the file holds. By default none does.
@@ -19,8 +17,14 @@ pub trait Viewpoint: Sync {
         row
     }
 
-    /// The balance of a weight's input, without which it is not multiplied in 8 bits.
-    fn balance(&self, _weight: &Weight) -> Option<Arc<Balance>> {
+    /// The rows of the stream that balances are learned from.
+    fn sample(&self) -> Range<usize> {
+        0..0
+    }
+
+    /// The factors that balance the input of one matrix, without which it is not multiplied in 8 bits. `sample`
+    /// has the input's rows among [`Self::sample`].
+    fn balance(&self, _weight: &Weight, _matrix: usize, _sample: &[&[f32]]) -> Option<Vec<f32>> {
         None
     }
 

@@ -111,8 +111,8 @@ fn run_chunks(
 ) -> Result<(), Halt> {
     let request = setup.request();
     let balances = match setup.is_8_bit && !state.findings.is_probing(&request) {
-        true => run_sample(runner, setup)?,
-        false => Balances::default(),
+        true => Some(balances(runner, setup, state)?),
+        false => None,
     };
     let (_, probing) = state.probe_work(&request);
     let progress = runner
@@ -120,7 +120,7 @@ fn run_chunks(
         .before_probes(probing);
     let mut recorder = Recorder::new(setup, out, &progress, &state.findings.totals);
     let mut job = CalibrationJob::new(request, runner.plan, &mut state.findings, &mut recorder)
-        .balanced(&balances);
+        .balanced(balances);
     let outcome = runner.drive(&mut job, &mut state.chunk_wave, &progress);
 
     let totals = &state.findings.totals;
@@ -136,23 +136,17 @@ fn run_chunks(
     outcome
 }
 
-/// Finds the balances that 8-bit products need.
-fn run_sample(runner: &mut Runner, setup: &Setup) -> Result<Balances, Halt> {
-    // The waves of a cached model are small, and give a perplexity soon enough.
-    let wants_perplexity = setup.job.scores.perplexity && !runner.plan.is_cached;
-    let mut job = BalancingJob::new(
-        &setup.model,
-        &setup.shard.corpus.chunks[0],
-        wants_perplexity,
-    );
-    let progress = runner.progress("sampling", (0.0, job.work()));
-    runner.drive(&mut job, &mut None, &progress)?;
-    progress.finish();
-    if let Some(perplexity) = job.perplexity {
-        setup
-            .settings
-            .console
-            .say(&format!("the sample's perplexity is {perplexity:.1}"));
+/// Starts the balances that 8-bit products need, and finds them now unless the first wave can.
+fn balances<'a>(
+    runner: &mut Runner,
+    setup: &'a Setup,
+    state: &State,
+) -> Result<Balances<'a>, Halt> {
+    let mut job = BalancingJob::new(&setup.model, &setup.shard, state);
+    if Balances::need_own_pass(&setup.shard, state) {
+        let progress = runner.progress("balancing", (0.0, job.work()));
+        runner.drive(&mut job, &mut None, &progress)?;
+        progress.finish();
     }
     Ok(job.balances)
 }
@@ -167,6 +161,7 @@ fn run_scores(
         return Ok(None);
     }
     let request = setup.request();
+    runner.compute.arithmetic = runner.compute.arithmetic.without_balance();
     if let Some(set) = request.probes {
         let progress = runner.progress("probing", state.probe_work(&request));
         let on_skip = |halt: &Halt| {

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::setup::Setup;
 use crate::engine::{Memory, Plan, PlanOptions};
 use crate::gguf::layer_of;
-use crate::jobs::{ProbeSet, Request, State, entry_names};
+use crate::jobs::{Balances, ProbeSet, Request, State, entry_names};
 use crate::model::{Model, Unused};
 use crate::pipeline::overview::{describe_datasets, describe_work, note_on_nodes};
 use crate::pipeline::{Pipeline, console};
@@ -131,7 +131,9 @@ fn reads_left(setup: &Setup, plans: Plans, state: &State) -> f64 {
         .probes
         .map_or(0, |set| probe_waves_left(set, plans[1], state));
     let share_done = state.stage().unwrap_or(0) as f64 / request.model.stage_count() as f64;
-    let of_sample = usize::from(setup.is_8_bit && of_chunks > 0);
+    let of_sample = usize::from(
+        setup.is_8_bit && of_chunks > 0 && Balances::need_own_pass(&setup.shard, state),
+    );
     let waves = (of_sample + of_chunks + of_probes) as f64 - share_done;
     if is_cached(plans) {
         waves.min(1.0)

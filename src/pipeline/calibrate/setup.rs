@@ -112,8 +112,7 @@ impl<'a> Setup<'a> {
         let wants_frequent_saves = (1..USUAL_OUTPUT_FREQUENCY).contains(&output.frequency);
         let chunk_options = PlanOptions {
             boundaries: (output.copy_frequency > 0).then_some(output.copy_frequency),
-            // In 8 bits, the sample gives the early perplexity.
-            wants_early_result: request.perplexity && !self.is_8_bit,
+            wants_early_result: request.perplexity,
             preferred_wave_chunks: wants_frequent_saves.then_some(output.frequency),
             ..options
         };
@@ -122,7 +121,7 @@ impl<'a> Setup<'a> {
             request.probe_needs(merged_bytes),
         ];
         if self.is_8_bit {
-            jobs[0].fixed_bytes += Balances::bytes(&self.model);
+            Balances::add_needs(&self.model, &mut jobs[0]);
         }
         let [_, probes] = Plan::for_each(&jobs, &options, memory)?;
         Ok([Plan::new(&jobs[0], &chunk_options, memory)?, probes])

@@ -155,8 +155,7 @@ impl Experts {
             rows: narrowed.as_ref().map_or(x, Normed::without_norm),
             is_weighted: self.weighs_inputs,
         };
-        pass.observer
-            .expert_rows(&|row, out| source.rows.write_row(row, out));
+        pass.show_expert_rows(&self.mlp.gate, &|row, out| source.rows.write_row(row, out));
         let share = |expert: usize| expert as f64 / self.router.spec.experts as f64;
         for group in Group::all(pass, &self.mlp, &assignment) {
             let experts = group.experts();
