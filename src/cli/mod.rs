@@ -6,6 +6,7 @@ mod evaluate;
 mod flags;
 mod manual;
 mod merge_reports;
+mod quantize;
 pub mod rank;
 pub mod recipe;
 mod refine;
@@ -31,7 +32,10 @@ const STEPS: &str = "\
 Example:
   lim-imatrix -m model.gguf -f calib.txt -o imatrix.dat --layer-similarity
 
-The steps to a good quantized file, in order:
+From a model to a quantized file:
+  lim-imatrix quantize -m model.gguf -f calib.txt --size Q4_K_M -o out/
+
+The same with llama-quantize, in order:
   lim-imatrix -m model.gguf -f calib.txt --sensitivity --report report.json
   lim-imatrix recipe report.json --bpw 4.5 > types.txt
   llama-quantize --imatrix imatrix.dat --tensor-type-file types.txt model.gguf quant.gguf Q4_K_M
@@ -55,6 +59,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Quantize(quantize::QuantizeArgs),
     Rank(rank::RankArgs),
     Recipe(recipe::RecipeArgs),
     Evaluate(evaluate::EvaluateArgs),
@@ -143,6 +148,7 @@ fn run(mut args: Vec<OsString>, out: &mut Stdout) -> Result<()> {
     match cli.command {
         None if cli.job.version => write_version(cli.job.pipeline.run.kernel.as_deref(), out)?,
         None => calibrate::run(&cli.job, out)?,
+        Some(Command::Quantize(args)) => quantize::run(&args, out)?,
         Some(Command::Rank(args)) => rank::run(&args, out)?,
         Some(Command::Recipe(args)) => recipe::run(&args, out)?,
         Some(Command::Evaluate(args)) => evaluate::run(&args, out)?,

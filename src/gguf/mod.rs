@@ -26,7 +26,7 @@ pub use self::pager::Pager;
 use self::shards::ShardFile;
 pub use self::shards::{shard_suffix, split_shard_name};
 pub use self::value::{Array, Value};
-pub use self::writer::{TensorData, TensorInfo, header_len, write, write_in_turn};
+pub use self::writer::{TensorData, TensorInfo, header_len, write, write_in_pieces, write_in_turn};
 use crate::quant::GgmlType;
 
 /// A tensor inside a mapped file.

@@ -60,6 +60,26 @@ pub fn write_in_turn(
     records: &[TensorInfo],
     mut contents: impl Iterator<Item = impl AsRef<[u8]>>,
 ) -> Result<()> {
+    write_in_pieces(out, metadata, records, |record, out| {
+        let content = contents.next();
+        let bytes = content.as_ref().map_or(&[][..], AsRef::as_ref);
+        let TensorInfo { name, shape, .. } = record;
+        ensure!(
+            record.bytes() == Some(bytes.len()),
+            "tensor {name} has {} bytes for shape {shape:?}",
+            bytes.len()
+        );
+        Ok(out.write_all(bytes)?)
+    })
+}
+
+/// Like [`write`], but `write_tensor` writes all bytes of each tensor itself.
+pub fn write_in_pieces(
+    out: &mut dyn Write,
+    metadata: &Metadata,
+    records: &[TensorInfo],
+    mut write_tensor: impl FnMut(&TensorInfo, &mut dyn Write) -> Result<()>,
+) -> Result<()> {
     let alignment = header::alignment(metadata)?;
     let mut header = start_of_header(metadata, records.len());
     let mut offset = 0;
@@ -68,30 +88,24 @@ pub fn write_in_turn(
         encode_record(name, shape, ty.id(), offset, &mut header);
         offset += record.bytes().unwrap_or(0).next_multiple_of(alignment);
     }
-    write_padded(out, &header, alignment)?;
-    for record @ TensorInfo { name, shape, .. } in records {
-        let content = contents.next();
-        let bytes = content.as_ref().map_or(&[][..], AsRef::as_ref);
-        ensure!(
-            record.bytes() == Some(bytes.len()),
-            "tensor {name} has {} bytes for shape {shape:?}",
-            bytes.len()
-        );
-        write_padded(out, bytes, alignment)?;
+    out.write_all(&header)?;
+    write_padding(out, header.len(), alignment)?;
+    for record in records {
+        write_tensor(record, out)?;
+        write_padding(out, record.bytes().unwrap_or(0), alignment)?;
     }
     Ok(())
 }
 
 impl TensorInfo {
-    fn bytes(&self) -> Option<usize> {
+    pub fn bytes(&self) -> Option<usize> {
         let (&row_len, rest) = self.shape.split_first()?;
         Some(self.ty.row_bytes(row_len)? * rest.iter().product::<usize>())
     }
 }
 
-fn write_padded(out: &mut dyn Write, section: &[u8], alignment: usize) -> Result<()> {
-    out.write_all(section)?;
-    let padding = section.len().next_multiple_of(alignment) - section.len();
+fn write_padding(out: &mut dyn Write, written: usize, alignment: usize) -> Result<()> {
+    let padding = written.next_multiple_of(alignment) - written;
     io::copy(&mut io::repeat(0).take(padding as u64), out)?;
     Ok(())
 }

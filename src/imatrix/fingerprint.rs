@@ -63,6 +63,13 @@ pub fn model_fingerprint(gguf: &Gguf) -> Result<String> {
     Ok(finish(&hasher))
 }
 
+/// Covers the tensor records and samples of all weights, so that overridden keys do not change it.
+pub fn weights_fingerprint(gguf: &Gguf) -> String {
+    let mut hasher = Xxh3::new();
+    hash_tensors(gguf, &mut hasher, |_| true);
+    finish(&hasher)
+}
+
 pub fn model_id(gguf: &Gguf) -> ModelId {
     ModelId {
         lineage: Some(lineage_fingerprint(gguf)),

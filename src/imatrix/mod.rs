@@ -28,6 +28,7 @@ use self::entry::check_values;
 pub use self::files::{Format, Unchecked};
 pub use self::fingerprint::{
     ModelId, ModelMatch, chunk_digest, chunks_fingerprint, model_fingerprint, model_id,
+    weights_fingerprint,
 };
 pub use self::provenance::{Provenance, RunRecord};
 pub use self::scores::StoredScores;

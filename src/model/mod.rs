@@ -23,7 +23,7 @@ use stream::Batch;
 pub use families::{Architecture, ModelFile, ModelOptions, RopeOverrides, Scaling, architectures};
 pub use layers::Footprint;
 pub use layers::head::Head;
-pub use layers::layer::Layer;
+pub use layers::layer::{Layer, Writer};
 pub use layers::norm::Norm;
 pub use pass::{
     Alteration, AsStored, Assigned, Demand, Halt, Input, Observer, Pass, ResidualState, RowRun,

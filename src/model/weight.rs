@@ -62,6 +62,11 @@ impl Weight {
         }
     }
 
+    /// The factor on one matrix's product.
+    pub fn scale(&self, matrix: usize) -> f32 {
+        self.scales[matrix % self.scales.len()] * self.ty.product_factor()
+    }
+
     /// Multiply-adds for one input row through one matrix.
     pub(super) fn work(&self) -> f64 {
         (self.width * self.rows) as f64
@@ -154,8 +159,7 @@ impl Weights for WeightMatrix<'_> {
     }
 
     fn scale(&self) -> f32 {
-        let Weight { scales, ty, .. } = self.weight;
-        scales[self.matrix % scales.len()] * ty.product_factor()
+        self.weight.scale(self.matrix)
     }
 
     fn bias(&self) -> Option<&[f32]> {

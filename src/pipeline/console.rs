@@ -11,9 +11,18 @@ use crate::imatrix::printable;
 pub struct Stdout {
     failure: Option<io::Error>,
     is_diverted: bool,
+    is_muted: bool,
 }
 
 impl Stdout {
+    /// Drops all text, for a job that is only a step of a command.
+    pub fn muted() -> Self {
+        Self {
+            is_muted: true,
+            ..Self::default()
+        }
+    }
+
     /// Sends all text to stderr from now on, because stdout carries a file.
     pub fn divert(&mut self) {
         self.is_diverted = true;
@@ -36,7 +45,7 @@ impl Write for Stdout {
         let text = without_commands(bytes);
         if self.is_diverted {
             let _ = io::stderr().write_all(&text);
-        } else if self.failure.is_none() {
+        } else if self.failure.is_none() && !self.is_muted {
             self.failure = io::stdout().write_all(&text).err();
         }
         Ok(bytes.len())

@@ -47,7 +47,7 @@ impl<'a> Pipeline<'a> {
             memory: None,
             checkpoints: None,
             resumed: None,
-            signals: Signals::default(),
+            signals: Signals::of_process(),
         };
         Ok((pipeline, Inputs { path, gguf, data }))
     }
@@ -68,6 +68,9 @@ impl<'a> Pipeline<'a> {
     }
 
     pub fn cut(&self, inputs: &Inputs, tokenizer: &Tokenizer) -> Result<Corpus> {
+        if let Some(corpus) = self.settings.corpus {
+            return Ok(corpus.clone());
+        }
         let mut options: ChunkOptions = self.settings.chunking.clone();
         if options.chunk_size == 0 {
             options.chunk_size = trained_context(&inputs.gguf)?
@@ -103,6 +106,9 @@ impl<'a> Pipeline<'a> {
             "{}: its vocabulary has {tokens} tokens, but token_embd.weight only {rows} rows",
             cannot_use(&inputs.path)
         );
+        if self.settings.corpus.is_some() {
+            return Ok(model);
+        }
 
         self.warnings.append(&mut corpus.warnings);
         if let Some(trained) = trained_context(&model.gguf)?.filter(|&trained| trained < context) {

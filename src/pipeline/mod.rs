@@ -16,6 +16,7 @@ mod loading;
 pub mod outputs;
 mod overview;
 mod progress;
+pub mod quantize;
 pub mod refine;
 mod running;
 mod signals;
@@ -32,16 +33,19 @@ use crate::atomic::OutputGuard;
 use crate::engine::{Checkpoints, Memory};
 use crate::jobs::Overrides;
 use crate::kernels::{Arithmetic, Kernel};
-use crate::text::{ChunkOptions, DataRequest};
+use crate::text::{ChunkOptions, Corpus, DataRequest};
 
 /// The program's name and version, as reports record them.
 pub const NAME_AND_VERSION: &str = concat!(env!("CARGO_PKG_NAME"), " ", env!("CARGO_PKG_VERSION"));
 
 /// What every job is given.
+#[derive(Clone)]
 pub struct Settings<'a> {
     pub model: ModelSource<'a>,
     pub overrides: Overrides,
     pub data: DataRequest<'a>,
+    /// Chunks that are cut already, in place of the data. The command that cut them gives the warnings.
+    pub corpus: Option<&'a Corpus>,
     /// How the data are cut. A `chunk_size` of 0 stands for the model's training length.
     pub chunking: ChunkOptions,
     /// The threads wanted, or 0 for one on each CPU.

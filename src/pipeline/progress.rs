@@ -17,6 +17,8 @@ const BAR_STEPS: u64 = 1000;
 pub enum Unit {
     Tokens,
     Bytes,
+    /// Parts of a whole, whose rate means nothing to a user.
+    Shares,
 }
 
 pub struct Progress {
@@ -61,15 +63,16 @@ impl Amounts {
             return percent;
         };
         let speed = match unit {
-            Unit::Tokens => format!("{rate:.1} tokens/s"),
-            Unit::Bytes => format!("{}/s", HumanBytes(rate as u64)),
+            Unit::Tokens => format!("{rate:.1} tokens/s, "),
+            Unit::Bytes => format!("{}/s, ", HumanBytes(rate as u64)),
+            Unit::Shares => String::new(),
         };
         let scope = if self.later > 0.0 {
             " with the probes"
         } else {
             ""
         };
-        format!("{percent}, {speed}, {} left{scope}", HumanDuration(left))
+        format!("{percent}, {speed}{} left{scope}", HumanDuration(left))
     }
 }
 
@@ -154,11 +157,14 @@ impl Progress {
         let amounts = self.state().amounts;
         let tokens = amounts.done - amounts.inherited;
         let seconds = self.start.elapsed().as_secs_f64();
-        let line = format!(
-            "{}: {tokens:.0} tokens in {seconds:.1} s, {:.1} tokens/s",
-            self.label,
-            tokens / seconds
-        );
+        let line = match self.unit {
+            Unit::Shares => format!("{}: done in {seconds:.1} s", self.label),
+            _ => format!(
+                "{}: {tokens:.0} tokens in {seconds:.1} s, {:.1} tokens/s",
+                self.label,
+                tokens / seconds
+            ),
+        };
         if tokens > 0.0 {
             self.console.say(&line);
         }

@@ -55,6 +55,11 @@ impl Runner<'_> {
         Progress::new(self.console, label, Unit::Tokens, done, total)
     }
 
+    /// The same for work that has no tokens.
+    pub fn progress_in_shares(&self, label: &str, total: f64) -> Progress {
+        Progress::new(self.console, label, Unit::Shares, 0.0, total)
+    }
+
     /// Runs the job to its end, from the unfinished `wave` if there is one.
     pub fn drive<'model, J: Job<'model>>(
         &mut self,

@@ -4,15 +4,15 @@
 
 use std::ffi::c_int;
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result};
 use signal_hook::consts::signal::*;
 use signal_hook::flag;
 use signal_hook::low_level::signal_name;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Signals {
     pub stop: Arc<AtomicBool>,
     received: Arc<AtomicUsize>,
@@ -26,6 +26,12 @@ pub struct Interrupted {
 }
 
 impl Signals {
+    /// All pipelines share them, so that a signal between two steps of a command is not lost.
+    pub fn of_process() -> Self {
+        static SIGNALS: LazyLock<Signals> = LazyLock::new(Signals::default);
+        SIGNALS.clone()
+    }
+
     pub fn catch(&self) -> Result<()> {
         let catch = |signal: c_int| {
             flag::register_usize(signal, Arc::clone(&self.received), signal as usize)?;

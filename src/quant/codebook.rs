@@ -8,6 +8,7 @@ use super::decoder::{Decoder, StoredRows};
 use super::encoders::{self, Encoder};
 use super::grids;
 use super::i_quants::IQ4_LEVELS;
+use super::scaling::Scaling;
 use super::types::GgmlType;
 
 /// Neighbouring values that share their scale in every type here.
@@ -43,6 +44,7 @@ pub struct GroupScale {
 #[derive(Clone, Copy)]
 pub struct Codebook {
     pub levels: Levels,
+    pub scaling: Scaling,
     decoder: Decoder,
     encode_block: Encoder,
 }
@@ -59,6 +61,7 @@ impl Codebook {
             GgmlType::Q4_1 => (even(4), encoders::q4_1),
             GgmlType::Q5_0 => (even(5), encoders::q5_0),
             GgmlType::Q5_1 => (even(5), encoders::q5_1),
+            GgmlType::Q8_0 => (Levels::Even { top: 254 }, encoders::q8_0),
             GgmlType::Q2_K => (even(2), encoders::q2_k),
             GgmlType::Q3_K => (even(3), encoders::q3_k),
             GgmlType::Q4_K => (even(4), encoders::q4_k),
@@ -75,15 +78,25 @@ impl Codebook {
         };
         Some(Self {
             levels,
+            scaling: Scaling::of(ty)?,
             decoder: Decoder::new(ty).ok()?,
             encode_block,
         })
     }
 
-    /// The types that have a codebook.
+    /// The same for `refine`, to which new codes in 8 bits are not worth a pass.
+    pub fn for_refining(ty: GgmlType) -> Option<Self> {
+        Self::of(ty).filter(|_| ty != GgmlType::Q8_0)
+    }
+
+    pub fn ty(&self) -> GgmlType {
+        self.decoder.ty
+    }
+
+    /// The types that `refine` rounds.
     pub fn types() -> impl Iterator<Item = GgmlType> {
         let all = GgmlType::ALL.iter().copied();
-        all.filter(|&ty| Self::of(ty).is_some())
+        all.filter(|&ty| Self::for_refining(ty).is_some())
     }
 
     /// Neighbouring values that get their codes together.

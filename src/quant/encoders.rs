@@ -25,6 +25,13 @@ pub fn q5_1(codes: &[u16], block: &mut [u8]) {
     q5_0(codes, &mut block[2..]);
 }
 
+/// The level −128 is left out, as llama.cpp leaves it out.
+pub fn q8_0(codes: &[u16], block: &mut [u8]) {
+    for (byte, &code) in block[2..].iter_mut().zip(codes) {
+        *byte = (code as u8).wrapping_sub(127);
+    }
+}
+
 pub fn q2_k(codes: &[u16], block: &mut [u8]) {
     write_planes::<2, 32>(codes, 0, &mut block[16..]);
 }
@@ -90,7 +97,11 @@ pub fn iq3_s(codes: &[u16], block: &mut [u8]) {
 /// Writes `BITS` bits of each code, from `first_bit` up. `N` codes fill the lowest plane of `N` bytes, the
 /// next `N` the plane above it, and so on until those bytes are full.
 #[inline(always)]
-fn write_planes<const BITS: usize, const N: usize>(codes: &[u16], first_bit: u32, out: &mut [u8]) {
+pub(super) fn write_planes<const BITS: usize, const N: usize>(
+    codes: &[u16],
+    first_bit: u32,
+    out: &mut [u8],
+) {
     let mask = (1 << BITS) - 1;
     let (outs, _) = out.as_chunks_mut::<N>();
     for (codes, out) in codes.chunks_exact(N * 8 / BITS).zip(outs) {

@@ -10,6 +10,7 @@ mod ik;
 mod interleaved;
 mod k_quants;
 mod quantizable;
+mod scaling;
 mod simple;
 mod types;
 
@@ -17,4 +18,5 @@ pub use codebook::{Codebook, GRID_RUN, GroupScale, Levels, PointGrid, SCALE_GROU
 pub use decoder::{Decoder, StoredRows};
 pub use encoders::MINUS;
 pub use quantizable::{is_quantizable, is_quantizable_by_ik};
+pub use scaling::{BlockScales, MOST_GROUPS, Scaling};
 pub use types::{Dialect, GgmlType};

@@ -23,6 +23,9 @@ const ONE_BIT: f64 = 4.0;
 /// Bits per weight by which the stock mixes favour the output matrix, which no ranking covers.
 const OUTPUT_EXTRA_BITS: f64 = 2.5;
 
+/// The relative errors that were measured on some tensors themselves, by the tensor's name and the type.
+pub type OwnErrors<'a> = HashMap<(&'a str, GgmlType), f64>;
+
 #[derive(Clone, Copy)]
 pub struct TensorCosts<'a> {
     pub summary: &'a TensorSummary,
@@ -56,6 +59,19 @@ impl<'a> TensorCosts<'a> {
             });
         }
         Ok(tensors)
+    }
+
+    /// Returns one for each tensor, for a plan that only has to find out which sizes can be reached.
+    pub fn of_equal_weights(report: &'a Report) -> Result<Vec<Self>> {
+        let of = |summary: &'a TensorSummary| {
+            Ok(Self {
+                summary,
+                stored: summary.stored_type()?,
+                sensitivity: summary.weights() as f64,
+                input_rounding: [0.0; 2],
+            })
+        };
+        report.tensors.iter().map(of).collect()
     }
 
     /// Returns the types that suit it, with their relative errors.

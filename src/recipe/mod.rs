@@ -4,6 +4,7 @@ mod command;
 mod costs;
 mod errors;
 mod knapsack;
+mod mixes;
 mod palette;
 mod plan;
 mod policy;
@@ -11,6 +12,8 @@ mod rules;
 mod targets;
 
 pub use self::command::{model_stem, shell_path};
+pub use self::costs::OwnErrors;
+pub use self::mixes::Mix;
 pub use self::palette::{Palette, Quantizer};
 pub use self::plan::{Planner, uniform_recipe};
 pub use self::policy::{Ties, TypePolicy};
@@ -29,6 +32,8 @@ pub struct Recipe<'a> {
     kept: Vec<TypeChoice<'a>>,
     /// The file size that was asked for, in bytes.
     pub limit: u64,
+    /// The stock mix whose size that is, if it was named.
+    asked_mix: Option<Mix>,
     /// The most bytes that the file takes. Its header's two file names may be shorter than assumed.
     pub file_bytes: u64,
     pub bits_per_weight: f64,

@@ -4,15 +4,17 @@ use anyhow::{Result, bail, ensure};
 
 use super::errors::{measured_types, relative_error};
 use crate::quant::GgmlType::{self, *};
-use crate::quant::{Dialect, is_quantizable, is_quantizable_by_ik};
+use crate::quant::{Codebook, Dialect, is_quantizable, is_quantizable_by_ik};
 
-/// Whose `llama-quantize` will read the recipe.
+/// Who will apply the recipe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantizer {
     /// llama.cpp reads the rules from a `--tensor-type-file`.
     Llama,
     /// ik_llama.cpp reads them from the value of `--custom-q`.
     Ik,
+    /// `lim-imatrix quantize`, whose files are for llama.cpp.
+    Own,
 }
 
 /// Floats gain next to nothing over q8_0, and trellis types are slow to make and to run on a CPU.
@@ -29,16 +31,25 @@ pub struct Palette {
 }
 
 impl Quantizer {
+    fn writes(self, ty: GgmlType) -> bool {
+        match self {
+            Self::Own => Codebook::of(ty).is_some() || !ty.is_quantized(),
+            _ => self.knows(ty),
+        }
+    }
+
     fn knows(self, ty: GgmlType) -> bool {
         matches!(
             (self, ty.dialect()),
-            (_, Dialect::Both) | (Self::Llama, Dialect::Mainline) | (Self::Ik, Dialect::Ik)
+            (_, Dialect::Both)
+                | (Self::Llama | Self::Own, Dialect::Mainline)
+                | (Self::Ik, Dialect::Ik)
         )
     }
 
     /// Whether a recipe chooses this tensor's type. Any other tensor is copied.
     pub(super) fn converts(self, name: &str, shape: &[usize]) -> bool {
-        is_quantizable(name, shape) && (self == Self::Llama || is_quantizable_by_ik(name, shape))
+        is_quantizable(name, shape) && (self != Self::Ik || is_quantizable_by_ik(name, shape))
     }
 
     /// The block length in which this project's CPU code rounds the input of such weights.
@@ -50,8 +61,9 @@ impl Quantizer {
     }
 
     fn type_named(self, name: &str) -> Result<GgmlType> {
-        let Some(ty) = measured_types().find(|ty| ty.name().eq_ignore_ascii_case(name)) else {
-            let known = measured_types().filter(|&ty| self.knows(ty));
+        let mut types = measured_types().filter(|&ty| self != Self::Own || self.writes(ty));
+        let Some(ty) = types.find(|ty| ty.name().eq_ignore_ascii_case(name)) else {
+            let known = measured_types().filter(|&ty| self.writes(ty));
             let names: Vec<_> = known.map(GgmlType::name).collect();
             bail!(
                 "a recipe cannot use type {name:?}; it can use {}",
@@ -66,11 +78,11 @@ impl Quantizer {
     }
 
     /// Returns the type with blocks of 32 that this quantizer takes when rows do not fit `ty`.
-    fn fallback(self, ty: GgmlType) -> GgmlType {
+    pub(super) fn fallback(self, ty: GgmlType) -> GgmlType {
         match (self, ty) {
-            (Self::Llama, Q2_K | Q3_K) => Q4_0,
+            (Self::Llama | Self::Own, Q2_K | Q3_K) => Q4_0,
             (_, Q4_K | IQ4_K | IQ5_KS) => Q5_0,
-            (Self::Llama, Q5_K) => Q5_1,
+            (Self::Llama | Self::Own, Q5_K) => Q5_1,
             (_, Q5_K | IQ5_K) => Q6_0,
             (_, Q6_K | IQ6_K) => Q8_0,
             _ => IQ4_NL,
@@ -81,7 +93,7 @@ impl Quantizer {
 impl Palette {
     pub fn standard(quantizer: Quantizer) -> Self {
         let types =
-            measured_types().filter(|ty| quantizer.knows(*ty) && !ONLY_ON_REQUEST.contains(ty));
+            measured_types().filter(|ty| quantizer.writes(*ty) && !ONLY_ON_REQUEST.contains(ty));
         let all = GgmlType::ALL.iter().copied();
         let keepable = all.filter(|&ty| quantizer.knows(ty) && ty.is_quantized());
         Self {

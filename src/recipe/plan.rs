@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Result, anyhow};
 
-use super::costs::TensorCosts;
+use super::costs::{OwnErrors, TensorCosts};
 use super::knapsack::{self, Menu, Offer};
 use super::{Palette, Quantizer, Recipe, TypeChoice, TypePolicy};
 use crate::gguf::DEFAULT_ALIGNMENT;
@@ -18,7 +18,7 @@ use crate::units::format_bytes;
 const IMATRIX_KEY_BYTES: u64 = 104 + 4 * (8 + 4) + 2 * (8 + 127) + 2 * 4;
 
 pub struct Planner<'a> {
-    report: &'a Report,
+    pub(super) report: &'a Report,
     by: Ranking,
     quantizer: Quantizer,
     header_bytes: u64,
@@ -46,10 +46,59 @@ struct TypeOffer<'a> {
 impl<'a> Planner<'a> {
     /// Fails if the report lacks the score, or a pin cannot be kept.
     pub fn new(report: &'a Report, by: Ranking, policy: &TypePolicy) -> Result<Self> {
-        let tensors = TensorCosts::of_all(report, by)?;
+        Self::with_errors(report, by, policy, &OwnErrors::new())
+    }
+
+    /// The same, with `errors` in place of the types' usual ones.
+    pub fn with_errors(
+        report: &'a Report,
+        by: Ranking,
+        policy: &TypePolicy,
+        errors: &OwnErrors,
+    ) -> Result<Self> {
+        Self::of_tensors(report, by, TensorCosts::of_all(report, by)?, policy, errors)
+    }
+
+    /// A planner for a report without scores. Its sizes are right, and its choices mean nothing.
+    pub fn for_sizes(report: &'a Report, policy: &TypePolicy) -> Result<Self> {
+        let tensors = TensorCosts::of_equal_weights(report)?;
+        Self::of_tensors(report, Ranking::Layer, tensors, policy, &OwnErrors::new())
+    }
+
+    /// Lists each tensor's name with each type that it may be converted to.
+    pub fn candidates(
+        report: &'a Report,
+        policy: &TypePolicy,
+    ) -> Result<Vec<(&'a str, Vec<GgmlType>)>> {
+        let mut tensors = TensorCosts::of_equal_weights(report)?;
+        tensors.retain(|it| {
+            policy
+                .palette
+                .quantizer
+                .converts(&it.summary.name, &it.summary.shape)
+        });
+        let of = |tensor: TensorCosts<'a>| {
+            let name = tensor.summary.name.as_str();
+            let types = tensor
+                .types(policy.palette_for(name))
+                .into_iter()
+                .map(|(ty, _)| ty);
+            (name, types.filter(|&ty| ty != tensor.stored).collect())
+        };
+        Ok(tensors.into_iter().map(of).collect())
+    }
+
+    fn of_tensors(
+        report: &'a Report,
+        by: Ranking,
+        tensors: Vec<TensorCosts<'a>>,
+        policy: &TypePolicy,
+        errors: &OwnErrors,
+    ) -> Result<Self> {
         policy.check_pins(&tensors)?;
         let quantizer = policy.palette.quantizer;
-        let header_bytes = report.model.header_bytes + IMATRIX_KEY_BYTES;
+        let header_bytes =
+            report.model.header_bytes + IMATRIX_KEY_BYTES + policy.further_header_bytes;
         let header_bytes = header_bytes.next_multiple_of(DEFAULT_ALIGNMENT as u64);
         let mut planner = Self {
             report,
@@ -85,16 +134,18 @@ impl<'a> Planner<'a> {
             }
         }
         for group in groups {
-            planner.add_menu(&group, policy);
+            planner.add_menu(&group, policy, errors);
         }
         Ok(planner)
     }
 
-    fn add_menu(&mut self, tensors: &[TensorCosts<'a>], policy: &TypePolicy) {
-        let mut offers = offers(tensors, policy);
+    fn add_menu(&mut self, tensors: &[TensorCosts<'a>], policy: &TypePolicy, errors: &OwnErrors) {
+        let mut offers = offers(tensors, policy, errors);
         let Some(largest) = offers.last() else {
             // No type suits them all, so they cannot be tied. A single tensor always has a type.
-            return tensors.chunks(1).for_each(|one| self.add_menu(one, policy));
+            return tensors
+                .chunks(1)
+                .for_each(|one| self.add_menu(one, policy, errors));
         };
         self.most_chosen_bytes += largest.offer.bytes;
         // Drop dominated offers. The weights' error is compared first, so that no type wins only
@@ -159,6 +210,7 @@ impl<'a> Planner<'a> {
             choices,
             kept: self.kept.clone(),
             limit,
+            asked_mix: None,
             file_bytes,
             bits_per_weight: self.bits_per_weight(file_bytes),
             divergence: (self.by == Ranking::Sensitivity).then_some(cost),
@@ -182,13 +234,20 @@ impl<'a> Planner<'a> {
 }
 
 /// Returns the types that suit all of these tensors, by rising size.
-fn offers<'a>(tensors: &[TensorCosts<'a>], policy: &TypePolicy) -> Vec<TypeOffer<'a>> {
+fn offers<'a>(
+    tensors: &[TensorCosts<'a>],
+    policy: &TypePolicy,
+    errors: &OwnErrors,
+) -> Vec<TypeOffer<'a>> {
     let palette_of = |tensor: &TensorCosts| policy.palette_for(&tensor.summary.name);
     let suitable: Vec<_> = tensors.iter().map(|it| it.types(palette_of(it))).collect();
     let offer_of = |&(ty, _): &(GgmlType, f64)| {
         let mut total = TypeOffer::default();
         for (tensor, types) in tensors.iter().zip(&suitable) {
-            let &(_, error) = types.iter().find(|(own, _)| *own == ty)?;
+            let (_, usual) = types.iter().find(|(own, _)| *own == ty)?;
+            let error = *errors
+                .get(&(tensor.summary.name.as_str(), ty))
+                .unwrap_or(usual);
             let choice = tensor.choice(ty, palette_of(tensor));
             total.offer.bytes += choice.bytes;
             total.offer.cost += tensor.cost(ty, error, policy.palette.quantizer);

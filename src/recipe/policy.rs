@@ -13,6 +13,10 @@ pub struct TypePolicy {
     /// The first pin that matches a tensor replaces the palette for it.
     pub pins: Vec<Pin>,
     pub ties: Ties,
+    /// The types, pins and ties as they were typed.
+    pub text: String,
+    /// Bytes of the keys that the file gets beyond those of `llama-quantize`.
+    pub further_header_bytes: u64,
 }
 
 /// The types for the tensors whose names match a regex.
@@ -71,6 +75,8 @@ impl TypePolicy {
             palette,
             pins: vec![],
             ties: Ties::GateUp,
+            text: String::new(),
+            further_header_bytes: 0,
         }
     }
 
@@ -92,11 +98,14 @@ impl TypePolicy {
             [] => Palette::standard(quantizer),
             _ => Palette::of(quantizer, types)?,
         };
+        let text = format!("{types:?} {pins:?} {ties:?}");
         let pins = pins.iter().map(|pin| Pin::parse(pin, quantizer));
         Ok(Self {
             palette,
             pins: pins.collect::<Result<_>>()?,
             ties,
+            text,
+            further_header_bytes: 0,
         })
     }
 

@@ -22,7 +22,7 @@ pub(super) fn rules(choices: &[TypeChoice], quantizer: Quantizer) -> String {
         rules.push(format!(r"^blk\.({layers})\.{rest}$={ty}"));
     }
     match quantizer {
-        Quantizer::Llama => rules.join("\n"),
+        Quantizer::Llama | Quantizer::Own => rules.join("\n"),
         Quantizer::Ik => rules.join(","),
     }
 }

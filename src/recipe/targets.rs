@@ -4,11 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Planner, Recipe, model_stem};
+use super::{Mix, Planner, Recipe, model_stem};
 use crate::gguf::Gguf;
 
 pub enum SizeTarget {
     BitsPerWeight(f64),
+    /// The size that `llama-quantize` would give this mix.
+    Mix(Mix),
     /// A size, and the text that gave it.
     Bytes(u64, String),
     /// The size of a GGUF file, and its shards.
@@ -51,11 +53,12 @@ impl SizeTarget {
         })
     }
 
-    /// A name for its files, such as `4.5bpw`, `12GiB` or `like-Q4_K_M`. A file to match loses the
+    /// A name for its files, such as `4.5bpw`, `12GiB`, `Q4_K_M` or `like-Q4_K_M`. A file to match loses the
     /// leading words that it shares with `model`.
-    fn name(&self, model: &str) -> String {
+    pub fn name(&self, model: &str) -> String {
         let file = match self {
             Self::BitsPerWeight(bits) => return format!("{bits}bpw"),
+            Self::Mix(mix) => return mix.name.into(),
             Self::Bytes(_, text) => return text.split_whitespace().collect(),
             Self::LikeFile(_, shards) => shards[0].file_name().unwrap_or_default(),
         };
@@ -71,10 +74,14 @@ impl SizeTarget {
     }
 
     pub fn plan<'a>(&self, planner: &Planner<'a>) -> Result<Recipe<'a>> {
-        let recipe = planner.plan(match *self {
+        let mut recipe = planner.plan(match *self {
+            Self::Mix(mix) => mix.file_bytes(planner.report),
             Self::BitsPerWeight(bits) => planner.file_bytes(bits),
             Self::Bytes(bytes, _) | Self::LikeFile(bytes, _) => bytes,
         })?;
+        if let Self::Mix(mix) = *self {
+            recipe.asked_mix = Some(mix);
+        }
         ensure!(
             !recipe.choices.is_empty(),
             "the model has no tensor that can be quantized"

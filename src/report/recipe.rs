@@ -31,6 +31,21 @@ pub fn recipe_notes(recipe: &Recipe) -> Vec<String> {
     lines
 }
 
+/// Gives the types by their share of the bytes, such as `61% q4_K, 39% q6_K`.
+pub fn describe_types(recipe: &Recipe) -> String {
+    let mut by_type = BTreeMap::<_, u64>::new();
+    for choice in &recipe.choices {
+        *by_type.entry(choice.ty).or_default() += choice.bytes;
+    }
+    let total: u64 = by_type.values().sum();
+    let mut shares = Vec::from_iter(by_type);
+    shares.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
+    let words = shares
+        .iter()
+        .map(|(ty, bytes)| format!("{:.0}% {ty}", 100.0 * *bytes as f64 / total as f64));
+    Vec::from_iter(words).join(", ")
+}
+
 fn type_table(recipe: &Recipe) -> String {
     let mut by_type = BTreeMap::<_, Vec<_>>::new();
     for choice in &recipe.choices {

@@ -29,7 +29,7 @@ pub fn write_refinement(
         let is_used = || refinement.model.used_tensors().any(|it| it.0 == index);
         let reason = match outcomes.get(&tensor.name) {
             _ if !tensor.ty.is_quantized() => continue,
-            None if Codebook::of(tensor.ty).is_none() => "their types cannot be refined",
+            None if Codebook::for_refining(tensor.ty).is_none() => "their types cannot be refined",
             None if is_no_smaller => "the base has them in no more bits",
             None if pair.is_none() && is_used() => "the base has them in another layout",
             None => "the text does not go through them in a product",

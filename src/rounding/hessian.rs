@@ -5,6 +5,9 @@
 //! ```
 //!
 //! A row of weights with the errors e then has the squared output error eᵀ·H·e.
+//!
+//! Each input row may be followed by its *miss*: how far the product is from what it should be. The Hessian then has
+//! Σ x · missᵀ as extra columns.
 
 use crate::kernels::{self, Compute, Matrix, PrepareRow, Triangle, Workspace, math, vectorized};
 
@@ -12,14 +15,14 @@ pub struct InputStatistics {
     pub hessian: Triangle,
     /// Input rows that the Hessian sums.
     pub rows: usize,
-    pub held_out: Matrix, // (rows, width)
+    pub held_out: Matrix, // (rows, width + misses)
 }
 
 /// A Hessian while its rows come in. They are added in blocks of a fixed length, so that it does
 /// not depend on their batches.
 pub struct HessianSum {
     sums: Triangle,
-    block: Matrix, // (block rows, width)
+    block: Matrix, // (block rows, width + misses)
     rows: usize,
 }
 
@@ -32,15 +35,15 @@ pub struct HeldOutSet {
 }
 
 impl HessianSum {
-    pub fn new(workspace: &Workspace, width: usize) -> Self {
+    pub fn new(workspace: &Workspace, width: usize, misses: usize) -> Self {
         Self {
-            sums: Triangle::from_rows(workspace, width, |_, row| row.fill(0.0)),
-            block: workspace.matrix(block_rows(width), width),
+            sums: Triangle::with_extra_columns(workspace, width, misses, |_, row| row.fill(0.0)),
+            block: workspace.matrix(block_rows(width), width + misses),
             rows: 0,
         }
     }
 
-    /// The most workspace bytes for one, in any arithmetic.
+    /// The most workspace bytes for one, in any arithmetic. Here the misses count towards the `width`.
     pub fn bytes(width: usize) -> usize {
         let block = block_rows(width) * Matrix::<f32>::row_bytes(width);
         let packed = kernels::gram_bytes(width, packed_depth(width));

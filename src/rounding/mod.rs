@@ -1,12 +1,15 @@
 //! Chooses the codes of a quantized matrix again, so that its products change least.
 //!
 //! The matrices that share an input try each damping of its Hessian on a few rows, and then round
-//! all rows with their best. docs/refine.md has the method.
+//! all rows with their best. docs/refine.md has the method. A matrix whose inputs come with misses first moves its
+//! weights to make up for those.
 
 mod hessian;
+mod lanes;
 mod nearest;
 mod order;
 mod panel;
+mod scales;
 #[cfg(test)]
 mod tests;
 
@@ -15,6 +18,7 @@ use std::ops::AddAssign;
 use serde::{Deserialize, Serialize};
 
 pub use self::hessian::{HeldOutSet, HessianSum, InputStatistics};
+pub use self::lanes::quantize_plainly;
 use self::order::ColumnOrder;
 pub use self::panel::{QuantizedMatrix, RowPanel};
 use crate::kernels::{self, Compute, PANEL_ROWS, Triangle, parallel};
@@ -30,6 +34,8 @@ pub struct MatrixTask<'a> {
     pub matrix: &'a dyn QuantizedMatrix,
     /// The dampings to choose among: one value, or neighbours in [`DAMPINGS`].
     pub dampings: &'a [f32],
+    /// Whether it gets new scales too. A matrix whose inputs come with misses needs them.
+    pub rescales: bool,
 }
 
 /// Sums of squared products with the held-out set, over some weight rows. Checkpoints store these
@@ -105,7 +111,7 @@ fn refine_in_order(compute: Compute, order: &ColumnOrder, mut searches: Vec<&mut
         let (_, factor) = latest.get_or_insert_with(|| (damping, order.factor(compute, damping)));
         parallel::for_each(alike, |search| {
             let rows: Vec<_> = (0..search.matrix.rows()).collect();
-            let refine = |rows| refine_rows(compute, order, factor.as_ref(), search.matrix, rows);
+            let refine = |rows| refine_rows(compute, order, factor.as_ref(), search, rows);
             for outcome in parallel::map(rows.chunks(PANEL_ROWS), refine) {
                 search.outcome += outcome;
             }
@@ -116,6 +122,7 @@ fn refine_in_order(compute: Compute, order: &ColumnOrder, mut searches: Vec<&mut
 /// One matrix's choice of a damping, and in the end its outcome.
 struct DampingSearch<'a> {
     matrix: &'a dyn QuantizedMatrix,
+    rescales: bool,
     untried: &'a [f32],
     best: f32,
     /// The held-out error of the trial with `best`.
@@ -124,9 +131,16 @@ struct DampingSearch<'a> {
 }
 
 impl<'a> DampingSearch<'a> {
-    fn new(&MatrixTask { matrix, dampings }: &MatrixTask<'a>) -> Self {
+    fn new(
+        &MatrixTask {
+            matrix,
+            dampings,
+            rescales,
+        }: &MatrixTask<'a>,
+    ) -> Self {
         Self {
             matrix,
+            rescales,
             untried: if dampings.len() > 1 { dampings } else { &[] },
             best: dampings[0],
             least_error: f64::INFINITY,
@@ -157,27 +171,38 @@ fn refine_rows(
     compute: Compute,
     order: &ColumnOrder,
     factor: Option<&Triangle>,
-    matrix: &dyn QuantizedMatrix,
+    &DampingSearch {
+        matrix, rescales, ..
+    }: &DampingSearch,
     rows: &[usize],
 ) -> Outcome {
     if compute.is_stopped() {
         return Outcome::default();
     }
     let mut panel = RowPanel::new(compute, order, matrix, rows);
+    let signal = panel.signal();
+    let mut bytes = panel.rows.stored.concat();
+    if let Some(factor) = factor.filter(|factor| !factor.extra_columns(0).is_empty()) {
+        panel.follow(factor, rows[0]);
+    }
     let before = panel.old_error();
     let mut outcome = Outcome {
-        signal: panel.signal(),
+        signal,
         before,
         after: before,
         refined_rows: 0,
     };
+    if let Some(factor) = factor.filter(|_| rescales) {
+        panel.rescale(factor);
+    }
     if let Some(after) = factor.map(|factor| panel.round(factor))
         && after < before
     {
-        panel.accept_codes();
+        panel.rows.accept_codes();
+        bytes = panel.rows.stored.concat();
         outcome.after = after;
         outcome.refined_rows = rows.len();
     }
-    matrix.write(rows[0], &panel.stored_bytes());
+    matrix.write(rows[0], &bytes);
     outcome
 }

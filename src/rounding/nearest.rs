@@ -12,13 +12,58 @@
 
 use crate::kernels::math::{ROUNDER, larger, smaller};
 use crate::kernels::{ColumnValues, PANEL_ROWS, vectorized};
-use crate::quant::{GRID_RUN, MINUS, PointGrid};
+use crate::quant::{GRID_RUN, Levels, MINUS, PointGrid};
 
 /// Lanes that the search keeps in registers.
 const SEARCH_LANES: usize = 16;
 
 /// One column of a panel's codes.
 pub type ColumnCodes = [u16; PANEL_ROWS];
+
+/// Finds the nearest codes of any type.
+pub enum Nearest {
+    Even { top: u16 },
+    Uneven(&'static [f32; 16]),
+    Grid(PointSearch),
+}
+
+impl Nearest {
+    pub fn new(levels: Levels) -> Self {
+        match levels {
+            Levels::Even { top } => Self::Even { top },
+            Levels::Uneven(levels) => Self::Uneven(levels),
+            Levels::Grid(grid) => Self::Grid(PointSearch::new(grid)),
+        }
+    }
+
+    /// Replaces whole runs of values by their levels. Only grids read the columns' `importance`.
+    pub fn round(
+        &self,
+        importance: &[f32],
+        values: &mut [ColumnValues],
+        codes: &mut [ColumnCodes],
+    ) {
+        if let Self::Grid(search) = self {
+            let runs = values.chunks_mut(GRID_RUN).zip(codes.chunks_mut(GRID_RUN));
+            for ((values, codes), importance) in runs.zip(importance.as_chunks().0) {
+                search.round(importance, values, codes);
+            }
+            return;
+        }
+        vectorized(
+            #[inline(always)]
+            || {
+                for (values, codes) in values.iter_mut().zip(codes) {
+                    match *self {
+                        Self::Even { top } => round_evenly(top, values, codes),
+                        Self::Uneven(levels) => round_to_levels(levels, values, codes),
+                        Self::Grid(_) => {}
+                    }
+                }
+            },
+        );
+    }
+}
 
 /// Replaces each value by the nearest whole number from 0 to `top`.
 #[inline(always)]

@@ -15,7 +15,7 @@ const SCARCITY_DAMPING: f32 = 0.25;
 /// GPTQ's activation order: the columns with the largest inputs are rounded first, since their
 /// errors cost most and then have the most columns left to make up for them.
 pub struct ColumnOrder<'a> {
-    inputs: &'a InputStatistics,
+    pub inputs: &'a InputStatistics,
     /// Neighbouring columns that stay together.
     pub run_len: usize,
     /// The column at each place. Rounding goes from the last place to the first.
@@ -61,16 +61,22 @@ impl<'a> ColumnOrder<'a> {
         let hessian = &self.inputs.hessian;
         let width = hessian.size();
         let damping = damping + SCARCITY_DAMPING * width as f32 / self.inputs.rows.max(1) as f32;
-        let damped = Triangle::from_rows(compute.workspace, width, |place, row| {
-            if compute.is_stopped() {
-                return;
-            }
-            let own = self.columns[place];
-            for (entry, &column) in row.iter_mut().zip(&self.columns[place..]) {
-                *entry = hessian.symmetric_at(own, column);
-            }
-            row[0] += damping * (row[0] + self.median);
-        });
+        let damped = Triangle::with_extra_columns(
+            compute.workspace,
+            width,
+            hessian.extra_columns(0).len(),
+            |place, row| {
+                if compute.is_stopped() {
+                    return;
+                }
+                let own = self.columns[place];
+                for (entry, &column) in row.iter_mut().zip(&self.columns[place..]) {
+                    *entry = hessian.symmetric_at(own, column);
+                }
+                row[width - place..].copy_from_slice(hessian.extra_columns(own));
+                row[0] += damping * (row[0] + self.median);
+            },
+        );
         kernels::cholesky(compute, damped)
     }
 }

@@ -1,14 +1,11 @@
 //! Some rows of a quantized matrix, which one task rounds side by side and judges on the held-out set.
 
-use super::nearest::{ColumnCodes, PointSearch, round_evenly, round_to_levels};
+use super::lanes::{LaneRows, TRANSPOSED_ROWS, in_lanes, lanes, with_mean_of_one};
 use super::order::ColumnOrder;
 use crate::kernels::{
-    ColumnValues, Compute, ErrorPanel, Matrix, PANEL_ROWS, Triangle, Workspace, math, vectorized,
+    ColumnValues, Compute, ErrorPanel, Matrix, PANEL_ROWS, Triangle, Workspace, math,
 };
-use crate::quant::{Codebook, GRID_RUN, Levels, SCALE_GROUP};
-
-/// Rows that are transposed together, so that whole cache lines are written.
-const TRANSPOSED_ROWS: usize = 16;
+use crate::quant::{Codebook, GRID_RUN};
 
 /// One matrix of a quantized tensor, with the base's weights for it.
 pub trait QuantizedMatrix: Sync {
@@ -22,14 +19,10 @@ pub trait QuantizedMatrix: Sync {
     fn write(&self, first_row: usize, bytes: &[u8]);
 }
 
-/// Weight rows, transposed so that each takes one *lane* of the vectors. Spare lanes hold zeros.
 pub struct RowPanel<'a> {
     compute: Compute<'a>,
     order: &'a ColumnOrder<'a>,
-    codebook: Codebook,
-    stored: Vec<Vec<u8>>,
-    weights: Matrix,    // (width, lanes)
-    codes: Matrix<u16>, // (width, lanes)
+    pub(super) rows: LaneRows<'a>,
     errors: ErrorPanel,
 }
 
@@ -43,23 +36,27 @@ impl<'a> RowPanel<'a> {
     ) -> Self {
         let width = order.columns.len();
         let read_base = |lane: usize, values: &mut [f32]| matrix.read_base(rows[lane], values);
+        let stored = rows.iter().map(|&row| matrix.read_stored(row)).collect();
         Self {
             compute,
             order,
-            codebook: matrix.codebook(),
-            stored: rows.iter().map(|&row| matrix.read_stored(row)).collect(),
-            weights: in_lanes(compute.workspace, width, rows.len(), &read_base),
-            codes: compute.workspace.matrix(width, PANEL_ROWS),
+            rows: LaneRows::new(
+                compute.workspace,
+                matrix.codebook(),
+                width,
+                stored,
+                &read_base,
+            ),
             errors: ErrorPanel::new(compute, width),
         }
     }
 
     /// The most bytes that a thread takes for one.
     pub fn bytes(width: usize) -> usize {
-        // The weights, and for a while the old values or the scales.
+        // The weights, and for a while the old values, the moves or the scales.
         let floats = 2 * Matrix::<f32>::row_bytes(PANEL_ROWS);
-        // A stored row has under a byte per value, and `stored_bytes` copies it.
-        let stored = 2 * PANEL_ROWS;
+        // A stored row has about a byte per value, and it is kept, replaced and copied.
+        let stored = 3 * PANEL_ROWS;
         let staged = (TRANSPOSED_ROWS + 4) * size_of::<f32>();
         let per_column = floats + Matrix::<u16>::row_bytes(PANEL_ROWS) + stored + staged;
         width * per_column + ErrorPanel::bytes(width) + 4 * Workspace::MATRIX_SLACK_BYTES
@@ -68,155 +65,100 @@ impl<'a> RowPanel<'a> {
     /// The sum of the squared products of the base's weights with the held-out set.
     pub(super) fn signal(&mut self) -> f64 {
         for (place, &column) in self.order.columns.iter().enumerate() {
-            self.errors.set(place, lanes(&self.weights, column));
+            self.errors.set(place, lanes(&self.rows.weights, column));
         }
         self.errors.energy(&self.order.held_out)
     }
 
     /// The same sum for the errors of the stored codes.
     pub(super) fn old_error(&mut self) -> f64 {
-        let decode =
-            |lane: usize, values: &mut [f32]| self.codebook.decode(&self.stored[lane], values);
-        let (width, rows) = (self.weights.rows(), self.stored.len());
+        let decode = |lane: usize, values: &mut [f32]| {
+            self.rows.codebook.decode(&self.rows.stored[lane], values)
+        };
+        let (width, rows) = (self.rows.weights.rows(), self.rows.stored.len());
         let old = in_lanes(self.compute.workspace, width, rows, &decode);
         for (place, &column) in self.order.columns.iter().enumerate() {
-            let mut errors = *lanes(&self.weights, column);
+            let mut errors = *lanes(&self.rows.weights, column);
             math::add_scaled(&mut errors, old.row(column), -1.0);
             self.errors.set(place, &errors);
         }
         self.errors.energy(&self.order.held_out)
     }
 
+    /// Moves the weights so that their products make up for the misses, by ridge regression:
+    ///
+    /// ```text
+    /// weights += share · H⁻¹ · Σ x · miss
+    /// ```
+    ///
+    /// The share, from 0 to 1, is the one that does best on the held-out set. `first_row` is the panel's in its matrix.
+    pub(super) fn follow(&mut self, factor: &Triangle, first_row: usize) {
+        let (width, own) = (factor.size(), first_row..first_row + self.rows.stored.len());
+        // The factor's extra columns are half of the solution. Substituting back is what error feedback does too.
+        let mut moves = self.compute.workspace.matrix(width, PANEL_ROWS);
+        self.errors.round_all(factor, 1, &mut |place, values| {
+            math::scale(&mut values[0], -1.0);
+            let halves = &factor.extra_columns(place)[own.clone()];
+            math::add_scaled(&mut values[0], halves, 1.0 / factor.row(place)[0]);
+            moves
+                .row_mut(self.order.columns[place])
+                .copy_from_slice(&values[0]);
+        });
+        let held_out = &self.order.inputs.held_out;
+        let mut energy = 0.0;
+        let agreement = self
+            .errors
+            .sum_over_products(&self.order.held_out, |first, products| {
+                energy += f64::from(math::sum_of_squares(products.as_flattened()));
+                let dot = |(row, products): (usize, &ColumnValues)| {
+                    math::dot(&held_out.row(row)[width..][own.clone()], products)
+                };
+                (first..).zip(products).map(dot).sum()
+            });
+        let share = (agreement / energy) as f32;
+        if share > 0.0 {
+            for column in 0..width {
+                math::add_scaled(
+                    self.rows.weights.row_mut(column),
+                    moves.row(column),
+                    share.min(1.0),
+                );
+            }
+        }
+    }
+
+    /// Chooses new scales, for what an error in each column costs after the feedback to the others.
+    pub(super) fn rescale(&mut self, factor: &Triangle) {
+        let mut importance = vec![0.0; factor.size()];
+        for (place, &column) in self.order.columns.iter().enumerate() {
+            importance[column] = factor.row(place)[0].powi(2);
+        }
+        self.rows.choose_scales(&with_mean_of_one(&importance));
+    }
+
     /// Chooses new codes, and returns that sum for their errors.
     pub(super) fn round(&mut self, factor: &Triangle) -> f64 {
-        let scales = self.scales();
-        let levels = self.codebook.levels;
-        let search = match levels {
-            Levels::Grid(grid) => Some(PointSearch::new(grid)),
-            _ => None,
-        };
-        let mut codes: [ColumnCodes; GRID_RUN] = [[0; PANEL_ROWS]; GRID_RUN];
-        let mut round_run = |place: usize, values: &mut [ColumnValues]| {
-            let first = self.order.columns[place];
-            let origins = lanes(&scales, first / SCALE_GROUP * 2);
-            let steps = lanes(&scales, first / SCALE_GROUP * 2 + 1);
-            vectorized(
-                #[inline(always)]
-                || {
-                    for (column, values) in (first..).zip(&mut *values) {
-                        let weights = lanes(&self.weights, column);
-                        for lane in 0..PANEL_ROWS {
-                            let aim = (weights[lane] + values[lane] - origins[lane]) / steps[lane];
-                            // Without a step, all codes give the same value.
-                            values[lane] = if steps[lane] == 0.0 { 0.0 } else { aim };
-                        }
-                    }
-                    match levels {
-                        Levels::Even { top } => round_evenly(top, &mut values[0], &mut codes[0]),
-                        Levels::Uneven(levels) => {
-                            round_to_levels(levels, &mut values[0], &mut codes[0])
-                        }
-                        Levels::Grid(_) => {}
-                    }
-                    if let Some(search) = &search {
-                        search.round(&run_importance(factor, place), values, &mut codes);
-                    }
-                    for ((column, values), codes) in (first..).zip(values).zip(&codes) {
-                        let weights = lanes(&self.weights, column);
-                        for lane in 0..PANEL_ROWS {
-                            values[lane] =
-                                weights[lane] - (origins[lane] + steps[lane] * values[lane]);
-                        }
-                        self.codes.row_mut(column).copy_from_slice(codes);
-                    }
-                },
-            );
-        };
+        let ColumnOrder {
+            columns,
+            run_len,
+            held_out,
+            ..
+        } = self.order;
+        let scales = self.rows.scales();
         self.errors
-            .round_all(factor, self.order.run_len, &mut round_run);
-        self.errors.energy(&self.order.held_out)
+            .round_all(factor, *run_len, &mut |place, values| {
+                let importance = run_importance(factor, place, *run_len);
+                self.rows
+                    .round_run(&scales, columns[place], &importance, values);
+            });
+        self.errors.energy(held_out)
     }
-
-    /// Puts the codes of the last [`Self::round`] into the stored rows.
-    pub(super) fn accept_codes(&mut self) {
-        let width = self.codes.rows();
-        let mut staged = vec![0; TRANSPOSED_ROWS * width]; // (rows, width)
-        for (first, rows) in (0..)
-            .step_by(TRANSPOSED_ROWS)
-            .zip(self.stored.chunks_mut(TRANSPOSED_ROWS))
-        {
-            // Each piece of the columns stays in the cache for all of these rows.
-            for start in (0..width).step_by(SCALE_GROUP) {
-                let columns: [_; SCALE_GROUP] = std::array::from_fn(|index| {
-                    &self.codes.row(start + index)[first..][..TRANSPOSED_ROWS]
-                });
-                for lane in 0..TRANSPOSED_ROWS {
-                    staged[lane * width + start..][..SCALE_GROUP]
-                        .copy_from_slice(&columns.map(|codes| codes[lane]));
-                }
-            }
-            for (row, codes) in rows.iter_mut().zip(staged.chunks_exact(width)) {
-                self.codebook.encode(codes, row);
-            }
-        }
-    }
-
-    pub(super) fn stored_bytes(&self) -> Vec<u8> {
-        self.stored.concat()
-    }
-
-    /// A row of origins and a row of steps for each group of [`SCALE_GROUP`] columns.
-    fn scales(&self) -> Matrix {
-        let width = self.weights.rows();
-        let read = |lane: usize, values: &mut [f32]| {
-            let scales = self.codebook.scales(&self.stored[lane], width);
-            for (pair, scale) in values.as_chunks_mut().0.iter_mut().zip(scales) {
-                *pair = [scale.origin, scale.step];
-            }
-        };
-        let len = width / SCALE_GROUP * 2;
-        in_lanes(self.compute.workspace, len, self.stored.len(), &read)
-    }
-}
-
-#[inline(always)]
-fn lanes(matrix: &Matrix, row: usize) -> &ColumnValues {
-    matrix.row(row).try_into().expect("a row has all lanes")
-}
-
-/// Makes a matrix of shape (len, lanes), whose first `rows` lanes hold what `read` writes for each.
-fn in_lanes(
-    workspace: &Workspace,
-    len: usize,
-    rows: usize,
-    read: &dyn Fn(usize, &mut [f32]),
-) -> Matrix {
-    let mut matrix = workspace.matrix(len, PANEL_ROWS);
-    // The padding keeps the rows out of each other's cache sets.
-    let stride = len + TRANSPOSED_ROWS;
-    let mut staged = vec![0.0; TRANSPOSED_ROWS * stride];
-    for first in (0..PANEL_ROWS).step_by(TRANSPOSED_ROWS) {
-        for (lane, values) in (first..).zip(staged.chunks_exact_mut(stride)) {
-            if lane < rows {
-                read(lane, &mut values[..len]);
-            } else {
-                values.fill(0.0);
-            }
-        }
-        let by_lane: [_; TRANSPOSED_ROWS] =
-            std::array::from_fn(|lane| &staged[lane * stride..][..len]);
-        for index in 0..len {
-            matrix.row_mut(index)[first..][..TRANSPOSED_ROWS]
-                .copy_from_slice(&by_lane.map(|values| values[index]));
-        }
-    }
-    matrix
 }
 
 /// The cost of a squared error in each column of a run, after the feedback to the other runs.
-fn run_importance(factor: &Triangle, place: usize) -> [f32; GRID_RUN] {
+fn run_importance(factor: &Triangle, place: usize, run_len: usize) -> [f32; GRID_RUN] {
     let mut importance = [0.0; GRID_RUN];
-    for index in 0..GRID_RUN {
+    for index in 0..run_len {
         math::add_squares(&mut importance[index..], factor.row(place + index));
     }
     importance

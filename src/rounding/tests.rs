@@ -92,9 +92,15 @@ impl RandomMatrix {
     }
 
     fn refine_with(&self, compute: Compute, inputs: &InputStatistics) -> Outcome {
+        let has_misses = inputs.held_out.columns() > WIDTH;
         let task = MatrixTask {
             matrix: self,
-            dampings: &DAMPINGS,
+            dampings: if has_misses {
+                &DAMPINGS[2..]
+            } else {
+                &DAMPINGS
+            },
+            rescales: has_misses,
         };
         refine_matrices(compute, inputs, &[task])[0].1
     }
@@ -157,7 +163,7 @@ fn statistics(fitted_seed: usize, held_out_seed: usize) -> InputStatistics {
 }
 
 fn statistics_with(compute: Compute, fitted_seed: usize, held_out_seed: usize) -> InputStatistics {
-    let mut hessian = HessianSum::new(compute.workspace, WIDTH);
+    let mut hessian = HessianSum::new(compute.workspace, WIDTH, 0);
     hessian.add(compute, 700, &correlated(fitted_seed));
     let mut held_out = HeldOutSet::new(compute.workspace, WIDTH, 100, 100);
     held_out.add(100, &|row, out| correlated(held_out_seed)(700 + row, out));
@@ -346,7 +352,7 @@ fn a_hessian_stays_within_its_bytes_in_every_arithmetic() {
             workspace,
             ..compute()
         };
-        HessianSum::new(workspace, WIDTH).add(compute, 700, &correlated(10));
+        HessianSum::new(workspace, WIDTH, 0).add(compute, 700, &correlated(10));
         assert!(workspace.high_water_mark() <= HessianSum::bytes(WIDTH));
     }
 }
@@ -373,7 +379,7 @@ fn inputs_that_are_all_zero_change_nothing() {
 #[test]
 fn batches_change_neither_the_hessian_nor_the_held_out_sample() {
     let in_batches_of = |len: usize| {
-        let mut hessian = HessianSum::new(compute().workspace, WIDTH);
+        let mut hessian = HessianSum::new(compute().workspace, WIDTH, 0);
         let mut held_out = HeldOutSet::new(compute().workspace, WIDTH, 600, 100);
         for first in (0..600).step_by(len) {
             let write_row = |row: usize, out: &mut [f32]| correlated(10)(first + row, out);
@@ -398,4 +404,120 @@ fn a_prior_counts_as_so_many_rows_whatever_its_own_size() {
     let prior = Triangle::from_rows(compute().workspace, WIDTH, |_, row| row.fill(1000.0));
     inputs.blend(&prior, WIDTH / 4);
     assert_eq!(inputs.hessian.row(5)[..2], [1.25, 0.25]);
+}
+
+/// Close to normal, as trained weights are.
+fn bell(row: usize, values: &mut [f32]) {
+    for (column, value) in values.iter_mut().enumerate() {
+        *value = (0..8)
+            .map(|part| noise(10 + part, row * WIDTH + column))
+            .sum::<f32>()
+            * 0.01;
+    }
+}
+
+/// Quantizes a panel of rows, and gives their values and the error that was reported.
+fn plainly(ty: GgmlType, importance: &[f32], read: &dyn Fn(usize, &mut [f32])) -> (Vec<f32>, f64) {
+    let codebook = Codebook::of(ty).unwrap();
+    let (bytes, error) = quantize_plainly(compute().workspace, codebook, importance, 50, read);
+    (decoded(codebook, &bytes, 50 * WIDTH), error)
+}
+
+fn writable_types() -> Vec<GgmlType> {
+    [refinable_types(), vec![GgmlType::Q8_0]].concat()
+}
+
+#[test]
+fn plain_rounding_decodes_to_the_error_that_it_reports_and_that_its_bits_allow() {
+    let mut weights = vec![0.0; 50 * WIDTH];
+    weights
+        .chunks_mut(WIDTH)
+        .enumerate()
+        .for_each(|(row, values)| bell(row, values));
+    for ty in writable_types() {
+        let (mut errors, reported) = plainly(ty, &[1.0; WIDTH], &bell);
+        math::add_scaled(&mut errors, &weights, -1.0);
+        let error = math::sum_of_squares(&errors);
+        assert!((reported / f64::from(error) - 1.0).abs() < 1e-3, "{ty}");
+        // Shannon's bound for a normal variable is 4^-bits. Scales take up to a bit, which quadruples that.
+        let bound = 0.25_f32.powf(8.0 * ty.block_bytes() as f32 / ty.block_len() as f32);
+        let excess = error / math::sum_of_squares(&weights) / bound;
+        assert!((1.0..6.0).contains(&excess), "{ty}: {excess}");
+    }
+}
+
+#[test]
+fn plain_rounding_spares_important_columns() {
+    let importance: Vec<_> = (0..WIDTH)
+        .map(|column| if column % 32 == 3 { 1e3 } else { 1.0 })
+        .collect();
+    for ty in writable_types() {
+        let [even, weighted] = [&[1.0; WIDTH][..], &importance].map(|it| plainly(ty, it, &bell).1);
+        assert!(weighted < 0.5 * even, "{ty}: {weighted} against {even}");
+    }
+}
+
+#[test]
+fn plain_rounding_keeps_zeros_and_stays_finite() {
+    for ty in writable_types() {
+        let (zeros, _) = plainly(ty, &[0.0; WIDTH], &|_, values| values.fill(0.0));
+        assert!(zeros.iter().all(|&value| value == 0.0), "{ty}");
+        for size in [1e-30, -0.5, 0.5, 1e9] {
+            let (values, _) = plainly(ty, &[1.0; WIDTH], &|_, values| values.fill(size));
+            assert!(values.iter().all(|value| value.is_finite()), "{ty}");
+            assert!(
+                size.abs() != 0.5 || (values[7] / size - 1.0).abs() < 0.3,
+                "{ty}: {}",
+                values[7]
+            );
+        }
+    }
+}
+
+/// Gives the weights after following misses that are `miss` of each input, less those before.
+fn moves_for(miss: impl Fn(usize, &[f32], usize) -> f32 + Sync) -> Vec<Vec<f32>> {
+    let write_row = |row: usize, out: &mut [f32]| {
+        let (input, misses) = out.split_at_mut(WIDTH);
+        bell(row, input);
+        (0..)
+            .zip(misses)
+            .for_each(|(output, value)| *value = miss(row, input, output));
+    };
+    let mut hessian = HessianSum::new(compute().workspace, WIDTH, ROWS);
+    hessian.add(compute(), 3000, &write_row);
+    let mut held_out = HeldOutSet::new(compute().workspace, WIDTH + ROWS, 300, 300);
+    held_out.add(300, &|row, out| write_row(3000 + row, out));
+    let matrix = RandomMatrix::new(GgmlType::Q8_0, 0.0);
+    matrix.refine(&InputStatistics::new(compute(), hessian, held_out));
+    let moves = matrix
+        .written()
+        .into_iter()
+        .zip(&matrix.base)
+        .map(|(bytes, base)| {
+            let mut moves = decoded(matrix.codebook, &bytes, WIDTH);
+            math::add_scaled(&mut moves, base, -1.0);
+            moves
+        });
+    moves.collect()
+}
+
+#[test]
+fn weights_follow_misses_that_their_inputs_explain_and_no_others() {
+    for (output, moves) in moves_for(|_, input, output| input[3 * output])
+        .iter()
+        .enumerate()
+    {
+        // The damping holds back a part.
+        let own = moves[3 * output];
+        assert!(
+            (0.5..1.0).contains(&own) && math::sum_of_squares(moves) < 1.2 * own * own,
+            "{own}"
+        );
+    }
+    let by_chance = moves_for(|row, _, output| 0.03 * noise(7, row * ROWS + output));
+    assert!(
+        by_chance
+            .iter()
+            .all(|moves| math::sum_of_squares(moves) < 0.01)
+    );
 }

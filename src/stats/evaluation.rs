@@ -21,7 +21,7 @@ pub struct Evaluation {
 }
 
 /// `evaluate --json` prints these fields, so they keep their names and meanings.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct EvaluationFigures {
     pub perplexity: Measured,
     pub kl_divergence: Measured,
@@ -34,7 +34,7 @@ pub struct EvaluationFigures {
     pub same_top_token: Measured,
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Measured {
     pub mean: f64,
     pub standard_error: f64,

@@ -14,6 +14,7 @@ use super::source::TextSource;
 use super::tokenizer::Tokenizer;
 use crate::gguf::Metadata;
 
+#[derive(Clone, Copy, Default)]
 pub struct DataRequest<'a> {
     pub sources: &'a [TextSource],
     pub escapes: bool,
@@ -65,7 +66,7 @@ impl CalibrationData {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Corpus {
     pub chunks: Vec<Vec<u32>>,
     pub chunk_size: usize,
@@ -84,6 +85,7 @@ pub struct Corpus {
 }
 
 /// The part of a corpus that comes from one source or data set.
+#[derive(Clone)]
 pub struct Portion {
     pub name: String,
     /// Indices of the chunks that hold some of its tokens.
@@ -161,6 +163,20 @@ impl Corpus {
             }
         }
         Ok(())
+    }
+
+    /// Copies all chunks but those at these ascending positions.
+    pub fn without(&self, left_out: &[usize]) -> Self {
+        let mut rest = self.clone();
+        let kept = (0..)
+            .zip(rest.chunks)
+            .filter(|(chunk, _)| left_out.binary_search(chunk).is_err());
+        rest.chunks = kept.map(|(_, ids)| ids).collect();
+        for portion in &mut rest.portions {
+            let moved = |chunk: &usize| Some(chunk - left_out.binary_search(chunk).err()?);
+            portion.chunks = portion.chunks.iter().filter_map(moved).collect();
+        }
+        rest
     }
 
     /// Names the sources that these chunks hold tokens of.

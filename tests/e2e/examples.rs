@@ -119,7 +119,7 @@ fn follow_page(page: &str, mut model: Model) -> Folder {
             json!({"messages": [turn("user", seed), turn("assistant", seed + 1000)]})
         )
     };
-    folder.write("chats.jsonl", (0..120).map(chat).collect::<String>());
+    folder.write("chats.jsonl", (0..40).map(chat).collect::<String>());
     folder.write("held-out.jsonl", (120..124).map(chat).collect::<String>());
 
     let mut script = String::from(
@@ -151,7 +151,8 @@ fn follow_page(page: &str, mut model: Model) -> Folder {
 #[ignore = "needs LLAMA_CPP_BIN"]
 fn the_commands_of_the_readme_run() {
     let folder = follow_page(include_str!("../../README.md"), Tiny::new("llama").build());
-    assert_eq!(folder.path("refined").read_dir().unwrap().count(), 3);
+    assert_eq!(folder.path("refined").read_dir().unwrap().count(), 1);
+    assert!(folder.path("out/model-Q4_K_M.gguf").exists());
 }
 
 #[test]
@@ -170,6 +171,6 @@ fn the_commands_of_the_guide_run() {
     }
     let folder = follow_page(include_str!("../../docs/guide.md"), model);
     let card = String::from_utf8(folder.read("card.md")).unwrap();
-    assert!(card.contains("model-5bpw.gguf"), "{card}");
-    assert!(folder.path("split/model-4bpw.gguf").exists());
+    assert!(card.contains("model-Q4_K_M.gguf"), "{card}");
+    assert!(folder.path("out/card.md").exists() && folder.path("split.gguf").exists());
 }

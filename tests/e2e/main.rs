@@ -27,6 +27,7 @@ mod mixers;
 mod outputs;
 mod prediction;
 mod quality;
+mod quantize;
 mod rank;
 mod real_model;
 mod records;

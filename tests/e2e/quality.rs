@@ -1,4 +1,4 @@
-//! A recipe and `refine` against a stock mix of a real model, judged by llama.cpp.
+//! A recipe, `refine` and `quantize` against a stock mix of a real model, judged by llama.cpp.
 //!
 //! - `SMOL135_GGUF` is SmolLM2-135M-Instruct in BF16, as the `quickstart` example writes it.
 //! - `CALIBRATION_TEXT` has at least 16 chunks, and `HELD_OUT_TEXT` at least two. They must be of one kind, since
@@ -16,7 +16,7 @@ const MIX: &str = "Q3_K_M";
 
 #[test]
 #[ignore = "needs LLAMA_CPP_BIN, RELEASE_BINARY, SMOL135_GGUF, HELD_OUT_TEXT and CALIBRATION_TEXT"]
-fn a_recipe_beats_the_stock_mix_and_refine_beats_the_recipe() {
+fn the_stock_mix_is_beaten_by_a_recipe_and_that_by_refine_and_by_quantize() {
     let folder = Folder::new("llama");
     for (variable, name) in [
         ("SMOL135_GGUF", "model.gguf"),
@@ -42,20 +42,29 @@ fn a_recipe_beats_the_stock_mix_and_refine_beats_the_recipe() {
     folder.write("recipe.txt", rules);
     quantize("--tensor-type-file recipe.txt", "recipe.gguf");
     run(&format!("refine {CALIBRATION} recipe.gguf -o refined/"));
+    run(&format!(
+        "quantize {CALIBRATION} --report report.json --size {MIX} -o quantized.gguf"
+    ));
 
     llama_cpp::save_logits(&folder, JUDGED);
-    let [stock, recipe, refined] =
-        ["stock.gguf", "recipe.gguf", "refined/recipe.gguf"].map(|file| {
-            let bytes = fs::metadata(folder.path(file)).unwrap().len();
-            let divergence = llama_cpp::divergence(&folder, file, JUDGED);
-            println!("{file}: {bytes} bytes, KL divergence {divergence}");
-            Judged { bytes, divergence }
-        });
-    assert!(recipe.bytes <= stock.bytes);
+    let [stock, recipe, refined, quantized] = [
+        "stock.gguf",
+        "recipe.gguf",
+        "refined/recipe.gguf",
+        "quantized.gguf",
+    ]
+    .map(|file| {
+        let bytes = fs::metadata(folder.path(file)).unwrap().len();
+        let divergence = llama_cpp::divergence(&folder, file, JUDGED);
+        println!("{file}: {bytes} bytes, KL divergence {divergence}");
+        Judged { bytes, divergence }
+    });
+    assert!(recipe.bytes <= stock.bytes && quantized.bytes <= stock.bytes);
     // `refine` adds only a few keys.
     assert!(refined.bytes <= recipe.bytes + 4096);
     assert!(recipe.divergence < 0.95 * stock.divergence);
     assert!(refined.divergence < 0.95 * recipe.divergence);
+    assert!(quantized.divergence < 0.95 * recipe.divergence);
 }
 
 struct Judged {

@@ -139,3 +139,15 @@ fn a_giant_is_read_only_a_few_times_in_little_memory() {
     starved.says(&["of 192 threads, because"]);
     starved.says(&["GiB would cut that to"]);
 }
+
+#[cfg(unix)]
+#[test]
+fn quantizing_a_giant_is_planned_in_12_gib_and_refused_on_too_small_a_disk() {
+    let folder = folder_with_giant();
+    let job = "quantize -m model.gguf -f text.txt --chunks 32 -t 2 --size Q4_K_M -o out --memory-limit 12GiB";
+    let plan = folder.run(&format!("{job} --dry-run")).succeeded();
+    if !plan.stderr.contains("a run would fail") {
+        return eprintln!("SKIPPED the refusal of a full disk: this one has room for a giant");
+    }
+    folder.refuses(job, &["the disk of out", "the job needs"]);
+}

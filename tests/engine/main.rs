@@ -18,6 +18,7 @@ mod pipeline;
 mod precision;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod publishing;
+mod quantize;
 mod refine;
 mod released;
 mod scores;

@@ -129,14 +129,19 @@ fn skipping_bad_chunks_gives_the_result_of_the_good_ones() {
 /// Stops the command whenever it has written a checkpoint, and resumes it until it is done. Gives its stdout, and
 /// how many runs went on from a checkpoint.
 #[cfg(unix)]
-fn run_with_stops(folder: &Folder, command: &str) -> (String, usize) {
+pub fn run_with_stops(folder: &Folder, command: &str) -> (String, usize) {
     use crate::stops::{finish, send, start};
     let checkpoints = || {
-        let names = folder
-            .files()
+        let files = walkdir::WalkDir::new(folder.path(""))
+            .sort_by_file_name()
             .into_iter()
-            .filter(|name| name.ends_with(".checkpoint"));
-        Vec::from_iter(names.map(|name| std::fs::read(folder.path(&name)).ok()))
+            .flatten();
+        let files = files.filter(|file| {
+            file.path()
+                .extension()
+                .is_some_and(|end| end == "checkpoint")
+        });
+        Vec::from_iter(files.map(|file| std::fs::read(file.path()).ok()))
     };
     let mut resumed = 0;
     for round in 0..1000 {

@@ -2,6 +2,7 @@
 
 pub(super) mod enums;
 mod normalize;
+mod plan;
 mod rope;
 mod table;
 #[cfg(test)]
@@ -16,6 +17,7 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 
 pub use self::normalize::{Normalized, normalize};
+pub use self::plan::PlanFlags;
 use self::rope::RopeFlags;
 pub use self::table::{add_spellings_to_help, long_help};
 pub use self::text::DataFlags;
@@ -132,6 +134,7 @@ impl PipelineFlags {
             model: model.source().ok_or_else(no_model)?,
             overrides: self.overrides(),
             data: text.data.request()?,
+            corpus: None,
             chunking: ChunkOptions {
                 chunk_size: text.ctx_size.unwrap_or(0),
                 skip: text.from_chunk,

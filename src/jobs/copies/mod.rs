@@ -13,7 +13,7 @@ use crate::gguf::{Gguf, Value};
 use crate::model::{Model, ModelOptions, RopeOverrides};
 
 /// The user's changes to what a model's file says. They hold for a base and for its copies alike.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Overrides {
     pub keys: Vec<(String, Value)>,
     pub rope: RopeOverrides,

@@ -17,6 +17,7 @@ use anyhow::{Result, ensure};
 
 use super::pairs::TensorPair;
 use crate::gguf::{Gguf, Tensor, split_name};
+use crate::imatrix::weights_fingerprint;
 use crate::kernels::math;
 use crate::quant::{Decoder, GgmlType, StoredRows, is_quantizable};
 
@@ -55,8 +56,20 @@ impl Direction {
     }
 }
 
+/// The key under which `quantize` stores [`weights_fingerprint`] of the base.
+pub const BASE_KEY: &str = "quantize.base_fingerprint";
+
+/// Whether `quantize` made the file from this base. It moves weights on purpose, further than their types explain.
+pub fn names_its_base(quantized: &Gguf, base: &Gguf) -> bool {
+    let named = quantized.metadata.str(BASE_KEY).ok().flatten();
+    named.is_some_and(|named| named == weights_fingerprint(base))
+}
+
 /// Fails if a tensor is further from the base's than the two types explain.
 pub fn check_made_from(base: &Gguf, quantized: &Gguf, pairs: &[TensorPair]) -> Result<Direction> {
+    if names_its_base(quantized, base) {
+        return Ok(Direction::FromBase);
+    }
     let mut further_bits = 0.0;
     let mut holds_more = false;
     let mut correlations = BTreeMap::<_, Vec<_>>::new();

@@ -10,6 +10,7 @@ use crate::imatrix::model_fingerprint;
 use crate::jobs::evaluate::{EvaluationJob, EvaluationRequest, EvaluationState, ModelRun};
 use crate::kernels::Compute;
 use crate::model::{Halt, Model};
+use crate::stats::EvaluationFigures;
 
 /// Each comparison runs the base and two files.
 const MODELS_AT_ONCE: usize = 3;
@@ -32,11 +33,14 @@ impl Judge<'_> {
     pub fn needs(request: &RefineRequest, memory: Memory) -> Needs {
         let sources = request.files.iter().map(|file| file.model);
         let largest = sources.max_by_key(|source| source.gguf.file_bytes());
-        let source = largest.expect("there is a quantized file");
+        let source = largest.unwrap_or(request.base);
         let models: [_; MODELS_AT_ONCE] = [request.base, source, source];
         let split = request.split;
         let longer = std::cmp::max_by_key(&split.check, &split.tuning, |chunks| tokens(chunks));
         let mut needs = evaluation(&models.map(ModelRun::weights_only), longer).needs();
+        needs.footprint = evaluation(&runs(models, request.follows), longer)
+            .needs()
+            .footprint;
         // The two further models that are bound take no more than those that are there.
         needs.fixed_bytes += memory.resident;
         needs
@@ -45,10 +49,11 @@ impl Judge<'_> {
     /// Counts the tokens through a model that one file's verdict takes.
     pub fn work(&self, file: usize) -> f64 {
         let split = self.request.split;
+        let checks = 1 + usize::from(self.request.follows);
         let choosing = self
             .tied_embedding(file)
             .map_or(0, |_| tokens(&split.tuning));
-        (MODELS_AT_ONCE * (choosing + tokens(&split.check))) as f64
+        (MODELS_AT_ONCE * (choosing + checks * tokens(&split.check))) as f64
     }
 
     pub fn run(&self, file: usize, monitor: &dyn Monitor) -> Result<Verdict, NoVerdict> {
@@ -76,23 +81,42 @@ impl Judge<'_> {
         // This choice is made on the tuning chunks, so that the check's have chosen nothing.
         if let Some(name) = self.tied_embedding(file) {
             let other = bind_draft(Some(name)).map_err(failed)?;
-            let [with_new, with_old] =
-                self.divergences([&refined, &other], &split.tuning, monitor)?;
-            if with_old.unwrap_or(f64::INFINITY) < with_new.unwrap_or(f64::INFINITY) {
+            let (_, [with_new, with_old]) =
+                self.figures([&refined, &other], false, &split.tuning, monitor)?;
+            let or_infinite = |figures: Result<_, _>| figures.map_or(f64::INFINITY, divergence);
+            if or_infinite(with_old) < or_infinite(with_new) {
                 refined = other;
                 kept = Kept::AllButEmbedding;
             }
         }
 
-        let [before, after] = self.divergences([source, &refined], &split.check, monitor)?;
-        let before = before.map_err(NoVerdict::BadFile)?;
-        let (kept, after, output) = match after {
-            Ok(after) if after < before => (kept, after, &refined),
-            _ => (Kept::Nothing, before, source),
+        let check = |rounds_inputs: bool| {
+            let (of_base, [before, after]) =
+                self.figures([source, &refined], rounds_inputs, &split.check, monitor)?;
+            Ok((of_base, before.map_err(NoVerdict::BadFile)?, after.ok()))
+        };
+        let (of_base, before, after) = check(false)?;
+        // Moved weights can rely on a balance that llama.cpp's rounding of the activations upsets.
+        let rounded = self.request.follows.then(|| check(true)).transpose()?;
+        let gains = |before, after: Option<_>| {
+            after.is_some_and(|after| divergence(after) < divergence(before))
+        };
+        if !gains(before, after) || rounded.is_some_and(|(_, before, after)| !gains(before, after))
+        {
+            kept = Kept::Nothing;
+        }
+        let of_output =
+            |before, after: Option<_>| after.filter(|_| kept != Kept::Nothing).unwrap_or(before);
+        let after = of_output(before, after);
+        let output = if kept == Kept::Nothing {
+            source
+        } else {
+            &refined
         };
         Ok(Verdict {
-            before,
-            after,
+            before: divergence(before),
+            after: divergence(after),
+            figures: rounded.map(|(_, old, new)| [of_base, after, of_output(old, new)]),
             kept,
             fingerprint: model_fingerprint(&output.gguf).map_err(failed)?,
         })
@@ -108,15 +132,16 @@ impl Judge<'_> {
             .then_some(name)
     }
 
-    /// Gives each file's mean KL divergence from the base, or where it gave NaN.
-    fn divergences(
+    /// Gives the base's figures, and for each file its own or where it gave NaN.
+    fn figures(
         &self,
         [first, second]: [&Model; 2],
+        rounds_inputs: bool,
         chunks: &[Vec<u32>],
         monitor: &dyn Monitor,
-    ) -> Result<[Result<f64, Halt>; 2], NoVerdict> {
+    ) -> Result<(EvaluationFigures, [Result<EvaluationFigures, Halt>; 2]), NoVerdict> {
         let models = [self.request.base, first, second];
-        let runs = models.map(ModelRun::weights_only);
+        let runs = runs(models, rounds_inputs);
         let request = evaluation(&runs, chunks);
         let mut state = EvaluationState::new(&request);
         let mut job = EvaluationJob::new(request, self.plan, &mut state, monitor);
@@ -128,13 +153,32 @@ impl Judge<'_> {
             checkpoints: None,
         };
         driver.run(&mut job, &mut None).map_err(NoVerdict::Halted)?;
-        let divergence = |index: usize| match &state.results[index] {
-            Ok(result) => Ok(Ok(result.figures().kl_divergence.mean)),
+        let figures = |index: usize| match &state.results[index] {
+            Ok(result) => Ok(Ok(result.figures())),
             Err(halt @ Halt::NotFinite { .. }) => Ok(Err(halt.clone())),
             Err(halt) => Err(NoVerdict::Halted(halt.clone())),
         };
-        Ok([divergence(1)?, divergence(2)?])
+        Ok((
+            figures(0)?.map_err(NoVerdict::Halted)?,
+            [figures(1)?, figures(2)?],
+        ))
     }
+}
+
+/// The base, which comes first, always runs as it is.
+fn runs(
+    [base, first, second]: [&Model; MODELS_AT_ONCE],
+    rounds_inputs: bool,
+) -> [ModelRun<'_>; MODELS_AT_ONCE] {
+    let run = |model| ModelRun {
+        model,
+        rounds_inputs,
+    };
+    [ModelRun::weights_only(base), run(first), run(second)]
+}
+
+fn divergence(figures: EvaluationFigures) -> f64 {
+    figures.kl_divergence.mean
 }
 
 fn evaluation<'a>(runs: &'a [ModelRun], chunks: &'a [Vec<u32>]) -> EvaluationRequest<'a> {

@@ -2,8 +2,10 @@
 
 pub mod destinations;
 pub mod draft;
+mod follow;
 pub mod job;
 pub mod judge;
+mod layer;
 mod needs;
 mod observer;
 pub mod request;

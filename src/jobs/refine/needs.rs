@@ -2,6 +2,7 @@
 
 use super::request::RefineRequest;
 use crate::engine::Needs;
+use crate::kernels::Matrix;
 use crate::model::{Site, Slot};
 use crate::rounding::{HeldOutSet, HessianSum, RowPanel, refining_bytes};
 
@@ -16,7 +17,8 @@ pub fn held_out_rows(slot: &Slot) -> usize {
 }
 
 impl RefineRequest<'_> {
-    pub fn needs(&self) -> Needs {
+    /// The needs for so many `files`, which need not exist yet.
+    pub fn needs(&self, files: usize) -> Needs {
         let base = self.base;
         let mut needs = Needs::of_model(base, self.split.sequences.rows());
         // A layer is rounded once, with the inputs of all tokens.
@@ -29,6 +31,18 @@ impl RefineRequest<'_> {
             .map(|file| file.source().file_bytes() as usize)
             .sum::<usize>();
 
+        if self.has_followers() {
+            needs.footprint.per_wave_row *= 1 + files;
+            // A writer's misses.
+            needs.footprint.per_batch_row += Matrix::<f32>::row_bytes(base.head.weight.width);
+            needs.model_bytes += self
+                .files
+                .iter()
+                .map(|file| file.source().file_bytes() as usize)
+                .sum::<usize>();
+            needs.work *= (1 + 2 * files) as f64;
+        }
+
         let mut gathering = vec![0; base.stage_count()];
         let mut refining = vec![0; base.stage_count()];
         let mut thread_bytes = 0;
@@ -40,11 +54,11 @@ impl RefineRequest<'_> {
                 Site::ExpertHidden => at_once,
                 _ => slot.matrices,
             };
-            gathering[slot.stage] += open_matrices * gathering_bytes(slot);
-            refining[slot.stage] =
-                refining[slot.stage].max(at_once * refining_bytes(slot.width, held_out_rows(slot)));
+            gathering[slot.stage] += open_matrices * self.gathering_bytes(slot);
+            refining[slot.stage] = refining[slot.stage]
+                .max(at_once * refining_bytes(self.columns(slot), held_out_rows(slot)));
             thread_bytes = thread_bytes
-                .max(RowPanel::bytes(slot.width) + HessianSum::scratch_bytes(slot.width));
+                .max(RowPanel::bytes(slot.width) + HessianSum::scratch_bytes(self.columns(slot)));
         }
         let by_stage = gathering.iter().zip(&refining).map(|(a, b)| a + b);
         needs.fixed_workspace_bytes = by_stage.max().unwrap_or(0);
@@ -55,14 +69,30 @@ impl RefineRequest<'_> {
 
     /// How many experts or heads are refined side by side.
     pub(super) fn matrices_at_once(&self, slot: &Slot) -> usize {
-        let each = gathering_bytes(slot) + refining_bytes(slot.width, held_out_rows(slot));
+        let each =
+            self.gathering_bytes(slot) + refining_bytes(self.columns(slot), held_out_rows(slot));
         let useful = self.threads.div_ceil(THREADS_PER_MATRIX).max(2);
         (SIDE_BY_SIDE_BYTES / each)
             .min(useful)
             .clamp(1, slot.matrices)
     }
-}
 
-fn gathering_bytes(slot: &Slot) -> usize {
-    HessianSum::bytes(slot.width) + HeldOutSet::bytes(slot.width, held_out_rows(slot))
+    fn gathering_bytes(&self, slot: &Slot) -> usize {
+        HessianSum::bytes(self.columns(slot))
+            + HeldOutSet::bytes(self.columns(slot), held_out_rows(slot))
+    }
+
+    /// The columns of an input, and of its misses if it has any.
+    fn columns(&self, slot: &Slot) -> usize {
+        let writers = self
+            .base
+            .layers
+            .get(slot.stage)
+            .into_iter()
+            .filter(|_| self.follows);
+        let mut writers = writers
+            .flat_map(|layer| (0..layer.sublayer_count()).filter_map(|index| layer.writer(index)));
+        let own = writers.find(|writer| writer.weight.site == Some(slot.site));
+        slot.width + own.map_or(0, |writer| writer.weight.rows)
+    }
 }

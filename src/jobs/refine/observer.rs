@@ -5,13 +5,14 @@
 
 use std::collections::BTreeMap;
 
+use super::follow::{Aim, RecentMisses};
 use super::needs::held_out_rows;
 use super::request::{Refinable, RefineRequest};
 use super::split::ChunkSplit;
 use super::state::RefineState;
 use super::tensors::SlotTensors;
 use crate::kernels::{Compute, PrepareRow, Triangle, math, vectorized};
-use crate::model::{Assigned, Halt, Input, Observer, RowRun, Site};
+use crate::model::{Assigned, Halt, Input, Observer, RowRun, Site, Slot};
 use crate::rounding::{HeldOutSet, HessianSum, InputStatistics, Outcome};
 
 /// The fewest held-out rows that can judge an expert. With fewer, it keeps its codes.
@@ -19,18 +20,19 @@ const LEAST_HELD_OUT_ROWS: usize = 8;
 /// The weight of the layer's Hessian in an expert's, in rows per column.
 const PRIOR_ROWS_PER_COLUMN: usize = 2;
 
-pub struct RefiningObserver<'a> {
-    slots: Vec<SlotInputs<'a>>,
+pub struct RefiningObserver<'r, 'a> {
+    slots: Vec<SlotInputs<'r, 'a>>,
 }
 
-struct SlotInputs<'a> {
+struct SlotInputs<'r, 'a> {
     split: &'a ChunkSplit,
     compute: Compute<'a>,
-    tensors: SlotTensors<'a>,
+    tensors: SlotTensors<'r, 'a>,
     /// The sums of the matrices that have had only some of their rows.
-    open: BTreeMap<usize, (HessianSum, HeldOutSet)>,
+    open: BTreeMap<usize, (HessianSum, HeldOutSet, RecentMisses)>,
     /// The Hessian of all of the layer's rows, for the experts' first input.
     prior: Option<Triangle>,
+    aim: Option<Aim<'a>>,
 }
 
 /// The rows of the stream that go through one matrix.
@@ -42,13 +44,20 @@ struct MatrixRows<'a> {
     weighted: &'a [Assigned],
 }
 
-impl<'a> RefiningObserver<'a> {
-    /// Observes the first stage that `state` has not finished.
-    pub fn new(request: &'a RefineRequest<'a>, compute: Compute<'a>, state: &RefineState) -> Self {
+impl<'r: 'a, 'a> RefiningObserver<'r, 'a> {
+    /// Observes the first stage that `state` has not finished, for the tensors that are `wanted`.
+    pub fn new(
+        request: &'r RefineRequest<'r>,
+        compute: Compute<'a>,
+        state: &RefineState,
+        wanted: impl Fn(&Slot, &Refinable) -> bool,
+    ) -> Self {
         let mut slots = vec![];
         for slot in &request.base.slots[request.base.slots_of(state.stages)] {
             let mut tensors = request.refinable(slot);
-            tensors.retain(|tensor| !state.failures.contains_key(&tensor.file));
+            tensors.retain(|tensor| {
+                wanted(slot, tensor) && !state.failures.contains_key(&tensor.file)
+            });
             if !tensors.is_empty() {
                 slots.push(SlotInputs {
                     split: request.split,
@@ -56,14 +65,24 @@ impl<'a> RefiningObserver<'a> {
                     tensors: SlotTensors::new(request, compute, slot, tensors),
                     open: BTreeMap::new(),
                     prior: None,
+                    aim: None,
                 });
             }
         }
         Self { slots }
     }
 
+    pub fn has_work(&self) -> bool {
+        !self.slots.is_empty()
+    }
+
+    /// Has the one tensor that is observed make up for its misses.
+    pub fn follow(&mut self, aim: Aim<'a>) {
+        self.slots[0].aim = Some(aim);
+    }
+
     /// Refines what still waits, and gives each tensor's outcome.
-    pub fn finish(self) -> Result<Vec<(Refinable<'a>, Outcome)>, Halt> {
+    pub fn finish(self) -> Result<Vec<(Refinable<'r>, Outcome)>, Halt> {
         let mut outcomes = vec![];
         for inputs in self.slots {
             outcomes.extend(inputs.tensors.finish()?);
@@ -71,14 +90,14 @@ impl<'a> RefiningObserver<'a> {
         Ok(outcomes)
     }
 
-    fn at(&mut self, site: Site) -> Option<&mut SlotInputs<'a>> {
+    fn at(&mut self, site: Site) -> Option<&mut SlotInputs<'r, 'a>> {
         self.slots
             .iter_mut()
             .find(|inputs| inputs.tensors.slot.site == site)
     }
 }
 
-impl Observer for RefiningObserver<'_> {
+impl<'r: 'a, 'a> Observer for RefiningObserver<'r, 'a> {
     fn input(&mut self, input: &Input) {
         let Some(inputs) = self.at(input.site) else {
             return;
@@ -95,16 +114,16 @@ impl Observer for RefiningObserver<'_> {
             return;
         };
         let compute = inputs.compute;
-        let mut hessian = HessianSum::new(compute.workspace, inputs.tensors.slot.width);
+        let mut hessian = HessianSum::new(compute.workspace, inputs.tensors.slot.width, 0);
         hessian.add(compute, inputs.split.first_held_out_row, &|row, out| {
             write_row(row, out);
-            scale_to(1.0, out);
+            scale_to(1.0, out, out.len());
         });
         inputs.prior = Some(hessian.finish(compute));
     }
 }
 
-impl SlotInputs<'_> {
+impl SlotInputs<'_, '_> {
     fn add_run(&mut self, input: &Input, run: &RowRun) {
         let Self { split, compute, .. } = *self;
         let slot = self.tensors.slot;
@@ -112,16 +131,33 @@ impl SlotInputs<'_> {
         if input.assignment().is_some() && rows.held_out < LEAST_HELD_OUT_ROWS {
             return;
         }
-        let (hessian, held_out) = self.open.entry(run.matrix).or_insert_with(|| {
+        let extra = self.aim.as_ref().map_or(0, |aim| aim.writer.weight.rows);
+        let (hessian, held_out, recent) = self.open.entry(run.matrix).or_insert_with(|| {
             let workspace = compute.workspace;
-            let held_out =
-                HeldOutSet::new(workspace, slot.width, rows.held_out, held_out_rows(slot));
-            (HessianSum::new(workspace, slot.width), held_out)
+            let held_out = HeldOutSet::new(
+                workspace,
+                slot.width + extra,
+                rows.held_out,
+                held_out_rows(slot),
+            );
+            (
+                HessianSum::new(workspace, slot.width, extra),
+                held_out,
+                RecentMisses::default(),
+            )
         });
+        let misses = self.aim.as_mut().map(|aim| aim.misses(input, run, recent));
+        let misses = match misses.transpose() {
+            Ok(misses) => misses,
+            Err(halt) => return self.tensors.fail(halt),
+        };
         let write_row = |index: usize, out: &mut [f32]| {
-            out.copy_from_slice(input.values().row(run.rows.start + index));
+            out[..slot.width].copy_from_slice(input.values().row(run.rows.start + index));
+            if let Some(misses) = &misses {
+                out[slot.width..].copy_from_slice(misses.row(index));
+            }
             let length = rows.weighted.get(index).map_or(1.0, |choice| choice.weight);
-            scale_to(length, out);
+            scale_to(length, out, slot.width);
         };
         let origins = &input.origins[run.rows.clone()];
         let fitted = origins.partition_point(|&row| split.is_fitted(row));
@@ -131,7 +167,7 @@ impl SlotInputs<'_> {
         });
 
         if origins.last() == Some(&rows.last)
-            && let Some((hessian, held_out)) = self.open.remove(&run.matrix)
+            && let Some((hessian, held_out, _)) = self.open.remove(&run.matrix)
         {
             let mut inputs = InputStatistics::new(compute, hessian, held_out);
             if let Some(prior) = &self.prior {
@@ -161,12 +197,12 @@ impl<'a> MatrixRows<'a> {
     }
 }
 
-/// Scales the row to this L2 norm, unless it is nearly zero.
-fn scale_to(length: f32, row: &mut [f32]) {
+/// Scales the row so that its first `width` values have this L2 norm, unless they are nearly zero.
+fn scale_to(length: f32, row: &mut [f32], width: usize) {
     vectorized(
         #[inline(always)]
         || {
-            let energy = math::sum_of_squares(row);
+            let energy = math::sum_of_squares(&row[..width]);
             if energy.is_normal() {
                 math::scale(row, length / energy.sqrt());
             }

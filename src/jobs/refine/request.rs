@@ -4,9 +4,9 @@ use super::draft::Draft;
 use super::split::ChunkSplit;
 use crate::gguf::{Gguf, Tensor};
 use crate::jobs::copies::Overrides;
-use crate::jobs::copies::origin::check_made_from;
+use crate::jobs::copies::origin::{check_made_from, names_its_base};
 use crate::jobs::copies::pairs::TensorPair;
-use crate::model::{Model, Site, Slot};
+use crate::model::{Layer, Model, Site, Slot};
 use crate::quant::Codebook;
 
 /// A quantized file, and its output.
@@ -27,6 +27,9 @@ impl<'a> Refinement<'a> {
         let Ok(old) = Gguf::open(&self.draft.outputs[0]) else {
             return false;
         };
+        if names_its_base(self.source(), base) && names_its_base(&old, base) {
+            return true;
+        }
         let [ours, theirs] = [self.source(), &old].map(|gguf| {
             let tensors = gguf.tensors().iter();
             tensors.map(|tensor| (&tensor.name, &tensor.shape, tensor.ty))
@@ -45,6 +48,8 @@ pub struct RefineRequest<'a> {
     pub split: &'a ChunkSplit,
     /// The threads that the work is divided for.
     pub threads: usize,
+    /// Whether the files are those of `quantize`, whose writers follow the base's stream.
+    pub follows: bool,
 }
 
 /// A tensor of one file whose codes can be chosen again.
@@ -60,6 +65,11 @@ pub struct Refinable<'a> {
 impl<'a> RefineRequest<'a> {
     /// Lists the tensors that multiply a slot's input, in all files.
     pub fn refinable(&self, slot: &Slot) -> Vec<Refinable<'a>> {
+        let codebook_of = if self.follows {
+            Codebook::of
+        } else {
+            Codebook::for_refining
+        };
         let mut found = vec![];
         for (file, refinement) in self.files.iter().enumerate() {
             for pair in refinement.pairs {
@@ -68,7 +78,7 @@ impl<'a> RefineRequest<'a> {
                 }
                 let quantized = &refinement.source().tensors()[pair.quantized];
                 if self.has_more_bits(pair, quantized)
-                    && let Some(codebook) = Codebook::of(quantized.ty)
+                    && let Some(codebook) = codebook_of(quantized.ty)
                 {
                     found.push(Refinable {
                         file,
@@ -90,12 +100,19 @@ impl<'a> RefineRequest<'a> {
             .all(|index| row_bytes(&originals[index]) > row_bytes(quantized))
     }
 
-    /// Lists the slots that have anything to refine.
+    /// Lists the slots that have anything to refine, or all while there is no file yet.
     pub fn slots(&self) -> impl Iterator<Item = &'a Slot> {
         self.base
             .slots
             .iter()
-            .filter(|slot| !self.refinable(slot).is_empty())
+            .filter(|slot| self.files.is_empty() || !self.refinable(slot).is_empty())
+    }
+
+    /// Whether each file has a stream of its own, which is of use only to writers.
+    pub fn has_followers(&self) -> bool {
+        let has_writer =
+            |layer: &Layer| (0..layer.sublayer_count()).any(|index| layer.writer(index).is_some());
+        self.follows && self.base.layers.iter().any(has_writer)
     }
 
     pub fn refinable_in(&self, file: usize) -> impl Iterator<Item = Refinable<'a>> {

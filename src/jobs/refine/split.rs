@@ -26,27 +26,34 @@ pub struct ChunkSplit {
 }
 
 impl ChunkSplit {
-    /// Both held-out sets are spread over every text and data set. The `skipped` chunks are in no part.
-    pub fn new(corpus: &Corpus, skipped: &BTreeSet<usize>) -> Result<Self> {
+    /// Both held-out sets are spread over every text and data set. The `skipped` chunks are in no part, and
+    /// the check's are drawn here unless they are given.
+    pub fn new(
+        corpus: &Corpus,
+        skipped: &BTreeSet<usize>,
+        check: Option<&[usize]>,
+    ) -> Result<Self> {
         let mut free = scorable(corpus);
         free.retain(|candidate| !skipped.contains(&candidate.chunk));
+        let least = least_held_out(corpus, &free)?;
+        let [for_check, for_tuning] =
+            [2 * TUNING_PARTS, TUNING_PARTS].map(|parts| share(&free, parts).max(least));
+        let mut check = check.map_or_else(|| draw(corpus, &free, for_check), <[usize]>::to_vec);
+        check.retain(|chunk| !skipped.contains(chunk));
+        free.retain(|candidate| !check.contains(&candidate.chunk));
         ensure!(
-            free.len() >= 3,
-            "refining needs at least three chunks of three tokens or more, because two are held out"
+            !check.is_empty() && free.len() > for_tuning,
+            "too many chunks gave NaN or infinity to hold any out"
         );
-        let datasets = if corpus.is_mixed {
-            corpus.portions.len()
-        } else {
-            1
-        };
-        let least = datasets.min(free.len() / 3);
-        let counts = [2 * TUNING_PARTS, TUNING_PARTS].map(|parts| share(&free, parts).max(least));
-        let [check, tuning] = counts.map(|count| {
-            let drawn = draw(corpus, &free, count);
-            free.retain(|candidate| !drawn.contains(&candidate.chunk));
-            drawn
-        });
+        let tuning = draw(corpus, &free, for_tuning);
         Ok(Self::holding_out(corpus, &tuning, &check, skipped))
+    }
+
+    /// Draws the chunks that judge the files of `quantize`: a tenth of each text and data set.
+    pub fn tenth(corpus: &Corpus) -> Result<Vec<usize>> {
+        let free = scorable(corpus);
+        let least = least_held_out(corpus, &free)?;
+        Ok(draw(corpus, &free, free.len().div_ceil(10).max(least)))
     }
 
     /// Gives the division that a checkpoint of version 2 has in its stream. Its one held-out set serves as both.
@@ -92,6 +99,20 @@ impl ChunkSplit {
     pub fn held_out_rows(&self) -> usize {
         self.sequences.rows() - self.first_held_out_row
     }
+}
+
+/// One chunk for each data set, as far as there are enough.
+fn least_held_out(corpus: &Corpus, free: &[Candidate]) -> Result<usize> {
+    ensure!(
+        free.len() >= 3,
+        "rounding with error feedback needs at least three chunks of three tokens or more, because two are held out"
+    );
+    let datasets = if corpus.is_mixed {
+        corpus.portions.len()
+    } else {
+        1
+    };
+    Ok(datasets.min(free.len() / 3))
 }
 
 /// A chunk of fewer than three tokens has none to score.

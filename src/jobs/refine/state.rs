@@ -11,6 +11,10 @@ use crate::engine::{ArrayReader, DAMAGED, Snapshot, Wave};
 use crate::kernels::Workspace;
 use crate::model::Stream;
 use crate::rounding::Outcome;
+use crate::stats::EvaluationFigures;
+
+/// The base's stream, with that of each file that follows it as the payload.
+pub type RefineWave = Wave<Vec<Stream>>;
 
 /// The outcome of each refined tensor of a file, by its name.
 pub type Outcomes = BTreeMap<String, Outcome>;
@@ -39,6 +43,9 @@ pub struct Verdict {
     pub kept: Kept,
     /// The output's fingerprint, by which a resumed run knows a file that is published already.
     pub fingerprint: String,
+    /// For `quantize`, all figures of the base, of the output, and of the output with 8-bit activations.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub figures: Option<[EvaluationFigures; 3]>,
 }
 
 /// Which of the new codes an output has.
@@ -53,7 +60,7 @@ pub enum Kept {
 pub struct RefineSnapshot<'a> {
     pub state: &'a RefineState,
     /// `None` before the first stage and after the last.
-    pub stream: Option<&'a Stream>,
+    wave: Option<&'a RefineWave>,
 }
 
 impl RefineState {
@@ -105,7 +112,7 @@ impl RefineState {
         mut arrays: ArrayReader,
         request: &RefineRequest,
         workspace: &Workspace,
-    ) -> Result<(Self, Option<Wave<()>>)> {
+    ) -> Result<(Self, Option<RefineWave>)> {
         let state = Self::deserialize(content).context(DAMAGED)?;
         let stage_count = request.base.stage_count();
         ensure!(
@@ -117,11 +124,13 @@ impl RefineState {
         let mut wave = None;
         if (1..stage_count).contains(&state.stages) && !state.have_all_failed() {
             let sequences = request.split.sequences.clone();
+            let mut read = || arrays.stream(request.base, workspace, sequences.rows());
+            let followers = request.files.iter().filter(|_| request.has_followers());
             wave = Some(Wave {
                 stage: state.stages,
-                stream: arrays.stream(request.base, workspace, sequences.rows())?,
+                stream: read()?,
+                payload: followers.map(|_| read()).collect::<Result<_>>()?,
                 sequences,
-                payload: (),
             });
         }
         ensure!(arrays.bytes_left() == 0, DAMAGED);
@@ -130,9 +139,9 @@ impl RefineState {
 }
 
 impl<'a> RefineSnapshot<'a> {
-    pub fn of(state: &'a RefineState, wave: Option<&'a Wave<()>>) -> Self {
-        let stream = wave.filter(|wave| wave.stage > 0).map(|wave| &wave.stream);
-        Self { state, stream }
+    pub fn of(state: &'a RefineState, wave: Option<&'a RefineWave>) -> Self {
+        let wave = wave.filter(|wave| wave.stage > 0);
+        Self { state, wave }
     }
 }
 
@@ -142,7 +151,11 @@ impl Snapshot for RefineSnapshot<'_> {
     }
 
     fn arrays(&self) -> Box<dyn Iterator<Item = &[u8]> + '_> {
-        let matrices = self.stream.into_iter().flat_map(Stream::matrices);
+        let streams = self
+            .wave
+            .iter()
+            .flat_map(|wave| [&wave.stream].into_iter().chain(&wave.payload));
+        let matrices = streams.flat_map(Stream::matrices);
         Box::new(matrices.flat_map(|matrix| matrix.bytes_by_row()))
     }
 }

@@ -14,14 +14,14 @@ use crate::rounding::{
 /// Experts of a tensor that try all dampings. The others take the median of their choices.
 const PILOTS: usize = 3;
 
-pub struct SlotTensors<'a> {
-    request: &'a RefineRequest<'a>,
+pub struct SlotTensors<'r, 'a> {
+    request: &'r RefineRequest<'r>,
     compute: Compute<'a>,
-    pub slot: &'a Slot,
-    tensors: Vec<TensorWork<'a>>,
+    pub slot: &'r Slot,
+    tensors: Vec<TensorWork<'r>>,
     /// The matrices that wait to be refined side by side.
     waiting: Vec<(usize, InputStatistics)>,
-    /// The first failure to write.
+    /// The first failure.
     failure: OnceLock<Halt>,
 }
 
@@ -33,12 +33,12 @@ struct TensorWork<'a> {
     outcome: Outcome,
 }
 
-impl<'a> SlotTensors<'a> {
+impl<'r, 'a> SlotTensors<'r, 'a> {
     pub fn new(
-        request: &'a RefineRequest<'a>,
+        request: &'r RefineRequest<'r>,
         compute: Compute<'a>,
-        slot: &'a Slot,
-        tensors: Vec<Refinable<'a>>,
+        slot: &'r Slot,
+        tensors: Vec<Refinable<'r>>,
     ) -> Self {
         let base = request.base;
         // Feedback adds to the error of a row that is looked up, which the trials do not see.
@@ -47,6 +47,9 @@ impl<'a> SlotTensors<'a> {
             tensor,
             dampings: if is_looked_up {
                 &DAMPINGS[..1]
+            } else if request.follows {
+                // Trials would judge the weights as they are before they move.
+                &DAMPINGS[2..]
             } else {
                 &DAMPINGS
             },
@@ -73,13 +76,17 @@ impl<'a> SlotTensors<'a> {
         }
     }
 
+    pub fn fail(&self, halt: Halt) {
+        self.failure.get_or_init(|| halt);
+    }
+
     /// Whether further work would be in vain.
     pub fn has_halted(&self) -> bool {
         self.compute.is_stopped() || self.failure.get().is_some()
     }
 
     /// Refines what still waits, and gives each tensor's outcome.
-    pub fn finish(mut self) -> Result<Vec<(Refinable<'a>, Outcome)>, Halt> {
+    pub fn finish(mut self) -> Result<Vec<(Refinable<'r>, Outcome)>, Halt> {
         self.refine_waiting();
         if self.has_halted() {
             return Err(self.failure.take().unwrap_or(Halt::Stopped));
@@ -109,6 +116,7 @@ impl<'a> SlotTensors<'a> {
                 .map(|(matrix, work)| MatrixTask {
                     matrix,
                     dampings: work.dampings_to_try(),
+                    rescales: self.request.follows,
                 });
             refine_matrices(self.compute, &inputs, &tasks.collect::<Vec<_>>())
         });

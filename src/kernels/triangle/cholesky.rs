@@ -15,7 +15,7 @@ const BAND_ROWS: usize = 96;
 /// Columns whose sums the substitution keeps in registers.
 const PIECE_COLUMNS: usize = 64;
 
-/// Turns H into U. Gives `None` if H is not positive definite, and after a stop.
+/// Turns H into U, and any extra columns C into U⁻ᵀ·C. Gives `None` if H is not positive definite, and after a stop.
 pub fn cholesky(compute: Compute, mut matrix: Triangle) -> Option<Triangle> {
     let mut rows = matrix.rows_mut();
     let mut later = &mut rows[..];
@@ -35,7 +35,7 @@ pub fn cholesky(compute: Compute, mut matrix: Triangle) -> Option<Triangle> {
             }
             rests.push(rest);
         }
-        if !later.is_empty() {
+        if !rests[0].is_empty() {
             substitute(&lower, &mut rests);
             let rests: Vec<&[f32]> = rests.iter().map(|rest| &**rest).collect();
             PackedColumns::new(compute, Arithmetic::F32, &rests).add_to(later, -1.0);

@@ -58,14 +58,25 @@ impl ErrorPanel {
 
     /// Σ (input · errors)² over all rows of `inputs` and of the panel.
     pub fn energy(&self, inputs: &Matrix) -> f64 {
+        self.sum_over_products(inputs, |_, products| {
+            vectorized(
+                #[inline(always)]
+                || math::sum_of_squares(products.as_flattened()),
+            )
+        })
+    }
+
+    /// Sums `term` over blocks of `inputs`. It gets a block's first row, and each row's products with the panel.
+    pub fn sum_over_products(
+        &self,
+        inputs: &Matrix,
+        mut term: impl FnMut(usize, &[ColumnValues]) -> f32,
+    ) -> f64 {
         let mut total = 0.0;
-        for inputs in Vec::from_iter(inputs.iter_rows()).chunks(BLOCK) {
+        for (index, inputs) in Vec::from_iter(inputs.iter_rows()).chunks(BLOCK).enumerate() {
             let mut products = [[0.0; PANEL_ROWS]; BLOCK + MAX_TILE_ROWS];
             self.add_products(inputs, 0..self.width, &mut products);
-            total += f64::from(vectorized(
-                #[inline(always)]
-                || math::sum_of_squares(products[..inputs.len()].as_flattened()),
-            ));
+            total += f64::from(term(index * BLOCK, &products[..inputs.len()]));
         }
         total
     }

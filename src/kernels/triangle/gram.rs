@@ -78,7 +78,7 @@ impl<'a> PackedColumns<'a> {
         }
     }
 
-    /// `rows` are those of a triangle, with one for each column.
+    /// `rows` are those of a triangle, with one for each of the first columns.
     pub fn add_to(&self, rows: &mut [&mut [f32]], sign: f32) {
         let tile_rows = self.compute.kernel.tile_rows();
         let even_rows = (rows.len() / (4 * parallel::threads())).clamp(tile_rows, TASK_ROWS);

@@ -14,10 +14,11 @@ use super::workspace::{Buffer, Workspace};
 /// The fewest rows that are worth a task.
 const TASK_ROWS: usize = 32;
 
-/// The upper triangle of a square matrix. Row `r` holds the columns from `r` on.
+/// The upper triangle of a square matrix. Row `r` holds the columns from `r` on, and then any extra ones.
 pub struct Triangle {
     values: Buffer<f32>,
     size: usize,
+    extra: usize,
 }
 
 impl Triangle {
@@ -27,8 +28,22 @@ impl Triangle {
         size: usize,
         fill: impl Fn(usize, &mut [f32]) + Sync,
     ) -> Self {
-        let values = workspace.buffer(value_count(size));
-        let mut triangle = Self { values, size };
+        Self::with_extra_columns(workspace, size, 0, fill)
+    }
+
+    /// The same with `extra` columns to the right of the square.
+    pub fn with_extra_columns(
+        workspace: &Workspace,
+        size: usize,
+        extra: usize,
+        fill: impl Fn(usize, &mut [f32]) + Sync,
+    ) -> Self {
+        let values = workspace.buffer(value_count(size) + size * extra);
+        let mut triangle = Self {
+            values,
+            size,
+            extra,
+        };
         triangle.update(fill);
         triangle
     }
@@ -45,7 +60,13 @@ impl Triangle {
     #[inline(always)]
     pub fn row(&self, row: usize) -> &[f32] {
         let len = self.size - row;
-        &self.values[value_count(self.size) - value_count(len)..][..len]
+        &self.values[value_count(self.size) - value_count(len) + row * self.extra..]
+            [..len + self.extra]
+    }
+
+    #[inline(always)]
+    pub fn extra_columns(&self, row: usize) -> &[f32] {
+        &self.row(row)[self.size - row..]
     }
 
     /// Reads the triangle as a symmetric matrix.
@@ -67,7 +88,7 @@ impl Triangle {
 
     fn rows_mut(&mut self) -> Vec<&mut [f32]> {
         let mut rest = &mut self.values[..];
-        let lens = (1..=self.size).rev();
+        let lens = (1..=self.size).rev().map(|len| len + self.extra);
         lens.filter_map(|len| rest.split_off_mut(..len)).collect()
     }
 }

@@ -18,13 +18,22 @@ use super::residual::{AttnRes, Branch, Connection};
 use crate::kernels::{Matrix, Operand, math};
 use crate::model::spec::{LayerSpec, OperatorSpec, SublayerSpec};
 use crate::model::{
-    Batch, Binder, Demand, Footprint, Halt, Norm, Normed, Pass, ResidualState, Stream,
+    Batch, Binder, Demand, Footprint, Halt, Norm, Normed, Pass, ResidualState, Stream, Weight,
 };
 
 pub struct Layer {
     sublayers: Vec<Sublayer>,
     output_scale: Option<f32>,
     output_attn_res: Option<AttnRes>,
+}
+
+/// A matrix whose product, times `scale`, is added to the residual stream.
+#[derive(Clone, Copy)]
+pub struct Writer<'a> {
+    pub weight: &'a Weight,
+    pub scale: f32,
+    /// Whether its sublayer adds nothing else, as it does with experts.
+    pub is_alone: bool,
 }
 
 impl Layer {
@@ -116,14 +125,67 @@ impl Layer {
                 None => return Ok(None),
             }
         }
-        if let (Some(scale), Some(end)) = (self.output_scale, states.last_mut()) {
-            end.update(0..start.rows(), |_, values| math::scale(values, scale));
+        if let Some(end) = states.last_mut() {
+            self.scale_output(end);
         }
         self.show_states(pass, stream, &states);
-        Ok(states.pop().map(|end| match &self.output_attn_res {
-            Some(attn_res) => attn_res.read(pass, &end, &mut stream.shared),
+        Ok(states
+            .pop()
+            .map(|end| self.read_output(pass, end, &mut stream.shared)))
+    }
+
+    pub fn sublayer_count(&self) -> usize {
+        self.sublayers.len()
+    }
+
+    /// Does one part of [`Self::run`]. `residuals` are those at the layer's start, and after the sublayer before.
+    pub fn run_sublayer(
+        &self,
+        index: usize,
+        pass: &mut Pass,
+        [start, latest]: [&Matrix; 2],
+        shared: &mut [Matrix],
+        demand: Demand,
+    ) -> Result<Option<Matrix>, Halt> {
+        self.sublayers[index].run(pass, start, latest, shared, demand)
+    }
+
+    /// Turns the residual after the last sublayer into the layer's result.
+    pub fn finish(&self, pass: &mut Pass, mut end: Matrix, shared: &mut [Matrix]) -> Matrix {
+        self.scale_output(&mut end);
+        self.read_output(pass, end, shared)
+    }
+
+    fn scale_output(&self, end: &mut Matrix) {
+        if let Some(scale) = self.output_scale {
+            end.update(0..end.rows(), |_, values| math::scale(values, scale));
+        }
+    }
+
+    fn read_output(&self, pass: &mut Pass, end: Matrix, shared: &mut [Matrix]) -> Matrix {
+        match &self.output_attn_res {
+            Some(attn_res) => attn_res.read(pass, &end, shared),
             None => end,
-        }))
+        }
+    }
+
+    /// Finds the matrix through which a sublayer writes to the residual stream, unless a norm or a blend follows it.
+    pub fn writer(&self, index: usize) -> Option<Writer<'_>> {
+        let sublayer = &self.sublayers[index];
+        let (weight, is_alone) = match &sublayer.operator {
+            Operator::Mixer(mixer) => (mixer.output()?, true),
+            Operator::FeedForward(ffn) => ffn.output()?,
+            Operator::PerLayerInput(_) => return None,
+        };
+        let is_added = matches!(
+            sublayer.connection,
+            Connection::Latest | Connection::LayerStart
+        );
+        (is_added && sublayer.post_norm.is_none()).then_some(Writer {
+            weight,
+            scale: sublayer.residual_scale,
+            is_alone,
+        })
     }
 
     /// Shows the observer the layer's input and `states`, the residual after each sublayer.

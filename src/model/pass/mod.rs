@@ -65,6 +65,11 @@ impl Halt {
 }
 
 impl Pass<'_> {
+    /// The same pass with another observer.
+    pub fn observed_by<'a>(&'a self, observer: &'a mut dyn Observer) -> Pass<'a> {
+        Pass { observer, ..*self }
+    }
+
     pub(super) fn batches(&self) -> Vec<Batch> {
         self.sequences.batches(self.batch_rows)
     }

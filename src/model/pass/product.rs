@@ -41,7 +41,7 @@ impl<'a> Multiplication<'a> {
 
 impl Pass<'_> {
     /// Multiplies an input with several dense weights, and puts their results side by side.
-    pub(in crate::model) fn project<'w>(
+    pub fn project<'w>(
         &self,
         input: &Input,
         weights: impl IntoIterator<Item = &'w Weight>,

@@ -10,13 +10,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, ensure};
 
 use self::screening::Screening;
-use self::setup::{Setup, Sources};
+use self::setup::Setup;
+pub(super) use self::setup::Sources;
 use super::outputs::{FileKind, Replace};
 use super::running::{Phase, Runner};
 use super::{Pipeline, Settings, console};
-use crate::engine::{Checkpoints, StoredCheckpoint, Wave, describe_halt};
+use crate::engine::{Checkpoints, StoredCheckpoint, describe_halt};
 use crate::jobs::{
-    self, Judge, Kept, NoVerdict, RefineJob, RefineRequest, RefineSnapshot, RefineState,
+    self, Judge, Kept, NoVerdict, RefineJob, RefineRequest, RefineSnapshot, RefineState, RefineWave,
 };
 use crate::model::Halt;
 use crate::report::write_refinement;
@@ -33,15 +34,46 @@ struct Work<'a> {
     setup: &'a Setup<'a>,
     request: RefineRequest<'a>,
     state: RefineState,
-    wave: Option<Wave<()>>,
+    wave: Option<RefineWave>,
     screening: Screening,
 }
 
 pub fn refine(settings: &Settings, job: &Refining, out: &mut dyn Write) -> Result<()> {
     let (mut pipeline, inputs) = Pipeline::open(settings)?;
     let sources = Sources::load(&mut pipeline, inputs, job)?;
-    let mut setup = Setup::new(&pipeline, &sources, &BTreeSet::new())?;
-    let mut plans = setup.plan(&mut pipeline)?;
+    run(&mut pipeline, &sources, out, print_summaries)
+}
+
+fn print_summaries(
+    request: &RefineRequest,
+    state: &RefineState,
+    out: &mut dyn Write,
+) -> Result<()> {
+    for (place, (&file, verdict)) in state.verdicts.iter().enumerate() {
+        if verdict.kept == Kept::Nothing {
+            console::warn(&format!(
+                "new codes did not bring {} nearer to the base, so its output is a plain copy",
+                request.files[file].source().path().display()
+            ));
+        }
+        if place > 0 {
+            writeln!(out)?;
+        }
+        write_refinement(request, file, &state.outcomes[file], verdict, out)?;
+    }
+    Ok(out.flush()?)
+}
+
+/// Rounds, judges and publishes the files. The checkpoint stays until `conclude` has dealt with the verdicts.
+pub(super) fn run(
+    pipeline: &mut Pipeline,
+    sources: &Sources,
+    out: &mut dyn Write,
+    conclude: impl FnOnce(&RefineRequest, &RefineState, &mut dyn Write) -> Result<()>,
+) -> Result<()> {
+    let settings = pipeline.settings;
+    let mut setup = Setup::new(pipeline, sources, &BTreeSet::new())?;
+    let mut plans = setup.plan(pipeline)?;
     if !settings.is_dry_run {
         setup.destinations.lock(&mut pipeline.guard)?;
     }
@@ -51,35 +83,40 @@ pub fn refine(settings: &Settings, job: &Refining, out: &mut dyn Write) -> Resul
             // A refusal should not have to wait for the screening.
             Work::new(&setup, Screening::default()).check_outputs(settings.replace)?;
         }
-        screening = screening::screen(&mut pipeline, &sources)?;
-        setup = Setup::new(&pipeline, &sources, &screening.bad_chunks)?;
-        plans = setup.plan(&mut pipeline)?;
+        screening = screening::screen(pipeline, sources)?;
+        setup = Setup::new(pipeline, sources, &screening.bad_chunks)?;
+        plans = setup.plan(pipeline)?;
     }
     let [rounding, judging] = plans.map(|plan| Phase::new(plan, [&sources.base]));
     let mut work = Work::new(&setup, screening);
-    work.resume(&mut pipeline, &rounding)?;
+    work.resume(pipeline, &rounding)?;
     work.check_outputs(settings.replace)?;
 
     pipeline.warnings.extend(setup.warnings());
-    let lines = setup.describe(&pipeline, [&rounding.plan, &judging.plan]);
+    // `quantize` has given its own plan.
+    let lines = match work.request.follows {
+        true => vec![],
+        false => setup.describe(pipeline, [&rounding.plan, &judging.plan]),
+    };
     pipeline.announce(&rounding.plan, lines, out)?;
     if settings.is_dry_run {
         return Ok(());
     }
 
-    work.prepare_drafts(&pipeline)?;
+    work.prepare_drafts(pipeline)?;
     if let Err(halt) = pipeline.run(&rounding, |runner| work.round(runner)) {
         let halt = halt.renumbered(|sequence| setup.split.order[sequence]);
-        return Err(work.give_up(&mut pipeline, &halt, screening::describe(&sources, &halt)));
+        return Err(work.give_up(pipeline, &halt, screening::describe(sources, &halt)));
     }
     if let Err(halt) = pipeline.run(&judging, |runner| work.judge(runner)) {
-        return Err(work.give_up(&mut pipeline, &halt, describe_in_check(&halt)));
+        return Err(work.give_up(pipeline, &halt, describe_in_check(&halt)));
     }
-    if let Err(error) = work.publish(&mut pipeline) {
+    if let Err(error) = work.publish(pipeline) {
         let cause = format!("{error:#}");
-        return Err(work.give_up(&mut pipeline, &Halt::failed(error), cause));
+        return Err(work.give_up(pipeline, &Halt::failed(error), cause));
     }
-    work.finish(&pipeline, out)
+    conclude(&work.request, &work.state, out)?;
+    work.finish(pipeline)
 }
 
 fn describe_in_check(halt: &Halt) -> String {
@@ -170,11 +207,21 @@ impl<'a> Work<'a> {
     }
 
     fn round(&mut self, runner: &mut Runner) -> Result<(), Halt> {
+        let drafts = self.setup.followers().map_err(Halt::failed)?;
+        runner
+            .plan
+            .limit_pages(&Vec::from_iter(drafts.iter().chain([self.request.base])));
+        let label = if self.request.follows {
+            "rounding"
+        } else {
+            "refining"
+        };
         let mut job = RefineJob {
+            drafts: &drafts,
             request: &self.request,
             state: &mut self.state,
         };
-        let progress = runner.progress("refining", job.work());
+        let progress = runner.progress(label, job.work());
         runner.drive(&mut job, &mut self.wave, &progress)?;
         progress.finish();
         Ok(())
@@ -212,28 +259,9 @@ impl<'a> Work<'a> {
         Ok(())
     }
 
-    /// Prints the summaries and clears up. It fails if a file was given up.
-    fn finish(self, pipeline: &Pipeline, out: &mut dyn Write) -> Result<()> {
+    /// Clears up. It fails if a file was given up.
+    fn finish(self, pipeline: &Pipeline) -> Result<()> {
         let name = |file: usize| self.request.files[file].source().path().display();
-        for (place, (&file, verdict)) in self.state.verdicts.iter().enumerate() {
-            if verdict.kept == Kept::Nothing {
-                console::warn(&format!(
-                    "new codes did not bring {} nearer to the base, so its output is a plain copy",
-                    name(file)
-                ));
-            }
-            if place > 0 {
-                writeln!(out)?;
-            }
-            write_refinement(
-                &self.request,
-                file,
-                &self.state.outcomes[file],
-                verdict,
-                out,
-            )?;
-        }
-        out.flush()?;
         self.discard(pipeline)?;
         let failures = self.state.failures.iter();
         let causes: Vec<_> = failures

@@ -28,10 +28,12 @@ const HELD_OUT_IN_IDENTITY: &str = "choice of held-out chunks";
 pub struct Sources {
     pub base: Model,
     /// The quantized files, with the places of their tensors in the base.
-    quants: Vec<(Model, Vec<TensorPair>)>,
+    pub quants: Vec<(Model, Vec<TensorPair>)>,
     pub corpus: Corpus,
     /// The name of each shard of each output.
     pub outputs: Vec<Vec<PathBuf>>,
+    /// For `quantize`, whose files follow the base, the chunks that it has kept for the check.
+    pub tenth: Option<Vec<usize>>,
 }
 
 /// All that also depends on which chunks are used.
@@ -68,6 +70,7 @@ impl Sources {
             quants,
             corpus,
             outputs,
+            tenth: None,
         })
     }
 }
@@ -97,13 +100,22 @@ impl<'a> Setup<'a> {
             quants,
             corpus,
             outputs,
+            tenth,
         } = sources;
         let fingerprints = quants
             .iter()
             .map(|(model, _)| model_fingerprint(&model.gguf));
         // Stored checkpoints hold these names and values, and the drafts' folder is named after them.
         let own = [
-            ("command", "refine".into()),
+            (
+                "command",
+                if tenth.is_some() {
+                    "quantize"
+                } else {
+                    "refine"
+                }
+                .into(),
+            ),
             (
                 "list of quantized files",
                 fingerprints.collect::<Result<Vec<_>>>()?.join(","),
@@ -125,7 +137,7 @@ impl<'a> Setup<'a> {
         let split = if has_one_held_out_set {
             ChunkSplit::of_version_2(corpus)
         } else {
-            let split = ChunkSplit::new(corpus, skipped)?;
+            let split = ChunkSplit::new(corpus, skipped, tenth.as_deref())?;
             let held_out = [&split.tuning[..], &split.check].concat();
             identity.insert(HELD_OUT_IN_IDENTITY.into(), chunks_fingerprint(&held_out));
             split
@@ -141,7 +153,7 @@ impl<'a> Setup<'a> {
         };
         let types: Vec<_> = Codebook::types().map(|ty| ty.name()).collect();
         ensure!(
-            setup.request().slots().next().is_some(),
+            tenth.is_some() || setup.request().slots().next().is_some(),
             "there is nothing to refine: no weight has been quantized to {}",
             types.join(", ")
         );
@@ -161,6 +173,7 @@ impl<'a> Setup<'a> {
             files: files.collect(),
             split: &self.split,
             threads: self.threads,
+            follows: self.sources.tenth.is_some(),
         }
     }
 
@@ -168,7 +181,25 @@ impl<'a> Setup<'a> {
     pub fn plan(&self, pipeline: &mut Pipeline) -> Result<[Plan; 2]> {
         let request = self.request();
         let memory = pipeline.memory();
-        pipeline.plan([request.needs(), Judge::needs(&request, memory)])
+        pipeline.plan([
+            request.needs(request.files.len()),
+            Judge::needs(&request, memory),
+        ])
+    }
+
+    /// Binds the drafts that follow the base.
+    pub fn followers(&self) -> Result<Vec<Model>> {
+        let drafts = self
+            .destinations
+            .drafts
+            .iter()
+            .filter(|_| self.request().has_followers());
+        drafts
+            .map(|draft| {
+                self.overrides
+                    .bind_like(&self.sources.base, Gguf::open(&draft.paths[0])?)
+            })
+            .collect()
     }
 
     pub fn warnings(&self) -> Vec<String> {

@@ -68,6 +68,12 @@ impl Experts {
         })
     }
 
+    /// The matrices whose weighted products add up to the result, if it is that simple.
+    pub fn output(&self) -> Option<&Weight> {
+        let is_plain = self.latent.is_none() && self.post_norm.is_none() && !self.weighs_inputs;
+        is_plain.then_some(&self.mlp.down)
+    }
+
     pub fn work(&self) -> f64 {
         let latent = self.latent.as_ref().map_or(0.0, LatentMoe::work);
         // The router's product is in `f32`.

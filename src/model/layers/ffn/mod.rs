@@ -36,6 +36,15 @@ impl FeedForward {
         Ok(Self { dense, experts })
     }
 
+    /// A matrix whose product is added to the result as it is, and whether nothing else is.
+    pub fn output(&self) -> Option<(&Weight, bool)> {
+        let is_plain = |dense: &&Dense| dense.output_gate.is_none() && dense.post_norm.is_none();
+        match self.dense.as_ref().filter(is_plain) {
+            Some(dense) => Some((&dense.mlp.down, self.experts.is_none())),
+            None => Some((self.experts.as_ref()?.output()?, false)),
+        }
+    }
+
     pub fn work(&self) -> f64 {
         let dense = self.dense.as_ref().map_or(0.0, |dense| dense.mlp.work());
         dense + self.experts.as_ref().map_or(0.0, Experts::work)

@@ -131,6 +131,10 @@ impl ShortConv {
 }
 
 impl Mixer for ShortConv {
+    fn output(&self) -> Option<&Weight> {
+        Some(&self.output)
+    }
+
     fn work(&self, _: usize) -> f64 {
         self.input.work() + self.output.work()
     }

@@ -280,6 +280,10 @@ fn bind_projections(binder: &mut Binder, columns: &DeltaColumns) -> Result<Vec<W
 }
 
 impl Mixer for DeltaNet {
+    fn output(&self) -> Option<&Weight> {
+        Some(&self.output)
+    }
+
     fn work(&self, _: usize) -> f64 {
         let (mixed_len, width) = (self.output.width, self.output.rows);
         let products = (self.projected_len() + mixed_len) * width;

@@ -161,6 +161,10 @@ impl Kda {
 }
 
 impl Mixer for Kda {
+    fn output(&self) -> Option<&Weight> {
+        Some(&self.output)
+    }
+
     fn work(&self, _: usize) -> f64 {
         // Each value of the state takes four multiply-adds in `f32`.
         let scan = 8 * self.output.width * self.spec.head_dim;

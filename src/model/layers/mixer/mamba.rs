@@ -143,6 +143,10 @@ fn bind_dt_b_c_norms(binder: &mut Binder, spec: &MambaSpec) -> Result<Vec<Norm>>
 }
 
 impl Mixer for Mamba {
+    fn output(&self) -> Option<&Weight> {
+        Some(&self.output)
+    }
+
     fn work(&self, _: usize) -> f64 {
         // With its exponential, each value of the state takes about twelve multiply-adds in `f32`.
         let scan = 24 * self.spec.inner_size * self.spec.state_size;

@@ -158,6 +158,10 @@ impl Mamba2 {
 }
 
 impl Mixer for Mamba2 {
+    fn output(&self) -> Option<&Weight> {
+        Some(&self.output)
+    }
+
     fn work(&self, _: usize) -> f64 {
         // Each value of the state takes three multiply-adds in `f32`.
         let scan = 6 * self.spec.inner_size * self.spec.state_size;

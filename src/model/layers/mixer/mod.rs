@@ -21,7 +21,7 @@ use self::mamba::Mamba;
 use self::mamba2::Mamba2;
 use crate::kernels::Matrix;
 use crate::model::spec::MixerSpec;
-use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass};
+use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Weight};
 
 pub fn bind(binder: &mut Binder, spec: &MixerSpec) -> Result<Box<dyn Mixer>> {
     Ok(match spec {
@@ -37,6 +37,11 @@ pub fn bind(binder: &mut Binder, spec: &MixerSpec) -> Result<Box<dyn Mixer>> {
 }
 
 pub trait Mixer: Send + Sync {
+    /// The matrix whose product is the result, if there is one.
+    fn output(&self) -> Option<&Weight> {
+        None
+    }
+
     /// Counts the multiply-adds for one token in a sequence of `context`. Those in `f32` count twice.
     fn work(&self, context: usize) -> f64;
 

@@ -126,6 +126,10 @@ fn bind_sharing(binder: &mut Binder, spec: &AttentionSpec) -> Result<()> {
 }
 
 impl Mixer for Attention {
+    fn output(&self) -> Option<&Weight> {
+        Some(&self.output)
+    }
+
     fn work(&self, context: usize) -> f64 {
         let (mixed_len, width) = (self.output.width, self.output.rows);
         let keys_behind = self.spec.window.unwrap_or(context).min(context / 2);

@@ -257,6 +257,10 @@ fn bind_gate(binder: &mut Binder, spec: &MlaSpec) -> Result<Option<Weight>> {
 }
 
 impl Mixer for LatentAttention {
+    fn output(&self) -> Option<&Weight> {
+        Some(&self.output)
+    }
+
     fn work(&self, context: usize) -> f64 {
         let shape = self.shape(self.spec.heads);
         let query_up = self.query_up.as_ref().map_or(0.0, |up| up.weight.work());

@@ -1,0 +1,81 @@
+//! Flags that say how large a file is to be and which types it may have, for `recipe` and `quantize`.
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+
+use super::enums;
+use crate::cli::Usage;
+use crate::recipe::{Mix, Quantizer, SizeTarget, Ties, TypePolicy};
+use crate::units::parse_bytes;
+
+#[derive(Debug, clap::Args)]
+#[command(group = clap::ArgGroup::new("target").args(["size", "bpw"]).required(true).multiple(true))]
+pub struct PlanFlags {
+    /// The most that the whole file may take: 12GiB, a stock mix such as Q4_K_M, or a GGUF file to match
+    #[arg(long, value_name = "SIZE,...")]
+    size: Vec<String>,
+    /// The most bits per weight, as llama.cpp counts them
+    #[arg(long, value_name = "BITS,...", value_delimiter = ',', value_parser = parse_bits)]
+    bpw: Vec<f64>,
+    /// Give the tensors that REGEX matches one of these types, inside the size; the first match wins
+    #[arg(long, value_name = "REGEX=TYPE,...")]
+    pin: Vec<String>,
+    /// The types to choose from, such as q3_K,q4_K [default: all but floats and trellis types]
+    #[arg(long, value_name = "TYPE,...", value_delimiter = ',')]
+    types: Vec<String>,
+    /// Which tensors share a type, so that a runtime can fuse them
+    #[arg(long, value_name = "TENSORS", default_value = "gate-up", value_parser = enums::ties())]
+    tie: Ties,
+    /// Leave out the rounding of the output matrix's input that llama.cpp does on a CPU
+    #[arg(long)]
+    pub weights_only: bool,
+}
+
+impl PlanFlags {
+    pub fn targets(&self, has_folder: bool) -> Result<Vec<SizeTarget>> {
+        let mut targets = Vec::from_iter(self.bpw.iter().copied().map(SizeTarget::BitsPerWeight));
+        for text in &self.size {
+            // A file's name may have a comma too.
+            let is_one_file = Path::new(text).is_file();
+            for size in text.split(|c| c == ',' && !is_one_file) {
+                targets.push(parse_size(size)?);
+            }
+        }
+        // Each shard of one file gives the same target.
+        targets.dedup_by(|next, first| !next.files().is_empty() && next.files() == first.files());
+        if targets.len() > 1 && !has_folder {
+            let cause =
+                "several sizes need -o FOLDER; a comma separates sizes, and a fraction has a point";
+            bail!(Usage(cause.into()));
+        }
+        Ok(targets)
+    }
+
+    pub fn policy(&self, quantizer: Quantizer) -> Result<TypePolicy> {
+        TypePolicy::parse(quantizer, &self.types, &self.pin, self.tie)
+    }
+}
+
+fn parse_size(text: &str) -> Result<SizeTarget> {
+    let path = Path::new(text);
+    if let Some(mix) = Mix::named(text).filter(|_| !path.is_file()) {
+        return Ok(SizeTarget::Mix(mix));
+    }
+    match parse_bytes(text) {
+        Ok(bytes) => Ok(SizeTarget::Bytes(bytes, text.to_owned())),
+        Err(_) if path.exists() || text.ends_with(".gguf") => SizeTarget::like_file(path),
+        Err(error) => bail!(Usage(format!(
+            "invalid value {text:?} for --size: {error}, a stock mix such as Q4_K_M, or a GGUF file"
+        ))),
+    }
+}
+
+fn parse_bits(text: &str) -> Result<f64> {
+    let bits = text.parse().unwrap_or(f64::NAN);
+    ensure!(
+        bits > 0.0 && bits <= 1000.0,
+        "expected a number of bits such as 3.5"
+    );
+    Ok(bits)
+}

@@ -1,0 +1,101 @@
+//! `quantize`: calibrates, plans the types, writes plain files, and has `refine`'s job improve and judge them.
+//!
+//! Each step leaves its result in a work folder, where a resumed run finds it.
+
+mod files;
+mod overview;
+mod results;
+mod setup;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use self::setup::Setup;
+use super::calibrate::{Calibration, Output, Scores, calibrate};
+use super::console::Stdout;
+use super::{ModelSource, Pipeline, Settings, refine};
+use crate::engine::StoredCheckpoint;
+use crate::recipe::{SizeTarget, TypePolicy};
+use crate::text::DataRequest;
+
+/// What `quantize` is given besides the [`Settings`].
+pub struct Quantizing<'a> {
+    pub targets: Vec<SizeTarget>,
+    pub policy: TypePolicy,
+    /// Whether the plan allows for llama.cpp's rounding of the output matrix's input.
+    pub counts_input_rounding: bool,
+    /// A report with sensitivities, or one for each shard of a job. Without any, the probes are run.
+    pub reports: &'a [PathBuf],
+    pub probe_effort: f64,
+    /// The most bytes of tensors in one shard of an output.
+    pub shard_bytes: Option<u64>,
+    pub output: &'a Path,
+    pub is_folder: bool,
+}
+
+pub fn quantize(settings: &Settings, job: Quantizing, out: &mut dyn Write) -> Result<()> {
+    // Check the sizes, the outputs, the memory and the disk, so that no mistake shows only after hours.
+    let (mut pipeline, inputs) = Pipeline::open(settings)?;
+    let (setup, base, corpus) = Setup::new(&mut pipeline, inputs, job)?;
+    let plan = overview::announce(&mut pipeline, &setup, &base, &corpus, out)?;
+    if settings.is_dry_run {
+        return Ok(());
+    }
+    setup.start_work(&mut pipeline)?;
+
+    if !(settings.resumes && is_calibrated(&setup)) {
+        let corpus = corpus.without(&setup.tenth);
+        let settings = Settings {
+            model: ModelSource::File(base.gguf.path()),
+            data: DataRequest::default(),
+            corpus: Some(&corpus),
+            ..settings.clone()
+        };
+        calibrate(&settings, &calibration(&setup), &mut Stdout::muted())?;
+    }
+    let plain_files = files::write_plain(&mut pipeline, &setup, &base, plan)?;
+    let sources = setup.sources(&mut pipeline, base, corpus, &plain_files)?;
+    refine::run(&mut pipeline, &sources, out, |request, state, out| {
+        results::write(&setup, &sources.corpus, request, state, out)
+    })?;
+    drop(sources);
+    setup.remove_work(&pipeline);
+    Ok(())
+}
+
+fn calibration<'a>(setup: &'a Setup) -> Calibration<'a> {
+    Calibration {
+        draft: None,
+        runs_prediction_layers: false,
+        recorded_output: None,
+        shard: (1, 1),
+        in_files: &[],
+        output: Output {
+            named: Some(&setup.imatrix),
+            format: None,
+            frequency: 0,
+            copy_frequency: 0,
+        },
+        scores: Scores {
+            perplexity: false,
+            layer_similarity: false,
+            lim_scores: false,
+            weight_scores: false,
+            probe_effort: setup
+                .given_report
+                .is_none()
+                .then_some(setup.job.probe_effort),
+            report: Some(&setup.report),
+            html: None,
+        },
+    }
+}
+
+/// The main job removes its checkpoint only once both files are whole.
+fn is_calibrated(setup: &Setup) -> bool {
+    setup.imatrix.exists()
+        && setup.report.exists()
+        && StoredCheckpoint::all_beside(&setup.imatrix).is_empty()
+}
