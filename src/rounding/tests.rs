@@ -465,11 +465,10 @@ fn plain_rounding_keeps_zeros_and_stays_finite() {
         for size in [1e-30, -0.5, 0.5, 1e9] {
             let (values, _) = plainly(ty, &[1.0; WIDTH], &|_, values| values.fill(size));
             assert!(values.iter().all(|value| value.is_finite()), "{ty}");
-            assert!(
-                size.abs() != 0.5 || (values[7] / size - 1.0).abs() < 0.3,
-                "{ty}: {}",
-                values[7]
-            );
+            // A grid has few points whose coordinates are all equal, and the trials do not aim at them.
+            if size.abs() == 0.5 && Codebook::of(ty).unwrap().run_len() == 1 {
+                assert!((values[7] / size - 1.0).abs() < 0.01, "{ty}: {}", values[7]);
+            }
         }
     }
 }

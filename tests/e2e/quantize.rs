@@ -71,9 +71,9 @@ fn llama_cpp_finds_each_kind_of_model_better_than_the_stock_mix() {
         llama_cpp::run(
             &folder,
             "llama-quantize",
-            "--imatrix imatrix.gguf model.gguf stock.gguf Q4_1 1",
+            "--imatrix imatrix.gguf model.gguf stock.gguf Q4_K_M 1",
         );
-        let flags = "--report report.json --size Q4_1 --split-max-size 1GB";
+        let flags = "--report report.json --size Q4_K_M";
         folder
             .run(&format!("quantize {JOB} {flags} -o ours.gguf"))
             .succeeded();
@@ -90,6 +90,19 @@ fn llama_cpp_finds_each_kind_of_model_better_than_the_stock_mix() {
     });
 }
 
+#[test]
+#[ignore = "needs LLAMA_CPP_BIN"]
+fn llama_cpp_loads_our_shards() {
+    let folder = folder_for(Tiny::new("llama"));
+    llama_cpp::save_logits(&folder, JUDGED);
+    let flags = "--report report.json --size Q4_K_M --split-max-size 50KB";
+    folder
+        .run(&format!("quantize {JOB} {flags} -o ours.gguf"))
+        .succeeded();
+    let divergence = llama_cpp::divergence(&folder, "ours-00001-of-00002.gguf", JUDGED);
+    assert!(divergence < 0.02, "{divergence}");
+}
+
 /// One model for each kind of mixer and FFN.
 const KINDS: [&str; 9] = [
     "llama",
@@ -99,7 +112,7 @@ const KINDS: [&str; 9] = [
     "qwen3next",
     "kimi-linear",
     "mamba",
-    "mamba2",
+    "granitehybrid",
     "lfm2",
 ];
 

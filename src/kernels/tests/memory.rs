@@ -76,7 +76,8 @@ fn an_operand_stays_within_its_row_bytes() {
                 rows,
                 width,
             );
-            let bound = rows * Operand::row_bytes(width) + 3 * SLACK;
+            // Its values, words, steps and squares are a matrix each.
+            let bound = rows * Operand::row_bytes(width) + 4 * SLACK;
             assert!(workspace.high_water_mark() <= bound, "{rows} x {width}");
         }
     }
