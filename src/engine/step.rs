@@ -59,7 +59,7 @@ impl Step<'_> {
     /// Makes the stream that enters the first stage.
     pub fn embed(self, sequences: &Sequences, hooks: Hooks) -> Result<Stream, Halt> {
         let model = self.model;
-        self.run(sequences, hooks, |pass| Ok(model.embed(pass)))
+        self.run(sequences, hooks, |pass| model.embed(pass))
     }
 
     /// Takes the stream through a layer. After a halt its residual is as it was.

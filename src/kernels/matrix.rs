@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
+use anyhow::Result;
 use bytemuck::Pod;
 
 use super::parallel;
 use super::simd::{CACHE_LINE, prefetch};
+use super::spill::Residency;
 use super::workspace::{Buffer, Workspace, with_rounding};
 
 /// The fewest bytes of rows that are worth a task.
@@ -23,6 +25,14 @@ pub fn stride_for<T>(columns: usize) -> usize {
         (lines + 1) * per_line
     } else {
         lines * per_line
+    }
+}
+
+#[inline(always)]
+fn touch<T>(residency: Option<&Residency>, rows: Range<usize>, stride: usize) {
+    if let Some(residency) = residency {
+        let row_bytes = stride * size_of::<T>();
+        residency.touch(rows.start * row_bytes..rows.end * row_bytes);
     }
 }
 
@@ -58,6 +68,18 @@ impl Workspace {
             columns,
             stride,
         }
+    }
+
+    /// Takes a matrix that grows with the wave, and so may lie in a file.
+    pub fn wave_matrix<T: Pod>(&self, rows: usize, columns: usize) -> Result<Matrix<T>> {
+        let stride = stride_for::<T>(columns);
+        Ok(Matrix {
+            values: self.wave_buffer(rows * stride)?,
+            rows,
+            reserved_rows: rows,
+            columns,
+            stride,
+        })
     }
 
     /// Fills the rows in parallel. `fill` gets each row with its index.
@@ -96,13 +118,25 @@ impl<T: Pod + Send + Sync> Matrix<T> {
         self.reserved_rows
     }
 
+    pub fn is_in_file(&self) -> bool {
+        self.values.residency().is_some()
+    }
+
+    /// Counts a use of rows that lie in a file. Only a product's result needs this call from outside.
+    #[inline(always)]
+    pub fn touch(&self, rows: Range<usize>) {
+        touch::<T>(self.values.residency(), rows, self.stride);
+    }
+
     #[inline(always)]
     pub fn row(&self, row: usize) -> &[T] {
+        self.touch(row..row + 1);
         &self.values[row * self.stride..][..self.columns]
     }
 
     #[inline(always)]
     pub fn row_mut(&mut self, row: usize) -> &mut [T] {
+        self.touch(row..row + 1);
         &mut self.values[row * self.stride..][..self.columns]
     }
 
@@ -127,7 +161,7 @@ impl<T: Pod + Send + Sync> Matrix<T> {
     #[inline(always)]
     pub fn prefetch_start(&self, row: usize) {
         let lines = 8 * CACHE_LINE / size_of::<T>();
-        prefetch(&self.row(row)[..lines.min(self.columns)]);
+        prefetch(&self.values[row * self.stride..][..lines.min(self.columns)]);
     }
 
     /// Changes `rows` in parallel. `change` gets each row's index within that range.
@@ -159,11 +193,14 @@ impl<T: Pod + Send + Sync> Matrix<T> {
         let stride = self.stride;
         let least = TASK_BYTES.div_ceil(stride * size_of::<T>());
         let len = parallel::items_per_task(rows.len(), least);
-        let values = self.values[rows.start * stride..rows.end * stride].chunks_mut(len * stride);
+        let (values, residency) = self.values.values_and_residency();
+        let first = rows.start;
+        let values = values[rows.start * stride..rows.end * stride].chunks_mut(len * stride);
         let tasks = values.zip(records.chunks_mut(len)).enumerate();
         parallel::for_each(tasks, |(task, (values, records))| {
             let rows = values.chunks_exact_mut(stride).zip(records);
             for (index, (row, record)) in (task * len..).zip(rows) {
+                touch::<T>(residency, first + index..first + index + 1, stride);
                 change(index, &mut row[..columns], record);
             }
         });

@@ -18,6 +18,7 @@ mod scratch;
 mod select;
 mod shared;
 mod simd;
+mod spill;
 #[cfg(test)]
 mod tests;
 mod tile;
@@ -34,6 +35,7 @@ pub use matrix::Matrix;
 pub use scan::*;
 pub use scratch::Scratch;
 pub use simd::{prefetch, vectorized};
+pub use spill::Spill;
 pub use tile::{Kernel, Tile};
 pub use triangle::*;
 pub use workspace::{ThreadBytes, Workspace};

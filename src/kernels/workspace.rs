@@ -4,14 +4,17 @@
 //! mapped directly, because an allocator may keep freed memory resident and break the memory limit.
 
 use std::alloc::{Layout, handle_alloc_error};
+use std::convert::Infallible;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use anyhow::Result;
 use bytemuck::Pod;
 use memmap2::MmapMut;
 
 use super::parallel;
+use super::spill::{Residency, Spill};
 
 const PAGE_BYTES: usize = 4096;
 const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -22,14 +25,25 @@ const FEW_WORKERS: usize = 32;
 /// Bytes per thread that the buffers of more workers than that may take together.
 const THREAD_SHARE: usize = 9 << 20;
 
-/// A handle to a pool of buffers. Clones share the pool.
+pub struct Workspace {
+    memory: SharedPool,
+    /// The buffers of a wave that does not fit in memory.
+    files: Option<(Arc<Spill>, SharedPool)>,
+}
+
 #[derive(Clone)]
-pub struct Workspace(Arc<Mutex<Pool>>);
+struct SharedPool(Arc<Mutex<Pool>>);
+
+struct Pages {
+    /// Only for a file. First, so that it is dropped before the map.
+    residency: Option<Residency>,
+    map: MmapMut,
+}
 
 #[derive(Default)]
 struct Pool {
     /// Idle buffers, the oldest first.
-    idle: Vec<MmapMut>,
+    idle: Vec<Pages>,
     idle_bytes: usize,
     used_bytes: usize,
     most_used_bytes: usize,
@@ -49,29 +63,47 @@ impl Workspace {
     /// Idle buffers are kept only while all buffers together fit in `limit_bytes`. A request is
     /// never refused.
     pub fn new(limit_bytes: usize) -> Self {
-        Self(Arc::new(Mutex::new(Pool {
-            limit_bytes,
-            ..Pool::default()
-        })))
+        Self {
+            memory: SharedPool::new(limit_bytes),
+            files: None,
+        }
+    }
+
+    /// From now on, the rows of a wave lie in files. Idle ones are kept while all fit in `limit_bytes`.
+    pub fn spill_to(&mut self, spill: Spill, limit_bytes: usize) {
+        self.files = Some((spill.into(), SharedPool::new(limit_bytes)));
     }
 
     /// The most bytes that were in use at once. Idle buffers do not count.
     pub fn high_water_mark(&self) -> usize {
-        self.pool().most_used_bytes
+        self.memory.lock().most_used_bytes
     }
 
     /// Gives all idle buffers back to the system.
     pub fn release_idle(&self) {
-        self.pool().trim(0);
+        self.memory.lock().trim(0);
+        if let Some((_, pool)) = &self.files {
+            pool.lock().trim(0);
+        }
     }
 
     pub(super) fn buffer<T: Pod>(&self, len: usize) -> Buffer<T> {
-        Buffer {
-            map: Some(self.pool().take(rounded_size(len * size_of::<T>()))),
-            len,
-            workspace: self.clone(),
-            element: PhantomData,
-        }
+        let Ok(buffer) = self
+            .memory
+            .buffer(len, |bytes| Ok::<_, Infallible>(map_pages(bytes)));
+        buffer
+    }
+
+    /// Takes a buffer that grows with the wave. It fails if that needs a file, and none can be written.
+    pub(super) fn wave_buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        let Some((spill, pool)) = &self.files else {
+            return Ok(self.buffer(len));
+        };
+        pool.buffer(len, |bytes| {
+            let (map, residency) = spill.map(bytes)?;
+            let residency = Some(residency);
+            Ok(Pages { residency, map })
+        })
     }
 
     /// Takes a buffer for each worker of a loop over `tasks`, so that no task waits for the pool's
@@ -83,34 +115,61 @@ impl Workspace {
         let workers = tasks.min(threads).min(affordable);
         (0..workers).map(|_| self.buffer(words)).collect()
     }
+}
 
-    fn pool(&self) -> MutexGuard<'_, Pool> {
+impl SharedPool {
+    fn new(limit_bytes: usize) -> Self {
+        Self(Arc::new(Mutex::new(Pool {
+            limit_bytes,
+            ..Pool::default()
+        })))
+    }
+
+    /// Takes idle pages of the right size, or else has `map` make them.
+    fn buffer<T, E>(
+        &self,
+        len: usize,
+        map: impl FnOnce(usize) -> Result<Pages, E>,
+    ) -> Result<Buffer<T>, E> {
+        let bytes = rounded_size(len * size_of::<T>());
+        let mut pool = self.lock();
+        let pages = pool.take_idle(bytes).map_or_else(|| map(bytes), Ok)?;
+        pool.used_bytes += bytes;
+        pool.most_used_bytes = pool.most_used_bytes.max(pool.used_bytes);
+        Ok(Buffer {
+            pages: Some(pages),
+            len,
+            pool: self.clone(),
+            element: PhantomData,
+        })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Pool> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Pool {
-    fn take(&mut self, bytes: usize) -> MmapMut {
-        self.used_bytes += bytes;
-        self.most_used_bytes = self.most_used_bytes.max(self.used_bytes);
-        if let Some(index) = self.idle.iter().rposition(|map| map.len() == bytes) {
-            self.idle_bytes -= bytes;
-            return self.idle.remove(index);
-        }
-        self.trim(self.limit_bytes);
-        map_pages(bytes)
+    /// Without idle pages of this size, it makes room for new ones.
+    fn take_idle(&mut self, bytes: usize) -> Option<Pages> {
+        let Some(index) = self.idle.iter().rposition(|pages| pages.map.len() == bytes) else {
+            self.trim(self.limit_bytes.saturating_sub(bytes));
+            return None;
+        };
+        self.idle_bytes -= bytes;
+        Some(self.idle.remove(index))
     }
 
-    fn give_back(&mut self, map: MmapMut) {
-        self.used_bytes -= map.len();
-        self.idle_bytes += map.len();
-        self.idle.push(map);
+    fn give_back(&mut self, pages: Pages) {
+        self.used_bytes -= pages.map.len();
+        self.idle_bytes += pages.map.len();
+        self.idle.push(pages);
         self.trim(self.limit_bytes);
     }
 
     fn trim(&mut self, limit_bytes: usize) {
         while self.used_bytes + self.idle_bytes > limit_bytes && !self.idle.is_empty() {
-            self.idle_bytes -= self.idle.remove(0).len();
+            self.idle_bytes -= self.idle.remove(0).map.len();
         }
     }
 }
@@ -128,7 +187,7 @@ pub fn with_rounding(bytes: usize) -> usize {
     bytes + bytes.div_ceil(ROUNDING_PARTS)
 }
 
-fn map_pages(bytes: usize) -> MmapMut {
+fn map_pages(bytes: usize) -> Pages {
     let Ok(map) = MmapMut::map_anon(bytes) else {
         handle_alloc_error(Layout::array::<u8>(bytes).unwrap_or(Layout::new::<u8>()))
     };
@@ -137,15 +196,18 @@ fn map_pages(bytes: usize) -> MmapMut {
         // Huge pages save page faults and TLB misses, but a refusal does no harm.
         let _ = map.advise(memmap2::Advice::HugePage);
     }
-    map
+    Pages {
+        residency: None,
+        map,
+    }
 }
 
 /// Page-aligned values whose initial content is unspecified. They return to their pool on drop.
 pub struct Buffer<T> {
     /// The pages, until `drop` takes them.
-    map: Option<MmapMut>,
+    pages: Option<Pages>,
     len: usize,
-    workspace: Workspace,
+    pool: SharedPool,
     element: PhantomData<T>,
 }
 
@@ -154,12 +216,31 @@ impl<T> Buffer<T> {
     pub fn bytes(len: usize) -> usize {
         with_rounding(len * size_of::<T>()) + PAGE_BYTES
     }
+
+    /// What must hear of each use, if the values lie in a file.
+    #[inline(always)]
+    pub(super) fn residency(&self) -> Option<&Residency> {
+        self.pages.as_ref()?.residency.as_ref()
+    }
+}
+
+impl<T: Pod> Buffer<T> {
+    #[inline(always)]
+    pub(super) fn values_and_residency(&mut self) -> (&mut [T], Option<&Residency>) {
+        match &mut self.pages {
+            Some(Pages { residency, map }) => (
+                &mut bytemuck::cast_slice_mut(map)[..self.len],
+                residency.as_ref(),
+            ),
+            None => (&mut [], None),
+        }
+    }
 }
 
 impl<T> Drop for Buffer<T> {
     fn drop(&mut self) {
-        if let Some(map) = self.map.take() {
-            self.workspace.pool().give_back(map);
+        if let Some(pages) = self.pages.take() {
+            self.pool.lock().give_back(pages);
         }
     }
 }
@@ -169,14 +250,15 @@ impl<T: Pod> Deref for Buffer<T> {
 
     #[inline(always)]
     fn deref(&self) -> &[T] {
-        &bytemuck::cast_slice(self.map.as_deref().unwrap_or_default())[..self.len]
+        let bytes = self.pages.as_ref().map(|pages| &pages.map[..]);
+        &bytemuck::cast_slice(bytes.unwrap_or_default())[..self.len]
     }
 }
 
 impl<T: Pod> DerefMut for Buffer<T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [T] {
-        &mut bytemuck::cast_slice_mut(self.map.as_deref_mut().unwrap_or_default())[..self.len]
+        self.values_and_residency().0
     }
 }
 
@@ -228,11 +310,11 @@ mod tests {
         let workspace = Workspace::new(3 * PAGE_BYTES);
         workspace.buffer::<u8>(PAGE_BYTES)[0] = 7;
         assert_eq!(workspace.buffer::<u8>(PAGE_BYTES - 1)[0], 7);
-        assert_eq!(workspace.pool().idle_bytes, PAGE_BYTES);
+        assert_eq!(workspace.memory.lock().idle_bytes, PAGE_BYTES);
 
         let too_large = workspace.buffer::<u8>(4 * PAGE_BYTES);
-        assert_eq!(workspace.pool().idle_bytes, 0);
+        assert_eq!(workspace.memory.lock().idle_bytes, 0);
         drop(too_large);
-        assert_eq!(workspace.pool().idle_bytes, 0);
+        assert_eq!(workspace.memory.lock().idle_bytes, 0);
     }
 }

@@ -26,8 +26,8 @@ pub use layers::head::Head;
 pub use layers::layer::{Layer, Writer};
 pub use layers::norm::Norm;
 pub use pass::{
-    Alteration, AsStored, Assigned, Demand, Halt, Input, Observer, Pass, ResidualState, RowRun,
-    Unobserved, Viewpoint, WithRoundedInputs,
+    Alteration, AsStored, Assigned, Demand, Halt, Input, KeptInputs, Observer, Pass, ResidualState,
+    RowRun, Unobserved, Viewpoint, WithRoundedInputs, Without,
 };
 pub use prediction::PredictionLayer;
 pub use site::{Site, Slot, Unused};

@@ -132,6 +132,15 @@ impl Model {
         self.head.weight.tensor == self.embedding.tokens.tensor
     }
 
+    /// The most routed experts that a token goes through in one layer.
+    pub fn experts_per_token(&self) -> usize {
+        self.layers
+            .iter()
+            .map(Layer::experts_per_token)
+            .max()
+            .unwrap_or(0)
+    }
+
     pub fn vocabulary(&self) -> usize {
         self.embedding.tokens.rows
     }
@@ -151,16 +160,15 @@ impl Model {
     }
 
     /// Makes the stream that enters the first stage.
-    pub fn embed(&self, pass: &Pass) -> Stream {
-        let rows = pass.sequences.rows();
-        Stream {
-            residual: self.embedding.residual(pass),
-            shared: self
-                .shared_widths
-                .iter()
-                .map(|&width| pass.zeros(rows, width))
-                .collect(),
-        }
+    pub fn embed(&self, pass: &Pass) -> Result<Stream, Halt> {
+        let shared = self
+            .shared_widths
+            .iter()
+            .map(|&width| pass.wave_of_zeros(width));
+        Ok(Stream {
+            residual: self.embedding.residual(pass)?,
+            shared: shared.collect::<Result<_, _>>()?,
+        })
     }
 
     /// Decodes a row of one of the file's tensors, counted through all of its matrices.

@@ -45,11 +45,11 @@ impl Pipeline<'_> {
     }
 
     /// The lines on memory and threads, for phases with these plans.
-    pub fn describe_resources(&self, plans: &[&Plan]) -> [String; 3] {
+    pub fn describe_resources(&self, plans: &[&Plan]) -> Vec<String> {
         let largest = |bytes: fn(&Plan) -> usize| {
             format_bytes(plans.iter().map(|plan| bytes(plan)).max().unwrap_or(0) as u64)
         };
-        [
+        let mut lines = vec![
             format!(
                 "peak memory: at most {} (limit {})",
                 largest(|plan| plan.peak_bytes),
@@ -61,7 +61,14 @@ impl Pipeline<'_> {
                 self.kernel.name()
             ),
             format!("precision: {}", self.arithmetic.name()),
-        ]
+        ];
+        if plans.iter().any(|plan| plan.spilled_bytes > 0) {
+            let bytes = largest(|plan| plan.spilled_bytes);
+            lines.push(format!(
+                "streams: up to {bytes} in temporary files beside the output"
+            ));
+        }
+        lines
     }
 }
 

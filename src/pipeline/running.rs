@@ -45,7 +45,7 @@ impl<'a> Phase<'a> {
 pub struct Runner<'a> {
     pub plan: &'a Plan,
     pub compute: Compute<'a>,
-    console: Console,
+    pub console: Console,
     checkpoints: Option<&'a mut Checkpoints>,
 }
 

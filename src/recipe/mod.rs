@@ -58,6 +58,11 @@ impl Recipe<'_> {
         rules::rules(&[&self.choices[..], &self.kept].concat(), self.quantizer)
     }
 
+    /// Whether the file is over 1% smaller than was asked for.
+    pub fn falls_short(&self) -> bool {
+        self.file_bytes < self.limit - self.limit / 100
+    }
+
     pub fn requantizes(&self) -> bool {
         self.choices.iter().any(|choice| choice.is_requantized)
     }

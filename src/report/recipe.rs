@@ -75,7 +75,7 @@ fn caveats(recipe: &Recipe) -> Vec<String> {
     if let Some(warning) = recipe.report.incompleteness() {
         lines.push(format!("warning: {warning}"));
     }
-    if bytes < limit - limit / 100 {
+    if recipe.falls_short() {
         lines.push(format!(
             "warning: the file is {:.1}% smaller than asked, because these types allow no size nearer to {} that is any better",
             100.0 * (limit - bytes) as f64 / limit as f64,

@@ -25,6 +25,8 @@ mod scores;
 mod shards;
 #[cfg(unix)]
 mod signals;
+#[cfg(target_os = "linux")]
+mod spilling;
 #[cfg(unix)]
 mod stops;
 mod streams;

@@ -84,6 +84,36 @@ fn later_layers_make_up_for_earlier_errors_and_the_file_still_counts_as_the_base
 }
 
 #[test]
+fn a_file_that_does_not_gain_keeps_plain_rounding() {
+    let mut base = Tiny::new("llama").build();
+    // Nothing reads this attention, so its new codes change no logit.
+    base.edit("blk.0.attn_output.weight", |weights| weights.fill(0.0));
+    let folder = Folder::with(&base);
+    let flags = "--types f32 --pin blk.0.attn_v=q4_0 -o out.gguf";
+    let refusal = folder.run(&command(&format!("{flags} --bpw 1"))).stderr;
+    let size = number_after(&refusal, "feasible range is ");
+    let run = quantize(&folder, &format!("{flags} --size {size}"));
+    run.says(&["warning", "keeps plain rounding"]);
+    // Only plain rounding gives every weight its nearest level.
+    let name = "blk.0.attn_v.weight";
+    let [old, new] = [base, tiny::Model::read(&folder.path("out.gguf"))].map(|model| {
+        let mut values = vec![];
+        model
+            .decoded()
+            .edit(name, |weights| values = weights.to_vec());
+        values
+    });
+    for (old, new) in old.chunks(32).zip(new.chunks(32)) {
+        let distance = |weight: &f32, level: &f32| (weight - level).abs();
+        let is_nearest = |(weight, own)| {
+            new.iter()
+                .all(|level| distance(weight, own) <= distance(weight, level) + 1e-6)
+        };
+        assert!(old.iter().zip(new).all(is_nearest));
+    }
+}
+
+#[test]
 fn a_folder_gets_each_size_the_imatrix_the_report_and_a_card() {
     let folder = folder_for(Tiny::new("mixtral"), 12);
     fs::rename(folder.path("model.gguf"), folder.path("Tiny-F32.gguf")).unwrap();

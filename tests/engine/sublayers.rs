@@ -85,7 +85,7 @@ fn first_change(model: &Model) -> Vec<f32> {
         observer: &mut Unobserved,
         viewpoint: &AsStored,
     };
-    let mut stream = model.embed(&pass);
+    let mut stream = model.embed(&pass).unwrap();
     let after = model.layers[0]
         .run(&mut pass, &mut stream, Demand::Result)
         .unwrap()

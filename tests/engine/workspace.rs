@@ -4,7 +4,7 @@ use lim_imatrix::engine::{Driver, Needs};
 use lim_imatrix::jobs::{
     EvaluationJob, EvaluationRequest, EvaluationState, ModelRun, Request, State,
 };
-use lim_imatrix::kernels::Workspace;
+use lim_imatrix::kernels::{Spill, Workspace};
 use lim_imatrix::model::{AsStored, Demand, Footprint, Model, Pass, Sequences, Unobserved};
 use lim_imatrix::quant::GgmlType;
 
@@ -125,7 +125,8 @@ fn evaluating_stays_within_the_plan() {
 }
 
 /// In a tiny model the head's tile of logits is larger than any layer's buffers, and hides errors in those. So
-/// each layer is also held to its own footprint, on enough rows that the threads' share is small.
+/// each layer is also held to its own footprint, on enough rows that the threads' share is small. With the wave in files,
+/// none of its rows may take memory.
 #[test]
 fn each_layer_stays_within_its_own_footprint() {
     let sequences = Sequences::new(chunks(64, CONTEXT));
@@ -136,7 +137,7 @@ fn each_layer_stays_within_its_own_footprint() {
         .unwrap();
     check_each(tiny::cases(), |case| {
         let model = model(case, CONTEXT);
-        for batch_rows in [CONTEXT, rows] {
+        for (batch_rows, spills) in [(CONTEXT, false), (rows, false), (CONTEXT, true)] {
             let run = |workspace: &Workspace, work: &mut (dyn FnMut(&mut Pass) + Send)| {
                 let compute = in_process::compute(workspace);
                 let sequences = &sequences;
@@ -152,11 +153,14 @@ fn each_layer_stays_within_its_own_footprint() {
             };
             let mut stream = None;
             run(&Workspace::default(), &mut |pass| {
-                stream = Some(model.embed(pass))
+                stream = Some(model.embed(pass).unwrap())
             });
             let mut stream = stream.unwrap();
             for layer in &model.layers {
-                let workspace = Workspace::default();
+                let mut workspace = Workspace::default();
+                if spills {
+                    workspace.spill_to(Spill::new(std::env::temp_dir(), 1), 0);
+                }
                 run(&workspace, &mut |pass| {
                     drop(layer.run(pass, &mut stream, Demand::Result).unwrap())
                 });
@@ -166,7 +170,8 @@ fn each_layer_stays_within_its_own_footprint() {
                     per_batch_row,
                     per_thread,
                 } = layer.footprint(CONTEXT);
-                let bound = rows * per_wave_row + batch_rows * per_batch_row + per_thread.buffer;
+                let for_wave = if spills { 0 } else { rows * per_wave_row };
+                let bound = for_wave + batch_rows * per_batch_row + per_thread.buffer;
                 assert!(
                     used <= bound + SLACK_BYTES,
                     "{used} bytes of {bound}, in batches of {batch_rows}"

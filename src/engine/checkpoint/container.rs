@@ -68,6 +68,7 @@ impl ArrayReader {
             .context(DAMAGED)
     }
 
+    /// Reads a matrix of a wave.
     pub fn matrix<T: Pod + Send + Sync>(
         &mut self,
         workspace: &Workspace,
@@ -78,7 +79,7 @@ impl ArrayReader {
             (rows * columns * size_of::<T>()) as u64 <= self.bytes_left(),
             DAMAGED
         );
-        let mut matrix = workspace.matrix(rows, columns);
+        let mut matrix = workspace.wave_matrix(rows, columns)?;
         for row in 0..rows {
             self.fill(matrix.row_mut(row))?;
         }

@@ -50,6 +50,8 @@ pub struct Plan {
     pub max_rows: usize,
     /// Whether the page cache can hold the model, which makes further waves cheap.
     pub is_cached: bool,
+    /// The most bytes of the wave in temporary files, or 0 if it fits in memory.
+    pub spilled_bytes: usize,
     pub(super) read_ahead: Pace,
     boundaries: Option<usize>,
     starts_small: bool,
@@ -61,6 +63,9 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(needs: &Needs, options: &PlanOptions, memory: Memory) -> Result<Self> {
+        let spilled = Sizing::spilled_if_better(needs, memory, options);
+        let spilled_bytes = spilled.as_ref().map_or(0, |_| needs.wave_bytes(needs.rows));
+        let needs = spilled.as_ref().unwrap_or(needs);
         let ceiling = options.limit.unwrap_or(memory.available);
         let sizing = Sizing::with_threads_that_fit(needs, memory, options, ceiling);
         let threads = sizing.threads;
@@ -98,6 +103,7 @@ impl Plan {
             batch_rows,
             max_rows: most_wave_room / needs.wave_bytes(1),
             is_cached,
+            spilled_bytes,
             read_ahead: sizing.read_ahead(wave_rows, peak_bytes),
             boundaries: options.boundaries,
             starts_small: options.wants_early_result
@@ -114,8 +120,11 @@ impl Plan {
         options: &PlanOptions,
         memory: Memory,
     ) -> Result<[Self; N]> {
-        let least_limit =
-            |needs: &&Needs| Sizing::with_threads_that_fit(needs, memory, options, 0).least_limit();
+        let least_limit = |needs: &&Needs| {
+            let spilled = Sizing::spilled_if_better(needs, memory, options);
+            Sizing::with_threads_that_fit(spilled.as_ref().unwrap_or(needs), memory, options, 0)
+                .least_limit()
+        };
         if let Some(largest) = jobs.iter().rev().max_by_key(least_limit) {
             Self::new(largest, options, memory)?;
         }

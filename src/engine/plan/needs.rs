@@ -1,9 +1,12 @@
 //! What a job asks of memory and time, however it is cut into waves.
 
+use crate::kernels::{Matrix, Spill};
 use crate::model::{Footprint, Model};
 
 /// Each row has a few small records outside the workspace: its token, owner, routes and prediction.
 const RECORD_BYTES_PER_ROW: usize = 128;
+/// The same for each expert that it is routed to.
+const RECORD_BYTES_PER_CHOICE: usize = 64;
 
 #[derive(Clone, Debug)]
 pub struct Needs {
@@ -18,6 +21,12 @@ pub struct Needs {
     pub rows: usize,
     /// Rows of the smallest possible wave.
     pub least_rows: usize,
+    /// Whether the wave's matrices may lie in files, since there is no smaller wave.
+    pub may_spill: bool,
+    /// Bytes per row of a wave that stay in memory even then.
+    pub record_bytes: usize,
+    /// Bytes per row of the stream's widest matrix.
+    pub stream_row_bytes: usize,
     /// Rows below which a wave wastes work, for reasons of the job's own.
     pub efficient_rows: usize,
     /// The smallest wave in words, for the error when it does not fit.
@@ -52,6 +61,14 @@ impl Needs {
             context: model.context,
             rows,
             least_rows: model.context,
+            may_spill: false,
+            record_bytes: RECORD_BYTES_PER_ROW
+                + RECORD_BYTES_PER_CHOICE * model.experts_per_token(),
+            stream_row_bytes: model
+                .stream_widths()
+                .map(Matrix::<f32>::row_bytes)
+                .max()
+                .unwrap_or(0),
             efficient_rows: 0,
             least_wave: "one chunk",
             remedy: "a smaller -c needs less",
@@ -65,6 +82,17 @@ impl Needs {
             fixed_workspace_bytes: 0,
             stored_row_bytes: row_sizes.max().unwrap_or(0),
         }
+    }
+
+    /// The needs with the wave's matrices in files.
+    pub(super) fn spilled(&self) -> Self {
+        let mut needs = self.clone();
+        needs.footprint.per_wave_row = self.record_bytes;
+        // A product writes a whole batch before any of it is released.
+        needs.footprint.per_batch_row += self.stream_row_bytes;
+        needs.footprint.per_thread.scratch += Spill::BYTES_PER_THREAD;
+        needs.fixed_bytes += Spill::SHARED_BYTES;
+        needs
     }
 
     pub(super) fn wave_bytes(&self, rows: usize) -> usize {

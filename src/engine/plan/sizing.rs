@@ -25,6 +25,11 @@ const LEAD_SECONDS: f64 = 3.0;
 /// With this many large pages in flight, a disk that takes 10 ms for each gives 3 GB/s.
 const MOST_READERS: usize = 16;
 
+/// The last quarter is for the page cache, which reading ahead needs, and for other programs.
+fn default_limit(memory: Memory) -> usize {
+    memory.available / 4 * 3
+}
+
 #[derive(Clone, Copy)]
 pub struct Sizing<'a> {
     needs: &'a Needs,
@@ -54,6 +59,23 @@ impl<'a> Sizing<'a> {
         candidates
             .find(|sizing| sizing.fixed_bytes() <= allowed)
             .unwrap_or(one)
+    }
+
+    /// Gives the needs with the wave in files, if that saves memory, and if the wave would otherwise not fit beside all
+    /// threads and a whole batch.
+    pub fn spilled_if_better(
+        needs: &Needs,
+        memory: Memory,
+        options: &PlanOptions,
+    ) -> Option<Needs> {
+        let spilled = needs.may_spill.then(|| needs.spilled())?;
+        let sizing =
+            |needs, ceiling| Sizing::with_threads_that_fit(needs, memory, options, ceiling);
+        let at_full_speed = sizing(needs, usize::MAX);
+        let wanted = at_full_speed.least_limit()
+            + needs.batch_bytes(at_full_speed.useful_batch_rows().min(needs.rows));
+        let saves = sizing(&spilled, 0).least_limit() < sizing(needs, 0).least_limit();
+        (saves && wanted > options.limit.unwrap_or(default_limit(memory))).then_some(spilled)
     }
 
     fn readers(&self) -> usize {
@@ -104,8 +126,7 @@ impl<'a> Sizing<'a> {
                 ceiling / MIB
             );
         }
-        // The last quarter is for the page cache, which reading ahead needs, and for other programs.
-        Ok(asked.unwrap_or(self.memory.available / 4 * 3).max(least))
+        Ok(asked.unwrap_or(default_limit(self.memory)).max(least))
     }
 
     /// Gives the size of a wave that is just large enough to run at full speed.

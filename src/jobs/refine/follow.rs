@@ -1,107 +1,122 @@
 //! Following: each quantized file has a stream of its own beside the base's, and the matrices that write to it make
 //! up for the errors so far.
 //!
-//! A writer's *miss* is how far its product with the quantized stream's input is from closing the gap:
+//! A token's *miss* is how far its stream would end up from the base's, if the writer were not quantized:
 //!
 //! ```text
-//! miss = (base's residual after the sublayer − own residual before it) / scale − weights · input
+//! miss = (base's residual after the sublayer − own residual without the writer) / scale − weights · input
 //! ```
 //!
-//! Experts share a sublayer's result, so their miss is only the gap between the residuals before it.
+//! A token's experts share its miss.
 
 use std::collections::VecDeque;
 
-use crate::kernels::{Compute, Matrix, math, vectorized};
-use crate::model::{AsStored, Halt, Input, Pass, RowRun, Sequences, Unobserved, Writer};
+use crate::kernels::{Matrix, math, parallel, vectorized};
+use crate::model::{Halt, Input, KeptInputs, Pass, RowRun, Sequences, Weight, Writer};
 
-/// A miss, as a share of its input's length, counts for at most this many times the median one. The first tokens of
-/// a chunk have activations so large that they would outweigh all others.
+/// A miss, as a share of its input's length, counts in full up to this many times the median one.
 const MOST_OVER_MEDIAN: f32 = 2.0;
 /// The latest rows of a matrix that give that median, and the fewest that can.
 const MEDIAN_ROWS: usize = 256;
 const LEAST_MEDIAN_ROWS: usize = 16;
+/// The fewest rows that are worth a task.
+const TASK_ROWS: usize = 16;
 
-/// What one file's writer should achieve.
-pub struct Aim<'a> {
-    pub writer: Writer<'a>,
-    pub compute: Compute<'a>,
-    pub sequences: &'a Sequences,
-    /// The base's residual before and after the sublayer.
-    pub base: [&'a Matrix; 2],
-    /// The file's own residual before it.
-    pub own: &'a Matrix,
-    /// For each row of the stream, the sum of its experts' weights, once they are known.
-    pub routed: Vec<f32>,
+/// What one file's writer should make up for.
+pub struct Misses<'a> {
+    weight: &'a Weight,
+    values: Matrix, // (rows, width)
+    /// For each row of the stream, the sum of its experts' routing weights. Empty for a dense writer.
+    routed: Vec<f32>,
 }
 
 /// The lengths of one matrix's latest misses, as shares of those of their inputs.
 #[derive(Default)]
 pub struct RecentMisses(VecDeque<f32>);
 
-impl Aim<'_> {
-    /// Gives the miss of each row of a run, before any factor on the weights' product.
-    pub fn misses(
-        &mut self,
+impl<'a> Misses<'a> {
+    /// `writer` is the base's. `target` is the base's residual, and `own` the file's without the writer's products.
+    pub fn new(
+        pass: &Pass,
+        writer: Writer<'a>,
+        inputs: &KeptInputs,
+        [target, own]: [&Matrix; 2],
+    ) -> Result<Self, Halt> {
+        let mut values = pass.wave_from_rows(own.columns(), |row, gap| {
+            for ((gap, target), own) in gap.iter_mut().zip(target.row(row)).zip(own.row(row)) {
+                *gap = (target - own) / writer.scale;
+            }
+        })?;
+        let mut routed = vec![];
+        inputs.replay(pass, |input| {
+            if let Some(assignment) = input.assignment().filter(|_| routed.is_empty()) {
+                routed = vec![0.0; own.rows()];
+                for choice in assignment.by_expert.iter().flatten() {
+                    routed[choice.row as usize] += choice.weight;
+                }
+            }
+            pass.add_products(input, writer.weight, |weight| -weight, &mut values)
+        })?;
+        Ok(Self {
+            weight: writer.weight,
+            values,
+            routed,
+        })
+    }
+
+    pub fn width(&self) -> usize {
+        self.values.columns()
+    }
+
+    /// Writes a stream row's miss, times its factor from [`Self::factors`].
+    pub fn write(&self, row: u32, factor: f32, out: &mut [f32]) {
+        for (out, miss) in out.iter_mut().zip(self.values.row(row as usize)) {
+            *out = if factor == 0.0 { 0.0 } else { miss * factor };
+        }
+    }
+
+    /// Gives for each row of a run the factor from its token's miss to what this matrix should make up for.
+    pub fn factors(
+        &self,
+        sequences: &Sequences,
         input: &Input,
         run: &RowRun,
         recent: &mut RecentMisses,
-    ) -> Result<Matrix, Halt> {
-        let Writer {
-            weight,
-            scale,
-            is_alone,
-        } = self.writer;
+    ) -> Vec<f32> {
         let origins = &input.origins[run.rows.clone()];
-        if let Some(assignment) = input.assignment().filter(|_| self.routed.is_empty()) {
-            self.routed = vec![0.0; self.own.rows()];
-            for choice in assignment.by_expert.iter().flatten() {
-                self.routed[choice.row as usize] += choice.weight;
-            }
-        }
-        let pass = Pass {
-            compute: self.compute,
-            batch_rows: input.rows(),
-            sequences: self.sequences,
-            observer: &mut Unobserved,
-            viewpoint: &AsStored,
+        let share_of = |row: u32| {
+            1.0 / (self.weight.scale(run.matrix) * self.routed.get(row as usize).unwrap_or(&1.0))
         };
-        let mut misses = match is_alone {
-            true => pass.project(input, [weight])?,
-            false => pass.matrix_from_rows(origins.len(), weight.rows, |_, row| row.fill(0.0)),
-        };
-        let target = self.base[usize::from(is_alone)];
-        let factor = 1.0 / weight.scale(run.matrix);
         let mut lengths = vec![0.0; origins.len()];
-        misses.update_with(&mut lengths, |index, miss, length| {
-            let row = origins[index] as usize;
-            let per_gap = 1.0 / (scale * self.routed.get(row).unwrap_or(&1.0));
-            vectorized(
+        parallel::update(&mut lengths, TASK_ROWS, |index, length| {
+            let miss = self.values.row(origins[index] as usize);
+            let values = input.values().row(run.rows.start + index);
+            let ratio = vectorized(
                 #[inline(always)]
-                || {
-                    for ((miss, target), own) in
-                        miss.iter_mut().zip(target.row(row)).zip(self.own.row(row))
-                    {
-                        *miss = ((target - own) * per_gap - *miss) * factor;
-                    }
-                    let values = input.values().row(run.rows.start + index);
-                    *length = (math::sum_of_squares(miss) / math::sum_of_squares(values)).sqrt();
-                },
+                || math::sum_of_squares(miss) / math::sum_of_squares(values),
             );
+            *length = ratio.sqrt() * share_of(origins[index]).abs();
         });
 
         // Sequence by sequence, so that batches change no limit.
-        let sequence_of = |row: &u32| self.sequences.owners[*row as usize];
-        let mut limits = vec![];
+        let sequence_of = |row: &u32| sequences.owners[*row as usize];
+        let mut factors = vec![];
         for rows in origins.chunk_by(|a, b| sequence_of(a) == sequence_of(b)) {
-            let limit = recent.limit_after(&lengths[limits.len()..][..rows.len()]);
-            limits.resize(limits.len() + rows.len(), limit);
+            let lengths = &lengths[factors.len()..][..rows.len()];
+            let limit = recent.limit_after(lengths);
+            factors.extend(rows.iter().zip(lengths).map(|(&row, &length)| {
+                // A first token's stream can be so large that its miss, even if clipped, would spoil the others'.
+                let is_first = sequences.position(row as usize) == 0;
+                if length <= limit {
+                    share_of(row)
+                } else if is_first || !length.is_finite() {
+                    0.0
+                } else {
+                    share_of(row) * limit / length
+                }
+            }));
         }
-        misses.update(0..origins.len(), |index, miss| match lengths[index] {
-            length if !length.is_finite() => miss.fill(0.0),
-            length if length > limits[index] => math::scale(miss, limits[index] / length),
-            _ => {}
-        });
-        Ok(misses)
+        factors
     }
 }
 

@@ -86,7 +86,8 @@ impl<'a> Job<'a> for RefineJob<'a> {
                     draft.embed(pass)
                 }
             };
-            Ok((base.embed(pass), self.drafts.iter().map(embed).collect()))
+            let followers = self.drafts.iter().map(embed);
+            Ok((base.embed(pass)?, followers.collect::<Result<_, _>>()?))
         })?;
         Ok(Some(Wave {
             stage: 0,
@@ -119,10 +120,8 @@ impl<'a> Job<'a> for RefineJob<'a> {
                         .map(|(layer, stream)| LayerRun::new(layer, stream)),
                 );
                 let outcomes = refine_layer(request, state, pass, &mut base, &mut followers)?;
-                Ok((
-                    outcomes,
-                    Vec::from_iter(once(base).chain(followers).map(|run| run.finish(pass))),
-                ))
+                let residuals = once(base).chain(followers).map(|run| run.finish(pass));
+                Ok((outcomes, residuals.collect::<Result<_, _>>()?))
             })?,
             Stage::Head(head) => {
                 let mut observer = RefiningObserver::new(request, step.compute, state, |_, _| true);

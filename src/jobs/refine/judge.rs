@@ -12,14 +12,14 @@ use crate::kernels::Compute;
 use crate::model::{Halt, Model};
 use crate::stats::EvaluationFigures;
 
-/// Each comparison runs the base and two files.
-const MODELS_AT_ONCE: usize = 3;
-
 pub struct Judge<'a> {
     pub request: &'a RefineRequest<'a>,
     pub plan: &'a Plan,
     pub compute: Compute<'a>,
 }
+
+/// A file's figures, or where it gave NaN.
+type FileFigures = Result<EvaluationFigures, Halt>;
 
 /// Why a file has no verdict.
 pub enum NoVerdict {
@@ -34,13 +34,10 @@ impl Judge<'_> {
         let sources = request.files.iter().map(|file| file.model);
         let largest = sources.max_by_key(|source| source.gguf.file_bytes());
         let source = largest.unwrap_or(request.base);
-        let models: [_; MODELS_AT_ONCE] = [request.base, source, source];
         let split = request.split;
         let longer = std::cmp::max_by_key(&split.check, &split.tuning, |chunks| tokens(chunks));
-        let mut needs = evaluation(&models.map(ModelRun::weights_only), longer).needs();
-        needs.footprint = evaluation(&runs(models, request.follows), longer)
-            .needs()
-            .footprint;
+        let runs = runs(request.base, [source, source], request.follows);
+        let mut needs = evaluation(&runs, longer).needs();
         // The two further models that are bound take no more than those that are there.
         needs.fixed_bytes += memory.resident;
         needs
@@ -49,11 +46,12 @@ impl Judge<'_> {
     /// Counts the tokens through a model that one file's verdict takes.
     pub fn work(&self, file: usize) -> f64 {
         let split = self.request.split;
-        let checks = 1 + usize::from(self.request.follows);
         let choosing = self
             .tied_embedding(file)
             .map_or(0, |_| tokens(&split.tuning));
-        (MODELS_AT_ONCE * (choosing + checks * tokens(&split.check))) as f64
+        // The base runs once, and each of two files once or twice.
+        let checks = if self.request.follows { 5 } else { 3 };
+        (3 * choosing + checks * tokens(&split.check)) as f64
     }
 
     pub fn run(&self, file: usize, monitor: &dyn Monitor) -> Result<Verdict, NoVerdict> {
@@ -81,42 +79,45 @@ impl Judge<'_> {
         // This choice is made on the tuning chunks, so that the check's have chosen nothing.
         if let Some(name) = self.tied_embedding(file) {
             let other = bind_draft(Some(name)).map_err(failed)?;
-            let (_, [with_new, with_old]) =
-                self.figures([&refined, &other], false, &split.tuning, monitor)?;
-            let or_infinite = |figures: Result<_, _>| figures.map_or(f64::INFINITY, divergence);
+            let (_, results) = self.figures([&refined, &other], false, &split.tuning, monitor)?;
+            let [with_new, with_old] = &results[0];
             if or_infinite(with_old) < or_infinite(with_new) {
                 refined = other;
                 kept = Kept::AllButEmbedding;
             }
         }
 
-        let check = |rounds_inputs: bool| {
-            let (of_base, [before, after]) =
-                self.figures([source, &refined], rounds_inputs, &split.check, monitor)?;
-            Ok((of_base, before.map_err(NoVerdict::BadFile)?, after.ok()))
-        };
-        let (of_base, before, after) = check(false)?;
-        // Moved weights can rely on a balance that llama.cpp's rounding of the activations upsets.
-        let rounded = self.request.follows.then(|| check(true)).transpose()?;
-        let gains = |before, after: Option<_>| {
-            after.is_some_and(|after| divergence(after) < divergence(before))
-        };
-        if !gains(before, after) || rounded.is_some_and(|(_, before, after)| !gains(before, after))
+        // Moved weights can rely on a balance that llama.cpp's rounding of the activations upsets, so they run both ways.
+        let (of_base, results) = self.figures(
+            [source, &refined],
+            self.request.follows,
+            &split.check,
+            monitor,
+        )?;
+        if !results
+            .iter()
+            .all(|[old, new]| or_infinite(new) < or_infinite(old))
         {
             kept = Kept::Nothing;
         }
-        let of_output =
-            |before, after: Option<_>| after.filter(|_| kept != Kept::Nothing).unwrap_or(before);
-        let after = of_output(before, after);
+        let mut of_source = vec![];
+        let mut of_output = vec![];
+        for [old, new] in results {
+            let old = old.map_err(NoVerdict::BadFile)?;
+            of_source.push(old);
+            of_output.push(new.ok().filter(|_| kept != Kept::Nothing).unwrap_or(old));
+        }
         let output = if kept == Kept::Nothing {
             source
         } else {
             &refined
         };
         Ok(Verdict {
-            before: divergence(before),
-            after: divergence(after),
-            figures: rounded.map(|(_, old, new)| [of_base, after, of_output(old, new)]),
+            before: of_source[0].kl_divergence.mean,
+            after: of_output[0].kl_divergence.mean,
+            figures: of_output
+                .get(1)
+                .map(|&rounded| [of_base, of_output[0], rounded]),
             kept,
             fingerprint: model_fingerprint(&output.gguf).map_err(failed)?,
         })
@@ -132,20 +133,20 @@ impl Judge<'_> {
             .then_some(name)
     }
 
-    /// Gives the base's figures, and for each file its own or where it gave NaN.
+    /// Gives the base's figures, and then those of both files for each way in which they run.
     fn figures(
         &self,
-        [first, second]: [&Model; 2],
-        rounds_inputs: bool,
+        files: [&Model; 2],
+        also_rounds_inputs: bool,
         chunks: &[Vec<u32>],
         monitor: &dyn Monitor,
-    ) -> Result<(EvaluationFigures, [Result<EvaluationFigures, Halt>; 2]), NoVerdict> {
-        let models = [self.request.base, first, second];
-        let runs = runs(models, rounds_inputs);
+    ) -> Result<(EvaluationFigures, Vec<[FileFigures; 2]>), NoVerdict> {
+        let base = self.request.base;
+        let runs = runs(base, files, also_rounds_inputs);
         let request = evaluation(&runs, chunks);
         let mut state = EvaluationState::new(&request);
         let mut job = EvaluationJob::new(request, self.plan, &mut state, monitor);
-        self.plan.limit_pages(&models);
+        self.plan.limit_pages(&[base, files[0], files[1]]);
         let mut driver = Driver {
             plan: self.plan,
             compute: self.compute,
@@ -158,27 +159,30 @@ impl Judge<'_> {
             Err(halt @ Halt::NotFinite { .. }) => Ok(Err(halt.clone())),
             Err(halt) => Err(NoVerdict::Halted(halt.clone())),
         };
-        Ok((
-            figures(0)?.map_err(NoVerdict::Halted)?,
-            [figures(1)?, figures(2)?],
-        ))
+        let of_base = figures(0)?.map_err(NoVerdict::Halted)?;
+        let pairs = (1..runs.len())
+            .step_by(2)
+            .map(|run| Ok([figures(run)?, figures(run + 1)?]));
+        Ok((of_base, pairs.collect::<Result<_, _>>()?))
     }
 }
 
-/// The base, which comes first, always runs as it is.
-fn runs(
-    [base, first, second]: [&Model; MODELS_AT_ONCE],
-    rounds_inputs: bool,
-) -> [ModelRun<'_>; MODELS_AT_ONCE] {
-    let run = |model| ModelRun {
-        model,
-        rounds_inputs,
-    };
-    [ModelRun::weights_only(base), run(first), run(second)]
+fn runs<'a>(base: &'a Model, files: [&'a Model; 2], also_rounds_inputs: bool) -> Vec<ModelRun<'a>> {
+    let mut runs = vec![ModelRun::weights_only(base)];
+    runs.extend(files.map(ModelRun::weights_only));
+    if also_rounds_inputs {
+        runs.extend(files.map(|model| ModelRun {
+            model,
+            rounds_inputs: true,
+        }));
+    }
+    runs
 }
 
-fn divergence(figures: EvaluationFigures) -> f64 {
-    figures.kl_divergence.mean
+fn or_infinite(figures: &FileFigures) -> f64 {
+    figures
+        .as_ref()
+        .map_or(f64::INFINITY, |figures| figures.kl_divergence.mean)
 }
 
 fn evaluation<'a>(runs: &'a [ModelRun], chunks: &'a [Vec<u32>]) -> EvaluationRequest<'a> {

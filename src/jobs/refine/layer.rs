@@ -1,11 +1,13 @@
 //! One layer of refining, sublayer by sublayer: first the base's stream, and then those of the files that follow it.
 
-use super::follow::Aim;
+use super::follow::Misses;
 use super::observer::RefiningObserver;
 use super::request::{Refinable, RefineRequest};
 use super::state::RefineState;
 use crate::kernels::Matrix;
-use crate::model::{Demand, Halt, Layer, Observer, Pass, Slot, Stream, Unobserved};
+use crate::model::{
+    Halt, KeptInputs, Layer, Observer, Pass, Slot, Stream, Unobserved, Without, Writer,
+};
 use crate::rounding::Outcome;
 
 /// A stream on its way through one model's layer. It keeps its residual, so that the layer can run again.
@@ -25,25 +27,51 @@ impl<'a> LayerRun<'a> {
         }
     }
 
-    fn latest(&self) -> &Matrix {
-        self.latest.as_ref().unwrap_or(&self.stream.residual)
-    }
-
-    fn run(&mut self, index: usize, pass: &mut Pass) -> Result<Matrix, Halt> {
+    /// Takes the stream through one sublayer, and gives its residual.
+    fn run(&mut self, index: usize, pass: &mut Pass) -> Result<&mut Matrix, Halt> {
         let Stream { residual, shared } = self.stream;
         let residuals = [&*residual, self.latest.as_ref().unwrap_or(residual)];
-        let after = self
+        let after = self.layer.run_sublayer(index, pass, residuals, shared)?;
+        Ok(self.latest.insert(after))
+    }
+
+    /// The same for a draft, whose writer is rounded on the way, so that the residual comes near to the base's `target`.
+    /// `writer` is the base's.
+    fn follow<'r: 'o, 'o>(
+        &mut self,
+        index: usize,
+        pass: &Pass,
+        (writer, target): (Writer<'o>, &Matrix),
+        observer: &mut RefiningObserver<'r, 'o>,
+    ) -> Result<(), Halt> {
+        let own_weight = self
             .layer
-            .run_sublayer(index, pass, residuals, shared, Demand::Result)?;
-        Ok(after.expect("the result is demanded"))
+            .writer(index)
+            .expect("a draft has the base's layout")
+            .weight;
+        let mut inputs = KeptInputs::new(pass, own_weight, writer.uses)?;
+        let mut without_writer = Pass {
+            viewpoint: &Without(own_weight),
+            ..pass.observed_by(&mut inputs)
+        };
+        let own = self.run(index, &mut without_writer)?;
+
+        observer.follow(Misses::new(pass, writer, &inputs, [target, own])?);
+        inputs.replay(pass, |input| {
+            observer.input(input);
+            Ok(())
+        })?;
+        observer.flush()?;
+        // The draft now has the new codes.
+        inputs.replay(pass, |input| {
+            pass.add_products(input, own_weight, |weight| weight * writer.scale, own)
+        })
     }
 
     /// Gives the new residual, unless the layer is empty.
-    pub fn finish(self, pass: &mut Pass) -> Option<Matrix> {
-        Some(
-            self.layer
-                .finish(pass, self.latest?, &mut self.stream.shared),
-        )
+    pub fn finish(self, pass: &mut Pass) -> Result<Option<Matrix>, Halt> {
+        let finish = |end| self.layer.finish(pass, end, &mut self.stream.shared);
+        self.latest.map(finish).transpose()
     }
 }
 
@@ -56,13 +84,7 @@ pub fn refine_layer<'r>(
     followers: &mut [LayerRun],
 ) -> Result<Vec<(Refinable<'r>, Outcome)>, Halt> {
     let mut outcomes = vec![];
-    let Pass {
-        compute,
-        batch_rows,
-        sequences,
-        viewpoint,
-        ..
-    } = *pass;
+    let compute = pass.compute;
     for index in 0..base.layer.sublayer_count() {
         let writer = base.layer.writer(index).filter(|_| !followers.is_empty());
         let is_writer =
@@ -72,43 +94,24 @@ pub fn refine_layer<'r>(
         let mut observer =
             RefiningObserver::new(request, compute, state, |slot, _| !is_writer(slot));
         let mut observers: Vec<&mut dyn Observer> = vec![&mut observer, &mut *pass.observer];
-        let mut observed = Pass {
-            compute,
-            batch_rows,
-            sequences,
-            observer: &mut observers,
-            viewpoint,
-        };
-        let after = base.run(index, &mut observed)?;
+        let target = base.run(
+            index,
+            &mut Pass {
+                observer: &mut observers,
+                ..*pass
+            },
+        )?;
         outcomes.extend(observer.finish()?);
 
         for (file, follower) in followers.iter_mut().enumerate() {
             let is_own = |slot: &Slot, tensor: &Refinable| is_writer(slot) && tensor.file == file;
             let mut observer = RefiningObserver::new(request, compute, state, is_own);
-            if let Some(writer) = writer.filter(|_| observer.has_work()) {
-                let Stream { residual, shared } = &mut *follower.stream;
-                let own = follower.latest.as_ref().unwrap_or(residual);
-                observer.follow(Aim {
-                    writer,
-                    compute,
-                    sequences,
-                    base: [base.latest(), &after],
-                    own,
-                    routed: vec![],
-                });
-                let observed = &mut pass.observed_by(&mut observer);
-                follower.layer.run_sublayer(
-                    index,
-                    observed,
-                    [residual, own],
-                    shared,
-                    Demand::InputsOnly,
-                )?;
+            match writer.filter(|_| observer.has_work()) {
+                Some(writer) => follower.follow(index, pass, (writer, target), &mut observer)?,
+                None => _ = follower.run(index, &mut pass.observed_by(&mut Unobserved))?,
             }
             outcomes.extend(observer.finish()?);
-            follower.latest = Some(follower.run(index, &mut pass.observed_by(&mut Unobserved))?);
         }
-        base.latest = Some(after);
     }
     Ok(outcomes)
 }

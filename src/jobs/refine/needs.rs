@@ -23,24 +23,25 @@ impl RefineRequest<'_> {
         let mut needs = Needs::of_model(base, self.split.sequences.rows());
         // A layer is rounded once, with the inputs of all tokens.
         needs.least_rows = needs.rows;
-        needs.least_wave = "all chunks at once";
-        needs.remedy = "fewer --chunks need less";
-        needs.model_bytes += self
+        needs.may_spill = true;
+        let file_bytes: u64 = self
             .files
             .iter()
-            .map(|file| file.source().file_bytes() as usize)
-            .sum::<usize>();
+            .map(|file| file.source().file_bytes())
+            .sum();
+        needs.model_bytes += file_bytes as usize;
 
-        if self.has_followers() {
-            needs.footprint.per_wave_row *= 1 + files;
-            // A writer's misses.
+        let kept_inputs = self
+            .writers()
+            .map(|writer| writer.uses * Matrix::<f32>::row_bytes(writer.weight.width));
+        if let Some(kept_inputs) = kept_inputs.max() {
+            // A stream keeps only its latest sublayer's residual, which leaves room for the misses.
+            needs.footprint.per_wave_row = (1 + files) * needs.footprint.per_wave_row + kept_inputs;
+            // A writer's products, before they are added.
             needs.footprint.per_batch_row += Matrix::<f32>::row_bytes(base.head.weight.width);
-            needs.model_bytes += self
-                .files
-                .iter()
-                .map(|file| file.source().file_bytes() as usize)
-                .sum::<usize>();
-            needs.work *= (1 + 2 * files) as f64;
+            // The drafts are read too.
+            needs.model_bytes += file_bytes as usize;
+            needs.work *= (1 + files) as f64;
         }
 
         let mut gathering = vec![0; base.stage_count()];
@@ -84,15 +85,9 @@ impl RefineRequest<'_> {
 
     /// The columns of an input, and of its misses if it has any.
     fn columns(&self, slot: &Slot) -> usize {
-        let writers = self
-            .base
-            .layers
-            .get(slot.stage)
-            .into_iter()
-            .filter(|_| self.follows);
-        let mut writers = writers
-            .flat_map(|layer| (0..layer.sublayer_count()).filter_map(|index| layer.writer(index)));
-        let own = writers.find(|writer| writer.weight.site == Some(slot.site));
+        let own = self
+            .writers()
+            .find(|writer| slot.tensors == [writer.weight.tensor]);
         slot.width + own.map_or(0, |writer| writer.weight.rows)
     }
 }

@@ -1,24 +1,26 @@
 //! Sums the Hessian of each input of a stage, and refines a matrix once its last row has come.
 //!
 //! Every row is scaled to length 1, so that a few huge ones do not dominate the Hessian. An expert's
-//! row is then weighted as the router weighs its result.
+//! row is then weighted as the router weighs its result, and a sequence's first row gets more weight.
 
 use std::collections::BTreeMap;
 
-use super::follow::{Aim, RecentMisses};
+use super::follow::{Misses, RecentMisses};
 use super::needs::held_out_rows;
 use super::request::{Refinable, RefineRequest};
 use super::split::ChunkSplit;
 use super::state::RefineState;
 use super::tensors::SlotTensors;
 use crate::kernels::{Compute, PrepareRow, Triangle, math, vectorized};
-use crate::model::{Assigned, Halt, Input, Observer, RowRun, Site, Slot};
+use crate::model::{Halt, Input, Observer, RowRun, Sequences, Site, Slot};
 use crate::rounding::{HeldOutSet, HessianSum, InputStatistics, Outcome};
 
 /// The fewest held-out rows that can judge an expert. With fewer, it keeps its codes.
 const LEAST_HELD_OUT_ROWS: usize = 8;
 /// The weight of the layer's Hessian in an expert's, in rows per column.
 const PRIOR_ROWS_PER_COLUMN: usize = 2;
+/// The weight of a sequence's first token, as a share of that of the whole sequence.
+const FIRST_TOKEN_SHARE: f32 = 0.25;
 
 pub struct RefiningObserver<'r, 'a> {
     slots: Vec<SlotInputs<'r, 'a>>,
@@ -32,16 +34,14 @@ struct SlotInputs<'r, 'a> {
     open: BTreeMap<usize, (HessianSum, HeldOutSet, RecentMisses)>,
     /// The Hessian of all of the layer's rows, for the experts' first input.
     prior: Option<Triangle>,
-    aim: Option<Aim<'a>>,
+    misses: Option<Misses<'a>>,
 }
 
 /// The rows of the stream that go through one matrix.
-struct MatrixRows<'a> {
+struct MatrixRows {
     /// The count of those that are held out.
     held_out: usize,
     last: u32,
-    /// An expert's rows with the router's weights, from the current run on.
-    weighted: &'a [Assigned],
 }
 
 impl<'r: 'a, 'a> RefiningObserver<'r, 'a> {
@@ -65,7 +65,7 @@ impl<'r: 'a, 'a> RefiningObserver<'r, 'a> {
                     tensors: SlotTensors::new(request, compute, slot, tensors),
                     open: BTreeMap::new(),
                     prior: None,
-                    aim: None,
+                    misses: None,
                 });
             }
         }
@@ -77,17 +77,25 @@ impl<'r: 'a, 'a> RefiningObserver<'r, 'a> {
     }
 
     /// Has the one tensor that is observed make up for its misses.
-    pub fn follow(&mut self, aim: Aim<'a>) {
-        self.slots[0].aim = Some(aim);
+    pub fn follow(&mut self, misses: Misses<'a>) {
+        self.slots[0].misses = Some(misses);
     }
 
-    /// Refines what still waits, and gives each tensor's outcome.
-    pub fn finish(self) -> Result<Vec<(Refinable<'r>, Outcome)>, Halt> {
-        let mut outcomes = vec![];
-        for inputs in self.slots {
-            outcomes.extend(inputs.tensors.finish()?);
-        }
-        Ok(outcomes)
+    /// Refines what still waits.
+    pub fn flush(&mut self) -> Result<(), Halt> {
+        self.slots
+            .iter_mut()
+            .try_for_each(|inputs| inputs.tensors.flush())
+    }
+
+    /// The same, and gives each tensor's outcome.
+    pub fn finish(mut self) -> Result<Vec<(Refinable<'r>, Outcome)>, Halt> {
+        self.flush()?;
+        Ok(self
+            .slots
+            .iter()
+            .flat_map(|inputs| inputs.tensors.outcomes())
+            .collect())
     }
 
     fn at(&mut self, site: Site) -> Option<&mut SlotInputs<'r, 'a>> {
@@ -131,7 +139,7 @@ impl SlotInputs<'_, '_> {
         if input.assignment().is_some() && rows.held_out < LEAST_HELD_OUT_ROWS {
             return;
         }
-        let extra = self.aim.as_ref().map_or(0, |aim| aim.writer.weight.rows);
+        let extra = self.misses.as_ref().map_or(0, Misses::width);
         let (hessian, held_out, recent) = self.open.entry(run.matrix).or_insert_with(|| {
             let workspace = compute.workspace;
             let held_out = HeldOutSet::new(
@@ -146,20 +154,22 @@ impl SlotInputs<'_, '_> {
                 RecentMisses::default(),
             )
         });
-        let misses = self.aim.as_mut().map(|aim| aim.misses(input, run, recent));
-        let misses = match misses.transpose() {
-            Ok(misses) => misses,
-            Err(halt) => return self.tensors.fail(halt),
-        };
+        let (origins, choices) = (&input.origins[run.rows.clone()], input.choices_from(run));
+        let misses = self
+            .misses
+            .as_ref()
+            .map(|misses| (misses, misses.factors(&split.sequences, input, run, recent)));
         let write_row = |index: usize, out: &mut [f32]| {
             out[..slot.width].copy_from_slice(input.values().row(run.rows.start + index));
-            if let Some(misses) = &misses {
-                out[slot.width..].copy_from_slice(misses.row(index));
+            if let Some((misses, factors)) = &misses {
+                misses.write(origins[index], factors[index], &mut out[slot.width..]);
             }
-            let length = rows.weighted.get(index).map_or(1.0, |choice| choice.weight);
+            let mut length = choices.get(index).map_or(1.0, |choice| choice.weight);
+            if slot.site != Site::Global {
+                length *= emphasis(&split.sequences, origins[index] as usize);
+            }
             scale_to(length, out, slot.width);
         };
-        let origins = &input.origins[run.rows.clone()];
         let fitted = origins.partition_point(|&row| split.is_fitted(row));
         hessian.add(compute, fitted, &write_row);
         held_out.add(origins.len() - fitted, &|index, out| {
@@ -178,22 +188,28 @@ impl SlotInputs<'_, '_> {
     }
 }
 
-impl<'a> MatrixRows<'a> {
-    fn of(input: &'a Input, run: &RowRun, split: &ChunkSplit) -> Self {
+impl MatrixRows {
+    fn of(input: &Input, run: &RowRun, split: &ChunkSplit) -> Self {
         let Some(assignment) = input.assignment() else {
             return Self {
                 held_out: split.held_out_rows(),
                 last: split.sequences.rows() as u32 - 1,
-                weighted: &[],
             };
         };
         let all = &assignment.by_expert[run.matrix];
-        let first_of_run = input.origins[run.rows.start];
         Self {
             held_out: all.len() - all.partition_point(|choice| split.is_fitted(choice.row)),
             last: all[all.len() - 1].row,
-            weighted: &all[all.partition_point(|choice| choice.row < first_of_run)..],
         }
+    }
+}
+
+/// The factor on a row's length. Every later token attends to a sequence's first, so its errors spread to all of them.
+fn emphasis(sequences: &Sequences, row: usize) -> f32 {
+    let sequence = &sequences.ranges[sequences.owners[row] as usize];
+    match row == sequence.start {
+        true => (FIRST_TOKEN_SHARE * sequence.len() as f32).max(1.0).sqrt(),
+        false => 1.0,
     }
 }
 

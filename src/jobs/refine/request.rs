@@ -6,7 +6,7 @@ use crate::gguf::{Gguf, Tensor};
 use crate::jobs::copies::Overrides;
 use crate::jobs::copies::origin::{check_made_from, names_its_base};
 use crate::jobs::copies::pairs::TensorPair;
-use crate::model::{Layer, Model, Site, Slot};
+use crate::model::{Layer, Model, Site, Slot, Writer};
 use crate::quant::Codebook;
 
 /// A quantized file, and its output.
@@ -110,9 +110,13 @@ impl<'a> RefineRequest<'a> {
 
     /// Whether each file has a stream of its own, which is of use only to writers.
     pub fn has_followers(&self) -> bool {
-        let has_writer =
-            |layer: &Layer| (0..layer.sublayer_count()).any(|index| layer.writer(index).is_some());
-        self.follows && self.base.layers.iter().any(has_writer)
+        self.writers().next().is_some()
+    }
+
+    /// Lists the matrices that make up for earlier errors.
+    pub fn writers(&self) -> impl Iterator<Item = Writer<'a>> {
+        let layers = self.base.layers.iter().filter(|_| self.follows);
+        layers.flat_map(Layer::writers)
     }
 
     pub fn refinable_in(&self, file: usize) -> impl Iterator<Item = Refinable<'a>> {
@@ -124,16 +128,7 @@ impl<'a> RefineRequest<'a> {
     pub fn tokens_wanted(&self) -> Option<usize> {
         // With fewer rows for each column, most of the covariance is chance.
         const ROWS_PER_COLUMN: usize = 2;
-        let key = format!("{}.expert_used_count", self.base.architecture);
-        let used = self
-            .base
-            .gguf
-            .metadata
-            .usize(&key)
-            .ok()
-            .flatten()
-            .unwrap_or(1)
-            .max(1);
+        let used = self.base.experts_per_token().max(1);
         let wanted_by = |slot: &Slot| match slot.site {
             // The other input of an expert borrows from its layer.
             Site::ExpertHidden => ROWS_PER_COLUMN * slot.width * slot.matrices / used,

@@ -36,8 +36,14 @@ impl ChunkSplit {
         let mut free = scorable(corpus);
         free.retain(|candidate| !skipped.contains(&candidate.chunk));
         let least = least_held_out(corpus, &free)?;
+        // With a given check, as in `quantize`, there are no dampings to choose.
+        let tuning_parts = if check.is_some() {
+            2 * TUNING_PARTS
+        } else {
+            TUNING_PARTS
+        };
         let [for_check, for_tuning] =
-            [2 * TUNING_PARTS, TUNING_PARTS].map(|parts| share(&free, parts).max(least));
+            [2 * TUNING_PARTS, tuning_parts].map(|parts| share(&free, parts).max(least));
         let mut check = check.map_or_else(|| draw(corpus, &free, for_check), <[usize]>::to_vec);
         check.retain(|chunk| !skipped.contains(chunk));
         free.retain(|candidate| !check.contains(&candidate.chunk));

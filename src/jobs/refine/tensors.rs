@@ -76,26 +76,22 @@ impl<'r, 'a> SlotTensors<'r, 'a> {
         }
     }
 
-    pub fn fail(&self, halt: Halt) {
-        self.failure.get_or_init(|| halt);
-    }
-
     /// Whether further work would be in vain.
     pub fn has_halted(&self) -> bool {
         self.compute.is_stopped() || self.failure.get().is_some()
     }
 
-    /// Refines what still waits, and gives each tensor's outcome.
-    pub fn finish(mut self) -> Result<Vec<(Refinable<'r>, Outcome)>, Halt> {
+    /// Refines what still waits.
+    pub fn flush(&mut self) -> Result<(), Halt> {
         self.refine_waiting();
         if self.has_halted() {
             return Err(self.failure.take().unwrap_or(Halt::Stopped));
         }
-        Ok(self
-            .tensors
-            .iter()
-            .map(|work| (work.tensor, work.outcome))
-            .collect())
+        Ok(())
+    }
+
+    pub fn outcomes(&self) -> impl Iterator<Item = (Refinable<'r>, Outcome)> {
+        self.tensors.iter().map(|work| (work.tensor, work.outcome))
     }
 
     fn refine_waiting(&mut self) {

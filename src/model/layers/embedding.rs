@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 
 use crate::kernels::{Matrix, math};
 use crate::model::spec::EndsSpec;
-use crate::model::{Binder, Norm, Pass, Shape, Weight};
+use crate::model::{Binder, Halt, Norm, Pass, Shape, Weight};
 
 #[derive(Clone)]
 pub struct Embedding {
@@ -72,17 +72,17 @@ impl Embedding {
     }
 
     /// Makes the residual that enters the first layer.
-    pub fn residual(&self, pass: &Pass) -> Matrix {
-        let rows = pass.sequences.rows();
-        let x = self.run(pass, 0..rows);
-        if self.streams == 1 {
-            return x;
+    pub fn residual(&self, pass: &Pass) -> Result<Matrix, Halt> {
+        let mut residual = pass.wave_matrix(self.residual_width())?;
+        for batch in pass.batches() {
+            let x = self.run(pass, batch.rows.clone());
+            residual.update(batch.rows, |row, out| {
+                for stream in out.chunks_exact_mut(x.columns()) {
+                    stream.copy_from_slice(x.row(row));
+                }
+            });
         }
-        pass.matrix_from_rows(rows, self.residual_width(), |row, out| {
-            for stream in out.chunks_exact_mut(x.columns()) {
-                stream.copy_from_slice(x.row(row));
-            }
-        })
+        Ok(residual)
     }
 
     pub fn residual_width(&self) -> usize {

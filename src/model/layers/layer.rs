@@ -18,7 +18,7 @@ use super::residual::{AttnRes, Branch, Connection};
 use crate::kernels::{Matrix, Operand, math};
 use crate::model::spec::{LayerSpec, OperatorSpec, SublayerSpec};
 use crate::model::{
-    Batch, Binder, Demand, Footprint, Halt, Norm, Normed, Pass, ResidualState, Stream, Weight,
+    Batch, Binder, Demand, Footprint, Halt, Norm, Normed, Pass, ResidualState, Site, Stream, Weight,
 };
 
 pub struct Layer {
@@ -32,8 +32,8 @@ pub struct Layer {
 pub struct Writer<'a> {
     pub weight: &'a Weight,
     pub scale: f32,
-    /// Whether its sublayer adds nothing else, as it does with experts.
-    pub is_alone: bool,
+    /// How many of its matrices each token goes through.
+    pub uses: usize,
 }
 
 impl Layer {
@@ -129,9 +129,10 @@ impl Layer {
             self.scale_output(end);
         }
         self.show_states(pass, stream, &states);
-        Ok(states
+        states
             .pop()
-            .map(|end| self.read_output(pass, end, &mut stream.shared)))
+            .map(|end| self.read_output(pass, end, &mut stream.shared))
+            .transpose()
     }
 
     pub fn sublayer_count(&self) -> usize {
@@ -145,13 +146,18 @@ impl Layer {
         pass: &mut Pass,
         [start, latest]: [&Matrix; 2],
         shared: &mut [Matrix],
-        demand: Demand,
-    ) -> Result<Option<Matrix>, Halt> {
-        self.sublayers[index].run(pass, start, latest, shared, demand)
+    ) -> Result<Matrix, Halt> {
+        let after = self.sublayers[index].run(pass, start, latest, shared, Demand::Result)?;
+        Ok(after.expect("the result is demanded"))
     }
 
     /// Turns the residual after the last sublayer into the layer's result.
-    pub fn finish(&self, pass: &mut Pass, mut end: Matrix, shared: &mut [Matrix]) -> Matrix {
+    pub fn finish(
+        &self,
+        pass: &mut Pass,
+        mut end: Matrix,
+        shared: &mut [Matrix],
+    ) -> Result<Matrix, Halt> {
         self.scale_output(&mut end);
         self.read_output(pass, end, shared)
     }
@@ -162,18 +168,23 @@ impl Layer {
         }
     }
 
-    fn read_output(&self, pass: &mut Pass, end: Matrix, shared: &mut [Matrix]) -> Matrix {
+    fn read_output(
+        &self,
+        pass: &mut Pass,
+        end: Matrix,
+        shared: &mut [Matrix],
+    ) -> Result<Matrix, Halt> {
         match &self.output_attn_res {
             Some(attn_res) => attn_res.read(pass, &end, shared),
-            None => end,
+            None => Ok(end),
         }
     }
 
     /// Finds the matrix through which a sublayer writes to the residual stream, unless a norm or a blend follows it.
     pub fn writer(&self, index: usize) -> Option<Writer<'_>> {
         let sublayer = &self.sublayers[index];
-        let (weight, is_alone) = match &sublayer.operator {
-            Operator::Mixer(mixer) => (mixer.output()?, true),
+        let weight = match &sublayer.operator {
+            Operator::Mixer(mixer) => mixer.output()?,
             Operator::FeedForward(ffn) => ffn.output()?,
             Operator::PerLayerInput(_) => return None,
         };
@@ -184,8 +195,23 @@ impl Layer {
         (is_added && sublayer.post_norm.is_none()).then_some(Writer {
             weight,
             scale: sublayer.residual_scale,
-            is_alone,
+            uses: match weight.site {
+                Some(Site::ExpertHidden) => self.experts_per_token(),
+                _ => 1,
+            },
         })
+    }
+
+    pub fn writers(&self) -> impl Iterator<Item = Writer<'_>> {
+        (0..self.sublayers.len()).filter_map(|index| self.writer(index))
+    }
+
+    pub(in crate::model) fn experts_per_token(&self) -> usize {
+        let of_sublayer = |sublayer: &Sublayer| match &sublayer.operator {
+            Operator::FeedForward(ffn) => ffn.experts_per_token(),
+            _ => 0,
+        };
+        self.sublayers.iter().map(of_sublayer).max().unwrap_or(0)
     }
 
     /// Shows the observer the layer's input and `states`, the residual after each sublayer.
@@ -314,7 +340,7 @@ impl Sublayer {
                 let Some(y) = ffn.run(pass, self.normed(&branch), layer_start, demand)? else {
                     return Ok(None);
                 };
-                let mut state = self.widened(pass, y);
+                let mut state = self.widened(pass, y)?;
                 state.update(0..latest.rows(), |row, values| {
                     self.join(&branch, row, values, latest)
                 });
@@ -338,7 +364,7 @@ impl Sublayer {
         latest: &Matrix,
         mut operator: impl FnMut(&mut Pass, Normed, &Batch) -> Result<Matrix, Halt>,
     ) -> Result<Matrix, Halt> {
-        let mut state = pass.matrix(latest.rows(), self.residual_width);
+        let mut state = pass.wave_matrix(self.residual_width)?;
         for batch in pass.batches() {
             let y = operator(pass, self.normed(branch), &batch)?; // (batch rows, width)
             state.update(batch.rows.clone(), |row, values| {
@@ -350,11 +376,11 @@ impl Sublayer {
     }
 
     /// Gives each row of `y` room for all streams.
-    fn widened(&self, pass: &Pass, y: Matrix) -> Matrix {
+    fn widened(&self, pass: &Pass, y: Matrix) -> Result<Matrix, Halt> {
         if self.residual_width == self.width {
-            return y;
+            return Ok(y);
         }
-        pass.matrix_from_rows(y.rows(), self.residual_width, |row, out| {
+        pass.wave_from_rows(self.residual_width, |row, out| {
             out[..self.width].copy_from_slice(y.row(row));
         })
     }

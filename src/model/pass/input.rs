@@ -22,6 +22,7 @@ pub struct Input {
 }
 
 /// Which rows of an input go through which matrix of a weight.
+#[derive(Clone)]
 pub enum Arrangement {
     /// One row per token, for a weight with one matrix.
     Tokens,
@@ -112,7 +113,7 @@ impl Pass<'_> {
             .balance(weight, 0, &Vec::from_iter(sample.iter_rows()));
     }
 
-    fn new_input(
+    pub(super) fn new_input(
         &self,
         weight: &Weight,
         mut values: Matrix,
@@ -206,6 +207,15 @@ impl Input {
             Arrangement::Experts(_, assignment) => Some(assignment),
             _ => None,
         }
+    }
+
+    /// The router's choices for one expert, from the first row of its `run` on. Empty for any other input.
+    pub fn choices_from(&self, run: &RowRun) -> &[Assigned] {
+        let Some(assignment) = self.assignment() else {
+            return &[];
+        };
+        let all = &assignment.by_expert[run.matrix];
+        &all[all.partition_point(|choice| choice.row < self.origins[run.rows.start])..]
     }
 
     /// Each block's sums of squares by column, for `rows` that are whole sequences.

@@ -3,11 +3,13 @@
 //! A weight can only be multiplied with an [`Input`] of its own site, and a pass shows each input to
 //! the observer as it makes it. So no operator can forget to have one recorded.
 
+mod deferred;
 mod input;
 mod observer;
 mod product;
 mod viewpoint;
 
+pub use self::deferred::{KeptInputs, Without};
 pub use self::input::*;
 pub use self::observer::*;
 pub use self::product::Multiplication;
@@ -89,8 +91,28 @@ impl Pass<'_> {
         self.compute.workspace.matrix_from_rows(rows, columns, fill)
     }
 
-    pub(super) fn zeros(&self, rows: usize, columns: usize) -> Matrix {
-        self.matrix_from_rows(rows, columns, |_, row| row.fill(0.0))
+    /// Takes a matrix with a row for each row of the wave. Its content is unspecified until it is written.
+    pub fn wave_matrix(&self, columns: usize) -> Result<Matrix, Halt> {
+        let matrix = self
+            .compute
+            .workspace
+            .wave_matrix(self.sequences.rows(), columns);
+        matrix.map_err(Halt::failed)
+    }
+
+    /// Takes such a matrix and fills its rows in parallel.
+    pub fn wave_from_rows(
+        &self,
+        columns: usize,
+        fill: impl Fn(usize, &mut [f32]) + Sync,
+    ) -> Result<Matrix, Halt> {
+        let mut matrix = self.wave_matrix(columns)?;
+        matrix.update(0..matrix.rows(), fill);
+        Ok(matrix)
+    }
+
+    pub(super) fn wave_of_zeros(&self, columns: usize) -> Result<Matrix, Halt> {
+        self.wave_from_rows(columns, |_, row| row.fill(0.0))
     }
 
     /// Runs attention within each sequence of the batch.

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Halt, Input, Pass};
-use crate::kernels::{Finish, Matrix, Part, Product, ProductError, Route};
+use super::{Halt, Input, Pass, RowRun};
+use crate::kernels::{Finish, Matrix, Part, Product, ProductError, Route, math, vectorized};
 use crate::model::weight::{Weight, WeightMatrix};
 
 /// One matrix of a weight, and the rows that go through it.
@@ -69,7 +69,69 @@ impl Pass<'_> {
         first_row: usize,
     ) -> Result<(), Halt> {
         let multiplication = Multiplication::of_rows(weight, 0..input.rows(), first_row);
-        self.multiply(input, &[multiplication], Finish::Store, result)
+        self.multiply(input, &[multiplication], Finish::Store, result)?;
+        result.touch(first_row..first_row + input.rows());
+        Ok(())
+    }
+
+    /// Adds each row's product to its row of the stream's `sum`. `factor` gets an expert's routing weight, or else 1,
+    /// and gives the factor on the product.
+    pub fn add_products(
+        &self,
+        input: &Input,
+        weight: &Weight,
+        factor: impl Fn(f32) -> f32,
+        sum: &mut Matrix,
+    ) -> Result<(), Halt> {
+        if self.viewpoint.leaves_out(weight) {
+            return Ok(());
+        }
+        let of_run = |run: RowRun| {
+            let choices = input.choices_from(&run);
+            let route = |(index, row): (usize, usize)| Route {
+                input: row as u32,
+                output: input.origins[row],
+                weight: factor(choices.get(index).map_or(1.0, |choice| choice.weight)),
+            };
+            Multiplication {
+                weight,
+                up: None,
+                matrix: run.matrix,
+                routes: run.rows.enumerate().map(route).collect(),
+                column: 0,
+            }
+        };
+        let mut parts = Vec::from_iter(input.runs().into_iter().map(of_run));
+        if Product::adds_on_all_threads(weight.rows) && !sum.is_in_file() {
+            return self.multiply(input, &parts, Finish::Add, sum);
+        }
+
+        // Separate results let all experts run in parallel, and a file be written once and in order. They are then
+        // added in the same order, for the same bits.
+        let mut additions = vec![];
+        for route in parts.iter_mut().flat_map(|part| &mut part.routes) {
+            additions.push(*route);
+            (route.output, route.weight) = (route.input, 1.0);
+        }
+        additions.sort_by_key(|route| route.output);
+        let capacity = input.values().reserved_rows();
+        let mut results =
+            self.compute
+                .workspace
+                .matrix_with_capacity(input.rows(), weight.rows, capacity);
+        self.multiply(input, &parts, Finish::Store, &mut results)?;
+        let rows = input.token_rows();
+        sum.update(rows.clone(), |index, sum| {
+            let row = (rows.start + index) as u32;
+            let later = &additions[additions.partition_point(|route| route.output < row)..];
+            for route in later.iter().take_while(|route| route.output == row) {
+                vectorized(
+                    #[inline(always)]
+                    || math::add_scaled(sum, results.row(route.input as usize), route.weight),
+                );
+            }
+        });
+        Ok(())
     }
 
     /// Every weight product of the model ends up here.
@@ -87,6 +149,13 @@ impl Pass<'_> {
                 "{} has another input",
                 weight.name
             );
+        }
+        if let [Multiplication { weight, routes, .. }] = multiplications
+            && self.viewpoint.leaves_out(weight)
+        {
+            let first = routes.first().map_or(0, |route| route.output as usize);
+            result.update(first..first + routes.len(), |_, row| row.fill(0.0));
+            return Ok(());
         }
         let block_len = |each: &Multiplication| {
             let len = each.weight.ty.input_block_len();

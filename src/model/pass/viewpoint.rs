@@ -12,6 +12,11 @@ pub trait Viewpoint: Sync {
         None
     }
 
+    /// Whether the products with a sublayer's last weight give zeros.
+    fn leaves_out(&self, _weight: &Weight) -> bool {
+        false
+    }
+
     /// The row whose choice of experts this row takes. That row must choose for itself.
     fn routed_like(&self, row: usize) -> usize {
         row

@@ -15,7 +15,7 @@ use crate::jobs::PlainQuantizer;
 use crate::model::{Halt, Model};
 use crate::pipeline::running::{Phase, Runner};
 use crate::pipeline::{Pipeline, console, file_name};
-use crate::recipe::{OwnErrors, Planner, Recipe, SizeTarget, model_stem};
+use crate::recipe::{OwnErrors, Planner, Recipe, model_stem};
 use crate::report::describe_types;
 use crate::stats::{Ranking, Report};
 
@@ -43,27 +43,17 @@ pub fn write_plain(
         return Ok(kept.into_iter().flatten().collect());
     }
     let imatrix = Imatrix::read(&setup.imatrix, 0)?;
-    let report = scored_outline(setup)?;
     let outcome = pipeline.run(&Phase::new(plan, [base]), |runner| {
-        let quantizer = PlainQuantizer { base, imatrix: &imatrix, compute: runner.compute };
-        let write_all = || {
-            let errors = own_errors(runner, setup, &quantizer)?;
-            let planner = Planner::with_errors(&report, Ranking::Sensitivity, &setup.job.policy, &errors)?;
-            let write = |target: &SizeTarget, file: &PlannedFile| {
-                let recipe = target.plan(&planner)?;
-                let name = file_name(&file.path);
-                settings.console.say(&format!("{name}: {}", describe_types(&recipe)));
-                if recipe.file_bytes < recipe.limit - recipe.limit / 100 {
-                    console::warn(&format!("{name} is smaller than asked, because these types allow no nearer size that is any better"));
-                }
-                let shards = shards(setup, file, &recipe, &base.gguf);
-                write_shards(runner, &quantizer, &shards)?;
-                Ok(shards[0].path.clone())
-            };
-            let files = setup.job.targets.iter().zip(&setup.files).zip(kept);
-            files.map(|((target, file), kept)| kept.map_or_else(|| write(target, file), Ok)).collect::<Result<_>>()
+        let compute = runner.compute;
+        let quantizer = PlainQuantizer {
+            base,
+            imatrix: &imatrix,
+            compute,
         };
-        write_all().map_err(|error| if runner.compute.is_stopped() { Halt::Stopped } else { Halt::failed(error) })
+        write_missing(runner, setup, &quantizer, kept).map_err(|error| match compute.is_stopped() {
+            true => Halt::Stopped,
+            false => Halt::failed(error),
+        })
     });
     outcome.map_err(|halt| match halt {
         Halt::Stopped => {
@@ -78,6 +68,39 @@ pub fn write_plain(
             describe_halt(&halt, |_| String::new())
         ),
     })
+}
+
+/// Plans and writes the files that are not `kept` from an earlier run.
+fn write_missing(
+    runner: &Runner,
+    setup: &Setup,
+    quantizer: &PlainQuantizer,
+    kept: Vec<Option<PathBuf>>,
+) -> Result<Vec<PathBuf>> {
+    let report = scored_outline(setup)?;
+    let errors = own_errors(runner, setup, quantizer)?;
+    let planner = Planner::with_errors(&report, Ranking::Sensitivity, &setup.job.policy, &errors)?;
+    let mut paths = vec![];
+    for ((target, file), kept) in setup.job.targets.iter().zip(&setup.files).zip(kept) {
+        if let Some(path) = kept {
+            paths.push(path);
+            continue;
+        }
+        let recipe = target.plan(&planner)?;
+        let name = file_name(&file.path);
+        runner
+            .console
+            .say(&format!("{name}: {}", describe_types(&recipe)));
+        if recipe.falls_short() {
+            console::warn(&format!(
+                "{name} is smaller than asked, because these types allow no nearer size that is any better"
+            ));
+        }
+        let shards = shards(setup, file, &recipe, &quantizer.base.gguf);
+        write_shards(runner, quantizer, &shards)?;
+        paths.push(shards[0].path.clone());
+    }
+    Ok(paths)
 }
 
 /// The base's own tensors, with the sensitivities of the report that was given or measured.

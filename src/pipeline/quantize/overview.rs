@@ -74,7 +74,8 @@ pub fn announce(
     let output_bytes: u64 = setup.files.iter().map(|file| file.bytes).sum();
     let stream_bytes =
         split.sequences.rows() * base.stream_widths().sum::<usize>() * size_of::<f32>();
-    let disk = 2 * output_bytes + (2 * (1 + sizes) * stream_bytes + imatrix_bytes) as u64;
+    let disk = 2 * output_bytes
+        + (2 * (1 + sizes) * stream_bytes + rounding.spilled_bytes + imatrix_bytes) as u64;
     lines.push(format!(
         "disk: {} for the outputs, and up to {} in all",
         format_bytes(output_bytes),

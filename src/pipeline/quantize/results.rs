@@ -1,20 +1,21 @@
 //! What `quantize` prints and writes once its files are judged.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::Result;
 
 use super::setup::{METHOD, Setup};
-use crate::atomic;
 use crate::gguf::Gguf;
 use crate::imatrix::weights_fingerprint;
 use crate::jobs::{Kept, RefineRequest, RefineState};
+use crate::model::Sequences;
 use crate::pipeline::{NAME_AND_VERSION, console, file_name};
 use crate::report::{EvaluatedFile, EvaluationReport};
-use crate::stats::remaining_share;
+use crate::stats::{remaining_share, scored_rows};
 use crate::text::Corpus;
+use crate::{atomic, foreign};
 
 /// What a folder gets besides the quantized files.
 pub const FOLDER_FILES: [&str; 3] = ["imatrix.gguf", "report.json", "card.md"];
@@ -68,7 +69,7 @@ pub fn write(
         texts: corpus.names_in(setup.tenth.iter().copied()),
         chunk_size: corpus.chunk_size,
         chunks: judged.len(),
-        scored_tokens: judged.iter().map(|chunk| chunk.len().div_ceil(2) - 1).sum(),
+        scored_tokens: scored_rows(&Sequences::new(judged)).len(),
         base_fingerprint: setup.outline.model.fingerprint.clone(),
         files,
     };
@@ -108,9 +109,6 @@ fn card_mark(base: &Gguf) -> String {
 }
 
 pub fn is_card_of(path: &Path, base: &Gguf) -> bool {
-    const MOST_BYTES: u64 = 1 << 20;
-    let is_small = path
-        .metadata()
-        .is_ok_and(|status| status.len() < MOST_BYTES);
-    is_small && fs::read_to_string(path).is_ok_and(|card| card.starts_with(&card_mark(base)))
+    let mark = card_mark(base);
+    foreign::read_start(path, mark.len() as u64).is_ok_and(|start| start == mark.as_bytes())
 }

@@ -15,10 +15,12 @@ pub(super) use self::setup::Sources;
 use super::outputs::{FileKind, Replace};
 use super::running::{Phase, Runner};
 use super::{Pipeline, Settings, console};
+use crate::atomic;
 use crate::engine::{Checkpoints, StoredCheckpoint, describe_halt};
 use crate::jobs::{
     self, Judge, Kept, NoVerdict, RefineJob, RefineRequest, RefineSnapshot, RefineState, RefineWave,
 };
+use crate::kernels::Spill;
 use crate::model::Halt;
 use crate::report::write_refinement;
 
@@ -87,7 +89,14 @@ pub(super) fn run(
         setup = Setup::new(pipeline, sources, &screening.bad_chunks)?;
         plans = setup.plan(pipeline)?;
     }
-    let [rounding, judging] = plans.map(|plan| Phase::new(plan, [&sources.base]));
+    let [mut rounding, judging] = plans.map(|plan| Phase::new(plan, [&sources.base]));
+    if rounding.plan.spilled_bytes > 0 {
+        let folder = atomic::folder_of(&setup.destinations.draft_folder);
+        let spill = Spill::new(folder.to_owned(), rounding.plan.threads);
+        rounding
+            .workspace
+            .spill_to(spill, rounding.plan.spilled_bytes);
+    }
     let mut work = Work::new(&setup, screening);
     work.resume(pipeline, &rounding)?;
     work.check_outputs(settings.replace)?;

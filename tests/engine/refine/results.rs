@@ -79,6 +79,35 @@ fn the_summary_names_every_quantized_tensor_and_the_input_stays() {
     );
 }
 
+/// `<s>` starts each chunk of 64 tokens, and each of six letters is ten times as frequent.
+#[test]
+fn the_first_token_is_kept_more_exactly_than_frequent_ones() {
+    let base = Tiny::new("llama").width(256).layers(1).build();
+    let folder = folder_for(&base, 32);
+    refine(&folder, "");
+    let values = |model: &tiny::Model, name: &str| {
+        let mut values = vec![];
+        model
+            .clone()
+            .decoded()
+            .edit(name, |weights| values = weights.to_vec());
+        values
+    };
+    let refined = tiny::Model::read(&folder.path("out.gguf"));
+    let [old, new] = [&base, &refined].map(|model| values(model, "blk.0.attn_q.weight"));
+    let errors = Vec::from_iter(old.iter().zip(new).map(|(old, new)| old - new));
+    let [table, norm] =
+        ["token_embd.weight", "blk.0.attn_norm.weight"].map(|name| values(&base, name));
+    let error_for = |token: usize| {
+        let input = Vec::from_iter(table[token * 256..].iter().zip(&norm).map(|(a, b)| a * b));
+        let dot = |row: &[f32]| row.iter().zip(&input).map(|(a, b)| a * b).sum::<f32>();
+        errors.chunks(256).map(|row| dot(row).powi(2)).sum::<f32>() / dot(&input)
+    };
+    let letters = (b'a'..=b'f').map(|letter| error_for(3 + usize::from(letter)));
+    let (first, mean) = (error_for(1), letters.sum::<f32>() / 6.0);
+    assert!(first < mean, "{first} against {mean}");
+}
+
 /// Feedback lowers the embedding's error in the logits, and raises it in the rows that are looked up. Which counts
 /// more differs from one random model to the next.
 #[test]

@@ -74,6 +74,10 @@ impl Experts {
         is_plain.then_some(&self.mlp.down)
     }
 
+    pub fn per_token(&self) -> usize {
+        self.router.spec.used
+    }
+
     pub fn work(&self) -> f64 {
         let latent = self.latent.as_ref().map_or(0.0, LatentMoe::work);
         // The router's product is in `f32`.
@@ -115,10 +119,10 @@ impl Experts {
             return self.add_experts(pass, x, layer_start, result);
         }
         let rows = 0..x.residual.rows();
-        let mut sum = pass.zeros(rows.len(), self.mlp.down.rows);
+        let mut sum = pass.wave_of_zeros(self.mlp.down.rows)?;
         self.add_experts(pass, x, layer_start, Some(&mut sum))?;
         if let Some(latent) = &self.latent {
-            sum = latent.leave(pass, sum)?;
+            sum = latent.leave(pass, &sum)?;
         }
         if let Some(norm) = &self.post_norm {
             sum.update(rows.clone(), |_, y| norm.apply(y));
@@ -136,16 +140,17 @@ impl Experts {
         layer_start: &Matrix,
         mut sum: Option<&mut Matrix>,
     ) -> Result<(), Halt> {
-        let rows = x.residual.rows();
         let x = x.or_through(self.norm.as_ref());
         let for_router = match self.router_input {
             RouterInput::LayerStart => Normed::without_norm(layer_start),
             _ => x.or_through(self.router_norm.as_ref()),
         };
 
-        let mut logits = pass.matrix(rows, self.router.spec.experts);
+        let mut logits = pass.wave_matrix(self.router.spec.experts)?;
         let into_latent = self.latent.as_ref().map(|latent| &latent.down);
-        let mut narrowed = into_latent.map(|down| pass.matrix(rows, down.rows)); // (rows, latent)
+        let mut narrowed = into_latent
+            .map(|down| pass.wave_matrix(down.rows))
+            .transpose()?; // (rows, latent)
         for batch in pass.batches() {
             let input = for_router.input(pass, &self.router_weight, &batch.rows)?;
             pass.project_into(&input, &self.router_weight, &mut logits, batch.rows.start)?;
@@ -200,16 +205,20 @@ impl LatentMoe {
     fn row_bytes(&self) -> usize {
         // The latent sum coexists first with the latent input, and then with the output of `up`.
         let beside = Matrix::<f32>::row_bytes(self.down.width.max(self.down.rows));
-        Operand::row_bytes(self.down.rows) + beside
+        Matrix::<f32>::row_bytes(self.down.rows) + beside
     }
 
     /// Projects the sum of the experts' outputs back to the residual stream.
-    fn leave(&self, pass: &mut Pass, mut sum: Matrix) -> Result<Matrix, Halt> {
-        let rows = 0..sum.rows();
-        if let Some(norm) = &self.norm {
-            sum.update(rows.clone(), |_, values| norm.apply(values));
+    fn leave(&self, pass: &mut Pass, sum: &Matrix) -> Result<Matrix, Halt> {
+        let normed = Normed {
+            residual: sum,
+            norm: self.norm.as_ref(),
+        };
+        let mut result = pass.wave_matrix(self.up.rows)?;
+        for batch in pass.batches() {
+            let input = normed.input(pass, &self.up, &batch.rows)?;
+            pass.project_into(&input, &self.up, &mut result, batch.rows.start)?;
         }
-        let sum = pass.input(&self.up, sum, &rows)?;
-        pass.project(&sum, [&self.up])
+        Ok(result)
     }
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Mlp;
-use crate::kernels::{Finish, Matrix, PrepareRow, Product, Route, math, vectorized};
+use crate::kernels::{Finish, Matrix, PrepareRow, math};
 use crate::model::pass::{Arrangement, Assignment, Multiplication};
 use crate::model::{Assigned, Halt, Input, Normed, Pass, RowRun, Weight};
 
@@ -83,35 +83,8 @@ impl<'a> Group<'a> {
         let Some(sum) = sum else {
             return Ok(());
         };
-        let weight_of = |row: usize| {
-            if source.is_weighted {
-                1.0
-            } else {
-                self.choices[row].weight
-            }
-        };
-        let down = &self.mlp.down;
-        if Product::adds_on_all_threads(down.rows) {
-            let outward = self.multiplications(down, None, |row| Route {
-                input: row as u32,
-                output: self.choices[row].row,
-                weight: weight_of(row),
-            });
-            return pass.multiply(&hidden, &outward, Finish::Add, sum);
-        }
-        // Separate outputs let all experts run in parallel. They are then added in the same order, for the same bits.
-        let mut results = self.matrix(pass, down.rows); // (choices, width)
-        let outward = self.multiplications(down, None, same_row);
-        pass.multiply(&hidden, &outward, Finish::Store, &mut results)?;
-        sum.update(0..sum.rows(), |stream_row, sum| {
-            for row in self.rows_of(stream_row) {
-                vectorized(
-                    #[inline(always)]
-                    || math::add_scaled(sum, results.row(row), weight_of(row)),
-                );
-            }
-        });
-        Ok(())
+        let factor = |weight| if source.is_weighted { 1.0 } else { weight };
+        pass.add_products(&hidden, &self.mlp.down, factor, sum)
     }
 
     /// Computes the hidden activations, which are the input of `down`.
@@ -133,36 +106,15 @@ impl<'a> Group<'a> {
             }
         };
         let x = self.input(pass, gate, self.matrix(pass, gate.width), &gather)?; // (choices, width)
-        let inward = self.multiplications(gate, up.as_ref(), same_row);
+        let inward = Vec::from_iter(self.runs.iter().map(|run| Multiplication {
+            up: up.as_ref(),
+            matrix: run.matrix,
+            ..Multiplication::of_rows(gate, run.rows.clone(), run.rows.start)
+        }));
         let mut hidden = self.matrix(pass, gate.rows); // (choices, hidden)
         pass.multiply(&x, &inward, Finish::Activate(*activation), &mut hidden)?;
         drop(x);
         self.input(pass, down, hidden, &|_, _| {})
-    }
-
-    /// Lists the group's rows for one row of the stream, in the order of the experts.
-    fn rows_of(&self, stream_row: usize) -> impl Iterator<Item = usize> {
-        self.runs.iter().filter_map(move |run| {
-            let choices = &self.choices[run.rows.clone()];
-            let found = choices.binary_search_by_key(&stream_row, |choice| choice.row as usize);
-            Some(run.rows.start + found.ok()?)
-        })
-    }
-
-    fn multiplications(
-        &self,
-        weight: &'a Weight,
-        up: Option<&'a Weight>,
-        route: impl Fn(usize) -> Route,
-    ) -> Vec<Multiplication<'a>> {
-        let of_run = |run: &RowRun| Multiplication {
-            weight,
-            up,
-            matrix: run.matrix,
-            routes: run.rows.clone().map(&route).collect(),
-            column: 0,
-        };
-        self.runs.iter().map(of_run).collect()
     }
 
     /// Every group takes room for a whole batch, so that all of them reuse one buffer.
@@ -181,13 +133,5 @@ impl<'a> Group<'a> {
         let origins = self.choices.iter().map(|choice| choice.row).collect();
         let arrangement = Arrangement::Experts(self.runs.clone(), Arc::clone(self.assignment));
         pass.arranged_input(weight, values, origins, arrangement, prepare)
-    }
-}
-
-fn same_row(row: usize) -> Route {
-    Route {
-        input: row as u32,
-        output: row as u32,
-        weight: 1.0,
     }
 }

@@ -36,13 +36,17 @@ impl FeedForward {
         Ok(Self { dense, experts })
     }
 
-    /// A matrix whose product is added to the result as it is, and whether nothing else is.
-    pub fn output(&self) -> Option<(&Weight, bool)> {
+    /// A matrix whose product is added to the result as it is.
+    pub fn output(&self) -> Option<&Weight> {
         let is_plain = |dense: &&Dense| dense.output_gate.is_none() && dense.post_norm.is_none();
         match self.dense.as_ref().filter(is_plain) {
-            Some(dense) => Some((&dense.mlp.down, self.experts.is_none())),
-            None => Some((self.experts.as_ref()?.output()?, false)),
+            Some(dense) => Some(&dense.mlp.down),
+            None => self.experts.as_ref()?.output(),
         }
+    }
+
+    pub fn experts_per_token(&self) -> usize {
+        self.experts.as_ref().map_or(0, Experts::per_token)
     }
 
     pub fn work(&self) -> f64 {
@@ -65,13 +69,12 @@ impl FeedForward {
         layer_start: &Matrix,
         demand: Demand,
     ) -> Result<Option<Matrix>, Halt> {
-        let rows = x.residual.rows();
         let width = x.residual.columns();
         let mut result = match demand {
             Demand::InputsOnly => None,
             // The dense branch overwrites the result, and the experts add to it.
-            Demand::Result if self.dense.is_some() => Some(pass.matrix(rows, width)),
-            Demand::Result => Some(pass.zeros(rows, width)),
+            Demand::Result if self.dense.is_some() => Some(pass.wave_matrix(width)?),
+            Demand::Result => Some(pass.wave_of_zeros(width)?),
         };
         if let Some(dense) = &self.dense {
             for batch in pass.batches() {

@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use crate::kernels::{Matrix, Scratch, math, vectorized};
 use crate::model::spec::AttnResSpec;
-use crate::model::{Binder, Pass};
+use crate::model::{Binder, Halt, Pass};
 
 pub struct AttnRes {
     pub spec: AttnResSpec,
@@ -47,7 +47,12 @@ impl AttnRes {
     }
 
     /// Computes x for all rows, and saves `current` if a block starts here.
-    pub fn read(&self, pass: &Pass, current: &Matrix, shared: &mut [Matrix]) -> Matrix {
+    pub fn read(
+        &self,
+        pass: &Pass,
+        current: &Matrix,
+        shared: &mut [Matrix],
+    ) -> Result<Matrix, Halt> {
         let AttnResSpec {
             saved,
             saves,
@@ -55,7 +60,7 @@ impl AttnRes {
             ..
         } = self.spec;
         let residuals: Vec<_> = shared[..saved].iter().chain([current]).collect();
-        let x = pass.matrix_from_rows(current.rows(), current.columns(), |row, out| {
+        let x = pass.wave_from_rows(current.columns(), |row, out| {
             let mut weights = Scratch::new(residuals.len());
             out.fill(0.0);
             vectorized(
@@ -73,13 +78,13 @@ impl AttnRes {
                     }
                 },
             );
-        });
+        })?;
         // The matrix that is overwritten was not read above, so a stopped layer can run again.
         if saves {
             shared[saved].update(0..current.rows(), |row, out| {
                 out.copy_from_slice(current.row(row))
             });
         }
-        x
+        Ok(x)
     }
 }

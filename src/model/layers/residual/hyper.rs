@@ -90,7 +90,7 @@ impl HyperConnection {
 
     /// Makes x and the factors for all rows of `residual`.
     pub fn open(&self, pass: &mut Pass, residual: &Matrix) -> Result<SublayerInput, Halt> {
-        let mut factors = pass.matrix(residual.rows(), self.weight.rows);
+        let mut factors = pass.wave_matrix(self.weight.rows)?;
         for batch in pass.batches() {
             let rows = batch.rows;
             let normed = pass.matrix_from_rows(rows.len(), self.weight.width, |row, out| {
@@ -100,9 +100,9 @@ impl HyperConnection {
             let found = self.factors(pass, &input)?;
             factors.update(rows, |row, out| out.copy_from_slice(found.row(row)));
         }
-        let x = pass.matrix_from_rows(residual.rows(), self.width(), |row, out| {
+        let x = pass.wave_from_rows(self.width(), |row, out| {
             self.write_mix(factors.row(row), residual.row(row), out);
-        });
+        })?;
         Ok(SublayerInput { x, factors })
     }
 

@@ -102,8 +102,8 @@ impl LowRankConnection {
     /// Makes x and the factors on y for all rows of `residual`.
     pub fn open(&self, pass: &mut Pass, residual: &Matrix) -> Result<SublayerInput, Halt> {
         let inject = self.inject.as_ref().expect("a sublayer's result is joined");
-        let mut x = pass.matrix(residual.rows(), self.width());
-        let mut factors = pass.matrix(residual.rows(), self.streams);
+        let mut x = pass.wave_matrix(self.width())?;
+        let mut factors = pass.wave_matrix(self.streams)?;
         for batch in pass.batches() {
             let rows = batch.rows;
             let normed = self.normed(pass, rows.len(), |row| residual.row(rows.start + row));

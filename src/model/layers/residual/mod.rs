@@ -105,7 +105,7 @@ impl Connection {
             Self::Hyper(hyper) => Branch::Hyper(hyper, hyper.open(pass, latest)?),
             Self::LowRank(mix) => Branch::LowRank(mix.open(pass, latest)?),
             Self::AttnRes(mix) => Branch::AttnRes {
-                x: mix.read(pass, latest, shared),
+                x: mix.read(pass, latest, shared)?,
                 restarts: mix.spec.saves,
             },
         })
