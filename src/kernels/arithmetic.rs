@@ -31,7 +31,7 @@ const SMALL_SHARE_OF_RMS: f32 = 0.35;
 /// The number format of a product's operands. Call its methods on rows inside `vectorized`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arithmetic {
-    /// Four 8-bit integers to a word, with exact sums in `i32`. It needs a balance for the input.
+    /// Four 8-bit integers to a word, with exact sums in `i32`. A product needs a balance for its input.
     I8,
     /// Two 16-bit integers to a word, with exact sums in `i32`.
     I16,
@@ -60,7 +60,7 @@ impl Arithmetic {
         }
     }
 
-    /// What takes its place for Hessians, and for an input that has no balance.
+    /// What takes its place for an input that has no balance.
     pub fn without_balance(self) -> Self {
         if self == Self::I8 { Self::I16 } else { self }
     }
@@ -186,38 +186,40 @@ impl Arithmetic {
         read: impl Fn(usize) -> [f32; N],
         mut write: impl FnMut(usize, &[u32; N]),
     ) -> [f32; N] {
-        match self {
-            Self::I8 => unreachable!("columns have no balance"),
-            Self::I16 => {
-                let mut energies = [0.0; N];
-                let mut peaks = [0.0; N];
-                for row in 0..rows {
-                    let values = read(row);
-                    math::add_squares(&mut energies, &values);
-                    for (peak, value) in peaks.iter_mut().zip(values) {
-                        *peak = math::larger(*peak, value.abs());
-                    }
-                }
-                let steps = std::array::from_fn(|at| step_for(energies[at], peaks[at], rows));
-                let factors: [_; N] = std::array::from_fn(|at| inverse_step(steps[at], peaks[at]));
-                for k in 0..self.words(rows) {
-                    let (low, high) = (read(2 * k), read(2 * k + 1));
-                    let mut words = [0; N];
-                    for (at, word) in words.iter_mut().enumerate() {
-                        let rounded = |value: f32| (value * factors[at] + ROUNDER).to_bits();
-                        *word = (rounded(low[at]) & 0xffff) | (rounded(high[at]) << 16);
-                    }
-                    write(k, &words);
-                }
-                steps
+        if self == Self::F32 {
+            for k in 0..rows {
+                write(k, &read(k).map(f32::to_bits));
             }
-            Self::F32 => {
-                for k in 0..rows {
-                    write(k, &read(k).map(f32::to_bits));
-                }
-                [1.0; N]
+            return [1.0; N];
+        }
+        let mut energies = [0.0; N];
+        let mut peaks = [0.0; N];
+        for row in 0..rows {
+            let values = read(row);
+            math::add_squares(&mut energies, &values);
+            for (peak, value) in peaks.iter_mut().zip(values) {
+                *peak = math::larger(*peak, value.abs());
             }
         }
+        let steps = std::array::from_fn(|at| match self {
+            Self::I8 => peaks[at] / f32::from(i8::MAX),
+            _ => step_for(energies[at], peaks[at], rows),
+        });
+        let factors: [_; N] = std::array::from_fn(|at| inverse_step(steps[at], peaks[at]));
+        let per_word = self.values_per_word();
+        let bits = 32 / per_word;
+        for k in 0..self.words(rows) {
+            let mut words = [0; N];
+            for part in 0..per_word {
+                let values = read(k * per_word + part);
+                for ((word, value), factor) in words.iter_mut().zip(values).zip(factors) {
+                    let rounded = (value * factor + ROUNDER).to_bits() & ((1 << bits) - 1);
+                    *word |= rounded << (part * bits);
+                }
+            }
+            write(k, &words);
+        }
+        steps
     }
 
     /// Turns one row of a tile's sums into `(sum - excess) * column_step * row_step`, and has `store`

@@ -11,11 +11,6 @@ const SIDE_BY_SIDE_BYTES: usize = 512 << 20;
 /// The fewest threads that one matrix keeps busy.
 const THREADS_PER_MATRIX: usize = 4;
 
-/// The most rows in one matrix's held-out set. One expert or head of many matters less.
-pub fn held_out_rows(slot: &Slot) -> usize {
-    if slot.matrices == 1 { 1024 } else { 256 }
-}
-
 impl RefineRequest<'_> {
     /// The needs for so many `files`, which need not exist yet.
     pub fn needs(&self, files: usize) -> Needs {
@@ -57,7 +52,7 @@ impl RefineRequest<'_> {
             };
             gathering[slot.stage] += open_matrices * self.gathering_bytes(slot);
             refining[slot.stage] = refining[slot.stage]
-                .max(at_once * refining_bytes(self.columns(slot), held_out_rows(slot)));
+                .max(at_once * refining_bytes(self.columns(slot), self.held_out_rows(slot)));
             thread_bytes = thread_bytes
                 .max(RowPanel::bytes(slot.width) + HessianSum::scratch_bytes(self.columns(slot)));
         }
@@ -68,10 +63,20 @@ impl RefineRequest<'_> {
         needs
     }
 
+    /// The most rows in one matrix's held-out set. One expert or head of many matters less, and following has no
+    /// dampings to tell apart.
+    pub(super) fn held_out_rows(&self, slot: &Slot) -> usize {
+        if slot.matrices == 1 && !self.follows {
+            1024
+        } else {
+            256
+        }
+    }
+
     /// How many experts or heads are refined side by side.
     pub(super) fn matrices_at_once(&self, slot: &Slot) -> usize {
-        let each =
-            self.gathering_bytes(slot) + refining_bytes(self.columns(slot), held_out_rows(slot));
+        let each = self.gathering_bytes(slot)
+            + refining_bytes(self.columns(slot), self.held_out_rows(slot));
         let useful = self.threads.div_ceil(THREADS_PER_MATRIX).max(2);
         (SIDE_BY_SIDE_BYTES / each)
             .min(useful)
@@ -80,7 +85,7 @@ impl RefineRequest<'_> {
 
     fn gathering_bytes(&self, slot: &Slot) -> usize {
         HessianSum::bytes(self.columns(slot))
-            + HeldOutSet::bytes(self.columns(slot), held_out_rows(slot))
+            + HeldOutSet::bytes(self.columns(slot), self.held_out_rows(slot))
     }
 
     /// The columns of an input, and of its misses if it has any.

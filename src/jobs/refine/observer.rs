@@ -6,12 +6,11 @@
 use std::collections::BTreeMap;
 
 use super::follow::{Misses, RecentMisses};
-use super::needs::held_out_rows;
 use super::request::{Refinable, RefineRequest};
 use super::split::ChunkSplit;
 use super::state::RefineState;
 use super::tensors::SlotTensors;
-use crate::kernels::{Compute, PrepareRow, Triangle, math, vectorized};
+use crate::kernels::{Arithmetic, Compute, PrepareRow, Triangle, math, vectorized};
 use crate::model::{Halt, Input, Observer, RowRun, Sequences, Site, Slot};
 use crate::rounding::{HeldOutSet, HessianSum, InputStatistics, Outcome};
 
@@ -27,7 +26,7 @@ pub struct RefiningObserver<'r, 'a> {
 }
 
 struct SlotInputs<'r, 'a> {
-    split: &'a ChunkSplit,
+    request: &'a RefineRequest<'a>,
     compute: Compute<'a>,
     tensors: SlotTensors<'r, 'a>,
     /// The sums of the matrices that have had only some of their rows.
@@ -48,10 +47,14 @@ impl<'r: 'a, 'a> RefiningObserver<'r, 'a> {
     /// Observes the first stage that `state` has not finished, for the tensors that are `wanted`.
     pub fn new(
         request: &'r RefineRequest<'r>,
-        compute: Compute<'a>,
+        mut compute: Compute<'a>,
         state: &RefineState,
         wanted: impl Fn(&Slot, &Refinable) -> bool,
     ) -> Self {
+        // Rounding to 8 bits adds under 2% to a Hessian's diagonal, which is little beside its damping.
+        if compute.arithmetic == Arithmetic::I16 && compute.kernel.gains_from_8_bits() {
+            compute.arithmetic = Arithmetic::I8;
+        }
         let mut slots = vec![];
         for slot in &request.base.slots[request.base.slots_of(state.stages)] {
             let mut tensors = request.refinable(slot);
@@ -60,7 +63,7 @@ impl<'r: 'a, 'a> RefiningObserver<'r, 'a> {
             });
             if !tensors.is_empty() {
                 slots.push(SlotInputs {
-                    split: request.split,
+                    request,
                     compute,
                     tensors: SlotTensors::new(request, compute, slot, tensors),
                     open: BTreeMap::new(),
@@ -123,18 +126,24 @@ impl<'r: 'a, 'a> Observer for RefiningObserver<'r, 'a> {
         };
         let compute = inputs.compute;
         let mut hessian = HessianSum::new(compute.workspace, inputs.tensors.slot.width, 0);
-        hessian.add(compute, inputs.split.first_held_out_row, &|row, out| {
-            write_row(row, out);
-            scale_to(1.0, out, out.len());
-        });
+        hessian.add(
+            compute,
+            inputs.request.split.first_held_out_row,
+            &|row, out| {
+                write_row(row, out);
+                scale_to(1.0, out, out.len());
+            },
+        );
         inputs.prior = Some(hessian.finish(compute));
     }
 }
 
 impl SlotInputs<'_, '_> {
     fn add_run(&mut self, input: &Input, run: &RowRun) {
-        let Self { split, compute, .. } = *self;
-        let slot = self.tensors.slot;
+        let Self {
+            request, compute, ..
+        } = *self;
+        let (slot, split) = (self.tensors.slot, request.split);
         let rows = MatrixRows::of(input, run, split);
         if input.assignment().is_some() && rows.held_out < LEAST_HELD_OUT_ROWS {
             return;
@@ -146,7 +155,7 @@ impl SlotInputs<'_, '_> {
                 workspace,
                 slot.width + extra,
                 rows.held_out,
-                held_out_rows(slot),
+                request.held_out_rows(slot),
             );
             (
                 HessianSum::new(workspace, slot.width, extra),

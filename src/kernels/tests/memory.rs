@@ -22,7 +22,7 @@ fn the_mark_counts_what_was_in_use_at_once() {
     let workspace = Workspace::default();
     assert_eq!(workspace.high_water_mark(), 0);
     let first = workspace.matrix::<f32>(64, 16);
-    let second = workspace.clone().matrix_with_capacity::<i16>(1, 32, 128);
+    let second = workspace.matrix_with_capacity::<i16>(1, 32, 128);
     assert_eq!(workspace.high_water_mark(), 3 * 4096);
     drop((first, second));
 

@@ -47,8 +47,8 @@ fn outer_products_add_up_in_any_shape() {
     for (rows, width) in [(1, 1), (7, 33), (64, 300)] {
         let inputs = inputs(rows, width);
         let columns = matrix(width, rows, |column, row| inputs.row(row)[column]);
-        // Rounding to 16 bits would miss the tolerance of `f32`.
-        for (arithmetic, tolerance) in [(Arithmetic::I16, 1e-4), (Arithmetic::F32, 1e-6)] {
+        // Each arithmetic would miss the tolerance of the next.
+        for (arithmetic, tolerance) in Arithmetic::ALL.into_iter().zip([1e-2, 1e-4, 1e-6]) {
             for kernel in kernels() {
                 let compute = Compute {
                     arithmetic,

@@ -21,7 +21,7 @@ const PANEL_COLUMNS: usize = 256;
 /// Adds the vectors in the arithmetic of `compute`, packing `depth` words of each column at a time.
 /// After a stop, the sums are incomplete.
 pub fn add_gram(compute: Compute, triangle: &mut Triangle, vectors: &[&[f32]], depth: usize) {
-    let arithmetic = compute.arithmetic.without_balance();
+    let arithmetic = compute.arithmetic;
     for vectors in vectors.chunks(depth * arithmetic.values_per_word()) {
         PackedColumns::new(compute, arithmetic, vectors).add_to(&mut triangle.rows_mut(), 1.0);
     }
@@ -55,7 +55,7 @@ impl<'a> PackedColumns<'a> {
         let mut words = compute.workspace.buffer(padded_width * strip_lines(depth));
         let tasks = words.chunks_mut(PACKED_COLUMNS * strip_lines(depth));
         let steps = parallel::map(tasks.enumerate(), |(task, strips)| {
-            vectorized(
+            let steps = vectorized(
                 #[inline(always)]
                 || {
                     arithmetic.round_columns(
@@ -66,7 +66,9 @@ impl<'a> PackedColumns<'a> {
                         |line, words| compute.kernel.write_line(strips, depth, line, words),
                     )
                 },
-            )
+            );
+            compute.kernel.offset_weights(arithmetic, strips);
+            steps
         });
         Self {
             compute,
@@ -98,6 +100,7 @@ impl<'a> PackedColumns<'a> {
         let strip_len = kernel.strip_len(self.depth);
         let unpacked = self.unpack(first_row, rows.len());
         let mut factors: Vec<_> = unpacked.chunks_exact(self.depth).collect();
+        let excesses = Vec::from_iter(factors.iter().map(|words| self.excess(words)));
         // A short tile repeats its last row, and the extra sums are never read.
         factors.resize(
             rows.len().next_multiple_of(tile_rows),
@@ -144,12 +147,12 @@ impl<'a> PackedColumns<'a> {
                     let start = first_column.max(index);
                     let sums = sums.get(start - first_column..columns).unwrap_or_default();
                     let (steps, step) = (&self.steps[start..], sign * self.steps[index]);
-                    let out = &mut row[start - index..];
+                    let (out, excess) = (&mut row[start - index..], excesses[index - first_row]);
                     vectorized(
                         #[inline(always)]
                         || {
                             self.arithmetic
-                                .rescale(sums, 0, steps, step, out, |a, b| *a += b)
+                                .rescale(sums, excess, steps, step, out, |a, b| *a += b)
                         },
                     );
                 }
@@ -169,7 +172,19 @@ impl<'a> PackedColumns<'a> {
                 *out = *word;
             }
         }
+        // Offsetting again takes the offset away.
+        kernel.offset_weights(self.arithmetic, &mut unpacked);
         unpacked
+    }
+
+    /// What the strips' offset adds to each sum with these words.
+    fn excess(&self, words: &[u32]) -> u32 {
+        if self.arithmetic != Arithmetic::I8 {
+            return 0;
+        }
+        let bytes: &[i8] = bytemuck::cast_slice(words);
+        let total = bytes.iter().map(|&byte| i32::from(byte)).sum();
+        self.compute.kernel.excess(total)
     }
 }
 

@@ -19,6 +19,10 @@ use crate::recipe::{OwnErrors, Planner, Recipe, model_stem};
 use crate::report::describe_types;
 use crate::stats::{Ranking, Report};
 
+/// About what error feedback leaves of a tensor's cost under plain rounding. The embedding's cost stays whole, since its
+/// rows are looked up, and so does the cost of rounding an input.
+const LEFT_BY_FEEDBACK: f64 = 0.6;
+
 /// One shard of a plain file.
 struct Shard {
     path: PathBuf,
@@ -114,6 +118,13 @@ fn scored_outline(setup: &Setup) -> Result<Report> {
         ..setup.outline.clone()
     };
     report.derive_sensitivity();
+    for tensor in report
+        .tensors
+        .iter_mut()
+        .filter(|it| it.name != "token_embd.weight")
+    {
+        tensor.sensitivity = tensor.sensitivity.map(|cost| cost * LEFT_BY_FEEDBACK);
+    }
     if !setup.job.counts_input_rounding {
         report.drop_input_rounding();
     }
