@@ -22,10 +22,14 @@ use crate::text::Corpus;
 use crate::units::format_bytes;
 
 /// Forward passes over the text that take as long as the steps for all sizes, and as those for each size.
-const SHARED_PASSES: f64 = 2.5;
-const PASSES_PER_SIZE: f64 = 3.0;
+const SHARED_PASSES: f64 = 2.0;
+const PASSES_PER_SIZE: f64 = 2.3;
 /// Multiply-adds that take as long as finding the scales and the code of one weight.
 const WORK_PER_WEIGHT: f64 = 8000.0;
+/// Bytes of code and heap that stay resident after calibrating.
+const LEFT_BY_EARLIER_STEPS: usize = 8 << 20;
+/// What the keys of an open file take, most of which are the vocabulary's short strings.
+const MEMORY_PER_HEADER_BYTE: usize = 4;
 
 /// Refuses a job that does not fit the memory or the disk. Gives the plan of the rounding, which is the largest.
 pub fn announce(
@@ -52,7 +56,11 @@ pub fn announce(
         .sum();
     let mut needs = request.needs(sizes);
     needs.fixed_bytes += imatrix_bytes;
-    let memory = pipeline.memory();
+    // All later plans start from this figure too, so that none refuses a limit that was accepted here.
+    let mut memory = pipeline.memory();
+    let header_bytes = setup.outline.model.header_bytes as usize;
+    memory.resident += LEFT_BY_EARLIER_STEPS + sizes * MEMORY_PER_HEADER_BYTE * header_bytes;
+    pipeline.memory = Some(memory);
     let [rounding, judging] = pipeline.plan([needs, Judge::needs(&request, memory)])?;
 
     let mut lines = describe_work(base, &file_name(base.gguf.path()), &corpus.chunks);

@@ -236,9 +236,8 @@ impl<'a> Setup<'a> {
         }
         let files: Vec<_> = quants.iter().map(|(model, _)| &model.gguf).collect();
         let outputs = Destinations::outputs(self.job.output, &files, &mut pipeline.guard)?;
-        // The steps so far have changed what is resident.
+        // The plan counts none of the pages that the steps so far have read.
         base.gguf.release();
-        pipeline.memory = None;
         Ok(Sources {
             base,
             quants,
