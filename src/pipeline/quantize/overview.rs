@@ -22,8 +22,8 @@ use crate::text::Corpus;
 use crate::units::format_bytes;
 
 /// Forward passes over the text that take as long as the steps for all sizes, and as those for each size.
-const SHARED_PASSES: f64 = 2.0;
-const PASSES_PER_SIZE: f64 = 2.3;
+const SHARED_PASSES: f64 = 2.5;
+const PASSES_PER_SIZE: f64 = 3.0;
 /// Multiply-adds that take as long as finding the scales and the code of one weight.
 const WORK_PER_WEIGHT: f64 = 8000.0;
 /// Bytes of code and heap that stay resident after calibrating.
