@@ -25,6 +25,14 @@ pub struct PlainQuantizer<'a> {
     pub compute: Compute<'a>,
 }
 
+/// Squared errors of a tensor's products in one type, as multiples of that from its weights in `q3_K`.
+#[derive(Default)]
+pub struct TypeErrors {
+    pub weights: f64,
+    /// The error from llama.cpp's rounding of the input to 8 bits on a CPU.
+    pub input: f64,
+}
+
 impl PlainQuantizer<'_> {
     /// Writes a tensor's bytes in this type. `advance` hears of each share of it that is done. After a stop it fails.
     pub fn write(
@@ -73,24 +81,39 @@ impl PlainQuantizer<'_> {
         Ok(())
     }
 
-    /// Measures each type's squared error on a few of the tensor's rows, as a multiple of that in `q3_K`. Gives `None`
-    /// if `q3_K` does not fit the rows, or has no error.
-    pub fn relative_errors(&self, tensor: &Tensor, types: &[GgmlType]) -> Option<Vec<f64>> {
+    /// Measures each type's errors on a few of the tensor's rows. Gives `None` if `q3_K` does not fit the rows, or has
+    /// no error.
+    pub fn relative_errors(&self, tensor: &Tensor, types: &[GgmlType]) -> Option<Vec<TypeErrors>> {
         GgmlType::Q3_K.row_bytes(tensor.shape[0])?;
         // Experts differ in their importance, so each of a few gives some of the rows.
         let matrix_rows = self.matrix_rows(tensor);
         let matrices = tensor.rows() / matrix_rows;
         let (sampled, count) = (matrices.min(2), matrix_rows.min(PANEL_ROWS));
-        let error_in = |ty: GgmlType| -> f64 {
-            let of_matrix = |index: usize| {
-                let first = index * matrices / sampled * matrix_rows;
-                let rows = Vec::from_iter((0..count).map(|row| first + row * matrix_rows / count));
-                self.quantize(tensor, ty, &rows).1
-            };
-            (0..sampled).map(of_matrix).sum()
+        let mut samples = vec![];
+        for index in 0..sampled {
+            let first = index * matrices / sampled * matrix_rows;
+            let rows = Vec::from_iter((0..count).map(|row| first + row * matrix_rows / count));
+            let mut values = vec![0.0; tensor.shape[0]];
+            let mut squares = values.clone();
+            for &row in &rows {
+                self.base.read_row(tensor, row, &mut values);
+                math::add_squares(&mut squares, &values);
+            }
+            samples.push((rows, squares));
+        }
+        let errors_in = |ty: GgmlType, unit: f64| {
+            let mut errors = TypeErrors::default();
+            for (rows, squares) in &samples {
+                errors.weights += self.quantize(tensor, ty, rows).1 / unit;
+                if let Some(block_len) = ty.input_block_len() {
+                    let noise = rounding_noise(&self.importance(tensor, rows[0]), block_len);
+                    errors.input += f64::from(math::dot(&noise, squares)) / unit;
+                }
+            }
+            errors
         };
-        let unit = Some(error_in(GgmlType::Q3_K)).filter(|error| error.is_normal())?;
-        Some(parallel::map(types, |&ty| error_in(ty) / unit))
+        let unit = Some(errors_in(GgmlType::Q3_K, 1.0).weights).filter(|it| it.is_normal())?;
+        Some(parallel::map(types, |&ty| errors_in(ty, unit)))
     }
 
     /// Rows of the tensor that share one importance for each column.
@@ -144,5 +167,50 @@ impl PlainQuantizer<'_> {
             _ => unreachable!("the palette has only types that can be written"),
         };
         (bytes, if fits { 0.0 } else { f64::INFINITY })
+    }
+}
+
+/// Estimates each input column's squared error in 8 bits, from the columns' mean squares:
+///
+/// ```text
+/// peak² = the block's largest mean square + 2 · ln(block length) · their mean
+/// error = (peak / 127)² / 12,  or the column's own mean square if that is less
+/// ```
+///
+/// The first term is a lasting outlier's, and the second is about the largest of so many normal values.
+fn rounding_noise(mean_squares: &[f32], block_len: usize) -> Vec<f32> {
+    let mut noise = vec![];
+    for block in mean_squares.chunks(block_len) {
+        let len = block.len() as f32;
+        let peak_squared = math::max_magnitude(block) + 2.0 * len.ln() * math::sum(block) / len;
+        let error = peak_squared / (127.0 * 127.0 * 12.0);
+        noise.extend(block.iter().map(|own| own.min(error)));
+    }
+    noise
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_estimated_noise_is_within_half_of_that_of_rounding() {
+        let normal = |index: usize| {
+            let bytes = xxhash_rust::xxh3::xxh3_64(&index.to_le_bytes()).to_le_bytes();
+            let centred = bytes.iter().map(|&byte| f32::from(byte) - 127.5);
+            centred.sum::<f32>() / 209.0
+        };
+        for (outlier, block_len) in [(1.0, 32), (1.0, 256), (40.0, 32), (40.0, 256)] {
+            let mut mean_squares = [1.0; 256];
+            mean_squares[7] = outlier * outlier;
+            let scale = |index: usize| f32::sqrt(mean_squares[index % 256]);
+            let exact = Vec::from_iter((0..256 * 100).map(|index| normal(index) * scale(index)));
+            let mut errors = exact.clone();
+            math::round_to_8_bits(&mut errors, block_len);
+            math::add_scaled(&mut errors, &exact, -1.0);
+            let measured = math::sum_of_squares(&errors) / 100.0;
+            let ratio = math::sum(&rounding_noise(&mean_squares, block_len)) / measured;
+            assert!((0.5..1.5).contains(&ratio), "{outlier} {block_len}: {ratio}");
+        }
     }
 }

@@ -4,7 +4,7 @@ use super::follow::Misses;
 use super::observer::RefiningObserver;
 use super::request::{Refinable, RefineRequest};
 use super::state::RefineState;
-use crate::kernels::Matrix;
+use crate::kernels::{Arithmetic, Compute, Matrix};
 use crate::model::{
     Halt, KeptInputs, Layer, Observer, Pass, Slot, Stream, Unobserved, Without, Writer,
 };
@@ -57,7 +57,11 @@ impl<'a> LayerRun<'a> {
         let own = self.run(index, &mut without_writer)?;
 
         observer.follow(Misses::new(pass, writer, &inputs, [target, own])?);
-        inputs.replay(pass, |input| {
+        // A Hessian takes the values as they are, and in `f32` an input is not rounded.
+        let compute = Compute { arithmetic: Arithmetic::F32, ..pass.compute };
+        let mut unobserved = Unobserved;
+        let unrounded = Pass { compute, ..pass.observed_by(&mut unobserved) };
+        inputs.replay(&unrounded, |input| {
             observer.input(input);
             Ok(())
         })?;

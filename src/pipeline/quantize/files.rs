@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::setup::{PlannedFile, Setup};
 use crate::atomic;
 use crate::engine::{Plan, describe_halt};
-use crate::gguf::{Gguf, Metadata, Tensor, TensorInfo, Value, shard_suffix, write_in_pieces};
+use crate::gguf::{Gguf, Metadata, Tensor, TensorInfo, Value, kind_of, shard_suffix, split_layer, write_in_pieces};
 use crate::imatrix::Imatrix;
 use crate::jobs::PlainQuantizer;
 use crate::model::{Halt, Model};
@@ -19,8 +19,8 @@ use crate::recipe::{OwnErrors, Planner, Recipe, model_stem};
 use crate::report::describe_types;
 use crate::stats::{Ranking, Report};
 
-/// About what error feedback leaves of a tensor's cost under plain rounding. The embedding's cost stays whole, since its
-/// rows are looked up, and so does the cost of rounding an input.
+/// About what error feedback leaves of a tensor's cost under plain rounding. The cost of a table whose rows are looked
+/// up stays whole, and so does that of rounding an input.
 const LEFT_BY_FEEDBACK: f64 = 0.6;
 
 /// One shard of a plain file.
@@ -121,7 +121,7 @@ fn scored_outline(setup: &Setup) -> Result<Report> {
     for tensor in report
         .tensors
         .iter_mut()
-        .filter(|it| it.name != "token_embd.weight")
+        .filter(|it| !kind_of(&it.name).ends_with("_embd"))
     {
         tensor.sensitivity = tensor.sensitivity.map(|cost| cost * LEFT_BY_FEEDBACK);
     }
@@ -147,10 +147,13 @@ fn own_errors<'a>(
             .gguf
             .tensor(name)
             .expect("the outline is the base's");
-        let measured = quantizer
-            .relative_errors(tensor, &types)
-            .unwrap_or_default();
-        errors.extend(types.into_iter().map(|ty| (name, ty)).zip(measured));
+        // The probes have measured the rounding of the output matrix's input.
+        let counts_input = setup.job.counts_input_rounding && split_layer(name).is_some();
+        let input_share = if counts_input { 1.0 / LEFT_BY_FEEDBACK } else { 0.0 };
+        let measured = quantizer.relative_errors(tensor, &types);
+        for (ty, own) in types.into_iter().zip(measured.unwrap_or_default()) {
+            errors.insert((name, ty), own.weights + input_share * own.input);
+        }
         progress.advance(1.0);
     }
     progress.finish();

@@ -24,7 +24,7 @@ use crate::text::DataRequest;
 pub struct Quantizing<'a> {
     pub targets: Vec<SizeTarget>,
     pub policy: TypePolicy,
-    /// Whether the plan allows for llama.cpp's rounding of the output matrix's input.
+    /// Whether the plan allows for llama.cpp's rounding of the products' inputs.
     pub counts_input_rounding: bool,
     /// A report with sensitivities, or one for each shard of a job. Without any, the probes are run.
     pub reports: &'a [PathBuf],
