@@ -23,6 +23,9 @@ pub struct QuantizeArgs {
     output: PathBuf,
     #[command(flatten)]
     plan: PlanFlags,
+    /// Files to compare the results with, such as stock mixes
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    against: Vec<PathBuf>,
     /// Take the sensitivities from this report, and skip the probes
     #[arg(long, value_name = "FILE")]
     report: Vec<PathBuf>,
@@ -46,6 +49,7 @@ pub fn run(args: &QuantizeArgs, out: &mut dyn Write) -> Result<()> {
         targets: args.plan.targets(is_folder)?,
         policy: args.plan.policy(Quantizer::Own)?,
         counts_input_rounding: !args.plan.weights_only,
+        references: &args.against,
         reports: &args.report,
         probe_effort: args.probe_effort,
         shard_bytes: args.split_max_size,

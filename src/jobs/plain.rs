@@ -210,7 +210,10 @@ mod tests {
             math::add_scaled(&mut errors, &exact, -1.0);
             let measured = math::sum_of_squares(&errors) / 100.0;
             let ratio = math::sum(&rounding_noise(&mean_squares, block_len)) / measured;
-            assert!((0.5..1.5).contains(&ratio), "{outlier} {block_len}: {ratio}");
+            assert!(
+                (0.5..1.5).contains(&ratio),
+                "{outlier} {block_len}: {ratio}"
+            );
         }
     }
 }

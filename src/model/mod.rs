@@ -10,6 +10,7 @@ mod families;
 mod layers;
 mod pass;
 mod prediction;
+mod runtime;
 mod site;
 pub mod spec;
 mod stages;
@@ -30,6 +31,7 @@ pub use pass::{
     RowRun, Unobserved, Viewpoint, WithRoundedInputs, Without,
 };
 pub use prediction::PredictionLayer;
+pub use runtime::{CacheShape, RuntimeShape};
 pub use site::{Site, Slot, Unused};
 pub use stages::{Model, Stage};
 pub use stream::{Sequences, Stream};

@@ -10,7 +10,7 @@ use super::layers::embedding::Embedding;
 use super::prediction::Trunk;
 use super::{
     Architecture, Binder, Footprint, Halt, Head, Layer, ModelFile, ModelOptions, Pass,
-    PredictionLayer, Slot, Stream, Unused, families,
+    PredictionLayer, RuntimeShape, Slot, Stream, Unused, families,
 };
 use crate::gguf::{Gguf, Pager, Tensor, layer_of};
 use crate::kernels::{Matrix, vectorized};
@@ -33,6 +33,7 @@ pub struct Model {
     pub head: Head,
     /// The MTP layers, if they were asked for.
     pub predictions: Vec<PredictionLayer>,
+    pub runtime: RuntimeShape,
     embedding: Embedding,
     shared_widths: Vec<usize>,
 }
@@ -70,11 +71,25 @@ impl Model {
         let ends = (architecture.ends)(&file)?;
         let embedding = Embedding::bind(&mut binder, &ends)?;
         let mut layers = vec![];
+        let mut runtime = RuntimeShape::default();
         for index in 0..file.layers {
             let spec = (architecture.layer)(&file, index)?;
             let bind = |binder: &mut Binder| Layer::bind(binder, &spec, &embedding);
             layers.push(binder.in_layer(index, spec.required_biases, bind)?);
+            runtime.add_layer(&spec, file.width);
         }
+        if families::CACHING_PREDICTIONS.contains(&architecture.name) {
+            // A layer that does not run must not make the file fail.
+            let specs = (file.layers..file.stored_layers)
+                .flat_map(|index| (architecture.layer)(&file, index));
+            specs.for_each(|spec| runtime.add_layer(&spec, file.width));
+        }
+        let experts = layers.iter().map(Layer::experts_per_token).max();
+        runtime.experts_per_token = experts.unwrap_or(0) as u64;
+        let trained = file.keys.tokens("context_length")?;
+        runtime.trained_context = trained
+            .filter(|&tokens| tokens > 0)
+            .map(|tokens| tokens as u64);
         let recorded_output = options.recorded_output.as_deref();
         let head = Head::bind(&mut binder, &ends, &embedding.tokens, recorded_output)?;
         let mut predictions = vec![];
@@ -95,6 +110,7 @@ impl Model {
             layers,
             head,
             predictions,
+            runtime,
             embedding,
             shared_widths: bound.shared_widths,
         })
@@ -134,11 +150,7 @@ impl Model {
 
     /// The most routed experts that a token goes through in one layer.
     pub fn experts_per_token(&self) -> usize {
-        self.layers
-            .iter()
-            .map(Layer::experts_per_token)
-            .max()
-            .unwrap_or(0)
+        self.runtime.experts_per_token as usize
     }
 
     pub fn vocabulary(&self) -> usize {

@@ -172,7 +172,7 @@ fn model_path(source: ModelSource, console: Console) -> Result<PathBuf> {
     })
 }
 
-fn room_for_text(memory_limit: Option<usize>) -> usize {
+pub(super) fn room_for_text(memory_limit: Option<usize>) -> usize {
     // A limit that leaves less than this is too small for the run too, and the plan says by how much.
     const LEAST: usize = 16 << 20;
     let memory = Memory::measure();

@@ -86,6 +86,7 @@ pub enum FileKind {
     Checkpoint,
     Report,
     Page,
+    Plot,
     Recipe,
 }
 
@@ -121,6 +122,7 @@ impl FileKind {
             Self::Checkpoint => "a checkpoint",
             Self::Report => "a report",
             Self::Page => "a page",
+            Self::Plot => "a plot",
             Self::Recipe => "a recipe",
         }
     }

@@ -3,7 +3,9 @@
 mod command;
 mod costs;
 mod errors;
+mod fit;
 mod knapsack;
+mod machine;
 mod mixes;
 mod palette;
 mod plan;
@@ -13,6 +15,7 @@ mod targets;
 
 pub use self::command::{model_stem, shell_path};
 pub use self::costs::OwnErrors;
+pub use self::machine::{CACHE_TYPES, GPU, Host, Machine, Placement, RAM};
 pub use self::mixes::Mix;
 pub use self::palette::{Palette, Quantizer};
 pub use self::plan::{Planner, uniform_recipe};
@@ -30,8 +33,12 @@ pub struct Recipe<'a> {
     pub choices: Vec<TypeChoice<'a>>,
     /// Tensors that stay as they are, but need a rule that says so.
     kept: Vec<TypeChoice<'a>>,
-    /// The file size that was asked for, in bytes.
+    /// The file size that was asked for, in bytes. For a machine, and if nothing better can be had, it is the file's.
     pub limit: u64,
+    /// Whether more was allowed than the best types take.
+    pub is_largest: bool,
+    /// Where its bytes go, if it is for a machine.
+    pub placement: Option<Placement<'a>>,
     /// The stock mix whose size that is, if it was named.
     asked_mix: Option<Mix>,
     /// The most bytes that the file takes. Its header's two file names may be shorter than assumed.

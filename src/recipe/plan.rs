@@ -24,14 +24,14 @@ pub struct Planner<'a> {
     header_bytes: u64,
     /// Bytes of the header and of the tensors that the quantizer copies.
     fixed_bytes: u64,
-    /// Bytes of all other tensors in the largest types allowed, even where those gain nothing.
-    most_chosen_bytes: u64,
     weights: u64,
     kept: Vec<TypeChoice<'a>>,
+    /// The tensors that the quantizer copies.
+    pub(super) copied: Vec<TypeChoice<'a>>,
     /// One per group of tied tensors.
-    menus: Vec<Menu>,
+    pub(super) menus: Vec<Menu>,
     /// The choices behind each offer, as `[menu][offer][tensor]`.
-    choices: Vec<Vec<Vec<TypeChoice<'a>>>>,
+    pub(super) choices: Vec<Vec<Vec<TypeChoice<'a>>>>,
 }
 
 /// One type for a group of tied tensors.
@@ -106,9 +106,9 @@ impl<'a> Planner<'a> {
             quantizer,
             header_bytes,
             fixed_bytes: header_bytes,
-            most_chosen_bytes: 0,
             weights: report.tensors.iter().map(|tensor| tensor.weights()).sum(),
             kept: vec![],
+            copied: vec![],
             menus: vec![],
             choices: vec![],
         };
@@ -119,6 +119,7 @@ impl<'a> Planner<'a> {
             if !quantizer.converts(name, shape) {
                 let copy = tensor.choice(tensor.stored, &policy.palette);
                 planner.fixed_bytes += copy.bytes;
+                planner.copied.push(copy);
                 if quantizer == Quantizer::Ik && is_quantizable_by_ik(name, shape) {
                     planner.kept.push(copy);
                 }
@@ -141,13 +142,12 @@ impl<'a> Planner<'a> {
 
     fn add_menu(&mut self, tensors: &[TensorCosts<'a>], policy: &TypePolicy, errors: &OwnErrors) {
         let mut offers = offers(tensors, policy, errors);
-        let Some(largest) = offers.last() else {
+        if offers.is_empty() {
             // No type suits them all, so they cannot be tied. A single tensor always has a type.
             return tensors
                 .chunks(1)
                 .for_each(|one| self.add_menu(one, policy, errors));
-        };
-        self.most_chosen_bytes += largest.offer.bytes;
+        }
         // Drop dominated offers. The weights' error is compared first, so that no type wins only
         // through a rounding that only CPUs do.
         offers.dedup_by(|larger, kept| larger.error >= kept.error);
@@ -187,34 +187,45 @@ impl<'a> Planner<'a> {
     }
 
     /// Finds the cheapest recipe of at most `limit` bytes. It is within 1% of that unless the types
-    /// are too far apart, or the stored ones are smaller.
+    /// are too far apart, or the best ones are smaller.
     pub fn plan(&self, limit: u64) -> Result<Recipe<'a>> {
-        let least = limit - limit / 100;
-        if limit < *self.feasible().start() || least > self.fixed_bytes + self.most_chosen_bytes {
+        if limit < *self.feasible().start() {
             return Err(self.out_of_range(limit));
         }
         // Aim above 99%, since the real header may be shorter, and bits per weight leave it out.
+        let least = limit - limit / 100;
         let aim = (least + self.header_bytes / 100 + IMATRIX_KEY_BYTES).min(limit);
         let window = aim.saturating_sub(self.fixed_bytes)..=limit - self.fixed_bytes;
-        let picks = knapsack::solve(&self.menus, window).ok_or_else(|| self.out_of_range(limit))?;
+        let picks = knapsack::solve(&self.menus, window).expect("the smallest types fit");
+        let mut recipe = self.recipe(&picks);
+        recipe.is_largest = least > *self.feasible().end();
+        if !recipe.is_largest {
+            recipe.limit = limit;
+        }
+        Ok(recipe)
+    }
 
+    /// `picks` has an index into each menu.
+    pub(super) fn recipe(&self, picks: &[usize]) -> Recipe<'a> {
         let (mut choices, mut file_bytes, mut cost) = (vec![], self.fixed_bytes, 0.0);
-        for (menu, pick) in picks.into_iter().enumerate() {
+        for (menu, &pick) in picks.iter().enumerate() {
             choices.extend(&self.choices[menu][pick]);
             file_bytes += self.menus[menu][pick].bytes;
             cost += self.menus[menu][pick].cost;
         }
-        Ok(Recipe {
+        Recipe {
             report: self.report,
             quantizer: self.quantizer,
             choices,
             kept: self.kept.clone(),
-            limit,
+            limit: file_bytes,
+            is_largest: file_bytes == *self.feasible().end(),
+            placement: None,
             asked_mix: None,
             file_bytes,
             bits_per_weight: self.bits_per_weight(file_bytes),
             divergence: (self.by == Ranking::Sensitivity).then_some(cost),
-        })
+        }
     }
 
     fn out_of_range(&self, limit: u64) -> anyhow::Error {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Mix, Planner, Recipe, model_stem};
+use super::{Machine, Mix, Planner, Recipe, model_stem};
 use crate::gguf::Gguf;
 
 pub enum SizeTarget {
@@ -15,6 +15,8 @@ pub enum SizeTarget {
     Bytes(u64, String),
     /// The size of a GGUF file, and its shards.
     LikeFile(u64, Vec<PathBuf>),
+    /// Whatever size fits this machine.
+    Fit(Machine),
 }
 
 /// A recipe with its place in a folder.
@@ -60,6 +62,7 @@ impl SizeTarget {
             Self::BitsPerWeight(bits) => return format!("{bits}bpw"),
             Self::Mix(mix) => return mix.name.into(),
             Self::Bytes(_, text) => return text.split_whitespace().collect(),
+            Self::Fit(machine) => return machine.name(),
             Self::LikeFile(_, shards) => shards[0].file_name().unwrap_or_default(),
         };
         let file = file.to_string_lossy();
@@ -74,11 +77,12 @@ impl SizeTarget {
     }
 
     pub fn plan<'a>(&self, planner: &Planner<'a>) -> Result<Recipe<'a>> {
-        let mut recipe = planner.plan(match *self {
-            Self::Mix(mix) => mix.file_bytes(planner.report),
-            Self::BitsPerWeight(bits) => planner.file_bytes(bits),
-            Self::Bytes(bytes, _) | Self::LikeFile(bytes, _) => bytes,
-        })?;
+        let mut recipe = match *self {
+            Self::Mix(mix) => planner.plan(mix.file_bytes(planner.report)),
+            Self::BitsPerWeight(bits) => planner.plan(planner.file_bytes(bits)),
+            Self::Bytes(bytes, _) | Self::LikeFile(bytes, _) => planner.plan(bytes),
+            Self::Fit(machine) => planner.fit(machine),
+        }?;
         if let Self::Mix(mix) = *self {
             recipe.asked_mix = Some(mix);
         }

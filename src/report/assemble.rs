@@ -3,7 +3,9 @@
 use crate::gguf::{self, Gguf, Value};
 use crate::imatrix::chunks_fingerprint;
 use crate::jobs::{Findings, Request, Shard};
-use crate::stats::{Calibration, ModelSummary, Report, WeightScores, layer_scores, tensor_scores};
+use crate::stats::{
+    Calibration, ModelSummary, Report, SCHEMA_VERSION, WeightScores, layer_scores, tensor_scores,
+};
 
 pub struct ReportSources<'a> {
     pub generator: &'a str,
@@ -26,7 +28,7 @@ impl ReportSources<'_> {
         let probes = self.request.probes;
         let probes = probes.map(|set| set.records(model, &self.findings.probes));
         let mut report = Report {
-            schema_version: calibration.schema_version(),
+            schema_version: SCHEMA_VERSION,
             generator: self.generator.to_owned(),
             model: self.model.clone(),
             calibration,

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::format::{or_dash, table};
 use super::json::read_bounded;
-use crate::recipe::{Recipe, RecipeFile, cover_same_tensors, model_stem};
+use crate::recipe::{GPU, Placement, RAM, Recipe, RecipeFile, cover_same_tensors, model_stem};
 use crate::units::format_bytes;
 
 /// The lines for stderr when a recipe's rules go to stdout.
@@ -28,7 +28,63 @@ pub fn recipe_notes(recipe: &Recipe) -> Vec<String> {
     lines.push("With the rules saved as recipe.txt, run:".to_owned());
     let output = format!("{}-recipe.gguf", model_stem(&recipe.report.model.file));
     lines.push(recipe.command("recipe.txt", &output));
+    lines.extend(
+        recipe
+            .placement
+            .iter()
+            .flat_map(|it| describe_placement(it, &output)),
+    );
     lines
+}
+
+/// Gives a table of where the bytes go, and the command that runs `file` so.
+pub fn describe_placement(placement: &Placement, file: &str) -> Vec<String> {
+    let machine = placement.host.machine;
+    let cache = format!(
+        "KV cache, {} tokens in {}",
+        placement.host.context(),
+        machine.cache_type
+    );
+    let parts = [
+        ("weights", placement.weights),
+        (&cache, placement.cache),
+        ("recurrent state", placement.state),
+        ("compute buffers, estimated", placement.compute),
+        ("margin", placement.margin),
+        ("total", placement.total()),
+        (
+            "memory",
+            [machine.vram, machine.ram].map(Option::unwrap_or_default),
+        ),
+    ];
+    let rows = parts
+        .into_iter()
+        .filter(|(_, sides)| *sides != [0; 2])
+        .map(|(name, sides)| {
+            let cell = |side: usize| or_dash((sides[side] > 0).then(|| format_bytes(sides[side])));
+            [name.into(), cell(GPU), cell(RAM)]
+        });
+    let table = table(["use", "GPU", "RAM"], &[0], rows);
+    let mut lines = Vec::from_iter(table.lines().map(str::to_owned));
+    lines.extend(["To serve it, run:".into(), placement.command(file)]);
+    lines
+}
+
+/// What to say of a file that is smaller than was allowed, after its name.
+pub fn describe_shortfall(recipe: &Recipe) -> Option<String> {
+    let (bytes, limit) = (recipe.file_bytes, recipe.limit);
+    if recipe.is_largest {
+        return Some(
+            "is smaller than asked, because every tensor has the best of its types already".into(),
+        );
+    }
+    recipe.falls_short().then(|| {
+        format!(
+            "is {:.1}% smaller than asked, because these types allow no size nearer to {} that is any better",
+            100.0 * (limit - bytes) as f64 / limit as f64,
+            format_bytes(limit)
+        )
+    })
 }
 
 /// Gives the types by their share of the bytes, such as `61% q4_K, 39% q6_K`.
@@ -63,7 +119,6 @@ fn type_table(recipe: &Recipe) -> String {
 }
 
 fn caveats(recipe: &Recipe) -> Vec<String> {
-    let (bytes, limit) = (recipe.file_bytes, recipe.limit);
     let mut lines = vec![];
     if let Some(divergence) = recipe.notable_input_rounding() {
         lines.push(format!(
@@ -75,12 +130,9 @@ fn caveats(recipe: &Recipe) -> Vec<String> {
     if let Some(warning) = recipe.report.incompleteness() {
         lines.push(format!("warning: {warning}"));
     }
-    if recipe.falls_short() {
-        lines.push(format!(
-            "warning: the file is {:.1}% smaller than asked, because these types allow no size nearer to {} that is any better",
-            100.0 * (limit - bytes) as f64 / limit as f64,
-            format_bytes(limit)
-        ));
+    if let Some(words) = describe_shortfall(recipe) {
+        let level = if recipe.is_largest { "note" } else { "warning" };
+        lines.push(format!("{level}: the file {words}"));
     }
     if recipe.requantizes() {
         lines.push(
@@ -132,6 +184,18 @@ pub fn ladder_notes(files: &[RecipeFile]) -> Vec<String> {
     for file in files {
         let [rules, output] = [&file.path, &file.quantized].map(|path| path.to_string_lossy());
         lines.push(file.recipe.command(&rules, &output));
+    }
+    for RecipeFile {
+        recipe, quantized, ..
+    } in files
+    {
+        let output = quantized.to_string_lossy();
+        lines.extend(
+            recipe
+                .placement
+                .iter()
+                .flat_map(|it| describe_placement(it, &output)),
+        );
     }
     lines
 }

@@ -16,7 +16,7 @@ mod totals;
 mod weight_scores;
 
 pub use estimate::{Estimate, Perplexity, RunningMean};
-pub use evaluation::{Evaluation, EvaluationFigures, Measured};
+pub use evaluation::{Comparison, Evaluation, EvaluationFigures, MeanFigures, Measured, RunResult};
 pub use input_cosines::{InputCosineObserver, Traces, traced_sites};
 pub use prediction::{Predictions, scored_rows};
 pub use ranking::{Ranked, Ranking, Scope};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::chat;
+use super::chat::{self, AnswerMarks, ModelTemplates};
 use super::chunking::{ChunkOptions, chunks};
 use super::dataset::{Dataset, RecordOptions};
 use super::mixture::Mixture;
@@ -59,6 +59,18 @@ impl CalibrationData {
                 skips_bad_records: request.skips_bad_records,
             },
         })
+    }
+
+    /// Finds how the template that renders the conversations marks an answer.
+    pub fn answer_marks(
+        &self,
+        tokenizer: &Tokenizer,
+        metadata: &Metadata,
+        memory: usize,
+    ) -> Result<AnswerMarks> {
+        let source = self.record_options.template.as_deref();
+        let templates = ModelTemplates::new(tokenizer, metadata, source, memory)?;
+        AnswerMarks::new(&templates, tokenizer, metadata)
     }
 
     pub fn has_datasets(&self) -> bool {
@@ -177,6 +189,13 @@ impl Corpus {
             portion.chunks = portion.chunks.iter().filter_map(moved).collect();
         }
         rest
+    }
+
+    /// Copies the chunks at these positions.
+    pub fn only(&self, kept: &[usize]) -> Self {
+        self.without(&Vec::from_iter(
+            (0..self.chunks.len()).filter(|chunk| !kept.contains(chunk)),
+        ))
     }
 
     /// Names the sources that these chunks hold tokens of.

@@ -11,7 +11,7 @@ mod reader;
 mod source;
 mod tokenizer;
 
-pub use chat::{ChatTemplate, Conversation, TemplateTokens};
+pub use chat::{AnswerMarks, ChatTemplate, Conversation, TemplateTokens};
 pub use chunking::{ChunkOptions, Chunks, chunks};
 pub use corpus::{CalibrationData, Candidate, Corpus, DataRequest, Portion};
 pub use documents::Marker;

@@ -9,14 +9,14 @@ use crate::harness::{Folder, JOB};
 use crate::llama_cpp;
 use crate::support::tiny::{Model, Tiny};
 
-fn figures(folder: &Folder, args: &str) -> Value {
+pub fn figures(folder: &Folder, args: &str) -> Value {
     let run = folder
         .run(&format!("evaluate {JOB} --json {args}"))
         .succeeded();
     serde_json::from_str(&run.stdout).unwrap()
 }
 
-fn number(figures: &Value, pointer: &str) -> f64 {
+pub fn number(figures: &Value, pointer: &str) -> f64 {
     figures
         .pointer(pointer)
         .and_then(Value::as_f64)
@@ -24,7 +24,7 @@ fn number(figures: &Value, pointer: &str) -> f64 {
 }
 
 /// Sets every `step`-th weight of one matrix to zero.
-fn thinned(mut model: Model, step: usize) -> Model {
+pub fn thinned(mut model: Model, step: usize) -> Model {
     model.edit("blk.1.ffn_down.weight", |weights| {
         weights
             .iter_mut()
@@ -166,7 +166,11 @@ fn every_format_has_the_same_figures_and_no_private_folder() {
     assert_eq!(json["files"][2]["name"], "refined/<q>|.gguf");
     assert_eq!(json["files"][3]["name"], "refined/only.gguf");
 
-    let row = run.stdout.lines().nth(4).unwrap();
+    let row = run
+        .stdout
+        .lines()
+        .rfind(|line| line.contains("refined/") && line.starts_with('|'));
+    let row = row.unwrap();
     assert!(row.starts_with(r"| refined/\<q\>\|.gguf | "), "{row}");
     let own = &json["files"][2]["weights_only"];
     let tail = ["/kl_median", "/kl_99", "/kl_99_9", "/kl_max"].map(|field| number(own, field));
@@ -177,7 +181,9 @@ fn every_format_has_the_same_figures_and_no_private_folder() {
             "{row}"
         );
     }
-    assert_eq!(page.matches("<circle").count(), 4);
+    // So few tokens give no high percentile.
+    assert!(!page.contains("99%") && !run.stdout.contains("99.9%"));
+    assert_eq!(page.matches("<circle").count(), 2);
     for text in [json.to_string(), run.stdout, page.clone()] {
         assert!(!text.contains("private"), "{text}");
     }

@@ -7,13 +7,17 @@ mod support;
 
 mod architectures;
 mod bad_input;
+#[cfg(unix)]
+mod browser;
 mod chat;
 mod command_line;
 mod compare;
+mod comparing;
 mod coverage;
 mod datasets;
 mod evaluate;
 mod examples;
+mod fit;
 mod fixtures;
 mod folders;
 mod formats;

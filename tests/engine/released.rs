@@ -27,7 +27,9 @@ fn assert_same_as_released(folder: &Folder, version: u32, [imatrix, scores]: [&s
     folder.write("old.json", stored(version, scores));
     let errors = entries::errors(&folder.entries("imatrix.dat"), &folder.entries("old.dat"));
     assert!(errors.worst < 1e-4, "{errors:?}");
-    let [new, old] = ["report.json", "old.json"].map(|name| report(folder, name));
+    let [mut new, old] = ["report.json", "old.json"].map(|name| report(folder, name));
+    // Only a report of version 3 has the shapes.
+    new.model.runtime.take_if(|_| old.schema_version < 3);
     assert_eq!(
         (&new.model, &new.calibration),
         (&old.model, &old.calibration)

@@ -110,6 +110,7 @@ fn evaluating_stays_within_the_plan() {
             models[2].rounds_inputs = true;
             let chunks = chunks(32, CONTEXT);
             let request = EvaluationRequest {
+                positions: None,
                 runs: &models,
                 chunks: &chunks,
                 chunks_before: 0,

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use lim_imatrix::gguf::header_len;
 use readers::samples::{PROSE, jumble};
-use readers::support::released::{IMATRIX_VERSIONS, VERSIONS, split_checkpoint, stored};
+use readers::support::released::{VERSIONS, split_checkpoint, stored};
 use readers::support::tiny::{self, Tiny};
 
 fn model_header(case: &str) -> Vec<u8> {
@@ -36,7 +36,7 @@ fn seeds(reader: &str) -> Vec<Vec<u8>> {
     };
     match reader {
         "model" => tiny::cases().map(model_header).collect(),
-        "imatrix" => IMATRIX_VERSIONS
+        "imatrix" => VERSIONS
             .iter()
             .flat_map(|&version| ["imatrix.dat", "imatrix.gguf"].map(|name| stored(version, name)))
             .collect(),

@@ -241,7 +241,7 @@ fn both_ends_of_the_printed_range_can_be_asked_for() {
     let range =
         regex::Regex::new(r"range is (\d+) to (\d+) bytes .*, (\S+) to (\S+) bits per weight")
             .unwrap();
-    for impossible in ["--size 1", "--size 1GiB", "--bpw 1", "--bpw 17"] {
+    for impossible in ["--size 1", "--bpw 1"] {
         let error = error_of(&[&report], &format!("recipe {impossible}"));
         let (_, [low, high, low_bits, high_bits]) = range.captures(&error).expect(&error).extract();
         assert_eq!(

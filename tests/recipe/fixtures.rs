@@ -132,6 +132,7 @@ impl Shape {
             schema_version: 1,
             generator: "a test".into(),
             model: ModelSummary {
+                runtime: None,
                 file: "model.gguf".into(),
                 header_bytes: 1_000_000,
                 ..Default::default()

@@ -145,7 +145,7 @@ fn a_ladder_is_written_whole_or_not_at_all() {
     let report = TINY.report();
     let scratch = tempfile::tempdir().unwrap();
     for (sizes, cause) in [
-        ("--bpw 4,40", "feasible range"),
+        ("--bpw 4,0.5", "feasible range"),
         ("--bpw 4,4.0", "also another output"),
         ("--bpw 4 --size absent.gguf", "absent.gguf"),
         ("--size 4parsecs", "expected a size"),

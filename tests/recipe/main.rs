@@ -3,6 +3,7 @@
 mod commands;
 mod fixtures;
 mod ladders;
+mod machines;
 mod pages;
 mod quantizer;
 mod reports;

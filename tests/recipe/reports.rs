@@ -109,7 +109,7 @@ fn other_files_are_named_and_unknown_fields_ignored() {
         (&b"GGUF\x03\0\0\0"[..], "it is a GGUF file"),
         (br#"{"model_type": "llama"}"#, "not a report"),
         (
-            br#"{"schema_version": 3, "layers": 5}"#,
+            br#"{"schema_version": 4, "layers": 5}"#,
             "update lim-imatrix",
         ),
         (br#"{"schema_version": 1, "lay"#, "damaged"),

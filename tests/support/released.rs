@@ -4,9 +4,8 @@ use std::path::Path;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-/// Every format has these versions.
-pub const VERSIONS: [u32; 2] = [1, 2];
-pub const IMATRIX_VERSIONS: [u32; 3] = [1, 2, 3];
+/// Imatrices, reports and checkpoints have these versions.
+pub const VERSIONS: [u32; 3] = [1, 2, 3];
 
 pub fn stored(version: u32, name: &str) -> Vec<u8> {
     std::fs::read(

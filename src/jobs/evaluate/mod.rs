@@ -10,7 +10,9 @@ use std::ptr;
 pub use self::state::EvaluationState;
 use crate::engine::{Hooks, Job, Monitor, Needs, Plan, Snapshot, Step, Wave, describe_halt};
 use crate::kernels::Matrix;
-use crate::model::{AsStored, Demand, Halt, Model, Pass, Stage, Viewpoint, WithRoundedInputs};
+use crate::model::{
+    AsStored, Demand, Halt, Model, Pass, Sequences, Stage, Viewpoint, WithRoundedInputs,
+};
 use crate::stats::{Evaluation, Predictions, scored_rows};
 
 /// A model, and the way in which it is run.
@@ -43,6 +45,8 @@ pub struct EvaluationRequest<'a> {
     /// The runs to compare, the base's first.
     pub runs: &'a [ModelRun<'a>],
     pub chunks: &'a [Vec<u32>],
+    /// The positions to score in each chunk, in place of its second half.
+    pub positions: Option<&'a [Vec<u32>]>,
     /// Chunks of the text before these, by which messages number them.
     pub chunks_before: usize,
     /// Whether a chunk on which the base gives NaN or infinity is left out, rather than ending the job.
@@ -71,19 +75,23 @@ impl EvaluationRequest<'_> {
         for ModelRun { model, .. } in self.runs {
             needs.footprint.per_wave_row +=
                 residual_width(model) * size_of::<f32>() + model.head.footprint().per_batch_row;
-            needs.fixed_bytes += Evaluation::bytes(tokens);
+            needs.fixed_bytes += self.result_bytes();
         }
         needs
     }
 
     /// Bounds the size of a checkpoint in a group of so many rows.
     pub fn checkpoint_bytes(&self, rows: usize) -> usize {
-        let tokens = self.chunks.iter().map(Vec::len).sum();
         let of_run = |run: &ModelRun| {
-            rows * run.model.stream_widths().sum::<usize>() * size_of::<f32>()
-                + Evaluation::bytes(tokens)
+            rows * run.model.stream_widths().sum::<usize>() * size_of::<f32>() + self.result_bytes()
         };
         self.runs.iter().map(of_run).sum()
+    }
+
+    fn result_bytes(&self) -> usize {
+        let tokens = |lists: &[Vec<u32>]| lists.iter().map(Vec::len).sum::<usize>();
+        let scored = self.positions.map_or(tokens(self.chunks) / 2, tokens);
+        Evaluation::bytes(scored, self.chunks.len())
     }
 
     /// Describes a halt whose sequence is one of the chunks.
@@ -128,12 +136,13 @@ impl<'a, 's> EvaluationJob<'a, 's> {
         let runs = self.request.runs;
         let running = self.state.running();
         let residuals = self.state.waiting.iter().chain([last]);
+        let rows = self.scored_rows(pass.sequences);
         let mut all = vec![];
         for (&index, residual) in running.iter().zip(residuals) {
             self.current = index;
             pass.viewpoint = runs[index].viewpoint();
             let head = &runs[index].model.head;
-            let rows = scored_rows(pass.sequences);
+            let rows = rows.clone();
             all.push(match index {
                 0 => Predictions::at_once(head, pass, residual, rows, &|_| {})?,
                 _ => Predictions::in_batches(head, pass, residual, rows)?,
@@ -157,12 +166,30 @@ impl<'a, 's> EvaluationJob<'a, 's> {
             predictions.check_finite(pass.sequences)?;
         }
         // Until here, the stage could be run again.
+        let members = self.state.members();
         for (result, predictions) in self.state.results.iter_mut().flatten().zip(&all) {
-            for (own, base) in predictions.by_row.iter().zip(&all[0].by_row) {
-                result.add(own, base);
+            for (index, &row) in rows.iter().enumerate() {
+                let chunk = members[pass.sequences.owners[row as usize] as usize];
+                result.add(chunk, &predictions.by_row[index], &all[0].by_row[index]);
             }
         }
         Ok(())
+    }
+
+    /// Lists the rows to score among those of the group's `sequences`.
+    fn scored_rows(&self, sequences: &Sequences) -> Vec<u32> {
+        let Some(positions) = self.request.positions else {
+            return scored_rows(sequences);
+        };
+        let mut rows = vec![];
+        for (chunk, range) in self.state.members().into_iter().zip(&sequences.ranges) {
+            rows.extend(
+                positions[chunk]
+                    .iter()
+                    .map(|place| range.start as u32 + place),
+            );
+        }
+        rows
     }
 
     /// Leaves out the current run and any later one of its model.
@@ -184,7 +211,10 @@ impl<'a, 's> EvaluationJob<'a, 's> {
     fn choose_group(&mut self) -> bool {
         for group in self.plan.waves(self.request.chunks, self.state.group.start) {
             self.state.group = group;
-            if !scored_rows(&self.state.sequences(&self.request)).is_empty() {
+            if !self
+                .scored_rows(&self.state.sequences(&self.request))
+                .is_empty()
+            {
                 return true;
             }
         }

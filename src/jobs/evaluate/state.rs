@@ -18,7 +18,7 @@ pub struct EvaluationState {
     pub results: Vec<Result<Evaluation, Halt>>,
     /// The chunks that are going through the models. All before them are done.
     pub group: Range<usize>,
-    /// The chunks on which the base gave NaN or infinity.
+    /// The chunks that hold no answer to score, or on which the base gave NaN or infinity.
     pub skipped: BTreeSet<usize>,
     /// The last residual stream of each run that the group has been through.
     pub(super) waiting: Vec<Matrix>,
@@ -44,10 +44,13 @@ struct EvaluationSnapshot<'a> {
 
 impl EvaluationState {
     pub fn new(request: &EvaluationRequest) -> Self {
+        let positions = request.positions.unwrap_or_default();
         Self {
             results: vec![Ok(Evaluation::default()); request.runs.len()],
             group: 0..0,
-            skipped: BTreeSet::new(),
+            skipped: (0..positions.len())
+                .filter(|&chunk| positions[chunk].is_empty())
+                .collect(),
             waiting: vec![],
         }
     }

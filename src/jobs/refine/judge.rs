@@ -10,7 +10,7 @@ use crate::imatrix::model_fingerprint;
 use crate::jobs::evaluate::{EvaluationJob, EvaluationRequest, EvaluationState, ModelRun};
 use crate::kernels::Compute;
 use crate::model::{Halt, Model};
-use crate::stats::EvaluationFigures;
+use crate::stats::RunResult;
 
 pub struct Judge<'a> {
     pub request: &'a RefineRequest<'a>,
@@ -19,7 +19,7 @@ pub struct Judge<'a> {
 }
 
 /// A file's figures, or where it gave NaN.
-type FileFigures = Result<EvaluationFigures, Halt>;
+type FileFigures = Result<RunResult, Halt>;
 
 /// Why a file has no verdict.
 pub enum NoVerdict {
@@ -104,7 +104,7 @@ impl Judge<'_> {
         let mut of_output = vec![];
         for [old, new] in results {
             let old = old.map_err(NoVerdict::BadFile)?;
-            of_source.push(old);
+            of_source.push(old.figures);
             of_output.push(new.ok().filter(|_| kept != Kept::Nothing).unwrap_or(old));
         }
         let output = if kept == Kept::Nothing {
@@ -114,10 +114,10 @@ impl Judge<'_> {
         };
         Ok(Verdict {
             before: of_source[0].kl_divergence.mean,
-            after: of_output[0].kl_divergence.mean,
+            after: of_output[0].figures.kl_divergence.mean,
             figures: of_output
                 .get(1)
-                .map(|&rounded| [of_base, of_output[0], rounded]),
+                .map(|rounded| [of_base, of_output[0].clone(), rounded.clone()]),
             kept,
             fingerprint: model_fingerprint(&output.gguf).map_err(failed)?,
         })
@@ -140,7 +140,7 @@ impl Judge<'_> {
         also_rounds_inputs: bool,
         chunks: &[Vec<u32>],
         monitor: &dyn Monitor,
-    ) -> Result<(EvaluationFigures, Vec<[FileFigures; 2]>), NoVerdict> {
+    ) -> Result<(RunResult, Vec<[FileFigures; 2]>), NoVerdict> {
         let base = self.request.base;
         let runs = runs(base, files, also_rounds_inputs);
         let request = evaluation(&runs, chunks);
@@ -155,7 +155,7 @@ impl Judge<'_> {
         };
         driver.run(&mut job, &mut None).map_err(NoVerdict::Halted)?;
         let figures = |index: usize| match &state.results[index] {
-            Ok(result) => Ok(Ok(result.figures())),
+            Ok(result) => Ok(Ok(result.result())),
             Err(halt @ Halt::NotFinite { .. }) => Ok(Err(halt.clone())),
             Err(halt) => Err(NoVerdict::Halted(halt.clone())),
         };
@@ -182,13 +182,14 @@ fn runs<'a>(base: &'a Model, files: [&'a Model; 2], also_rounds_inputs: bool) ->
 fn or_infinite(figures: &FileFigures) -> f64 {
     figures
         .as_ref()
-        .map_or(f64::INFINITY, |figures| figures.kl_divergence.mean)
+        .map_or(f64::INFINITY, |result| result.figures.kl_divergence.mean)
 }
 
 fn evaluation<'a>(runs: &'a [ModelRun], chunks: &'a [Vec<u32>]) -> EvaluationRequest<'a> {
     EvaluationRequest {
         runs,
         chunks,
+        positions: None,
         chunks_before: 0,
         skips_bad_chunks: false,
     }

@@ -58,9 +58,15 @@ impl<'a> LayerRun<'a> {
 
         observer.follow(Misses::new(pass, writer, &inputs, [target, own])?);
         // A Hessian takes the values as they are, and in `f32` an input is not rounded.
-        let compute = Compute { arithmetic: Arithmetic::F32, ..pass.compute };
+        let compute = Compute {
+            arithmetic: Arithmetic::F32,
+            ..pass.compute
+        };
         let mut unobserved = Unobserved;
-        let unrounded = Pass { compute, ..pass.observed_by(&mut unobserved) };
+        let unrounded = Pass {
+            compute,
+            ..pass.observed_by(&mut unobserved)
+        };
         inputs.replay(&unrounded, |input| {
             observer.input(input);
             Ok(())

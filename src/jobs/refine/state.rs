@@ -11,7 +11,7 @@ use crate::engine::{ArrayReader, DAMAGED, Snapshot, Wave};
 use crate::kernels::Workspace;
 use crate::model::Stream;
 use crate::rounding::Outcome;
-use crate::stats::EvaluationFigures;
+use crate::stats::RunResult;
 
 /// The base's stream, with that of each file that follows it as the payload.
 pub type RefineWave = Wave<Vec<Stream>>;
@@ -45,7 +45,7 @@ pub struct Verdict {
     pub fingerprint: String,
     /// For `quantize`, all figures of the base, of the output, and of the output with 8-bit activations.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub figures: Option<[EvaluationFigures; 3]>,
+    pub figures: Option<[RunResult; 3]>,
 }
 
 /// Which of the new codes an output has.

@@ -64,6 +64,19 @@ pub fn architectures() -> impl Iterator<Item = &'static Architecture> {
     FAMILIES.iter().copied().flatten()
 }
 
+/// The architectures whose prediction layers get a KV cache in llama.cpp, even while they are not used.
+pub const CACHING_PREDICTIONS: [&str; 9] = [
+    "bailingmoe2",
+    "bailingmoe3",
+    "cohere2moe",
+    "deepseek2",
+    "deepseek4",
+    "exaone-moe",
+    "exaone4",
+    "glm4",
+    "glm4moe",
+];
+
 /// Finds the architecture that a model's file names.
 pub fn architecture_of(gguf: &Gguf) -> Result<&'static Architecture> {
     if gguf.metadata.str("general.type")? == Some("imatrix") {

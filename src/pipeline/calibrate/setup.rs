@@ -295,5 +295,6 @@ fn summarize(model: &Model, path: &Path, header_bytes: u64) -> Result<ModelSumma
         architecture: model.architecture.to_owned(),
         fingerprint: model_fingerprint(&model.gguf)?,
         header_bytes,
+        runtime: Some(model.runtime.clone()),
     })
 }

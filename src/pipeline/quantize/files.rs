@@ -9,14 +9,16 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::setup::{PlannedFile, Setup};
 use crate::atomic;
 use crate::engine::{Plan, describe_halt};
-use crate::gguf::{Gguf, Metadata, Tensor, TensorInfo, Value, kind_of, shard_suffix, split_layer, write_in_pieces};
+use crate::gguf::{
+    Gguf, Metadata, Tensor, TensorInfo, Value, kind_of, shard_suffix, split_layer, write_in_pieces,
+};
 use crate::imatrix::Imatrix;
 use crate::jobs::PlainQuantizer;
 use crate::model::{Halt, Model};
 use crate::pipeline::running::{Phase, Runner};
 use crate::pipeline::{Pipeline, console, file_name};
 use crate::recipe::{OwnErrors, Planner, Recipe, model_stem};
-use crate::report::describe_types;
+use crate::report::{describe_shortfall, describe_types};
 use crate::stats::{Ranking, Report};
 
 /// About what error feedback leaves of a tensor's cost under plain rounding. The cost of a table whose rows are looked
@@ -95,10 +97,13 @@ fn write_missing(
         runner
             .console
             .say(&format!("{name}: {}", describe_types(&recipe)));
-        if recipe.falls_short() {
-            console::warn(&format!(
-                "{name} is smaller than asked, because these types allow no nearer size that is any better"
-            ));
+        if let Some(words) = describe_shortfall(&recipe) {
+            let say = if recipe.is_largest {
+                console::note
+            } else {
+                console::warn
+            };
+            say(&format!("{name} {words}"));
         }
         let shards = shards(setup, file, &recipe, &quantizer.base.gguf);
         write_shards(runner, quantizer, &shards)?;
@@ -149,7 +154,11 @@ fn own_errors<'a>(
             .expect("the outline is the base's");
         // The probes have measured the rounding of the output matrix's input.
         let counts_input = setup.job.counts_input_rounding && split_layer(name).is_some();
-        let input_share = if counts_input { 1.0 / LEFT_BY_FEEDBACK } else { 0.0 };
+        let input_share = if counts_input {
+            1.0 / LEFT_BY_FEEDBACK
+        } else {
+            0.0
+        };
         let measured = quantizer.relative_errors(tensor, &types);
         for (ty, own) in types.into_iter().zip(measured.unwrap_or_default()) {
             errors.insert((name, ty), own.weights + input_share * own.input);

@@ -15,10 +15,13 @@ use anyhow::Result;
 use self::setup::Setup;
 use super::calibrate::{Calibration, Output, Scores, calibrate};
 use super::console::Stdout;
+use super::evaluate::{Evaluating, EvaluationOutputs, evaluate};
 use super::{ModelSource, Pipeline, Settings, refine};
 use crate::engine::StoredCheckpoint;
+use crate::model::Model;
 use crate::recipe::{SizeTarget, TypePolicy};
-use crate::text::DataRequest;
+use crate::report::EvaluatedFile;
+use crate::text::{Corpus, DataRequest};
 
 /// What `quantize` is given besides the [`Settings`].
 pub struct Quantizing<'a> {
@@ -26,6 +29,8 @@ pub struct Quantizing<'a> {
     pub policy: TypePolicy,
     /// Whether the plan allows for llama.cpp's rounding of the products' inputs.
     pub counts_input_rounding: bool,
+    /// The files that the results are compared with.
+    pub references: &'a [PathBuf],
     /// A report with sensitivities, or one for each shard of a job. Without any, the probes are run.
     pub reports: &'a [PathBuf],
     pub probe_effort: f64,
@@ -41,9 +46,10 @@ pub fn quantize(settings: &Settings, job: Quantizing, out: &mut dyn Write) -> Re
     let (setup, base, corpus) = Setup::new(&mut pipeline, inputs, job)?;
     let plan = overview::announce(&mut pipeline, &setup, &base, &corpus, out)?;
     if settings.is_dry_run {
-        return Ok(());
+        return judge_references(settings, &setup, &base, &corpus).map(drop);
     }
     setup.start_work(&mut pipeline)?;
+    let references = judge_references(settings, &setup, &base, &corpus)?;
 
     if !(settings.resumes && is_calibrated(&setup)) {
         let corpus = corpus.without(&setup.tenth);
@@ -58,11 +64,55 @@ pub fn quantize(settings: &Settings, job: Quantizing, out: &mut dyn Write) -> Re
     let plain_files = files::write_plain(&mut pipeline, &setup, &base, plan)?;
     let sources = setup.sources(&mut pipeline, base, corpus, &plain_files)?;
     refine::run(&mut pipeline, &sources, out, |request, state, out| {
-        results::write(&setup, &sources.corpus, request, state, out)
+        results::write(&setup, &sources.corpus, references, request, state, out)
     })?;
     drop(sources);
     setup.remove_work(&pipeline);
     Ok(())
+}
+
+/// Runs the references on the tenth. That comes first, so that a bad one shows before the long work.
+fn judge_references(
+    settings: &Settings,
+    setup: &Setup,
+    base: &Model,
+    corpus: &Corpus,
+) -> Result<Vec<EvaluatedFile>> {
+    let mut references = vec![];
+    if setup.job.references.is_empty() {
+        return Ok(references);
+    }
+    let corpus = corpus.only(&setup.tenth);
+    let settings = Settings {
+        model: ModelSource::File(base.gguf.path()),
+        data: DataRequest::default(),
+        corpus: Some(&corpus),
+        ..settings.clone()
+    };
+    let folder = (!settings.is_dry_run).then_some(setup.work_folder.as_path());
+    let results = folder.map(|folder| folder.join("references.json"));
+    let job = Evaluating {
+        quants: &[],
+        references: setup.job.references,
+        scores_answers: false,
+        rounds_activations: true,
+        outputs: EvaluationOutputs {
+            results: results.as_deref(),
+            ..EvaluationOutputs::default()
+        },
+        checkpoint_folder: folder,
+    };
+    evaluate(&settings, &job, &mut Stdout::muted(), |report, _| {
+        // An earlier run may have had other references.
+        references.extend(
+            report.files[1..]
+                .iter()
+                .filter(|file| file.path.is_some())
+                .cloned(),
+        );
+        Ok(())
+    })?;
+    Ok(references)
 }
 
 fn calibration<'a>(setup: &'a Setup) -> Calibration<'a> {

@@ -16,6 +16,7 @@ use crate::kernels::{Compute, Workspace};
 use crate::model::Model;
 use crate::pipeline::overview::{describe_datasets, describe_work};
 use crate::pipeline::{Pipeline, file_name};
+use crate::recipe::SizeTarget;
 use crate::rounding::HessianSum;
 use crate::stats::Squares;
 use crate::text::Corpus;
@@ -67,10 +68,14 @@ pub fn announce(
     *lines.last_mut().expect("the last line is on chunks") +=
         &format!(", of which {} only judge", setup.tenth.len());
     lines.extend(describe_datasets(corpus));
-    for file in &setup.files {
+    for (file, target) in setup.files.iter().zip(&setup.job.targets) {
+        let bound = match target {
+            SizeTarget::Fit(_) => "about",
+            _ => "at most",
+        };
         let name = file.path.display().to_string();
         lines.push(format!(
-            "output: {}, at most {} ({} bytes)",
+            "output: {}, {bound} {} ({} bytes)",
             name.escape_debug(),
             format_bytes(file.bytes),
             file.bytes

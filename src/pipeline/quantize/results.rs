@@ -10,44 +10,41 @@ use super::setup::{METHOD, Setup};
 use crate::gguf::Gguf;
 use crate::imatrix::weights_fingerprint;
 use crate::jobs::{Kept, RefineRequest, RefineState};
-use crate::model::Sequences;
 use crate::pipeline::{NAME_AND_VERSION, console, file_name};
-use crate::report::{EvaluatedFile, EvaluationReport};
-use crate::stats::{remaining_share, scored_rows};
+use crate::recipe::{Host, SizeTarget};
+use crate::report::{EvaluatedFile, EvaluationReport, describe_placement, write_plot};
+use crate::stats::remaining_share;
 use crate::text::Corpus;
 use crate::{atomic, foreign};
 
 /// What a folder gets besides the quantized files.
-pub const FOLDER_FILES: [&str; 3] = ["imatrix.gguf", "report.json", "card.md"];
+pub const FOLDER_FILES: [&str; 4] = ["imatrix.gguf", "report.json", "card.md", "card.svg"];
 
 pub fn write(
     setup: &Setup,
     corpus: &Corpus,
+    references: Vec<EvaluatedFile>,
     request: &RefineRequest,
     state: &RefineState,
     out: &mut dyn Write,
 ) -> Result<()> {
     let base = &request.base.gguf;
-    let row = |path: &Path, gguf: &Gguf, figures, rounded| EvaluatedFile {
-        path: path.to_owned(),
-        name: file_name(path),
-        is_made_from_base: true,
-        bytes: gguf.file_bytes(),
-        bits_per_weight: gguf.bits_per_weight(),
-        weights_only: figures,
-        with_8_bit_activations: rounded,
-    };
-    let (mut files, mut shares) = (vec![], vec![]);
+    let base_entry = EvaluatedFile::new(base.path(), base)?;
+    let mut report = EvaluationReport::new(
+        NAME_AND_VERSION,
+        base_entry,
+        base,
+        &corpus.only(&setup.tenth),
+    );
+    let mut lines = vec![];
     for (&index, verdict) in &state.verdicts {
         let file = request.files[index];
         let path = &file.draft.outputs[0];
-        let Some([of_base, own, rounded]) = verdict.figures else {
+        let Some([of_base, own, rounded]) = verdict.figures.clone() else {
             continue;
         };
-        if files.is_empty() {
-            files.push(row(base.path(), base, of_base, None));
-        }
-        files.push(row(path, file.source(), own, Some(rounded)));
+        report.files[0].weights_only = of_base;
+        report.add(EvaluatedFile::new(path, file.source())?.with(own, Some(rounded)));
         if verdict.kept == Kept::Nothing {
             console::warn(&format!(
                 "{} keeps plain rounding, which did better on the held-out chunks with exact or with 8-bit activations",
@@ -55,26 +52,30 @@ pub fn write(
             ));
         }
         let share = remaining_share(verdict.after, verdict.before);
-        shares.push(format!(
+        lines.push(format!(
             "{}: {share:.3} of the KL divergence of plain rounding in its types",
             file_name(path).escape_debug()
         ));
+        if let SizeTarget::Fit(machine) = setup.job.targets[index] {
+            let tensors = file.source().tensors().iter();
+            let sizes = tensors.map(|tensor| (&*tensor.name, tensor.data.bytes().len() as u64));
+            let placement = Host::new(machine, &setup.outline)?.place(sizes);
+            lines.push(String::new());
+            lines.extend(describe_placement(&placement, &path.to_string_lossy()));
+        }
     }
-    if files.is_empty() {
+    if lines.is_empty() {
         return Ok(());
     }
-    let judged = &request.split.check;
-    let report = EvaluationReport {
-        generator: NAME_AND_VERSION.into(),
-        texts: corpus.names_in(setup.tenth.iter().copied()),
-        chunk_size: corpus.chunk_size,
-        chunks: judged.len(),
-        scored_tokens: scored_rows(&Sequences::new(judged)).len(),
-        base_fingerprint: setup.outline.model.fingerprint.clone(),
-        files,
-    };
+    for mut reference in references {
+        // A stock mix often has the name of one of ours.
+        if report.files.iter().any(|file| file.name == reference.name) {
+            reference.name = format!("reference/{}", reference.name);
+        }
+        report.add(reference);
+    }
     report.write_table(out)?;
-    writeln!(out, "{}", shares.join("\n"))?;
+    writeln!(out, "{}", lines.join("\n"))?;
     out.flush()?;
 
     let copy = |from: &Path, to: &Path| {
@@ -82,22 +83,21 @@ pub fn write(
             Ok(io::copy(&mut File::open(from)?, out).map(drop)?)
         })
     };
-    let [imatrix, scores, card] = setup.folder_files();
+    let [imatrix, scores, card, plot] = setup.folder_files();
     if let Some(path) = scores {
         match &setup.given_report {
             Some(given) => given.write(&path)?,
             None => copy(&setup.report, &path)?,
         }
     }
-    if let Some((imatrix, card)) = imatrix.zip(card) {
+    if let (Some(imatrix), Some(card), Some(plot)) = (imatrix, card, plot) {
         copy(&setup.imatrix, &imatrix)?;
+        atomic::replace(&plot, |out| write_plot(&report, out))?;
+        let making =
+            format!("{METHOD} The judging chunks took no part in calibrating or rounding.");
         atomic::replace(&card, |out| {
-            writeln!(
-                out,
-                "{}\n\nQuantized by {NAME_AND_VERSION}. {METHOD} The chunks below took no part in calibrating or rounding.\n",
-                card_mark(base)
-            )?;
-            Ok(report.write_markdown(out)?)
+            writeln!(out, "{}\n", card_mark(base))?;
+            Ok(report.write_markdown(Some(&making), Some(&file_name(&plot)), out)?)
         })?;
     }
     Ok(())

@@ -11,15 +11,15 @@ use super::results::{FOLDER_FILES, is_card_of};
 use crate::atomic;
 use crate::gguf::{Gguf, Metadata, Value, header_len};
 use crate::imatrix::{model_id, weights_fingerprint};
-use crate::jobs::{BASE_KEY, ChunkSplit, Destinations, TensorPair, names_its_base};
+use crate::jobs::{BASE_KEY, ChunkSplit, Destinations, TensorPair, names_its_base, open_each_once};
 use crate::model::{Model, ModelOptions};
 use crate::pipeline::loading::Inputs;
 use crate::pipeline::outputs::FileKind;
 use crate::pipeline::refine::Sources;
 use crate::pipeline::{NAME_AND_VERSION, Pipeline, file_name};
 use crate::recipe::{Mix, Planner, SizeTarget, model_stem};
-use crate::report::quantized_header_bytes;
-use crate::stats::{ModelSummary, Report, Totals, tensor_scores};
+use crate::report::{is_plot_of, quantized_header_bytes};
+use crate::stats::{ModelSummary, Report, Totals, layer_scores, tensor_scores};
 use crate::text::Corpus;
 
 pub const METHOD: &str = "Types are chosen by each tensor's measured sensitivity. Weights are rounded with error feedback, \
@@ -48,7 +48,7 @@ pub struct PlannedFile {
     /// Its name while it is not split.
     pub path: PathBuf,
     pub label: Mix,
-    /// The most that it takes.
+    /// The most that it takes, or for a machine about that.
     pub bytes: u64,
     /// The folder for its plain twin, named after all that decides its types.
     pub plain_folder: PathBuf,
@@ -79,15 +79,18 @@ impl<'a> Setup<'a> {
                 format!("{} {}", job.probe_effort, job.reports.len()),
             )],
         )?;
+        let totals = Totals::empty(&base);
         let outline = Report {
             model: ModelSummary {
                 file: file_name(base.gguf.path()),
                 architecture: base.architecture.into(),
                 fingerprint: identity["model"].clone(),
                 header_bytes,
+                runtime: Some(base.runtime.clone()),
                 ..ModelSummary::default()
             },
-            tensors: tensor_scores(&base, &Totals::empty(&base), None),
+            layers: layer_scores(&base, &totals, None),
+            tensors: tensor_scores(&base, &totals, None),
             ..Report::default()
         };
         let records = base
@@ -127,8 +130,8 @@ impl<'a> Setup<'a> {
         Ok((setup, base, corpus))
     }
 
-    /// The folder's imatrix, report and card. A report that was given from there stays as it is.
-    pub fn folder_files(&self) -> [Option<PathBuf>; 3] {
+    /// The folder's imatrix, report, card and plot. A report that was given from there stays as it is.
+    pub fn folder_files(&self) -> [Option<PathBuf>; 4] {
         let is_given = |path: &Path| {
             self.job
                 .reports
@@ -148,17 +151,23 @@ impl<'a> Setup<'a> {
             self.job.targets.iter().flat_map(SizeTarget::files),
             "a file to match",
         );
+        for (path, gguf) in open_each_once(self.job.references) {
+            guard.protect(
+                gguf?.paths().chain([path.as_path()]),
+                "a file to compare with",
+            );
+        }
         let output = self.job.output;
         ensure!(
             !self.job.is_folder || output.is_dir() || !output.exists(),
             "cannot write into {}: it is a file, and not a folder",
             output.display()
         );
-        let [imatrix, report, card] = self.folder_files();
+        let [imatrix, report, card, plot] = self.folder_files();
         let models = self.files.iter().map(|file| &file.path);
         for path in models
             .clone()
-            .chain(imatrix.iter().chain(&report).chain(&card))
+            .chain(imatrix.iter().chain(&report).chain(&card).chain(&plot))
         {
             guard.check_free(path)?;
             if output.exists() || !self.job.is_folder {
@@ -183,6 +192,10 @@ impl<'a> Setup<'a> {
         if let Some((imatrix, card)) = imatrix.zip(card) {
             replace.check_imatrix(&imatrix, &model_id(base))?;
             replace.check(&card, FileKind::Page, || is_card_of(&card, base))?;
+        }
+        if let Some(plot) = plot {
+            let fingerprint = &self.outline.model.fingerprint;
+            replace.check(&plot, FileKind::Plot, || is_plot_of(&plot, fingerprint))?;
         }
         let model = self
             .given_report
@@ -292,10 +305,11 @@ fn planned_files(
             job.shard_bytes,
             costs,
         );
-        let plain_folder = work_folder.join(format!(
-            "plain-{:016x}",
-            xxh3_64(&serde_json::to_vec(&settings)?)
-        ));
+        let mut settings = serde_json::to_string(&settings)?;
+        if let SizeTarget::Fit(machine) = target {
+            settings += &format!("{machine:?}");
+        }
+        let plain_folder = work_folder.join(format!("plain-{:016x}", xxh3_64(settings.as_bytes())));
         Ok(PlannedFile {
             path,
             label,

@@ -32,8 +32,11 @@ pub fn write_html(report: &Report, out: &mut dyn Write) -> Result<()> {
         @if let Some(lack) = report.incompleteness() {
             p class="warning" { "Incomplete: " (lack) "." }
         }
-        (depth_section(report))
-        (sensitivity::section(report))
+        @if report.probes.is_empty() {
+            (depth_section(report)) (sensitivity::section(report))
+        } @else {
+            (sensitivity::section(report)) (depth_section(report))
+        }
         (experts_section(report))
     };
     page_of(&report.model).write(&report.generator, content, out)
@@ -103,7 +106,7 @@ fn depth_chart(
     let plot = Plot {
         x: Axis::slots(report.layers.len()),
         y: Axis::linear(heights),
-        bottom: 170.0,
+        bottom: 190.0,
     };
     let marks = html! {
         // The whole layer is drawn last, on top of its halves.
@@ -156,7 +159,7 @@ fn coverage_map(report: &Report) -> Markup {
     let map = HeatMap::new(layers.len(), rows, row_height as f64);
     let cells = html! {
         @for expert in (0..rows).step_by(rows_per_label) {
-            (map.row_label(expert, format!("expert {expert}")))
+            (map.row_label(expert, &format!("expert {expert}")))
         }
         @for (index, layer) in layers.iter().enumerate() {
             (expert_column(&map, index, &layer.expert_tokens))

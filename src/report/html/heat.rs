@@ -2,7 +2,8 @@
 
 use maud::{Markup, Render, html};
 
-use super::plot::{Axis, LEFT, RIGHT, coordinate, svg_figure};
+use super::labels::shortened;
+use super::plot::{AXIS_HEIGHT, Axis, coordinate, percent, svg_figure};
 
 /// RGB stops of rising lightness, so that their order shows in both themes and in greyscale.
 const RAMP: [[f64; 3]; 5] = [
@@ -13,10 +14,13 @@ const RAMP: [[f64; 3]; 5] = [
     [250.0, 228.0, 62.0],
 ];
 const LEGEND_SWATCHES: usize = 7;
+/// The most that fit the margin.
+const LABEL_CHARACTERS: usize = 18;
 
 pub struct HeatMap {
     layers: Axis,
     rows: usize,
+    /// A share of the whole width.
     column_width: f64,
     row_height: f64,
 }
@@ -26,7 +30,7 @@ impl HeatMap {
         Self {
             layers: Axis::slots(layers),
             rows,
-            column_width: (RIGHT - LEFT) / layers.max(1) as f64,
+            column_width: 1.0 / layers.max(1) as f64,
             row_height,
         }
     }
@@ -38,21 +42,21 @@ impl HeatMap {
             g class="heat" { (cells) }
             (self.layers.labels_below(bottom, "layer"))
         };
-        svg_figure(label, bottom, drawing)
+        svg_figure("map", label, bottom + AXIS_HEIGHT, drawing)
     }
 
-    pub fn row_label(&self, row: usize, label: impl Render) -> Markup {
+    pub fn row_label(&self, row: usize, label: &str) -> Markup {
         let y = self.middle_of(row) + 4.0;
         html! {
-            text class="end" x=(LEFT - 8.0) y=(coordinate(y)) { (label) }
+            text class="end" x="-8" y=(coordinate(y)) { (shortened(label, LABEL_CHARACTERS)) }
         }
     }
 
     pub fn cell(&self, layer: usize, row: usize, colour: &str, tooltip: impl Render) -> Markup {
-        let x = coordinate(self.layers.x(layer as f64 - 0.5));
+        let x = percent(self.layers.fraction(layer as f64 - 0.5));
         let y = coordinate(self.top_of(row));
         // Cells overlap a little, or the page would show through between them.
-        let width = coordinate(self.column_width + 0.1);
+        let width = percent(self.column_width + 0.0002);
         let height = coordinate(self.row_height + 0.1);
         html! {
             rect x=(x) y=(y) width=(width) height=(height) fill=(colour) { title { (tooltip) } }
@@ -61,7 +65,7 @@ impl HeatMap {
 
     /// Marks a cell with a ring that is visible however small the cell is.
     pub fn ring(&self, layer: usize, row: usize) -> Markup {
-        let x = coordinate(self.layers.x(layer as f64));
+        let x = percent(self.layers.fraction(layer as f64));
         let y = coordinate(self.middle_of(row));
         html! {
             circle class="ring" cx=(x) cy=(y) r="4" {}

@@ -3,6 +3,7 @@
 mod calibration;
 mod evaluation;
 mod heat;
+mod labels;
 mod plot;
 mod sensitivity;
 
@@ -13,11 +14,12 @@ use anyhow::Result;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 pub use self::calibration::{is_page_of, write_html};
-pub use self::evaluation::{is_evaluation_page_of, write_evaluation_html};
+pub use self::evaluation::{is_evaluation_page_of, is_plot_of, write_evaluation_html, write_plot};
 use crate::foreign;
 
 /// Tells the browser to run and fetch nothing, whatever the page holds.
 const CONTENT_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
+const STYLE: &str = include_str!("page.css");
 /// Bytes at the start of a page that hold its title and its marker.
 const HEAD_BYTES: u64 = 16 << 10;
 
@@ -32,8 +34,6 @@ struct Page<'a> {
 
 impl Page<'_> {
     fn write(&self, generator: &str, content: Markup, out: &mut dyn Write) -> Result<()> {
-        // Names from a file may hold control characters, which HTML does not allow.
-        let visible = |markup: Markup| PreEscaped(markup.0.replace(char::is_control, "\u{fffd}"));
         let body = html! { h1 { (self.title) } (content) footer { "Written by " (generator) } };
         let page = html! {
             (DOCTYPE)
@@ -44,7 +44,7 @@ impl Page<'_> {
                     meta http-equiv="Content-Security-Policy" content=(CONTENT_POLICY);
                     (visible(html! { title { (self.title) ": " (self.kind) } })) "\n"
                     (visible(self.marker())) "\n"
-                    style { (PreEscaped(include_str!("page.css"))) }
+                    style { (PreEscaped(STYLE)) }
                 }
                 body { (visible(body)) }
             }
@@ -68,4 +68,9 @@ impl Page<'_> {
         head.contains(CONTENT_POLICY)
             && (head.contains(&self.marker().into_string()) || unescaped.contains(&old_title))
     }
+}
+
+/// Names from a file may hold control characters, which HTML and SVG do not allow.
+fn visible(markup: Markup) -> Markup {
+    PreEscaped(markup.0.replace(char::is_control, "\u{fffd}"))
 }

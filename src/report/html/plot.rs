@@ -1,31 +1,32 @@
 //! SVG figures: their frame, their axes, and lines and dots between two axes.
-
-use std::ops::Range;
+//!
+//! Heights are pixels, and places along the width are percentages. So a figure fits any page, and its text keeps its size.
 
 use maud::{Markup, html};
 
+use super::labels::Label;
 use crate::report::format::{extent, significant};
 
-/// The width of every figure in SVG units. The page scales it.
-const WIDTH: f64 = 1000.0;
-/// The edges of the data in every figure, so that layers line up down the page.
-pub const LEFT: f64 = 150.0;
-pub const RIGHT: f64 = 976.0;
-const TOP: f64 = 10.0;
-const CHARACTER_WIDTH: f64 = 6.5;
-const LINE_HEIGHT: f64 = 12.0;
+/// The pixels above the data and below them, which hold the axes' titles.
+pub const TOP: f64 = 28.0;
+pub const AXIS_HEIGHT: f64 = 40.0;
+/// The most steps along an axis whose labels fit a phone.
+const STEPS: f64 = 5.0;
 
-/// Frames a drawing, with room for a horizontal axis under `bottom`.
-pub fn svg_figure(label: &str, bottom: f64, drawing: Markup) -> Markup {
-    let view_box = format!("0 0 {WIDTH} {:.0}", bottom + 26.0);
+/// Frames a drawing. The labels of its rows lie in a margin on the left, whose width its `class` sets.
+pub fn svg_figure(class: &str, label: &str, height: f64, drawing: Markup) -> Markup {
     html! {
-        figure { svg viewBox=(view_box) role="img" aria-label=(label) { (drawing) } }
+        figure class=(class) { svg height=(coordinate(height)) role="img" aria-label=(label) { (drawing) } }
     }
 }
 
-/// A tenth of a unit is finer than a screen shows, and more digits would only swell the page.
+/// A tenth of a pixel is finer than a screen shows, and more digits would only swell the page.
 pub fn coordinate(value: f64) -> String {
     format!("{value:.1}")
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.2}%", 100.0 * share)
 }
 
 /// Points are `(x, y)` in the units of the axes.
@@ -36,19 +37,28 @@ pub struct Plot {
 }
 
 impl Plot {
-    /// Draws the grid and the axes' labels, and `marks` on top of them.
     pub fn figure(&self, x_title: &str, y_title: &str, marks: Markup) -> Markup {
-        let middle = (TOP + self.bottom) / 2.0;
-        let upright = format!("translate({} {middle}) rotate(-90)", LEFT - 72.0);
-        let drawing = html! {
+        let drawing = self.drawing(x_title, y_title, marks);
+        svg_figure(
+            "plot",
+            &format!("{y_title} by {x_title}"),
+            self.bottom + AXIS_HEIGHT,
+            drawing,
+        )
+    }
+
+    /// Draws the grid and the axes' labels, and `marks` on top of them.
+    pub fn drawing(&self, x_title: &str, y_title: &str, marks: Markup) -> Markup {
+        html! {
             @for (value, label) in &self.y.ticks {
-                (self.grid_line(*value, label))
+                @let (_, y) = self.place((0.0, *value));
+                line class="grid" x2="100%" y1=(coordinate(y)) y2=(coordinate(y)) {}
+                text class="end" x="-8" y=(coordinate(y + 4.0)) { (label) }
             }
-            text class="middle" transform=(upright) { (y_title) }
+            text y=(TOP - 11.0) { (y_title) }
             (self.x.labels_below(self.bottom, x_title))
             (marks)
-        };
-        svg_figure(&format!("{y_title} by {x_title}"), self.bottom, drawing)
+        }
     }
 
     /// The class `line` draws a stroke through the points, and `band` fills their outline.
@@ -56,63 +66,50 @@ impl Plot {
         let mut places = String::new();
         for point in points {
             let (x, y) = self.place(point);
-            places += &format!("{},{} ", coordinate(x), coordinate(y));
+            places += &format!("{},{} ", coordinate(1000.0 * x), coordinate(y));
         }
+        // A polyline takes no percentages, so it is stretched.
+        let bottom = coordinate(self.bottom);
         html! {
-            polyline class=(class) points=(places) {}
+            svg height=(bottom) viewBox={ "0 0 1000 " (bottom) } preserveAspectRatio="none" {
+                polyline class=(class) points=(places) {}
+            }
         }
     }
 
     pub fn dot(&self, class: &str, point: (f64, f64), tooltip: &str) -> Markup {
         let (x, y) = self.place(point);
         html! {
-            circle class=(class) cx=(coordinate(x)) cy=(coordinate(y)) r="2.6" {
+            circle class=(class) cx=(percent(x)) cy=(coordinate(y)) r="2.6" {
                 title { (tooltip) }
             }
         }
     }
 
-    /// Puts each label to the upper right of its point, or to the left near the right edge. A label
-    /// that would overlap a higher one moves below it.
-    pub fn labels(&self, mut labels: Vec<((f64, f64), String)>) -> Markup {
-        labels.sort_by(|(a, _), (b, _)| b.1.total_cmp(&a.1));
-        let mut placed: Vec<(Range<f64>, f64)> = vec![];
-        let mut drawn = vec![];
-        for (point, text) in labels {
-            let (x, y) = self.place(point);
-            // The width is a guess, so the text is anchored at the end that is next to its point.
-            let width = CHARACTER_WIDTH * text.chars().count() as f64;
-            let (class, anchor, columns) = match x + width > RIGHT {
-                true => (Some("end"), x - 6.0, x - 6.0 - width..x - 6.0),
-                false => (None, x + 6.0, x + 6.0..x + 6.0 + width),
-            };
-            let mut y = y - 3.0;
-            for (taken, higher) in &placed {
-                if columns.start < taken.end && taken.start < columns.end {
-                    y = y.max(higher + LINE_HEIGHT);
-                }
-            }
-            placed.push((columns, y));
-            drawn.push(
-                html! { text class=[class] x=(coordinate(anchor)) y=(coordinate(y)) { (text) } },
-            );
-        }
-        html! { @for label in drawn { (label) } }
-    }
-
-    fn grid_line(&self, value: f64, label: &str) -> Markup {
-        let (_, y) = self.place((0.0, value));
-        let line = format!("M{LEFT} {}H{RIGHT}", coordinate(y));
+    pub fn error_bar(&self, class: &str, ends: [(f64, f64); 2]) -> Markup {
+        let [(x, top), (_, bottom)] = ends.map(|end| self.place(end));
+        let outline = format!("M-4 {top:.1}h8m-4 0V{bottom:.1}m-4 0h8");
         html! {
-            path class="grid" d=(line) {}
-            text class="end" x=(LEFT - 8.0) y=(coordinate(y + 4.0)) { (label) }
+            svg class=(class) x=(percent(x)) { path class="bar" d=(outline) {} }
         }
     }
 
-    /// Turns a point into the figure's coordinates, where y grows downwards.
-    fn place(&self, (x, y): (f64, f64)) -> (f64, f64) {
+    pub fn label(&self, class: &'static str, point: (f64, f64), text: String) -> Label {
+        let (x, y) = self.place(point);
+        Label {
+            x,
+            y,
+            bar: y..y,
+            text,
+            class,
+            side: 1.0,
+        }
+    }
+
+    /// Gives a point's share of the width, and its pixels from the top.
+    pub fn place(&self, (x, y): (f64, f64)) -> (f64, f64) {
         let height = self.y.fraction(y) * (self.bottom - TOP);
-        (self.x.x(x), self.bottom - height)
+        (self.x.fraction(x), self.bottom - height)
     }
 }
 
@@ -135,12 +132,12 @@ pub struct Axis {
 }
 
 impl Axis {
-    /// Covers the values with about six steps between round numbers.
+    /// Covers the values with a few steps between round numbers.
     pub fn linear(values: impl Iterator<Item = f64>) -> Self {
         let (low, high) = extent(values);
         // Values that are all alike still need an axis of some length.
         let span = (high - low).max(high.abs() * 1e-3).max(1e-9);
-        let step = round_step(span / 6.0);
+        let step = round_step(span / STEPS);
         let first = (low / step).floor();
         let last = (high / step).ceil();
         let steps = ((last - first) as usize).clamp(1, 12);
@@ -157,22 +154,36 @@ impl Axis {
         }
     }
 
-    /// A logarithmic axis with ticks at powers of ten. The values are base-10 logarithms.
-    pub fn powers_of_ten(logarithms: impl Iterator<Item = f64>) -> Self {
+    /// The values are base-10 logarithms. Ticks are at powers of ten, and at 2 and 5 times those if there is room.
+    pub fn logarithmic(logarithms: impl Iterator<Item = f64>) -> Self {
         let (lowest, highest) = extent(logarithms);
-        let low = lowest.floor();
-        let high = highest.ceil().max(low + 1.0);
-        let step = ((high - low) / 8.0).ceil() as usize;
-        let ticks = (low as i32..=high as i32)
-            .step_by(step)
-            .map(|power| (power.into(), significant(10f64.powi(power), 4)))
-            .collect();
-        Self { low, high, ticks }
+        let digits: &[f64] = if highest - lowest < 2.5 {
+            &[1.0, 2.0, 5.0]
+        } else {
+            &[1.0]
+        };
+        let step = ((highest - lowest) / 8.0).ceil().max(1.0) as usize;
+        let mut values = vec![];
+        for power in (lowest.floor() as i32..).step_by(step).take(10) {
+            values.extend(digits.iter().map(|digit| f64::from(power) + digit.log10()));
+        }
+        let first = values
+            .iter()
+            .rposition(|&value| value <= lowest)
+            .unwrap_or(0);
+        let last = values.iter().position(|&value| value > highest);
+        let values = &values[first..=last.unwrap_or(values.len() - 1)];
+        let tick = |&value: &f64| (value, significant(10f64.powf(value), 4));
+        Self {
+            low: values[0],
+            high: values[values.len() - 1],
+            ticks: values.iter().map(tick).collect(),
+        }
     }
 
     /// Gives each of `count` layers a slot, with its index at the centre.
     pub fn slots(count: usize) -> Self {
-        let step = round_step(count as f64 / 32.0).max(1.0) as usize;
+        let step = round_step(count as f64 / (2.0 * STEPS)).max(1.0) as usize;
         let ticks = (0..count)
             .step_by(step)
             .map(|index| (index as f64, index.to_string()))
@@ -189,18 +200,14 @@ impl Axis {
         (value - self.low) / (self.high - self.low)
     }
 
-    pub fn x(&self, value: f64) -> f64 {
-        LEFT + self.fraction(value) * (RIGHT - LEFT)
-    }
-
     /// Labels this as the horizontal axis of data that ends at `bottom`.
     pub fn labels_below(&self, bottom: f64, title: &str) -> Markup {
-        let y = coordinate(bottom + 17.0);
+        let y = coordinate(bottom + 18.0);
         html! {
             @for (value, label) in &self.ticks {
-                text class="middle" x=(coordinate(self.x(*value))) y=(y) { (label) }
+                text class="middle" x=(percent(self.fraction(*value))) y=(y) { (label) }
             }
-            text class="end" x=(LEFT - 16.0) y=(y) { (title) }
+            text class="middle" x="50%" y=(coordinate(bottom + 33.0)) { (title) }
         }
     }
 }
@@ -221,30 +228,4 @@ fn round_step(least: f64) -> f64 {
         .map(|digit| digit * power)
         .find(|&step| step >= least)
         .unwrap_or(10.0 * power)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_labels_that_would_overlap_are_moved() {
-        let axis = || Axis::linear([0.0, 6.0].into_iter());
-        let plot = Plot {
-            x: axis(),
-            y: axis(),
-            bottom: 610.0,
-        };
-        let labels = [
-            ((1.0, 2.99), "second"),
-            ((1.0, 3.0), "first"),
-            ((4.0, 3.0), "apart"),
-        ];
-        let drawn = plot
-            .labels(labels.map(|(point, text)| (point, text.to_owned())).into())
-            .into_string();
-        for end in [r#"307.0">first"#, r#"319.0">second"#, r#"307.0">apart"#] {
-            assert!(drawn.contains(end), "{drawn}");
-        }
-    }
 }

@@ -3,9 +3,10 @@
 use maud::{Markup, html};
 
 use super::heat::{self, HeatMap};
+use super::labels;
 use super::plot::{self, Axis, Plot, size_unit};
 use crate::gguf::split_name;
-use crate::quant::GgmlType::{Q2_K, Q3_K, Q4_K, Q5_K, Q6_K};
+use crate::quant::GgmlType::{self, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K};
 use crate::recipe::{Palette, Planner, Quantizer, TypePolicy, uniform_recipe};
 use crate::report::format::{extent, significant};
 use crate::report::scores::by_kind;
@@ -131,9 +132,11 @@ fn size_curve(report: &Report, planner: &Planner) -> Markup {
     points.extend(uniform.iter().map(|&(_, recipe)| point(recipe)));
     let plot = Plot {
         x: Axis::linear(points.iter().map(|&(x, _)| x)),
-        y: Axis::powers_of_ten(points.iter().map(|&(_, y)| y)),
+        y: Axis::logarithmic(points.iter().map(|&(_, y)| y)),
         bottom: 260.0,
     };
+    let label = |&(ty, recipe): &(GgmlType, _)| plot.label("second", point(recipe), ty.to_string());
+    let labels = Vec::from_iter(uniform.iter().map(label));
     let marks = html! {
         (plot.polyline("line first", best.iter().copied().map(point)))
         @for recipe in marked {
@@ -142,7 +145,7 @@ fn size_curve(report: &Report, planner: &Planner) -> Markup {
         @for &(ty, recipe) in &uniform {
             (plot.dot("second", point(recipe), &format!("{ty}: {}", describe(recipe))))
         }
-        (plot.labels(uniform.iter().map(|&(ty, recipe)| (point(recipe), ty.to_string())).collect()))
+        (labels::draw(&labels, plot::TOP..plot.bottom))
     };
     plot.figure(&format!("file size, {unit}"), "KL divergence", marks)
 }

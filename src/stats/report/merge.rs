@@ -15,13 +15,14 @@ impl Report {
             merged
                 .check_same_job(&report)
                 .context("cannot merge the reports")?;
+            merged.schema_version = merged.schema_version.max(report.schema_version);
+            merged.model.runtime = merged.model.runtime.or(report.model.runtime.clone());
             merged.add_shard(report);
         }
         if merged.missing_shards().is_empty() {
             merged.calibration.shards = vec![1];
             merged.calibration.shard_count = 1;
         }
-        merged.schema_version = merged.calibration.schema_version();
         merged.derive_sensitivity();
         merged.validate().context("cannot merge the reports")?;
         Ok(merged)

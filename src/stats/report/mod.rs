@@ -6,9 +6,10 @@ mod validate;
 use serde::{Deserialize, Serialize};
 
 use super::{Estimate, LayerScores, Probe, TensorSummary};
+use crate::model::RuntimeShape;
 
-/// Version 2 adds [`Calibration::missing_chunks`]. A report that has none is written as version 1.
-pub const SCHEMA_VERSION: u32 = 2;
+/// Version 2 adds [`Calibration::missing_chunks`], and version 3 [`ModelSummary::runtime`].
+pub const SCHEMA_VERSION: u32 = 3;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
@@ -37,6 +38,8 @@ pub struct ModelSummary {
     pub fingerprint: String,
     /// Bytes in the unpadded header of a quantized copy, without the `quantize.imatrix.*` keys.
     pub header_bytes: u64,
+    /// `None` before version 3.
+    pub runtime: Option<RuntimeShape>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -56,16 +59,6 @@ pub struct Calibration {
     /// Which shards of the job are included, from 1 and ascending. A whole run is `[1]` of 1.
     pub shards: Vec<u32>,
     pub shard_count: u32,
-}
-
-impl Calibration {
-    /// The oldest schema version that can hold this, so that older releases can read the report.
-    pub fn schema_version(&self) -> u32 {
-        match self.missing_chunks {
-            0 => 1,
-            _ => SCHEMA_VERSION,
-        }
-    }
 }
 
 fn is_zero(count: &u64) -> bool {

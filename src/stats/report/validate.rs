@@ -31,6 +31,13 @@ impl Report {
             self.model.header_bytes <= MAX_COUNT,
             "its header size is out of range"
         );
+        for cache in self.model.runtime.iter().flat_map(|shape| &shape.caches) {
+            let is_in_range = |size: u64| (1..=MAX_COUNT).contains(&size);
+            ensure!(
+                is_in_range(cache.head_len) && is_in_range(cache.pool_len),
+                "a shape of its KV cache is out of range"
+            );
+        }
         self.check_calibration()?;
         if let Some(loss) = &self.loss {
             check_estimate(loss).context("loss")?;

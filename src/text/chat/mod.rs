@@ -1,5 +1,6 @@
 //! Conversations, and the chat templates that render them.
 
+mod answers;
 mod conversation;
 mod dialect;
 mod jinja;
@@ -17,6 +18,7 @@ use super::tokenizer::Tokenizer;
 use crate::foreign;
 use crate::gguf::Metadata;
 
+pub use answers::AnswerMarks;
 pub use conversation::{Conversation, REASONING_FIELDS, first_of, unquoted, unquoted_parts};
 pub use jinja::StepLimit;
 pub use omissions::Omissions;

@@ -250,14 +250,9 @@ impl<'a> RecordChunker<'a> {
     /// A text that opens with a control token is a conversation that has been through a template already.
     fn is_packed(&self, chunks: &[Vec<u32>]) -> bool {
         let bos_len = usize::from(self.tokenizer.bos().is_some());
-        let is_control = |&id: &u32| {
-            let spelling = self.tokenizer.spelling(id as usize).unwrap_or_default();
-            self.tokenizer
-                .control_token_in(spelling.as_bytes())
-                .is_some()
-        };
         let first = chunks.first().and_then(|chunk| chunk.get(bos_len));
-        let is_rendered = self.options.parse_special && first.is_some_and(is_control);
+        let is_rendered =
+            self.options.parse_special && first.is_some_and(|&id| self.tokenizer.is_control(id));
         !is_rendered && !self.keeps_records_whole()
     }
 

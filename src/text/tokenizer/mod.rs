@@ -117,6 +117,11 @@ impl Tokenizer {
         Some(String::from_utf8_lossy(bytes).into_owned())
     }
 
+    pub(super) fn is_control(&self, id: u32) -> bool {
+        let spelling = self.spelling(id as usize).unwrap_or_default();
+        self.control_token_in(spelling.as_bytes()).is_some()
+    }
+
     /// Spells one of the control tokens that a text holds.
     pub(super) fn control_token_in(&self, text: &[u8]) -> Option<String> {
         self.spelling(self.special.control_token_in(&self.tokens, text)? as usize)
