@@ -191,6 +191,10 @@ fn more_room_than_q8_0_takes_gives_q8_0() {
     let run = folder.run(&format!("quantize {JOB} {flags}")).succeeded();
     let command = "llama-server -m out/model-12GiB-VRAM-Q8_0.gguf -ngl 999 -c 1024 -ctk f16 -ctv f16 -fa on -np 1\n";
     assert!(run.stdout.contains(command), "{run}");
+    let plan = folder
+        .run(&format!("quantize {JOB} {flags} --dry-run"))
+        .succeeded();
+    assert!(plan.stdout.contains(command), "{plan}");
     assert!(folder.path("out/model-1TiB-Q8_0.gguf").exists());
 }
 

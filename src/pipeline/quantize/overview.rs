@@ -16,7 +16,6 @@ use crate::kernels::{Compute, Workspace};
 use crate::model::Model;
 use crate::pipeline::overview::{describe_datasets, describe_work};
 use crate::pipeline::{Pipeline, file_name};
-use crate::recipe::SizeTarget;
 use crate::rounding::HessianSum;
 use crate::stats::Squares;
 use crate::text::Corpus;
@@ -68,10 +67,11 @@ pub fn announce(
     *lines.last_mut().expect("the last line is on chunks") +=
         &format!(", of which {} only judge", setup.tenth.len());
     lines.extend(describe_datasets(corpus));
-    for (file, target) in setup.files.iter().zip(&setup.job.targets) {
-        let bound = match target {
-            SizeTarget::Fit(_) => "about",
-            _ => "at most",
+    for file in &setup.files {
+        let bound = if file.placement.is_some() {
+            "about"
+        } else {
+            "at most"
         };
         let name = file.path.display().to_string();
         lines.push(format!(
@@ -130,6 +130,16 @@ pub fn announce(
         "time: roughly {}, without waiting for the disk",
         HumanDuration(time)
     ));
+    if pipeline.settings.is_dry_run {
+        lines.extend(
+            setup
+                .files
+                .iter()
+                .flat_map(|file| &file.placement)
+                .flatten()
+                .cloned(),
+        );
+    }
     pipeline.announce(&rounding, lines, out)?;
     Ok(rounding)
 }

@@ -18,7 +18,7 @@ use crate::pipeline::outputs::FileKind;
 use crate::pipeline::refine::Sources;
 use crate::pipeline::{NAME_AND_VERSION, Pipeline, file_name};
 use crate::recipe::{Mix, Planner, SizeTarget, model_stem};
-use crate::report::{is_plot_of, quantized_header_bytes};
+use crate::report::{describe_placement, is_plot_of, quantized_header_bytes};
 use crate::stats::{ModelSummary, Report, Totals, layer_scores, tensor_scores};
 use crate::text::Corpus;
 
@@ -50,6 +50,8 @@ pub struct PlannedFile {
     pub label: Mix,
     /// The most that it takes, or for a machine about that.
     pub bytes: u64,
+    /// For a machine, lines on where its bytes will roughly go.
+    pub placement: Option<Vec<String>>,
     /// The folder for its plain twin, named after all that decides its types.
     pub plain_folder: PathBuf,
 }
@@ -282,7 +284,8 @@ fn planned_files(
         .filter(|(_, last)| is_type(last))
         .map_or(stem, |(model, _)| model);
     let plan = |target: &SizeTarget| {
-        let bytes = target.plan(&planner)?.limit;
+        let recipe = target.plan(&planner)?;
+        let bytes = recipe.limit;
         let (label, name) = match *target {
             SizeTarget::Mix(mix) => (mix, mix.name.to_owned()),
             _ => {
@@ -310,7 +313,11 @@ fn planned_files(
             settings += &format!("{machine:?}");
         }
         let plain_folder = work_folder.join(format!("plain-{:016x}", xxh3_64(settings.as_bytes())));
+        let placement = recipe
+            .placement
+            .map(|it| describe_placement(&it, &path.to_string_lossy()));
         Ok(PlannedFile {
+            placement,
             path,
             label,
             bytes,

@@ -82,6 +82,18 @@ impl EvaluationReport {
         files
     }
 
+    /// The same, but each reference follows the files that are compared with it.
+    fn in_groups(&self) -> Vec<&EvaluatedFile> {
+        let mut files = self.by_size();
+        files.sort_by_key(|file| {
+            (
+                self.reference_of(file).unwrap_or(file).bytes,
+                file.is_reference,
+            )
+        });
+        files
+    }
+
     /// The main figures, on these chunks or on all.
     pub(in crate::report) fn short_table(&self, chunks: Option<&[usize]>) -> Table {
         let means = |file: &EvaluatedFile| -> MeanFigures { file.weights_only.means(chunks) };
@@ -99,7 +111,7 @@ impl EvaluationReport {
                 Some(percent(means(file).same_top_token.mean, 1))
             }),
         ];
-        Table::new(&self.by_size(), &columns)
+        Table::new(&self.in_groups(), &columns)
     }
 
     /// The full table, and a short one for each of several texts, each with its caption.
@@ -165,7 +177,7 @@ impl EvaluationReport {
                 Some(percent(compared(file)?.same_top_token.mean, 2))
             }),
         ];
-        Table::new(&[vec![self.base()], self.by_size()].concat(), &columns)
+        Table::new(&[vec![self.base()], self.in_groups()].concat(), &columns)
     }
 
     /// Says in two sentences how the figures were measured, and how to read them.
@@ -218,11 +230,11 @@ fn with_error(value: Measured, decimals: usize) -> String {
     )
 }
 
-/// One chunk gives no error.
+/// One chunk gives no error, and a small one is not shown as none.
 fn ratio(comparison: Option<Comparison>) -> Option<String> {
     let ratio = comparison?.ratio?;
     Some(match ratio.standard_error > 0.0 {
-        true => with_error(ratio, 2),
+        true => format!("{:.2} ± {:.2}", ratio.mean, ratio.standard_error.max(0.01)),
         false => format!("{:.2}", ratio.mean),
     })
 }

@@ -89,10 +89,19 @@ pub fn draw(labels: &[Label], rows: Range<f64>) -> Markup {
 
 /// Lists the pixels from a point to the nearer end of its label's middle line, the best first.
 fn offsets(side: f64, height: f64) -> impl Iterator<Item = (f64, f64)> {
+    /// Steps by which a place on the wrong side, above or below, counts as further away.
+    const WRONG_SIDE: usize = 4;
     let step = LINE_HEIGHT / 2.0;
-    (1..=(height / step) as usize).flat_map(move |steps| {
-        let (x, y) = (if steps == 1 { NEAR } else { FAR }, steps as f64 * step);
-        [(x, -y), (x, y), (-x, y), (-x, -y)].map(|(x, y)| (side * x, side * y))
+    let at = move |steps: usize, upwards: f64| {
+        let x = side * if steps == 1 { NEAR } else { FAR };
+        let y = -upwards * steps as f64 * step;
+        [(x, y), (-x, y)]
+    };
+    (1..=(height / step) as usize + WRONG_SIDE).flat_map(move |steps| {
+        let wrong = (steps > WRONG_SIDE).then(|| at(steps - WRONG_SIDE, -side));
+        at(steps, side)
+            .into_iter()
+            .chain(wrong.into_iter().flatten())
     })
 }
 
