@@ -147,7 +147,7 @@ impl<'a> Host<'a> {
     pub fn context(&self) -> u64 {
         let trained = self.shape.trained_context.unwrap_or(u64::MAX);
         let context = self.machine.context.unwrap_or(DEFAULT_CONTEXT.min(trained));
-        context.next_multiple_of(CACHE_PADDING)
+        context.max(1).next_multiple_of(CACHE_PADDING)
     }
 
     pub(super) fn role(&self, name: &str) -> Role {
@@ -158,6 +158,7 @@ impl<'a> Host<'a> {
             {
                 Role::Unloaded
             }
+            // The experts' biases and scales go with them.
             (Some(layer), _) if name.contains("_exps.") => Role::Experts(layer),
             (None, "token_embd") if self.is_tied => Role::TiedTable,
             (None, "token_embd" | "position_embd" | "per_layer_token_embd") => Role::Table,

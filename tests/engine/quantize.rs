@@ -134,6 +134,7 @@ fn a_folder_gets_each_size_the_imatrix_the_report_and_a_card() {
             "Tiny-Q4_1.gguf",
             "Tiny-Q5_1.gguf",
             "card.md",
+            "card.svg",
             "imatrix.gguf",
             "report.json"
         ]
@@ -157,11 +158,9 @@ fn a_folder_gets_each_size_the_imatrix_the_report_and_a_card() {
         "{card}"
     );
 
-    let row = card.lines().find(|row| row.contains("Tiny-Q4_1")).unwrap();
-    assert_eq!(
-        row.matches('±').count(),
-        2,
-        "the file is judged with 8-bit activations too"
+    assert!(
+        card.contains("| Mean KLD, 8-bit activations |") && card.contains("2 held-out chunks"),
+        "{card}"
     );
 
     // The folder's own report spares the probes, and a size alone gives what it gave beside another.
@@ -281,6 +280,7 @@ fn stops_and_kills_change_no_byte() {
             "model-Q4_1.gguf",
             "model-Q5_1.gguf",
             "card.md",
+            "card.svg",
             "imatrix.gguf",
         ]
         .map(|name| folder.read(&format!("out/{name}")))

@@ -36,6 +36,7 @@ pub fn write(
         base,
         &corpus.only(&setup.tenth),
     );
+    report.is_held_out = true;
     let mut lines = vec![];
     for (&index, verdict) in &state.verdicts {
         let file = request.files[index];
@@ -93,11 +94,9 @@ pub fn write(
     if let (Some(imatrix), Some(card), Some(plot)) = (imatrix, card, plot) {
         copy(&setup.imatrix, &imatrix)?;
         atomic::replace(&plot, |out| write_plot(&report, out))?;
-        let making =
-            format!("{METHOD} The judging chunks took no part in calibrating or rounding.");
         atomic::replace(&card, |out| {
             writeln!(out, "{}\n", card_mark(base))?;
-            Ok(report.write_markdown(Some(&making), Some(&file_name(&plot)), out)?)
+            Ok(report.write_markdown(Some(METHOD), Some(&file_name(&plot)), out)?)
         })?;
     }
     Ok(())

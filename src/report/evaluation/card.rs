@@ -117,7 +117,7 @@ impl EvaluationReport {
     /// The full table, and a short one for each of several texts, each with its caption.
     pub(in crate::report) fn further_tables(&self) -> Vec<(String, Table)> {
         let caption = "KLD is the KL divergence, and Δp the change in the right token's probability. Figures are of the \
-                       weights alone, but for those with activations rounded to 8 bits, as llama.cpp does on a CPU.";
+                       weights alone, unless they say that activations are rounded to 8 bits, as llama.cpp does on a CPU.";
         let mut tables = vec![(caption.into(), self.full_table())];
         let texts = self.scored_texts();
         for &(name, chunks) in texts.iter().filter(|_| texts.len() > 1) {
@@ -188,12 +188,13 @@ impl EvaluationReport {
             true => "the assistant's answers in",
             false => "the second halves of",
         };
+        let held_out = if self.is_held_out { " held-out" } else { "" };
         let ratio = match self.has_references() {
             true => ", a ratio is to the reference file nearest in size,",
             false => ",",
         };
         format!(
-            "{} measured each file's KL divergence from {} on {} tokens of {}: {part} {} chunks of up to {} tokens. \
+            "{} measured each file's KL divergence from {} on {} tokens of {}: {part} {}{held_out} chunks of up to {} tokens. \
              Lower is better{ratio} and ± is one standard error.",
             self.generator,
             self.base().name,

@@ -32,6 +32,9 @@ pub struct EvaluationReport {
     pub chunk_size: usize,
     /// Whether only the assistant's answers are scored, in place of the second half of each chunk.
     pub scores_answers: bool,
+    /// Whether `quantize` has kept the chunks from all of its choices.
+    #[serde(skip)]
+    pub is_held_out: bool,
     /// Each text's or data set's name, with the positions of its chunks.
     pub texts: Vec<(String, Vec<usize>)>,
     /// The base comes first.
@@ -131,6 +134,7 @@ impl EvaluationReport {
             identity: BTreeMap::new(),
             chunk_size: corpus.chunk_size,
             scores_answers: false,
+            is_held_out: false,
             texts: corpus.portions.iter().map(text).collect(),
             files: vec![base],
         }
@@ -145,7 +149,6 @@ impl EvaluationReport {
             let bytes = foreign::read_start(path, MAX_FILE_BYTES)?;
             let json = crate::text::decode(&bytes, true)?.bytes;
             let Versioned { results_version } = serde_json::from_slice(&json)
-                .ok()
                 .context("it is not a whole file written by --results")?;
             ensure!(
                 results_version <= RESULTS_VERSION,
