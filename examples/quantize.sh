@@ -36,5 +36,5 @@ done < <(sed -nE 's/^[-0-9. KMGTiB]+ (I?Q[0-9][A-Z0-9_]*) +/\1 /p' <<<"$ladder")
 
 lim-imatrix refine -m "$model" "${data[@]}" --resume "${files[@]}" -o "$folder/refined"
 
-lim-imatrix evaluate -m "$model" "$(flag_for "$evaluation")" "$evaluation" "$stock" "$folder"/refined/*.gguf \
-  --markdown --html "$folder/card.html" | tee "$folder/card.md"
+lim-imatrix evaluate -m "$model" "$(flag_for "$evaluation")" "$evaluation" "$folder"/refined/*.gguf --against "$stock" \
+  --markdown --svg "$folder/card.svg" --html "$folder/card.html" | tee "$folder/card.md"

@@ -93,7 +93,8 @@ fn one_script_leads_from_a_data_set_to_a_refined_ladder_and_its_table() {
     run_script(&folder, "LLAMA_CPP_BIN", line, &[("BPW", "6")]);
 
     let card = String::from_utf8(folder.read("out/card.md")).unwrap();
-    let names: Vec<_> = card
+    let (short_table, _) = card.split_once("<details>").unwrap();
+    let mut names: Vec<_> = short_table
         .lines()
         .filter_map(|row| row.split(" | ").next()?.strip_prefix("| "))
         .collect();
@@ -102,8 +103,9 @@ fn one_script_leads_from_a_data_set_to_a_refined_ladder_and_its_table() {
         "refined/like-stock.gguf",
         "refined/stock.gguf",
     ];
-    assert_eq!(names[1..3], ["model.gguf", "out/stock.gguf"]);
-    assert_eq!(names[3..], refined);
+    names.sort();
+    assert_eq!(names[..2], ["File", "out/stock.gguf"]);
+    assert_eq!(names[2..], refined);
 }
 
 /// Runs the shell blocks of a page in order, and each quantize command that `recipe` prints.
@@ -172,5 +174,5 @@ fn the_commands_of_the_guide_run() {
     let folder = follow_page(include_str!("../../docs/guide.md"), model);
     let card = String::from_utf8(folder.read("card.md")).unwrap();
     assert!(card.contains("model-Q4_K_M.gguf"), "{card}");
-    assert!(folder.path("out/card.md").exists() && folder.path("split.gguf").exists());
+    assert!(folder.path("out/card.md").exists() && folder.path("mine.gguf").exists());
 }
