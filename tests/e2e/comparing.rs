@@ -122,6 +122,24 @@ fn only_answers_and_their_ends_are_scored() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_checkpoint_of_answers_is_not_resumed_for_second_halves() {
+    let folder = folder_with_files();
+    folder.write("chat.jinja", CHAT_ML);
+    folder.write(
+        "chats.jsonl",
+        json!({"prompt": "Why", "completion": "Since"}).to_string(),
+    );
+    let command = "evaluate -m model.gguf --dataset chats.jsonl --chat-template-file chat.jinja ours.gguf --resume";
+    // The page cannot be written, so the run keeps its checkpoint.
+    let stopped = folder.run(&format!("{command} --score assistant --html /dev/full"));
+    stopped.says(&["error", "--resume"]);
+    folder.refuses(command, &["cannot resume", "scored tokens"]);
+    let resumed = folder.run(&format!("{command} --score assistant"));
+    resumed.succeeded().says(&["resuming"]);
+}
+
+#[test]
 #[ignore = "needs LIM_TEST_TEMPLATES"]
 fn real_templates_have_their_answers_found() {
     let folder = Folder::new("llama");

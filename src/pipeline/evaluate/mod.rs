@@ -16,7 +16,7 @@ use super::overview::{describe_datasets, describe_work};
 use super::running::Phase;
 use super::{NAME_AND_VERSION, Pipeline, Settings, console, file_name};
 use crate::atomic;
-use crate::engine::{Plan, Snapshot, StoredCheckpoint, UNSET, Wave};
+use crate::engine::{Identity, Plan, Snapshot, StoredCheckpoint, UNSET, Wave};
 use crate::imatrix::chunks_fingerprint;
 use crate::jobs::{EvaluationJob, EvaluationRequest, EvaluationState, ModelRun};
 use crate::model::ModelOptions;
@@ -24,9 +24,6 @@ use crate::report::{EvaluatedFile, EvaluationReport};
 use crate::stats::Evaluation;
 use crate::text::Corpus;
 use crate::units::format_bytes;
-
-/// The key in an identity that tells which tokens are scored.
-const SCORED_IN_IDENTITY: &str = "choice of scored tokens";
 
 /// What `evaluate` is given besides the [`Settings`].
 pub struct Evaluating<'a> {
@@ -63,7 +60,8 @@ pub fn evaluate(
     let (plan, runs) = setup.plan(&mut pipeline, job)?;
     let phase = Phase::new(plan, setup.files.iter().map(|file| &file.model));
     let request = setup.request(&runs, settings);
-    let (mut state, mut wave) = setup.starting_state(&mut pipeline, job, &request, &phase)?;
+    let (mut state, mut wave) =
+        setup.starting_state(&mut pipeline, job, &report.identity, &request, &phase)?;
 
     let lines = setup.describe(&pipeline, &request, &phase.plan);
     pipeline.announce(&phase.plan, lines, out)?;
@@ -144,7 +142,8 @@ impl Setup {
         let scored = positions
             .as_deref()
             .map_or(UNSET.into(), chunks_fingerprint);
-        report.identity = pipeline.identity(model, &corpus, [(SCORED_IN_IDENTITY, scored)])?;
+        report.identity =
+            pipeline.identity(model, &corpus, [("choice of scored tokens", scored)])?;
         report.scores_answers = job.scores_answers;
         job.outputs.check(
             &mut pipeline.guard,
@@ -222,6 +221,7 @@ impl Setup {
         &self,
         pipeline: &mut Pipeline,
         job: &Evaluating,
+        of_results: &Identity,
         request: &EvaluationRequest,
         phase: &Phase,
     ) -> Result<(EvaluationState, Option<Wave<()>>)> {
@@ -237,11 +237,8 @@ impl Setup {
                     ("list of files", files),
                     ("number of runs", request.runs.len().to_string()),
                 ];
-                let scored = request
-                    .positions
-                    .map(|it| (SCORED_IN_IDENTITY, chunks_fingerprint(it)));
-                let identity =
-                    pipeline.identity(base, &self.corpus, own.into_iter().chain(scored))?;
+                let mut identity = of_results.clone();
+                identity.extend(own.map(|(name, value)| (name.into(), value)));
                 pipeline.keep_checkpoints(&output, identity, base, EvaluationState::progress_of);
             }
             Err(error) if job.checkpoint_folder.is_some() => return Err(error),
@@ -304,17 +301,19 @@ impl Setup {
     ) -> Result<Vec<String>> {
         let mut errors = self.errors.clone();
         let (exact, rounded) = state.results.split_at(self.files.len());
+        if let Some(base) = exact[0].as_ref().ok().filter(|_| state.scored_tokens() > 0) {
+            report.files[0].weights_only = base.result();
+        }
         for (index, file) in self.files.iter().enumerate().skip(1) {
             let (own, rounded) = (&exact[index], rounded.get(index - 1));
             if let Some(Err(halt)) = [own].into_iter().chain(rounded).find(|it| it.is_err()) {
                 errors.push(cannot_evaluate(file, request.describe(halt)));
             }
-            if let (Ok(base), Ok(own)) = (&exact[0], own) {
+            if let Ok(own) = own {
                 ensure!(
                     state.scored_tokens() > 0,
                     "every chunk that is long enough to score gave NaN or infinity"
                 );
-                report.files[0].weights_only = base.result();
                 let rounded = rounded.and_then(|result| result.as_ref().ok());
                 report.add(
                     file.entry

@@ -3,7 +3,6 @@
 mod card;
 mod tables;
 
-use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::card::Table;
+use crate::engine::Identity;
 use crate::gguf::Gguf;
 use crate::imatrix::model_fingerprint;
 use crate::recipe::model_stem;
@@ -28,7 +28,7 @@ pub struct EvaluationReport {
     pub generator: String,
     pub model_name: String,
     /// The settings that decide the figures, which further files must share.
-    pub identity: BTreeMap<String, String>,
+    pub identity: Identity,
     pub chunk_size: usize,
     /// Whether only the assistant's answers are scored, in place of the second half of each chunk.
     pub scores_answers: bool,
@@ -131,7 +131,7 @@ impl EvaluationReport {
             results_version: RESULTS_VERSION,
             generator: generator.into(),
             model_name: name.unwrap_or(model_stem(&base.name)).into(),
-            identity: BTreeMap::new(),
+            identity: Identity::new(),
             chunk_size: corpus.chunk_size,
             scores_answers: false,
             is_held_out: false,

@@ -60,7 +60,7 @@ impl EvaluationReport {
         self.write_table_of(None, out)?;
         let texts = self.scored_texts();
         for &(name, chunks) in texts.iter().filter(|_| texts.len() > 1) {
-            writeln!(out, "\nOn {}:", printable(name.to_owned()))?;
+            writeln!(out, "\nOn {}:", printable(name))?;
             self.write_table_of(Some(chunks), out)?;
         }
         Ok(())
