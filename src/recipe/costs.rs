@@ -151,7 +151,7 @@ fn guessed_sensitivities(report: &Report, by: Ranking) -> Result<Vec<f64>> {
         Ranking::Attention | Ranking::LimAttention => !kind.starts_with("ffn_"),
         _ => true,
     };
-    let is_tied = report.tensors.iter().all(|it| it.name != "output.weight");
+    let is_tied = report.has_tied_embedding();
     let sensitivity = |tensor: &TensorSummary| {
         let extra_bits = match split_name(&tensor.name) {
             (None, "output") => OUTPUT_EXTRA_BITS,

@@ -39,6 +39,7 @@ impl<'a> Planner<'a> {
             }
         }
         let mut recipe = self.recipe(&picks);
+        recipe.is_largest = recipe.file_bytes == *self.feasible().end();
         let tensors = self.copied.iter().chain(&recipe.choices);
         recipe.placement = Some(host.place(tensors.map(|it| (it.name, it.bytes))));
         Ok(recipe)
@@ -98,14 +99,15 @@ impl<'a> Planner<'a> {
         }) {
             changes.push("--cache-type q8_0".into());
         }
-        let vram = least(MOST_MEMORY, |mib| {
-            fits(Machine {
-                vram: Some(mib * MIB),
-                ..machine
-            })
-        });
-        let vram = vram.filter(|_| machine.vram.is_some());
-        changes.extend(vram.map(|mib| format!("--vram {mib}MiB")));
+        if machine.vram.is_some() {
+            let vram = least(MOST_MEMORY, |mib| {
+                fits(Machine {
+                    vram: Some(mib * MIB),
+                    ..machine
+                })
+            });
+            changes.extend(vram.map(|mib| format!("--vram {mib}MiB")));
+        }
         let ram = least(MOST_MEMORY, |mib| {
             fits(Machine {
                 ram: Some(mib * MIB),

@@ -137,7 +137,7 @@ impl<'a> Host<'a> {
             machine,
             report,
             shape,
-            is_tied: report.tensors.iter().all(|it| it.name != "output.weight"),
+            is_tied: report.has_tied_embedding(),
             expert_layers,
             largest_experts,
             values_per_token: widest.saturating_mul(3).saturating_add(logits),

@@ -277,7 +277,7 @@ impl Traits {
             experts: with(|kind| kind == "ffn_down_exps")
                 .find_map(|layer| size(layer, "ffn_down_exps", 2))
                 .unwrap_or(0),
-            is_tied: shape("output.weight").is_none(),
+            is_tied: report.has_tied_embedding(),
             is_falcon: architecture == "falcon",
             shares_heads: heads_per_value >= Some(4),
             is_70b: match (architecture, layers) {

@@ -219,7 +219,7 @@ impl<'a> Planner<'a> {
             choices,
             kept: self.kept.clone(),
             limit: file_bytes,
-            is_largest: file_bytes == *self.feasible().end(),
+            is_largest: false,
             placement: None,
             asked_mix: None,
             file_bytes,

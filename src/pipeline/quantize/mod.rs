@@ -53,12 +53,7 @@ pub fn quantize(settings: &Settings, job: Quantizing, out: &mut dyn Write) -> Re
 
     if !(settings.resumes && is_calibrated(&setup)) {
         let corpus = corpus.without(&setup.tenth);
-        let settings = Settings {
-            model: ModelSource::File(base.gguf.path()),
-            data: DataRequest::default(),
-            corpus: Some(&corpus),
-            ..settings.clone()
-        };
+        let settings = for_step(settings, &base, &corpus);
         calibrate(&settings, &calibration(&setup), &mut Stdout::muted())?;
     }
     let plain_files = files::write_plain(&mut pipeline, &setup, &base, plan)?;
@@ -69,6 +64,16 @@ pub fn quantize(settings: &Settings, job: Quantizing, out: &mut dyn Write) -> Re
     drop(sources);
     setup.remove_work(&pipeline);
     Ok(())
+}
+
+/// The settings for a step that runs as a command of its own, on a model that is fetched and chunks that are cut already.
+fn for_step<'a>(settings: &Settings<'a>, base: &'a Model, corpus: &'a Corpus) -> Settings<'a> {
+    Settings {
+        model: ModelSource::File(base.gguf.path()),
+        data: DataRequest::default(),
+        corpus: Some(corpus),
+        ..settings.clone()
+    }
 }
 
 /// Runs the references on the tenth. That comes first, so that a bad one shows before the long work.
@@ -83,12 +88,7 @@ fn judge_references(
         return Ok(references);
     }
     let corpus = corpus.only(&setup.tenth);
-    let settings = Settings {
-        model: ModelSource::File(base.gguf.path()),
-        data: DataRequest::default(),
-        corpus: Some(&corpus),
-        ..settings.clone()
-    };
+    let settings = for_step(settings, base, &corpus);
     let folder = (!settings.is_dry_run).then_some(setup.work_folder.as_path());
     let results = folder.map(|folder| folder.join("references.json"));
     let job = Evaluating {

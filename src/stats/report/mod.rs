@@ -61,6 +61,13 @@ pub struct Calibration {
     pub shard_count: u32,
 }
 
+impl Report {
+    /// Whether the table of token embeddings is also the output matrix.
+    pub fn has_tied_embedding(&self) -> bool {
+        self.tensors.iter().all(|it| it.name != "output.weight")
+    }
+}
+
 fn is_zero(count: &u64) -> bool {
     *count == 0
 }
