@@ -36,6 +36,8 @@ pub mod rounding;
 #[doc(hidden)]
 pub mod stats;
 #[doc(hidden)]
+pub mod system;
+#[doc(hidden)]
 pub mod text;
 #[doc(hidden)]
 pub mod units;

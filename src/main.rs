@@ -1,5 +1,6 @@
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    lim_imatrix::cli::main(std::env::args_os())
+    // On Windows no shell expands globs, so this does.
+    lim_imatrix::cli::main(wild::args_os())
 }

@@ -7,9 +7,9 @@ use regex::Regex;
 use walkdir::WalkDir;
 
 /// The top-level modules. Each may use only those before it.
-const ORDER: [&str; 18] = [
-    "units", "foreign", "atomic", "quant", "gguf", "kernels", "rounding", "text", "model", "stats",
-    "imatrix", "engine", "jobs", "recipe", "report", "hub", "pipeline", "cli",
+const ORDER: [&str; 19] = [
+    "system", "units", "foreign", "atomic", "quant", "gguf", "kernels", "rounding", "text",
+    "model", "stats", "imatrix", "engine", "jobs", "recipe", "report", "hub", "pipeline", "cli",
 ];
 
 /// What is out of order in the file at `path` under `src/`. Test code, which ends a file, is exempt.

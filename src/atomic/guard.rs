@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use super::paths::{folder_of, follow_links, is_same_file, resolved};
-use super::streams::{is_device, is_stream};
+use super::paths::{folder_of, follow_links, resolved};
+use super::streams::is_stream;
 use super::writing::{check_writable, hidden_name, remove_leftovers};
+use crate::system::{is_device, is_same_file};
 
 #[derive(Default)]
 pub struct OutputGuard {

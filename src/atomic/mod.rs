@@ -6,6 +6,6 @@ mod streams;
 mod writing;
 
 pub use guard::OutputGuard;
-pub use paths::{folder_of, follow_links, is_same_file, resolved};
-pub use streams::{Standard, is_device, is_stream};
+pub use paths::{folder_of, follow_links, resolved};
+pub use streams::{Standard, is_stream};
 pub use writing::{check_writable, publish, remove_leftovers, replace, sync_folder};

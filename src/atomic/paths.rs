@@ -1,22 +1,9 @@
 //! Where a path leads, through links and to files that may not exist yet.
 
-use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 
 /// Linux takes a longer chain of links for a loop.
 const MAX_LINKS: usize = 40;
-
-#[cfg(unix)]
-pub fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
-    use std::os::unix::fs::MetadataExt;
-    (one.dev(), one.ino()) == (other.dev(), other.ino())
-}
-
-/// Windows has no stable way to tell, but it does not let an open file be replaced.
-#[cfg(not(unix))]
-pub fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
-    one.created().ok() == other.created().ok()
-}
 
 /// Yields the path, and then each one that the link before it names.
 pub fn links(path: &Path) -> impl Iterator<Item = PathBuf> {

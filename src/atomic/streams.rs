@@ -4,11 +4,16 @@ use std::fs::{File, OpenOptions};
 use std::io;
 use std::path::Path;
 
-use super::paths::{folder_of, is_same_file, links};
+use super::paths::{folder_of, links};
+use crate::system::{duplicate, is_device, is_same_file};
 
 /// Whether it is a device, a pipe, or a file that the shell has opened for us, as in
 /// `/dev/stdout >> log`. A rename would destroy any of them.
 pub fn is_stream(path: &Path) -> bool {
+    // On Windows a device has no metadata, and asking for that of a named pipe would connect to it.
+    if is_device(path) {
+        return true;
+    }
     let Ok(status) = path.metadata() else {
         return false;
     };
@@ -20,16 +25,6 @@ pub fn is_stream(path: &Path) -> bool {
 fn is_descriptor(path: &Path) -> bool {
     let folder = folder_of(path).canonicalize().unwrap_or_default();
     folder == Path::new("/dev/fd") || (folder.starts_with("/proc") && folder.ends_with("fd"))
-}
-
-/// Whether it is a terminal, `/dev/null` or the like, where nothing is kept and so nothing can be spoilt.
-pub fn is_device(path: &Path) -> bool {
-    #[cfg(unix)]
-    return path
-        .metadata()
-        .is_ok_and(|status| std::os::unix::fs::FileTypeExt::is_char_device(&status.file_type()));
-    #[cfg(not(unix))]
-    is_stream(path)
 }
 
 pub fn open_stream(path: &Path) -> io::Result<File> {
@@ -58,17 +53,10 @@ impl Standard {
             .is_ok_and(|named| is_same_file(&own, &named))
     }
 
-    #[cfg(unix)]
     fn duplicate(self) -> io::Result<File> {
-        use std::os::fd::AsFd;
         match self {
-            Self::Output => io::stdout().as_fd().try_clone_to_owned().map(File::from),
-            Self::Error => io::stderr().as_fd().try_clone_to_owned().map(File::from),
+            Self::Output => duplicate(io::stdout()),
+            Self::Error => duplicate(io::stderr()),
         }
-    }
-
-    #[cfg(not(unix))]
-    fn duplicate(self) -> io::Result<File> {
-        Err(io::ErrorKind::Unsupported.into())
     }
 }

@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::paths::{folder_of, follow_links};
 use super::streams::{is_stream, open_stream};
+use crate::system::{is_device, rename};
 
 const BUFFER_BYTES: usize = 1 << 18;
 
@@ -68,7 +69,7 @@ fn try_replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) ->
             }
             write_buffered(temporary.as_file(), write)?;
             temporary.as_file().sync_all()?;
-            fs::rename(temporary.path(), &path)?;
+            rename(temporary.path(), &path)?;
             temporary.disable_cleanup(true);
             sync_folder(folder_of(&path));
             Ok(())
@@ -86,7 +87,7 @@ fn try_publish(draft: &Path, path: &Path) -> Result<()> {
             let _ = file.set_permissions(permissions);
         }
         file.sync_all()?;
-        match fs::rename(draft, &path) {
+        match rename(draft, &path) {
             // A link can lead to another disk.
             Err(error) if error.kind() == ErrorKind::CrossesDevices => {
                 try_replace(&path, |out| {
@@ -137,6 +138,9 @@ enum Destination {
 
 impl Destination {
     fn of(path: &Path) -> Result<Self> {
+        if is_device(path) {
+            return Ok(Self::Stream);
+        }
         let permissions = match path.metadata() {
             Ok(status) if status.is_dir() => bail!("it is a directory"),
             Ok(_) if is_stream(path) => return Ok(Self::Stream),

@@ -193,6 +193,20 @@ mod tests {
         }
     }
 
+    /// Other tests allocate meanwhile, so the file is far larger than what they take.
+    #[cfg(not(target_os = "macos"))]
+    #[test]
+    fn released_pages_are_no_longer_resident() {
+        const LEN: usize = 512 << 20;
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len(LEN as u64).unwrap();
+        let mapping = crate::gguf::Mapping::open(file.path()).unwrap();
+        std::hint::black_box(mapping.bytes().iter().step_by(4096).max());
+        let before = Memory::measure().resident;
+        mapping.release();
+        assert!(Memory::measure().resident + LEN / 2 < before);
+    }
+
     #[test]
     fn slurms_grant_counts_without_a_control_group() {
         let granted = |variables: &[(&str, &str)]| available_mib_with(&[], variables);

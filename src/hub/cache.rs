@@ -2,13 +2,13 @@
 
 use std::cmp::Reverse;
 use std::fs::{self, File, TryLockError};
-use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 
 use super::choose::Chooser;
 use crate::atomic;
+use crate::system::{rename, symlink};
 
 pub struct Cache {
     folder: PathBuf,
@@ -60,7 +60,7 @@ impl Cache {
         let linked = match link {
             Ok(link) => link.persist(&path).map_err(|failure| failure.error),
             // Without symbolic links, the blob itself moves into the snapshot.
-            Err(_) => fs::rename(self.blob(id), &path),
+            Err(_) => rename(&self.blob(id), &path),
         };
         linked.with_context(|| format!("cannot write {}", path.display()))
     }
@@ -122,14 +122,4 @@ fn collect_names(folder: &Path, prefix: &str, names: &mut Vec<String>) {
             names.push(name);
         }
     }
-}
-
-#[cfg(unix)]
-fn symlink(target: &str, path: &Path) -> io::Result<()> {
-    std::os::unix::fs::symlink(target, path)
-}
-
-#[cfg(not(unix))]
-fn symlink(_target: &str, _path: &Path) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
 }

@@ -1,6 +1,6 @@
 //! Brings one file into the cache, going on from whatever part of it is already there.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{ErrorKind, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -14,7 +14,7 @@ use super::cache::{Cache, create_folder_of};
 use super::client::{Client, Transient, pauses};
 use super::listing::RemoteFile;
 use super::{Event, OnEvent};
-use crate::atomic;
+use crate::{atomic, system};
 
 /// The most retries in a row that receive no new bytes.
 const RETRIES: usize = 4;
@@ -197,7 +197,7 @@ impl<'a> PartialFile<'a> {
 
     fn rename(self, blob: &Path) -> Result<()> {
         self.file.sync_all().with_context(|| self.write_failure())?;
-        fs::rename(&self.path, blob).with_context(|| self.write_failure())
+        system::rename(&self.path, blob).with_context(|| self.write_failure())
     }
 
     fn write_failure(&self) -> String {

@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::io::{self, BufWriter, Read, Write};
 use std::ops::Range;
 use std::path::PathBuf;
+use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -13,6 +14,7 @@ use anyhow::{Context, Result};
 use memmap2::MmapMut;
 
 use crate::gguf::LARGE_PAGE;
+use crate::system::release_pages;
 
 /// Resident pages for any number of threads, and for each. A thread works on the rows of a few matrices at once.
 const SHARED_PAGES: usize = 16;
@@ -95,18 +97,11 @@ impl Residency {
                 && let Some((file, oldest)) = resident.pop_front()
             {
                 let start = oldest * LARGE_PAGE;
-                #[cfg(unix)]
-                // SAFETY: the range lies in a live map, since a `Residency` takes its pages out of the queue under
-                // this lock before its map goes. The map is shared with a file, so a released page comes back with
-                // the same content, also under a live borrow. A failure only leaves it resident.
-                unsafe {
-                    let address = std::ptr::without_provenance_mut(file.address + start);
-                    libc::madvise(
-                        address,
-                        LARGE_PAGE.min(file.len - start),
-                        libc::MADV_DONTNEED,
-                    );
-                }
+                let address = ptr::without_provenance(file.address + start);
+                let page = ptr::slice_from_raw_parts(address, LARGE_PAGE.min(file.len - start));
+                // SAFETY: the page lies in a live map of a file, since a `Residency` takes its pages out of the queue under
+                // this lock before its map goes.
+                unsafe { release_pages(page) };
                 file.is_resident[oldest].store(false, Relaxed);
             }
         }

@@ -191,10 +191,8 @@ fn map_pages(bytes: usize) -> Pages {
     let Ok(map) = MmapMut::map_anon(bytes) else {
         handle_alloc_error(Layout::array::<u8>(bytes).unwrap_or(Layout::new::<u8>()))
     };
-    #[cfg(target_os = "linux")]
     if bytes >= HUGE_PAGE_BYTES {
-        // Huge pages save page faults and TLB misses, but a refusal does no harm.
-        let _ = map.advise(memmap2::Advice::HugePage);
+        crate::system::prefer_huge_pages(&map);
     }
     Pages {
         residency: None,

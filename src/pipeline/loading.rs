@@ -6,7 +6,6 @@ use anyhow::{Context, Result, ensure};
 
 use super::console::{self, Console};
 use super::progress::{Progress, Unit};
-use super::signals::Signals;
 use super::{ModelSource, Pipeline, Settings};
 use crate::atomic::OutputGuard;
 use crate::engine::Memory;
@@ -47,7 +46,6 @@ impl<'a> Pipeline<'a> {
             memory: None,
             checkpoints: None,
             resumed: None,
-            signals: Signals::of_process(),
         };
         Ok((pipeline, Inputs { path, gguf, data }))
     }

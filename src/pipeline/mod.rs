@@ -12,6 +12,7 @@
 pub mod calibrate;
 pub mod console;
 pub mod evaluate;
+mod interrupted;
 mod loading;
 pub mod outputs;
 mod overview;
@@ -19,16 +20,14 @@ mod progress;
 pub mod quantize;
 pub mod refine;
 mod running;
-mod signals;
 
 use std::path::Path;
 use std::time::Duration;
 
 use self::console::Console;
+pub use self::interrupted::Interrupted;
 pub use self::loading::{MAX_CHUNK_LENGTH, file_name};
 use self::outputs::Replace;
-pub use self::signals::Interrupted;
-use self::signals::Signals;
 use crate::atomic::OutputGuard;
 use crate::engine::{Checkpoints, Memory};
 use crate::jobs::Overrides;
@@ -92,5 +91,4 @@ struct Pipeline<'a> {
     checkpoints: Option<Checkpoints>,
     /// The plan's line on how far a resumed job has got.
     resumed: Option<String>,
-    signals: Signals,
 }

@@ -15,6 +15,7 @@ use crate::foreign;
 use crate::imatrix::{Imatrix, ModelId};
 use crate::report::is_page_of;
 use crate::stats::{ModelSummary, Report};
+use crate::system;
 
 /// Bytes at the start of a file that tell its kind.
 const START_BYTES: u64 = 4096;
@@ -130,5 +131,5 @@ impl FileKind {
 
 /// Tells whether text on this stream would get mixed into an output at `path`.
 pub fn is_shared_with(stream: Standard, path: &Path) -> bool {
-    stream.is_at(path) && !atomic::is_device(path)
+    stream.is_at(path) && !system::is_device(path)
 }

@@ -6,9 +6,9 @@ use anyhow::{Context, Result, anyhow};
 use rayon::{ThreadBuilder, ThreadPoolBuilder};
 use serde_json::Value;
 
-use super::Pipeline;
 use super::console::Console;
 use super::progress::{Progress, Unit};
+use super::{Interrupted, Pipeline};
 use crate::engine::{
     ArrayReader, Checkpoints, Driver, Identity, Job, Memory, Needs, Plan, PlanOptions, Snapshot,
     StoredCheckpoint, UNSET, Wave, allowed_cpus,
@@ -16,6 +16,7 @@ use crate::engine::{
 use crate::imatrix::{chunks_fingerprint, model_fingerprint};
 use crate::kernels::{Compute, Workspace};
 use crate::model::{Halt, Model, RopeOverrides};
+use crate::system;
 use crate::text::Corpus;
 
 /// The key of the chunks' fingerprint in a checkpoint's identity.
@@ -186,7 +187,9 @@ impl Pipeline<'_> {
         phase: &Phase,
         work: impl FnOnce(&mut Runner) -> Result<T, Halt> + Send,
     ) -> Result<T, Halt> {
-        self.signals.catch().map_err(Halt::failed)?;
+        system::catch_stop_requests()
+            .context("cannot catch signals")
+            .map_err(Halt::failed)?;
         phase.plan.limit_pages(&phase.models);
         let mut runner = Runner {
             plan: &phase.plan,
@@ -194,7 +197,7 @@ impl Pipeline<'_> {
                 kernel: self.kernel,
                 arithmetic: self.arithmetic,
                 workspace: &phase.workspace,
-                stop: &self.signals.stop,
+                stop: &system::STOP,
             },
             console: self.settings.console,
             checkpoints: self.checkpoints.as_mut(),
@@ -225,7 +228,7 @@ impl Pipeline<'_> {
         match halt {
             Halt::Stopped => {
                 let advice = keep("--resume");
-                self.signals.interruption(advice).into()
+                Interrupted { outcome: advice }.into()
             }
             Halt::Changed(_) => {
                 anyhow!("{cause}; once the file is as it was, {}", keep("--resume"))

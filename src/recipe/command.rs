@@ -1,8 +1,11 @@
 //! The `llama-quantize` command that applies a recipe.
 
+use os_display::Quotable;
+
 use super::mixes::MIXES;
 use super::{Quantizer, Recipe};
 use crate::gguf::split_shard_name;
+use crate::system::THEN;
 
 impl Recipe<'_> {
     /// The stock mix that was asked for, or else the nearest in size, and an `IQ` one only if the recipe has such types.
@@ -34,7 +37,7 @@ impl Recipe<'_> {
         // ik_llama.cpp cannot read an imatrix in the GGUF format.
         if self.quantizer == Quantizer::Ik && name.ends_with(".gguf") {
             let converted = shell_path(&format!("{name}.dat"));
-            command += &format!("lim-imatrix --in-file {imatrix} -o {converted} && ");
+            command += &format!("lim-imatrix --in-file {imatrix} -o {converted}{THEN}");
             imatrix = converted;
         }
         command += "llama-quantize";
@@ -56,15 +59,11 @@ pub fn model_stem(file: &str) -> &str {
     split_shard_name(file).map_or(whole, |(stem, _)| stem)
 }
 
-/// Quotes a path as one shell word that no program takes for an option.
+/// Quotes a path as one word that no program takes for an option: for PowerShell on Windows, and elsewhere for bash and zsh.
+/// Control characters become escapes, since a terminal would act on them.
 pub fn shell_path(path: &str) -> String {
     let prefix = if path.starts_with('-') { "./" } else { "" };
-    let path = format!("{prefix}{path}");
-    match shlex::try_quote(&path) {
-        Ok(word) if !word.contains(char::is_control) => word.into_owned(),
-        // shlex leaves control characters raw, and a terminal would act on them.
-        _ => format!("$'{}'", path.as_bytes().escape_ascii()),
-    }
+    format!("{prefix}{path}").maybe_quote().to_string()
 }
 
 #[cfg(test)]
@@ -74,6 +73,27 @@ mod tests {
     #[test]
     fn a_split_model_has_one_stem() {
         assert_eq!(model_stem("v3-00001-of-00030.gguf"), "v3");
+    }
+
+    #[cfg(windows)]
+    #[test]
+    fn powershell_reads_back_any_name() {
+        for name in [
+            r"C:\a b\c.gguf",
+            "it's",
+            "$(echo x)`n",
+            "a;b&c,d",
+            "@(1)",
+            "#x",
+        ] {
+            let script = format!("Write-Output {}{THEN}Write-Output end", shell_path(name));
+            let output = std::process::Command::new("powershell")
+                .args(["-NoProfile", "-Command", &script])
+                .output()
+                .unwrap();
+            let printed = String::from_utf8_lossy(&output.stdout);
+            assert_eq!(Vec::from_iter(printed.lines()), [name, "end"]);
+        }
     }
 
     #[cfg(unix)]

@@ -25,9 +25,9 @@ static REGIONS: AtomicPtr<WatchedRegion> = AtomicPtr::new(null_mut());
 static EARLIER_ACTION: OnceLock<libc::sigaction> = OnceLock::new();
 
 /// Watches one map. It must be dropped before the map is.
-pub struct BusErrorGuard(&'static WatchedRegion);
+pub struct ReadGuard(&'static WatchedRegion);
 
-impl BusErrorGuard {
+impl ReadGuard {
     pub fn new(map: &memmap2::Mmap) -> Self {
         EARLIER_ACTION.get_or_init(install_handler);
         let region: &WatchedRegion = Box::leak(Box::new(WatchedRegion {
@@ -50,7 +50,7 @@ impl BusErrorGuard {
     }
 }
 
-impl Drop for BusErrorGuard {
+impl Drop for ReadGuard {
     fn drop(&mut self) {
         self.0.len.store(0, SeqCst);
     }

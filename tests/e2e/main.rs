@@ -43,3 +43,5 @@ mod streams;
 mod text;
 mod transformers;
 mod wide;
+#[cfg(windows)]
+mod windows;

@@ -140,7 +140,6 @@ fn a_giant_is_read_only_a_few_times_in_little_memory() {
     starved.says(&["GiB would cut that to"]);
 }
 
-#[cfg(unix)]
 #[test]
 fn quantizing_a_giant_is_planned_in_12_gib_and_refused_on_too_small_a_disk() {
     let folder = folder_with_giant();

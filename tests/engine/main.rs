@@ -11,6 +11,8 @@ mod bad_chunks;
 mod changed_model;
 mod checkpoints;
 mod faults;
+// NTFS would give its sparse file the whole size.
+#[cfg(unix)]
 mod giant;
 mod limits;
 mod many_cores;
@@ -27,7 +29,6 @@ mod shards;
 mod signals;
 #[cfg(target_os = "linux")]
 mod spilling;
-#[cfg(unix)]
 mod stops;
 mod streams;
 mod sublayers;

@@ -5,6 +5,7 @@ use lim_imatrix::quant::GgmlType;
 
 use crate::bad_chunks::{spoilt, text_of};
 use crate::harness::{Folder, JOB, check_each};
+use crate::stops::{KILLED, TERMINATED, finish, send, start};
 use crate::support::released::stored;
 use crate::support::tiny::{self, Model, Tiny};
 
@@ -128,9 +129,7 @@ fn skipping_bad_chunks_gives_the_result_of_the_good_ones() {
 
 /// Stops the command whenever it has written a checkpoint, and resumes it until it is done. Gives its stdout, and
 /// how many runs went on from a checkpoint.
-#[cfg(unix)]
 pub fn run_with_stops(folder: &Folder, command: &str) -> (String, usize) {
-    use crate::stops::{finish, send, start};
     let checkpoints = || {
         let files = walkdir::WalkDir::new(folder.path(""))
             .sort_by_file_name()
@@ -145,7 +144,7 @@ pub fn run_with_stops(folder: &Folder, command: &str) -> (String, usize) {
     };
     let mut resumed = 0;
     for round in 0..1000 {
-        let (signal, code) = [("KILL", None), ("TERM", Some(143))][round % 2];
+        let (signal, code) = [("KILL", KILLED), ("TERM", TERMINATED)][round % 2];
         let threads = 1 + round % 3;
         let before = checkpoints();
         let args = format!("{command} --resume --checkpoint-interval 0 -t {threads}");
@@ -162,7 +161,6 @@ pub fn run_with_stops(folder: &Folder, command: &str) -> (String, usize) {
     panic!("the run does not get ahead");
 }
 
-#[cfg(unix)]
 #[test]
 fn a_stopped_evaluation_resumes_to_the_same_figures() {
     check_each(
@@ -180,7 +178,6 @@ fn a_stopped_evaluation_resumes_to_the_same_figures() {
     );
 }
 
-#[cfg(unix)]
 #[test]
 fn refining_without_its_bad_chunks_resumes_to_the_same_bytes() {
     let base = spoilt(Tiny::new("llama").layers(4), f32::NAN);

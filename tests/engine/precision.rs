@@ -113,7 +113,6 @@ fn probes_keep_16_bits() {
     assert!(!fine.is_empty() && coarse == fine);
 }
 
-#[cfg(unix)]
 #[test]
 fn a_checkpoint_resumes_in_the_precision_that_it_began_with() {
     check_each(["i8", "i16"], |precision| {
@@ -123,7 +122,7 @@ fn a_checkpoint_resumes_in_the_precision_that_it_began_with() {
         let has_checkpoint = || folder.path(crate::stops::CHECKPOINT).exists();
         let stopped =
             crate::stops::run_until(&folder, &flags, "TERM", Default::default(), has_checkpoint);
-        assert_eq!(stopped.code, Some(143), "{stopped}");
+        assert_eq!(stopped.code, crate::stops::TERMINATED, "{stopped}");
         let on_a_plain_cpu = format!("{JOB} --resume --kernel portable");
         assert_eq!(planned_precision(&folder, &on_a_plain_cpu), *precision);
         folder.job("--resume").says(&["resuming"]);

@@ -270,7 +270,6 @@ fn threads_and_limits_change_no_byte() {
     });
 }
 
-#[cfg(unix)]
 #[test]
 fn stops_and_kills_change_no_byte() {
     let folder = folder_for(Tiny::new("mixtral").layers(4), 16);

@@ -16,6 +16,12 @@ pub fn start(folder: &Folder, args: &str, is_ready: impl Fn() -> bool) -> Child 
 }
 
 pub fn start_command(mut command: Command, is_ready: impl Fn() -> bool) -> Child {
+    // An event then reaches this process alone, and not the tests that share its console.
+    #[cfg(windows)]
+    std::os::windows::process::CommandExt::creation_flags(
+        &mut command,
+        windows_sys::Win32::System::Threading::CREATE_NEW_PROCESS_GROUP,
+    );
     let mut child = command
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
@@ -30,16 +36,35 @@ pub fn start_command(mut command: Command, is_ready: impl Fn() -> bool) -> Child
 
 /// Does nothing if the run has ended.
 pub fn send(signal: &str, child: &mut Child) {
-    if child.try_wait().unwrap().is_none() {
-        assert!(
-            Command::new("sh")
-                .args(["-c", &format!("kill -{signal} {}", child.id())])
-                .status()
-                .unwrap()
-                .success()
-        );
+    if signal == "KILL" {
+        child.kill().unwrap();
+    } else if child.try_wait().unwrap().is_none() {
+        assert!(ask_to_stop(signal, child.id()));
     }
 }
+
+#[cfg(unix)]
+fn ask_to_stop(signal: &str, process: u32) -> bool {
+    let script = format!("kill -{signal} {process}");
+    Command::new("sh")
+        .args(["-c", &script])
+        .status()
+        .unwrap()
+        .success()
+}
+
+/// Ctrl-Break stands for every signal, since Ctrl-C cannot be sent to one process.
+#[cfg(windows)]
+#[allow(unsafe_code)]
+fn ask_to_stop(_signal: &str, process: u32) -> bool {
+    use windows_sys::Win32::System::Console::{CTRL_BREAK_EVENT, GenerateConsoleCtrlEvent};
+    // SAFETY: the call takes only numbers.
+    unsafe { GenerateConsoleCtrlEvent(CTRL_BREAK_EVENT, process) != 0 }
+}
+
+/// The exit codes after "KILL" and "TERM".
+pub const KILLED: Option<i32> = if cfg!(windows) { Some(1) } else { None };
+pub const TERMINATED: Option<i32> = Some(if cfg!(windows) { 130 } else { 143 });
 
 pub fn finish(child: Child) -> Run {
     Run::of("a run in the background", child.wait_with_output().unwrap())
@@ -79,7 +104,7 @@ fn any_pattern_of_stops_gives_the_same_bytes() {
             let mut resumed_from = BTreeSet::new();
             let finished = (0..500).find_map(|round: usize| {
             let (signal, code) =
-                [("KILL", None), ("INT", Some(130)), ("KILL", None), ("TERM", Some(143))][round % 4];
+                [("KILL", KILLED), ("INT", Some(130)), ("KILL", KILLED), ("TERM", TERMINATED)][round % 4];
             let (threads, wave) = (1 + round % 3, 1 + round % 5);
             let flags = format!(
                 "{EVERYTHING} --nextn --resume --checkpoint-interval 0 -t {threads} --output-frequency {wave}"
@@ -129,7 +154,7 @@ fn a_run_without_resume_keeps_the_checkpoint_of_a_longer_one() {
             Duration::ZERO,
             || copy.exists(),
         );
-        assert_eq!(run.code, Some(143), "{run}");
+        assert_eq!(run.code, TERMINATED, "{run}");
         run
     };
     stop_after(100, "");
@@ -140,8 +165,8 @@ fn a_run_without_resume_keeps_the_checkpoint_of_a_longer_one() {
         .says(&["warning", CHECKPOINT, "is kept", "--resume"]);
     let restarted = stop_after(2, "--checkpoint-interval 0");
     restarted.says(&["warning", CHECKPOINT, "is kept", "--resume"]);
-    restarted.says(&["SIGTERM", "imatrix.dat.checkpoint.2"]);
-    stop_after(2, "--chunks 199").says(&["SIGTERM", "imatrix.dat.checkpoint.3"]);
+    restarted.says(&["stopped by", "imatrix.dat.checkpoint.2"]);
+    stop_after(2, "--chunks 199").says(&["stopped by", "imatrix.dat.checkpoint.3"]);
     assert!(folder.read(CHECKPOINT) == precious);
 
     // Each job finds its own furthest checkpoint, and in the end removes only its own.

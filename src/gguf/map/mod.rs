@@ -1,8 +1,6 @@
 //! The memory map, and control over which of its pages are resident.
 #![allow(unsafe_code)]
 
-#[cfg(unix)]
-mod bus_error;
 mod watch;
 
 use std::fmt;
@@ -18,6 +16,7 @@ use memmap2::Mmap;
 
 pub use self::watch::FileChanged;
 use self::watch::Watch;
+use crate::system::{self, Reading};
 
 /// The page cache's largest page. Reading one byte of such a page makes all of it resident.
 pub const LARGE_PAGE: usize = 2 << 20;
@@ -92,40 +91,16 @@ impl Mapping {
         self.release_range(0..self.bytes().len());
     }
 
-    #[cfg_attr(not(unix), allow(unused_variables))]
+    /// `range` starts on a large page.
     fn release_range(&self, range: Range<usize>) {
-        #[cfg(unix)]
         if let Backing::File(map) = &self.backing {
-            let advice = memmap2::UncheckedAdvice::DontNeed;
-            // SAFETY: the map is a shared, read-only view of a file, so a dropped page comes back
-            // with the same content on the next read, also under a live borrow. A failure only
-            // leaves pages resident.
-            let _ = unsafe { map.unchecked_advise_range(advice, range.start, range.len()) };
+            // SAFETY: the range starts on a page of a shared map of a file.
+            unsafe { system::release_pages(&map[range]) };
         }
     }
 
     fn page(&self, index: usize) -> Range<usize> {
         index * LARGE_PAGE..self.bytes().len().min((index + 1) * LARGE_PAGE)
-    }
-
-    /// Errors are ignored: a page that is not prefetched is read when it is touched.
-    #[cfg_attr(not(unix), allow(unused_variables))]
-    fn prefetch(&self, page: Range<usize>) {
-        #[cfg(target_os = "linux")]
-        if let Backing::File(map) = &self.backing {
-            // Only a page fault reads a large page; `WillNeed` alone would read small ones.
-            let _ = map.advise_range(memmap2::Advice::PopulateRead, page.start, 1);
-            self.release_range(page.clone());
-        }
-        #[cfg(unix)]
-        if let Backing::File(map) = &self.backing {
-            // Linux caps one request at its read-ahead size, which can be this small.
-            const REQUEST: usize = 128 << 10;
-            for start in page.clone().step_by(REQUEST) {
-                let len = REQUEST.min(page.end - start);
-                let _ = map.advise_range(memmap2::Advice::WillNeed, start, len);
-            }
-        }
     }
 }
 
@@ -183,35 +158,32 @@ impl Span {
     /// Asks for large pages. Where the file system has them, read-ahead takes an eighth of the CPU
     /// time.
     pub fn expect_whole_reads(&self) {
-        #[cfg(target_os = "linux")]
-        self.advise(memmap2::Advice::HugePage);
+        self.advise(Reading::Whole);
     }
 
     /// Turns off the system's read-ahead, which would fetch megabytes for each small read.
     pub fn expect_scattered_reads(&self) {
-        #[cfg(unix)]
-        self.advise(memmap2::Advice::Random);
+        self.advise(Reading::Scattered);
     }
 
     /// Gives a few bytes without the system's read-ahead, which would fetch megabytes around them.
     pub fn sample(&self, range: Range<usize>) -> &[u8] {
-        #[cfg(unix)]
-        self.slice(range.clone()).advise(memmap2::Advice::WillNeed);
+        self.slice(range.clone()).advise(Reading::Now);
         &self.bytes()[range]
     }
 
-    /// Errors are ignored, since advice is only a hint.
-    #[cfg(unix)]
-    fn advise(&self, advice: memmap2::Advice) {
+    fn advise(&self, reading: Reading) {
         if let Backing::File(map) = &self.mapping.backing {
-            let _ = map.advise_range(advice, self.range.start, self.range.len());
+            system::advise(map, self.range.clone(), reading);
         }
     }
 
     /// Starts reading these bytes into the page cache.
     pub fn prefetch(&self) {
-        for index in self.pages(0..self.range.len()) {
-            self.mapping.prefetch(self.mapping.page(index));
+        if let Backing::File(map) = &self.mapping.backing {
+            for index in self.pages(0..self.range.len()) {
+                system::prefetch(map, self.mapping.page(index));
+            }
         }
     }
 

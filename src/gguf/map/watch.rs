@@ -7,13 +7,12 @@ use std::time::SystemTime;
 
 use memmap2::Mmap;
 
-use crate::atomic::is_same_file;
+use crate::system::{ReadGuard, is_same_file};
 
 pub struct Watch {
     path: PathBuf,
     opened: Metadata,
-    #[cfg(unix)]
-    guard: super::bus_error::BusErrorGuard,
+    guard: ReadGuard,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,13 +24,11 @@ pub struct FileChanged {
 
 impl Watch {
     /// `opened` describes the file that `map` shows.
-    #[cfg_attr(not(unix), allow(unused_variables))]
     pub fn new(path: &Path, opened: Metadata, map: &Mmap) -> Self {
         Self {
             path: path.to_owned(),
             opened,
-            #[cfg(unix)]
-            guard: super::bus_error::BusErrorGuard::new(map),
+            guard: ReadGuard::new(map),
         }
     }
 
@@ -50,7 +47,7 @@ impl Watch {
             || now.modified().ok() != self.modified_when_opened()
         {
             "was changed while it was in use"
-        } else if self.has_failed_to_read() {
+        } else if self.guard.has_failed() {
             "could no longer be read: it was truncated, or its disk or network share failed"
         } else {
             return Ok(());
@@ -59,13 +56,6 @@ impl Watch {
             path: self.path.clone(),
             event,
         })
-    }
-
-    fn has_failed_to_read(&self) -> bool {
-        #[cfg(unix)]
-        return self.guard.has_failed();
-        #[cfg(not(unix))]
-        false
     }
 }
 

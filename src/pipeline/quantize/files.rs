@@ -16,7 +16,7 @@ use crate::imatrix::Imatrix;
 use crate::jobs::PlainQuantizer;
 use crate::model::{Halt, Model};
 use crate::pipeline::running::{Phase, Runner};
-use crate::pipeline::{Pipeline, console, file_name};
+use crate::pipeline::{Interrupted, Pipeline, console, file_name};
 use crate::recipe::{OwnErrors, Planner, Recipe, model_stem};
 use crate::report::{describe_shortfall, describe_types};
 use crate::stats::{Ranking, Report};
@@ -67,7 +67,7 @@ pub fn write_plain(
                 "the same command with --resume goes on from {}",
                 setup.work_folder.display()
             );
-            pipeline.signals.interruption(advice).into()
+            Interrupted { outcome: advice }.into()
         }
         _ => anyhow!(
             "{}; --resume keeps the calibration",

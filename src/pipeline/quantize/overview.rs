@@ -170,17 +170,11 @@ fn speed_of_one_core(pipeline: &Pipeline) -> Result<f64> {
 }
 
 /// The room on the disk where `path` will be made.
-#[cfg(unix)]
 fn free_bytes(path: &Path) -> Option<u64> {
     let path = std::path::absolute(path).ok()?;
     let disk = path
         .ancestors()
-        .find_map(|folder| rustix::fs::statvfs(folder).ok())?;
+        .find_map(|folder| fs4::statvfs(folder).ok())?;
     // Some file systems over a network give no sizes at all.
-    (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
-}
-
-#[cfg(not(unix))]
-fn free_bytes(_: &Path) -> Option<u64> {
-    None
+    (disk.total_space() > 0).then(|| disk.available_space())
 }

@@ -99,11 +99,10 @@ fn a_checkpoint_of_version_3_publishes_its_draft() {
     assert!(folder.read("out.gguf") == draft);
 }
 
-#[cfg(unix)]
 mod stops {
     use super::*;
     use crate::harness::Run;
-    use crate::stops::{finish, send, start};
+    use crate::stops::{TERMINATED, finish, send, start};
 
     fn long_job() -> Folder {
         folder_for(&Tiny::new("mixtral").layers(12).build(), 24)
@@ -133,8 +132,8 @@ mod stops {
                 break;
             }
             if signal == "TERM" {
-                assert_eq!(run.code, Some(143), "{run}");
-                run.says(&["SIGTERM", "--resume", CHECKPOINT]);
+                assert_eq!(run.code, TERMINATED, "{run}");
+                run.says(&["stopped by", "--resume", CHECKPOINT]);
             }
             stops += 1;
         }
@@ -162,6 +161,7 @@ mod stops {
         );
     }
 
+    #[cfg(unix)]
     #[test]
     fn a_second_run_on_the_output_is_refused_and_spoils_nothing() {
         let expected = results(&long_job(), "");
