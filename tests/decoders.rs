@@ -12,6 +12,12 @@ const EXPECTED: &str = concat!(
 /// Enough to draw each of the 2,048 points of the largest grid 16 times on average.
 const VALUES: usize = 1 << 18;
 const WIDTH: usize = 1024;
+/// No build of ik_llama.cpp at hand has these, so they are compared with its formulas, written out value by value.
+const SIXTEEN_ROWS: [GgmlType; 3] = [
+    GgmlType::IQ3_KS_R16,
+    GgmlType::IQ4_KS_R16,
+    GgmlType::IQ5_KS_R16,
+];
 
 fn random_bytes(len: usize) -> Vec<u8> {
     (0u32..)
@@ -50,7 +56,10 @@ fn decodable_types() -> impl Iterator<Item = GgmlType> {
 #[test]
 fn random_blocks_decode_to_the_same_bits_as_in_the_references() {
     let stream = random_bytes(4 * VALUES);
-    assert_eq!(decodable_types().count(), EXPECTED.lines().count());
+    assert_eq!(
+        decodable_types().count(),
+        EXPECTED.lines().count() + SIXTEEN_ROWS.len()
+    );
     for line in EXPECTED.lines() {
         let fields: Vec<_> = line.split(' ').collect();
         let ty = GgmlType::from_name(fields[0]).unwrap();
@@ -66,6 +75,66 @@ fn random_blocks_decode_to_the_same_bits_as_in_the_references() {
                 .map(|byte| format!("{byte:02x}"))
                 .collect::<String>(),
             fields[1],
+            "{ty}"
+        );
+    }
+}
+
+/// The scale times the level of a block's row `r` and column `j`.
+fn in_sixteen_rows(ty: GgmlType, block: &[u8], r: usize, j: usize) -> [f32; 2] {
+    const IQ3: [i8; 8] = [-63, -40, -23, -10, 1, 13, 28, 47];
+    const IQ4: [i8; 16] = [
+        -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
+    ];
+    const IQ5: [i8; 32] = [
+        -126, -114, -103, -92, -83, -74, -65, -57, -50, -43, -36, -30, -24, -18, -12, -6, -1, 5,
+        11, 17, 23, 29, 36, 43, 51, 59, 68, 77, 87, 97, 109, 121,
+    ];
+    let bits =
+        |byte: usize, from: usize, len: usize| usize::from(block[byte]) >> from & ((1 << len) - 1);
+    let lane = 4 * r + j % 4;
+    if ty == GgmlType::IQ3_KS_R16 {
+        let scale = bits(4 + r % 8, r / 8 * 4, 4) + 16 * bits(r / 8, r % 8, 1);
+        let code =
+            bits(12 + 64 * (j / 16) + lane, j / 4 % 4 * 2, 2) + 4 * bits(140 + lane, j / 4, 1);
+        let shift = 4 * bits(2 + r / 8, r % 8, 1) as i8;
+        return [scale as f32 - 16.0, (IQ3[code] + shift).into()];
+    }
+    let nibble = bits(16 + 64 * (j % 16 / 4) + lane, j / 16 * 4, 4);
+    let level = match ty {
+        GgmlType::IQ4_KS_R16 => IQ4[nibble] + 4 * bits(r, 0, 1) as i8,
+        _ => IQ5[nibble + 16 * bits(272 + lane, j / 4, 1)] + 2 * bits(r, 0, 1) as i8,
+    };
+    [f32::from(block[r] & 254) - 127.0, level.into()]
+}
+
+#[test]
+fn groups_of_sixteen_rows_follow_their_formulas() {
+    // Three blocks of IQ3_KS_R16 leave 12 bytes of padding.
+    for (ty, (block_bytes, group_bytes)) in
+        SIXTEEN_ROWS
+            .into_iter()
+            .zip([(204, 688), (272, 880), (336, 1072)])
+    {
+        assert_eq!(16 * ty.row_bytes(96).unwrap(), group_bytes);
+        let bytes = random_bytes(4 * group_bytes);
+        let mut found = vec![7.0; 64 * 96];
+        StoredRows::new(Decoder::new(ty).unwrap(), &bytes, 96).decode(0..64, 0..96, &mut found);
+        let value = |index: usize| {
+            let (row, column) = (index / 96, index % 96);
+            let group = &bytes[row / 16 * group_bytes..];
+            let unit = f32::from_le_bytes(group.as_chunks().0[row % 16]);
+            let [scale, level] = in_sixteen_rows(
+                ty,
+                &group[64 + column / 32 * block_bytes..],
+                row % 16,
+                column % 32,
+            );
+            unit * scale * level
+        };
+        let expected = Vec::from_iter((0..found.len()).map(value));
+        assert!(
+            canonical_bytes(&found) == canonical_bytes(&expected),
             "{ty}"
         );
     }

@@ -83,6 +83,7 @@ fn main() -> Result<()> {
     let request = Request {
         model: &model,
         chunks: &chunks,
+        signed_sums: false,
         perplexity: true,
         similarity: true,
         input_cosines: false,

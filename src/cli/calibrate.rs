@@ -62,12 +62,17 @@ struct OutputFlags {
     /// A file that holds the model's prediction layers apart; implies --nextn
     #[arg(long, value_name = "FILE", hide_short_help = true)]
     model_draft: Option<PathBuf>,
+    /// A file that holds the model's table of per-layer embeddings apart. Repeat it or use commas for several
+    #[arg(
+        long,
+        value_name = "FILE",
+        value_delimiter = ',',
+        hide_short_help = true
+    )]
+    ple: Vec<PathBuf>,
     /// Also write an entry for the output tensor
     #[arg(long)]
     process_output: bool,
-    /// The name of the output tensor: token_embd.weight for a model with tied embeddings
-    #[arg(long, value_name = "NAME", hide_short_help = true)]
-    output_tensor_name: Option<String>,
     /// Add an imatrix of either format; with no text, merge or convert. Repeat it or use commas for
     /// several
     #[arg(long = "in-file", value_name = "FILE", value_delimiter = ',')]
@@ -114,14 +119,11 @@ struct ScoreFlags {
 impl JobFlags {
     pub fn calibration(&self) -> Calibration<'_> {
         let Self { output, scores, .. } = self;
-        let output_name = output
-            .output_tensor_name
-            .as_deref()
-            .unwrap_or("output.weight");
         Calibration {
             draft: output.model_draft.as_deref(),
+            further_files: &output.ple,
             runs_prediction_layers: output.nextn,
-            recorded_output: output.process_output.then_some(output_name),
+            records_output: output.process_output,
             shard: output.shard.unwrap_or((1, 1)),
             in_files: &output.in_files,
             output: Output {

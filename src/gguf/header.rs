@@ -52,7 +52,9 @@ pub(super) fn parse(mapping: &Arc<Mapping>) -> Result<(Metadata, Vec<Tensor>)> {
         .map(|_| TensorRecord::parse(&mut input))
         .collect::<Result<Vec<_>>>()?;
 
-    let data_start = (file.len() - input.0.len()).next_multiple_of(alignment(&metadata)?);
+    let alignment = alignment(&metadata)?;
+    let data_start = (file.len() - input.0.len()).next_multiple_of(alignment);
+    check_type_43(&records, file.len().saturating_sub(data_start), alignment)?;
     let mut tensors = vec![];
     let mut data_bytes = 0usize;
     for record in records {
@@ -66,6 +68,33 @@ pub(super) fn parse(mapping: &Arc<Mapping>) -> Result<(Metadata, Vec<Tensor>)> {
         "its tensors overlap, so the file is damaged"
     );
     Ok((metadata, tensors))
+}
+
+/// Some forks of llama.cpp have other layouts under the id of F8_E4M3. The room up to the next tensor gives them away.
+fn check_type_43(records: &[TensorRecord], data_len: usize, alignment: usize) -> Result<()> {
+    let mut offsets = Vec::from_iter(records.iter().map(|record| record.offset));
+    offsets.sort_unstable();
+    for record in records.iter().filter(|it| it.ty == GgmlType::F8_E4M3) {
+        let values = record
+            .shape
+            .iter()
+            .fold(1, |values: u64, &size| values.saturating_mul(size as u64));
+        let next = offsets.get(offsets.partition_point(|&offset| offset <= record.offset));
+        let room = next
+            .map_or(data_len as u64, |&offset| offset)
+            .saturating_sub(record.offset);
+        // Too little room at the end is more likely a truncated file, which has its own message.
+        let fits = room
+            .checked_sub(values)
+            .map_or(next.is_none(), |padding| padding < alignment as u64);
+        ensure!(
+            fits,
+            "tensor {} has {room} bytes for {values} values, so its type 43 is not llama.cpp's f8_e4m3 but the layout of a \
+             fork, such as MXFP8; convert the model again with llama.cpp",
+            record.name
+        );
+    }
+    Ok(())
 }
 
 fn keys(input: &mut ByteReader, count: u64) -> Result<Metadata> {

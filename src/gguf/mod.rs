@@ -159,6 +159,27 @@ impl Gguf {
         Ok(())
     }
 
+    /// Adds the tensors of a further file. A table of per-layer embeddings replaces the model's own.
+    pub fn add_file(&mut self, path: &Path) -> Result<()> {
+        let part = ShardFile::open(path)?;
+        for tensor in part.tensors {
+            let Some(index) = self.index_of(&tensor.name) else {
+                self.by_name.insert(tensor.name.clone(), self.tensors.len());
+                self.tensors.push(tensor);
+                continue;
+            };
+            ensure!(
+                tensor.name == "per_layer_token_embd.weight",
+                "cannot use {} with --ple: the model already has its tensor {:?}",
+                path.display(),
+                tensor.name
+            );
+            self.tensors[index] = tensor;
+        }
+        self.files.push((part.path, part.mapping));
+        Ok(())
+    }
+
     /// Whether a tensor belongs to a multi-token prediction layer. Those come last.
     pub fn is_for_prediction(&self, name: &str) -> bool {
         let architecture = self.architecture().unwrap_or_default();

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
@@ -59,8 +60,11 @@ impl Cache {
             .make_in(atomic::folder_of(&path), |link| symlink(&target, link));
         let linked = match link {
             Ok(link) => link.persist(&path).map_err(|failure| failure.error),
-            // Without symbolic links, the blob itself moves into the snapshot.
-            Err(_) => rename(&self.blob(id), &path),
+            // Without symbolic links, the blob itself moves into the snapshot. Another run may have moved it already.
+            Err(_) => match rename(&self.blob(id), &path) {
+                Err(error) if error.kind() == ErrorKind::NotFound && path.is_file() => Ok(()),
+                moved => moved,
+            },
         };
         linked.with_context(|| format!("cannot write {}", path.display()))
     }

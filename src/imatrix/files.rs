@@ -53,7 +53,7 @@ pub fn check_extension_version(version: usize) -> Result<()> {
 /// What a file holds, before its values have been checked.
 pub struct Unchecked {
     pub imatrix: Imatrix,
-    /// Names of the tensors that belong to no entry, such as the plain sums of later llama.cpp.
+    /// Names of the tensors that belong to no entry.
     pub unread: Vec<String>,
 }
 

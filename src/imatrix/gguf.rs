@@ -2,17 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::io::Write;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
 use super::entry::check_values;
 use super::files::{EXTENSION_VERSION, VERSION_WITHOUT_SCORES, check_extension_version};
-use super::{Entry, Imatrix, ModelId, Provenance, StoredScores, Unchecked, stored};
+use super::{Entry, Imatrix, ModelId, Provenance, StoredScores, Unchecked, stats_tensor, stored};
 use crate::gguf::{self, Array, Gguf, Metadata, Tensor, TensorInfo, Value};
 use crate::quant::GgmlType;
 
 const SUMS: &str = ".in_sum2";
 const COUNTS: &str = ".counts";
+const SIGNED_SUMS: &str = ".in_sum";
+const STATS: &str = ".stats";
+const STATS_SCHEMA_KEY: &str = "imatrix.stats_schema";
+const PREDICTION_LAYERS_KEY: &str = "imatrix.n_layer_nextn";
 const DATASETS_KEY: &str = "imatrix.datasets";
 const CHUNK_COUNT_KEY: &str = "imatrix.chunk_count";
 const CHUNK_SIZE_KEY: &str = "imatrix.chunk_size";
@@ -42,29 +47,52 @@ pub fn write(imatrix: &Imatrix, out: &mut dyn Write) -> Result<()> {
             metadata.set(key, Value::from_iter(counts()));
         }
         let rank = if stated.len() == 1 { 1 } else { 2 };
-        for (suffix, width) in [(SUMS, entry.width()), (COUNTS, 1)] {
-            records.push(TensorInfo {
-                name: format!("{name}{suffix}"),
-                shape: [width, stated.len()][..rank].to_vec(),
-                ty: GgmlType::F32,
-            });
-        }
+        let shape = |width| [width, stated.len()][..rank].to_vec();
+        let tensors = [
+            Some((SUMS, shape(entry.width()))),
+            Some((COUNTS, shape(1))),
+            entry
+                .signed_sums
+                .as_ref()
+                .map(|_| (SIGNED_SUMS, shape(entry.width()))),
+            Some((STATS, vec![stats_tensor::SCHEMA.len()])),
+        ];
+        records.extend(
+            tensors
+                .into_iter()
+                .flatten()
+                .map(|(suffix, shape)| TensorInfo {
+                    name: format!("{name}{suffix}"),
+                    shape,
+                    ty: GgmlType::F32,
+                }),
+        );
         stated_counts.push(stated);
     }
-    let entries = imatrix.entries.values().zip(&stated_counts);
-    let contents = entries.flat_map(|(entry, stated)| encode(entry, stated));
+    let entries = imatrix.entries.iter().zip(stated_counts);
+    let contents = entries.flat_map(|((name, entry), stated)| {
+        let stats = stats_tensor::of(imatrix, name).map(|figure| figure as f32);
+        let [sums, signed_sums] = encode(entry, &stated);
+        let tensors = [sums, stated, signed_sums, stats.to_vec()].into_iter();
+        let present = tensors.filter(|values| !values.is_empty());
+        present.map(|values| Vec::from_iter(values.into_iter().flat_map(f32::to_le_bytes)))
+    });
     gguf::write_in_turn(out, &metadata, &records, contents)
 }
 
-/// Returns the bytes of an entry's sums and counts. `stated` are the counts as written.
-fn encode(entry: &Entry, stated: &[f32]) -> [Vec<u8>; 2] {
+/// Returns an entry's sums, and its signed sums or nothing, for counts that are written as `stated`.
+fn encode(entry: &Entry, stated: &[f32]) -> [Vec<f32>; 2] {
     let floor = stored::floor(entry);
-    let mut sums = Vec::with_capacity(entry.sums.len() * size_of::<f32>());
+    let mut sums = Vec::with_capacity(entry.sums.len());
     for ((block, count), &stated) in entry.blocks().zip(stated) {
-        sums.extend(stored::encode(block, count, stated.into(), floor).flat_map(f32::to_le_bytes));
+        sums.extend(stored::encode(block, count, stated.into(), floor));
     }
-    let counts = stated.iter().flat_map(|count| count.to_le_bytes());
-    [sums, counts.collect()]
+    let signed_sums = entry.signed_sums.iter().flat_map(|sums| sums.iter());
+    let restated = signed_sums.enumerate().map(|(index, sum)| {
+        let expert = index / entry.width();
+        (sum * f64::from(stated[expert]) / entry.counts[expert].max(1) as f64) as f32
+    });
+    [sums, restated.collect()]
 }
 
 /// Returns the keys that describe the file as a whole.
@@ -79,6 +107,10 @@ fn keys(imatrix: &Imatrix) -> Result<Metadata> {
     metadata.set(DATASETS_KEY, Value::from_iter(datasets));
     metadata.set(CHUNK_COUNT_KEY, imatrix.chunk_count);
     metadata.set(CHUNK_SIZE_KEY, imatrix.chunk_size.max(1));
+    if let count @ 1.. = imatrix.prediction_layers().count() {
+        metadata.set(PREDICTION_LAYERS_KEY, count as u32);
+    }
+    metadata.set(STATS_SCHEMA_KEY, Value::from_iter(stats_tensor::SCHEMA));
     metadata.set(VERSION_KEY, VERSION_WITHOUT_SCORES);
     if let Some(lineage) = &imatrix.model.lineage {
         metadata.set(LINEAGE_KEY, lineage.as_str());
@@ -138,7 +170,13 @@ pub fn read(file: &Gguf, assumed_chunk_size: u32) -> Result<Unchecked> {
                 file.tensor(&format!("{name}{SUMS}")).is_some(),
                 "entry {name} has counts but no sums"
             );
-        } else {
+        } else if let Some(name) = tensor.name.strip_suffix(SIGNED_SUMS) {
+            ensure!(
+                file.tensor(&format!("{name}{SUMS}"))
+                    .is_some_and(|sums| sums.data.bytes().len() == tensor.data.bytes().len()),
+                "entry {name} has no sums of squares that fit its signed sums"
+            );
+        } else if !tensor.name.ends_with(STATS) {
             unread.push(tensor.name.clone());
         }
     }
@@ -177,6 +215,16 @@ fn read_entry(file: &Gguf, name: &str, sums: &Tensor) -> Result<Entry> {
     };
     let mut entry = Entry::new(values(sums)?, counts);
     entry.check_shape(name)?;
+    if let Some(tensor) = file.tensor(&format!("{name}{SIGNED_SUMS}")) {
+        let mut sums = values(tensor)?;
+        let counts = entry.counts.iter().zip(&stated);
+        for (block, (&count, stated)) in sums.chunks_mut(entry.width()).zip(counts) {
+            block
+                .iter_mut()
+                .for_each(|sum| *sum *= count as f64 / stated.max(1.0));
+        }
+        entry.signed_sums = Some(Arc::new(sums));
+    }
     for ((values, count), stated) in entry.blocks_mut().zip(stated) {
         stored::decode(values, *count, stated);
     }

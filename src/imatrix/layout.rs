@@ -1,5 +1,7 @@
 //! Layouts: the ways in which converters and programs name and shape one model's entries.
 
+use std::collections::BTreeSet;
+
 use super::{Entry, Imatrix};
 use crate::gguf::{kind_of, layer_of, name_in_layer};
 
@@ -57,6 +59,13 @@ impl Imatrix {
         first.is_some_and(|(name, _)| name.starts_with(&prefix))
     }
 
+    pub(super) fn prediction_layers(&self) -> impl Iterator<Item = usize> {
+        let layers = BTreeSet::from_iter(self.entries.keys().filter_map(|name| layer_of(name)));
+        layers
+            .into_iter()
+            .filter(|&layer| self.is_prediction_layer(layer))
+    }
+
     /// Counts the tokens that went through the latent attention of this weight's layer.
     pub(super) fn latent_tokens(&self, name: &str) -> Option<u64> {
         let entry_of = |kind: &str| self.entries.get(&sibling(name, kind)?);
@@ -73,11 +82,9 @@ impl Imatrix {
             Some(entry.clone())
         } else if own_len.is_multiple_of(len) {
             let heads_per_count = (entry.width() / len).max(1) as u64;
-            let pooled = |column: usize| entry.sums[column..].iter().step_by(len).sum();
-            let count = count.saturating_mul(heads_per_count);
-            Some(Entry::new((0..len).map(pooled).collect(), vec![count]))
+            Some(entry.pooled(len, count.saturating_mul(heads_per_count)))
         } else if len.is_multiple_of(own_len) {
-            let repeated = Entry::new(entry.sums.repeat(len / own_len), vec![count]);
+            let repeated = entry.mapped(count, |sums| sums.repeat(len / own_len));
             Some(repeated.recounted(self.latent_tokens(name)))
         } else {
             None
@@ -88,17 +95,11 @@ impl Imatrix {
 impl Entry {
     /// Keeps the means, but sets the count, which is their weight in a merge. With pooled heads, we
     /// count each token once per head, and ik_llama.cpp once.
-    pub(super) fn recounted(mut self, count: Option<u64>) -> Self {
-        if let Some(count) = count
-            && let [own] = &mut self.counts[..]
-            && *own > 0
-        {
-            let factor = count as f64 / *own as f64;
-            *own = count;
-            for sum in self.sums_mut() {
-                *sum *= factor;
-            }
-        }
-        self
+    pub(super) fn recounted(self, count: Option<u64>) -> Self {
+        let (Some(count), &[own @ (1..)]) = (count, &self.counts[..]) else {
+            return self;
+        };
+        let factor = count as f64 / own as f64;
+        self.mapped(count, |sums| sums.iter().map(|sum| sum * factor).collect())
     }
 }

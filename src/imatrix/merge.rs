@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -183,6 +184,15 @@ impl Entry {
         for (sum, added) in self.sums_mut().iter_mut().zip(other.sums.iter()) {
             *sum += added;
         }
+        let both = self.signed_sums.take().zip(other.signed_sums.as_ref());
+        self.signed_sums = both.map(|(own, added)| {
+            Arc::new(
+                own.iter()
+                    .zip(added.iter())
+                    .map(|(own, added)| own + added)
+                    .collect(),
+            )
+        });
         for (count, &added) in self.counts.iter_mut().zip(&other.counts) {
             *count = count.saturating_add(added);
         }
@@ -195,8 +205,8 @@ impl Entry {
             return Cow::Borrowed(self);
         }
         let mut split = Self {
-            sums: self.sums.clone(),
             counts: vec![self.counts[0]; blocks],
+            ..self.clone()
         };
         for (sums, count) in split.blocks_mut() {
             if sums.iter().all(|&sum| sum == NEUTRAL * *count as f64) {

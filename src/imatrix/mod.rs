@@ -12,6 +12,7 @@ mod merge;
 mod provenance;
 mod scores;
 mod statistics;
+mod stats_tensor;
 mod stored;
 #[cfg(test)]
 mod tests;
@@ -19,12 +20,11 @@ mod tests;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::Display;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use xxhash_rust::xxh3::Xxh3;
 
 pub use self::comparison::Comparison;
 pub use self::entry::Entry;
-use self::entry::check_values;
 pub use self::files::{Format, Unchecked};
 pub use self::fingerprint::{
     ModelId, ModelMatch, chunk_digest, chunks_fingerprint, model_fingerprint, model_id,
@@ -54,7 +54,9 @@ impl Imatrix {
     pub fn check_entries(&self) -> Result<()> {
         for (name, entry) in &self.entries {
             entry.check_shape(name)?;
-            check_values(name, &entry.sums)?;
+            if let Some(defect) = entry.defect() {
+                bail!("entry {name} holds {defect}");
+            }
         }
         Ok(())
     }

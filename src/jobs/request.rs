@@ -11,6 +11,8 @@ use crate::stats::{InputCosineObserver, Squares};
 pub struct Request<'a> {
     pub model: &'a Model,
     pub chunks: &'a [Vec<u32>],
+    /// Whether to sum the inputs themselves too, which only the GGUF format holds.
+    pub signed_sums: bool,
     pub perplexity: bool,
     /// Whether to take cosines across layers and their halves.
     pub similarity: bool,
@@ -64,7 +66,12 @@ impl Request<'_> {
     }
 
     fn sums_bytes(&self, slots: Range<usize>) -> usize {
-        self.model.slots[slots].iter().map(Squares::bytes).sum()
+        let squares: usize = self.model.slots[slots].iter().map(Squares::bytes).sum();
+        if self.signed_sums {
+            2 * squares
+        } else {
+            squares
+        }
     }
 
     /// Bytes that each row keeps of one layer, for the cosines with the next.

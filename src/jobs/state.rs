@@ -52,7 +52,7 @@ pub struct ProbePayload {
 impl State {
     pub fn new(request: &Request) -> Self {
         let findings = Findings {
-            totals: Totals::empty(request.model),
+            totals: Totals::empty(request.model, request.signed_sums),
             probe_set: request.probes.map(ProbeSet::fingerprint),
             probes: vec![],
             skipped_sequences: vec![],

@@ -1,6 +1,5 @@
 //! Finds tensors by name, checks their shapes, and refuses a file with tensors that the model does not use.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -8,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::layers::rope::Rope;
 use super::spec::{RopeFactors, RopeSpec};
-use super::{ModelFile, Site, Slot, Unused, Weight};
+use super::{ModelFile, Shared, Site, Slot, Unused, Weight};
 use crate::gguf::{Gguf, Pager, Tensor, layer_of, name_in_layer};
 use crate::quant::{Decoder, GgmlType, StoredRows};
 
@@ -62,6 +61,7 @@ pub struct Binder<'a> {
     pub context: usize,
     /// Number of layers, without the prediction layers.
     pub layers: usize,
+    pub is_causal: bool,
     /// Tensor names, without `blk.N.`, that are accepted but not used.
     ignored: &'static [&'static str],
     /// The layer whose `blk.N.` prefix names get, or `None` for global tensors.
@@ -79,9 +79,8 @@ pub struct Binder<'a> {
 pub struct Bound {
     pub slots: Vec<Slot>,
     pub unused: Vec<(usize, Unused)>,
-    /// Columns of each matrix in `Stream::shared`.
-    pub shared_widths: Vec<usize>,
-    pub warnings: BTreeSet<String>,
+    /// The content and the columns of each matrix in `Stream::shared`.
+    pub shared: Vec<(Shared, usize)>,
 }
 
 impl<'a> Binder<'a> {
@@ -94,6 +93,7 @@ impl<'a> Binder<'a> {
             vocabulary: 0,
             context: file.options.context,
             layers: file.layers,
+            is_causal: file.is_causal,
             ignored,
             layer: None,
             required_biases: &[],
@@ -195,12 +195,9 @@ impl<'a> Binder<'a> {
         Ok(values)
     }
 
-    pub fn rope(&mut self, spec: &RopeSpec) -> Result<Arc<Rope>> {
+    pub fn rope(&mut self, spec: &RopeSpec, head_dim: usize) -> Result<Arc<Rope>> {
+        spec.check_fits(head_dim)?;
         let len = spec.rotary_dim;
-        ensure!(
-            len.is_multiple_of(2),
-            "RoPE needs an even number of channels, not {len}"
-        );
         let factors = self.globally(|binder| binder.rope_factors(spec.factors, len / 2))?;
         let frequencies = Rope::frequencies(spec, factors.as_deref());
         if let Some(known) = self
@@ -267,6 +264,7 @@ impl<'a> Binder<'a> {
             decoder,
             bias: None,
             scales: [1.0].into(),
+            row_scales: None,
         })
     }
 
@@ -280,13 +278,16 @@ impl<'a> Binder<'a> {
         }
         // Gemma 4's `ffn_gate_inp.scale` is a norm and not a scale. It is claimed by then.
         let scale = format!("{kind}.scale");
-        if self
-            .index_of(&scale)
-            .is_some_and(|index| !self.claimed[index])
-        {
-            weight.scales = self.vector(&scale, weight.matrices)?.into();
+        if let Some(index) = self.index_of(&scale).filter(|&index| !self.claimed[index]) {
+            let stored: usize = self.gguf.tensors()[index].shape.iter().product();
+            if stored == 1 || stored == weight.matrices {
+                weight.scales = self.vector(&scale, stored)?.into();
+            } else {
+                weight.row_scales =
+                    Some(self.vector(&scale, weight.rows * weight.matrices)?.into());
+            }
         }
-        // `input_scale` is only for hardware with 4-bit activations.
+        // `input_scale` is only for hardware that rounds activations to 4 or 8 bits.
         if let Some(index) = self.index_of(&format!("{kind}.input_scale")) {
             self.claimed[index] = true;
         }
@@ -361,18 +362,31 @@ impl<'a> Binder<'a> {
         }
     }
 
-    /// Records a warning for the user. Repeats from other layers are dropped.
-    pub fn warn(&mut self, warning: String) {
-        self.found.warnings.insert(warning);
+    /// Finds or adds the matrix of `Stream::shared` for this content, and gives its place.
+    pub fn share(&mut self, content: Shared, width: usize) -> usize {
+        self.shared_earlier(content, width).unwrap_or_else(|_| {
+            self.found.shared.push((content, width));
+            self.found.shared.len() - 1
+        })
     }
 
-    /// Adds a matrix of `width` columns to `Stream::shared`.
-    pub fn share(&mut self, width: usize) {
-        self.found.shared_widths.push(width);
-    }
-
-    pub fn shared_width(&self, index: usize) -> Option<usize> {
-        self.found.shared_widths.get(index).copied()
+    /// The same for a layer that only reads it, so that an earlier one must have added it.
+    pub fn shared_earlier(&self, content: Shared, width: usize) -> Result<usize> {
+        let place = self
+            .found
+            .shared
+            .iter()
+            .position(|&known| known == (content, width));
+        let what = match content {
+            Shared::Masks => "the choice of an indexer",
+            _ => "keys and values",
+        };
+        place.with_context(|| {
+            format!(
+                "layer {} reuses {what}, but no earlier layer has any of that size",
+                self.stage()
+            )
+        })
     }
 
     /// Accepts the tensors of `kind`, if there are any, without using them.
@@ -415,10 +429,13 @@ impl<'a> Binder<'a> {
     }
 
     fn is_ignored(&self, name: &str) -> bool {
-        self.ignored.iter().any(|ignored| match layer_of(name) {
-            Some(layer) => name == name_in_layer(layer, ignored),
-            None => name == *ignored,
-        })
+        // These two are only for a KV cache in 8-bit floats.
+        name.ends_with(".k_scale")
+            || name.ends_with(".v_scale")
+            || self.ignored.iter().any(|ignored| match layer_of(name) {
+                Some(layer) => name == name_in_layer(layer, ignored),
+                None => name == *ignored,
+            })
     }
 
     fn full_name(&self, name: &str) -> String {

@@ -19,7 +19,7 @@ mod weight;
 
 use binder::{Binder, Shape};
 use layers::norm::Normed;
-use stream::Batch;
+use stream::{Batch, Shared};
 
 pub use families::{Architecture, ModelFile, ModelOptions, RopeOverrides, Scaling, architectures};
 pub use layers::Footprint;

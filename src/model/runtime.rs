@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::spec::{CompressedSpec, IndexerSpec, KvSharing, LayerSpec, MixerSpec, OperatorSpec};
+use super::spec::{
+    Choice, CompressedSpec, IndexerKeys, IndexerSpec, KvSharing, LayerSpec, MixerSpec, OperatorSpec,
+};
 
 /// Reports store these fields under these names.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,11 +33,16 @@ pub struct CacheShape {
 }
 
 impl RuntimeShape {
-    /// `width` is the residual stream's.
-    pub(super) fn add_layer(&mut self, layer: &LayerSpec, width: usize) {
+    /// `width` is that of each of the residual `streams`.
+    pub(super) fn add_layer(&mut self, layer: &LayerSpec, width: usize, streams: usize) {
         for sublayer in &layer.sublayers {
-            if let OperatorSpec::Mixer(mixer) = &sublayer.operator {
-                self.add_mixer(mixer, width);
+            match &sublayer.operator {
+                OperatorSpec::Mixer(mixer) => self.add_mixer(mixer, width),
+                OperatorSpec::Ngram(spec) => {
+                    let dilation = spec.hash.multipliers.len();
+                    self.add_state(spec.conv_kernel.unwrap_or(1), dilation * streams * width, 0);
+                }
+                _ => {}
             }
         }
     }
@@ -48,24 +55,25 @@ impl RuntimeShape {
                 let value_len = spec.value_len.unwrap_or(spec.head_dim);
                 self.add_cache(spec.kv_heads, spec.head_dim, window, 1);
                 self.add_cache(spec.kv_heads, value_len, window, 1);
-                if let Some(indexer) = spec.indexer {
-                    self.add_indexer(indexer.heads, indexer.head_dim, 1);
-                    // llama.cpp gives this indexer a head of values too, which it never uses.
-                    self.add_cache(1, value_len, None, 1);
+                if let Some(indexer) = &spec.indexer {
+                    self.add_token_indexer(indexer);
+                    if let Choice::BlocksPerHead(_) = indexer.choice {
+                        // llama.cpp gives this indexer a head of values too, which it never uses.
+                        self.add_cache(1, value_len, None, 1);
+                    }
                 }
             }
             MixerSpec::Latent(spec) => {
-                if spec.has_stacked_heads {
-                    self.add_cache(1, spec.kv_lora_rank + spec.rope_dim, None, 1);
+                if matches!(spec.kv_sharing, KvSharing::Reuses(_)) {
+                } else if spec.has_stacked_heads {
+                    let len = spec.kv_lora_rank + spec.rope_dim + spec.cache_padding;
+                    self.add_cache(1, len, spec.window, 1);
                 } else {
                     self.add_cache(spec.heads, spec.key_len(), None, 1);
                     self.add_cache(spec.heads, spec.value_len, None, 1);
                 }
-                if let Some(IndexerSpec::Own {
-                    heads, head_dim, ..
-                }) = spec.indexer
-                {
-                    self.add_indexer(heads, head_dim, 1);
+                if let Some(indexer) = spec.indexer.as_ref().filter(|it| !it.is_reused) {
+                    self.add_token_indexer(indexer);
                 }
             }
             MixerSpec::Compressed(spec) => self.add_compressed(spec),
@@ -103,23 +111,42 @@ impl RuntimeShape {
     /// Keys serve as values here. A compressor holds the values and the scores of its unfinished pool.
     fn add_compressed(&mut self, spec: &CompressedSpec) {
         self.add_cache(1, spec.head_dim, Some(spec.window), 1);
-        let Some(compressor) = spec.compressor else {
+        let Some((pools, compressor)) = spec
+            .pools
+            .as_ref()
+            .and_then(|it| Some((it, it.compressor?)))
+        else {
             return;
         };
         self.add_cache(1, spec.head_dim, None, compressor.ratio);
         let mut channels = spec.head_dim;
-        if let Some(indexer) = compressor.indexer {
-            self.add_indexer(indexer.heads, indexer.head_dim, compressor.ratio);
-            channels += indexer.head_dim;
+        if let Some(indexer) = &pools.indexer {
+            self.add_indexer(indexer, compressor.ratio);
+            if let IndexerKeys::Own(_) = indexer.keys {
+                channels += indexer.head_dim;
+            }
         }
         // An overlap doubles both the tokens and the channels.
         let copies = if compressor.overlaps { 4 } else { 1 };
         self.state_values += (2 * copies * compressor.ratio * channels) as u64;
     }
 
-    fn add_indexer(&mut self, heads: usize, head_len: usize, pool_len: usize) {
-        self.add_cache(1, head_len, None, pool_len);
-        self.indexer_scores = self.indexer_scores.max(heads.div_ceil(pool_len) as u64);
+    /// Where such an indexer pools its keys, llama.cpp keeps room for a pooled key and any gates with every token.
+    fn add_token_indexer(&mut self, indexer: &IndexerSpec) {
+        self.add_indexer(indexer, 1);
+        if let IndexerKeys::Own(compressor) = indexer.keys
+            && compressor.ratio > 1
+        {
+            let further = 1 + usize::from(compressor.gates.is_some());
+            self.add_cache(further, indexer.head_dim, None, 1);
+        }
+    }
+
+    fn add_indexer(&mut self, indexer: &IndexerSpec, pool_len: usize) {
+        self.add_cache(1, indexer.head_dim, None, pool_len);
+        self.indexer_scores = self
+            .indexer_scores
+            .max(indexer.heads.div_ceil(pool_len) as u64);
     }
 
     fn add_cache(&mut self, heads: usize, head_len: usize, window: Option<usize>, pool_len: usize) {

@@ -68,6 +68,14 @@ pub enum Site {
     Table,
     /// The low-rank vector inside the head's hyper-connection.
     HeadStreamsLatent,
+    /// The mixer's input after an indexer's own norm.
+    IndexerQuery,
+    /// The compressed keys of attention, with one row for each pool of tokens.
+    Pool,
+    /// The normed stream that the low-rank path beside attention reads.
+    Laurel,
+    /// The low-rank vector inside that path.
+    LaurelLatent,
 }
 
 impl Site {

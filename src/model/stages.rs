@@ -1,6 +1,5 @@
 //! A model as a list of stages, which a stream of embedded tokens goes through in order.
 
-use std::collections::BTreeSet;
 use std::iter::once;
 use std::sync::Arc;
 
@@ -28,7 +27,6 @@ pub struct Model {
     pub slots: Vec<Slot>,
     /// The index of each tensor that takes no part in the forward pass, with the reason.
     pub unused: Vec<(usize, Unused)>,
-    pub warnings: BTreeSet<String>,
     pub layers: Vec<Layer>,
     pub head: Head,
     /// The MTP layers, if they were asked for.
@@ -72,17 +70,18 @@ impl Model {
         let embedding = Embedding::bind(&mut binder, &ends)?;
         let mut layers = vec![];
         let mut runtime = RuntimeShape::default();
+        let streams = ends.streams.map_or(1, |streams| streams.count);
         for index in 0..file.layers {
             let spec = (architecture.layer)(&file, index)?;
             let bind = |binder: &mut Binder| Layer::bind(binder, &spec, &embedding);
             layers.push(binder.in_layer(index, spec.required_biases, bind)?);
-            runtime.add_layer(&spec, file.width);
+            runtime.add_layer(&spec, file.width, streams);
         }
         if families::CACHING_PREDICTIONS.contains(&architecture.name) {
             // A layer that does not run must not make the file fail.
             let specs = (file.layers..file.stored_layers)
                 .flat_map(|index| (architecture.layer)(&file, index));
-            specs.for_each(|spec| runtime.add_layer(&spec, file.width));
+            specs.for_each(|spec| runtime.add_layer(&spec, file.width, streams));
         }
         let experts = layers.iter().map(Layer::experts_per_token).max();
         runtime.experts_per_token = experts.unwrap_or(0) as u64;
@@ -90,8 +89,12 @@ impl Model {
         runtime.trained_context = trained
             .filter(|&tokens| tokens > 0)
             .map(|tokens| tokens as u64);
-        let recorded_output = options.recorded_output.as_deref();
-        let head = Head::bind(&mut binder, &ends, &embedding.tokens, recorded_output)?;
+        let head = Head::bind(
+            &mut binder,
+            &ends,
+            &embedding.tokens,
+            options.records_output,
+        )?;
         let mut predictions = vec![];
         if options.runs_prediction_layers {
             predictions = bind_predictions(architecture, &file, &mut binder, &embedding, &head)?;
@@ -106,13 +109,12 @@ impl Model {
             context: options.context,
             slots: bound.slots,
             unused: bound.unused,
-            warnings: bound.warnings,
             layers,
             head,
             predictions,
             runtime,
             embedding,
-            shared_widths: bound.shared_widths,
+            shared_widths: bound.shared.iter().map(|&(_, width)| width).collect(),
         })
     }
 

@@ -25,8 +25,22 @@ pub struct Batch {
 /// The activations that one stage hands to the next.
 pub struct Stream {
     pub residual: Matrix, // (rows, width)
-    /// What layers store for later ones: keys and values, an indexer's top-k mask, or attention residuals.
+    /// What layers store for later ones.
     pub shared: Vec<Matrix>, // each (rows, a width of its own)
+}
+
+/// The content of a matrix in [`Stream::shared`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shared {
+    /// One of several sets of keys and values.
+    KeysAndValues(usize),
+    /// The saved residual of a block of layers.
+    Residual(usize),
+    /// An indexer's choice.
+    Masks,
+    /// Compressed keys.
+    Pools,
+    IndexerKeys,
 }
 
 impl Sequences {

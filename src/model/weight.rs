@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::pass::Alteration;
 use super::site::Site;
 use crate::gguf::{Pager, Span};
-use crate::kernels::{Scratch, Weights, prefetch, vectorized};
+use crate::kernels::{Scratch, Weights, math, prefetch, vectorized};
 use crate::quant::{Decoder, GgmlType, StoredRows};
 
 /// A multiple of every stored type's block, in values.
@@ -38,6 +38,8 @@ pub struct Weight {
     pub(super) bias: Option<Arc<[f32]>>,
     /// One factor for all matrices, or one for each.
     pub(super) scales: Arc<[f32]>,
+    /// One factor per stored row.
+    pub(super) row_scales: Option<Arc<[f32]>>,
 }
 
 impl Weight {
@@ -65,6 +67,11 @@ impl Weight {
     /// The factor on one matrix's product.
     pub fn scale(&self, matrix: usize) -> f32 {
         self.scales[matrix % self.scales.len()] * self.ty.product_factor()
+    }
+
+    /// The further factors on the rows of one matrix, if it has any.
+    pub fn row_scales(&self, matrix: usize) -> Option<&[f32]> {
+        Some(&self.row_scales.as_ref()?[matrix * self.matrix_rows + self.first_row..][..self.rows])
     }
 
     /// Multiply-adds for one input row through one matrix.
@@ -130,6 +137,12 @@ impl WeightMatrix<'_> {
         );
         if let Some(alteration) = &self.alteration {
             alteration.apply(row, first_column, out);
+        }
+        if let Some(scales) = self.weight.row_scales(self.matrix) {
+            vectorized(
+                #[inline(always)]
+                || math::scale(out, scales[row]),
+            );
         }
     }
 

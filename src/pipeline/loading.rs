@@ -6,11 +6,13 @@ use anyhow::{Context, Result, ensure};
 
 use super::console::{self, Console};
 use super::progress::{Progress, Unit};
+use super::running::CHUNKS_IN_IDENTITY;
 use super::{ModelSource, Pipeline, Settings};
 use crate::atomic::OutputGuard;
-use crate::engine::Memory;
+use crate::engine::{Identity, Memory, StoredCheckpoint};
 use crate::gguf::Gguf;
 use crate::hub;
+use crate::imatrix::chunks_fingerprint;
 use crate::kernels::{Arithmetic, Kernel};
 use crate::model::{Model, ModelOptions};
 use crate::text::{CalibrationData, ChunkOptions, Corpus, Tokenizer};
@@ -50,13 +52,6 @@ impl<'a> Pipeline<'a> {
         Ok((pipeline, Inputs { path, gguf, data }))
     }
 
-    /// Overrides, cuts and binds in one step.
-    pub fn load(&mut self, mut inputs: Inputs, options: ModelOptions) -> Result<(Model, Corpus)> {
-        self.apply_overrides(&mut inputs);
-        let mut corpus = self.cut(&inputs, &inputs.tokenizer()?)?;
-        Ok((self.bind(inputs, &mut corpus, options)?, corpus))
-    }
-
     pub fn apply_overrides(&mut self, inputs: &mut Inputs) {
         for key in self.settings.overrides.apply(&mut inputs.gguf) {
             self.warnings.push(format!(
@@ -65,7 +60,39 @@ impl<'a> Pipeline<'a> {
         }
     }
 
-    pub fn cut(&self, inputs: &Inputs, tokenizer: &Tokenizer) -> Result<Corpus> {
+    /// Cuts the data into chunks. Earlier releases tokenized some texts differently, and a run that resumes their
+    /// work does as they did. `is_begun` tells whether there is work on such chunks.
+    pub fn cut(
+        &self,
+        inputs: &Inputs,
+        is_begun: impl Fn(&Corpus) -> bool,
+    ) -> Result<(Tokenizer, Corpus)> {
+        let tokenizer = inputs.tokenizer()?;
+        let corpus = self.cut_with(inputs, &tokenizer)?;
+        for note in corpus
+            .notes
+            .iter()
+            .filter(|_| self.settings.corpus.is_none())
+        {
+            console::note(note);
+        }
+        if self.settings.resumes
+            && !is_begun(&corpus)
+            && let Some(tokenizer) = Tokenizer::former(&inputs.gguf.metadata)?
+            && let Ok(mut former) = self.cut_with(inputs, &tokenizer)
+            && is_begun(&former)
+        {
+            former.warnings.push(
+                "the checkpoint was begun by a version that tokenized some text, such as `~`, accents or long \
+                 numbers, unlike the model, and the run goes on in that way"
+                    .into(),
+            );
+            return Ok((tokenizer, former));
+        }
+        Ok((tokenizer, corpus))
+    }
+
+    fn cut_with(&self, inputs: &Inputs, tokenizer: &Tokenizer) -> Result<Corpus> {
         if let Some(corpus) = self.settings.corpus {
             return Ok(corpus.clone());
         }
@@ -76,11 +103,7 @@ impl<'a> Pipeline<'a> {
                 .context("-c 0 asks for the model's training length, but it gives no usable one")?;
         }
         options.memory = room_for_text(self.settings.memory_limit);
-        let corpus = Corpus::cut(&inputs.data, tokenizer, &inputs.gguf.metadata, &options)?;
-        for note in &corpus.notes {
-            console::note(note);
-        }
-        Ok(corpus)
+        Corpus::cut(&inputs.data, tokenizer, &inputs.gguf.metadata, &options)
     }
 
     /// Binds the model for the corpus's chunks, and takes over the warnings of both.
@@ -120,26 +143,27 @@ impl<'a> Pipeline<'a> {
                 model.architecture
             ));
         }
-        self.warnings.extend(model.warnings.iter().cloned());
         Ok(model)
     }
 }
 
 impl Inputs {
     /// Fails early on a file that is no model.
-    pub fn tokenizer(&self) -> Result<Tokenizer> {
+    fn tokenizer(&self) -> Result<Tokenizer> {
         Model::check_kind(&self.gguf)
             .and_then(|()| Tokenizer::from_metadata(&self.gguf.metadata))
             .with_context(|| cannot_use(&self.path))
     }
+}
 
-    /// The name of the tensor that gives the logits, which is the embedding if that is tied.
-    pub fn output_matrix(&self) -> &'static str {
-        match self.gguf.tensor("output.weight") {
-            Some(_) => "output.weight",
-            None => "token_embd.weight",
-        }
-    }
+/// Whether one of these checkpoints is of a job on these chunks.
+pub fn any_is_of(stored: &[StoredCheckpoint], corpus: &Corpus) -> bool {
+    let chunks = (
+        CHUNKS_IN_IDENTITY.into(),
+        chunks_fingerprint(&corpus.chunks),
+    );
+    let identity = Identity::from([chunks]);
+    stored.iter().any(|checkpoint| checkpoint.is_of(&identity))
 }
 
 /// Downloads the model if it has to.

@@ -13,6 +13,7 @@ use crate::engine::{
     ArrayReader, Checkpoints, Driver, Identity, Job, Memory, Needs, Plan, PlanOptions, Snapshot,
     StoredCheckpoint, UNSET, Wave, allowed_cpus,
 };
+use crate::gguf::Gguf;
 use crate::imatrix::{chunks_fingerprint, model_fingerprint};
 use crate::kernels::{Compute, Workspace};
 use crate::model::{Halt, Model, RopeOverrides};
@@ -108,7 +109,7 @@ impl Pipeline<'_> {
     /// values, so they must never change.
     pub fn identity(
         &self,
-        model: &Model,
+        model: &Gguf,
         corpus: &Corpus,
         own: impl IntoIterator<Item = (&'static str, String)>,
     ) -> Result<Identity> {
@@ -117,7 +118,7 @@ impl Pipeline<'_> {
             rope = UNSET.into();
         }
         let shared = [
-            ("model", model_fingerprint(&model.gguf)?),
+            ("model", model_fingerprint(model)?),
             (CHUNKS_IN_IDENTITY, chunks_fingerprint(&corpus.chunks)),
             (PRECISION_IN_IDENTITY, self.arithmetic.name().into()),
             (ROPE_IN_IDENTITY, rope),

@@ -51,6 +51,7 @@ impl Decoder {
             GgmlType::BF16 => |bytes, _, out| simple::bf16(bytes, out),
             GgmlType::Q8_0 => |bytes, _, out| simple::q8_0(bytes, out),
             GgmlType::F16 => |bytes, _, out| simple::f16(bytes, out),
+            GgmlType::F8_E4M3 => |bytes, _, out| simple::f8_e4m3(bytes, out),
             GgmlType::Q1_0 => each_block!(simple::q1_0),
             GgmlType::Q2_0 => each_block!(simple::q2_0),
             GgmlType::Q4_0 => each_block!(simple::q4_0),
@@ -123,6 +124,9 @@ impl Decoder {
             GgmlType::IQ5_K_R4 => each_block!(interleaved::ik_quants::iq5_k_r4, place),
             GgmlType::IQ4_KS_R4 => each_block!(interleaved::ik_quants::iq4_ks_r4, place, unit),
             GgmlType::IQ5_KS_R4 => each_block!(interleaved::ik_quants::iq5_ks_r4, place, unit),
+            GgmlType::IQ3_KS_R16 => each_block!(interleaved::ik_quants::iq3_ks_r16, place, unit),
+            GgmlType::IQ4_KS_R16 => each_block!(interleaved::ik_quants::iq4_ks_r16, place, unit),
+            GgmlType::IQ5_KS_R16 => each_block!(interleaved::ik_quants::iq5_ks_r16, place, unit),
             _ if ty.dialect() == Dialect::Ik => {
                 bail!(
                     "type {ty} is an old layout for Arm that only ik_llama.cpp still reads; {ADVICE}"
@@ -162,8 +166,13 @@ impl<'a> StoredRows<'a> {
         let ty = self.decoder.ty;
         let group_rows = ty.group_rows();
         assert_eq!(out.len(), rows.len() * columns.len());
-        let offset_of =
-            |column| group_rows * ty.row_bytes(column).expect("columns are whole blocks");
+        let offset_of = |column: usize| {
+            assert!(
+                column.is_multiple_of(ty.block_len()),
+                "columns are whole blocks"
+            );
+            group_rows * ty.row_header_bytes() + column / ty.block_len() * ty.group_block_bytes()
+        };
         let blocks = offset_of(columns.start)..offset_of(columns.end);
         for (index, row) in rows.enumerate() {
             let place = row % group_rows;
@@ -182,6 +191,7 @@ impl<'a> StoredRows<'a> {
                 GgmlType::F32 => simple::f32(bytes, out),
                 GgmlType::F16 => simple::f16(bytes, out),
                 GgmlType::BF16 => simple::bf16(bytes, out),
+                GgmlType::F8_E4M3 => simple::f8_e4m3(bytes, out),
                 GgmlType::Q8_0 => simple::q8_0(bytes, out),
                 _ => (self.decoder.decode_blocks)(bytes, RowInGroup { place, unit }, out),
             }

@@ -17,6 +17,6 @@ mod types;
 pub use codebook::{Codebook, GRID_RUN, GroupScale, Levels, PointGrid, SCALE_GROUP};
 pub use decoder::{Decoder, StoredRows};
 pub use encoders::MINUS;
-pub use quantizable::{is_quantizable, is_quantizable_by_ik};
+pub use quantizable::{is_quantizable, is_quantizable_by_ik, is_quantizable_in};
 pub use scaling::{BlockScales, MOST_GROUPS, Scaling};
 pub use types::{Dialect, GgmlType};

@@ -16,13 +16,30 @@ const COPIED_BY_LLAMA_CPP: &[&str] = &[
     "shortconv.conv.weight",
     "indexer.q_proj.weight",
     "indexer.k_proj.weight",
+    "engram_gate.weight",
+];
+/// Those that llama.cpp copies in one architecture only.
+const COPIED_IN: [(&str, &str); 2] = [
+    (
+        "glm5-next",
+        "hc_ indexer.attn_q_b indexer.attn_k indexer.proj indexer_compressor_gate indexer_compressor_ape \
+         ssm_f_a. ssm_f_b. ssm_g_a. ssm_g_b. ssm_beta. attn_kv_a_mqa. attn_k_b. attn_v_b.",
+    ),
+    ("kimi-k31", "indexer.attn_q_b indexer.attn_k indexer.proj"),
 ];
 /// Those that only ik_llama.cpp copies, whatever the rules say.
 const COPIED_BY_IK: &[&str] = &["ssm_x.weight", "ssm_dt.weight"];
 
-/// Whether llama.cpp's `llama-quantize` would convert this tensor, rather than copy it.
+/// Whether llama.cpp's `llama-quantize` would convert this tensor, rather than copy it, in most architectures.
 pub fn is_quantizable(name: &str, shape: &[usize]) -> bool {
     is_weight_matrix(name, shape) && !COPIED_BY_LLAMA_CPP.iter().any(|part| name.contains(part))
+}
+
+/// Whether it would in this architecture.
+pub fn is_quantizable_in(architecture: &str, name: &str, shape: &[usize]) -> bool {
+    let own = COPIED_IN.iter().filter(|(its, _)| *its == architecture);
+    let mut copied = own.flat_map(|(_, parts)| parts.split(' '));
+    is_quantizable(name, shape) && !copied.any(|part| name.contains(part))
 }
 
 /// Whether ik_llama.cpp's quantizer would convert this tensor.

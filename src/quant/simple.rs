@@ -46,6 +46,22 @@ pub fn f16(bytes: &[u8], out: &mut [f32]) {
     }
 }
 
+/// A sign, four bits of exponent and three of mantissa. The largest magnitude stands for NaN, and there is no infinity.
+#[inline(always)]
+pub fn f8_e4m3(bytes: &[u8], out: &mut [f32]) {
+    const BIAS_DIFFERENCE: u32 = (127 - 7) << 23;
+    const SMALLEST: f32 = 1.0 / (1 << 9) as f32;
+    for (out, &byte) in out.iter_mut().zip(bytes) {
+        let magnitude = u32::from(byte & 0x7f);
+        let unsigned = match magnitude {
+            ..8 => (magnitude as f32 * SMALLEST).to_bits(),
+            0x7f => f32::NAN.to_bits(),
+            _ => (magnitude << 20) + BIAS_DIFFERENCE,
+        };
+        *out = f32::from_bits(unsigned | u32::from(byte & 0x80) << 24);
+    }
+}
+
 #[inline(always)]
 pub fn q8_0(bytes: &[u8], out: &mut [f32]) {
     let (blocks, _) = bytes.as_chunks::<34>();

@@ -54,6 +54,7 @@ ggml_types! {
     F32 = 0, "f32", 1, 4, 0, 1, Both;
     F16 = 1, "f16", 1, 2, 0, 1, Both;
     BF16 = 30, "bf16", 1, 2, 0, 1, Both;
+    F8_E4M3 = 43, "f8_e4m3", 1, 1, 0, 1, Both;
     I8 = 24, "i8", 1, 1, 0, 1, Both;
     I16 = 25, "i16", 1, 2, 0, 1, Both;
     I32 = 26, "i32", 1, 4, 0, 1, Both;
@@ -133,6 +134,9 @@ ggml_types! {
     IQ5_K_R4 = 340, "iq5_k_r4", 256, 176, 0, 4, Ik;
     IQ4_KS_R4 = 344, "iq4_ks_r4", 256, 136, 4, 4, Ik;
     IQ5_KS_R4 = 352, "iq5_ks_r4", 256, 168, 4, 4, Ik;
+    IQ3_KS_R16 = 346, "iq3_ks_r16", 32, 13, 4, 16, Ik;
+    IQ4_KS_R16 = 345, "iq4_ks_r16", 32, 17, 4, 16, Ik;
+    IQ5_KS_R16 = 347, "iq5_ks_r16", 32, 21, 4, 16, Ik;
     MXFP4_R8 = 353, "mxfp4_r8", 32, 17, 0, 8, Ik;
     Q4_0_4X4 = 31, "q4_0_4x4", 32, 18, 0, 4, Ik;
     Q4_0_4X8 = 32, "q4_0_4x8", 32, 18, 0, 4, Ik;
@@ -183,6 +187,15 @@ impl GgmlType {
         self.layout().block_bytes
     }
 
+    /// Bytes of the blocks that all rows of a group have for the same columns.
+    pub(super) const fn group_block_bytes(self) -> usize {
+        match self {
+            // A row's share is 12¾ bytes, and a group is padded so that its rows have whole ones.
+            Self::IQ3_KS_R16 => 204,
+            _ => self.block_bytes() * self.group_rows(),
+        }
+    }
+
     pub(super) const fn row_header_bytes(self) -> usize {
         self.layout().row_header_bytes
     }
@@ -213,7 +226,8 @@ impl GgmlType {
             return None;
         }
         (len / layout.block_len)
-            .checked_mul(layout.block_bytes)?
+            .checked_mul(self.group_block_bytes())?
+            .div_ceil(layout.group_rows)
             .checked_add(layout.row_header_bytes)
     }
 }

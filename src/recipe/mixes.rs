@@ -3,7 +3,7 @@
 use super::Quantizer;
 use crate::gguf::{DEFAULT_ALIGNMENT, layer_of, name_in_layer, split_name};
 use crate::quant::GgmlType::{self, *};
-use crate::quant::is_quantizable;
+use crate::quant::is_quantizable_in;
 use crate::stats::{Report, TensorSummary};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,6 +63,7 @@ struct Traits {
     experts: usize,
     is_tied: bool,
     is_falcon: bool,
+    is_glm5_next: bool,
     /// Whether four heads or more share their keys and values.
     shares_heads: bool,
     is_70b: bool,
@@ -91,7 +92,7 @@ impl Mix {
         let traits = Traits::of(report);
         let tensor_bytes = |tensor: &TensorSummary| {
             let TensorSummary { name, shape, .. } = tensor;
-            let types = match is_quantizable(name, shape) {
+            let types = match is_quantizable_in(&report.model.architecture, name, shape) {
                 true => {
                     let wanted = self.type_of(name, shape[0], &traits);
                     [wanted, Quantizer::Llama.fallback(wanted), F16]
@@ -118,6 +119,8 @@ impl Mix {
 
     fn type_of(self, name: &str, width: usize, traits: &Traits) -> GgmlType {
         let (layer, kind) = split_name(name);
+        // llama.cpp looks for parts of names, so it takes an indexer's keys for those of attention.
+        let kind = kind.trim_start_matches("indexer.");
         let is_table = matches!(kind, "token_embd" | "per_layer_token_embd");
         let special = match layer {
             None if kind == "output" || (is_table && traits.is_tied) => {
@@ -127,6 +130,12 @@ impl Mix {
                 "IQ2_S" | "IQ2_M" | "IQ3_XXS" if is_table => Some(IQ3_S),
                 _ => (is_table && self.is_tiny()).then_some(Q2_K),
             },
+            Some(_)
+                if traits.is_glm5_next
+                    && matches!(kind, "attn_q_a" | "attn_q_b" | "nextn.eh_proj") =>
+            {
+                Some(Q8_0)
+            }
             Some(layer) if self.is_tiny() => self.in_tiny_mix(kind, layer, traits),
             Some(layer) if is_values(kind) => Some(self.values_type(layer, traits)),
             Some(layer) if kind.contains("ffn_down") => self.down_type(layer, traits),
@@ -279,6 +288,7 @@ impl Traits {
                 .unwrap_or(0),
             is_tied: report.has_tied_embedding(),
             is_falcon: architecture == "falcon",
+            is_glm5_next: architecture == "glm5-next",
             shares_heads: heads_per_value >= Some(4),
             is_70b: match (architecture, layers) {
                 ("llama", 80) => heads_per_value > Some(1),

@@ -4,7 +4,8 @@ use anyhow::{Result, bail, ensure};
 
 use super::errors::{measured_types, relative_error};
 use crate::quant::GgmlType::{self, *};
-use crate::quant::{Codebook, Dialect, is_quantizable, is_quantizable_by_ik};
+use crate::quant::{Codebook, Dialect, is_quantizable_by_ik, is_quantizable_in};
+use crate::stats::TensorSummary;
 
 /// Who will apply the recipe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,8 +49,10 @@ impl Quantizer {
     }
 
     /// Whether a recipe chooses this tensor's type. Any other tensor is copied.
-    pub(super) fn converts(self, name: &str, shape: &[usize]) -> bool {
-        is_quantizable(name, shape) && (self != Self::Ik || is_quantizable_by_ik(name, shape))
+    pub(super) fn converts(self, architecture: &str, tensor: &TensorSummary) -> bool {
+        let TensorSummary { name, shape, .. } = tensor;
+        is_quantizable_in(architecture, name, shape)
+            && (self != Self::Ik || is_quantizable_by_ik(name, shape))
     }
 
     /// The block length in which this project's CPU code rounds the input of such weights.

@@ -75,7 +75,7 @@ impl<'a> Planner<'a> {
             policy
                 .palette
                 .quantizer
-                .converts(&it.summary.name, &it.summary.shape)
+                .converts(&report.model.architecture, it.summary)
         });
         let of = |tensor: TensorCosts<'a>| {
             let name = tensor.summary.name.as_str();
@@ -95,7 +95,7 @@ impl<'a> Planner<'a> {
         policy: &TypePolicy,
         errors: &OwnErrors,
     ) -> Result<Self> {
-        policy.check_pins(&tensors)?;
+        policy.check_pins(&report.model.architecture, &tensors)?;
         let quantizer = policy.palette.quantizer;
         let header_bytes =
             report.model.header_bytes + IMATRIX_KEY_BYTES + policy.further_header_bytes;
@@ -116,7 +116,7 @@ impl<'a> Planner<'a> {
         let mut group_of_tie = HashMap::new();
         for tensor in tensors {
             let (name, shape) = (&tensor.summary.name, &tensor.summary.shape);
-            if !quantizer.converts(name, shape) {
+            if !quantizer.converts(&report.model.architecture, tensor.summary) {
                 let copy = tensor.choice(tensor.stored, &policy.palette);
                 planner.fixed_bytes += copy.bytes;
                 planner.copied.push(copy);

@@ -110,12 +110,14 @@ impl TypePolicy {
     }
 
     /// Fails if a pin matches nothing, or has no type that suits a tensor.
-    pub(super) fn check_pins(&self, tensors: &[TensorCosts]) -> Result<()> {
+    pub(super) fn check_pins(&self, architecture: &str, tensors: &[TensorCosts]) -> Result<()> {
         let mut is_used = vec![false; self.pins.len()];
         for tensor in tensors {
-            let TensorSummary { name, shape, .. } = tensor.summary;
-            if self.palette.quantizer.converts(name, shape)
-                && let Some(index) = self.pin_of(name)
+            if self
+                .palette
+                .quantizer
+                .converts(architecture, tensor.summary)
+                && let Some(index) = self.pin_of(&tensor.summary.name)
             {
                 is_used[index] = true;
                 self.pins[index].check_suits(tensor)?;

@@ -25,6 +25,8 @@ const PRIOR_TOKENS: f64 = 2.0;
 pub struct Squares {
     /// Copied on write: snapshots of the totals and imatrix entries share them.
     pub sums: Arc<Vec<f64>>, // (matrices, width)
+    /// The sums of the inputs themselves, if they are kept.
+    pub signed_sums: Option<Arc<Vec<f64>>>, // (matrices, width)
     /// Rows that went through each matrix.
     pub counts: Vec<u64>,
 }
@@ -40,13 +42,16 @@ pub struct SquaresObserver<'a> {
 }
 
 impl Squares {
-    pub fn empty(slot: &Slot) -> Self {
+    pub fn empty(slot: &Slot, has_signed_sums: bool) -> Self {
+        let zeros = || Arc::new(vec![0.0; slot.width * slot.matrices]);
         Self {
-            sums: Arc::new(vec![0.0; slot.width * slot.matrices]),
+            sums: zeros(),
+            signed_sums: has_signed_sums.then(zeros),
             counts: vec![0; slot.matrices],
         }
     }
 
+    /// Signed sums take as much again.
     pub fn bytes(slot: &Slot) -> usize {
         (slot.width + 1) * slot.matrices * size_of::<f64>()
     }
@@ -56,41 +61,53 @@ impl Squares {
     }
 
     fn deep_copy(&self) -> Self {
-        let mut sums = vec![0.0; self.sums.len()];
-        let parts = sums.chunks_mut(TASK_SUMS).zip(self.sums.chunks(TASK_SUMS));
-        parallel::for_each(parts, |(copy, own)| copy.copy_from_slice(own));
+        let copy = |own: &Arc<Vec<f64>>| {
+            let mut sums = vec![0.0; own.len()];
+            let parts = sums.chunks_mut(TASK_SUMS).zip(own.chunks(TASK_SUMS));
+            parallel::for_each(parts, |(copy, own)| copy.copy_from_slice(own));
+            Arc::new(sums)
+        };
         Self {
-            sums: Arc::new(sums),
+            sums: copy(&self.sums),
+            signed_sums: self.signed_sums.as_ref().map(copy),
             counts: self.counts.clone(),
         }
     }
 
     /// `by_matrix` has the input's rows for each matrix.
     fn add(&mut self, input: &Input, by_matrix: &[Range<usize>]) {
-        let width = self.width();
-        let matrices = by_matrix.iter().filter(|rows| !rows.is_empty()).count();
-        let task_len = parallel::items_per_task(matrices * width, TASK_COLUMNS);
-        let mut tasks = vec![];
-        let by_width = Arc::make_mut(&mut self.sums).chunks_exact_mut(width);
-        for ((sums, count), rows) in by_width.zip(&mut self.counts).zip(by_matrix) {
+        for (count, rows) in self.counts.iter_mut().zip(by_matrix) {
             *count += rows.len() as u64;
-            if !rows.is_empty() {
-                let parts = (0..).step_by(task_len).zip(sums.chunks_mut(task_len));
-                tasks.extend(parts.map(|(first_column, sums)| (rows, first_column, sums)));
-            }
         }
-        parallel::for_each(tasks, |(rows, first_column, sums)| {
-            vectorized(
-                #[inline(always)]
-                || {
-                    for block in input.block_squares(rows.clone()) {
-                        for (sum, &partial) in sums.iter_mut().zip(&block[first_column..]) {
-                            *sum += f64::from(partial);
+        parallel::for_each(
+            tasks(&mut self.sums, by_matrix),
+            |(rows, first_column, sums)| {
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        for block in input.block_squares(rows) {
+                            add_widened(sums, &block[first_column..]);
                         }
-                    }
-                },
-            );
-        });
+                    },
+                );
+            },
+        );
+        let Some(signed_sums) = &mut self.signed_sums else {
+            return;
+        };
+        parallel::for_each(
+            tasks(signed_sums, by_matrix),
+            |(rows, first_column, sums)| {
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        for row in rows {
+                            add_widened(sums, &input.values().row(row)[first_column..]);
+                        }
+                    },
+                );
+            },
+        );
     }
 
     fn importance(&self, matrix: usize) -> Vec<f32> {
@@ -100,6 +117,31 @@ impl Squares {
         sums.iter()
             .map(|sum| (sum + PRIOR_TOKENS * mean).max(1e-20) as f32)
             .collect()
+    }
+}
+
+/// Cuts the sums of the matrices that have rows into parts. Each comes with those rows and its first column.
+fn tasks<'a>(
+    sums: &'a mut Arc<Vec<f64>>,
+    by_matrix: &[Range<usize>],
+) -> Vec<(Range<usize>, usize, &'a mut [f64])> {
+    let width = sums.len() / by_matrix.len();
+    let matrices = by_matrix.iter().filter(|rows| !rows.is_empty()).count();
+    let task_len = parallel::items_per_task(matrices * width, TASK_COLUMNS);
+    let mut tasks = vec![];
+    for (sums, rows) in Arc::make_mut(sums).chunks_exact_mut(width).zip(by_matrix) {
+        if !rows.is_empty() {
+            let parts = (0..).step_by(task_len).zip(sums.chunks_mut(task_len));
+            tasks.extend(parts.map(|(first_column, sums)| (rows.clone(), first_column, sums)));
+        }
+    }
+    tasks
+}
+
+#[inline(always)]
+fn add_widened(sums: &mut [f64], values: &[f32]) {
+    for (sum, &value) in sums.iter_mut().zip(values) {
+        *sum += f64::from(value);
     }
 }
 
@@ -122,7 +164,10 @@ impl<'a> SquaresObserver<'a> {
         Self {
             slots,
             first_slot,
-            squares: slots.iter().map(Squares::empty).collect(),
+            squares: slots
+                .iter()
+                .map(|slot| Squares::empty(slot, false))
+                .collect(),
             observed_rows: rows,
         }
     }

@@ -38,12 +38,20 @@ pub struct LayerTotals {
 }
 
 impl Totals {
-    pub fn empty(model: &Model) -> Self {
+    pub fn empty(model: &Model, has_signed_sums: bool) -> Self {
         Self {
             layers: vec![LayerTotals::default(); model.layers.len()],
-            squares: model.slots.iter().map(Squares::empty).collect(),
+            squares: model
+                .slots
+                .iter()
+                .map(|slot| Squares::empty(slot, has_signed_sums))
+                .collect(),
             ..Self::default()
         }
+    }
+
+    pub fn has_signed_sums(&self) -> bool {
+        self.squares.iter().any(|it| it.signed_sums.is_some())
     }
 
     /// Lists the chunks that have been added.

@@ -13,13 +13,18 @@ use crate::support::entries::{self, Entries, errors};
 use crate::support::routing::Rerouting;
 use crate::support::tiny::{self, Reference, Tiny};
 
-const TOLERANCE: f64 = 2e-3;
+pub const TOLERANCE: f64 = 2e-3;
 const BLOCK_INDEXER: [&str; 2] = ["indexer.q_proj.weight", "indexer.k_proj.weight"];
 /// In two chunks of 64 tokens.
 const SCORED_TOKENS: f64 = 62.0;
 
 /// Names that neither reference knows, each with the case whose stored result it must give.
 const SECOND_NAMES: [(&str, &str); 2] = [("cohere2_moe", "cohere2moe"), ("glm5next", "glm5-next")];
+
+/// Older builds of llama.cpp give tied embeddings no entry, and without flash attention run no indexer of blocks.
+fn is_missing_from_older_builds(name: &str) -> bool {
+    name == "token_embd.weight" || BLOCK_INDEXER.iter().any(|kind| name.ends_with(kind))
+}
 
 /// Every entry and the perplexity must agree. But on the default path a near tie may send one token to another
 /// expert. Then every entry before that choice must still agree, and so must the median one.
@@ -32,8 +37,9 @@ pub fn assert_agrees(folder: &Folder, flags: &str, reference: &Outcome) {
         ));
         let mut ours = folder.entries(&output);
         ours.retain(|name, _| is_compared(name));
-        // Without flash attention, llama.cpp does not run an indexer of blocks.
-        ours.retain(|name, _| !BLOCK_INDEXER.iter().any(|kind| name.ends_with(kind)));
+        ours.retain(|name, _| {
+            reference.entries.contains_key(name) || !is_missing_from_older_builds(name)
+        });
         assert!(
             ours.keys().eq(reference.entries.keys()),
             "the entries are {:?}",
@@ -114,7 +120,16 @@ fn each_weight_type_agrees_with_llama_cpp() {
 #[test]
 fn each_architecture_runs_from_q8_0() {
     check_each(tiny::cases(), |case| {
-        let from = |weights| Folder::with(&Tiny::new(case).weights(weights).build()).imatrix(JOB);
+        // In its five layers, other choices of keys would drown the effect of the rounding itself.
+        let flags = if *case == "mistral-large4" {
+            "-okv mistral-large4.attention.indexer.top_k=int:64"
+        } else {
+            ""
+        };
+        let from = |weights| {
+            Folder::with(&Tiny::new(case).weights(weights).build())
+                .imatrix(&format!("{JOB} {flags}"))
+        };
         let errors = errors(&from(GgmlType::Q8_0), &from(GgmlType::F32));
         // Q8_0 moves a weight by about 0.4%, and a few tokens to other experts.
         assert!(
@@ -160,6 +175,9 @@ fn counts_are_the_rows_that_each_weight_saw() {
                 && (name.contains(".attn_k_b") || name.contains(".attn_v_b"));
             let rows_per_token = if name.contains("_exps") {
                 2.0
+            } else if *case == "deepseek41" && name == "blk.1.indexer.attn_k.weight" {
+                // It gets a row for each pool of two tokens.
+                0.5
             } else if pools_heads {
                 4.0
             } else {

@@ -3,7 +3,7 @@
 use lim_imatrix::gguf::{TensorData, Value};
 use lim_imatrix::quant::GgmlType;
 
-use crate::harness::{Folder, JOB, check_each};
+use crate::harness::{Folder, JOB, check_each, native};
 use crate::support::tiny::{self, Model, Tiny};
 
 const LFS_POINTER: &[u8] = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n";
@@ -49,7 +49,7 @@ fn what_is_named_in_place_of_a_model_gets_its_way_out() {
     folder.write("joined.gguf", joined);
     let cases = [
         ("hub", "convert_hf_to_gguf.py"),
-        (".", "such as ./joined.gguf"),
+        (".", &native("such as ./joined.gguf")),
         ("owner/Model-7B-GGUF:Q8_0", "-hf owner/Model-7B-GGUF:Q8_0"),
         ("https://huggingface.co/owner/model", "-hf owner/model"),
         ("m.gguf.part1of2", "join all pieces"),
@@ -326,6 +326,7 @@ fn an_output_never_replaces_an_input_or_another_output() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "Windows allows no control character in a name")]
 fn control_characters_in_a_warning_are_shown_as_escapes() {
     let folder = Folder::new("llama");
     folder.write(
@@ -351,15 +352,8 @@ fn an_unknown_architecture_gets_the_nearest_names() {
 }
 
 #[test]
-fn chunks_in_which_an_indexer_of_blocks_would_choose_are_warned_of_or_refused() {
-    let fewer_blocks = "--override-kv minimax-m3.attention.indexer.top_k=int:3";
-    let folder = Folder::new("minimax-m3");
-    folder.write("long.txt", tiny::text(1, 5000));
-    let long_chunks = format!("-m model.gguf -f long.txt -c 2049 {fewer_blocks}");
-    folder.refuses(&long_chunks, &["indexer", "-c 48"]);
-    folder
-        .job(fewer_blocks)
-        .says(&["warning", "indexer", "-c 48"]);
-    let run = folder.job(&format!("{fewer_blocks} -c 48"));
-    assert!(!run.stderr.contains("indexer"), "{run}");
+fn weights_with_a_hadamard_transform_folded_in_are_refused() {
+    let mut model = Tiny::new("qwen3").build();
+    model.metadata.set("prism.hadamard.version", 1u32);
+    Folder::with(&model).refuses(JOB, &["prism.hadamard"]);
 }

@@ -57,7 +57,10 @@ fn the_output_tensor_gets_an_entry_only_on_request() {
         outside_layers("llama", "--process-output --no-ppl"),
         "output.weight"
     );
-    assert_eq!(outside_layers("llama-tied", "--process-output"), "");
+    assert_eq!(
+        outside_layers("llama-tied", "--process-output"),
+        "token_embd.weight"
+    );
     let by_name = "--process-output --output-tensor-name token_embd.weight";
     assert_eq!(outside_layers("llama-tied", by_name), "token_embd.weight");
 }

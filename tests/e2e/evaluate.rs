@@ -144,6 +144,7 @@ fn it_is_pointed_out_when_rounded_activations_reverse_the_order() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "Windows allows no < or | in a name")]
 fn every_format_has_the_same_figures_and_no_private_folder() {
     let folder = Folder::new("llama");
     for (path, step) in [

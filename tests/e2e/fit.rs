@@ -2,17 +2,18 @@
 //!
 //! To write that again, start llama.cpp b10572's `ggml-rpc-server`, which stands in for a GPU, and run
 //!
-//!     LLAMA_RPC=127.0.0.1:50052 LLAMA_CPP_BIN=DIR cargo test --test e2e -- --ignored fit::regenerate
+//!     LLAMA_RPC=127.0.0.1:50052 LLAMA_CPP_BIN=DIR LLAMA_CPP_PYTHON=FILE cargo test --test e2e -- --ignored fit::regenerate
 
 use lim_imatrix::gguf::Gguf;
 use lim_imatrix::quant::GgmlType;
 use lim_imatrix::recipe::{GPU, Host, Machine, Placement, RAM};
 use lim_imatrix::stats::Report;
 
-use crate::harness::{Folder, JOB, Run, check_each};
+use crate::harness::{Folder, JOB, Run, check_each, native};
+use crate::library;
 use crate::llama_cpp::required_path;
 use crate::support::released::stored;
-use crate::support::tiny::{self, Tiny};
+use crate::support::tiny::{self, Reference, Tiny};
 
 const MIB: f64 = (1 << 20) as f64;
 /// llama.cpp logs hundredths of a MiB, so a state is measured for this many sequences.
@@ -53,8 +54,38 @@ fn with_placement<T>(case: &str, judge: impl FnOnce(&Folder, &Placement) -> T) -
     judge(&folder, &Host::new(machine, &report).unwrap().place(sizes))
 }
 
+/// Adds up the MiB of the buffers of one kind on one device.
+fn sum(log: &str, [device, kind]: [&str; 2]) -> f64 {
+    let lines = log.lines().filter(|line| line.contains(device));
+    let sizes = lines.filter_map(|line| line.split_once(&format!(" {kind} buffer size =")));
+    let number = |(_, rest): (_, &str)| rest.split_whitespace().next()?.parse::<f64>().ok();
+    sizes.map(|size| number(size).unwrap()).sum::<f64>() + 0.0
+}
+
+/// The library has no stand-in for a GPU, so it cannot tell where the weights go.
+fn sizes_in_library(folder: &Folder, placement: &Placement) -> String {
+    let command = placement.command("model.gguf");
+    let value = |flag| {
+        command
+            .split(' ')
+            .skip_while(|&word| word != flag)
+            .nth(1)
+            .unwrap()
+    };
+    let cache_type = GgmlType::from_name(value("-ctk")).unwrap().id();
+    let [one, many] = [1.0, SEQUENCES].map(|sequences| {
+        library::run(
+            folder,
+            &format!("memory model.gguf {} {cache_type} {sequences}", value("-c")),
+        )
+        .stderr
+    });
+    let state = sum(&many, ["CPU", "RS"]) + sum(&many, ["CPU", "state"]);
+    format!("- - {:.2} {state:.2}", sum(&one, ["CPU", "KV"]))
+}
+
 #[test]
-#[ignore = "writes a fixture, and needs LLAMA_CPP_BIN and LLAMA_RPC"]
+#[ignore = "writes a fixture, and needs LLAMA_CPP_BIN, LLAMA_RPC and LLAMA_CPP_PYTHON"]
 fn regenerate() {
     let rpc = std::env::var("LLAMA_RPC").unwrap();
     let program = required_path("LLAMA_CPP_BIN").join("llama-completion");
@@ -62,6 +93,9 @@ fn regenerate() {
         "case, and MiB of: weights on the GPU, in RAM, KV cache, 64 recurrent states\n".to_owned();
     for case in cases() {
         let sizes = with_placement(&case, |folder, placement| {
+            if tiny::checked_by(Reference::Library).any(|new| new == case) {
+                return sizes_in_library(folder, placement);
+            }
             let command = placement
                 .command("model.gguf")
                 .replace(" --cache-ram 0", "");
@@ -75,19 +109,6 @@ fn regenerate() {
                 let log = Run::of(&args, command.output().unwrap()).stderr;
                 assert!(log.contains("graph_reserve"), "{case}: {log}");
                 log
-            };
-            let sum = |log: &str, [device, kind]: [&str; 2]| -> f64 {
-                let lines = log.lines().filter(|line| line.contains(device));
-                let sizes =
-                    lines.filter_map(|line| line.split_once(&format!(" {kind} buffer size =")));
-                let number = |(_, rest): (_, &str)| {
-                    rest.split_whitespace()
-                        .next()
-                        .unwrap()
-                        .parse::<f64>()
-                        .unwrap()
-                };
-                sizes.map(number).sum::<f64>() + 0.0
             };
             let (one, many) = (log(""), log(&format!("-np {SEQUENCES}")));
             let state = sum(&many, ["RPC", "RS"]) + sum(&many, ["RPC", "state"]);
@@ -126,6 +147,7 @@ fn weights_cache_and_state_are_those_that_llama_cpp_logs() {
         for (ours, theirs) in ours
             .into_iter()
             .zip(logged.expect("regenerate the fixture").split(' '))
+            .filter(|&(_, theirs)| theirs != "-")
         {
             let (ours, theirs) = (ours as f64 / MIB, theirs.parse::<f64>().unwrap());
             assert!(
@@ -189,7 +211,9 @@ fn more_room_than_q8_0_takes_gives_q8_0() {
     }
     let flags = "--report report.json --size 1TiB --vram 12GiB --context 1000 -o out";
     let run = folder.run(&format!("quantize {JOB} {flags}")).succeeded();
-    let command = "llama-server -m out/model-12GiB-VRAM-Q8_0.gguf -ngl 999 -c 1024 -ctk f16 -ctv f16 -fa on -np 1\n";
+    let command = &native(
+        "llama-server -m out/model-12GiB-VRAM-Q8_0.gguf -ngl 999 -c 1024 -ctk f16 -ctv f16 -fa on -np 1\n",
+    );
     assert!(run.stdout.contains(command), "{run}");
     let plan = folder
         .run(&format!("quantize {JOB} {flags} --dry-run"))

@@ -16,7 +16,7 @@ use lim_imatrix::quant::GgmlType;
 use crate::harness::{Folder, check_each};
 use crate::llama_cpp::{self, Outcome};
 use crate::support::entries::Entries;
-use crate::support::tiny::{self, Tiny};
+use crate::support::tiny::{self, Reference, Tiny};
 
 /// For `llama` only: in products with experts, llama.cpp rounds the activations to the weights' precision.
 pub const WEIGHT_TYPES: [GgmlType; 3] = [GgmlType::F16, GgmlType::BF16, GgmlType::Q8_0];
@@ -114,7 +114,8 @@ fn regenerate() {
         Some(names) => names.split(' ').any(|own| own == name(case, weights)),
         None => weights == GgmlType::F32,
     };
-    let cases = tiny::with_stored_results()
+    let cases = tiny::checked_by(Reference::B9222)
+        .chain(tiny::checked_by(Reference::B10572))
         .chain([tiny::WIDE])
         .map(|case| (case, GgmlType::F32));
     let cases = cases.chain(WEIGHT_TYPES.map(|weights| ("llama", weights)));

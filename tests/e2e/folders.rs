@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use crate::datasets::{text_records, texts, tokenize};
-use crate::harness::{Folder, check_each};
+use crate::harness::{Folder, check_each, native};
 use crate::records::{chunks_of, gzip};
 
 const PNG: &[u8] = b"\x89PNG\r\n\x1a\n";
@@ -76,7 +76,7 @@ fn a_folder_gives_its_training_split_its_code_or_its_texts() {
         let folder = folder_of(&format!("{read} {unread}"));
         assert_eq!(texts(&folder, "--dataset set").join(" "), *read);
         let first = read.split(' ').next().unwrap();
-        tokenize(&folder, "--dataset set").says(&["note: set gives", first, "left out"]);
+        tokenize(&folder, "--dataset set").says(&["note: set gives", &native(first), "left out"]);
     });
 }
 

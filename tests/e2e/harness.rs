@@ -17,6 +17,8 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_lim-imatrix");
 /// The usual inputs, for chunks of 64 tokens.
 pub const JOB: &str = "-m model.gguf -f text.txt -c 64";
 
+pub const NULL_DEVICE: &str = if cfg!(windows) { "NUL" } else { "/dev/null" };
+
 /// Holds `model.gguf`, and a `text.txt` of four chunks and a bit.
 pub struct Folder(TempDir);
 
@@ -180,6 +182,11 @@ impl Display for Run {
             "`{args}` ended with {code:?}\n-- stdout\n{stdout}\n-- stderr\n{stderr}"
         )
     }
+}
+
+/// Gives the paths in a text the separator that the system prints.
+pub fn native(text: &str) -> String {
+    text.replace('/', std::path::MAIN_SEPARATOR_STR)
 }
 
 /// Runs `check` on every item, so that one failure does not hide the others.

@@ -69,6 +69,7 @@ fn a_model_gives_the_results_and_scores_of_its_f32_copy() {
         ("qwen3moe", 64, GgmlType::IQ1_S_R4),
         (tiny::IK_LAYOUT, 64, GgmlType::Q8_KV_R8),
         ("gemma4-per-layer", 64, GgmlType::IQ1_BN),
+        ("mixtral", 96, GgmlType::IQ3_KS_R16),
         ("phi3-short", 256, GgmlType::IQ4_KS_R4),
     ];
     check_each(cases, |&(case, width, ty)| {

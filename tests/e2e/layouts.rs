@@ -239,7 +239,7 @@ fn tensors_that_a_conversion_drops_are_named() {
     };
     let mut tensors: Vec<_> = file.tensors().iter().map(copy).collect();
     tensors.push(TensorData::from_f32(
-        "blk.0.attn_q.weight.in_sum",
+        "blk.0.attn_q.weight.in_max",
         &[64],
         [-1.0; 64],
     ));
@@ -249,7 +249,7 @@ fn tensors_that_a_conversion_drops_are_named() {
     folder
         .run("--in-file later.gguf -o copy.gguf")
         .succeeded()
-        .says(&["warning", "attn_q.weight.in_sum", "dropped"]);
+        .says(&["warning", "attn_q.weight.in_max", "dropped"]);
 }
 
 #[test]

@@ -14,8 +14,9 @@ const EXACT: &str = "-fa off -ctk f32 -ctv f32 --fit off";
 pub const COMPARED: &str = "--chunks 2 --process-output";
 
 /// Of a deep model, only the first layers are compared. The output's entry and the perplexity stand for the others.
+/// AltUp's own tensors get no entries here, since no quantizer converts them.
 pub fn is_compared(tensor: &str) -> bool {
-    layer_of(tensor).is_none_or(|layer| layer < 5)
+    layer_of(tensor).is_none_or(|layer| layer < 5) && !tensor.contains(".altup_")
 }
 
 /// What a run of `llama-imatrix` gives.

@@ -2,6 +2,11 @@
 //!
 //! Those marked `#[ignore]` need more than Rust; `.ci/run` installs it and runs them.
 
+#![cfg_attr(
+    windows,
+    allow(unused_imports, reason = "some tests are for Unix only")
+)]
+
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -17,6 +22,7 @@ mod coverage;
 mod datasets;
 mod evaluate;
 mod examples;
+mod f8;
 mod fit;
 mod fixtures;
 mod folders;
@@ -24,6 +30,7 @@ mod formats;
 mod harness;
 mod ik_types;
 mod layouts;
+mod library;
 mod live;
 mod llama_cpp;
 mod long_context;
@@ -38,6 +45,7 @@ mod records;
 mod refine;
 mod scores;
 mod sensitivity;
+mod signed_sums;
 mod split;
 mod streams;
 mod text;

@@ -2,7 +2,7 @@
 
 use lim_imatrix::quant::GgmlType;
 
-use crate::harness::{Folder, JOB, Run, check_each};
+use crate::harness::{Folder, JOB, NULL_DEVICE, Run, check_each};
 use crate::support::tiny::Tiny;
 
 #[test]
@@ -67,8 +67,8 @@ fn an_output_never_replaces_a_valuable_file_of_another_kind() {
 const WRITERS: [&str; 10] = [
     "-m MODEL.gguf -f text.txt -c 64 --chunks 1 -o out",
     "-m MODEL.gguf -f text.txt -c 64 --chunks 1 -o out --output-format gguf",
-    "-m MODEL.gguf -f text.txt -c 64 --chunks 1 -o /dev/null --report out",
-    "-m MODEL.gguf -f text.txt -c 64 --chunks 1 -o /dev/null --html out",
+    "-m MODEL.gguf -f text.txt -c 64 --chunks 1 -o NULL --report out",
+    "-m MODEL.gguf -f text.txt -c 64 --chunks 1 -o NULL --html out",
     "-m MODEL.gguf -f text.txt -c 64 --chunks 1 -o MODEL.dat --in-file MODEL.dat --report out",
     "--in-file MODEL.dat -o out",
     "merge-reports MODEL.json -o out",
@@ -93,7 +93,8 @@ fn every_output_replaces_only_an_empty_file_or_an_earlier_result_for_its_model()
         } else {
             "out"
         };
-        let [ours, theirs] = ["model", "other"].map(|model| writer.replace("MODEL", model));
+        let [ours, theirs] = ["model", "other"]
+            .map(|model| writer.replace("MODEL", model).replace("NULL", NULL_DEVICE));
         folder.write(output, "");
         folder.run(&theirs).succeeded();
         let of_other_model = folder.read(output);

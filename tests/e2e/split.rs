@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::{Folder, JOB, check_each};
+use crate::harness::{Folder, JOB, assert_same, check_each};
 use crate::support::tiny::Tiny;
 
 fn job_on(shard: usize) -> String {
@@ -82,4 +82,40 @@ fn a_renamed_shard_is_explained() {
 fn an_output_never_replaces_a_shard() {
     let name = "part-00003-of-00004.gguf";
     four_shards().refuses(&format!("{} -o {name}", job_on(1)), &[name]);
+}
+
+#[test]
+fn a_table_of_per_layer_embeddings_may_be_kept_apart() {
+    const TABLE: &str = "per_layer_token_embd.weight";
+    let mut model = Tiny::new("qwen4exp").build();
+    let folder = Folder::with(&model);
+    let expected = folder.imatrix(JOB);
+    let mut table = model.clone();
+    table.tensors.retain(|tensor| tensor.name == TABLE);
+    folder.write("table.gguf", table.bytes());
+    folder.refuses(
+        &format!("{JOB} --ple model.gguf"),
+        &["--ple", "already has"],
+    );
+    folder.refuses(
+        &format!("{JOB} --ple table.gguf -o table.gguf --force"),
+        &["the model"],
+    );
+    folder
+        .run(&format!("{JOB} --shard table.gguf"))
+        .says(&["--ple"]);
+
+    model.edit(TABLE, |values| values.fill(0.0));
+    folder.write("model.gguf", model.bytes());
+    assert_same(
+        &folder.imatrix(&format!("{JOB} --ple table.gguf")),
+        &expected,
+    );
+    model.tensors.retain(|tensor| tensor.name != TABLE);
+    folder.write("model.gguf", model.bytes());
+    assert_same(
+        &folder.imatrix(&format!("{JOB} --ple table.gguf")),
+        &expected,
+    );
+    folder.refuses(JOB, &[TABLE]);
 }

@@ -24,17 +24,6 @@ fn long_pools_give_the_perplexity_of_llama_cpp() {
     assert!(error.abs() < 1e-5, "{error}");
 }
 
-#[test]
-fn a_context_in_which_the_indexer_would_choose_is_refused() {
-    let folder = Folder::new("deepseek4");
-    let flags = "--override-kv deepseek4.attention.indexer.top_k=int:15";
-    folder.refuses(&format!("{JOB} {flags}"), &["indexer", "-c 63 "]);
-    assert_same(
-        &folder.imatrix(&format!("{JOB} {flags} -c 63")),
-        &folder.imatrix(&format!("{JOB} -c 63")),
-    );
-}
-
 /// The quantizers want one value for each column of a tensor without a third axis.
 #[test]
 fn groups_that_are_stored_as_one_matrix_share_an_entry() {

@@ -1,4 +1,4 @@
-//! Architectures that no build of llama.cpp at hand runs, against `transformers`.
+//! Two architectures against `transformers`.
 //!
 //! To write the fixtures again, name a Python that has what `transformers_reference/main.py` needs:
 //!
@@ -139,21 +139,11 @@ fn a_prediction_layer_is_left_out_and_cannot_be_asked_for() {
 }
 
 #[test]
-fn a_context_in_which_the_indexer_would_choose_is_refused() {
-    check_each(tiny::checked_by(Reference::Transformers), |case| {
-        let folder = Folder::new(case);
-        let keeping = |keys: usize| format!("{JOB} -okv {case}.attention.indexer.top_k=int:{keys}");
-        folder.refuses(&keeping(60), &["indexer", "-c 60 "]);
-        assert_same(&folder.imatrix(&keeping(64)), &folder.imatrix(JOB));
-    });
-}
-
-#[test]
 fn keys_that_do_not_fit_are_refused() {
     let list = |values: &[u64]| Value::from_iter(values.iter().copied());
     let cases = [
         ("qwen4exp.ple.layers", list(&[0, 2]), "at most one"),
-        ("qwen4exp.ple.layers", list(&[3]), "at most one"),
+        ("qwen4exp.ple.layers", list(&[3]), "layers of the model"),
         (
             "qwen4exp.ple.layers",
             Value::from_iter([-1]),

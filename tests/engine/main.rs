@@ -1,5 +1,10 @@
 //! Tests of long runs through the real binary: limits, stops, faults, shards, probes, evaluation and refining.
 
+#![cfg_attr(
+    windows,
+    allow(unused_imports, reason = "some tests are for Unix only")
+)]
+
 #[allow(dead_code, reason = "these tests use a part")]
 #[path = "../e2e/harness.rs"]
 mod harness;

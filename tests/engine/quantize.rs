@@ -6,7 +6,7 @@ use lim_imatrix::gguf::Gguf;
 use lim_imatrix::quant::GgmlType;
 
 use crate::bad_chunks::{spoilt, text_of};
-use crate::harness::{Folder, JOB, Run, check_each};
+use crate::harness::{Folder, JOB, Run, check_each, native};
 use crate::smallest_limit_of;
 use crate::support::tiny::{self, Tiny};
 
@@ -235,7 +235,7 @@ fn mistakes_are_refused_before_any_work_and_a_dry_run_writes_nothing() {
     let before = folder.files();
     let plan = quantize(&folder, "--bpw 6 -o out --dry-run").stdout;
     for item in ["output: out/model-6bpw-Q", "disk: ", "time: roughly"] {
-        assert!(plan.contains(item), "{plan}");
+        assert!(plan.contains(&native(item)), "{plan}");
     }
     assert_eq!(folder.files(), before);
 }

@@ -55,6 +55,37 @@ fn checkpoints_resume_to_the_result_of_their_release() {
 }
 
 #[test]
+fn a_checkpoint_of_version_4_keeps_its_signed_sums_and_an_older_one_gives_none() {
+    let folder = Folder::new("mixtral");
+    let signed_sums = |name: &str| {
+        let mut imatrix = Imatrix::read(&folder.path(name), 16).unwrap();
+        imatrix
+            .entries
+            .remove("blk.1.ffn_down_exps.weight")
+            .unwrap()
+            .signed_sums
+    };
+    folder.write("old.gguf", stored(4, "imatrix.gguf"));
+    folder.write("new.gguf.checkpoint", stored(4, "chunks.checkpoint"));
+    folder
+        .job("--chunks 2 -c 16 -o new.gguf --resume")
+        .says(&["1 chunks of 2", "a wave at layer"]);
+    let [new, old] = ["new.gguf", "old.gguf"].map(|name| signed_sums(name).unwrap());
+    assert!(
+        new.iter()
+            .zip(old.iter())
+            .all(|(new, old)| (new - old).abs() < 1e-2),
+        "{new:?} against {old:?}"
+    );
+
+    folder.write("new.gguf.checkpoint", stored(3, "chunks.checkpoint"));
+    folder
+        .job(&format!("{FLAGS} -o new.gguf --resume"))
+        .says(&["resuming"]);
+    assert!(signed_sums("new.gguf").is_none());
+}
+
+#[test]
 fn checkpoints_of_version_1_keep_their_chunks_and_measure_their_probes_again() {
     check_each(
         [("chunks", "a wave at layer"), ("probes", "measured again")],

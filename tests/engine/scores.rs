@@ -111,7 +111,10 @@ fn every_quantizable_tensor_that_runs_has_a_sensitivity() {
             let is_looked_up = tensor.name.contains("attn_compressor_ape");
             let is_read = tensor.has_entry || is_looked_up || !tensor.name.starts_with("blk.");
             // Only these indexers leave keys out of so short a sequence.
-            let chooses = ["glm-dsa", "deepseek32"].contains(case);
+            let chooses = case.ends_with("-sparse")
+                || "glm-dsa deepseek32 dots3note hy_v4 mistral-large4 deepseek41 kimi-k31"
+                    .split(' ')
+                    .any(|it| it == *case);
             let runs = is_read && (chooses || !tensor.name.contains("indexer"));
             assert_eq!(
                 tensor
@@ -269,9 +272,7 @@ fn probes_draw_on_every_data_set_and_on_short_chunks() {
 fn a_report_gives_the_output_matrix_its_entry_tied_or_not() {
     for (case, name) in [("llama", "output.weight"), ("gemma2", "token_embd.weight")] {
         let folder = Folder::new(case);
-        let expected = folder.imatrix(&format!(
-            "{JOB} --process-output --output-tensor-name {name}"
-        ));
+        let expected = folder.imatrix(&format!("{JOB} --process-output"));
         for flags in ["--sensitivity", "--report report.json"] {
             assert_same(&folder.imatrix(&format!("{JOB} {flags}")), &expected);
         }

@@ -16,12 +16,6 @@ pub fn start(folder: &Folder, args: &str, is_ready: impl Fn() -> bool) -> Child 
 }
 
 pub fn start_command(mut command: Command, is_ready: impl Fn() -> bool) -> Child {
-    // An event then reaches this process alone, and not the tests that share its console.
-    #[cfg(windows)]
-    std::os::windows::process::CommandExt::creation_flags(
-        &mut command,
-        windows_sys::Win32::System::Threading::CREATE_NEW_PROCESS_GROUP,
-    );
     let mut child = command
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
@@ -39,13 +33,13 @@ pub fn send(signal: &str, child: &mut Child) {
     if signal == "KILL" {
         child.kill().unwrap();
     } else if child.try_wait().unwrap().is_none() {
-        assert!(ask_to_stop(signal, child.id()));
+        assert!(ask_to_stop(signal, child));
     }
 }
 
 #[cfg(unix)]
-fn ask_to_stop(signal: &str, process: u32) -> bool {
-    let script = format!("kill -{signal} {process}");
+fn ask_to_stop(signal: &str, child: &Child) -> bool {
+    let script = format!("kill -{signal} {}", child.id());
     Command::new("sh")
         .args(["-c", &script])
         .status()
@@ -53,18 +47,45 @@ fn ask_to_stop(signal: &str, process: u32) -> bool {
         .success()
 }
 
-/// Ctrl-Break stands for every signal, since Ctrl-C cannot be sent to one process.
+/// Delivers Ctrl-C for "INT", and else the closing of the console. A console would send them to all of its processes,
+/// so this does to one what the console does to each: it starts a thread at `CtrlRoutine`.
 #[cfg(windows)]
 #[allow(unsafe_code)]
-fn ask_to_stop(_signal: &str, process: u32) -> bool {
-    use windows_sys::Win32::System::Console::{CTRL_BREAK_EVENT, GenerateConsoleCtrlEvent};
-    // SAFETY: the call takes only numbers.
-    unsafe { GenerateConsoleCtrlEvent(CTRL_BREAK_EVENT, process) != 0 }
+fn ask_to_stop(signal: &str, child: &Child) -> bool {
+    use std::os::windows::io::AsRawHandle;
+    use std::ptr::{null, null_mut, without_provenance};
+
+    use windows_sys::Win32::System::Console::{CTRL_C_EVENT, CTRL_CLOSE_EVENT};
+    use windows_sys::Win32::System::LibraryLoader::{GetModuleHandleA, GetProcAddress};
+    use windows_sys::Win32::System::Threading::{CreateRemoteThread, LPTHREAD_START_ROUTINE};
+    use windows_sys::core::s;
+
+    let event = if signal == "INT" {
+        CTRL_C_EVENT
+    } else {
+        CTRL_CLOSE_EVENT
+    };
+    // SAFETY: the routine takes the event as a thread's argument, and has the same address in every process.
+    unsafe {
+        let routine = GetProcAddress(GetModuleHandleA(s!("kernelbase.dll")), s!("CtrlRoutine"));
+        let start = std::mem::transmute::<Option<_>, LPTHREAD_START_ROUTINE>(routine);
+        // This fails only if the process has just ended.
+        CreateRemoteThread(
+            child.as_raw_handle(),
+            null(),
+            0,
+            start,
+            without_provenance(event as usize),
+            0,
+            null_mut(),
+        );
+        routine.is_some()
+    }
 }
 
 /// The exit codes after "KILL" and "TERM".
 pub const KILLED: Option<i32> = if cfg!(windows) { Some(1) } else { None };
-pub const TERMINATED: Option<i32> = Some(if cfg!(windows) { 130 } else { 143 });
+pub const TERMINATED: Option<i32> = Some(if cfg!(windows) { 129 } else { 143 });
 
 pub fn finish(child: Child) -> Run {
     Run::of("a run in the background", child.wait_with_output().unwrap())

@@ -53,7 +53,7 @@ fn file_with(bytes: &[u8]) -> Result<(TempDir, PathBuf)> {
 
 /// A GGUF header. Weights follow it here, so that no effort goes into changing those.
 fn model(header: &[u8]) -> Result<()> {
-    let filled_with = |byte: u8| Gguf::from_bytes([header, &vec![byte; 2 << 20]].concat());
+    let filled_with = |byte: u8| Gguf::from_bytes([header, &vec![byte; 3 << 20]].concat());
     let mut gguf = filled_with(0x3c)?;
     // No other byte makes a table of experts valid.
     if gguf.tensors().iter().any(|each| each.ty == GgmlType::I32) {

@@ -251,7 +251,9 @@ fn assert_fetches(command: &[&str]) {
             ("HF_ENDPOINT", world.settings.endpoint.as_str()),
             ("HF_HOME", "~/hf"),
         ])
-        .env("HOME", home.path())
+        .envs(["HOME", "USERPROFILE"].map(|name| (name, home.path())))
+        // Windows needs it for sockets.
+        .envs(std::env::var_os("SystemRoot").map(|folder| ("SystemRoot", folder)))
         .current_dir(&home)
         .output()
         .unwrap();
@@ -261,9 +263,9 @@ fn assert_fetches(command: &[&str]) {
         .join("hf/hub/models--owner--model-GGUF/snapshots")
         .join("a".repeat(40))
         .join(SINGLE);
-    let said = String::from_utf8_lossy(&output.stderr);
+    let said = String::from_utf8_lossy(&output.stderr).replace('\\', "/");
     assert!(
-        said.contains(&format!("cannot read {}", path.display())),
+        said.contains(&format!("cannot read {}", path.display()).replace('\\', "/")),
         "{said}"
     );
     assert!(fs::read(path).unwrap() == content(SINGLE));

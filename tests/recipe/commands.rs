@@ -160,7 +160,7 @@ fn the_command_suits_its_quantizer() {
          'my model.gguf' 'my model-recipe.gguf' Q3_K_M"
     );
     assert_eq!(
-        command("ik"),
+        command("ik").replace("; ", " && "),
         "lim-imatrix --in-file ./-i.gguf -o ./-i.gguf.dat && llama-quantize --imatrix ./-i.gguf.dat \
          --custom-q \"$(cat recipe.txt)\" 'my model.gguf' 'my model-recipe.gguf' Q3_K_M"
     );

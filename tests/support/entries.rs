@@ -32,7 +32,7 @@ pub fn counts(path: &Path) -> BTreeMap<String, Vec<f64>> {
     tensors_ending_in(".counts", &Gguf::open(path).unwrap())
 }
 
-fn tensors_ending_in(suffix: &str, file: &Gguf) -> BTreeMap<String, Vec<f64>> {
+pub fn tensors_ending_in(suffix: &str, file: &Gguf) -> BTreeMap<String, Vec<f64>> {
     let tensors = file.tensors().iter();
     tensors
         .filter_map(|t| {

@@ -47,6 +47,7 @@ pub fn request<'a>(
     Request {
         model,
         chunks,
+        signed_sums: true,
         perplexity: true,
         similarity: true,
         input_cosines: true,

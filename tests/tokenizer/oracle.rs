@@ -10,8 +10,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::samples::{PROSE, jumble};
 use crate::vocabularies::{
-    NEWER_PRE_TOKENIZERS, PRE_TOKENIZERS, bpe, bpe_with, byte_id, load, named, older_kinds, save,
-    with_pre,
+    NEWER_PRE_TOKENIZERS, PRE_TOKENIZERS, bpe, bpe_with, byte_id, latest_kinds, load, named,
+    older_kinds, save, with_pre,
 };
 
 /// Digests of the ids that `llama-tokenize` b9222 gives for `hard_text` with each of `older_kinds`. Where a rule
@@ -27,6 +27,14 @@ const RECORDED_NEWER: &str = "\
     afmoe:6da8e417 chameleon:6a829a2b cohere2moe:813bcec6 exaone-moe:82bb0726 jais-2:6bd52066 \
     laguna:121b974f llada-moe:80117e84 mellum2:89c7e8bb minicpm5:dbb5e8eb sarvam-moe:51c8960a \
     superbpe:5541db34 talkie:db605929 tiny_aya:813bcec6 youtu:6ed0e9c5";
+
+/// The same for the library in llama-cpp-python 0.3.38, with each of `latest_kinds`. The text is `harder_text`, and
+/// then each of `OPENINGS`.
+const RECORDED_LATEST: &str = "\
+    domyn-edge:53769308 domyn-small:e856be8e flint:a4ea2b3d glm4:e3910ff3 glm5:e3910ff3 gpt-4o:bfff30b3 hy_v4:e99e9ba0 \
+    inkling2:e672b75b k2-horizon:d0851e39 pixtral:842fd598 spark2_5:e477db24 tekken:842fd598 tekken-num3:d5cb83c0 \
+    ufakzeka:e843d3a3 spm-first:3b6f101c bpe-first:afbdeeb0";
+const OPENINGS: [&str; 3] = [" the", "▁the", "<|im_start|>the"];
 
 /// Returns the tokenizer as it was before any correction of its rule.
 fn uncorrected(metadata: &Metadata) -> Tokenizer {
@@ -143,7 +151,7 @@ fn ids_of_the_newer_rules_are_the_recorded_ones() {
     let digests = named(NEWER_PRE_TOKENIZERS)
         .into_iter()
         .map(|(name, metadata)| {
-            let ids = with_bos(&load(&metadata), &text, true);
+            let ids = with_bos(&uncorrected(&metadata), &text, true);
             format!("{name}:{}", digest(&ids))
         });
     assert_eq!(digests.collect::<Vec<_>>().join(" "), RECORDED_NEWER);
@@ -162,6 +170,42 @@ fn the_newer_recorded_ids_are_those_of_llama_cpp() {
             format!("{name}:{}", digest(&ids))
         });
     assert_eq!(digests.collect::<Vec<_>>().join(" "), RECORDED_NEWER);
+}
+
+fn latest_digests(ids_of: impl Fn(&Metadata, &[u8]) -> Vec<u32>) -> String {
+    let texts = [vec![harder_text()], OPENINGS.map(Vec::from).to_vec()].concat();
+    let digests = latest_kinds().into_iter().map(|(name, metadata)| {
+        let ids = Vec::from_iter(texts.iter().flat_map(|text| ids_of(&metadata, text)));
+        format!("{name}:{}", digest(&ids))
+    });
+    digests.collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn ids_of_the_latest_rules_are_the_recorded_ones() {
+    let digests = latest_digests(|metadata, text| with_bos(&load(metadata), text, true));
+    assert_eq!(digests, RECORDED_LATEST);
+}
+
+#[test]
+#[ignore = "needs LLAMA_CPP_PYTHON"]
+fn the_latest_recorded_ids_are_those_of_the_library() {
+    const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/llama_library/main.py");
+    let python = env::var_os("LLAMA_CPP_PYTHON")
+        .expect("LLAMA_CPP_PYTHON names a Python with llama-cpp-python");
+    let folder = tempfile::tempdir().unwrap();
+    let files = ["model.gguf", "text.txt"].map(|name| folder.path().join(name));
+    let digests = latest_digests(|metadata, text| {
+        save(metadata, &files[0]);
+        fs::write(&files[1], text).unwrap();
+        let output = Command::new(&python)
+            .args(["-B", SCRIPT, "tokenize"])
+            .args(&files)
+            .output()
+            .unwrap();
+        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"))
+    });
+    assert_eq!(digests, RECORDED_LATEST);
 }
 
 #[test]

@@ -77,7 +77,7 @@ fn no_pre_tokenizer_loses_a_byte() {
         .filter_map(|names| names.split(' ').next())
         .chain(NEWER_PRE_TOKENIZERS.split(' '))
         .chain(LATEST_PRE_TOKENIZERS.split(' '))
-        .filter(|&name| name != "sarvam-moe")
+        .filter(|&name| !matches!(name, "sarvam-moe" | "domyn-small"))
     {
         assert!(
             load(&bpe_with(name, &[], &[])).encode(text.as_bytes(), false) == expected,

@@ -33,9 +33,9 @@ pub const PRE_TOKENIZERS: &[&str] = &[
 pub const NEWER_PRE_TOKENIZERS: &str = "afmoe chameleon cohere2moe exaone-moe jais-2 laguna llada-moe mellum2 \
     minicpm5 sarvam-moe superbpe talkie tiny_aya youtu";
 
-/// Names that b10572 lacks, or whose rule llama.cpp has corrected since.
-pub const LATEST_PRE_TOKENIZERS: &str =
-    "flint glm4 inkling2 k2-horizon pixtral spark2_5 tekken-num3";
+/// Names that b10572 lacks, or whose rule llama.cpp has corrected since. They are compared with its newer library.
+pub const LATEST_PRE_TOKENIZERS: &str = "domyn-edge domyn-small flint glm4 glm5 gpt-4o hy_v4 inkling2 k2-horizon pixtral \
+    spark2_5 tekken tekken-num3 ufakzeka";
 
 /// The first tokens of every vocabulary here, with their types. The next 256 stand for the bytes.
 const SPECIAL: [(&str, i32); 9] = [
@@ -169,12 +169,19 @@ pub fn gemma4() -> Metadata {
 
 /// One vocabulary for each way of tokenizing, with its name.
 pub fn every_kind() -> Vec<(&'static str, Metadata)> {
-    [
-        older_kinds(),
-        named(NEWER_PRE_TOKENIZERS),
-        named(LATEST_PRE_TOKENIZERS),
-    ]
-    .concat()
+    [older_kinds(), named(NEWER_PRE_TOKENIZERS), latest_kinds()].concat()
+}
+
+pub fn latest_kinds() -> Vec<(&'static str, Metadata)> {
+    let mut all = named(LATEST_PRE_TOKENIZERS);
+    for (name, mut metadata) in [
+        ("spm-first", spm()),
+        ("bpe-first", named("domyn-small").remove(0).1),
+    ] {
+        metadata.set("tokenizer.ggml.metaspace.prepend_scheme", "first");
+        all.push((name, metadata));
+    }
+    all
 }
 
 /// A vocabulary for each of the pre-tokenizers in a list.
@@ -183,7 +190,7 @@ pub fn named(names: &'static str) -> Vec<(&'static str, Metadata)> {
     let mut characters = gemma4();
     characters.set("tokenizer.ggml.model", "gpt2");
     let base = |name| {
-        if name == "sarvam-moe" {
+        if matches!(name, "sarvam-moe" | "domyn-small") {
             &characters
         } else {
             &bytes

@@ -55,6 +55,8 @@ pub const VARIABLES: &[(&str, &str)] = &[
     ("LLAMA_ARG_DOCKER_REPO", "--docker-repo"),
     ("LLAMA_OFFLINE", "--offline"),
     ("LLAMA_ARG_OFFLINE", "--offline"),
+    ("LLAMA_ARG_SPEC_DRAFT_MODEL", "--model-draft"),
+    ("LLAMA_ARG_SHARD", "--ple"),
     ("LLAMA_ARG_CTX_SIZE", "--ctx-size"),
     ("LLAMA_ARG_THREADS", "--threads"),
     ("LLAMA_ARG_ROPE_SCALING_TYPE", "--rope-scaling"),
@@ -98,7 +100,7 @@ pub const GROUPS: &[FlagGroup] = &[
          -mea|--max-extra-alloc -wgt|--worst-graph-tokens -grt|--graph-reduce-type \
          --prefetch-experts-threads -C|--cpu-mask -Cr|--cpu-range --cpu-strict --prio --poll \
          -Cb|--cpu-mask-batch -Crb|--cpu-range-batch --cpu-strict-batch --prio-batch --poll-batch \
-         -lm|--load-mode",
+         -lm|--load-mode -lzm|--lazy-mode -ncffn|--n-cpu-ffn --moe-cache-mib --moe-cache-cpu-share",
     ),
     ignored(
         Topic::Placement,
@@ -169,13 +171,13 @@ pub const GROUPS: &[FlagGroup] = &[
         ValueCount::Zero,
         "-v|--verbose|--log-verbose --verbose-prompt --log-enable --log-prefix --no-log-prefix \
          --log-timestamps --no-log-timestamps --perf --no-perf --check-tensors -vq|--validate-quants \
-         --log-new --log-append --minilog -dkvc|--dump-kv-cache",
+         --log-jsonl --no-log-jsonl --log-new --log-append --minilog -dkvc|--dump-kv-cache",
     ),
-    // ik_llama.cpp has one parser for all its tools.
+    // ik_llama.cpp has one parser for all its tools. The output tensor is found here without its name.
     ignored(
         Topic::OtherTools,
         ValueCount::One,
-        "-tm|--threads-mtmd -td|--threads-draft -tbd|--threads-batch-draft -cd|--ctx-size-draft \
+        "--output-tensor-name -tm|--threads-mtmd -td|--threads-draft -tbd|--threads-batch-draft -cd|--ctx-size-draft \
          -ngld|--gpu-layers-draft|--n-gpu-layers-draft -devd|--device-draft -ps|--p-split \
          -ns|--sequences -nrep|--n-repetitions --prompt-cache --cfg-negative-prompt \
          --cfg-negative-prompt-file --cfg-scale -r|--reverse-prompt --in-prefix --in-suffix \
@@ -314,7 +316,7 @@ pub fn long_help() -> String {
         (Topic::Fusion, "Fusion"),
         (Topic::Sampling, "Sampling"),
         (Topic::Logging, "Logging and checks"),
-        (Topic::OtherTools, "ik_llama.cpp's other tools"),
+        (Topic::OtherTools, "Others of ik_llama.cpp"),
     ] {
         let flags = list(&|meaning| matches!(meaning, Meaning::Ignored(its, _) if its == topic));
         help += &format!("{title}: {flags}\n\n");

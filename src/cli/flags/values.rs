@@ -59,7 +59,8 @@ pub fn seconds(text: &str) -> Result<f64> {
 
 /// Parses `I/N`, with `1 <= I <= N`.
 pub fn shard(text: &str) -> Result<(usize, usize)> {
-    const EXPECTED: &str = "expected I/N, such as 1/3";
+    const EXPECTED: &str =
+        "expected I/N, such as 1/3; a further file of the model goes after --ple";
     let number = |text: &str| text.parse::<u32>().ok().context(EXPECTED);
     let (index, count) = text.split_once('/').context(EXPECTED)?;
     let index = number(index)? as usize;

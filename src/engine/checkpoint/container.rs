@@ -21,7 +21,7 @@ pub const MAGIC: &[u8; 8] = b"LIMCKPT\n";
 pub const UNSET: &str = "none";
 pub const DAMAGED: &str = "it is damaged";
 /// Every file of an earlier version is also a valid one of this version.
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 /// The magic, the version and the header's length.
 const PREAMBLE_BYTES: u64 = 8 + 4 + 8;
 const CHECKSUM_BYTES: u64 = 8;

@@ -260,6 +260,13 @@ impl StoredCheckpoint {
         paths.filter(|path| path.exists()).map(Self::at).collect()
     }
 
+    /// Lists those of all jobs in a folder.
+    pub fn all_in(folder: &Path) -> Vec<Self> {
+        let files = fs::read_dir(folder).into_iter().flatten().flatten();
+        let named = files.filter(|file| file.file_name().to_string_lossy().contains(".checkpoint"));
+        named.map(|file| Self::at(file.path())).collect()
+    }
+
     fn at(path: PathBuf) -> Self {
         Self {
             header: container::peek(&path),

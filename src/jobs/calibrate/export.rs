@@ -1,7 +1,6 @@
 //! From totals to the entries that quantizers expect.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use crate::gguf::Tensor;
 use crate::imatrix::{Entry, Imatrix, ModelId, StoredScores};
@@ -47,24 +46,25 @@ pub fn entries(model: &Model, totals: &Totals) -> BTreeMap<String, Entry> {
     entries
 }
 
-fn entry(tensor: &Tensor, slot: &Slot, Squares { sums, counts }: &Squares) -> Entry {
+fn entry(tensor: &Tensor, slot: &Slot, squares: &Squares) -> Entry {
+    let Squares {
+        sums,
+        signed_sums,
+        counts,
+    } = squares.clone();
+    let mut entry = Entry {
+        sums,
+        signed_sums,
+        counts,
+    };
     if !slot.site.is_per_head() {
-        return Entry {
-            sums: sums.clone(),
-            counts: counts.clone(),
-        };
+        return entry;
     }
     if tensor.shape.get(2).is_some_and(|&heads| heads > 1) {
         // All heads see the same tokens, and llama.cpp keeps one count for them.
-        return Entry {
-            sums: sums.clone(),
-            counts: vec![counts[0]],
-        };
+        entry.counts.truncate(1);
+        return entry;
     }
     // ik_llama.cpp stores all heads as one matrix, whose entry pools them.
-    let pooled = |column: usize| sums[column..].iter().step_by(slot.width).sum();
-    Entry {
-        sums: Arc::new((0..slot.width).map(pooled).collect()),
-        counts: vec![counts.iter().sum()],
-    }
+    entry.pooled(slot.width, entry.counts.iter().sum())
 }

@@ -23,6 +23,9 @@ use crate::stats::Totals;
 pub struct StateHeader {
     /// For each array of sums, a tensor of its slot. Several may be for one slot, and are then equal.
     pub slots: Vec<String>,
+    /// Whether signed sums follow each array of sums. Versions 1 to 3 have none.
+    #[serde(default)]
+    pub has_signed_sums: bool,
     pub totals: Totals,
     /// The fingerprint of the set that the probes are of. Versions 1 and 2 lack it.
     pub probe_set: Option<String>,
@@ -120,6 +123,7 @@ impl Snapshot for StateSnapshot<'_> {
                 .iter()
                 .map(|slot| self.tensor_name(slot.tensors[0]))
                 .collect(),
+            has_signed_sums: self.findings.totals.has_signed_sums(),
             totals: self.findings.totals.without_squares(),
             probe_set: self.findings.probe_set.clone(),
             probes: self.findings.probes.clone(),
@@ -135,8 +139,12 @@ impl Snapshot for StateSnapshot<'_> {
             .into_iter()
             .chain(payload.map(|payload| &payload.totals));
         let squares = all_totals.flat_map(|totals| &totals.squares);
-        let sums =
-            squares.flat_map(|squares| [cast_slice(&squares.counts), cast_slice(&squares.sums)]);
+        let sums = squares.flat_map(|squares| {
+            let signed_sums = squares.signed_sums.iter().map(|sums| cast_slice(sums));
+            [cast_slice(&squares.counts), cast_slice(&squares.sums)]
+                .into_iter()
+                .chain(signed_sums)
+        });
 
         let stream = self
             .chunk_wave

@@ -33,6 +33,7 @@ struct StateReader<'a> {
     arrays: ArrayReader,
     /// The model's slot for each stored array of sums.
     slots: Vec<usize>,
+    has_signed_sums: bool,
     plan: &'a Plan,
 }
 
@@ -62,6 +63,7 @@ pub fn restore(
         workspace,
         arrays,
         slots,
+        has_signed_sums: header.has_signed_sums,
         plan,
     };
     let findings = Findings {
@@ -142,17 +144,21 @@ pub(super) fn read_totals(
     small: Totals,
     model: &Model,
     slots: &[usize],
+    has_signed_sums: bool,
     arrays: &mut ArrayReader,
 ) -> Result<Totals> {
     ensure!(small.layers.len() == model.layers.len(), DAMAGED);
     let mut totals = Totals {
-        squares: Totals::empty(model).squares,
+        squares: Totals::empty(model, has_signed_sums).squares,
         ..small
     };
     for &slot in slots {
         let squares = &mut totals.squares[slot];
         arrays.fill(&mut squares.counts)?;
         arrays.fill(Arc::make_mut(&mut squares.sums).as_mut_slice())?;
+        if let Some(sums) = &mut squares.signed_sums {
+            arrays.fill(Arc::make_mut(sums).as_mut_slice())?;
+        }
         ensure!(
             squares.counts.iter().all(|&count| count < MOST_ROWS),
             DAMAGED
@@ -163,7 +169,18 @@ pub(super) fn read_totals(
 
 impl StateReader<'_> {
     fn totals(&mut self, small: Totals) -> Result<Totals> {
-        read_totals(small, self.request.model, &self.slots, &mut self.arrays)
+        let mut totals = read_totals(
+            small,
+            self.request.model,
+            &self.slots,
+            self.has_signed_sums,
+            &mut self.arrays,
+        )?;
+        for squares in &mut totals.squares {
+            // The plan has no memory for sums that the output cannot hold.
+            squares.signed_sums.take_if(|_| !self.request.signed_sums);
+        }
+        Ok(totals)
     }
 
     /// Gives `None` for a wave that does not fit in memory.

@@ -22,20 +22,25 @@ pub fn imatrix_from_checkpoint(path: &Path, gguf: &Gguf) -> Result<Imatrix> {
         .context("it is a checkpoint without the sums of an imatrix")?;
     ensure!(
         fingerprint == model_fingerprint(gguf)?,
-        "it is the checkpoint of another model, or of a run with other -md or --override-kv"
+        "it is the checkpoint of another model, or of a run with other -md, --ple or --override-kv"
     );
 
-    let is_output =
-        |name: &&String| ["output.weight", "token_embd.weight"].contains(&name.as_str());
+    let is_output = |name: &String| ["output.weight", "token_embd.weight"].contains(&name.as_str());
     let options = ModelOptions {
         context: 1,
-        recorded_output: header.slots.iter().find(is_output).cloned(),
+        records_output: header.slots.iter().any(is_output),
         runs_prediction_layers: header.slots.iter().any(|name| gguf.is_for_prediction(name)),
         ..ModelOptions::default()
     };
     let model = Model::bind(gguf.clone(), &options)?;
     let slots = slots_named(&header.slots, &model).context(DAMAGED)?;
-    let totals = read_totals(header.totals, &model, &slots, &mut arrays)?;
+    let totals = read_totals(
+        header.totals,
+        &model,
+        &slots,
+        header.has_signed_sums,
+        &mut arrays,
+    )?;
     let skipped = totals
         .skipped
         .iter()

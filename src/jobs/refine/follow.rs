@@ -68,10 +68,16 @@ impl<'a> Misses<'a> {
         self.values.columns()
     }
 
-    /// Writes a stream row's miss, times its factor from [`Self::factors`].
-    pub fn write(&self, row: u32, factor: f32, out: &mut [f32]) {
+    /// Writes a stream row's miss in the units of one matrix's codes, with its factor from [`Self::factors`].
+    pub fn write(&self, row: u32, matrix: usize, factor: f32, out: &mut [f32]) {
         for (out, miss) in out.iter_mut().zip(self.values.row(row as usize)) {
             *out = if factor == 0.0 { 0.0 } else { miss * factor };
+        }
+        for (out, &scale) in out
+            .iter_mut()
+            .zip(self.weight.row_scales(matrix).unwrap_or_default())
+        {
+            *out = if scale == 0.0 { 0.0 } else { *out / scale };
         }
     }
 

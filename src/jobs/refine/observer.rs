@@ -171,7 +171,12 @@ impl SlotInputs<'_, '_> {
         let write_row = |index: usize, out: &mut [f32]| {
             out[..slot.width].copy_from_slice(input.values().row(run.rows.start + index));
             if let Some((misses, factors)) = &misses {
-                misses.write(origins[index], factors[index], &mut out[slot.width..]);
+                misses.write(
+                    origins[index],
+                    run.matrix,
+                    factors[index],
+                    &mut out[slot.width..],
+                );
             }
             let mut length = choices.get(index).map_or(1.0, |choice| choice.weight);
             if slot.site != Site::Global {

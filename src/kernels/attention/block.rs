@@ -155,18 +155,18 @@ impl QueryBlock<'_> {
         &self,
         scores: &mut BlockRows,
         mut pooled: Option<&mut (Self, BlockRows)>,
-        hide: impl Fn(usize, &mut [f32]),
+        hide: impl Fn(usize, &mut [f32], &mut [f32]),
     ) -> [f32; QUERY_BLOCK] {
         let mut totals = [0.0; QUERY_BLOCK];
         for tile in self.tiles() {
             for row in tile.clone() {
                 let own = self.positions.start + row - self.visible(&(row..row + 1)).start;
                 let of_tokens = self.own_scores(scores, &tile, row);
-                hide(self.positions.start + row, of_tokens);
                 let of_pools = match &mut pooled {
                     Some((block, scores)) => block.own_scores(scores, &tile, row),
                     None => &mut [],
                 };
+                hide(self.positions.start + row, of_tokens, of_pools);
                 totals[row] = self.shape.weigh(of_tokens, of_pools, self.head, own);
             }
         }

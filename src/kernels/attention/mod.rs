@@ -27,8 +27,8 @@ pub trait HeadSource: Sync {
     fn key(&self, row: usize, position: usize, kv_head: usize, out: &mut [f32]);
     fn value(&self, row: usize, kv_head: usize, out: &mut [f32]);
 
-    /// Masks keys by setting their scores to −∞. `scores` start at the row's first visible key.
-    fn hide(&self, _row: usize, _scores: &mut [f32]) {}
+    /// Masks keys by setting their scores to −∞. Those of tokens start at the row's first visible key.
+    fn hide(&self, _row: usize, _kv_head: usize, _of_tokens: &mut [f32], _of_pools: &mut [f32]) {}
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

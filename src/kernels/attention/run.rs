@@ -319,12 +319,16 @@ impl<S: HeadSource> AttentionRun<'_, S> {
             block.score(&queries, &mut scores);
             pooled = Some((block, scores));
         }
-        let totals = block.weigh(&mut scores, pooled.as_mut(), |position, scores| {
-            let row = task.sequence.start + position;
-            let (result_row, columns) = self.place(row, head);
-            self.result.prefetch(result_row, columns);
-            self.source.hide(row, scores)
-        });
+        let totals = block.weigh(
+            &mut scores,
+            pooled.as_mut(),
+            |position, of_tokens, of_pools| {
+                let row = task.sequence.start + position;
+                let (result_row, columns) = self.place(row, head);
+                self.result.prefetch(result_row, columns);
+                self.source.hide(row, task.kv_head, of_tokens, of_pools)
+            },
+        );
         block.mix(&scores, &mut mixed);
         if let Some((block, weights)) = &pooled {
             block.mix(weights, &mut mixed);

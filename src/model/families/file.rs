@@ -12,8 +12,8 @@ pub struct ModelOptions {
     /// Tokens in the longest sequence.
     pub context: usize,
     pub rope: RopeOverrides,
-    /// The tensor name under which the output matrix gets an imatrix entry, if it is to have one.
-    pub recorded_output: Option<String>,
+    /// Whether the output matrix gets an imatrix entry. That of tied embeddings is named after them.
+    pub records_output: bool,
     /// Whether the multi-token prediction (MTP) layers are run too.
     pub runs_prediction_layers: bool,
 }
@@ -129,6 +129,14 @@ impl<'a> Keys<'a> {
                 .as_bool()
                 .or(value.as_usize().map(|number| number != 0))
         })
+    }
+
+    /// The same, but the key may also hold one number for all layers.
+    pub fn flag_or_flags(self, key: &str, layer: usize) -> Result<Option<bool>> {
+        match self.flag_in_layer(key, layer)? {
+            Some(flag) => Ok(Some(flag)),
+            None => Ok(self.count(key)?.map(|for_all| for_all != 0)),
+        }
     }
 
     /// Reads one element, if the key holds an array.

@@ -7,19 +7,20 @@ use super::{ModelFile, moe, plain, windows};
 use crate::kernels::Activation;
 use crate::model::Architecture;
 use crate::model::spec::{
-    AttentionSpec, DenseSpec, EndsSpec, ExpertsSpec, FeedForwardSpec, KvSharing, LayerSpec,
-    OperatorSpec, PerLayerInputSpec, Projections, QkNormSpan, Reads, RopeFactors, RouterInput,
-    SublayerSpec,
+    AltUpSpec, AltUpStep, AttentionSpec, DenseSpec, EndsSpec, ExpertsSpec, FeedForwardSpec,
+    KvSharing, LayerSpec, OperatorSpec, PerLayerInputSpec, Projections, QkNormSpan, Reads,
+    RopeFactors, RouterInput, StreamsEnd, StreamsSpec, SublayerSpec,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
     Architecture::new("gemma2", gemma2).with_ends(|file| ends(file, 30.0)),
     Architecture::new("gemma3", gemma3).with_ends(|file| ends(file, 0.0)),
+    Architecture::new("gemma3n", gemma3n).with_ends(gemma3n_ends),
     Architecture::new("gemma4", gemma4).with_ends(|file| ends(file, 30.0)),
     Architecture::new("gemma", gemma).with_ends(scaled_ends),
 ];
 
-/// Indices in `Stream::shared` of Gemma 4's shared keys and values: for sliding-window layers, and for the others.
+/// The two sets of shared keys and values: for sliding-window layers, and for the others.
 const SHARED_WINDOW_KV: usize = 0;
 const SHARED_FULL_KV: usize = 1;
 
@@ -82,6 +83,65 @@ fn with_post_norms(file: &ModelFile, attention: AttentionSpec, ffn: FeedForwardS
     plain::block(file, attention, ffn).with_post_norms(file)
 }
 
+fn gemma3n_ends(file: &ModelFile) -> Result<EndsSpec> {
+    Ok(EndsSpec {
+        streams: Some(StreamsSpec {
+            count: AltUpSpec::STREAMS,
+            end: StreamsEnd::AltUp,
+        }),
+        logit_cap: Some(30.0),
+        ..scaled_ends(file)?
+    })
+}
+
+/// llama.cpp reads none of these numbers from the keys, and both published models have the same.
+fn gemma3n(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    const LAYERS_WITH_KV: usize = 20;
+    const SPARSE_LAYERS: usize = 10;
+    /// A normal distribution has 5% of its values above this many standard deviations.
+    const GATE_CUTOFF: f32 = 1.644_853_4;
+    const PER_LAYER_LEN: usize = 256;
+
+    let window = windows::before_full_layer(file, layer, 5, 0)?;
+    let attention = AttentionSpec {
+        value_norm_epsilon: Some(file.epsilon),
+        score_scale: 1.0,
+        kv_sharing: kv_sharing(file, layer, LAYERS_WITH_KV, window.is_some()),
+        ..windows::attention(file, layer, window, DEFAULT_BASE, 1.0)?
+            .with_qk_norm(file, QkNormSpan::Head)
+    };
+    let ffn = FeedForwardSpec {
+        dense: Some(DenseSpec {
+            gate_cutoff: (layer < SPARSE_LAYERS).then_some(GATE_CUTOFF),
+            ..plain::dense("")
+        }),
+        experts: None,
+    };
+    let mut spec = with_post_norms(file, attention, ffn);
+    spec.sublayers.push(per_layer_input(file, PER_LAYER_LEN));
+    let steps = [AltUpStep::Predict, AltUpStep::Correct, AltUpStep::Inject];
+    for (sublayer, step) in spec.sublayers.iter_mut().zip(steps) {
+        sublayer.reads = Reads::AltUp(AltUpSpec {
+            step,
+            epsilon: file.epsilon,
+        });
+    }
+    Ok(spec)
+}
+
+fn per_layer_input(file: &ModelFile, len: usize) -> SublayerSpec {
+    SublayerSpec {
+        reads: Reads::Latest,
+        norm: None,
+        operator: OperatorSpec::PerLayerInput(PerLayerInputSpec {
+            len,
+            norm: file.norm("per_layer_proj_norm"),
+        }),
+        post_norm: Some(file.norm("post_norm")),
+        residual_scale: 1.0,
+    }
+}
+
 fn gemma4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     const OUTPUT_SCALE: &str = "layer_output_scale.weight";
     let mut spec = with_post_norms(
@@ -90,16 +150,7 @@ fn gemma4(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         gemma4_feed_forward(file, layer)?,
     );
     if let Some(len @ 1..) = file.keys.count("embedding_length_per_layer_input")? {
-        spec.sublayers.push(SublayerSpec {
-            reads: Reads::Latest,
-            norm: None,
-            operator: OperatorSpec::PerLayerInput(PerLayerInputSpec {
-                len,
-                norm: file.norm("per_layer_proj_norm"),
-            }),
-            post_norm: Some(file.norm("post_norm")),
-            residual_scale: 1.0,
-        });
+        spec.sublayers.push(per_layer_input(file, len));
     }
     if file.has(layer, OUTPUT_SCALE) {
         spec.output_scale = Some(OUTPUT_SCALE);
@@ -131,30 +182,34 @@ fn gemma4_attention(file: &ModelFile, layer: usize) -> Result<AttentionSpec> {
         rope: Some(rope),
         score_scale: 1.0,
         window,
-        kv_sharing: kv_sharing(file, layer, window.is_some())?,
+        kv_sharing: kv_sharing(file, layer, layers_with_kv(file)?, window.is_some()),
         ..attention.with_qk_norm(file, QkNormSpan::Head)
     })
 }
 
-/// The last layers reuse the keys and values of the two layers before them.
-fn kv_sharing(file: &ModelFile, layer: usize, has_window: bool) -> Result<KvSharing> {
+fn layers_with_kv(file: &ModelFile) -> Result<usize> {
     const KEY: &str = "attention.shared_kv_layers";
-    let Some(reusing @ 1..) = file.keys.count(KEY)? else {
-        return Ok(KvSharing::None);
-    };
+    let reusing = file.keys.count(KEY)?.unwrap_or(0);
     ensure!(
-        reusing + 2 <= file.layers,
+        reusing == 0 || reusing + 2 <= file.layers,
         "key {} leaves too few layers to share from",
         file.keys.full(KEY)
     );
-    let first_keeping = file.layers - reusing - 2;
-    Ok(match layer.checked_sub(first_keeping) {
+    Ok(file.layers - reusing)
+}
+
+/// The layers after the first `with_kv` reuse the keys and values of the last two of those.
+fn kv_sharing(file: &ModelFile, layer: usize, with_kv: usize, has_window: bool) -> KvSharing {
+    if with_kv >= file.layers {
+        return KvSharing::None;
+    }
+    match layer.checked_sub(with_kv - 2) {
         None => KvSharing::None,
         Some(0) => KvSharing::Stores(SHARED_WINDOW_KV),
         Some(1) => KvSharing::Stores(SHARED_FULL_KV),
         Some(_) if has_window => KvSharing::Reuses(SHARED_WINDOW_KV),
         Some(_) => KvSharing::Reuses(SHARED_FULL_KV),
-    })
+    }
 }
 
 /// A layer with a router runs its dense FFN too, and each of the two branches has its own norms.

@@ -2,11 +2,11 @@
 
 use anyhow::{Result, ensure};
 
-use super::{ModelFile, deepseek, deepseek4, kimi, llama, moe, plain, rope};
+use super::{ModelFile, deepseek, deepseek4, kimi, llama, moe, plain, rope, sparse_latent};
 use crate::model::Architecture;
 use crate::model::spec::{
-    EndsSpec, FeedForwardSpec, Gate, Gating, IndexerSpec, KdaSpec, L2Norm, LayerSpec, MixerSpec,
-    MlaSpec, QkNormSpan, StreamsEnd,
+    EndsSpec, FLA_EPSILON, FeedForwardSpec, Gate, Gating, IndexerKeys, IndexerSpec, KdaSpec,
+    LayerSpec, MixerSpec, MlaSpec, QkNormSpan, StreamsEnd,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -65,7 +65,7 @@ fn glm5_next_ends(file: &ModelFile) -> Result<EndsSpec> {
 fn glm5_next(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let mixer = if file.is_recurrent(layer)? {
         MixerSpec::Kda(KdaSpec {
-            l2_norm: L2Norm::FLA,
+            l2_epsilon: FLA_EPSILON,
             log_decay_bound: kimi::log_decay_bound(file)?,
             ..kimi::kda(file, layer)?
         })
@@ -78,9 +78,15 @@ fn glm5_next(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     };
     let ffn = deepseek::feed_forward(file, layer, Gating::Sigmoid)?;
     let ffn = deepseek4::with_clamps_before_silu(file, layer, ffn)?;
-    deepseek4::with_hyper_connections(file, plain::layer(file, mixer, "ffn_norm", ffn))
+    deepseek4::with_hyper_connections(
+        file,
+        plain::layer(file, mixer, "ffn_norm", ffn),
+        deepseek4::sinkhorn(file)?,
+        false,
+    )
 }
 
+/// It scores pools, and its key counts tokens.
 fn glm5_next_indexer(file: &ModelFile, layer: usize) -> Result<IndexerSpec> {
     const TAIL: &str = "attention.indexer.kpool_select_tail";
     let keys = file.keys;
@@ -89,16 +95,12 @@ fn glm5_next_indexer(file: &ModelFile, layer: usize) -> Result<IndexerSpec> {
         "key {} is false, but an indexer that hides the tokens of an unfinished pool is not supported",
         keys.full(TAIL)
     );
-    let top_k = keys.size("attention.indexer.top_k")?;
-    let context = file.options.context;
-    ensure!(
-        context <= top_k,
-        "in chunks of {context} tokens its indexer would choose {top_k} keys for each query, which is \
-         not supported; use -c {top_k} or less"
-    );
-    let own = deepseek::indexer(file, Some(keys.size("attention.indexer.kpool")?))?;
-    match deepseek::stored_indexer_type(file, layer)? {
-        Some(false) => Ok(IndexerSpec::Reused),
-        _ => Ok(own),
+    let mut spec = sparse_latent::indexer(file, layer, sparse_latent::KEY_NORM_EPSILON)?;
+    if let IndexerKeys::Own(pools) = &mut spec.keys {
+        pools.ratio = keys.size("attention.indexer.kpool")?;
+        pools.gates = Some("indexer_compressor_gate");
+        pools.ape = Some("indexer_compressor_ape");
     }
+    spec.top_k = (spec.top_k / spec.ratio()).max(1);
+    Ok(spec)
 }

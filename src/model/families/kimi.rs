@@ -3,12 +3,12 @@
 use anyhow::{Context, Result, ensure};
 
 use super::rope::RopeKeys;
-use super::{ModelFile, deepseek, plain};
+use super::{ModelFile, deepseek, plain, sparse_latent};
 use crate::kernels::Activation;
 use crate::model::Architecture;
 use crate::model::spec::{
-    AttnResSpec, FeedForwardSpec, Gating, KdaSpec, L2Norm, LatentGate, LatentMoeSpec, LayerSpec,
-    MixerSpec, MlaSpec, ProjectionSpec, Reads,
+    AttnResSpec, FeedForwardSpec, Gating, KdaSpec, LatentGate, LatentMoeSpec, LayerSpec, MixerSpec,
+    MlaSpec, OperatorSpec, ProjectionSpec, Reads,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -17,6 +17,7 @@ pub const ARCHITECTURES: &[Architecture] = &[
         .predicting(plain::mtp_after_norm)
         .ignoring(plain::QKV_BIASES),
     Architecture::new("kimi-k3", kimi_k3).ignoring(plain::QKV_BIASES),
+    Architecture::new("kimi-k31", kimi_k31).ignoring(plain::QKV_BIASES),
 ];
 
 const BOUND: &str = "kda.gate_lower_bound";
@@ -72,7 +73,7 @@ pub fn kda(file: &ModelFile, layer: usize) -> Result<KdaSpec> {
         heads: keys.size_in_layer("attention.head_count", 0, None)?,
         head_dim: keys.size("kda.head_dim")?,
         conv_kernel: keys.size("ssm.conv_kernel")?,
-        l2_norm: L2Norm::MaxEpsilon(file.epsilon),
+        l2_epsilon: file.epsilon,
         decay: chain("ssm_f_a", "ssm_f_b"),
         log_decay_bound: None,
         stores_negated_a: true,
@@ -103,18 +104,31 @@ fn kimi_k3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let after_mixer = |scores| AttnResSpec {
         scores,
         epsilon: file.epsilon,
+        blocks: file.layers.div_ceil(block_len),
         saved: layer / block_len + 1,
         saves: false,
     };
     spec.sublayers[0].reads = Reads::AttnRes(AttnResSpec {
-        scores: "attn_res_score",
-        epsilon: file.epsilon,
         saved: layer.div_ceil(block_len),
         saves: layer.is_multiple_of(block_len),
+        ..after_mixer("attn_res_score")
     });
     spec.sublayers[1].reads = Reads::AttnRes(after_mixer("ffn_res_score"));
     if layer + 1 == file.layers {
         spec.output_attn_res = Some(after_mixer("output_res_score"));
+    }
+    Ok(spec)
+}
+
+/// Kimi K3 with an indexer in its latent attention.
+fn kimi_k31(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
+    let mut spec = kimi_k3(file, layer)?;
+    if let OperatorSpec::Mixer(MixerSpec::Latent(attention)) = &mut spec.sublayers[0].operator {
+        let epsilon = file
+            .keys
+            .number("attention.layer_norm_epsilon")?
+            .unwrap_or(1e-5);
+        attention.indexer = Some(sparse_latent::indexer(file, layer, epsilon)?);
     }
     Ok(spec)
 }

@@ -6,6 +6,7 @@ mod alibi;
 mod cohere;
 mod deepseek;
 mod deepseek4;
+mod deepseek41;
 mod exaone;
 mod file;
 mod gated;
@@ -22,10 +23,12 @@ mod llama_variants;
 mod mamba;
 mod moe;
 mod moe_variants;
+mod ngram;
 mod plain;
 mod qwen;
 mod qwen4;
 mod rope;
+mod sparse_latent;
 mod windows;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -43,7 +46,9 @@ const FAMILIES: &[&[Architecture]] = &[
     qwen::ARCHITECTURES,
     qwen4::ARCHITECTURES,
     deepseek::ARCHITECTURES,
+    sparse_latent::ARCHITECTURES,
     deepseek4::ARCHITECTURES,
+    deepseek41::ARCHITECTURES,
     mamba::ARCHITECTURES,
     lfm::ARCHITECTURES,
     kimi::ARCHITECTURES,
@@ -91,6 +96,11 @@ pub fn architecture_of(gguf: &Gguf) -> Result<&'static Architecture> {
             architectures().count()
         );
     };
+    // Such a file has no further tensor by which the binder would notice.
+    ensure!(
+        gguf.metadata.get("prism.hadamard.version").is_none(),
+        "its weights have a Hadamard transform folded in (key prism.hadamard.version), which is not supported"
+    );
     ensure!(
         !gguf.tensors().is_empty(),
         "it holds no tensors, only a vocabulary"

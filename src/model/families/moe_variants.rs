@@ -3,12 +3,12 @@
 use anyhow::{Context, Result};
 
 use super::rope::DEFAULT_BASE;
-use super::{ModelFile, llama, moe, plain, windows};
+use super::{ModelFile, llama, moe, plain, sparse_latent, windows};
 use crate::kernels::Activation;
 use crate::model::Architecture;
 use crate::model::spec::{
-    BlockIndexerSpec, ExpertsSpec, FeedForwardSpec, Gating, LayerSpec, MixerSpec, QkNormSpan,
-    RouterInput, RouterSpec,
+    Blocks, Choice, CompressorSpec, ExpertsSpec, FeedForwardSpec, Gating, IndexerKeys,
+    IndexerQuery, IndexerSpec, LayerSpec, MixerSpec, QkNormSpan, RouterInput, RouterSpec,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -89,13 +89,18 @@ fn minimax_m3(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     let keys = file.keys;
     let mut attention = plain::attention(file, layer)?.with_qk_norm(file, QkNormSpan::Head);
     if !moe::is_leading(file, layer)? {
-        attention.indexer = Some(BlockIndexerSpec {
-            heads: keys.size("attention.indexer.head_count")?,
-            head_dim: keys.size("attention.indexer.key_length")?,
-            block_len: keys.size("attention.indexer.block_size")?,
-            top_k: keys.size("attention.indexer.top_k")?,
-            // The published models select 2,048 keys. Without flash attention, llama.cpp ignores the indexer.
-            tolerated_context: 2048,
+        let of_tokens = CompressorSpec {
+            token_norm: Some(file.norm("indexer.k_norm")),
+            ..CompressorSpec::mean("indexer.k_proj", 1)
+        };
+        attention.indexer = Some(IndexerSpec {
+            query: IndexerQuery::NormedHeads(file.norm("indexer.q_norm")),
+            rope: attention.rope.clone(),
+            choice: Choice::BlocksPerHead(Blocks {
+                len: keys.size("attention.indexer.block_size")?,
+                pinned: keys.count("attention.indexer.local_blocks")?.unwrap_or(0),
+            }),
+            ..sparse_latent::indexer_with(file, IndexerKeys::Own(of_tokens))?
         });
     }
     let ffn = moe::after_leading_layers(file, layer)?.with_activation(Activation::ClampedSwish);

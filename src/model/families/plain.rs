@@ -157,6 +157,7 @@ pub fn dense(suffix: &'static str) -> DenseSpec {
             activation: Activation::Silu,
         },
         output_gate: None,
+        gate_cutoff: None,
         post_norm: None,
     }
 }

@@ -5,8 +5,8 @@ use anyhow::Result;
 use super::{ModelFile, plain, rope, windows};
 use crate::model::Architecture;
 use crate::model::spec::{
-    AttentionGate, AttentionSpec, DeltaNetSpec, DenseSpec, FeedForwardSpec, HeadOrder, L2Norm,
-    LayerSpec, MixerSpec, QkNormSpan, Sections,
+    AttentionGate, AttentionSpec, DeltaNetSpec, DenseSpec, FeedForwardSpec, HeadOrder, LayerSpec,
+    MixerSpec, QkNormSpan, Sections,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[
@@ -97,7 +97,7 @@ fn hybrid(
             key_heads: keys.size("ssm.group_count")?,
             value_heads: keys.size("ssm.time_step_rank")?,
             head_order,
-            l2_norm: L2Norm::MaxEpsilon(file.epsilon),
+            l2_epsilon: file.epsilon,
             has_sigmoid_gate: false,
             norm: file.norm("ssm_norm"),
         })

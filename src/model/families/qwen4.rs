@@ -1,12 +1,13 @@
 //! Qwen3.8-Flash-Next: the layers of qwen35moe on several residual streams, with n-gram embeddings.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use super::{ModelFile, plain, qwen};
+use super::{ModelFile, deepseek4, ngram, plain, qwen, sparse_latent};
 use crate::model::Architecture;
 use crate::model::spec::{
-    BlockIndexerSpec, EndsSpec, L2Norm, LayerSpec, LowRankSpec, MixerSpec, NgramHashSpec,
-    NgramHeadSpec, NgramSpec, NormKind, NormTensors, OperatorSpec, Reads, StreamsEnd, SublayerSpec,
+    AttentionSpec, CompressorSpec, EndsSpec, FLA_EPSILON, IndexerKeys, IndexerQuery, IndexerSpec,
+    LayerSpec, LowRankSpec, MixerSpec, NgramSpec, NormKind, NormTensors, OperatorSpec, Reads,
+    StreamsEnd,
 };
 
 pub const ARCHITECTURES: &[Architecture] = &[Architecture::new("qwen4exp", qwen4exp)
@@ -26,12 +27,12 @@ fn qwen4exp(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
     for sublayer in &mut spec.sublayers {
         let prefix = match &mut sublayer.operator {
             OperatorSpec::Mixer(MixerSpec::DeltaNet(delta_net)) => {
-                delta_net.l2_norm = L2Norm::FLA;
+                delta_net.l2_epsilon = FLA_EPSILON;
                 delta_net.has_sigmoid_gate = true;
                 "hc_attn"
             }
             OperatorSpec::Mixer(MixerSpec::Attention(attention)) => {
-                attention.indexer = Some(indexer(file)?);
+                attention.indexer = Some(indexer(file, layer, attention)?);
                 "hc_attn"
             }
             _ => "hc_ffn",
@@ -39,12 +40,15 @@ fn qwen4exp(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
         sublayer.reads = Reads::LowRank(low_rank(file, prefix)?);
         sublayer.norm = None;
     }
-    if ngram_layer(file)? == Some(layer) {
-        let ngram = SublayerSpec {
-            norm: None,
-            ..plain::sublayer(file, "", OperatorSpec::Ngram(ngram(file)?))
-        };
-        spec.sublayers.insert(0, ngram);
+    // llama.cpp has the state of a convolution for one layer only.
+    let ngram_layers = ngram::layers(file)?;
+    file.keys.check(
+        ngram::LAYERS,
+        ngram_layers.len() <= 1,
+        "must name at most one layer",
+    )?;
+    if ngram_layers == [layer as u64] {
+        spec = ngram::before(spec, file, ngrams(file)?);
     }
     Ok(spec)
 }
@@ -57,75 +61,33 @@ fn low_rank(file: &ModelFile, prefix: &'static str) -> Result<LowRankSpec> {
     })
 }
 
-/// Here `top_k` counts tokens and not blocks, so a block is one token.
-fn indexer(file: &ModelFile) -> Result<BlockIndexerSpec> {
-    let keys = file.keys;
-    Ok(BlockIndexerSpec {
-        heads: keys.size("attention.indexer.head_count")?,
-        head_dim: keys.size("attention.indexer.key_length")?,
-        block_len: 1,
-        top_k: keys.size("attention.indexer.top_k")?,
-        tolerated_context: 0,
-    })
-}
-
-/// A file has one table and one hash, so at most one layer can have n-grams.
-fn ngram_layer(file: &ModelFile) -> Result<Option<usize>> {
-    const KEY: &str = "ple.layers";
-    let layers = file.keys.integers(KEY)?.unwrap_or_default();
-    ensure!(
-        layers.len() <= 1 && layers.iter().all(|&layer| layer < file.layers as u64),
-        "key {} must name at most one of the {} layers",
-        file.keys.full(KEY),
-        file.layers
-    );
-    Ok(layers.first().map(|&layer| layer as usize))
-}
-
-fn ngram(file: &ModelFile) -> Result<NgramSpec> {
-    Ok(NgramSpec {
-        hash: hash(file)?,
-        head_dim: file.keys.size("embedding_length_per_layer_input")?,
-        conv_kernel: file.keys.size("ple.conv_kernel")?,
-        epsilon: file.epsilon,
-    })
-}
-
-/// Each n-gram size from 2 to `ngram_size` has `heads_per_ngram` consecutive heads.
-fn hash(file: &ModelFile) -> Result<NgramHashSpec> {
-    const LONGEST: &str = "ple.ngram_size";
-    const SEPARATOR: &str = "ple.eos_token_id";
-    const ROWS: &str = "ple.head_vocab_sizes";
-    let keys = file.keys;
-    let longest = keys.size(LONGEST)?;
-    keys.check(LONGEST, longest >= 2, "is less than 2")?;
-    let heads_per_ngram = keys.size("ple.heads_per_ngram")?;
-    let head_count = (longest - 1) * heads_per_ngram;
-    let first_rows = first_integers(file, "ple.head_offsets", head_count)?;
-    let rows = first_integers(file, ROWS, head_count)?;
-    keys.check(ROWS, !rows.contains(&0), "holds a 0")?;
-    let head = |index: usize| NgramHeadSpec {
-        tokens: 2 + index / heads_per_ngram,
-        first_row: first_rows[index],
-        rows: rows[index],
+/// It scores the means of pools, and its key counts tokens. A ratio of 0 stands for full attention.
+fn indexer(file: &ModelFile, layer: usize, attention: &AttentionSpec) -> Result<IndexerSpec> {
+    let ratio = deepseek4::ratio(file, layer)?;
+    let keys = CompressorSpec {
+        pool_norm: Some(file.norm("indexer.k_norm")),
+        ..CompressorSpec::mean("indexer.k_proj", ratio.max(1))
     };
-    let separator = keys.tokens(SEPARATOR)?;
-    Ok(NgramHashSpec {
-        multipliers: first_integers(file, "ple.layer_multipliers", longest)?,
-        separator: separator.with_context(|| keys.missing(SEPARATOR))? as u64,
-        heads: (0..head_count).map(head).collect(),
+    let spec = sparse_latent::indexer_with(file, IndexerKeys::Own(keys))?;
+    Ok(IndexerSpec {
+        query: IndexerQuery::NormedHeads(file.norm("indexer.q_norm")),
+        rope: attention.rope.clone(),
+        top_k: spec
+            .top_k
+            .checked_div(ratio)
+            .map_or(file.options.context, |pools| pools.max(1)),
+        ..spec
     })
 }
 
-fn first_integers(file: &ModelFile, key: &str, count: usize) -> Result<Vec<u64>> {
+fn ngrams(file: &ModelFile) -> Result<NgramSpec> {
+    const SEPARATOR: &str = "ple.eos_token_id";
     let keys = file.keys;
-    let mut integers = keys.integers(key)?.with_context(|| keys.missing(key))?;
-    ensure!(
-        integers.len() >= count,
-        "key {} has {} values, but the model's other keys imply {count}",
-        keys.full(key),
-        integers.len()
-    );
-    integers.truncate(count);
-    Ok(integers)
+    let separator = keys
+        .tokens(SEPARATOR)?
+        .with_context(|| keys.missing(SEPARATOR))?;
+    Ok(NgramSpec {
+        conv_kernel: Some(keys.size("ple.conv_kernel")?),
+        ..ngram::spec(file, 0, separator as u64)?
+    })
 }

@@ -124,6 +124,7 @@ impl RopeKeys {
         };
         Ok(RopeSpec {
             rotary_dim,
+            is_at_end: false,
             rope_type,
             base: self.base.into(),
             factors: RopeFactors::None,

@@ -4,14 +4,15 @@
 //! x = norm(scale · token_embd[token] + position_embd[position])
 //! ```
 //!
-//! If the residual has several streams, each starts as x.
+//! If the residual has several streams, each starts as x, or with AltUp as a projection of it.
 
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
+use super::residual::StreamProjection;
 use crate::kernels::{Matrix, math};
-use crate::model::spec::EndsSpec;
+use crate::model::spec::{EndsSpec, StreamsEnd};
 use crate::model::{Binder, Halt, Norm, Pass, Shape, Weight};
 
 #[derive(Clone)]
@@ -22,6 +23,9 @@ pub struct Embedding {
     norm: Option<Norm>,
     /// Number of residual streams, which lie side by side in a row.
     pub streams: usize,
+    /// Number of weights that follow them, for the next sublayer to read them with.
+    carried: usize,
+    alt_up: Option<StreamProjection>,
 }
 
 impl Embedding {
@@ -40,12 +44,22 @@ impl Embedding {
             );
             positions = Some(table);
         }
+        let streams = spec.streams.map_or(1, |streams| streams.count);
+        let end = spec.streams.map(|streams| streams.end);
+        let alt_up = matches!(end, Some(StreamsEnd::AltUp))
+            .then(|| StreamProjection::bind(binder, "altup_proj"));
         Ok(Self {
             tokens,
             positions,
             scale: spec.embedding_scale,
             norm: Norm::bind_optional(binder, spec.embedding_norm, binder.width)?,
-            streams: spec.streams.map_or(1, |streams| streams.count),
+            streams,
+            carried: if matches!(end, Some(StreamsEnd::Lagged)) {
+                streams
+            } else {
+                0
+            },
+            alt_up: alt_up.transpose()?,
         })
     }
 
@@ -76,16 +90,26 @@ impl Embedding {
         let mut residual = pass.wave_matrix(self.residual_width())?;
         for batch in pass.batches() {
             let x = self.run(pass, batch.rows.clone());
-            residual.update(batch.rows, |row, out| {
-                for stream in out.chunks_exact_mut(x.columns()) {
+            residual.update(batch.rows.clone(), |row, out| {
+                let (streams, carried) = out.split_at_mut(self.streams * x.columns());
+                for stream in streams.chunks_exact_mut(x.columns()) {
                     stream.copy_from_slice(x.row(row));
                 }
+                // The first sublayer reads the first stream.
+                for (stream, weight) in carried.iter_mut().enumerate() {
+                    *weight = f32::from(stream == 0);
+                }
             });
+            if let Some(alt_up) = &self.alt_up {
+                let rows = Vec::from_iter(batch.rows.start as u32..batch.rows.end as u32);
+                let streams = alt_up.run(pass, &rows, &residual)?;
+                residual.update(batch.rows, |row, out| out.copy_from_slice(streams.row(row)));
+            }
         }
         Ok(residual)
     }
 
     pub fn residual_width(&self) -> usize {
-        self.streams * self.tokens.width
+        self.streams * self.tokens.width + self.carried
     }
 }

@@ -29,12 +29,11 @@ pub struct Head {
 }
 
 impl Head {
-    /// The output matrix gets an imatrix entry if `recorded` is its name.
     pub(crate) fn bind(
         binder: &mut Binder,
         spec: &EndsSpec,
         embedding: &Weight,
-        recorded: Option<&str>,
+        has_entry: bool,
     ) -> Result<Self> {
         let stored = if binder.has_weight("output") {
             binder.biased_table("output", Shape::new(binder.width, embedding.rows))?
@@ -45,7 +44,7 @@ impl Head {
             site: Some(Site::Global),
             ..stored.scaled(spec.logit_scale)
         };
-        if recorded == Some(&weight.name) {
+        if has_entry {
             weight = binder.give_entry(weight, Site::Global);
         }
         let norm = Norm::bind(binder, spec.output_norm, binder.width)?;

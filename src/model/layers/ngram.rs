@@ -6,9 +6,10 @@
 //! yᵢ = Vᵢ + silu(conv(norm(Vᵢ)))
 //! ```
 //!
-//! Each norm has weights for each stream, and conv is a dilated causal convolution of each channel.
+//! Each norm has weights for each stream, and conv is a dilated causal convolution of each channel. DeepSeek's Engram
+//! has yᵢ = Vᵢ, one matrix `engram_kv` for keys and value, and the weights of both norms in `engram_gate`.
 
-use std::iter::{once, repeat};
+use std::iter::repeat;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
@@ -30,8 +31,8 @@ pub struct Ngram {
     value: Weight, // (width, heads · head_dim)
     key_norm: Norm,
     query_norm: Norm,
-    value_norm: Norm,
-    convolution: Convolution,
+    /// The norm on Vᵢ, and the convolution after it.
+    convolution: Option<(Norm, Convolution)>,
 }
 
 impl Ngram {
@@ -40,6 +41,19 @@ impl Ngram {
         let channels = streams * width;
         let table = NgramTable::bind(binder, &spec.hash, spec.head_dim)?;
         let len = table.embedding_len();
+        let Some(taps) = spec.conv_kernel else {
+            let both =
+                binder.weight("engram_kv", Site::Ngram, Shape::new(len, channels + width))?;
+            return Ok(Self {
+                table,
+                key: both.slice(0..channels),
+                value: both.slice(channels..channels + width),
+                key_norm: Norm::rms(binder.vector("engram_gate.weight", channels)?, spec.epsilon),
+                query_norm: Norm::rms(vec![1.0; channels], spec.epsilon),
+                convolution: None,
+            });
+        };
+        let convolution = Convolution::bind(binder, "ple_conv1d", channels, taps)?;
         let mut norm = |name: &str| -> Result<Norm> {
             Ok(Norm::rms(binder.vector(name, channels)?, spec.epsilon))
         };
@@ -47,11 +61,12 @@ impl Ngram {
             table,
             key_norm: norm("ple_norm_key.weight")?,
             query_norm: norm("ple_norm_query.weight")?,
-            value_norm: norm("ple_norm_conv.weight")?,
+            convolution: Some((
+                norm("ple_norm_conv.weight")?,
+                convolution.dilated(spec.hash.multipliers.len()),
+            )),
             key: binder.weight("ple_key", Site::Ngram, Shape::new(len, channels))?,
             value: binder.weight("ple_value", Site::Ngram, Shape::new(len, width))?,
-            convolution: Convolution::bind(binder, "ple_conv1d", channels, spec.conv_kernel)?
-                .dilated(spec.hash.multipliers.len()),
         })
     }
 
@@ -101,22 +116,26 @@ impl Mixer for Ngram {
         drop(embedded);
 
         // The shape is (rows, streams, width).
-        let mut values = pass.matrix_from_rows(rows, channels, |row, streams| {
-            x.write_row(batch.rows.start + row, streams);
+        let mut values = pass.matrix_from_rows(rows, x.residual.columns(), |row, out| {
+            x.write_row(batch.rows.start + row, out);
+            let (streams, carried) = out.split_at_mut(channels);
+            carried.fill(0.0);
             let (keys, value) = projected.row(row).split_at(channels);
             self.gate_value(keys, value, streams);
         });
         drop(projected);
+        let Some((value_norm, convolution)) = &self.convolution else {
+            return Ok(values);
+        };
 
         let normed = pass.matrix_from_rows(rows, channels, |row, out| {
             out.copy_from_slice(values.row(row));
-            self.value_norm.apply_to_each(self.value.rows, out);
+            value_norm.apply_to_each(self.value.rows, out);
         });
         values.update(0..rows, |row, values| {
             let mut convolved = Scratch::new(channels);
             let history = History::up_to(&normed, batch, row);
-            self.convolution
-                .write_activated(&history, 0, 0, &mut convolved);
+            convolution.write_activated(&history, 0, 0, &mut convolved);
             math::add_scaled(values, &convolved, 1.0);
         });
         Ok(values)
@@ -143,7 +162,7 @@ struct NgramTable {
 impl NgramTable {
     fn bind(binder: &mut Binder, hash: &NgramHashSpec, head_dim: usize) -> Result<Self> {
         let shape = Shape::with_any_rows(head_dim);
-        let table = binder.globally(|binder| binder.table("per_layer_token_embd", shape))?;
+        let table = binder.globally(|binder| binder.biased_table("per_layer_token_embd", shape))?;
         table.expect_scattered_reads();
         for head in &hash.heads {
             let end = head.first_row.saturating_add(head.rows);
@@ -180,7 +199,9 @@ impl NgramTable {
                 self.row_of(head, sequences, row)
             });
             joined.update(0..rows.len(), |row, values| {
-                values[index * len..][..len].copy_from_slice(found.row(row));
+                let own = &mut values[index * len..][..len];
+                own.copy_from_slice(found.row(row));
+                math::scale(own, self.table.scales[0]);
             });
         }
         joined
@@ -188,16 +209,20 @@ impl NgramTable {
 
     /// Finds the table's row for the n-gram that ends in this row of the stream.
     fn row_of(&self, head: &NgramHeadSpec, sequences: &Sequences, row: usize) -> usize {
-        let separator = self.hash.separator;
-        let before = &sequences.tokens[row - sequences.position(row)..row];
-        let earlier = before
+        let NgramHashSpec {
+            padding, token_map, ..
+        } = &self.hash;
+        let id_of = |(distance, &token): (usize, &u32)| match token_map {
+            Some(map) => map.get(token as usize).copied(),
+            None => Some(token.into()).filter(|id| distance == 0 || id != padding),
+        };
+        let so_far = &sequences.tokens[row - sequences.position(row)..=row];
+        let tokens = so_far
             .iter()
             .rev()
-            .map(|&token| u64::from(token))
-            .take_while(|&token| token != separator);
-        let tokens = once(u64::from(sequences.tokens[row]))
-            .chain(earlier)
-            .chain(repeat(separator));
+            .enumerate()
+            .map_while(id_of)
+            .chain(repeat(*padding));
         let mut mixed = 0;
         for (multiplier, token) in self.hash.multipliers[..head.tokens].iter().zip(tokens) {
             mixed ^= multiplier.wrapping_mul(token);

@@ -13,6 +13,7 @@ use crate::model::spec::{RopeSpec, RopeType, Sections, Temperature};
 
 pub struct Rope {
     rope_type: RopeType,
+    is_at_end: bool,
     frequencies: Vec<f64>, // (pairs)
     magnitude: f64,
     /// Cosines and sines, multiplied by `magnitude`.
@@ -59,6 +60,7 @@ impl Rope {
         }
         Self {
             rope_type,
+            is_at_end: spec.is_at_end,
             frequencies,
             magnitude,
             table,
@@ -68,13 +70,28 @@ impl Rope {
     /// Whether [`Self::new`] would make this table again.
     pub fn is_for(&self, spec: &RopeSpec, frequencies: &[f64]) -> bool {
         self.rope_type == spec.rope_type
+            && self.is_at_end == spec.is_at_end
             && self.magnitude == spec.magnitude
             && self.frequencies == frequencies
     }
 
-    /// Rotates the channels at the start of `head`.
     pub fn apply(&self, head: &mut [f32], position: usize) {
+        self.turn(head, position, 1.0);
+    }
+
+    pub fn apply_inverse(&self, head: &mut [f32], position: usize) {
+        self.turn(head, position, -1.0);
+    }
+
+    #[inline]
+    fn turn(&self, head: &mut [f32], position: usize, direction: f32) {
         let pairs = self.frequencies.len();
+        let first = if self.is_at_end {
+            head.len() - 2 * pairs
+        } else {
+            0
+        };
+        let head = &mut head[first..];
         let (cosines, sines) = self.table[2 * pairs * position..][..2 * pairs].split_at(pairs);
         let angles = cosines.iter().zip(sines);
         vectorized(
@@ -82,13 +99,13 @@ impl Rope {
             || match self.rope_type {
                 RopeType::Normal => {
                     for ([a, b], (&cos, &sin)) in head.as_chunks_mut().0.iter_mut().zip(angles) {
-                        rotate(a, b, cos, sin);
+                        rotate(a, b, cos, direction * sin);
                     }
                 }
                 RopeType::Neox => {
                     let (first, second) = head.split_at_mut(pairs);
                     for ((a, b), (&cos, &sin)) in first.iter_mut().zip(second).zip(angles) {
-                        rotate(a, b, cos, sin);
+                        rotate(a, b, cos, direction * sin);
                     }
                 }
             },

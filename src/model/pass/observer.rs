@@ -8,7 +8,7 @@ use crate::kernels::{Matrix, PrepareRow, math};
 /// The residual stream between two sublayers.
 #[derive(Clone, Copy)]
 pub struct ResidualState<'a> {
-    pub streams: &'a Matrix, // (rows, streams, width)
+    pub streams: &'a Matrix, // (rows, streams, width), and perhaps a few carried weights
     /// Earlier parts of the residual that some models set aside.
     pub saved: &'a [Matrix], // each (rows, width)
 }

@@ -1,6 +1,6 @@
 //! Descriptions of attention: grouped-query, latent (MLA) and compressed.
 
-use super::{NormSpec, RopeSpec, Temperature};
+use super::{CompressorSpec, IndexerSpec, NormSpec, RopeSpec, Temperature};
 
 #[derive(Clone, Debug)]
 pub struct AttentionSpec {
@@ -30,7 +30,7 @@ pub struct AttentionSpec {
     pub window: Option<usize>,
     /// Tokens per chunk of chunked attention, in which a query sees only its own chunk.
     pub chunk_size: Option<usize>,
-    pub indexer: Option<BlockIndexerSpec>,
+    pub indexer: Option<IndexerSpec>,
     /// Whether each head has an attention sink: a learned logit without a value.
     pub has_sinks: bool,
     pub kv_sharing: KvSharing,
@@ -77,22 +77,10 @@ pub enum AttentionGate {
     Softplus,
 }
 
-/// An indexer that selects the `top_k` blocks of keys that a query sees.
-#[derive(Clone, Copy, Debug)]
-pub struct BlockIndexerSpec {
-    pub heads: usize,
-    pub head_dim: usize,
-    pub block_len: usize,
-    pub top_k: usize,
-    /// The longest context, in tokens, that may run with full attention although the indexer would drop keys.
-    pub tolerated_context: usize,
-}
-
-/// A layer's part in cross-layer KV sharing. The number is an index into `Stream::shared`.
+/// A layer's part in cross-layer KV sharing. The number tells apart what is shared at the same time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KvSharing {
     None,
-    /// The source of shared keys and values. Layers must store theirs in the order of the indices.
     Stores(usize),
     Reuses(usize),
 }
@@ -117,8 +105,17 @@ pub struct MlaSpec {
     pub is_causal: bool,
     pub gate: Option<LatentGate>,
     pub indexer: Option<IndexerSpec>,
-    /// The indexer's top-k selection, or `None` if the context is so short that it would keep every key.
-    pub selection: Option<SelectionSpec>,
+    /// Tokens in the sliding window, the query's own included.
+    pub window: Option<usize>,
+    /// The norm on the shared part of the key, before RoPE.
+    pub rope_key_norm: Option<NormSpec>,
+    /// Whether each head has an attention sink: a learned logit without a value.
+    pub has_sinks: bool,
+    /// Whether the queries grow with their position, by `attn_ssmax`.
+    pub has_ssmax: bool,
+    pub kv_sharing: KvSharing,
+    /// Channels of zeros that llama.cpp caches after the latent vector.
+    pub cache_padding: usize,
 }
 
 impl MlaSpec {
@@ -134,29 +131,6 @@ pub enum LatentGate {
     PerChannel,
 }
 
-/// The indexer of sparse attention, which selects the keys that a query sees.
-#[derive(Clone, Copy, Debug)]
-pub enum IndexerSpec {
-    /// The layer's own, whose matrices get imatrix entries.
-    Own {
-        heads: usize,
-        head_dim: usize,
-        /// Tokens per pooled key, if it scores pools instead of single tokens.
-        pool_len: Option<usize>,
-    },
-    /// An earlier layer's selection. Any indexer tensors of this layer are unused.
-    Reused,
-}
-
-/// The settings of an indexer that has to run.
-#[derive(Clone, Debug)]
-pub struct SelectionSpec {
-    /// Keys selected per query.
-    pub top_k: usize,
-    pub key_norm: NormSpec,
-    pub rope: RopeSpec,
-}
-
 /// DeepSeek-V4's attention, over a sliding window and over compressed keys.
 #[derive(Clone, Debug)]
 pub struct CompressedSpec {
@@ -166,31 +140,23 @@ pub struct CompressedSpec {
     pub window: usize,
     pub query_norm: NormSpec,
     /// The epsilon of an RMSNorm without weights on each query head.
-    pub head_norm_epsilon: f32,
+    pub head_norm_epsilon: Option<f32>,
     pub kv_norm: NormSpec,
-    /// RoPE on the last channels of a head. Its type must be `Normal`.
     pub rope: RopeSpec,
-    pub compressor: Option<CompressorSpec>,
+    pub pools: Option<PoolsSpec>,
     pub output: GroupedOutputSpec,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct CompressorSpec {
-    /// Tokens per pool, which become one compressed key.
+/// Compressed keys, each of which stands for a pool of tokens.
+#[derive(Clone, Debug)]
+pub struct PoolsSpec {
+    /// Tokens per pool.
     pub ratio: usize,
-    /// Whether a compressed key also covers the previous pool.
-    pub overlaps: bool,
-    pub norm: NormSpec,
-    pub indexer: Option<CompressedIndexerSpec>,
-}
-
-/// An indexer that selects the compressed keys that a query sees.
-#[derive(Clone, Copy, Debug)]
-pub struct CompressedIndexerSpec {
-    pub heads: usize,
-    pub head_dim: usize,
-    /// Compressed keys selected per query.
-    pub top_k: usize,
+    /// `None` in a layer that reuses the keys of the latest layer with a compressor.
+    pub compressor: Option<CompressorSpec>,
+    /// If layers share their keys, the norm on those that `indexer.attn_k` makes of them for the indexer.
+    pub shared_key_norm: Option<NormSpec>,
+    pub indexer: Option<IndexerSpec>,
 }
 
 /// An output projection with a matrix for each group of heads, followed by one for all groups.

@@ -14,9 +14,9 @@ pub struct NgramSpec {
     pub hash: NgramHashSpec,
     /// Channels in a row of the table.
     pub head_dim: usize,
-    /// Taps of the convolution, whose dilation is the largest n-gram size.
-    pub conv_kernel: usize,
-    /// The epsilon of all three RMSNorms.
+    /// Taps of the convolution, whose dilation is the largest n-gram size. Engram has none.
+    pub conv_kernel: Option<usize>,
+    /// The epsilon of all its RMSNorms.
     pub epsilon: f32,
 }
 
@@ -25,8 +25,10 @@ pub struct NgramSpec {
 pub struct NgramHashSpec {
     /// The multiplier for the current token first, and then for each earlier one.
     pub multipliers: Vec<u64>,
-    /// The token id at which n-grams stop reaching back, and with which they are padded.
-    pub separator: u64,
+    /// The id with which n-grams are padded. Without a `token_map` they also stop reaching back at it.
+    pub padding: u64,
+    /// Each token's id in the hash, which is the same for spellings of one word.
+    pub token_map: Option<Vec<u64>>,
     pub heads: Vec<NgramHeadSpec>,
 }
 

@@ -16,6 +16,8 @@ pub struct DenseSpec {
     pub mlp: MlpSpec,
     /// The one-row matrix w of a gate sigmoid(w · x) on the output.
     pub output_gate: Option<&'static str>,
+    /// For activation sparsity: the standard deviations above their mean from which a token's gates count.
+    pub gate_cutoff: Option<f32>,
     pub post_norm: Option<NormSpec>,
 }
 

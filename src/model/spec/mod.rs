@@ -5,12 +5,14 @@
 mod attention;
 mod embedding;
 mod ffn;
+mod indexer;
 mod recurrent;
 mod rope;
 
 pub use attention::*;
 pub use embedding::*;
 pub use ffn::*;
+pub use indexer::*;
 pub use recurrent::*;
 pub use rope::*;
 
@@ -30,7 +32,7 @@ pub struct EndsSpec {
     pub logit_cap: Option<f32>,
 }
 
-/// Several residual streams side by side, each of which starts as the embedding.
+/// Several residual streams side by side, each of which starts as the embedding, or with AltUp as a projection of it.
 #[derive(Clone, Copy, Debug)]
 pub struct StreamsSpec {
     pub count: usize,
@@ -43,6 +45,10 @@ pub enum StreamsEnd {
     Mean,
     Hyper(HyperSpec),
     LowRank(LowRankSpec),
+    /// With the weights that the last sublayer has left; see [`HyperSpec::lags`].
+    Lagged,
+    /// The mean, after `altup_unembd_proj`.
+    AltUp,
 }
 
 #[derive(Clone, Debug)]
@@ -79,9 +85,33 @@ pub enum Reads {
     LowRank(LowRankSpec),
     /// A softmax-weighted sum of the current residual and those of earlier blocks.
     AttnRes(AttnResSpec),
+    /// The first of four streams, by which the others are corrected.
+    AltUp(AltUpSpec),
 }
 
-/// A manifold-constrained hyper-connection (mHC).
+/// One of the three sublayers' parts in alternating updates (AltUp).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AltUpSpec {
+    pub step: AltUpStep,
+    /// The epsilon of all its RMSNorms.
+    pub epsilon: f32,
+}
+
+impl AltUpSpec {
+    pub const STREAMS: usize = 4;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AltUpStep {
+    /// Around attention.
+    Predict,
+    /// Around the FFN.
+    Correct,
+    /// Around the per-layer input.
+    Inject,
+}
+
+/// A hyper-connection.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct HyperSpec {
     /// The start of the tensors' names, before `_fn`, `_scale` and `_base`.
@@ -90,7 +120,18 @@ pub struct HyperSpec {
     pub norm_epsilon: f32,
     /// The epsilon that keeps the mixing weights above zero.
     pub epsilon: f32,
-    pub sinkhorn_iterations: usize,
+    pub mixing: HyperMixing,
+    /// Whether a sublayer reads with the weights that the one before it computed. Those follow the streams in each row.
+    pub lags: bool,
+}
+
+/// How the streams mix with each other, when an output is added.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum HyperMixing {
+    /// By a doubly stochastic matrix, as in manifold-constrained hyper-connections (mHC).
+    Sinkhorn { iterations: usize },
+    /// Not at all, as in independent ones (iHC). `magnitude` is the largest factor on the output.
+    None { magnitude: f32 },
 }
 
 /// A hyper-connection with a low-rank gate on each channel of each stream.
@@ -109,13 +150,16 @@ pub struct AttnResSpec {
     /// The tensor whose dot product with a residual, after an RMSNorm without weights, is its score.
     pub scores: &'static str,
     pub epsilon: f32,
-    /// Number of saved residuals, which are the first matrices of `Stream::shared`.
+    /// Number of blocks in the model, whose residuals are the first matrices of `Stream::shared`.
+    pub blocks: usize,
+    /// Number of those that are saved by now.
     pub saved: usize,
     /// Whether a block starts here, so that the current residual is saved and starts again from zero.
     pub saves: bool,
 }
 
 #[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant, reason = "a layer has only a few")]
 pub enum OperatorSpec {
     Mixer(MixerSpec),
     FeedForward(FeedForwardSpec),

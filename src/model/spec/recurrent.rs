@@ -11,25 +11,15 @@ pub struct DeltaNetSpec {
     /// Taps of the causal convolution.
     pub conv_kernel: usize,
     pub head_order: HeadOrder,
-    pub l2_norm: L2Norm,
+    /// The ε in x / √(‖x‖² + ε), which normalizes queries and keys.
+    pub l2_epsilon: f32,
     /// Whether the output gate is a sigmoid instead of SiLU.
     pub has_sigmoid_gate: bool,
     pub norm: NormSpec,
 }
 
-/// The L2 normalization of queries and keys, by where its epsilon goes.
-#[derive(Clone, Copy, Debug)]
-pub enum L2Norm {
-    /// x / max(‖x‖, ε)
-    MaxEpsilon(f32),
-    /// x / √(‖x‖² + ε)
-    AddEpsilon(f32),
-}
-
-impl L2Norm {
-    /// The form in the kernels of flash-linear-attention, whatever the model's own epsilon.
-    pub const FLA: Self = Self::AddEpsilon(1e-6);
-}
+/// The epsilon of the L2 normalization in the kernels of flash-linear-attention, whatever the model's own.
+pub const FLA_EPSILON: f32 = 1e-6;
 
 /// The key head of each value head in Gated DeltaNet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +37,8 @@ pub struct KdaSpec {
     pub head_dim: usize,
     /// Taps of the causal convolutions.
     pub conv_kernel: usize,
-    pub l2_norm: L2Norm,
+    /// The ε in x / √(‖x‖² + ε), which normalizes queries and keys.
+    pub l2_epsilon: f32,
     /// The projection to f, from which the decays are computed.
     pub decay: ProjectionSpec,
     /// The bound in the log decay bound · sigmoid(a · f). Without one, the log decay is −a · softplus(f).

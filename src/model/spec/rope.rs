@@ -1,9 +1,13 @@
 //! Descriptions of rotary position embeddings (RoPE).
 
+use anyhow::{Result, ensure};
+
 #[derive(Clone, Debug)]
 pub struct RopeSpec {
-    /// Rotated channels at the start of a head.
+    /// Rotated channels of a head.
     pub rotary_dim: usize,
+    /// Whether those are the last of the head, and not the first.
+    pub is_at_end: bool,
     pub rope_type: RopeType,
     pub base: f64,
     pub factors: RopeFactors,
@@ -13,6 +17,21 @@ pub struct RopeSpec {
     /// The scale of the rotated channels: llama.cpp's `attn_factor` times YaRN's mscale.
     pub magnitude: f64,
     pub sections: Option<Sections>,
+}
+
+impl RopeSpec {
+    pub fn check_fits(&self, head_dim: usize) -> Result<()> {
+        let len = self.rotary_dim;
+        ensure!(
+            len <= head_dim,
+            "RoPE cannot turn {len} of a head's {head_dim} channels"
+        );
+        ensure!(
+            len.is_multiple_of(2),
+            "RoPE needs an even number of channels, not {len}"
+        );
+        Ok(())
+    }
 }
 
 /// Which channels are rotated as a pair, by llama.cpp's names.

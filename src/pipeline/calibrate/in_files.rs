@@ -150,7 +150,7 @@ impl InFiles {
         if !unread.is_empty() {
             let names: Vec<_> = unread.iter().map(String::as_str).collect();
             self.warnings.push(format!(
-                "{} also holds {}; these are dropped, since the quantizers read only .in_sum2 and .counts",
+                "{} also holds {}; these are dropped, since they are no part of an imatrix that this version knows",
                 path.display(),
                 abridged(&names)
             ));

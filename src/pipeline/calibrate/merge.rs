@@ -107,9 +107,7 @@ fn open_model<'a>(
     guard.protect([path], "the model");
     let mut gguf = Gguf::open(path)?;
     // A checkpoint among the files knows its model as the run saw it.
-    if let Some(draft) = job.draft {
-        gguf.add_prediction_layers(Gguf::open(draft)?)?;
-    }
+    job.add_further_files(&mut gguf)?;
     guard.protect(gguf.paths(), "the model");
     settings.overrides.apply(&mut gguf);
     if gguf.tensors().is_empty() || FileKind::of_existing(path) != Some(FileKind::Model) {

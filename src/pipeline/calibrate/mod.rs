@@ -11,7 +11,7 @@ mod setup;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 
 pub use self::merge::{Merging, merge};
 pub use self::output::{Output, USUAL_OUTPUT_FREQUENCY};
@@ -21,6 +21,7 @@ use super::console::Stdout;
 use super::running::{Phase, Runner};
 use super::{Pipeline, Settings};
 use crate::engine::{Monitor, describe_halt};
+use crate::gguf::Gguf;
 use crate::jobs::{Balances, BalancingJob, CalibrationJob, ProbeJob, State, StateSnapshot};
 use crate::model::Halt;
 use crate::stats::WeightScores;
@@ -29,15 +30,31 @@ use crate::stats::WeightScores;
 pub struct Calibration<'a> {
     /// A file that holds the model's prediction layers apart.
     pub draft: Option<&'a Path>,
+    /// Files that hold further tensors of the model, such as its table of per-layer embeddings.
+    pub further_files: &'a [PathBuf],
     pub runs_prediction_layers: bool,
-    /// The name under which the output matrix is to get an entry.
-    pub recorded_output: Option<&'a str>,
+    /// Whether the output matrix is to get an entry.
+    pub records_output: bool,
     /// This run's share of the chunks: its number, from 1, and the number of shares.
     pub shard: (usize, usize),
     /// Imatrices that this run's sums are added to.
     pub in_files: &'a [PathBuf],
     pub output: Output<'a>,
     pub scores: Scores<'a>,
+}
+
+impl Calibration<'_> {
+    /// Completes the model with the tensors that are kept apart.
+    fn add_further_files(&self, gguf: &mut Gguf) -> Result<()> {
+        for path in self.further_files {
+            gguf.add_file(path)?;
+        }
+        let Some(draft) = self.draft else {
+            return Ok(());
+        };
+        let added = gguf.add_prediction_layers(Gguf::open(draft)?);
+        added.with_context(|| format!("cannot use {} with -md", draft.display()))
+    }
 }
 
 /// What is measured besides the imatrix, and where it goes.

@@ -7,17 +7,15 @@ use super::in_files::InFiles;
 use super::setup::Setup;
 use crate::atomic;
 use crate::engine::{Identity, StoredCheckpoint, UNSET};
-use crate::imatrix::chunks_fingerprint;
 use crate::jobs::{self, Request, Restored, Shard, State, checkpoint_progress};
 use crate::kernels::Arithmetic;
 use crate::model::Model;
 use crate::pipeline::Pipeline;
-use crate::pipeline::loading::Inputs;
 use crate::pipeline::running::{
     CHUNKS_IN_IDENTITY, PRECISION_IN_IDENTITY, Phase, ROPE_IN_IDENTITY,
 };
 use crate::recipe::shell_path;
-use crate::text::{Corpus, Tokenizer};
+use crate::text::Corpus;
 
 const OUTPUT_IN_IDENTITY: &str = "setting of --process-output";
 
@@ -97,7 +95,7 @@ fn identity(pipeline: &Pipeline, setup: &Setup) -> Result<Identity> {
     if let Some(fingerprint) = unrecorded_output(&setup.in_files) {
         entries.push(("--in-file", fingerprint));
     }
-    pipeline.identity(&setup.model, corpus, entries)
+    pipeline.identity(&setup.model.gguf, corpus, entries)
 }
 
 /// An output without a record of its chunks may have been given this run's already, which only a change in its
@@ -158,7 +156,7 @@ pub fn stored_arithmetic(
     if !pipeline.settings.resumes || stored.is_empty() {
         return Ok(None);
     }
-    let mut identity = pipeline.identity(model, corpus, [])?;
+    let mut identity = pipeline.identity(&model.gguf, corpus, [])?;
     identity.remove(ROPE_IN_IDENTITY);
     Ok([Arithmetic::I16, Arithmetic::I8]
         .into_iter()
@@ -173,37 +171,4 @@ pub fn checkpoint_lacks_output(job: &Calibration) -> bool {
     let without_entry = Identity::from([(OUTPUT_IN_IDENTITY.into(), "off".into())]);
     let stored = StoredCheckpoint::all_beside(job.output.path());
     !stored.is_empty() && stored.iter().all(|it| it.is_of(&without_entry))
-}
-
-/// Cuts the text. Version 0.1.0 cut some texts differently, and to resume one of its checkpoints this does as it did.
-pub fn cut_as_checkpoint(
-    pipeline: &Pipeline,
-    inputs: &Inputs,
-    job: &Calibration,
-) -> Result<Corpus> {
-    let current = pipeline.cut(inputs, &inputs.tokenizer()?)?;
-    let stored = StoredCheckpoint::all_beside(job.output.path());
-    let is_stored = |corpus: &Corpus| {
-        let identity = Identity::from([(
-            CHUNKS_IN_IDENTITY.into(),
-            chunks_fingerprint(&corpus.chunks),
-        )]);
-        stored.iter().any(|checkpoint| checkpoint.is_of(&identity))
-    };
-    if pipeline.settings.resumes
-        && !inputs.data.has_datasets()
-        && !stored.is_empty()
-        && !is_stored(&current)
-        && let Some(tokenizer) = Tokenizer::former(&inputs.gguf.metadata)?
-        && let Ok(mut former) = pipeline.cut(inputs, &tokenizer)
-        && is_stored(&former)
-    {
-        former.warnings.push(
-            "the checkpoint was begun by a version that tokenized some text, such as `~` or long \
-             numbers, unlike the model, and the run goes on in that way"
-                .into(),
-        );
-        return Ok(former);
-    }
-    Ok(current)
 }

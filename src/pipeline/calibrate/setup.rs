@@ -7,13 +7,12 @@ use anyhow::{Context, Result};
 use super::in_files::{InFiles, TargetModel};
 use super::{Calibration, USUAL_OUTPUT_FREQUENCY, resume};
 use crate::atomic::{self, OutputGuard};
-use crate::engine::{Memory, Plan, PlanOptions, describe_halt};
-use crate::gguf::Gguf;
-use crate::imatrix::{Imatrix, ModelId, model_fingerprint};
+use crate::engine::{Memory, Plan, PlanOptions, StoredCheckpoint, describe_halt};
+use crate::imatrix::{Entry, Format, Imatrix, ModelId, model_fingerprint};
 use crate::jobs::{self, Balances, ProbeSet, Request, Shard};
 use crate::kernels::Arithmetic;
 use crate::model::{Halt, Model, ModelOptions};
-use crate::pipeline::loading::Inputs;
+use crate::pipeline::loading::{Inputs, any_is_of};
 use crate::pipeline::{Pipeline, Settings, file_name};
 use crate::report;
 use crate::stats::{ModelSummary, Totals};
@@ -44,17 +43,16 @@ impl<'a> Setup<'a> {
         // A quantizer copies the keys as they are stored, so they are measured before any is overridden.
         let header_bytes = report::quantized_header_bytes(&inputs.gguf);
         let own_tensors = inputs.gguf.tensors().len();
-        if let Some(draft) = job.draft {
-            let added = inputs.gguf.add_prediction_layers(Gguf::open(draft)?);
-            added.with_context(|| format!("cannot use {} with -md", draft.display()))?;
-            pipeline.guard.protect(inputs.gguf.paths(), "the model");
-        }
+        job.add_further_files(&mut inputs.gguf)?;
+        pipeline.guard.protect(inputs.gguf.paths(), "the model");
         job.guard_outputs(&mut pipeline.guard, settings.is_dry_run)?;
 
         pipeline.apply_overrides(&mut inputs);
-        let mut corpus = resume::cut_as_checkpoint(pipeline, &inputs, job)?;
+        let (_, mut corpus) = pipeline.cut(&inputs, |corpus| {
+            any_is_of(&StoredCheckpoint::all_beside(job.output.path()), corpus)
+        })?;
         let options = ModelOptions {
-            recorded_output: recorded_output(pipeline, &inputs, job).map(str::to_owned),
+            records_output: records_output(pipeline, &inputs, job),
             runs_prediction_layers: job.runs_prediction_layers || job.draft.is_some(),
             ..ModelOptions::default()
         };
@@ -93,6 +91,7 @@ impl<'a> Setup<'a> {
         Request {
             model: &self.model,
             chunks: self.shard.chunks(),
+            signed_sums: self.job.output.format() == Format::Gguf,
             perplexity: scores.perplexity,
             similarity: scores.needs_similarity(),
             input_cosines: scores.lim_scores || scores.report.is_some(),
@@ -105,9 +104,7 @@ impl<'a> Setup<'a> {
     pub fn plan(&self, options: PlanOptions, memory: Memory) -> Result<[Plan; 2]> {
         let request = self.request();
         let merged_entries = self.in_files.merged.entries.values();
-        let merged_bytes = merged_entries
-            .map(|entry| size_of_val(&entry.sums[..]))
-            .sum();
+        let merged_bytes = merged_entries.map(Entry::bytes).sum();
         let output = &self.job.output;
         let wants_frequent_saves = (1..USUAL_OUTPUT_FREQUENCY).contains(&output.frequency);
         let chunk_options = PlanOptions {
@@ -242,34 +239,29 @@ fn arithmetic(
     Ok(resume::stored_arithmetic(pipeline, job, model, corpus)?.unwrap_or(best))
 }
 
-/// Names the output matrix if it is to get an entry. A recipe needs one, tied or not.
-fn recorded_output<'a>(
-    pipeline: &mut Pipeline,
-    inputs: &Inputs,
-    job: &Calibration<'a>,
-) -> Option<&'a str> {
-    if job.scores.probe_effort.is_none() && job.scores.report.is_none() {
-        return job.recorded_output;
-    }
-    if pipeline.settings.resumes && resume::checkpoint_lacks_output(job) {
+/// Whether the output matrix is to get an entry. A recipe needs one.
+fn records_output(pipeline: &mut Pipeline, inputs: &Inputs, job: &Calibration) -> bool {
+    let is_for_recipe = job.scores.probe_effort.is_some() || job.scores.report.is_some();
+    let is_wanted = job.records_output || is_for_recipe;
+    // Earlier releases gave it one only on request, and tied embeddings only by name.
+    let always_had_it = job.records_output && inputs.gguf.tensor("output.weight").is_some();
+    if is_wanted
+        && !always_had_it
+        && pipeline.settings.resumes
+        && resume::checkpoint_lacks_output(job)
+    {
         pipeline.warnings.push(
             "the checkpoint has no sums for the output matrix, so that gets no entry; a run without --resume gives it one".into(),
         );
-        return job.recorded_output;
+        return false;
     }
-    Some(inputs.output_matrix())
+    is_wanted
 }
 
 /// Warns of settings that will not do what their user may expect.
 fn warnings_about_settings(job: &Calibration, model: &Model) -> Vec<String> {
     let Calibration { output, scores, .. } = job;
     let mut warnings = vec![];
-    if job.recorded_output.is_some() && !model.has_output_entry() {
-        let name = &model.head.weight.name;
-        warnings.push(format!(
-            "the output tensor is {name}, which gets an entry only with --output-tensor-name {name}"
-        ));
-    }
     if job.runs_prediction_layers && model.predictions.is_empty() {
         warnings.push("--nextn has no effect, because the model holds no prediction layers; -md names a file with them".into());
     }

@@ -11,6 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use self::files::BoundFile;
 pub use self::outputs::EvaluationOutputs;
+use super::loading::any_is_of;
 use super::loading::room_for_text;
 use super::overview::{describe_datasets, describe_work};
 use super::running::Phase;
@@ -110,8 +111,10 @@ impl Setup {
     ) -> Result<(Pipeline<'a>, Self, EvaluationReport)> {
         let (mut pipeline, mut inputs) = Pipeline::open(settings)?;
         pipeline.apply_overrides(&mut inputs);
-        let tokenizer = inputs.tokenizer()?;
-        let mut corpus = pipeline.cut(&inputs, &tokenizer)?;
+        let folder = job.checkpoint_folder.unwrap_or(Path::new("."));
+        let (tokenizer, mut corpus) = pipeline.cut(&inputs, |corpus| {
+            any_is_of(&StoredCheckpoint::all_in(folder), corpus)
+        })?;
         let mut positions = None;
         if job.scores_answers {
             let memory = room_for_text(settings.memory_limit);
@@ -143,7 +146,7 @@ impl Setup {
             .as_deref()
             .map_or(UNSET.into(), chunks_fingerprint);
         report.identity =
-            pipeline.identity(model, &corpus, [("choice of scored tokens", scored)])?;
+            pipeline.identity(&model.gguf, &corpus, [("choice of scored tokens", scored)])?;
         report.scores_answers = job.scores_answers;
         job.outputs.check(
             &mut pipeline.guard,

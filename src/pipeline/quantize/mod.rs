@@ -118,8 +118,9 @@ fn judge_references(
 fn calibration<'a>(setup: &'a Setup) -> Calibration<'a> {
     Calibration {
         draft: None,
+        further_files: &[],
         runs_prediction_layers: false,
-        recorded_output: None,
+        records_output: false,
         shard: (1, 1),
         in_files: &[],
         output: Output {

@@ -10,6 +10,7 @@ use super::Quantizing;
 use super::results::{FOLDER_FILES, is_card_of};
 use crate::atomic;
 use crate::gguf::{Gguf, Metadata, Value, header_len};
+use crate::imatrix::model_fingerprint;
 use crate::imatrix::{model_id, weights_fingerprint};
 use crate::jobs::{BASE_KEY, ChunkSplit, Destinations, TensorPair, names_its_base, open_each_once};
 use crate::model::{Model, ModelOptions};
@@ -59,34 +60,30 @@ pub struct PlannedFile {
 impl<'a> Setup<'a> {
     pub fn new(
         pipeline: &mut Pipeline,
-        inputs: Inputs,
+        mut inputs: Inputs,
         mut job: Quantizing<'a>,
     ) -> Result<(Self, Model, Corpus)> {
         // An override may have another type than llama.cpp demands of the key, so outputs get the keys as stored.
         let stored_keys = inputs.gguf.metadata.clone();
         let header_bytes = quantized_header_bytes(&inputs.gguf);
         let options = ModelOptions {
-            recorded_output: Some(inputs.output_matrix().into()),
+            records_output: true,
             ..ModelOptions::default()
         };
-        let (base, corpus) = pipeline.load(inputs, options)?;
+        pipeline.apply_overrides(&mut inputs);
+        let (_, mut corpus) = pipeline.cut(&inputs, |corpus| {
+            work_folder(pipeline, &job, &inputs.gguf, corpus).is_ok_and(|folder| folder.exists())
+        })?;
+        let base = pipeline.bind(inputs, &mut corpus, options)?;
         let tenth = ChunkSplit::tenth(&corpus)?;
         let keys = output_keys(&stored_keys, &base, &corpus.without(&tenth));
 
-        let identity = pipeline.identity(
-            &base,
-            &corpus,
-            [(
-                "probes",
-                format!("{} {}", job.probe_effort, job.reports.len()),
-            )],
-        )?;
-        let totals = Totals::empty(&base);
+        let totals = Totals::empty(&base, false);
         let outline = Report {
             model: ModelSummary {
                 file: file_name(base.gguf.path()),
                 architecture: base.architecture.into(),
-                fingerprint: identity["model"].clone(),
+                fingerprint: model_fingerprint(&base.gguf)?,
                 header_bytes,
                 runtime: Some(base.runtime.clone()),
                 ..ModelSummary::default()
@@ -109,13 +106,7 @@ impl<'a> Setup<'a> {
             .saturating_sub(header_bytes)
             + shards * SHARD_HEADER_BYTES;
 
-        let digest = xxh3_64(&serde_json::to_vec(&identity)?) as u32;
-        let beside = if job.is_folder {
-            job.output.join("quantize")
-        } else {
-            job.output.to_owned()
-        };
-        let work_folder = beside.with_added_extension(format!("work-{digest:08x}"));
+        let work_folder = work_folder(pipeline, &job, &base.gguf, &corpus)?;
         let given_report = given_report(&job, &outline)?;
         let setup = Self {
             files: planned_files(&job, &outline, given_report.as_ref(), &work_folder)?,
@@ -274,7 +265,7 @@ fn planned_files(
     let planner = Planner::for_sizes(outline, &job.policy)?;
     let stem = model_stem(&outline.model.file);
     let is_type = |word: &str| {
-        ["BF16", "F16", "F32"]
+        ["BF16", "F16", "F32", "F8_E4M3", "FP8"]
             .iter()
             .any(|name| word.eq_ignore_ascii_case(name))
             || Mix::named(word).is_some()
@@ -325,6 +316,24 @@ fn planned_files(
         })
     };
     job.targets.iter().map(plan).collect()
+}
+
+/// Names the folder for unfinished work after all that decides its content.
+fn work_folder(
+    pipeline: &Pipeline,
+    job: &Quantizing,
+    base: &Gguf,
+    corpus: &Corpus,
+) -> Result<PathBuf> {
+    let probes = format!("{} {}", job.probe_effort, job.reports.len());
+    let identity = pipeline.identity(base, corpus, [("probes", probes)])?;
+    let digest = xxh3_64(&serde_json::to_vec(&identity)?) as u32;
+    let beside = if job.is_folder {
+        job.output.join("quantize")
+    } else {
+        job.output.to_owned()
+    };
+    Ok(beside.with_added_extension(format!("work-{digest:08x}")))
 }
 
 /// The report may be of another quantization of the base, such as its Q8_0 copy.

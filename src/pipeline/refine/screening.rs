@@ -31,6 +31,7 @@ pub fn screen(pipeline: &mut Pipeline, sources: &Sources) -> Result<Screening> {
     let request = Request {
         model: base,
         chunks: &corpus.chunks,
+        signed_sums: false,
         perplexity: true,
         similarity: false,
         input_cosines: false,
@@ -39,7 +40,7 @@ pub fn screen(pipeline: &mut Pipeline, sources: &Sources) -> Result<Screening> {
     };
     let [plan] = pipeline.plan([request.needs(0)])?;
     let phase = Phase::new(plan, [base]);
-    let identity = pipeline.identity(base, corpus, [("command", "screening".into())])?;
+    let identity = pipeline.identity(&base.gguf, corpus, [("command", "screening".into())])?;
     let name = sources.outputs[0][0].with_added_extension("screening");
     pipeline.keep_checkpoints(&name, identity, base, jobs::checkpoint_progress);
     let restored = pipeline.resume(

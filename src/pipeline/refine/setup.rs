@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 
 use super::Refining;
+use crate::atomic::folder_of;
 use crate::engine::{Identity, Plan, StoredCheckpoint, UNSET};
 use crate::gguf::Gguf;
 use crate::imatrix::{chunks_fingerprint, model_fingerprint};
@@ -15,6 +16,7 @@ use crate::jobs::{
 };
 use crate::model::{Model, ModelOptions};
 use crate::pipeline::loading::Inputs;
+use crate::pipeline::loading::any_is_of;
 use crate::pipeline::overview::{describe_datasets, describe_work};
 use crate::pipeline::{Pipeline, file_name};
 use crate::quant::Codebook;
@@ -49,12 +51,17 @@ pub struct Setup<'a> {
 }
 
 impl Sources {
-    pub fn load(pipeline: &mut Pipeline, inputs: Inputs, job: &Refining) -> Result<Self> {
+    pub fn load(pipeline: &mut Pipeline, mut inputs: Inputs, job: &Refining) -> Result<Self> {
         let options = ModelOptions {
-            recorded_output: Some(inputs.output_matrix().into()),
+            records_output: true,
             ..ModelOptions::default()
         };
-        let (base, corpus) = pipeline.load(inputs, options)?;
+        pipeline.apply_overrides(&mut inputs);
+        let (_, mut corpus) = pipeline.cut(&inputs, |corpus| {
+            let is_in = |folder| any_is_of(&StoredCheckpoint::all_in(folder), corpus);
+            is_in(job.output) || is_in(folder_of(job.output))
+        })?;
+        let base = pipeline.bind(inputs, &mut corpus, options)?;
         let mut quants = vec![];
         for (_, gguf) in open_each_once(job.quants) {
             quants.push(bind_quant(&pipeline.settings.overrides, &base, gguf?)?);
@@ -130,7 +137,7 @@ impl<'a> Setup<'a> {
             ),
             (HELD_OUT_IN_IDENTITY, UNSET.into()),
         ];
-        let mut identity = pipeline.identity(base, corpus, own)?;
+        let mut identity = pipeline.identity(&base.gguf, corpus, own)?;
         let stored = StoredCheckpoint::all_beside(&outputs[0][0]);
         let has_one_held_out_set =
             pipeline.settings.resumes && stored.iter().any(|it| it.is_of(&identity));

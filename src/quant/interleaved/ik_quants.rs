@@ -1,9 +1,9 @@
-//! ik_llama.cpp's K-quants in groups of four rows.
+//! ik_llama.cpp's K-quants in groups of four rows, or with `_R16` of sixteen.
 //!
-//! The scale and the shift of a row's `n`th 16 or 32 values have the index `4 × n + row`.
+//! In a group of four, the scale and the shift of a row's `n`th 16 or 32 values have the index `4 × n + row`.
 
-use super::{HALVES_ZIPPED, IN_ORDER, codes, six_bit_scale};
-use crate::quant::bits::{f16_at, groups, join, plane_field};
+use super::{EVEN_FIRST, HALVES_ZIPPED, IN_ORDER, codes, six_bit_scale};
+use crate::quant::bits::{f16_at, flag, groups, join, plane_field};
 use crate::quant::ik::k_quants::{IQ2, IQ3, IQ4, IQ5, ShiftableLevels, odd_scale, scale_and_shift};
 
 /// A block holds four factors, 8 bytes of shifts, 32 of scales, then the codes.
@@ -58,6 +58,31 @@ pub fn iq5_ks_r4(block: &[u8; 672], row: usize, unit: f32, out: &mut [f32; 256])
         let codes = five_bit_codes(block, 32, part, row);
         IQ5.look_up(&codes, is_shifted, unit * scale, out);
     }
+}
+
+/// A block holds 2 bytes of the scales' fifth bits, 2 of shifts, 8 of the scales' nibbles, 128 of low bits, then the
+/// third bits.
+pub fn iq3_ks_r16(block: &[u8; 204], row: usize, unit: f32, out: &mut [f32; 32]) {
+    let scale = plane_field::<4, 8>(block, 4, row) | (u8::from(flag(block, row)) << 4);
+    let low = codes::<2, 16>(block, 12, 0, row, IN_ORDER);
+    let high = codes::<1, 16>(block, 140, 0, row, IN_ORDER);
+    let scale = unit * (f32::from(scale) - 16.);
+    IQ3.look_up(&join(low, high, 2), flag(block, 16 + row), scale, out);
+}
+
+/// A block holds 16 bytes of scales and shifts, then the codes.
+pub fn iq4_ks_r16(block: &[u8; 272], row: usize, unit: f32, out: &mut [f32; 32]) {
+    let (scale, is_shifted) = scale_and_shift(block[row]);
+    let codes = codes::<4, 16>(block, 16, 0, row, EVEN_FIRST);
+    IQ4.look_up(&codes, is_shifted, unit * scale, out);
+}
+
+/// A block is that of IQ4_KS_R16, and then the fifth bits.
+pub fn iq5_ks_r16(block: &[u8; 336], row: usize, unit: f32, out: &mut [f32; 32]) {
+    let (scale, is_shifted) = scale_and_shift(block[row]);
+    let low = codes::<4, 16>(block, 16, 0, row, EVEN_FIRST);
+    let high = codes::<1, 16>(block, 272, 0, row, IN_ORDER);
+    IQ5.look_up(&join(low, high, 4), is_shifted, unit * scale, out);
 }
 
 /// Decodes a row of a block that starts with four factors and 8 bytes of shifts.

@@ -7,6 +7,7 @@ mod bpe;
 mod matcher;
 mod merge;
 mod patterns;
+mod prefix;
 mod rules;
 mod special;
 mod splitter;
@@ -20,6 +21,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use self::bpe::Bpe;
 use self::merge::Merger;
+use self::prefix::SpacePrefix;
 use self::special::{Fragment, SpecialTokens};
 use self::spm::Spm;
 use self::vocab::StringTable;
@@ -43,6 +45,7 @@ pub struct Tokenizer {
     tokens: StringTable,
     special: SpecialTokens,
     algorithm: Algorithm,
+    prefix: SpacePrefix,
     bos: Option<u32>,
 }
 
@@ -82,24 +85,25 @@ impl Tokenizer {
         Ok(Self {
             tokens,
             special,
+            prefix: SpacePrefix::new(metadata, kind == "llama")?,
             algorithm,
             bos,
         })
     }
 
-    /// Returns version 0.1.0's tokenizer, if it differs for this vocabulary. Its checkpoints need it to resume.
+    /// Returns an earlier release's tokenizer, if it differs for this vocabulary. Its checkpoints need it to resume.
     pub fn former(metadata: &Metadata) -> Result<Option<Self>> {
+        let mut former = Self::from_metadata(metadata)?;
         let name = metadata.str("tokenizer.ggml.pre")?.unwrap_or_default();
-        if metadata.str("tokenizer.ggml.model")? != Some("gpt2") {
+        let is_gpt2 = metadata.str("tokenizer.ggml.model")? == Some("gpt2");
+        if let Some(pre) = rules::lookup_former(name).filter(|_| is_gpt2) {
+            former.algorithm = Algorithm::Bpe(Bpe::new(metadata, &pre)?);
+        } else if former.prefix == SpacePrefix::OpeningText {
+            former.prefix = SpacePrefix::None;
+        } else {
             return Ok(None);
         }
-        let Some(pre) = rules::lookup_former(name) else {
-            return Ok(None);
-        };
-        Ok(Some(Self {
-            algorithm: Algorithm::Bpe(Bpe::new(metadata, &pre)?),
-            ..Self::from_metadata(metadata)?
-        }))
+        Ok(Some(former))
     }
 
     pub fn vocab_len(&self) -> usize {
@@ -153,11 +157,12 @@ impl Tokenizer {
         let fragments = self
             .special
             .partition(&self.tokens, text, extent, parse_special);
-        for fragment in fragments {
+        for (place, fragment) in fragments.into_iter().enumerate() {
             match fragment {
                 Fragment::Token(id) => ids.push(id),
                 Fragment::Text(text, extent) => {
-                    self.append_plain(text, extent, &mut merger, room, &mut ids)?
+                    let text = self.prefix.apply(text, place == 0);
+                    self.append_plain(&text, extent, &mut merger, room, &mut ids)?
                 }
             }
         }

@@ -43,15 +43,17 @@ const DEFINITIONS: &[(&str, &str)] = &[
 pub const GPT2: &str = r"'(?:[stmd]|re|ve|ll)| ?{L}+| ?{N}+| ?{OTHER}+|{SPACES}";
 pub const LLAMA3: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}{1,3}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
 pub const QWEN2: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
+pub const UFAKZEKA: &str = r"{LEAD}{L}+|{N}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}";
 pub const QWEN35: &str =
     r"{CONTRACTION}|{LEAD}[{L}{M}]+|{N}| ?[^\s{L}{M}{N}]+[\r\n]*|\s*[\r\n]+|{SPACES}";
 pub const SEED_CODER: &str = r"{CONTRACTION}|{LEAD}{L}+|{N}| ?{OTHER}+|\s*[\r\n]+|{SPACES}";
 pub const BLOOM: &str = r" ?[^\s()|.,!?\x{2026}\x{3001}\x{3002}\x{FF0C}\x{964}\x{6D4}\x{60C}]+";
-pub const TEKKEN: &str = concat!(
+/// The pattern of `tekken` up to version 0.3.0 and llama.cpp b10572. A combining mark ends a word.
+pub const FORMER_TEKKEN: &str = concat!(
     r"{LEAD}(?:{UPPER}*{LOWER}+|{UPPER}+{LOWER}*)",
     r"|{N}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}"
 );
-pub const PIXTRAL: &str = r"{CAMEL_WORD}|{N}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}";
+pub const TEKKEN: &str = r"{CAMEL_WORD}|{N}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}";
 pub const TEKKEN_NUM3: &str = r"{CAMEL_WORD}|{N}{1,3}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}";
 pub const TINY_AYA: &str = r"{WORD}{CONTRACTION}?|{N}{1,3}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}";
 pub const YOUTU: &str = r"{WORD}{CONTRACTION}?|{N}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}";
@@ -64,7 +66,10 @@ pub const K2_HORIZON: &str = concat!(
     r"{CONTRACTION}|'\x{17F}|{LEAD}[{L}{M}\x{200C}\x{200D}]+",
     r"|{N}{1,3}| ?{OTHER}+[\r\n]*|\s*[\r\n]+|{SPACES}"
 );
-pub const GPT4O: &str = concat!(
+pub const GPT4O: &str =
+    r"{CAMEL_WORD}{CONTRACTION}?|{N}{1,3}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}";
+/// It differs as [`FORMER_TEKKEN`] does.
+pub const FORMER_GPT4O: &str = concat!(
     r"{LEAD}(?:{UPPER}*{LOWER}+|{UPPER}+{LOWER}*){CONTRACTION}?",
     r"|{N}{1,3}| ?{OTHER}+[\r\n/]*|\s*[\r\n]+|{SPACES}"
 );

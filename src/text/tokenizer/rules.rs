@@ -4,8 +4,9 @@ use anyhow::{Result, bail};
 
 use super::patterns::{
     ASIAN_SCRIPTS, BLOOM, CASED_WORD, CJK, DEEPSEEK_PUNCTUATION, DEEPSEEK3, EXAONE_MOE, FLINT,
-    FORMER_DEEPSEEK3, GPT2, GPT4O, HAN_AND_KANA, K2_HORIZON, KIMI, LLAMA3, PIXTRAL, QWEN2, QWEN35,
-    SEED_CODER, SPARK, TEKKEN, TEKKEN_NUM3, TINY_AYA, YOUTU, YOUTU_SCRIPTS,
+    FORMER_DEEPSEEK3, FORMER_GPT4O, FORMER_TEKKEN, GPT2, GPT4O, HAN_AND_KANA, K2_HORIZON, KIMI,
+    LLAMA3, QWEN2, QWEN35, SEED_CODER, SPARK, TEKKEN, TEKKEN_NUM3, TINY_AYA, UFAKZEKA, YOUTU,
+    YOUTU_SCRIPTS,
 };
 use super::splitter::Grouping;
 
@@ -108,7 +109,8 @@ pub fn lookup(name: &str) -> Result<PreTokenizer> {
         "k2-horizon" => plain(&[K2_HORIZON]),
         "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "hunyuan" | "solar-open" | "grok-2"
         | "megrez" | "kormo" | "f2llmv2" | "bailingmoe" | "bailingmoe2" | "llada-moe"
-        | "openpangu" => plain(&[QWEN2]),
+        | "openpangu" | "domyn-edge" => plain(&[QWEN2]),
+        "ufakzeka" => plain(&[UFAKZEKA]),
         "laguna" => plain(&[r"\n+", QWEN2]),
         "exaone-moe" => plain(&[EXAONE_MOE]),
         "seed-coder" => plain(&[SEED_CODER]),
@@ -130,8 +132,7 @@ pub fn lookup(name: &str) -> Result<PreTokenizer> {
         "spark2_5" => plain(&["{N}{1,3}", HAN_AND_KANA, SPARK, "{N}"]),
         "flint" => plain(&["{N}{1,3}", HAN_AND_KANA, FLINT]),
         "afmoe" => plain(&[ASIAN_SCRIPTS, DEEPSEEK3]).grouped(Grouping::Numbers),
-        "tekken" => whole_words(&[TEKKEN]).adding_bos(),
-        "pixtral" => whole_words(&[PIXTRAL]).adding_bos(),
+        "tekken" | "pixtral" => whole_words(&[TEKKEN]).adding_bos(),
         "tekken-num3" => whole_words(&[TEKKEN_NUM3])
             .adding_bos()
             .grouped(Grouping::Numbers),
@@ -161,7 +162,7 @@ pub fn lookup(name: &str) -> Result<PreTokenizer> {
             },
             ..whole_words(&[r"\n+"])
         },
-        "sarvam-moe" => PreTokenizer {
+        "sarvam-moe" | "domyn-small" => PreTokenizer {
             is_byte_level: false,
             ..plain(&[r"\n+"])
         },
@@ -172,7 +173,7 @@ pub fn lookup(name: &str) -> Result<PreTokenizer> {
     })
 }
 
-/// Returns version 0.1.0's rule for this name, if it differs from today's.
+/// Returns an earlier release's rule for this name, if it differs from today's.
 pub fn lookup_former(name: &str) -> Option<PreTokenizer> {
     match name {
         "deepseek-v3" | "hunyuan-dense" | "joyai-llm" => Some(PreTokenizer::plain(&[
@@ -182,6 +183,16 @@ pub fn lookup_former(name: &str) -> Option<PreTokenizer> {
         ])),
         "glm4" => lookup("chatglm-bpe").ok(),
         "pixtral" => lookup("llama-bpe").ok(),
+        "tekken" => Some(PreTokenizer {
+            patterns: &[FORMER_TEKKEN],
+            ..lookup(name).ok()?
+        }),
+        "gpt-4o" | "llama4" | "kanana2" | "minimax-m2" | "talkie" | "inkling2" => {
+            Some(PreTokenizer {
+                patterns: &[FORMER_GPT4O],
+                ..lookup(name).ok()?
+            })
+        }
         _ => None,
     }
 }

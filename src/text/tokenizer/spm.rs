@@ -12,7 +12,6 @@ pub struct Spm {
     bigrams: Bigrams,
     /// The token for each byte of a character outside the vocabulary.
     fallback: Vec<Option<u32>>,
-    space_prefix: bool,
 }
 
 impl Spm {
@@ -45,22 +44,15 @@ impl Spm {
                     .or(unknown)
             })
             .collect();
-        let space_prefix = metadata
-            .bool("tokenizer.ggml.add_space_prefix")?
-            .unwrap_or(true);
         Ok(Self {
             ranks,
             bigrams,
             fallback,
-            space_prefix,
         })
     }
 
     pub fn normalize(&self, text: &[u8]) -> Vec<u8> {
         let mut marked = Vec::with_capacity(text.len());
-        if self.space_prefix {
-            mark_spaces(b" ", &mut marked);
-        }
         mark_spaces(text, &mut marked);
         marked
     }

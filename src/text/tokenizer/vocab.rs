@@ -162,7 +162,7 @@ pub enum TokenKind {
 
 const END_MARKERS: &str = "<|eot_id|> <|eom_id|> <|im_end|> <|end|> <|return|> <|call|> <|calls|> <|flush|> \
     <|endoftext|> <|end_of_text|> <end_of_turn> <end_of_utterance> </s> <eos> <turn|> <|tool_response> \
-    <EOT> _<EOT> [EOT] [EOS] <｜end▁of▁sentence｜>";
+    <EOT> _<EOT> [EOT] [EOS] <|eot|> <|ifm|im_end|> [e~[ <｜end▁of▁sentence｜>";
 
 const CHANNEL_MARKERS: &str = "<|channel|> <|message|> <|start|> <|constrain|>";
 

@@ -2,7 +2,7 @@
 
 usage: generate.py LIBGGML_BASE > expected.txt
 
-The `gguf` package decodes every type but q1_0 and q2_0, which go through llama.cpp's libggml-base.
+The `gguf` package decodes every type but q1_0, q2_0 and f8_e4m3, which go through llama.cpp's libggml-base.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ FROM_PACKAGE = (
     "f32 f16 bf16 q4_0 q4_1 q5_0 q5_1 q8_0 q2_K q3_K q4_K q5_K q6_K iq1_s iq1_m "
     "iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_nl iq4_xs tq1_0 tq2_0 mxfp4 nvfp4"
 )
-FROM_LIBRARY = {"q1_0": (128, 18), "q2_0": (64, 18)}
+FROM_LIBRARY = {"q1_0": (128, 18), "q2_0": (64, 18), "f8_e4m3": (1, 1)}
 
 
 def random_bytes(length: int) -> bytes:

@@ -6,7 +6,7 @@ use lim_imatrix::gguf::Gguf;
 use lim_imatrix::quant::GgmlType;
 
 use super::{REFINE, folder_for, refine};
-use crate::harness::{JOB, check_each};
+use crate::harness::{JOB, NULL_DEVICE, check_each};
 use crate::support::tiny::{Model, Tiny};
 
 fn llama() -> Model {
@@ -195,7 +195,7 @@ fn no_output_replaces_an_input_or_another_output() {
         ("quant.gguf more/quant.gguf -o new", "another output"),
         ("quant.gguf bytes.gguf -o real.dat", "need a folder"),
         ("quant.gguf -o missing/out.gguf", "does not exist"),
-        ("quant.gguf -o /dev/null", "regular file"),
+        (&format!("quant.gguf -o {NULL_DEVICE}"), "regular file"),
         ("bytes.gguf -o out.gguf", "nothing to refine"),
         ("text.txt -o out.gguf", "text.txt"),
     ];

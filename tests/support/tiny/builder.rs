@@ -55,6 +55,17 @@ impl Builder {
         }
     }
 
+    /// Builds another case with this one's choices, to be changed.
+    pub fn start_from(&mut self, case: &str) -> &mut Model {
+        let description = Tiny::new(case).description;
+        self.model = Tiny {
+            description,
+            ..self.tiny
+        }
+        .build();
+        &mut self.model
+    }
+
     pub fn finish(self) -> Model {
         self.model
     }

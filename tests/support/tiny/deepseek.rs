@@ -1,7 +1,5 @@
 //! Latent attention: deepseek2 in its three tensor layouts, and its relatives.
 
-use lim_imatrix::gguf::Value;
-
 use super::Case;
 use super::builder::{Builder, EXPERT_FFN, HEADS};
 
@@ -12,19 +10,15 @@ pub const CASES: &[Case] = &[
     Case::new(super::IK_LAYOUT, 2, ik_layout).checked_by(super::Reference::None),
     Case::new(super::PER_HEAD_LAYOUT, 2, per_head_layout),
     Case::new("mistral4", 2, mistral4),
-    Case::new("glm-dsa", 2, glm_dsa)
-        .predicting()
-        .checked_by(super::Reference::B10572),
-    Case::new("deepseek32", 2, deepseek32).checked_by(super::Reference::B10572),
     Case::new("minicpm3", 2, minicpm3),
     Case::new("plm", 2, plm).not_swept(),
 ];
 
 pub const QUERY_RANK: usize = 40;
-const LATENT: usize = 32;
-const UNROTATED: usize = 12;
-const ROTATED: usize = 8;
-const VALUE: usize = 10;
+pub const LATENT: usize = 32;
+pub const UNROTATED: usize = 12;
+pub const ROTATED: usize = 8;
+pub const VALUE: usize = 10;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Layout {
@@ -106,43 +100,6 @@ fn mistral4(b: &mut Builder) {
     b.sizes(&[("attention.temperature_length", 16)]);
     b.each_layer(|b, layer| {
         per_head_attention(b, QUERY_RANK);
-        feed_forward(b, layer);
-    });
-}
-
-/// As the first files of GLM-5.2: all layers have an indexer's weights, but only the even ones run it.
-fn glm_dsa(b: &mut Builder) {
-    with_indexer(b, "glm-dsa");
-    let types = (0..b.layers).map(|layer| layer.is_multiple_of(2));
-    b.key("attention.indexer.types", Value::from_iter(types));
-}
-
-fn deepseek32(b: &mut Builder) {
-    with_indexer(b, "deepseek32");
-    b.yarn(256);
-    b.key("rope.scaling.yarn_log_multiplier", 0.1);
-}
-
-/// The indexer leaves keys out in the second half of a chunk.
-fn with_indexer(b: &mut Builder, architecture: &'static str) {
-    const INDEXER_HEADS: usize = 2;
-    const INDEXER_HEAD: usize = 64;
-    start_per_head(b, architecture, QUERY_RANK);
-    b.sizes(&[
-        ("attention.indexer.head_count", INDEXER_HEADS),
-        ("attention.indexer.key_length", INDEXER_HEAD),
-        ("attention.indexer.top_k", 30),
-    ]);
-    b.each_layer(|b, layer| {
-        per_head_attention(b, QUERY_RANK);
-        b.matrix("indexer.proj", &[b.width, INDEXER_HEADS]);
-        b.matrix("indexer.attn_k", &[b.width, INDEXER_HEAD]);
-        b.matrix(
-            "indexer.attn_q_b",
-            &[QUERY_RANK, INDEXER_HEADS * INDEXER_HEAD],
-        );
-        b.norm("indexer.k_norm", INDEXER_HEAD);
-        b.bias("indexer.k_norm", &[INDEXER_HEAD]);
         feed_forward(b, layer);
     });
 }

@@ -1,15 +1,20 @@
-//! Gemma 4, with tied embeddings.
+//! Gemma 3n and 4, with tied embeddings.
 
 use lim_imatrix::gguf::Value;
 use lim_imatrix::quant::GgmlType;
 
-use super::Case;
 use super::VOCABULARY_LEN;
 use super::builder::{Builder, HEADS, KV_HEADS, OWN_HEAD, WINDOW};
+use super::{Case, Reference};
 
 pub const CASES: &[Case] = &[
     Case::new("gemma4-moe", 2, gemma4_moe),
     Case::new("gemma4-per-layer", 4, gemma4_per_layer),
+    Case::new("gemma3n", 2, gemma3n).checked_by(Reference::Library),
+    // Only so many layers share keys and values.
+    Case::new("gemma3n-deep", 25, gemma3n)
+        .checked_by(Reference::Library)
+        .not_swept(),
 ];
 
 const WINDOWED_HEAD: usize = 8;
@@ -52,6 +57,61 @@ pub fn gemma4_per_layer(b: &mut Builder) {
         b.scaled_matrix("inp_gate", &[b.width, PER_LAYER_INPUT], 0.4);
         b.matrix("proj", &[PER_LAYER_INPUT, b.width]);
         b.norms(&["post_norm"]);
+    });
+}
+
+/// llama.cpp knows only one size for the per-layer inputs, the low-rank path and the streams.
+fn gemma3n(b: &mut Builder) {
+    const PER_LAYER: usize = 256;
+    const RANK: usize = 64;
+    const STREAMS: usize = 4;
+    b.start("gemma3n");
+    b.embeddings(0.5);
+    b.own_head_size();
+    b.sizes(&[("attention.sliding_window", WINDOW)]);
+    b.key("rope.freq_base", 300.0);
+    b.matrix("altup_proj", &[b.width, b.width, STREAMS - 1]);
+    b.matrix("altup_unembd_proj", &[b.width, b.width, STREAMS - 1]);
+    b.matrix(
+        "per_layer_token_embd",
+        &[PER_LAYER * b.layers, VOCABULARY_LEN],
+    );
+    b.matrix("per_layer_model_proj", &[b.width, PER_LAYER * b.layers]);
+    b.norm("per_layer_proj_norm", PER_LAYER);
+    b.each_layer(|b, _| {
+        b.attention();
+        b.uniform("attn_q_norm.weight", &[b.head], 0.15, 0.6);
+        b.norm("attn_k_norm", b.head);
+        b.norms(&["ffn_norm", "altup_router_norm"]);
+        // In a deep model, strong sublayers would magnify the rounding in llama.cpp's GELU.
+        let gain = (2.0 / b.layers as f32).min(1.0);
+        for norm in [
+            "post_attention_norm",
+            "post_ffw_norm",
+            "post_norm",
+            "laurel_post_norm",
+        ] {
+            b.uniform(
+                &format!("{norm}.weight"),
+                &[b.width],
+                0.4 * gain,
+                1.2 * gain,
+            );
+        }
+        b.dense_ffn();
+        b.scaled_matrix("inp_gate", &[b.width, PER_LAYER], 0.4);
+        b.matrix("proj", &[PER_LAYER, b.width]);
+        b.matrix("laurel_l", &[b.width, RANK]);
+        b.matrix("laurel_r", &[RANK, b.width]);
+        b.scaled_matrix("altup_router", &[b.width, STREAMS], b.width as f32);
+        b.uniform(
+            "altup_predict_coef.weight",
+            &[STREAMS, STREAMS * STREAMS],
+            -0.2 * gain,
+            0.2 * gain,
+        );
+        b.uniform("altup_correct_coef.weight", &[STREAMS, STREAMS], -0.3, 0.3);
+        b.norms(&["altup_correct_scale"]);
     });
 }
 

@@ -8,14 +8,22 @@ use super::recurrent::{KDA_HEAD, KDA_INNER, kda_mixer, start_kda};
 use super::streams::{STREAMS, hyper_connection};
 use super::{Case, Reference};
 
-pub const CASES: &[Case] =
-    &[Case::new("glm5-next", 2, glm5_next).checked_by(Reference::Transformers)];
+pub const CASES: &[Case] = &[
+    Case::new("glm5-next", 2, glm5_next).checked_by(Reference::Transformers),
+    Case::new("glm5-next-sparse", 2, sparse).checked_by(Reference::Library),
+];
 
 const LATENT: usize = 32;
 const KEY: usize = 12;
 const INDEXER_HEADS: usize = 2;
 const INDEXER_HEAD: usize = 16;
 const POOL: usize = 4;
+
+/// Its indexer keeps five of a chunk's sixteen pools.
+fn sparse(b: &mut Builder) {
+    glm5_next(b);
+    b.sizes(&[("attention.indexer.top_k", 20)]);
+}
 
 fn glm5_next(b: &mut Builder) {
     start_kda(b, "glm5-next", QUERY_RANK);

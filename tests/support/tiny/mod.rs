@@ -10,11 +10,13 @@
 mod builder;
 mod deepseek;
 mod delta_net;
+mod f8;
 mod gemma;
 mod glm5_next;
 mod parts;
 mod qwen4;
 mod recurrent;
+mod sparse;
 mod streams;
 mod table;
 mod windowed;
@@ -58,7 +60,9 @@ pub enum Reference {
     B9222,
     /// This build of llama.cpp has architectures and entries that b9222 lacks.
     B10572,
-    /// No build of llama.cpp that is at hand runs the case, so its stored result is that of `transformers`.
+    /// The library of llama.cpp in llama-cpp-python 0.3.38, which is newer still.
+    Library,
+    /// The stored result is that of `transformers`.
     Transformers,
     /// There is no stored result, and a test of its own checks the case.
     None,
@@ -100,12 +104,14 @@ fn listed() -> impl Iterator<Item = Case> {
     let in_code = [
         windowed::CASES,
         deepseek::CASES,
+        sparse::CASES,
         gemma::CASES,
         delta_net::CASES,
         recurrent::CASES,
         streams::CASES,
         glm5_next::CASES,
         qwen4::CASES,
+        f8::CASES,
     ];
     table::cases().chain(in_code.into_iter().flatten().copied())
 }
@@ -141,7 +147,9 @@ pub fn checked_by(reference: Reference) -> impl Iterator<Item = &'static str> {
 }
 
 pub fn with_stored_results() -> impl Iterator<Item = &'static str> {
-    checked_by(Reference::B9222).chain(checked_by(Reference::B10572))
+    [Reference::B9222, Reference::B10572, Reference::Library]
+        .into_iter()
+        .flat_map(checked_by)
 }
 
 /// Lines of random words. Each of the `len` characters is one token, and `<s>` goes in front.
@@ -295,12 +303,12 @@ impl Model {
         copy
     }
 
-    /// Turns every quantized tensor into F32.
+    /// Turns every tensor of weights into F32.
     pub fn decoded(mut self) -> Self {
         for tensor in self
             .tensors
             .iter_mut()
-            .filter(|tensor| tensor.ty.block_len() > 1)
+            .filter(|tensor| Decoder::new(tensor.ty).is_ok())
         {
             let width = tensor.shape[0];
             let mut values = vec![0.0; tensor.shape.iter().product()];

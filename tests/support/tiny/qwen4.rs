@@ -6,13 +6,14 @@ use super::builder::{Builder, EXPERT_FFN};
 use super::streams::STREAMS;
 use super::{Case, Reference, delta_net};
 
-pub const CASES: &[Case] =
-    &[Case::new("qwen4exp", 3, qwen4exp).checked_by(Reference::Transformers)];
+pub const CASES: &[Case] = &[
+    Case::new("qwen4exp", 3, |b| qwen4exp(b, 12)).checked_by(Reference::Transformers),
+    Case::new("qwen4exp-sparse", 3, sparse).checked_by(Reference::Library),
+];
 
 const RANK: usize = 24;
 const INDEXER_HEADS: usize = 2;
 const INDEXER_HEAD: usize = 16;
-const NGRAM_HEAD: usize = 12;
 const NGRAM_CONVOLUTION: usize = 4;
 /// Two heads take pairs of tokens, and two take triples. `transformers` gives them consecutive primes.
 const NGRAM_ROWS: [u64; 4] = [53, 59, 61, 67];
@@ -27,7 +28,16 @@ const MULTIPLIERS: [u64; 3] = [
 /// This is the space, so that a text has many n-grams that are cut short.
 const SEPARATOR: usize = 259;
 
-fn qwen4exp(b: &mut Builder) {
+/// Its indexer keeps five of a chunk's sixteen pools.
+fn sparse(b: &mut Builder) {
+    // llama.cpp needs the heads of the n-grams to be as wide together as the stream.
+    qwen4exp(b, b.width / NGRAM_ROWS.len());
+    // As in the published model. llama.cpp takes it for the L2 norms too, where `transformers` has this constant.
+    b.key("attention.layer_norm_rms_epsilon", 1e-6);
+    b.sizes(&[("attention.indexer.top_k", 20)]);
+}
+
+fn qwen4exp(b: &mut Builder, ngram_head: usize) {
     delta_net::start(b, "qwen4exp");
     b.route(4);
     b.key("rope.dimension_sections", Value::from_iter([2, 1, 1, 0]));
@@ -43,12 +53,12 @@ fn qwen4exp(b: &mut Builder) {
     b.key("attention.compress_ratios", Value::from_iter(block_lens));
     // In the first layer the streams are still equal, so the n-grams go into the last with a delta net.
     let ngram_layer = (b.layers - 1) / 2 * 2;
-    ngram_table(b, ngram_layer);
+    ngram_table(b, ngram_layer, ngram_head);
     b.remove("output_norm.weight");
     blend(b, "output_hc");
     b.each_layer(|b, layer| {
         if layer == ngram_layer {
-            ngram_layer_tensors(b);
+            ngram_layer_tensors(b, ngram_head);
         }
         delta_net::mixer(b, layer, delta_net::qwen35_inputs);
         b.remove("attn_norm.weight");
@@ -84,25 +94,25 @@ fn indexer(b: &mut Builder) {
     b.norm("indexer.k_norm", INDEXER_HEAD);
 }
 
-fn ngram_table(b: &mut Builder, layer: usize) {
+fn ngram_table(b: &mut Builder, layer: usize, ngram_head: usize) {
     b.sizes(&[
         ("ple.ngram_size", MULTIPLIERS.len()),
         ("ple.heads_per_ngram", 2),
         ("ple.conv_kernel", NGRAM_CONVOLUTION),
         ("ple.eos_token_id", SEPARATOR),
-        ("embedding_length_per_layer_input", NGRAM_HEAD),
+        ("embedding_length_per_layer_input", ngram_head),
     ]);
     let offsets = (0..NGRAM_ROWS.len()).map(|head| NGRAM_ROWS[..head].iter().sum::<u64>());
     b.key("ple.layers", Value::from_iter([layer as i32]));
     b.key("ple.layer_multipliers", Value::from_iter(MULTIPLIERS));
     b.key("ple.head_offsets", Value::from_iter(offsets));
     b.key("ple.head_vocab_sizes", Value::from_iter(NGRAM_ROWS));
-    b.scaled_matrix("per_layer_token_embd", &[NGRAM_HEAD, TABLE_ROWS], 3.0);
+    b.scaled_matrix("per_layer_token_embd", &[ngram_head, TABLE_ROWS], 3.0);
 }
 
-fn ngram_layer_tensors(b: &mut Builder) {
+fn ngram_layer_tensors(b: &mut Builder, ngram_head: usize) {
     let channels = STREAMS * b.width;
-    let embedding_len = NGRAM_ROWS.len() * NGRAM_HEAD;
+    let embedding_len = NGRAM_ROWS.len() * ngram_head;
     b.matrix("ple_key", &[embedding_len, channels]);
     b.matrix("ple_value", &[embedding_len, b.width]);
     for norm in ["ple_norm_key", "ple_norm_query", "ple_norm_conv"] {

@@ -11,6 +11,7 @@ pub const CASES: &[Case] = &[
         .predicting()
         .checked_by(Reference::B10572),
     Case::new("minimax-m3", 2, minimax_m3).checked_by(Reference::B10572),
+    Case::new("minimax-m3-sparse", 2, minimax_m3_sparse).checked_by(Reference::Library),
     Case::new("cohere2moe", 3, cohere2moe).checked_by(Reference::B10572),
     Case::new("llama4", 4, llama4),
 ];
@@ -107,6 +108,16 @@ fn minimax_m3(b: &mut Builder) {
         }
     });
     b.output();
+}
+
+/// Its indexer keeps four of a chunk's eleven blocks.
+fn minimax_m3_sparse(b: &mut Builder) {
+    minimax_m3(b);
+    b.sizes(&[
+        ("attention.indexer.top_k", 4),
+        ("attention.indexer.block_size", 6),
+        ("attention.indexer.local_blocks", 2),
+    ]);
 }
 
 /// Of its layers without a window, only the dense one has RoPE.

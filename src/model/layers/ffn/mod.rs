@@ -4,6 +4,8 @@
 //! mlp(x)   = down · (activation(gate · x) ⊙ up · x)
 //! dense(x) = post_norm(mlp(x) · sigmoid(output_gate · x))      with the norm and the gate optional
 //! ```
+//!
+//! With activation sparsity, the activation gets relu(g − mean(g) − cutoff · deviation(g)) in place of g = gate · x.
 
 mod experts;
 mod group;
@@ -14,10 +16,12 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 
 use self::experts::Experts;
-use crate::kernels::{Activation, Finish, Matrix, Operand, Product, math};
+use crate::kernels::{Activation, Finish, Matrix, Operand, Product, math, vectorized};
 use crate::model::pass::Multiplication;
 use crate::model::spec::{DenseSpec, FeedForwardSpec, Gate, MlpSpec};
-use crate::model::{Binder, Demand, Footprint, Halt, Norm, Normed, Pass, Shape, Site, Weight};
+use crate::model::{
+    Binder, Demand, Footprint, Halt, Input, Norm, Normed, Pass, Shape, Site, Weight,
+};
 
 pub struct FeedForward {
     dense: Option<Dense>,
@@ -56,7 +60,7 @@ impl FeedForward {
 
     /// Bounds the workspace, without the output.
     pub fn footprint(&self) -> Footprint {
-        let dense = self.dense.as_ref().map(|dense| dense.mlp.footprint());
+        let dense = self.dense.as_ref().map(Dense::footprint);
         let experts = self.experts.as_ref().map(Experts::footprint);
         dense.unwrap_or_default().then(experts.unwrap_or_default())
     }
@@ -91,6 +95,7 @@ impl FeedForward {
 /// A dense FFN or a shared expert.
 struct Dense {
     mlp: Mlp,
+    gate_cutoff: Option<f32>,
     output_gate: Option<Weight>, // (1, width)
     post_norm: Option<Norm>,
 }
@@ -108,9 +113,48 @@ impl Dense {
         let post_norm = Norm::bind_optional(binder, spec.post_norm, width)?;
         Ok(Self {
             mlp,
+            gate_cutoff: spec.gate_cutoff,
             output_gate,
             post_norm,
         })
+    }
+
+    fn footprint(&self) -> Footprint {
+        let mut footprint = self.mlp.footprint();
+        if self.gate_cutoff.is_some() {
+            footprint.per_batch_row += Matrix::<f32>::row_bytes(2 * self.mlp.gate.rows);
+        }
+        footprint
+    }
+
+    fn activations(&self, pass: &Pass, x: &Input) -> Result<Matrix, Halt> {
+        let Mlp {
+            gate,
+            up,
+            activation,
+            ..
+        } = &self.mlp;
+        // The cutoff needs a token's whole row, of which a product's tile has only a part.
+        if let Some((cutoff, up)) = self.gate_cutoff.zip(up.as_ref()) {
+            let both = pass.project(x, [gate, up])?; // (rows, 2, hidden)
+            return Ok(pass.matrix_from_rows(x.rows(), gate.rows, |row, out| {
+                let (gates, ups) = both.row(row).split_at(gate.rows);
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        write_above_cutoff(gates, cutoff, out);
+                        activation.gate(out, ups);
+                    },
+                );
+            }));
+        }
+        let inward = Multiplication {
+            up: up.as_ref(),
+            ..Multiplication::of_rows(gate, 0..x.rows(), 0)
+        };
+        let mut hidden = pass.matrix(x.rows(), gate.rows);
+        pass.multiply(x, &[inward], Finish::Activate(*activation), &mut hidden)?;
+        Ok(hidden)
     }
 
     /// Writes the stream's `rows` of `result`. With `None`, it stops after the input of `down`.
@@ -121,20 +165,9 @@ impl Dense {
         rows: Range<usize>,
         result: Option<&mut Matrix>,
     ) -> Result<(), Halt> {
-        let Mlp {
-            gate,
-            up,
-            down,
-            activation,
-        } = &self.mlp;
+        let Mlp { gate, down, .. } = &self.mlp;
         let x = x.input(pass, gate, &rows)?; // (rows, width)
-
-        let inward = Multiplication {
-            up: up.as_ref(),
-            ..Multiplication::of_rows(gate, 0..rows.len(), 0)
-        };
-        let mut hidden = pass.matrix(rows.len(), gate.rows); // (rows, hidden)
-        pass.multiply(&x, &[inward], Finish::Activate(*activation), &mut hidden)?;
+        let hidden = self.activations(pass, &x)?; // (rows, hidden)
         let hidden = pass.input(down, hidden, &rows)?;
 
         let Some(result) = result else {
@@ -153,6 +186,17 @@ impl Dense {
         }
         Ok(())
     }
+}
+
+#[inline(always)]
+fn write_above_cutoff(gates: &[f32], deviations: f32, out: &mut [f32]) {
+    let mean = math::sum(gates) / gates.len() as f32;
+    for (out, gate) in out.iter_mut().zip(gates) {
+        *out = gate - mean;
+    }
+    let cutoff = deviations * (math::sum_of_squares(out) / (gates.len() - 1) as f32).sqrt();
+    out.iter_mut()
+        .for_each(|out| *out = math::larger(*out - cutoff, 0.0));
 }
 
 /// The weights of one MLP, or of a stack of experts.

@@ -16,7 +16,7 @@ use super::Mixer;
 use super::convolution::{Convolution, History};
 use super::gate::{GateOrder, GatedNorm};
 use crate::kernels::{DeltaRule, DeltaStep, Matrix, math, vectorized};
-use crate::model::spec::{DeltaNetSpec, HeadOrder, L2Norm};
+use crate::model::spec::{DeltaNetSpec, HeadOrder};
 use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Weight};
 
 pub struct DeltaNet {
@@ -167,16 +167,16 @@ impl DeltaNet {
         let DeltaNetSpec {
             key_heads,
             head_dim,
-            l2_norm,
+            l2_epsilon,
             ..
         } = self.spec;
         let column = self.conv_columns[vector];
         self.convolution
             .write_activated(history, column, vector * head_dim, out);
         if vector < key_heads {
-            l2_normalize(out, (head_dim as f32).sqrt().recip(), l2_norm);
+            l2_normalize(out, (head_dim as f32).sqrt().recip(), l2_epsilon);
         } else if vector < 2 * key_heads {
-            l2_normalize(out, 1.0, l2_norm);
+            l2_normalize(out, 1.0, l2_epsilon);
         }
     }
 
@@ -238,15 +238,11 @@ impl DeltaNet {
 }
 
 /// Scales a query or key to the L2 norm `length`.
-pub fn l2_normalize(vector: &mut [f32], length: f32, guard: L2Norm) {
+pub fn l2_normalize(vector: &mut [f32], length: f32, epsilon: f32) {
     vectorized(
         #[inline(always)]
         || {
-            let square = math::sum_of_squares(vector);
-            let old_length = match guard {
-                L2Norm::MaxEpsilon(least) => math::larger(square.sqrt(), least),
-                L2Norm::AddEpsilon(epsilon) => (square + epsilon).sqrt(),
-            };
+            let old_length = (math::sum_of_squares(vector) + epsilon).sqrt();
             math::scale(vector, length / old_length);
         },
     );

@@ -90,7 +90,7 @@ impl Kda {
             part.convolution.write_activated(&history, 0, 0, out);
             if let Some(length) = length {
                 for head in out.chunks_mut(self.spec.head_dim) {
-                    l2_normalize(head, length, self.spec.l2_norm);
+                    l2_normalize(head, length, self.spec.l2_epsilon);
                 }
             }
         };

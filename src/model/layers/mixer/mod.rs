@@ -2,13 +2,16 @@
 
 mod attention;
 mod compressed;
+mod compressor;
 pub mod convolution;
 mod delta_net;
 mod gate;
+mod indexer;
 mod kda;
 mod latent;
 mod mamba;
 mod mamba2;
+mod ssmax;
 
 use anyhow::Result;
 
@@ -20,8 +23,8 @@ use self::latent::LatentAttention;
 use self::mamba::Mamba;
 use self::mamba2::Mamba2;
 use crate::kernels::Matrix;
-use crate::model::spec::MixerSpec;
-use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Weight};
+use crate::model::spec::{KvSharing, MixerSpec};
+use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Shared, Unused, Weight};
 
 pub fn bind(binder: &mut Binder, spec: &MixerSpec) -> Result<Box<dyn Mixer>> {
     Ok(match spec {
@@ -33,6 +36,25 @@ pub fn bind(binder: &mut Binder, spec: &MixerSpec) -> Result<Box<dyn Mixer>> {
         MixerSpec::Mamba(spec) => Box::new(Mamba::bind(binder, spec)?),
         MixerSpec::Mamba2(spec) => Box::new(Mamba2::bind(binder, spec)?),
         MixerSpec::ShortConv(spec) => Box::new(ShortConv::bind(binder, spec)?),
+    })
+}
+
+/// Gives the place in `Stream::shared` of keys and values with `width` channels, if the layer shares them. `own` are the
+/// tensors that a layer leaves unused if it takes an earlier one's.
+fn bind_sharing(
+    binder: &mut Binder,
+    sharing: KvSharing,
+    width: usize,
+    own: &[&str],
+) -> Result<Option<usize>> {
+    Ok(match sharing {
+        KvSharing::None => None,
+        KvSharing::Stores(set) => Some(binder.share(Shared::KeysAndValues(set), width)),
+        KvSharing::Reuses(set) => {
+            own.iter()
+                .for_each(|kind| binder.leave(kind, Unused::SharedKv));
+            Some(binder.shared_earlier(Shared::KeysAndValues(set), width)?)
+        }
     })
 }
 

@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use crate::kernels::{Matrix, Scratch, math, vectorized};
 use crate::model::spec::AttnResSpec;
-use crate::model::{Binder, Halt, Pass};
+use crate::model::{Binder, Halt, Pass, Shared};
 
 pub struct AttnRes {
     pub spec: AttnResSpec,
@@ -19,16 +19,9 @@ pub struct AttnRes {
 impl AttnRes {
     pub fn bind(binder: &mut Binder, spec: AttnResSpec) -> Result<Self> {
         let width = binder.width;
-        assert!(
-            (0..spec.saved).all(|index| binder.shared_width(index) == Some(width)),
-            "earlier sublayers have saved them"
-        );
-        if spec.saves {
-            assert!(
-                binder.shared_width(spec.saved).is_none(),
-                "they are saved in order"
-            );
-            binder.share(width);
+        // All blocks get their places at once, so that these are the first.
+        for block in 0..spec.blocks {
+            assert_eq!(binder.share(Shared::Residual(block), width), block);
         }
         Ok(Self {
             spec,

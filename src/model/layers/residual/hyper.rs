@@ -1,4 +1,4 @@
-//! Manifold-constrained hyper-connections (mHC): a token's n streams Xᵢ give the weights that mix them.
+//! Hyper-connections: a token's n streams Xᵢ give the weights that mix them.
 //!
 //! ```text
 //! [a, b, C] = scale · (fn · rms(all streams)) + base     n, n and n² values, each part with its own scale
@@ -6,7 +6,8 @@
 //! Xⱼ ← 2σ(bⱼ) · y + Σᵢ Sinkhorn(C)ᵢⱼ · Xᵢ                where y is its output
 //! ```
 //!
-//! The head only reads, so it has just a.
+//! The head only reads, so it has just a. Independent streams have no C, and keep Xⱼ + (magnitude · σ(bⱼ) + ε) · y.
+//! Where the weights lag, x takes those of the sublayer before, which each row carries after its streams.
 
 use std::iter::repeat_n;
 
@@ -14,7 +15,7 @@ use anyhow::Result;
 
 use super::SublayerInput;
 use crate::kernels::{Matrix, math, vectorized};
-use crate::model::spec::HyperSpec;
+use crate::model::spec::{HyperMixing, HyperSpec};
 use crate::model::{Binder, Footprint, Halt, Input, Pass, Shape, Site, Weight};
 
 #[derive(Clone)]
@@ -33,8 +34,11 @@ impl HyperConnection {
         streams: usize,
         site: Site,
     ) -> Result<Self> {
-        let parts = [streams, streams, streams * streams];
-        let mut bound = Self::bind(binder, spec, streams, &parts)?;
+        let parts = match spec.mixing {
+            HyperMixing::Sinkhorn { .. } => &[streams, streams, streams * streams][..],
+            HyperMixing::None { .. } => &[streams, streams],
+        };
+        let mut bound = Self::bind(binder, spec, streams, parts)?;
         bound.weight = binder.give_entry(bound.weight, site);
         Ok(bound)
     }
@@ -94,14 +98,23 @@ impl HyperConnection {
         for batch in pass.batches() {
             let rows = batch.rows;
             let normed = pass.matrix_from_rows(rows.len(), self.weight.width, |row, out| {
-                self.write_normed(residual.row(rows.start + row), out);
+                self.write_normed(&residual.row(rows.start + row)[..out.len()], out);
             });
             let input = pass.input(&self.weight, normed, &rows)?;
             let found = self.factors(pass, &input)?;
             factors.update(rows, |row, out| out.copy_from_slice(found.row(row)));
         }
         let x = pass.wave_from_rows(self.width(), |row, out| {
-            self.write_mix(factors.row(row), residual.row(row), out);
+            let (streams, carried) = residual.row(row).split_at(self.weight.width);
+            write_mix(
+                if self.spec.lags {
+                    carried
+                } else {
+                    factors.row(row)
+                },
+                streams,
+                out,
+            );
         })?;
         Ok(SublayerInput { x, factors })
     }
@@ -115,13 +128,16 @@ impl HyperConnection {
         let input = pass.unobserved_input(&self.weight, normed, rows.to_vec())?;
         let factors = self.factors(pass, &input)?;
         Ok(pass.matrix_from_rows(rows.len(), self.width(), |row, out| {
-            self.write_mix(factors.row(row), streams(row), out);
+            write_mix(factors.row(row), streams(row), out);
         }))
     }
 
     /// Computes one row's new streams from the old `streams` and the sublayer's output `y`.
     pub fn join(&self, factors: &[f32], y: &[f32], streams: &[f32], out: &mut [f32]) {
         let (on_result, mixing) = factors[self.streams..].split_at(self.streams);
+        let streams = &streams[..self.weight.width];
+        let (out, carried) = out.split_at_mut(self.weight.width);
+        carried.copy_from_slice(&factors[..carried.len()]);
         vectorized(
             #[inline(always)]
             || {
@@ -129,7 +145,11 @@ impl HyperConnection {
                     out.copy_from_slice(y);
                     math::scale(out, on_result[to]);
                     for (from, stream) in streams.chunks_exact(y.len()).enumerate() {
-                        math::add_scaled(out, stream, mixing[from * self.streams + to]);
+                        match mixing.get(from * self.streams + to) {
+                            Some(&factor) => math::add_scaled(out, stream, factor),
+                            None if from == to => math::add_scaled(out, stream, 1.0),
+                            None => {}
+                        }
                     }
                 }
             },
@@ -149,36 +169,42 @@ impl HyperConnection {
     }
 
     fn factors(&self, pass: &Pass, normed: &Input) -> Result<Matrix, Halt> {
-        let HyperSpec {
-            epsilon,
-            sinkhorn_iterations,
-            ..
-        } = self.spec;
+        let epsilon = self.spec.epsilon;
         let mut factors = pass.project(normed, [&self.weight])?; // (rows, factors)
         factors.update(0..normed.rows(), |_, factors| {
             math::multiply(factors, &self.scales);
             math::add_scaled(factors, &self.bases, 1.0);
             let (a, rest) = factors.split_at_mut(self.streams);
             a.iter_mut().for_each(|a| *a = math::sigmoid(*a) + epsilon);
-            if let Some((b, mixing)) = rest.split_at_mut_checked(self.streams) {
-                b.iter_mut().for_each(|b| *b = 2.0 * math::sigmoid(*b));
-                sinkhorn(mixing, self.streams, sinkhorn_iterations, epsilon);
+            let Some((b, mixing)) = rest.split_at_mut_checked(self.streams) else {
+                return;
+            };
+            match self.spec.mixing {
+                HyperMixing::Sinkhorn { iterations } => {
+                    b.iter_mut().for_each(|b| *b = 2.0 * math::sigmoid(*b));
+                    sinkhorn(mixing, self.streams, iterations, epsilon);
+                }
+                HyperMixing::None { magnitude } => {
+                    b.iter_mut()
+                        .for_each(|b| *b = magnitude * math::sigmoid(*b) + epsilon);
+                }
             }
         });
         Ok(factors)
     }
+}
 
-    fn write_mix(&self, factors: &[f32], streams: &[f32], out: &mut [f32]) {
-        out.fill(0.0);
-        vectorized(
-            #[inline(always)]
-            || {
-                for (stream, &factor) in streams.chunks_exact(out.len()).zip(factors) {
-                    math::add_scaled(out, stream, factor);
-                }
-            },
-        );
-    }
+/// Computes Σᵢ factorsᵢ · Xᵢ.
+pub fn write_mix(factors: &[f32], streams: &[f32], out: &mut [f32]) {
+    out.fill(0.0);
+    vectorized(
+        #[inline(always)]
+        || {
+            for (stream, &factor) in streams.chunks_exact(out.len()).zip(factors) {
+                math::add_scaled(out, stream, factor);
+            }
+        },
+    );
 }
 
 /// Sinkhorn-Knopp: turns square logits into a matrix whose rows and columns each sum to about 1.

@@ -2,18 +2,21 @@
 //!
 //! Most models have one stream and add to it. Others have several streams, or attend over earlier layers' outputs.
 
+mod alt_up;
 mod attn_res;
 mod hyper;
 mod low_rank;
 
 use anyhow::Result;
 
+use self::alt_up::{AltUp, AltUpInput};
 use self::hyper::HyperConnection;
 use self::low_rank::LowRankConnection;
 use crate::kernels::{Matrix, Scratch, math, vectorized};
 use crate::model::spec::{OperatorSpec, Reads, StreamsEnd, StreamsSpec, SublayerSpec};
 use crate::model::{Binder, Footprint, Halt, Pass, Site};
 
+pub use alt_up::StreamProjection;
 pub use attn_res::AttnRes;
 
 /// The bound form of [`Reads`].
@@ -23,6 +26,7 @@ pub enum Connection {
     Hyper(Box<HyperConnection>),
     LowRank(Box<LowRankConnection>),
     AttnRes(AttnRes),
+    AltUp(Box<AltUp>),
 }
 
 /// A residual branch in progress: a sublayer's input for a whole wave, and how its output will be added.
@@ -35,11 +39,15 @@ pub enum Branch<'a> {
         x: Matrix,
         restarts: bool,
     },
+    AltUp(&'a AltUp, AltUpInput),
 }
 
 impl Connection {
     pub fn bind(binder: &mut Binder, spec: &SublayerSpec, streams: usize) -> Result<Self> {
-        let blends = matches!(spec.reads, Reads::Hyper(_) | Reads::LowRank(_));
+        let blends = matches!(
+            spec.reads,
+            Reads::Hyper(_) | Reads::LowRank(_) | Reads::AltUp(_)
+        );
         assert!(
             streams == 1 || blends || matches!(spec.operator, OperatorSpec::Ngram(_)),
             "several streams need a blend"
@@ -58,6 +66,7 @@ impl Connection {
                 LowRankConnection::bind_for_sublayer(binder, mix, streams, sites)?.into(),
             ),
             Reads::AttnRes(saved) => Self::AttnRes(AttnRes::bind(binder, saved)?),
+            Reads::AltUp(step) => Self::AltUp(AltUp::bind(binder, step)?.into()),
         })
     }
 
@@ -77,6 +86,7 @@ impl Connection {
             Self::Hyper(hyper) => hyper.work(),
             Self::LowRank(mix) => mix.work(),
             Self::AttnRes(mix) => mix.work(),
+            Self::AltUp(step) => step.work(),
         }
     }
 
@@ -87,6 +97,7 @@ impl Connection {
             Self::Hyper(hyper) => (hyper.footprint().then(operator), hyper.input_row_bytes()),
             Self::LowRank(mix) => (mix.footprint().then(operator), mix.input_row_bytes()),
             Self::AttnRes(mix) => (operator, mix.row_bytes()),
+            Self::AltUp(step) => (step.footprint().then(operator), step.input_row_bytes()),
         };
         footprint.per_wave_row += branch;
         footprint
@@ -108,6 +119,7 @@ impl Connection {
                 x: mix.read(pass, latest, shared)?,
                 restarts: mix.spec.saves,
             },
+            Self::AltUp(step) => Branch::AltUp(step, step.open(pass, layer_start, latest)?),
         })
     }
 }
@@ -119,6 +131,7 @@ impl Branch<'_> {
             Self::Direct(x) => x,
             Self::Hyper(_, SublayerInput { x, .. })
             | Self::LowRank(SublayerInput { x, .. })
+            | Self::AltUp(_, AltUpInput { x, .. })
             | Self::AttnRes { x, .. } => x,
         }
     }
@@ -134,6 +147,10 @@ impl Branch<'_> {
             Self::LowRank(SublayerInput { x, factors }) => {
                 let y = scaled_copy(&values[..x.columns()], scale);
                 low_rank::join(factors.row(row), &y, latest, values);
+            }
+            Self::AltUp(step, input) => {
+                let mut y = scaled_copy(&values[..input.x.columns()], scale);
+                step.join(input, row, &mut y, latest, values);
             }
             Self::AttnRes { restarts: true, .. } => math::scale(values, scale),
             Self::Direct(_) | Self::AttnRes { .. } => vectorized(
@@ -171,6 +188,11 @@ pub enum StreamMerge {
     },
     Hyper(Box<HyperConnection>),
     LowRank(Box<LowRankConnection>),
+    Lagged {
+        width: usize,
+        streams: usize,
+    },
+    AltUp(Box<StreamProjection>),
 }
 
 impl StreamMerge {
@@ -181,6 +203,13 @@ impl StreamMerge {
         };
         Ok(match end {
             StreamsEnd::Mean => Self::Mean { width },
+            StreamsEnd::Lagged => Self::Lagged {
+                width,
+                streams: count,
+            },
+            StreamsEnd::AltUp => {
+                Self::AltUp(StreamProjection::bind(binder, "altup_unembd_proj")?.into())
+            }
             StreamsEnd::Hyper(spec) => {
                 Self::Hyper(HyperConnection::bind_for_head(binder, spec, count)?.into())
             }
@@ -192,7 +221,8 @@ impl StreamMerge {
 
     pub fn work(&self) -> f64 {
         match self {
-            Self::Mean { .. } => 0.0,
+            Self::Mean { .. } | Self::Lagged { .. } => 0.0,
+            Self::AltUp(back) => back.weight.work() * back.weight.matrices as f64,
             Self::Hyper(mix) => mix.work(),
             Self::LowRank(mix) => mix.work(),
         }
@@ -201,7 +231,8 @@ impl StreamMerge {
     /// Bounds the workspace, without the output.
     pub fn footprint(&self) -> Footprint {
         match self {
-            Self::Mean { .. } => Footprint::default(),
+            Self::Mean { .. } | Self::Lagged { .. } => Footprint::default(),
+            Self::AltUp(back) => back.footprint(),
             Self::Hyper(mix) => mix.footprint(),
             Self::LowRank(mix) => mix.footprint(),
         }
@@ -213,6 +244,21 @@ impl StreamMerge {
             Self::Mean { width } => Ok(pass.matrix_from_rows(rows.len(), *width, |index, out| {
                 write_mean(residual.row(rows[index] as usize), out);
             })),
+            Self::Lagged { width, streams } => {
+                Ok(pass.matrix_from_rows(rows.len(), *width, |index, out| {
+                    let (streams, carried) =
+                        residual.row(rows[index] as usize).split_at(streams * width);
+                    hyper::write_mix(carried, streams, out);
+                }))
+            }
+            Self::AltUp(back) => {
+                let streams = back.run(pass, rows, residual)?;
+                Ok(
+                    pass.matrix_from_rows(rows.len(), back.weight.width, |row, out| {
+                        write_mean(streams.row(row), out)
+                    }),
+                )
+            }
             Self::Hyper(mix) => mix.read(pass, residual, rows),
             Self::LowRank(mix) => mix.read(pass, residual, rows),
         }

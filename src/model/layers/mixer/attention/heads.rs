@@ -8,9 +8,10 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::kernels::{HeadSource, Matrix, math};
+use crate::model::layers::mixer::indexer::Mask;
 use crate::model::layers::rope::{Rope, query_scale};
 use crate::model::spec::{AttentionSpec, QkNormSpan};
 use crate::model::{Batch, Binder, Norm};
@@ -41,12 +42,7 @@ impl HeadSteps {
             }
         }
         if let Some(rope) = &spec.rope {
-            let rotated = rope.rotary_dim;
-            ensure!(
-                rotated <= head_dim,
-                "RoPE cannot turn {rotated} of a head's {head_dim} channels"
-            );
-            steps.rope = Some(binder.rope(rope)?);
+            steps.rope = Some(binder.rope(rope, head_dim)?);
         }
         Ok(steps)
     }
@@ -103,6 +99,7 @@ pub struct ProjectedHeads<'a> {
     pub steps: &'a HeadSteps,
     pub projected: &'a Matrix,
     pub kept: Option<SharedKv<'a>>,
+    pub mask: Option<Mask<'a>>,
 }
 
 /// Keys and values after their norms and RoPE, which several layers share.
@@ -168,6 +165,17 @@ impl HeadSource for ProjectedHeads<'_> {
         self.copy(row, column, out);
         if let Some(epsilon) = spec.value_norm_epsilon {
             math::scale(out, math::inverse_rms(out, epsilon));
+        }
+    }
+
+    fn hide(&self, row: usize, kv_head: usize, of_tokens: &mut [f32], _: &mut [f32]) {
+        if let Some(mask) = self.mask {
+            let index = if self.spec.has_mask_per_head() {
+                kv_head
+            } else {
+                0
+            };
+            mask.hide(row, index, of_tokens);
         }
     }
 }

@@ -12,11 +12,12 @@ mod heads;
 use anyhow::{Result, ensure};
 
 use self::heads::{HeadSteps, ProjectedHeads, SharedKv};
-use super::Mixer;
 use super::gate::{gate, gate_heads};
+use super::indexer::{Indexer, IndexerInputs};
+use super::{Mixer, bind_sharing};
 use crate::kernels::{AttentionShape, HeadLayout, Matrix, Operand, Product, math};
-use crate::model::spec::{AttentionGate, AttentionSpec, BlockIndexerSpec, KvSharing, Projections};
-use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Shape, Site, Unused, Weight};
+use crate::model::spec::{AttentionGate, AttentionSpec, Choice, KvSharing, Projections};
+use crate::model::{Batch, Binder, Footprint, Halt, Normed, Pass, Shape, Site, Weight};
 
 pub struct Attention {
     spec: AttentionSpec,
@@ -26,6 +27,9 @@ pub struct Attention {
     steps: HeadSteps,
     slopes: Option<Vec<f32>>, // (heads)
     sinks: Option<Vec<f32>>,  // (heads)
+    indexer: Option<Indexer>,
+    /// The place in `Stream::shared` of keys and values that layers share.
+    shared_kv: Option<usize>,
 }
 
 impl Attention {
@@ -37,9 +41,8 @@ impl Attention {
         );
         let mut projections = bind_projections(binder, spec)?;
         projections.extend(bind_gate(binder, spec)?);
-        if let Some(indexer) = spec.indexer {
-            bind_indexer(binder, indexer)?;
-        }
+        let indexer = bind_indexer(binder, spec)?;
+        let kv_len = spec.keys_len() + spec.values_len();
         let mut attention = Self {
             spec: spec.clone(),
             projections,
@@ -49,11 +52,17 @@ impl Attention {
                 .alibi_max_bias
                 .map(|max_bias| alibi_slopes(heads, max_bias)),
             sinks: None,
+            indexer,
+            shared_kv: bind_sharing(
+                binder,
+                spec.kv_sharing,
+                kv_len,
+                &["attn_k", "attn_v", "attn_k_norm"],
+            )?,
         };
         if spec.has_sinks {
             attention.sinks = Some(binder.vector("attn_sinks.weight", heads)?);
         }
-        bind_sharing(binder, spec)?;
         Ok(attention)
     }
 
@@ -106,25 +115,6 @@ fn bind_projections(binder: &mut Binder, spec: &AttentionSpec) -> Result<Vec<Wei
     tensors.iter().map(bind).collect()
 }
 
-fn bind_sharing(binder: &mut Binder, spec: &AttentionSpec) -> Result<()> {
-    let keys_and_values = spec.keys_len() + spec.values_len();
-    match spec.kv_sharing {
-        KvSharing::None => {}
-        KvSharing::Stores(_) => binder.share(keys_and_values),
-        KvSharing::Reuses(index) => {
-            ensure!(
-                binder.shared_width(index) == Some(keys_and_values),
-                "layer {} reuses keys and values of another size than its own",
-                binder.stage()
-            );
-            for kind in ["attn_k", "attn_v", "attn_k_norm"] {
-                binder.leave(kind, Unused::SharedKv);
-            }
-        }
-    }
-    Ok(())
-}
-
 impl Mixer for Attention {
     fn output(&self) -> Option<&Weight> {
         Some(&self.output)
@@ -137,7 +127,11 @@ impl Mixer for Attention {
         let products = (self.projected_len() + mixed_len) * width;
         // Both q · k and the weighted sum of values are in `f32`, and so count twice.
         let per_key = self.spec.heads * self.spec.head_dim + mixed_len;
-        (products + 2 * per_key * (keys_behind + keys_ahead)) as f64
+        let indexer = self
+            .indexer
+            .as_ref()
+            .map_or(0.0, |indexer| indexer.work(context));
+        (products + 2 * per_key * (keys_behind + keys_ahead)) as f64 + indexer
     }
 
     fn footprint(&self, context: usize) -> Footprint {
@@ -146,6 +140,7 @@ impl Mixer for Attention {
         Footprint {
             per_wave_row: 0,
             per_batch_row: Matrix::<f32>::row_bytes(self.projected_len())
+                + self.indexer.as_ref().map_or(0, Indexer::row_bytes)
                 + Operand::row_bytes(widest_input)
                 + Matrix::<f32>::row_bytes(width),
             per_thread: Product::thread_bytes(widest_input).max(self.shape().thread_bytes(context)),
@@ -162,6 +157,14 @@ impl Mixer for Attention {
         let rows = 0..batch.rows.len();
         let x = x.input(pass, &self.projections[0], &batch.rows)?;
         let mut projected = pass.project(&x, &self.projections)?; // (rows, queries + keys + values + gates)
+        if let Some(indexer) = &self.indexer {
+            let inputs = IndexerInputs {
+                x: &x,
+                latent: None,
+                keys: None,
+            };
+            indexer.run(pass, inputs, batch, shared)?;
+        }
         drop(x);
         self.steps.prepare(&self.spec, &mut projected);
 
@@ -170,15 +173,19 @@ impl Mixer for Attention {
             steps: &self.steps,
             projected: &projected,
             kept: None,
+            mask: None,
         };
-        if let KvSharing::Stores(index) = self.spec.kv_sharing {
-            heads.keep(batch, &mut shared[index]);
-        }
-        if let KvSharing::Stores(index) | KvSharing::Reuses(index) = self.spec.kv_sharing {
+        if let Some(index) = self.shared_kv {
+            if !self.spec.reuses_kv() {
+                heads.keep(batch, &mut shared[index]);
+            }
             heads.kept = Some(SharedKv {
                 matrix: &shared[index],
                 first_row: batch.rows.start,
             });
+        }
+        if let Some(indexer) = &self.indexer {
+            heads.mask = indexer.mask(shared, batch, indexer.spec.ratio());
         }
         let mut mixed = pass.attend(self.shape(), batch, &heads, HeadLayout::SideBySide)?; // (rows, heads · value_len)
         if let Some(gate) = self.spec.gate {
@@ -240,6 +247,12 @@ impl AttentionSpec {
         }
     }
 
+    fn has_mask_per_head(&self) -> bool {
+        self.indexer
+            .as_ref()
+            .is_some_and(|indexer| matches!(indexer.choice, Choice::BlocksPerHead(_)))
+    }
+
     fn reuses_kv(&self) -> bool {
         matches!(self.kv_sharing, KvSharing::Reuses(_))
     }
@@ -278,27 +291,15 @@ fn apply_gate(spec: &AttentionSpec, kind: AttentionGate, projected: &[f32], mixe
     }
 }
 
-/// Binds a block indexer, which is never run: the context must be so short that it would select every key.
-/// Its matrices share the mixer's input, so their imatrix entries are exact anyway.
-fn bind_indexer(binder: &mut Binder, spec: BlockIndexerSpec) -> Result<()> {
-    let chosen_keys = spec.top_k * spec.block_len;
-    let limit = chosen_keys.max(spec.tolerated_context);
+fn bind_indexer(binder: &mut Binder, spec: &AttentionSpec) -> Result<Option<Indexer>> {
+    let Some(indexer) = &spec.indexer else {
+        return Ok(None);
+    };
     ensure!(
-        binder.context <= limit,
-        "its indexer lets a token see only {chosen_keys} others, and choosing among more is not supported; \
-         use -c {chosen_keys} or less"
+        !spec.has_mask_per_head() || indexer.heads == spec.kv_heads,
+        "its indexer has {} heads, and not one for each of the {} KV heads",
+        indexer.heads,
+        spec.kv_heads
     );
-    if binder.context > chosen_keys {
-        binder.warn(format!(
-            "the model's indexer would let a token see only {chosen_keys} others. Here it sees all, as in llama.cpp \
-             without flash attention; -c {chosen_keys} avoids the difference"
-        ));
-    }
-    for (kind, heads) in [("indexer.q_proj", spec.heads), ("indexer.k_proj", 1)] {
-        binder.in_projection(kind, heads * spec.head_dim)?;
-    }
-    for name in ["indexer.q_norm.weight", "indexer.k_norm.weight"] {
-        binder.vector(name, spec.head_dim)?;
-    }
-    Ok(())
+    Indexer::bind(binder, indexer, None).map(Some)
 }

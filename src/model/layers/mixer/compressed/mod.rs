@@ -2,32 +2,31 @@
 //! All heads share one vector as both key and value.
 //!
 //! ```text
-//! q  = rope(rms(attn_q_b · norm(attn_q_a · x)))      for each head
+//! q  = rope(rms(attn_q_b · norm(attn_q_a · x)))      for each head; V4.1 has no rms
 //! kv = rope(norm(attn_kv · x))
-//! o  = rope⁻¹(softmax(q · kv / √head_dim) · kv)      over the window's tokens, all whole pools, and a sink
+//! o  = rope⁻¹(softmax(q · kv / √head_dim) · kv)      over the window's tokens, whole pools, and a sink
 //! y  = attn_output_b · [attn_output_a · the o of a group's heads, for each group]
 //! ```
 //!
 //! The values carry RoPE too. Undoing the query's rotation leaves each with its relative position.
 
-mod compressor;
+mod pools;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use self::compressor::Compressor;
+use self::pools::CompressedKeys;
 use super::Mixer;
+use super::indexer::Mask;
 use crate::kernels::{
     AttentionShape, Finish, HeadLayout, HeadSource, Matrix, Operand, PooledKeys, Product, math,
     vectorized,
 };
 use crate::model::layers::rope::Rope;
 use crate::model::pass::{Arrangement, Multiplication};
-use crate::model::spec::{
-    CompressedIndexerSpec, CompressedSpec, CompressorSpec, GroupedOutputSpec, RopeType,
-};
+use crate::model::spec::{CompressedSpec, GroupedOutputSpec};
 use crate::model::{
     Batch, Binder, Footprint, Halt, Norm, Normed, Pass, RowRun, Shape, Site, Weight,
 };
@@ -40,7 +39,7 @@ struct CompressedAttention {
     kv: Weight,       // (head_dim, width)
     kv_norm: Norm,
     sinks: Vec<f32>, // (heads)
-    compressor: Option<Compressor>,
+    pools: Option<CompressedKeys>,
     output: GroupedOutput,
     rope: Arc<Rope>,
 }
@@ -48,21 +47,13 @@ struct CompressedAttention {
 pub fn bind(binder: &mut Binder, spec: &CompressedSpec) -> Result<Box<dyn Mixer>> {
     let (heads, head_dim) = (spec.heads, spec.head_dim);
     let width = binder.width;
-    let rotary_dim = spec.rope.rotary_dim;
-    assert_eq!(spec.rope.rope_type, RopeType::Normal);
-    ensure!(
-        rotary_dim <= head_dim,
-        "RoPE cannot turn {rotary_dim} of a head's {head_dim} channels"
-    );
     let query_down = binder.weight("attn_q_a", Site::Mixer, Shape::with_any_rows(width))?;
     let rank = query_down.rows;
-    let mut compressor = None;
-    if let Some(pools) = spec.compressor {
-        compressor = Some(Compressor::bind(binder, pools, head_dim)?);
-        if let Some(indexer) = pools.indexer {
-            bind_indexer(binder, indexer, pools, rank)?;
-        }
-    }
+    let pools = spec
+        .pools
+        .as_ref()
+        .map(|pools| CompressedKeys::bind(binder, spec, pools, rank));
+    let pools = pools.transpose()?;
     let query_shape = Shape::new(rank, heads * head_dim);
     Ok(Box::new(CompressedAttention {
         spec: spec.clone(),
@@ -72,9 +63,9 @@ pub fn bind(binder: &mut Binder, spec: &CompressedSpec) -> Result<Box<dyn Mixer>
         kv: binder.in_projection("attn_kv", head_dim)?,
         kv_norm: Norm::bind(binder, spec.kv_norm, head_dim)?,
         sinks: binder.vector("attn_sinks.weight", heads)?,
-        compressor,
+        pools,
         output: GroupedOutput::bind(binder, spec.output, heads, head_dim)?,
-        rope: binder.rope(&spec.rope)?,
+        rope: binder.rope(&spec.rope, head_dim)?,
     }))
 }
 
@@ -96,27 +87,6 @@ impl CompressedAttention {
         }
     }
 
-    fn rotated<'a>(&self, head: &'a mut [f32]) -> &'a mut [f32] {
-        &mut head[self.spec.head_dim - self.spec.rope.rotary_dim..]
-    }
-
-    fn rotate(&self, head: &mut [f32], position: usize) {
-        self.rope.apply(self.rotated(head), position);
-    }
-
-    /// Applies the inverse of RoPE, which is RoPE between two negations of each pair's second channel.
-    fn rotate_back(&self, head: &mut [f32], position: usize) {
-        let mirror = |channels: &mut [f32]| {
-            for [_, second] in channels.as_chunks_mut().0 {
-                *second = -*second;
-            }
-        };
-        let rotated = self.rotated(head);
-        mirror(rotated);
-        self.rope.apply(rotated, position);
-        mirror(rotated);
-    }
-
     /// Computes the o of the formula for one group's heads, side by side.
     fn attend(
         &self,
@@ -134,7 +104,7 @@ impl CompressedAttention {
         mixed.update(0..batch.rows.len(), |row, heads| {
             let position = batch.position(row);
             for head in heads.chunks_exact_mut(self.spec.head_dim) {
-                self.rotate_back(head, position);
+                self.rope.apply_inverse(head, position);
             }
         });
         Ok(mixed)
@@ -145,8 +115,8 @@ impl Mixer for CompressedAttention {
     fn work(&self, context: usize) -> f64 {
         // A query sees half of the pools on average.
         let pools = self
-            .spec
-            .compressor
+            .pools
+            .as_ref()
             .map_or(0, |pools| context / pools.ratio / 2);
         let keys = self.spec.window.min(context / 2) + pools;
         // Two products in `f32`, each of which counts twice.
@@ -154,7 +124,7 @@ impl Mixer for CompressedAttention {
         self.query_down.work()
             + self.query_up.work()
             + self.kv.work()
-            + self.compressor.as_ref().map_or(0.0, Compressor::work)
+            + self.pools.as_ref().map_or(0.0, |pools| pools.work(context))
             + attention
             + self.output.work()
     }
@@ -165,9 +135,9 @@ impl Mixer for CompressedAttention {
         let compressed = Matrix::<f32>::row_bytes(rank + head_dim)
             + Operand::row_bytes(rank)
             + Matrix::<f32>::row_bytes(head_dim);
-        let pools = self.compressor.as_ref().map_or(0, Compressor::row_bytes);
+        let pools = self.pools.as_ref().map_or(0, CompressedKeys::row_bytes);
         let queries = Matrix::<f32>::row_bytes(self.output.group_width());
-        let attention = match self.spec.compressor {
+        let attention = match &self.pools {
             Some(pools) => self.shape(0).thread_bytes_with_pools(context, pools.ratio),
             None => self.shape(0).thread_bytes(context),
         };
@@ -186,31 +156,35 @@ impl Mixer for CompressedAttention {
         pass: &mut Pass,
         x: Normed,
         batch: &Batch,
-        _: &mut [Matrix],
+        shared: &mut [Matrix],
     ) -> Result<Matrix, Halt> {
         let rows = batch.rows.len();
         let rank = self.query_down.rows;
         let x = x.input(pass, &self.query_down, &batch.rows)?;
         let compressed = pass.project(&x, [&self.query_down, &self.kv])?; // (rows, rank + head_dim)
-        let mut pooled = None; // (pools, head_dim)
-        if let Some(compressor) = &self.compressor {
-            let rotate = |vector: &mut [f32], position| self.rotate(vector, position);
-            pooled = Some((
-                compressor.spec.ratio,
-                compressor.run(pass, &x, batch, rotate)?,
-            ));
-        }
-        drop(x);
-
         let kv = pass.matrix_from_rows(rows, self.spec.head_dim, |row, out| {
             self.kv_norm.write(&compressed.row(row)[rank..], out);
-            self.rotate(out, batch.position(row));
+            self.rope.apply(out, batch.position(row));
         });
         let latent = pass.matrix_from_rows(rows, rank, |row, out| {
             self.query_norm.write(&compressed.row(row)[..rank], out);
         });
         drop(compressed);
         let latent = pass.input(&self.query_up, latent, &batch.rows)?;
+
+        let mut pooled = None; // (pools, head_dim)
+        let mut mask = None;
+        if let Some(pools) = &self.pools {
+            pooled = Some((
+                pools.ratio,
+                pools.run(pass, [&x, &latent], &self.rope, batch, shared)?,
+            ));
+            mask = pools
+                .indexer
+                .as_ref()
+                .and_then(|indexer| indexer.mask(shared, batch, 1));
+        }
+        drop(x);
 
         let pools = pooled.as_ref().map(|(pool_len, vectors)| PooledKeys {
             pool_len: *pool_len,
@@ -226,6 +200,7 @@ impl Mixer for CompressedAttention {
                 attention: self,
                 queries: &pass.project(&latent, [&weight])?,
                 kv: &kv,
+                mask,
             };
             self.attend(pass, &heads, pools, group, batch)
         })
@@ -238,6 +213,7 @@ struct GroupHeads<'a> {
     queries: &'a Matrix, // (rows, heads in a group, head_dim)
     /// The keys, which are also the values, after their norm and RoPE.
     kv: &'a Matrix, // (rows, head_dim)
+    mask: Option<Mask<'a>>,
 }
 
 impl HeadSource for GroupHeads<'_> {
@@ -247,9 +223,12 @@ impl HeadSource for GroupHeads<'_> {
         out.copy_from_slice(&self.queries.row(row)[head * len..][..len]);
         vectorized(
             #[inline(always)]
-            || math::scale(out, math::inverse_rms(out, epsilon) / (len as f32).sqrt()),
+            || {
+                let norm = epsilon.map_or(1.0, |epsilon| math::inverse_rms(out, epsilon));
+                math::scale(out, norm / (len as f32).sqrt())
+            },
         );
-        self.attention.rotate(out, position);
+        self.attention.rope.apply(out, position);
     }
 
     fn key(&self, row: usize, _: usize, _: usize, out: &mut [f32]) {
@@ -258,6 +237,12 @@ impl HeadSource for GroupHeads<'_> {
 
     fn value(&self, row: usize, _: usize, out: &mut [f32]) {
         out.copy_from_slice(self.kv.row(row));
+    }
+
+    fn hide(&self, row: usize, _: usize, _: &mut [f32], of_pools: &mut [f32]) {
+        if let Some(mask) = self.mask {
+            mask.hide(row, 0, of_pools);
+        }
     }
 }
 
@@ -336,33 +321,4 @@ impl GroupedOutput {
         let narrowed = pass.input(&self.joint, narrowed, rows)?;
         pass.project(&narrowed, [&self.joint])
     }
-}
-
-/// Binds the indexer, which is never run: the context must be so short that it would select every compressed key.
-/// Its matrices share the attention's inputs, so their imatrix entries are exact anyway.
-fn bind_indexer(
-    binder: &mut Binder,
-    spec: CompressedIndexerSpec,
-    pools: CompressorSpec,
-    query_rank: usize,
-) -> Result<()> {
-    let (heads, head_dim, top_k) = (spec.heads, spec.head_dim, spec.top_k);
-    let longest = (top_k + 1) * pools.ratio - 1;
-    ensure!(
-        binder.context <= longest,
-        "in chunks of {} tokens its indexer would choose among the keys, which is not supported; use -c \
-         {longest} or less",
-        binder.context
-    );
-    let queries = Shape::new(query_rank, heads * head_dim);
-    binder.weight("indexer.attn_q_b", Site::QueryLatent, queries)?;
-    binder.in_projection("indexer.proj", heads)?;
-
-    let channels = pools.channels(head_dim);
-    for kind in ["indexer_compressor_kv", "indexer_compressor_gate"] {
-        binder.in_projection(kind, channels)?;
-    }
-    binder.table("indexer_compressor_ape", Shape::new(channels, pools.ratio))?;
-    binder.vector("indexer_compressor_norm.weight", head_dim)?;
-    Ok(())
 }

@@ -1,7 +1,8 @@
 //! The queries, keys and values of MLA for the attention kernel, in the expanded and the absorbed form.
 
-use super::indexer;
 use crate::kernels::{HeadSource, Matrix, math};
+use crate::model::layers::mixer::indexer::Mask;
+use crate::model::layers::mixer::ssmax::Ssmax;
 use crate::model::layers::rope::{Rope, query_scale};
 use crate::model::spec::MlaSpec;
 
@@ -13,10 +14,8 @@ pub struct LatentHeads<'a> {
     pub queries: &'a Matrix, // (rows, heads, key_len)
     /// The normed latent c, followed by k_rope after RoPE.
     pub common: &'a Matrix, // (rows, kv_lora_rank + rope_dim)
-    /// The indexer's top-k mask for each row of the stream, if attention is sparse.
-    pub choices: Option<&'a Matrix>,
-    /// The batch's first row in the stream.
-    pub first_row: usize,
+    pub ssmax: Option<&'a Ssmax>,
+    pub mask: Option<Mask<'a>>,
 }
 
 impl LatentHeads<'_> {
@@ -26,8 +25,8 @@ impl LatentHeads<'_> {
     }
 
     fn hide(&self, row: usize, scores: &mut [f32]) {
-        if let Some(choices) = self.choices {
-            indexer::apply_mask(choices.row(self.first_row + row), scores);
+        if let Some(mask) = self.mask {
+            mask.hide(row, 0, scores);
         }
     }
 
@@ -41,7 +40,8 @@ impl LatentHeads<'_> {
             rope.apply(rotated, position);
         }
         let scale = query_scale(spec.score_scale, spec.temperature, position);
-        math::scale(out, scale);
+        let growth = self.ssmax.map_or(1.0, |ssmax| ssmax.factor(head, position));
+        math::scale(out, scale * growth);
     }
 }
 
@@ -78,7 +78,7 @@ impl HeadSource for ExpandedHeads<'_> {
         out.copy_from_slice(self.key_and_value(row, head).1);
     }
 
-    fn hide(&self, row: usize, scores: &mut [f32]) {
+    fn hide(&self, row: usize, _: usize, scores: &mut [f32], _: &mut [f32]) {
         self.heads.hide(row, scores);
     }
 }
@@ -105,7 +105,7 @@ impl HeadSource for AbsorbedHeads<'_> {
         out.copy_from_slice(&self.heads.common.row(row)[..out.len()]);
     }
 
-    fn hide(&self, row: usize, scores: &mut [f32]) {
+    fn hide(&self, row: usize, _: usize, scores: &mut [f32], _: &mut [f32]) {
         self.heads.hide(row, scores);
     }
 }

@@ -10,10 +10,10 @@
 //! Newer files split `attn_kv_b` into `attn_k_b` and `attn_v_b`, for the absorbed form. The first projects q_nope
 //! into the latent space, attention runs over c itself, and the second projects its output to the values' space.
 //!
-//! Some models have no RoPE, and some multiply the heads' outputs by sigmoid(attn_gate · x).
+//! Some models have no RoPE, some multiply the heads' outputs by sigmoid(attn_gate · x), and in some a layer takes c and
+//! k_rope from an earlier one.
 
 mod heads;
-mod indexer;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,15 +21,16 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use self::heads::{AbsorbedHeads, ExpandedHeads, LatentHeads};
-use self::indexer::{Indexer, TOP_K_MASK};
-use super::Mixer;
 use super::gate::gate_heads;
+use super::indexer::{Indexer, IndexerInputs};
+use super::ssmax::Ssmax;
+use super::{Mixer, bind_sharing};
 use crate::kernels::{
     AttentionShape, Finish, HeadLayout, Matrix, Operand, Product, math, parallel,
 };
 use crate::model::layers::rope::Rope;
 use crate::model::pass::{Arrangement, Multiplication};
-use crate::model::spec::{LatentGate, MlaSpec};
+use crate::model::spec::{KvSharing, LatentGate, MlaSpec};
 use crate::model::{
     Batch, Binder, Footprint, Halt, Norm, Normed, Pass, RowRun, Shape, Site, Weight,
 };
@@ -42,8 +43,10 @@ pub struct LatentAttention {
     /// `attn_q`, or `attn_q_a` if `query_up` follows.
     query: Weight,
     query_up: Option<QueryUp>,
-    kv_down: Weight, // (kv_lora_rank + rope_dim, width)
-    latent_norm: Norm,
+    /// Nothing, if the layer reuses an earlier one's latent vectors.
+    kv_down: Option<KvDown>,
+    /// The place in `Stream::shared` of those vectors, if layers share them.
+    shared_kv: Option<usize>,
     /// `attn_kv_b`. If `per_head` is there too, as in ik_llama.cpp's files, only its input is recorded.
     kv_up: Option<Weight>, // (heads · (nope_dim + value_len), kv_lora_rank)
     per_head: Option<PerHead>,
@@ -51,6 +54,14 @@ pub struct LatentAttention {
     gate: Option<Weight>, // (heads or heads · value_len, width)
     output: Weight,       // (width, heads · value_len)
     rope: Option<Arc<Rope>>,
+    ssmax: Option<Ssmax>,
+    sinks: Option<Vec<f32>>, // (heads)
+}
+
+struct KvDown {
+    weight: Weight, // (kv_lora_rank + rope_dim, width)
+    latent_norm: Norm,
+    rope_key_norm: Option<Norm>,
 }
 
 struct QueryUp {
@@ -64,6 +75,11 @@ struct PerHead {
 }
 
 impl MlaSpec {
+    /// Counts the channels of c and k_rope.
+    fn common_len(&self) -> usize {
+        self.kv_lora_rank + self.rope_dim
+    }
+
     fn expanded_len(&self) -> usize {
         self.heads * (self.nope_dim + self.value_len)
     }
@@ -93,7 +109,14 @@ impl LatentAttention {
                 norm: Norm::bind(binder, spec.query_norm, query.rows)?,
             });
         }
-        let kv_down = binder.in_projection("attn_kv_a_mqa", kv_lora_rank + spec.rope_dim)?;
+        let mut kv_down = None;
+        if !matches!(spec.kv_sharing, KvSharing::Reuses(_)) {
+            kv_down = Some(KvDown {
+                weight: binder.in_projection("attn_kv_a_mqa", spec.common_len())?,
+                latent_norm: Norm::bind(binder, spec.latent_norm, kv_lora_rank)?,
+                rope_key_norm: Norm::bind_optional(binder, spec.rope_key_norm, spec.rope_dim)?,
+            });
+        }
 
         let mut kv_up = None;
         if !spec.has_stacked_heads || binder.has_weight("attn_kv_b") {
@@ -116,45 +139,91 @@ impl LatentAttention {
             per_head = Some(PerHead { key, value });
         }
         let query_rank = query_up.as_ref().map(|up| up.weight.width);
-        let indexer = Indexer::bind(binder, spec, query_rank)?;
-        let rope = spec.rope.as_ref().map(|rope| binder.rope(rope));
+        let indexer = spec
+            .indexer
+            .as_ref()
+            .map(|indexer| Indexer::bind(binder, indexer, query_rank));
+        let sinks = spec
+            .has_sinks
+            .then(|| binder.vector("attn_sinks.weight", heads));
+        let rope = spec
+            .rope
+            .as_ref()
+            .map(|rope| binder.rope(rope, spec.rope_dim));
         Ok(Self {
             spec: spec.clone(),
             query,
             query_up,
             kv_down,
-            latent_norm: Norm::bind(binder, spec.latent_norm, kv_lora_rank)?,
+            shared_kv: bind_sharing(binder, spec.kv_sharing, spec.common_len(), &[])?,
             kv_up,
             per_head,
-            indexer,
+            indexer: indexer.transpose()?,
             gate: bind_gate(binder, spec)?,
             output: binder.out_projection("attn_output", heads * value_len)?,
             rope: rope.transpose()?,
+            ssmax: Ssmax::bind_if(spec.has_ssmax, binder, "attn_ssmax", heads)?,
+            sinks: sinks.transpose()?,
         })
     }
 
-    fn shape(&self, heads: usize) -> AttentionShape<'_> {
+    fn shape(&self, heads: Range<usize>) -> AttentionShape<'_> {
         let expanded = AttentionShape {
-            heads,
-            kv_heads: heads,
+            heads: heads.len(),
+            kv_heads: heads.len(),
             key_len: self.spec.key_len(),
             value_len: self.spec.value_len,
             is_causal: self.spec.is_causal,
-            window: None,
+            window: self.spec.window,
             score_cap: None,
             piece_len: None,
             slopes: None,
-            sinks: None,
+            sinks: self.sinks.as_ref().map(|sinks| &sinks[heads]),
         };
         if self.per_head.is_none() {
             return expanded;
         }
         AttentionShape {
             kv_heads: 1,
-            key_len: self.kv_down.rows,
+            key_len: self.spec.common_len(),
             value_len: self.spec.kv_lora_rank,
             ..expanded
         }
+    }
+
+    /// Makes c and k_rope from the end of each row of `compressed`, or takes those of an earlier layer.
+    fn common(
+        &self,
+        pass: &Pass,
+        compressed: &Matrix,
+        batch: &Batch,
+        shared: &mut [Matrix],
+    ) -> Matrix {
+        let kept = self.shared_kv.map(|place| &mut shared[place]);
+        let (rows, len) = (batch.rows.len(), self.spec.common_len());
+        let Some(down) = &self.kv_down else {
+            let kept = kept.expect("an earlier layer has stored them");
+            return pass.matrix_from_rows(rows, len, |row, out| {
+                out.copy_from_slice(kept.row(batch.rows.start + row))
+            });
+        };
+        let common = pass.matrix_from_rows(rows, len, |row, out| {
+            out.copy_from_slice(&compressed.row(row)[self.query.rows..]);
+            let (latent, rope_key) = out.split_at_mut(self.spec.kv_lora_rank);
+            down.latent_norm.apply(latent);
+            if let Some(norm) = &down.rope_key_norm {
+                norm.apply(rope_key);
+            }
+            if let Some(rope) = &self.rope {
+                rope.apply(rope_key, batch.position(row));
+            }
+        });
+        if let Some(kept) = kept {
+            kept.update(batch.rows.clone(), |row, out| {
+                out.copy_from_slice(common.row(row))
+            });
+        }
+        common
     }
 
     /// Returns the attention output of all heads, side by side.
@@ -170,7 +239,7 @@ impl LatentAttention {
                     heads,
                     keys_and_values: &keys_and_values,
                 };
-                let shape = self.shape(self.spec.heads);
+                let shape = self.shape(0..self.spec.heads);
                 return pass.attend(shape, batch, &source, HeadLayout::SideBySide);
             }
         }
@@ -233,7 +302,7 @@ impl LatentAttention {
             queries: &queries,
             first_head: group.start,
         };
-        let latents = pass.attend(self.shape(group.len()), batch, &source, HeadLayout::Stacked)?;
+        let latents = pass.attend(self.shape(group), batch, &source, HeadLayout::Stacked)?;
         drop(queries);
 
         let out_of_latent = |run: &RowRun| Multiplication {
@@ -262,14 +331,18 @@ impl Mixer for LatentAttention {
     }
 
     fn work(&self, context: usize) -> f64 {
-        let shape = self.shape(self.spec.heads);
+        let shape = self.shape(0..self.spec.heads);
         let query_up = self.query_up.as_ref().map_or(0.0, |up| up.weight.work());
         let expansion = self.spec.expanded_len() * self.spec.kv_lora_rank;
         // A query sees half of the context on average, in `f32`.
-        let attention = shape.heads * (shape.key_len + shape.value_len) * context;
+        let twice_keys = self
+            .spec
+            .window
+            .map_or(context, |window| context.min(window.saturating_mul(2)));
+        let attention = shape.heads * (shape.key_len + shape.value_len) * twice_keys;
         self.query.work()
             + query_up
-            + self.kv_down.work()
+            + self.kv_down.as_ref().map_or(0.0, |down| down.weight.work())
             + self.gate.as_ref().map_or(0.0, Weight::work)
             + self
                 .indexer
@@ -287,7 +360,7 @@ impl Mixer for LatentAttention {
             ..
         } = self.spec;
         let widest_input = self.output.width.max(self.output.rows);
-        let compressed = 2 * Operand::row_bytes(self.query.rows + self.kv_down.rows);
+        let compressed = 2 * Operand::row_bytes(self.query.rows + self.spec.common_len());
         let queries = Matrix::<f32>::row_bytes(heads * self.spec.key_len());
         let gates = self
             .gate
@@ -306,7 +379,7 @@ impl Mixer for LatentAttention {
                 + expansion
                 + Operand::row_bytes(widest_input),
             per_thread: Product::thread_bytes(widest_input)
-                .max(self.shape(heads).thread_bytes(context)),
+                .max(self.shape(0..heads).thread_bytes(context)),
         }
     }
 
@@ -320,34 +393,30 @@ impl Mixer for LatentAttention {
         let rows = batch.rows.len();
         let query_len = self.query.rows;
         let x = x.input(pass, &self.query, &batch.rows)?;
-        let compressed = pass.project(&x, [&self.query, &self.kv_down])?; // (rows, query_len + kv_lora_rank + rope_dim)
+        let kv_down = self.kv_down.as_ref().map(|down| &down.weight);
+        let compressed = pass.project(&x, [&self.query].into_iter().chain(kv_down))?; // (rows, query_len + kv_lora_rank + rope_dim)
         let gates = self.gate.as_ref().map(|gate| pass.project(&x, [gate]));
         let gates = gates.transpose()?;
-        let mut indexing = None;
-        if let Some(indexer) = &self.indexer {
-            indexing = Some((indexer, indexer.keys(pass, &x, batch)?));
-        }
-        drop(x);
 
+        let mut latent = None; // (rows, query rank)
         let mut expanded_queries = None; // (rows, heads, key_len)
         if let Some(QueryUp { norm, weight }) = &self.query_up {
             let normed = pass.matrix_from_rows(rows, query_len, |row, out| {
                 norm.write(&compressed.row(row)[..query_len], out);
             });
-            let normed = pass.input(weight, normed, &batch.rows)?;
-            if let Some((indexer, keys)) = indexing {
-                indexer.choose(pass, &normed, &keys, batch, &mut shared[TOP_K_MASK])?;
-            }
-            expanded_queries = Some(pass.project(&normed, [weight])?);
+            let normed = latent.insert(pass.input(weight, normed, &batch.rows)?);
+            expanded_queries = Some(pass.project(normed, [weight])?);
         }
-        let common = pass.matrix_from_rows(rows, self.kv_down.rows, |row, out| {
-            out.copy_from_slice(&compressed.row(row)[query_len..]);
-            let (latent, rope_key) = out.split_at_mut(self.spec.kv_lora_rank);
-            self.latent_norm.apply(latent);
-            if let Some(rope) = &self.rope {
-                rope.apply(rope_key, batch.position(row));
-            }
-        });
+        if let Some(indexer) = &self.indexer {
+            let inputs = IndexerInputs {
+                x: &x,
+                latent: latent.as_ref(),
+                keys: None,
+            };
+            indexer.run(pass, inputs, batch, shared)?;
+        }
+        drop((x, latent));
+        let common = self.common(pass, &compressed, batch, shared);
 
         let queries = expanded_queries.as_ref().unwrap_or(&compressed);
         let heads = LatentHeads {
@@ -355,8 +424,11 @@ impl Mixer for LatentAttention {
             rope: self.rope.as_deref(),
             queries,
             common: &common,
-            choices: self.spec.selection.as_ref().map(|_| &shared[TOP_K_MASK]),
-            first_row: batch.rows.start,
+            ssmax: self.ssmax.as_ref(),
+            mask: self
+                .indexer
+                .as_ref()
+                .and_then(|indexer| indexer.mask(shared, batch, indexer.spec.ratio())),
         };
         let mut mixed = self.mix(pass, heads, batch)?; // (rows, heads · value_len)
         drop(expanded_queries);
