@@ -68,19 +68,12 @@ fn laguna(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
             .keys
             .nonzero("rope.freq_base_swa")?
             .unwrap_or(rope.stored_base);
-        let rotary_dim = rotated_in_windows(file, attention.head_dim)?;
+        let rotary_dim = windows::rotary_dim(file, attention.head_dim)?;
         attention.rope = Some(rope.spec(rotary_dim, RopeType::Neox)?);
     }
     let ffn = moe::after_leading_layers(file, layer)?;
     let attention = attention.with_window(file, window)?;
     Ok(plain::block(file, attention, ffn))
-}
-
-fn rotated_in_windows(file: &ModelFile, head_dim: usize) -> Result<usize> {
-    let own = file.keys.count("rope.dimension_count_swa")?;
-    Ok(own
-        .or(file.keys.count("rope.dimension_count")?)
-        .unwrap_or(head_dim))
 }
 
 fn step35(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
@@ -100,7 +93,7 @@ fn step35(file: &ModelFile, layer: usize) -> Result<LayerSpec> {
 
 /// Full-attention layers rotate half as many channels as the key says, and only they have frequency factors.
 fn step35_rope(file: &ModelFile, has_window: bool, head_dim: usize) -> Result<RopeSpec> {
-    let in_windows = rotated_in_windows(file, head_dim)?;
+    let in_windows = windows::rotary_dim(file, head_dim)?;
     if has_window {
         return Ok(RopeSpec {
             rotary_dim: in_windows,

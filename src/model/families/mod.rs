@@ -18,6 +18,7 @@ mod grok;
 mod hunyuan;
 mod kimi;
 mod lfm;
+mod listed;
 mod llama;
 mod llama_variants;
 mod mamba;
@@ -51,6 +52,7 @@ const FAMILIES: &[&[Architecture]] = &[
     deepseek41::ARCHITECTURES,
     mamba::ARCHITECTURES,
     lfm::ARCHITECTURES,
+    listed::ARCHITECTURES,
     kimi::ARCHITECTURES,
     glm::ARCHITECTURES,
     gemma::ARCHITECTURES,

@@ -24,6 +24,7 @@ pub fn router(file: &ModelFile) -> Result<RouterSpec> {
         used: keys.size("expert_used_count")?,
         gating: Gating::Softmax,
         bias: None,
+        selects_by_logits: false,
         table: None,
         groups: None,
         is_normalised: true,

@@ -63,6 +63,14 @@ pub fn rope(
     plain::rope(file, &keys, head_dim)
 }
 
+/// Counts the channels that RoPE rotates in a sliding-window layer.
+pub fn rotary_dim(file: &ModelFile, head_dim: usize) -> Result<usize> {
+    let own = file.keys.count("rope.dimension_count_swa")?;
+    Ok(own
+        .or(file.keys.count("rope.dimension_count")?)
+        .unwrap_or(head_dim))
+}
+
 /// Describes attention with `window`. If there is one, RoPE has this scaling factor and by default this base.
 pub fn attention(
     file: &ModelFile,

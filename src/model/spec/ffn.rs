@@ -72,6 +72,8 @@ pub struct RouterSpec {
     pub gating: Gating,
     /// The tensor that is added to the scores for the selection, but not for the weights.
     pub bias: Option<&'static str>,
+    /// Whether the scores for the selection are the logits, from before the gating function.
+    pub selects_by_logits: bool,
     /// The tensor that lists each token id's experts, in hash routing. The scores then give only the weights.
     pub table: Option<&'static str>,
     pub groups: Option<ExpertGroups>,

@@ -8,6 +8,9 @@ use super::{Case, Reference, deepseek};
 pub const CASES: &[Case] = &[
     Case::new("lfm2", 2, lfm2),
     Case::new("lfm2moe", 2, lfm2moe),
+    Case::new("lfm3", 3, lfm3)
+        .not_swept()
+        .checked_by(Reference::Library),
     Case::new("mamba", 2, falcon_mamba),
     Case::new("mamba2", 2, mamba2)
         .not_swept()
@@ -52,6 +55,25 @@ fn lfm2moe(b: &mut Builder) {
         }
         b.separate_experts(EXPERT_FFN, 1.0);
         b.selection_bias();
+    });
+}
+
+/// After the convolution come a layer with a window and one without.
+fn lfm3(b: &mut Builder) {
+    b.start("lfm3");
+    b.own_head_size();
+    super::windowed::listed_windows(b);
+    let kv_heads = (0..b.layers).map(|layer| (layer.min(1) * KV_HEADS) as u32);
+    b.key("attention.head_count_kv", Value::from_iter(kv_heads));
+    b.sizes(&[("shortconv.l_cache", 3)]);
+    b.uniform("rope_freqs.weight", &[b.head / 2], 1.0, 4.0);
+    b.each_layer(|b, layer| {
+        lfm_mixer(b, layer.min(1));
+        if layer > 0 {
+            b.matrix("attn_gate", &[b.width, HEADS]);
+        }
+        b.norms(&["post_attention_norm", "post_ffw_norm"]);
+        b.dense_ffn();
     });
 }
 

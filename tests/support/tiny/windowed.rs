@@ -14,10 +14,22 @@ pub const CASES: &[Case] = &[
     Case::new("minimax-m3-sparse", 2, minimax_m3_sparse).checked_by(Reference::Library),
     Case::new("cohere2moe", 3, cohere2moe).checked_by(Reference::B10572),
     Case::new("llama4", 4, llama4),
+    Case::new("spark2_5", 2, spark2_5)
+        .not_swept()
+        .checked_by(Reference::Library),
+    Case::new("flint", 3, flint)
+        .not_swept()
+        .checked_by(Reference::Library),
+    Case::new("maple", 2, maple)
+        .not_swept()
+        .checked_by(Reference::Library),
+    Case::new("kolibri1", 2, kolibri1)
+        .not_swept()
+        .checked_by(Reference::Library),
 ];
 
 /// Every other layer has a window.
-fn listed_windows(b: &mut Builder) {
+pub fn listed_windows(b: &mut Builder) {
     b.sizes(&[("attention.sliding_window", WINDOW)]);
     let flags = (0..b.stored_layers()).map(|layer| layer % 2 == 1);
     b.key("attention.sliding_window_pattern", Value::from_iter(flags));
@@ -155,4 +167,69 @@ fn llama4(b: &mut Builder) {
         b.shared_expert(EXPERT_FFN);
     });
     b.output();
+}
+
+fn start_listed(b: &mut Builder, architecture: &'static str) {
+    b.start(architecture);
+    b.own_head_size();
+    b.yarn(32);
+    listed_windows(b);
+    b.output();
+}
+
+fn spark2_5(b: &mut Builder) {
+    start_listed(b, "spark2_5");
+    b.sizes(&[
+        ("rope.dimension_count", 8),
+        ("rope.dimension_count_swa", 16),
+    ]);
+    b.each_layer(|b, _| {
+        b.attention();
+        b.matrix("attn_gate", &[b.width, HEADS]);
+        b.norms(&["ffn_norm"]);
+        b.dense_ffn();
+    });
+}
+
+/// It overlooks the windows' own base.
+fn flint(b: &mut Builder) {
+    start_listed(b, "flint");
+    b.keyed_router();
+    b.key(
+        "attention.rope_pattern",
+        Value::from_iter((0..b.layers).map(|layer| layer != 2)),
+    );
+    b.each_layer(|b, layer| {
+        b.attention();
+        b.head_norms();
+        b.uniform("attn_sinks.weight", &[HEADS], 0.0, 4.0);
+        dense_then_experts(b, layer);
+    });
+}
+
+fn maple(b: &mut Builder) {
+    start_listed(b, "maple");
+    b.route(4);
+    b.sizes(&[("rope.dimension_count", 8)]);
+    b.key("swiglu_clamp_exp", Value::from_iter(vec![0.7; b.layers]));
+    b.each_layer(|b, _| {
+        b.attention();
+        b.head_norms();
+        b.norms(&["ffn_norm"]);
+        b.separate_experts(EXPERT_FFN, 1.0);
+    });
+}
+
+fn kolibri1(b: &mut Builder) {
+    start_listed(b, "kolibri1");
+    b.keyed_router();
+    b.key("rope.freq_base", 30.0);
+    b.each_layer(|b, _| {
+        b.attention();
+        b.head_norms();
+        b.norms(&["post_attention_norm", "ffn_norm", "post_ffw_norm"]);
+        b.separate_experts(EXPERT_FFN, 1.0);
+        b.selection_bias();
+        b.shared_expert(EXPERT_FFN);
+    });
 }

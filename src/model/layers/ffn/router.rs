@@ -111,6 +111,9 @@ impl Router {
     /// Writes the top-k experts, the best first.
     fn choose(&self, logits: &[f32], chosen: &mut [u32]) {
         let mut scores = self.probabilities(logits);
+        if self.spec.selects_by_logits {
+            scores.copy_from_slice(logits);
+        }
         if let Some(bias) = &self.bias {
             math::add_scaled(&mut scores, bias, 1.0);
         }
