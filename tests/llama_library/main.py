@@ -47,7 +47,8 @@ def ids_of(model: Any, path: str) -> list[int]:
     text = Path(path).read_bytes()
     ids = (llama.llama_token * (4 * len(text) + 8))()
     vocabulary = llama.llama_model_get_vocab(model)
-    return ids[: llama.llama_tokenize(vocabulary, text, len(text), ids, len(ids), True, True)]
+    count = llama.llama_tokenize(vocabulary, text, len(text), ids, len(ids), True, True)
+    return list(ids[:count])
 
 
 def logits_of(context: Any, chunk: list[int], vocabulary_len: int) -> Any:
@@ -62,7 +63,9 @@ def logits_of(context: Any, chunk: list[int], vocabulary_len: int) -> Any:
     llama.llama_memory_clear(llama.llama_get_memory(context), True)
     if llama.llama_decode(context, batch) != 0:
         sys.exit("cannot run the model")
-    return np.ctypeslib.as_array(llama.llama_get_logits(context), (len(chunk), vocabulary_len)).astype(np.float64)
+    return np.ctypeslib.as_array(
+        llama.llama_get_logits(context), (len(chunk), vocabulary_len)
+    ).astype(np.float64)
 
 
 def imatrix(path: str, text: str) -> Any:
@@ -84,7 +87,9 @@ def imatrix(path: str, text: str) -> Any:
             chunk[0] = ids[0]
         logits = logits_of(context, chunk, llama.llama_vocab_n_tokens(vocabulary))
         for row in range(CHUNK_LEN // 2, CHUNK_LEN - 1):
-            losses.append(np.logaddexp.reduce(logits[row]) - logits[row, chunk[row + 1]])
+            losses.append(
+                np.logaddexp.reduce(logits[row]) - logits[row, chunk[row + 1]]
+            )
     return [float(np.exp(np.mean(losses))), recorder.entries()]
 
 
@@ -95,7 +100,12 @@ def tokenize(path: str, text: str) -> list[int]:
 def quantize(path: str, output: str, file_type: str) -> None:
     settings = llama.llama_model_quantize_default_params()
     settings.ftype = int(file_type)
-    if llama.llama_model_quantize(path.encode(), output.encode(), ctypes.byref(settings)) != 0:
+    if (
+        llama.llama_model_quantize(
+            path.encode(), output.encode(), ctypes.byref(settings)
+        )
+        != 0
+    ):
         sys.exit("cannot quantize the model")
 
 
@@ -110,6 +120,11 @@ def memory(path: str, context: str, cache_type: str, sequences: str) -> None:
 
 
 if __name__ == "__main__":
-    commands: dict[str, Any] = {"imatrix": imatrix, "tokenize": tokenize, "quantize": quantize, "memory": memory}
+    commands: dict[str, Any] = {
+        "imatrix": imatrix,
+        "tokenize": tokenize,
+        "quantize": quantize,
+        "memory": memory,
+    }
     llama.llama_backend_init()
     json.dump(commands[sys.argv[1]](*sys.argv[2:]), sys.stdout)

@@ -7,7 +7,9 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-GGML = ctypes.CDLL(str(next((Path(llama_cpp.__file__).parent / "lib").glob("*ggml-base.*"))))
+GGML = ctypes.CDLL(
+    str(next((Path(llama_cpp.__file__).parent / "lib").glob("*ggml-base.*")))
+)
 GGML.ggml_op_name.restype = ctypes.c_char_p
 
 
@@ -34,8 +36,12 @@ Tensor._fields_ = [
 def values(tensor: Tensor, kind: type) -> Any:
     """View the first three axes of a tensor of 32-bit numbers, the slowest first."""
     shape, strides = tensor.ne[2::-1], tensor.nb[2::-1]
-    size = 4 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-    return np.ndarray(shape, kind, (ctypes.c_char * size).from_address(tensor.data), strides=strides)
+    size = 4 + sum(
+        (length - 1) * stride for length, stride in zip(shape, strides, strict=True)
+    )
+    return np.ndarray(
+        shape, kind, (ctypes.c_char * size).from_address(tensor.data), strides=strides
+    )
 
 
 class Recorder:
@@ -50,7 +56,10 @@ class Recorder:
             return not only_asks
         weight = product.src[0].contents
         name = weight.name.decode()
-        is_wanted = name.startswith("blk.") or name in ("output.weight", "token_embd.weight")
+        is_wanted = name.startswith("blk.") or name in (
+            "output.weight",
+            "token_embd.weight",
+        )
         if only_asks or not is_wanted:
             return is_wanted or not only_asks
 
@@ -60,12 +69,17 @@ class Recorder:
         if operation == b"MUL_MAT_ID":
             matrices = values(product.src[2].contents, np.int32)[0]
         else:
-            matrices = np.broadcast_to(np.arange(len(squares))[:, None] % weight.ne[2], squares.shape[:2])
+            matrices = np.broadcast_to(
+                np.arange(len(squares))[:, None] % weight.ne[2], squares.shape[:2]
+            )
         np.add.at(sums, matrices, squares)
         np.add.at(counts, matrices, 1)
         return True
 
     def entries(self) -> dict[str, list[float]]:
         """An expert without tokens gets ones, as in the quantizer."""
-        means = {name: sums / np.maximum(self.counts[name], 1) + (self.counts[name] == 0) for name, sums in self.sums.items()}
+        means = {
+            name: sums / np.maximum(self.counts[name], 1) + (self.counts[name] == 0)
+            for name, sums in self.sums.items()
+        }
         return {name: each.ravel().tolist() for name, each in means.items()}
