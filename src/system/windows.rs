@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::os::windows::io::AsHandle;
 use std::path::{Component, Path, Prefix};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use backon::{BlockingRetryable, ExponentialBuilder};
@@ -111,6 +112,11 @@ pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 pub fn catch_stop_requests() -> io::Result<()> {
+    // A second call would wait for the lock that a running handler holds.
+    static IS_CAUGHT: AtomicBool = AtomicBool::new(false);
+    if IS_CAUGHT.swap(true, SeqCst) {
+        return Ok(());
+    }
     // SAFETY: the handler has the signature that is asked for, and lives as long as the process.
     match unsafe { SetConsoleCtrlHandler(Some(on_console_event), true.into()) } {
         0 => Err(io::Error::last_os_error()),

@@ -2,7 +2,7 @@
 
 use lim_imatrix::quant::GgmlType;
 
-use crate::harness::{Folder, JOB, NULL_DEVICE, Run, check_each};
+use crate::harness::{Folder, JOB, NULL_DEVICE, Run, check_each, native};
 use crate::support::tiny::Tiny;
 
 #[test]
@@ -100,7 +100,7 @@ fn every_output_replaces_only_an_empty_file_or_an_earlier_result_for_its_model()
         let of_other_model = folder.read(output);
         for precious in [&of_other_model[..], b"notes", b"<!DOCTYPE html>", b"{}"] {
             folder.write(output, precious);
-            folder.refuses(&ours, &[output, "--force"]);
+            folder.refuses(&ours, &[&native(output), "--force"]);
             assert!(folder.read(output) == precious);
         }
         folder.run(&format!("{ours} --force")).succeeded();

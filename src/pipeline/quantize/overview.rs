@@ -11,6 +11,7 @@ use indicatif::HumanDuration;
 
 use super::setup::Setup;
 use crate::engine::{Plan, allowed_cpus};
+use crate::imatrix::printable;
 use crate::jobs::{ChunkSplit, Judge, ProbeSet, RefineRequest, Shard};
 use crate::kernels::{Compute, Workspace};
 use crate::model::Model;
@@ -76,7 +77,7 @@ pub fn announce(
         let name = file.path.display().to_string();
         lines.push(format!(
             "output: {}, {bound} {} ({} bytes)",
-            name.escape_debug(),
+            printable(name),
             format_bytes(file.bytes),
             file.bytes
         ));
