@@ -23,21 +23,22 @@ const NEGLIGIBLE: f64 = 1e-10;
 /// Returns an entry's figures, in the order of [`SCHEMA`]. Those that it has no basis for are NaN.
 pub fn of(imatrix: &Imatrix, name: &str) -> [f64; 12] {
     let entry = &imatrix.entries[name];
-    let squares = Vec::from_iter(means(entry, false).flatten());
-    if squares.is_empty() {
+    // An entry with experts is large, so its columns are walked again and again, and never copied.
+    let squares = || means(entry, false).flatten();
+    let len = squares().count() as f64;
+    if len == 0.0 {
         return [0.0; 12];
     }
-    let total: f64 = squares.iter().sum();
-    let shares = squares.iter().map(|square| square / total);
+    let total: f64 = squares().sum();
+    let shares = squares().map(|square| square / total);
     let bits = shares
         .filter(|&share| share > NEGLIGIBLE)
         .map(|share| -share * share.log2());
-    let len = squares.len() as f64;
     let entropy_percent = 100.0 * bits.sum::<f64>() / len.log2();
 
-    let values = Vec::from_iter(means(entry, true).flatten());
-    let mean = average(values.iter().copied());
-    let moment = |power| average(values.iter().map(|value| (value - mean).powi(power)));
+    let values = || means(entry, true).flatten();
+    let mean = average(values());
+    let moment = |power| average(values().map(|value| (value - mean).powi(power)));
     let deviation = moment(2).sqrt();
     let [skewness, kurtosis] = match deviation > NEGLIGIBLE {
         true => [
@@ -100,26 +101,30 @@ fn compare(entry: &Entry, earlier: &Entry) -> [f64; 5] {
         _ => f64::NAN,
     };
     let is_signed = entry.signed_sums.is_some() && earlier.signed_sums.is_some();
-    let columns = means(entry, is_signed).zip(means(earlier, is_signed));
-    let pairs = Vec::from_iter(columns.filter_map(|(own, before)| own.zip(before)));
-    let distance = pairs
-        .iter()
-        .map(|(x, y)| (x - y).powi(2))
-        .sum::<f64>()
-        .sqrt();
-
-    let mean_x = average(pairs.iter().map(|pair| pair.0));
-    let mean_y = average(pairs.iter().map(|pair| pair.1));
-    let centred = Vec::from_iter(pairs.iter().map(|(x, y)| (x - mean_x, y - mean_y)));
-    let covariance = match centred.len() {
-        0 | 1 => f64::NAN,
-        _ => average(centred.iter().map(|(x, y)| x * y)),
+    let pairs = || {
+        let columns = means(entry, is_signed).zip(means(earlier, is_signed));
+        columns.filter_map(|(own, before)| own.zip(before))
     };
-    [gain, distance, cosine(&pairs), cosine(&centred), covariance]
+    let distance = pairs().map(|(x, y)| (x - y).powi(2)).sum::<f64>().sqrt();
+
+    let mean_x = average(pairs().map(|pair| pair.0));
+    let mean_y = average(pairs().map(|pair| pair.1));
+    let centred = || pairs().map(|(x, y)| (x - mean_x, y - mean_y));
+    let covariance = match pairs().nth(1) {
+        Some(_) => average(centred().map(|(x, y)| x * y)),
+        None => f64::NAN,
+    };
+    [
+        gain,
+        distance,
+        cosine(pairs()),
+        cosine(centred()),
+        covariance,
+    ]
 }
 
 /// It is 0 if one side is all zeros, and NaN if both are.
-fn cosine(pairs: &[(f64, f64)]) -> f64 {
+fn cosine(pairs: impl Iterator<Item = (f64, f64)>) -> f64 {
     let (mut xy, mut xx, mut yy) = (0.0, 0.0, 0.0);
     for (x, y) in pairs {
         xy += x * y;

@@ -108,7 +108,7 @@ fn every_quantizable_tensor_that_runs_has_a_sensitivity() {
             .iter()
             .filter(|tensor| is_quantizable(&tensor.name, &tensor.shape))
         {
-            let is_looked_up = tensor.name.contains("attn_compressor_ape");
+            let is_looked_up = tensor.name.contains("compressor_ape");
             let is_read = tensor.has_entry || is_looked_up || !tensor.name.starts_with("blk.");
             // Only these indexers leave keys out of so short a sequence.
             let chooses = case.ends_with("-sparse")

@@ -341,7 +341,9 @@ fn without_locks_no_run_writes_into_the_part_of_another() {
         }
     });
     assert!(fs::read(&theirs).unwrap() == content(SINGLE)[..500]);
-    assert_eq!(fs::read_dir(world.in_cache("blobs")).unwrap().count(), 2);
+    // On Windows the finished blob has moved into the snapshot.
+    let blobs = fs::read_dir(world.in_cache("blobs")).unwrap();
+    assert_eq!(blobs.count(), if cfg!(windows) { 1 } else { 2 });
 }
 
 #[test]
