@@ -23,7 +23,8 @@ fn each_architecture_agrees_with_other_seeds_and_depths() {
             ("llama4", 2) => (seed, 5),
             _ => (seed, layers),
         };
-        let folder = Folder::with(&Tiny::new(case).seed(seed).layers(layers).build());
+        let model = Tiny::new(case).seed(seed).layers(layers).build();
+        let folder = Folder::with(&llama_cpp::suited_to_older_builds(model));
         folder.write("text.txt", tiny::text(seed, 200));
         assert_agrees(&folder, "", &llama_cpp::reference(&folder, ""));
     });

@@ -6,6 +6,7 @@ use lim_imatrix::gguf::layer_of;
 
 use crate::harness::{Folder, JOB, Run};
 use crate::support::entries::Entries;
+use crate::support::tiny::Model;
 
 /// Keys and values in f32, so that the reference has no more rounding than it must.
 const EXACT: &str = "-fa off -ctk f32 -ctv f32 --fit off";
@@ -17,6 +18,26 @@ pub const COMPARED: &str = "--chunks 2 --process-output";
 /// AltUp's own tensors get no entries here, since no quantizer converts them.
 pub fn is_compared(tensor: &str) -> bool {
     layer_of(tensor).is_none_or(|layer| layer < 5) && !tensor.contains(".altup_")
+}
+
+/// Builds up to b10572 have an earlier form of the delta rule's L2 norm, which differs by about the model's epsilon.
+/// So such a model gets one as small as those of published models. `library.rs` checks the large one.
+pub fn suited_to_older_builds(mut model: Model) -> Model {
+    let architecture = model.architecture().to_owned();
+    let with_delta_rule = [
+        "qwen3next",
+        "qwen35",
+        "qwen35moe",
+        "kimi-linear",
+        "bailingmoe3",
+    ];
+    if with_delta_rule.contains(&architecture.as_str()) {
+        model.metadata.set(
+            format!("{architecture}.attention.layer_norm_rms_epsilon"),
+            1e-6,
+        );
+    }
+    model
 }
 
 /// What a run of `llama-imatrix` gives.

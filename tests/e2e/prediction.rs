@@ -32,14 +32,7 @@ const CASES: [(&str, usize, bool); 12] = [
 
 fn model(case: &str, predictions: usize, own_ends: bool) -> Model {
     let tiny = Tiny::new(case).layers(LAYERS);
-    let mut model = tiny.predictions(predictions, own_ends).build();
-    if case.starts_with("qwen3") || case == "bailingmoe3" {
-        // b10572 has an earlier form of the delta rule's L2 norm, which differs by about this epsilon.
-        model
-            .metadata
-            .set(format!("{case}.attention.layer_norm_rms_epsilon"), 1e-6);
-    }
-    model
+    llama_cpp::suited_to_older_builds(tiny.predictions(predictions, own_ends).build())
 }
 
 fn predicts(name: &str) -> bool {
